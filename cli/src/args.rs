@@ -1,0 +1,239 @@
+//! The commands and their flags.
+
+use std::{
+    ffi::{OsStr, OsString},
+    num::NonZeroUsize,
+    path::PathBuf,
+    time::Duration,
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
+use kruh_client::Version;
+use kruh_proto::{limits, text::parse_duration};
+
+use crate::{failure::Failure, output::Format};
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  done                      3  condition not met          5  outcome of a write unknown
+  1  no such key               4  unavailable, not written   6  not allowed
+  2  bad usage or input";
+
+/// The command line of Kruh, a self-organising key-value and table store.
+#[derive(Debug, Parser)]
+#[command(name = "kruh", version, after_help = EXIT_CODES, next_help_heading = "Global options")]
+pub struct Args {
+    /// Any node of the cluster; with several, one that answers is used
+    #[arg(
+        long,
+        global = true,
+        env = "KRUH_NODE",
+        value_name = "HOST:PORT[,…]",
+        value_delimiter = ',',
+        default_value = "127.0.0.1:7400"
+    )]
+    pub node: Vec<String>,
+
+    /// The table, which exists from its first write
+    #[arg(short, long, global = true, value_name = "NAME", default_value = "default")]
+    pub table: String,
+
+    /// How results are printed; `json` is one object a line
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "table",
+        ignore_case = true
+    )]
+    pub output: Format,
+
+    /// How long to go on without progress
+    #[arg(long, global = true, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    pub timeout: Duration,
+
+    /// The cluster secret, if it has one
+    #[arg(long, global = true, env = "KRUH_SECRET_FILE", value_name = "FILE")]
+    pub secret_file: Option<PathBuf>,
+
+    /// Keys in arguments are base64
+    #[arg(long, global = true)]
+    pub key_base64: bool,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Set a key's value, and print its new version
+    #[command(allow_negative_numbers = true)]
+    Put(Put),
+
+    /// Print a key's value
+    #[command(allow_negative_numbers = true)]
+    Get {
+        key: OsString,
+        /// Take any replica's value: it needs no majority, but may be out of date
+        #[arg(long)]
+        stale: bool,
+    },
+
+    /// Remove a key; it succeeds also when the key is absent
+    #[command(allow_negative_numbers = true)]
+    Delete {
+        key: OsString,
+        /// Only if the key is at this version
+        #[arg(long, value_name = "VERSION")]
+        if_version: Option<Version>,
+    },
+
+    /// List records in the order of their keys, or of a column
+    #[command(allow_negative_numbers = true)]
+    Range(Range),
+
+    /// List the records with the highest scores
+    Topk(TopK),
+
+    /// Load a CSV, TSV or JSON Lines file into the table
+    Import(Import),
+
+    /// Show the nodes and the cluster's health
+    Status,
+
+    /// Wait until exactly N nodes are up and every shard is where it belongs
+    Wait {
+        /// How many nodes to wait for
+        #[arg(long, value_name = "N")]
+        nodes: NonZeroUsize,
+    },
+
+    /// Show the route to a key's shard, and the nodes that hold it
+    #[command(allow_negative_numbers = true)]
+    Locate { key: OsString },
+
+    /// Have the node given by --node hand its data over and exit
+    Leave,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Put {
+    pub key: OsString,
+    /// The value; without it, stdin is read, byte for byte
+    pub value: Option<OsString>,
+    /// Caught here so that the message can say what to do about them.
+    #[arg(hide = true)]
+    pub more_words: Vec<OsString>,
+    /// Only if the key is at this version
+    #[arg(long, value_name = "VERSION", conflicts_with = "if_absent")]
+    pub if_version: Option<Version>,
+    /// Only if the key has no value
+    #[arg(long)]
+    pub if_absent: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Range {
+    /// The lower bound, included; '' for none
+    pub from: Option<OsString>,
+    /// The upper bound, included; '' for none
+    pub to: Option<OsString>,
+    /// Only keys that start with this; with --by, only such texts
+    #[arg(long, value_name = "TEXT")]
+    pub prefix: Option<OsString>,
+    /// Order by a column or a SQL expression, to which the bounds then apply
+    #[arg(long, value_name = "COLUMN", allow_hyphen_values = true)]
+    pub by: Option<String>,
+    /// Take the bounds as text even if they spell numbers
+    #[arg(long, requires = "by")]
+    pub text: bool,
+    /// At most this many records
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u64>,
+    /// Start behind the record with this key
+    #[arg(long, value_name = "KEY")]
+    pub after: Option<OsString>,
+    /// Go from the upper bound to the lower
+    #[arg(long)]
+    pub reverse: bool,
+    #[command(flatten)]
+    pub query: QueryFlags,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct TopK {
+    /// How many records
+    #[arg(value_parser = value_parser!(u32).range(..=i64::from(limits::TOP_K)), allow_negative_numbers = true)]
+    pub k: u32,
+    /// The score: a column or a SQL expression. Rows without a number there are left out
+    #[arg(long, value_name = "EXPR", default_value = "_value", allow_hyphen_values = true)]
+    pub by: String,
+    /// Lowest scores first
+    #[arg(long)]
+    pub asc: bool,
+    /// How to find them
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    pub algorithm: Algorithm,
+    #[command(flatten)]
+    pub query: QueryFlags,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Algorithm {
+    Auto,
+    Fd,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct QueryFlags {
+    /// Only rows for which this SQL condition holds
+    #[arg(long = "where", value_name = "COND", allow_hyphen_values = true)]
+    pub filter: Option<String>,
+    /// After the results, tell on stderr how the query ran
+    #[arg(long)]
+    pub explain: bool,
+    /// Print what can be reached even if shards are missing; the exit code is still 4
+    #[arg(long)]
+    pub allow_partial: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Import {
+    /// The file, in UTF-8; - for stdin
+    pub file: PathBuf,
+    /// The columns that make a row's key. Without them, keys keep the file's order
+    #[arg(long, value_name = "COLUMN[,…]")]
+    pub key: Option<String>,
+    /// The character between cells, or `tab` [default: found from the file]
+    #[arg(long, value_name = "CHAR", value_parser = parse_delimiter)]
+    pub delimiter: Option<u8>,
+    /// The number of lines above the header [default: found from the file]
+    #[arg(long, value_name = "LINES")]
+    pub skip: Option<usize>,
+}
+
+fn parse_delimiter(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
+        _ => Err("give one ASCII character, or `tab`"),
+    }
+}
+
+/// How keys are spelt in arguments.
+#[derive(Clone, Copy)]
+pub struct KeyFormat {
+    pub base64: bool,
+}
+
+impl KeyFormat {
+    pub fn decode(self, argument: &OsStr) -> Result<Vec<u8>, Failure> {
+        if !self.base64 {
+            return Ok(argument.as_encoded_bytes().to_vec());
+        }
+        let decoded = BASE64_STANDARD.decode(argument.as_encoded_bytes());
+        decoded.map_err(|error| Failure::input(format!("the key is not base64: {error}")))
+    }
+}

@@ -1,0 +1,85 @@
+//! `status`, `locate` and `leave`.
+
+use indicatif::ProgressBar;
+use kruh_client::{Client, NodeStatus, Table};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    failure::Failure,
+    output::{Format, Output, progress_bar},
+};
+
+/// Enough of an id to tell the nodes of any cluster apart by eye.
+const SHORT_ID_CHARS: usize = 8;
+
+pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure> {
+    let status = client.status().await?;
+    if output.format == Format::Json {
+        return output.json(&json!(status));
+    }
+    let is_table = output.format == Format::Table;
+    if is_table {
+        let health = if status.healthy { "healthy" } else { "not healthy" };
+        output.line(&format!(
+            "cluster {}: {health}; {} of {} nodes up, {} shards serving, replicas {}",
+            status.cluster,
+            status.nodes_up(),
+            status.nodes.len(),
+            status.shards,
+            status.replicas
+        ))?;
+        status.problems.iter().try_for_each(|problem| output.line(&format!("  - {problem}")))?;
+        output.line("")?;
+    }
+    let row = |node: &NodeStatus| {
+        let id =
+            if is_table { node.id.chars().take(SHORT_ID_CHARS).collect() } else { node.id.clone() };
+        let state = if !node.up {
+            "down"
+        } else if node.leaving {
+            "leaving"
+        } else {
+            "up"
+        };
+        let count = |count: u64| if node.up { count.to_string() } else { String::new() };
+        let zone = node.zone.clone().unwrap_or_default();
+        [
+            id,
+            node.address.clone(),
+            state.to_owned(),
+            count(node.records),
+            count(node.shards),
+            count(node.keeps),
+            zone,
+        ]
+    };
+    let mut grid = output.grid(["id", "address", "state", "records", "shards", "keeps", "zone"]);
+    status.nodes.iter().try_for_each(|node| grid.push(&row(node)))?;
+    grid.finish()
+}
+
+pub async fn locate(table: &Table, key: &[u8], output: &mut Output) -> Result<(), Failure> {
+    let location = table.locate(key).await?;
+    let route = match &location.hops[..] {
+        [] => "no hops: the node that was asked is at the position".to_owned(),
+        hops => format!("{} ({})", hops.join(" -> "), location.routing),
+    };
+    let lines = [
+        format!("position  {}", location.position),
+        format!("route     {route}"),
+        format!("shard     {}", location.shard),
+        format!("keeper    {}", location.keeper),
+        format!("members   {}", location.members.join(", ")),
+    ];
+    let object = if let Value::Object(object) = json!(location) { object } else { Map::new() };
+    output.object(object, &lines)
+}
+
+pub async fn leave(client: &Client) -> Result<(), Failure> {
+    let mut bar: Option<ProgressBar> = None;
+    let progress = |left: u64| {
+        let bar = bar.get_or_insert_with(|| progress_bar(left, "shards handed over"));
+        bar.set_position(bar.length().unwrap_or(0).saturating_sub(left));
+    };
+    Ok(client.leave(progress).await?)
+}

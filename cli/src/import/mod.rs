@@ -1,0 +1,90 @@
+//! `import`: checks a whole file, and only then writes it, in pipelined batches.
+
+mod delimited;
+mod dialect;
+mod json_lines;
+mod numbers;
+mod plan;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_client::Table;
+use serde_json::Map;
+use tokio::sync::mpsc;
+
+use self::{plan::Plan, source::Source};
+use crate::{
+    args::Import,
+    failure::{Exit, Failure},
+    output::{Output, note, progress_bar},
+};
+
+/// A batch gives each of 64 shards enough rows to be worth a message.
+const BATCH_ROWS: usize = 4096;
+const BATCH_BYTES: usize = 2 << 20;
+const BATCHES_IN_FLIGHT: usize = 4;
+
+type Batch = Vec<(Vec<u8>, Vec<u8>)>;
+
+pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(), Failure> {
+    let plan = Plan::check(Source::open(&import.file)?, &import)?;
+    plan.remarks().iter().for_each(note);
+    let (total, bar) = (plan.rows, progress_bar(plan.rows, "rows"));
+
+    let (sender, mut batches) = mpsc::channel(1);
+    let reader = tokio::task::spawn_blocking(move || read_batches(&plan, &sender));
+    let (mut in_flight, mut written, mut failure) = (FuturesUnordered::new(), 0, None);
+    loop {
+        tokio::select! {
+            Some(batch) = batches.recv(), if failure.is_none() && in_flight.len() < BATCHES_IN_FLIGHT => {
+                let rows = batch.len() as u64;
+                in_flight.push(async move { table.put_many(batch).await.map(|()| rows) });
+            }
+            Some(outcome) = in_flight.next() => match outcome.map_err(Failure::from) {
+                Ok(rows) => {
+                    written += rows;
+                    bar.inc(rows);
+                }
+                Err(failed) if failure.is_none() || failed.exit == Exit::OutcomeUnknown => failure = Some(failed),
+                Err(_) => {}
+            },
+            else => break,
+        }
+    }
+    drop((batches, bar));
+    let read = reader.await.expect("reading does not panic");
+    match failure.or(read.err()) {
+        None => output.object(
+            Map::from_iter([("rows".to_owned(), written.into())]),
+            &[format!("imported {}", count_rows(written))],
+        ),
+        Some(failure) if written == 0 && failure.exit != Exit::OutcomeUnknown => Err(failure),
+        Some(Failure { message, .. }) => Err(Failure::new(
+            Exit::OutcomeUnknown,
+            format!(
+                "{message}. At least {written} of {total} rows are written; the same import again finishes the job"
+            ),
+        )),
+    }
+}
+
+fn read_batches(plan: &Plan, batches: &mpsc::Sender<Batch>) -> Result<(), Failure> {
+    let send = |batch| batches.blocking_send(batch).map_err(Failure::input);
+    let (mut batch, mut bytes) = (Batch::new(), 0);
+    plan.for_each_record(|key, value| {
+        bytes += key.len() + value.len();
+        batch.push((key, value));
+        if batch.len() < BATCH_ROWS && bytes < BATCH_BYTES {
+            return Ok(());
+        }
+        bytes = 0;
+        send(std::mem::take(&mut batch))
+    })?;
+    if batch.is_empty() { Ok(()) } else { send(batch) }
+}
+
+fn count_rows(rows: u64) -> String {
+    if rows == 1 { "1 row".to_owned() } else { format!("{rows} rows") }
+}

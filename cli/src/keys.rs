@@ -1,0 +1,82 @@
+//! `put`, `get` and `delete`.
+
+use std::io::{IsTerminal, Read};
+
+use kruh_client::{Condition, Table, Version};
+use kruh_proto::{Key, limits, text::insert_bytes};
+use serde_json::Map;
+
+use crate::{
+    args::{KeyFormat, Put},
+    failure::{Exit, Failure},
+    output::{Format, Output, RecordList, note, printable},
+};
+
+pub async fn put(
+    table: &Table,
+    keys: KeyFormat,
+    put: Put,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    if !put.more_words.is_empty() {
+        return Err(Failure::input(
+            "put takes one value; put quotes around one with spaces: kruh put KEY 'two words'",
+        ));
+    }
+    let key = keys.decode(&put.key)?;
+    // Checked before stdin is waited for.
+    Key::new(&key)?;
+    let value = put.value.map_or_else(read_stdin, |value| Ok(value.into_encoded_bytes()))?;
+    let condition =
+        put.if_version.map(Condition::Version).or(put.if_absent.then_some(Condition::Absent));
+    let version = match condition {
+        Some(condition) => table.put_if(&key, value, condition).await?,
+        None => table.put(&key, value).await?,
+    };
+    let mut written = Map::new();
+    insert_bytes(&mut written, "key", &key);
+    written.insert("version".to_owned(), version.to_string().into());
+    output.object(written, &[version.to_string()])
+}
+
+pub async fn get(
+    table: &Table,
+    key: &[u8],
+    stale: bool,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let record = if stale { table.get_stale(key).await? } else { table.get(key).await? };
+    let record = record
+        .ok_or_else(|| Failure::new(Exit::NoSuchKey, format!("no such key: {}", printable(key))))?;
+    if output.format == Format::Table {
+        return output.value(&record.value);
+    }
+    let mut list = RecordList::new(output, None);
+    list.push(&record)?;
+    list.finish()
+}
+
+pub async fn delete(
+    table: &Table,
+    key: &[u8],
+    if_version: Option<Version>,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    match if_version {
+        Some(version) => table.delete_if(key, Condition::Version(version)).await?,
+        None => table.delete(key).await?,
+    }
+    let mut deleted = Map::new();
+    insert_bytes(&mut deleted, "key", key);
+    output.object(deleted, &[])
+}
+
+/// Reads one byte past the limit at most, which is enough to have the value refused.
+fn read_stdin() -> Result<Vec<u8>, Failure> {
+    let (stdin, mut value) = (std::io::stdin(), Vec::new());
+    if stdin.is_terminal() {
+        note("Type the value, and end it with Ctrl-D.");
+    }
+    let read = stdin.take(limits::VALUE_BYTES as u64 + 1).read_to_end(&mut value);
+    read.map(|_| value).map_err(|error| Failure::input(format!("cannot read stdin: {error}")))
+}

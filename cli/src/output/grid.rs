@@ -1,0 +1,107 @@
+//! Rows under a header, streamed as CSV or as aligned columns.
+
+use console::{Term, measure_text_width, truncate_str};
+
+use super::{Format, Output, escape};
+use crate::failure::Failure;
+
+/// Columns are as wide as these first rows need, so that the rest can stream.
+const MEASURED_ROWS: usize = 1000;
+const MEASURED_BYTES: usize = 1 << 20;
+/// One long cell does not push all other rows aside.
+const WIDEST_COLUMN: usize = 48;
+/// On a terminal the last column is cut at the edge, but never below this.
+const NARROWEST_LAST_COLUMN: usize = 24;
+
+pub struct Grid<'a> {
+    pub(super) output: &'a mut Output,
+    /// It is printed with the first row.
+    header: Option<Vec<String>>,
+    held: Vec<Vec<String>>,
+    held_bytes: usize,
+    widths: Option<Vec<usize>>,
+    terminal_width: Option<usize>,
+}
+
+impl<'a> Grid<'a> {
+    pub(super) fn new(output: &'a mut Output, header: Vec<String>) -> Self {
+        let terminal_width = Term::stdout().size_checked().map(|(_, columns)| columns.into());
+        Self {
+            output,
+            header: Some(header),
+            held: Vec::new(),
+            held_bytes: 0,
+            widths: None,
+            terminal_width,
+        }
+    }
+
+    pub fn push(&mut self, cells: &[impl AsRef<[u8]>]) -> Result<(), Failure> {
+        if let Some(header) = self.header.take() {
+            self.push(&header)?;
+        }
+        if self.output.format == Format::Csv {
+            return self.write_csv(cells);
+        }
+        self.held.push(cells.iter().map(|cell| escape::printable(cell.as_ref())).collect());
+        self.held_bytes += cells.iter().map(|cell| cell.as_ref().len()).sum::<usize>();
+        if self.widths.is_some()
+            || self.held.len() > MEASURED_ROWS
+            || self.held_bytes > MEASURED_BYTES
+        {
+            self.write_held()?;
+        }
+        Ok(())
+    }
+
+    /// Without rows, CSV still has its header, and a table prints nothing.
+    pub fn finish(mut self) -> Result<(), Failure> {
+        match self.header.take() {
+            Some(header) if self.output.format == Format::Csv => self.write_csv(&header),
+            _ => self.write_held(),
+        }
+    }
+
+    fn write_csv(&mut self, cells: &[impl AsRef<[u8]>]) -> Result<(), Failure> {
+        let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
+        writer
+            .write_record(cells.iter().map(|cell| escape::spreadsheet_cell(cell.as_ref())))
+            .expect("memory takes any write");
+        self.output.value(&writer.into_inner().expect("memory takes any write"))
+    }
+
+    fn write_held(&mut self) -> Result<(), Failure> {
+        let rows = std::mem::take(&mut self.held);
+        let widths = self.widths.get_or_insert_with(|| {
+            let width =
+                |column: usize| rows.iter().map(|row| measure_text_width(&row[column])).max();
+            let padded = rows.first().map_or(0, |header| header.len() - 1);
+            (0..padded).map(|column| width(column).unwrap_or(0).min(WIDEST_COLUMN)).collect()
+        });
+        for row in &rows {
+            let mut line = String::new();
+            for (cell, width) in row.iter().zip(&*widths) {
+                line += cell;
+                line += &" ".repeat(width.saturating_sub(measure_text_width(cell)) + 2);
+            }
+            match (&row[widths.len()], self.terminal_width) {
+                (last, _) if last.is_empty() => line.truncate(line.trim_end().len()),
+                (last, None) => line += last,
+                (last, Some(width)) => {
+                    let room =
+                        width.saturating_sub(measure_text_width(&line)).max(NARROWEST_LAST_COLUMN);
+                    line += &truncate_str(last, room, "…");
+                }
+            }
+            self.output.write((line + "\n").as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+/// The rows that came before a failure are printed too.
+impl Drop for Grid<'_> {
+    fn drop(&mut self) {
+        let _ = self.write_held();
+    }
+}

@@ -1,0 +1,122 @@
+//! Prints results as a table, JSON Lines or CSV. Stored text stays text: it never steers a terminal
+//! or becomes a spreadsheet's formula.
+
+mod escape;
+mod grid;
+mod records;
+
+use std::{
+    fmt::Display,
+    io::{self, BufWriter, IsTerminal, Stdout, Write},
+};
+
+use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::{Map, Value};
+
+use self::grid::Grid;
+pub use self::{
+    escape::printable,
+    records::{RecordList, SortedBy},
+};
+use crate::failure::{Exit, Failure};
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Csv,
+}
+
+pub struct Output {
+    pub format: Format,
+    is_terminal: bool,
+    stdout: BufWriter<Stdout>,
+}
+
+impl Output {
+    pub fn new(format: Format) -> Self {
+        Self {
+            format,
+            is_terminal: io::stdout().is_terminal(),
+            stdout: BufWriter::new(io::stdout()),
+        }
+    }
+
+    /// A result that is one object. As a table, it is `lines` instead.
+    pub fn object(&mut self, object: Map<String, Value>, lines: &[String]) -> Result<(), Failure> {
+        match self.format {
+            Format::Table => lines.iter().try_for_each(|line| self.line(line)),
+            Format::Json => self.json(&object.into()),
+            Format::Csv => {
+                let mut grid = self.grid(object.keys());
+                grid.push(&object.values().map(cell_text).collect::<Vec<_>>())?;
+                grid.finish()
+            }
+        }
+    }
+
+    /// Rows under a header: CSV in that format, and aligned columns in any other.
+    pub fn grid(&mut self, header: impl IntoIterator<Item: ToString>) -> Grid<'_> {
+        Grid::new(self, header.into_iter().map(|name| name.to_string()).collect())
+    }
+
+    pub fn json(&mut self, value: &Value) -> Result<(), Failure> {
+        let line = value.to_string();
+        let line = if self.is_terminal { escape::json_for_terminal(&line) } else { line };
+        self.write(line.as_bytes())?;
+        self.write(b"\n")
+    }
+
+    pub fn line(&mut self, line: &str) -> Result<(), Failure> {
+        self.write(printable(line.as_bytes()).as_bytes())?;
+        self.write(b"\n")
+    }
+
+    /// A value, byte for byte unless it goes to a terminal.
+    pub fn value(&mut self, value: &[u8]) -> Result<(), Failure> {
+        if !self.is_terminal {
+            return self.write(value);
+        }
+        self.write(escape::printable_lines(value.strip_suffix(b"\n").unwrap_or(value)).as_bytes())?;
+        self.write(b"\n")
+    }
+
+    pub fn flush(&mut self) -> Result<(), Failure> {
+        self.stdout.flush().map_err(cannot_write)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        self.stdout.write_all(bytes).map_err(cannot_write)
+    }
+}
+
+fn cell_text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) if items.iter().all(Value::is_string) => {
+            items.iter().map(cell_text).collect::<Vec<_>>().join(" ")
+        }
+        other => other.to_string(),
+    }
+}
+
+fn cannot_write(error: io::Error) -> Failure {
+    let exit =
+        if error.kind() == io::ErrorKind::BrokenPipe { Exit::Unread } else { Exit::BadInput };
+    Failure::new(exit, format!("cannot write the output: {error}"))
+}
+
+/// One line on stderr.
+pub fn note(message: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(message.to_string().as_bytes()));
+}
+
+/// It shows only if stderr is a terminal, and goes away when it is dropped.
+pub fn progress_bar(total: u64, unit: &'static str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}, {eta} left");
+    let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+    bar.with_message(unit).with_finish(ProgressFinish::AndClear)
+}

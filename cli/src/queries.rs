@@ -1,0 +1,89 @@
+//! `range` and `topk`.
+
+use std::ffi::OsString;
+
+use kruh_client::{Algorithm, Range, Rows, Table, TopK};
+
+use crate::{
+    args::{self, KeyFormat, QueryFlags},
+    failure::{Exit, Failure},
+    output::{Output, RecordList, SortedBy, note},
+};
+
+pub async fn range(
+    table: &Table,
+    keys: KeyFormat,
+    args: args::Range,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let decode = |format: KeyFormat, argument: Option<OsString>| {
+        argument.filter(|text| !text.is_empty()).map(|text| format.decode(&text)).transpose()
+    };
+    // Bounds on a column are no keys.
+    let bounds = KeyFormat { base64: keys.base64 && args.by.is_none() };
+    let range = Range::all()
+        .with(decode(bounds, args.from)?, Range::from)
+        .with(decode(bounds, args.to)?, Range::to)
+        .with(decode(bounds, args.prefix)?, Range::prefix)
+        .with(decode(keys, args.after)?, Range::after)
+        .with(args.by.as_ref(), Range::by)
+        .with(args.limit, Range::limit)
+        .with(args.query.filter.as_ref(), Range::filter)
+        .when(args.text, Range::text)
+        .when(args.reverse, Range::reverse)
+        .when(args.query.allow_partial, Range::allow_partial);
+    print(table.range(range), args.by.map(SortedBy::Column), &args.query, output).await
+}
+
+pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Result<(), Failure> {
+    let algorithm = match args.algorithm {
+        args::Algorithm::Auto => Algorithm::Auto,
+        args::Algorithm::Fd => Algorithm::Fd,
+    };
+    let top_k = (TopK::new(args.k).by(args.by).algorithm(algorithm))
+        .with(args.query.filter.as_ref(), TopK::filter)
+        .when(args.asc, TopK::ascending)
+        .when(args.query.allow_partial, TopK::allow_partial);
+    print(table.top_k(top_k), Some(SortedBy::Score), &args.query, output).await
+}
+
+async fn print(
+    mut rows: Rows,
+    by: Option<SortedBy>,
+    flags: &QueryFlags,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let mut list = RecordList::new(output, by);
+    while let Some(record) = rows.next().await? {
+        list.push(&record)?;
+    }
+    list.finish()?;
+    output.flush()?;
+    if flags.explain {
+        note(serde_json::json!(rows.explain()));
+    }
+    match rows.missing() {
+        [] => Ok(()),
+        missing => Err(Failure::new(
+            Exit::Unavailable,
+            format!("the answer lacks the shards {}", missing.join(", ")),
+        )),
+    }
+}
+
+/// Applies a builder's setting only if its flag was given.
+trait Optional: Sized {
+    fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+
+    fn when(self, is_given: bool, set: impl FnOnce(Self) -> Self) -> Self {
+        if is_given { set(self) } else { self }
+    }
+}
+
+impl Optional for Range {}
+impl Optional for TopK {}

@@ -1,0 +1,149 @@
+//! Connecting, and the requests that concern a whole cluster.
+
+use std::{sync::Arc, time::Duration};
+
+use kruh_proto::{
+    client::{Answer, Operation},
+    text::format_duration,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Error, ErrorKind, Secret, Status, Table,
+    session::{Session, unexpected},
+};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const STATUS_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A handle to a cluster. Clones share their connections, and requests may run concurrently.
+#[derive(Clone)]
+pub struct Client {
+    session: Arc<Session>,
+}
+
+/// The settings of a [`Client`].
+#[derive(Debug, Clone)]
+pub struct Builder {
+    nodes: Vec<String>,
+    secret: Option<Secret>,
+    timeout: Duration,
+}
+
+impl Builder {
+    /// Adds a node, as `HOST:PORT`. The client uses one that answers, and prefers earlier ones.
+    pub fn node(mut self, address: impl Into<String>) -> Self {
+        self.nodes.push(address.into());
+        self
+    }
+
+    /// Sets the secret, for a cluster that has one.
+    pub fn secret(mut self, secret: Secret) -> Self {
+        self.secret = Some(secret);
+        self
+    }
+
+    /// Sets how long a request may go without progress. The default is 10 seconds.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Makes the client. It connects when it is first used, and again whenever it has to.
+    pub fn build(self) -> Result<Client, Error> {
+        let parse = |node: &String| {
+            node.parse().map_err(|error| Error::invalid(format!("node {node:?}: {error}")))
+        };
+        let nodes = self.nodes.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+        if nodes.is_empty() {
+            return Err(Error::invalid("a client needs the address of a node"));
+        }
+        if self.timeout < Duration::from_millis(1) {
+            return Err(Error::invalid("the timeout must be at least 1ms"));
+        }
+        Ok(Client { session: Arc::new(Session::new(nodes, self.secret, self.timeout)) })
+    }
+}
+
+impl Client {
+    /// Connects to the node at `HOST:PORT`, with the default settings.
+    pub async fn connect(address: &str) -> Result<Self, Error> {
+        let client = Self::builder().node(address).build()?;
+        client.session.connect().await?;
+        Ok(client)
+    }
+
+    /// Starts from the default settings and no node.
+    pub fn builder() -> Builder {
+        Builder { nodes: Vec::new(), secret: None, timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// The table of this name, which exists from its first write. Names ignore case.
+    pub fn table(&self, name: &str) -> Result<Table, Error> {
+        Ok(Table::new(self.session.clone(), name.parse()?))
+    }
+
+    /// Asks every node how it is.
+    pub async fn status(&self) -> Result<Status, Error> {
+        match self.session.request(Operation::Status, None).await? {
+            Answer::Status(status) => Ok(status.0),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Waits until the cluster is [settled](Status::settled) with exactly `nodes` nodes up, for at
+    /// most the timeout. It also waits for a node that is not listening yet.
+    pub async fn wait_for_nodes(&self, nodes: usize) -> Result<Status, Error> {
+        let mut obstacle = "no node has answered".to_owned();
+        let poll = async {
+            loop {
+                obstacle = match self.status().await {
+                    Ok(status) if status.nodes_up() != nodes => {
+                        format!("{} up, and {nodes} wanted", count_nodes(status.nodes_up()))
+                    }
+                    Ok(status) if status.settled => return Ok(status),
+                    Ok(status) => status.problems.join("; "),
+                    Err(error) if error.kind() == ErrorKind::Unavailable => error.to_string(),
+                    Err(error) => return Err(error),
+                };
+                sleep(STATUS_INTERVAL).await;
+            }
+        };
+        tokio::time::timeout(self.session.timeout, poll).await.unwrap_or_else(|_| {
+            let waited = format_duration(self.session.timeout);
+            Err(Error::unavailable(format!("not settled after {waited}: {obstacle}")))
+        })
+    }
+
+    /// Has this client's one node hand its data over and exit, and returns when the new members
+    /// hold it all. `progress` is told how many shards are left.
+    ///
+    /// Once begun, the node goes on leaving even if this call fails or is dropped.
+    pub async fn leave(&self, mut progress: impl FnMut(u64)) -> Result<(), Error> {
+        if self.session.nodes.len() != 1 {
+            return Err(Error::invalid("name exactly one node to leave"));
+        }
+        let (mut fewest, mut since) = (u64::MAX, Instant::now());
+        loop {
+            let shards = match self.session.request(Operation::Leave, None).await? {
+                Answer::Done => return Ok(()),
+                Answer::Leaving { shards } => shards,
+                _ => return Err(unexpected()),
+            };
+            progress(shards);
+            if shards < fewest {
+                (fewest, since) = (shards, Instant::now());
+            } else if since.elapsed() > self.session.timeout {
+                return Err(Error::unavailable(format!(
+                    "no progress for {}, with {shards} shards still to hand over. The node keeps \
+                     trying and exits when it is done; the cluster's status shows what is wrong",
+                    format_duration(self.session.timeout)
+                )));
+            }
+        }
+    }
+}
+
+fn count_nodes(count: usize) -> String {
+    if count == 1 { "1 node is".to_owned() } else { format!("{count} nodes are") }
+}

@@ -1,0 +1,29 @@
+//! The async client for Kruh, a self-organising key-value and table store. It runs on Tokio.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/quickstart.rs")]
+//! ```
+//!
+//! A [`Client`] needs the address of any one node. It learns which node keeps each shard and then
+//! goes there directly; where it cannot reach that node, the one it was given passes requests on.
+//!
+//! Reads are retried until the timeout. A write is retried only while it certainly has had no
+//! effect; otherwise it fails with [`ErrorKind::OutcomeUnknown`].
+
+#![warn(missing_docs)]
+
+mod client;
+mod query;
+mod session;
+mod shortcuts;
+mod table;
+
+pub use bytes::Bytes;
+pub use client::{Builder, Client};
+pub use kruh_proto::{
+    Condition, Error, ErrorKind, Version,
+    link::Secret,
+    report::{Explain, Location, NodeStatus, Status},
+};
+pub use query::{Algorithm, Range, Rows, Score, TopK};
+pub use table::{Record, Table};

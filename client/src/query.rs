@@ -1,0 +1,259 @@
+//! Range and top-k queries, and their answers.
+
+use std::collections::VecDeque;
+
+use kruh_proto::{
+    Key, Scalar, TableName,
+    client::{Answer, Operation},
+    query::{self, Page, Query, QueryKind},
+};
+
+use crate::{Bytes, Error, Explain, Record, Table, session::unexpected};
+
+/// Which records [`Table::range`] returns. Both bounds are included.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Range {
+    range: query::Range,
+    after: Option<Bytes>,
+    filter: Option<String>,
+    allow_partial: bool,
+}
+
+fn owned(bytes: impl AsRef<[u8]>) -> Option<Bytes> {
+    Some(Bytes::copy_from_slice(bytes.as_ref()))
+}
+
+impl Range {
+    /// The whole table, in byte order of keys.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Starts at this key, or at this value of the [`by`](Self::by) column.
+    pub fn from(mut self, bound: impl AsRef<[u8]>) -> Self {
+        self.range.from = owned(bound);
+        self
+    }
+
+    /// Ends at this key, or at this value of the [`by`](Self::by) column.
+    pub fn to(mut self, bound: impl AsRef<[u8]>) -> Self {
+        self.range.to = owned(bound);
+        self
+    }
+
+    /// Takes only keys, or texts in the [`by`](Self::by) column, that start with `prefix`.
+    pub fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
+        self.range.prefix = owned(prefix);
+        self
+    }
+
+    /// Orders by a column, given by its exact name, or else by a SQL expression; then by key. Rows
+    /// where that is null are left out. Bounds that spell numbers are numbers.
+    pub fn by(mut self, column: impl Into<String>) -> Self {
+        self.range.by = Some(column.into());
+        self
+    }
+
+    /// Takes the bounds on a column as text, even if they spell numbers.
+    pub fn text(mut self) -> Self {
+        self.range.text = true;
+        self
+    }
+
+    /// Starts behind the record with this key, to go on from an earlier answer.
+    pub fn after(mut self, key: impl AsRef<[u8]>) -> Self {
+        self.after = owned(key);
+        self
+    }
+
+    /// Returns at most this many records.
+    pub fn limit(mut self, records: u64) -> Self {
+        self.range.limit = Some(records);
+        self
+    }
+
+    /// Goes from the upper bound to the lower.
+    pub fn reverse(mut self) -> Self {
+        self.range.reverse = true;
+        self
+    }
+
+    /// Takes only rows for which this SQL condition holds.
+    pub fn filter(mut self, condition: impl Into<String>) -> Self {
+        self.filter = Some(condition.into());
+        self
+    }
+
+    /// Goes on without shards that cannot be reached. See [`Rows::missing`].
+    pub fn allow_partial(mut self) -> Self {
+        self.allow_partial = true;
+        self
+    }
+
+    pub(crate) fn into_query(self, table: &TableName) -> Result<Query, Error> {
+        let Self { range, after, filter, allow_partial } = self;
+        let range = query::Range { after: after.map(Key::try_from).transpose()?, ..range };
+        Ok(Query { table: table.clone(), filter, allow_partial, kind: QueryKind::Range(range) })
+    }
+}
+
+/// How a top-k query finds its answer. All ways give the same one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// The cluster chooses.
+    Auto,
+    /// Each keeper ranks its own rows, and only the winners are fetched.
+    Fd,
+}
+
+/// Which records [`Table::top_k`] returns: highest scores first, and ties by key. Rows whose score
+/// is not a number are left out.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct TopK {
+    top_k: query::TopK,
+    filter: Option<String>,
+    allow_partial: bool,
+}
+
+impl TopK {
+    /// The `k` records, up to 100,000, whose values are the highest numbers.
+    pub fn new(k: u32) -> Self {
+        let algorithm = query::Algorithm::Auto;
+        let top_k = query::TopK { k, by: "_value".to_owned(), ascending: false, algorithm };
+        Self { top_k, filter: None, allow_partial: false }
+    }
+
+    /// Scores by a column, given by its exact name, or else by a SQL expression.
+    pub fn by(mut self, score: impl Into<String>) -> Self {
+        self.top_k.by = score.into();
+        self
+    }
+
+    /// Takes the lowest scores, lowest first.
+    pub fn ascending(mut self) -> Self {
+        self.top_k.ascending = true;
+        self
+    }
+
+    /// Uses this algorithm.
+    pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
+        self.top_k.algorithm = match algorithm {
+            Algorithm::Auto => query::Algorithm::Auto,
+            Algorithm::Fd => query::Algorithm::Fd,
+        };
+        self
+    }
+
+    /// Takes only rows for which this SQL condition holds.
+    pub fn filter(mut self, condition: impl Into<String>) -> Self {
+        self.filter = Some(condition.into());
+        self
+    }
+
+    /// Goes on without shards that cannot be reached. See [`Rows::missing`].
+    pub fn allow_partial(mut self) -> Self {
+        self.allow_partial = true;
+        self
+    }
+
+    pub(crate) fn into_query(self, table: &TableName) -> Query {
+        let Self { top_k, filter, allow_partial } = self;
+        Query { table: table.clone(), filter, allow_partial, kind: QueryKind::TopK(top_k) }
+    }
+}
+
+/// A record's score in a top-k query.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Score {
+    /// An exact integer.
+    Integer(i64),
+    /// Any other finite number.
+    Real(f64),
+}
+
+/// The answer to a query, fetched a page at a time as it is read.
+///
+/// It is not a snapshot. Each record was current at some moment during the query, a record that
+/// nobody writes meanwhile is answered exactly, and none comes twice.
+#[must_use = "a query runs only when its rows are read"]
+pub struct Rows {
+    table: Table,
+    query: Result<Query, Error>,
+    page: VecDeque<Record>,
+    cursor: Option<Bytes>,
+    ended: bool,
+    missing: Vec<String>,
+    explain: Explain,
+}
+
+impl Rows {
+    pub(crate) fn new(table: &Table, query: Result<Query, Error>) -> Self {
+        Self {
+            table: table.clone(),
+            query,
+            page: VecDeque::new(),
+            cursor: None,
+            ended: false,
+            missing: Vec::new(),
+            explain: Explain::default(),
+        }
+    }
+
+    /// The next record, or `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<Record>, Error> {
+        while self.page.is_empty() && !self.ended {
+            let query = Box::new(self.query.clone()?);
+            let scored = matches!(query.kind, QueryKind::TopK(_));
+            let operation = Operation::Query { query, cursor: self.cursor.clone() };
+            match self.table.session.request(operation, None).await? {
+                Answer::Page(page) => self.take(page, scored),
+                _ => return Err(unexpected()),
+            }
+        }
+        Ok(self.page.pop_front())
+    }
+
+    /// All the records that are left.
+    pub async fn collect(&mut self) -> Result<Vec<Record>, Error> {
+        let mut records = Vec::new();
+        while let Some(record) = self.next().await? {
+            records.push(record);
+        }
+        Ok(records)
+    }
+
+    /// The shards that the answer lacks so far. There are none unless a partial one was allowed.
+    pub fn missing(&self) -> &[String] {
+        &self.missing
+    }
+
+    /// How the query has run so far.
+    pub fn explain(&self) -> &Explain {
+        &self.explain
+    }
+
+    fn take(&mut self, page: Page, scored: bool) {
+        self.page.extend(page.rows.into_iter().map(|row| Record {
+            key: row.place.key,
+            value: row.value,
+            version: row.version,
+            score: match row.place.value {
+                Scalar::Integer(score) if scored => Some(Score::Integer(score)),
+                Scalar::Real(score) if scored => Some(Score::Real(score)),
+                _ => None,
+            },
+        }));
+        self.ended = page.cursor.is_none();
+        self.cursor = page.cursor;
+        self.missing = page.missing.iter().map(ToString::to_string).collect();
+        let (total, more) = (&mut self.explain, page.explain.0);
+        total.plan = more.plan;
+        total.nodes = total.nodes.max(more.nodes);
+        total.rounds += more.rounds;
+        total.rows_read += more.rows_read;
+        total.bytes += more.bytes;
+    }
+}

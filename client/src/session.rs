@@ -1,0 +1,185 @@
+//! Gets one request to a node and its answer back, and decides when it is safe to try again.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_proto::{
+    Address, Id,
+    client::{Answer, Operation, Request, Response},
+    link::{self, CallError, Caller, Connection, DialError, Identity, Rejection},
+    text::format_duration,
+};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::{Error, ErrorKind, Secret, shortcuts::Shortcuts};
+
+/// A node gives up at the deadline and says why. This is how long its answer is waited for.
+const ANSWER_GRACE: Duration = Duration::from_millis(500);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// The head start that each given node has over the next one.
+const DIAL_STAGGER: Duration = Duration::from_millis(100);
+/// How long a read waits for a keeper before it asks the home node, which knows who is up.
+const SHORTCUT_PATIENCE: Duration = Duration::from_secs(1);
+/// Keeps deadlines within what a clock can hold.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// What it takes to open a link.
+pub(crate) struct Dialer {
+    identity: Identity,
+    secret: Option<Secret>,
+}
+
+/// An open link, and the node at its other end.
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub id: Id,
+    address: Address,
+    pub connection: Arc<Connection>,
+}
+
+impl Dialer {
+    pub async fn dial(&self, address: &Address, expected: Option<Id>) -> Result<Node, DialError> {
+        let secret = self.secret.as_ref();
+        let (connection, welcome) =
+            link::dial(address, expected, &self.identity, secret, Caller::Client).await?;
+        Ok(Node { id: welcome.node.id, address: address.clone(), connection: connection.into() })
+    }
+}
+
+pub(crate) struct Session {
+    pub nodes: Vec<Address>,
+    pub timeout: Duration,
+    dialer: Arc<Dialer>,
+    /// The given node that is in use. It is locked while one is dialled.
+    home: tokio::sync::Mutex<Option<Node>>,
+    shortcuts: Arc<Shortcuts>,
+}
+
+impl Session {
+    pub fn new(nodes: Vec<Address>, secret: Option<Secret>, timeout: Duration) -> Self {
+        let dialer = Arc::new(Dialer { identity: Identity::generate(), secret });
+        let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
+        Self { nodes, timeout: timeout.min(LONGEST_TIMEOUT), dialer, home: None.into(), shortcuts }
+    }
+
+    pub async fn connect(&self) -> Result<(), Error> {
+        self.home(Instant::now() + self.timeout).await.map(drop)
+    }
+
+    /// Runs `operation`, at the keeper of `position` if that is known and can be reached.
+    pub async fn request(
+        &self,
+        operation: Operation,
+        position: Option<Id>,
+    ) -> Result<Answer, Error> {
+        let deadline = Instant::now() + self.timeout;
+        let writes = operation.writes();
+        let mut request = Request { timeout_ms: 0, operation };
+        let mut shortcut = position.and_then(|position| self.shortcuts.keeper_of(position));
+        loop {
+            let mut patience = deadline + ANSWER_GRACE;
+            let node = match shortcut.take() {
+                Some(keeper) if writes => keeper,
+                Some(keeper) => {
+                    patience = Instant::now() + SHORTCUT_PATIENCE.min(self.timeout / 2);
+                    keeper
+                }
+                None => self.home(deadline).await?,
+            };
+            let left = deadline.saturating_duration_since(Instant::now());
+            request.timeout_ms = left.as_millis() as u64;
+            let failure = match timeout_at(patience, node.connection.call(&request)).await {
+                Ok(Ok(Response { outcome, shortcut })) => {
+                    if let Some((prefix, keeper)) = shortcut {
+                        self.shortcuts.learn(prefix, keeper);
+                    }
+                    return outcome;
+                }
+                Ok(Err(failure)) => failure,
+                Err(_) => {
+                    self.distrust(&node);
+                    CallError::Lost("it does not answer".to_owned())
+                }
+            };
+            let cause = format!("{}: {failure}", node.address);
+            match failure {
+                CallError::Lost(_) if writes => return Err(Error::outcome_unknown(cause)),
+                CallError::Unreadable => return Err(Error::invalid(cause)),
+                _ if Instant::now() >= deadline => return Err(Error::unavailable(cause)),
+                _ => sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    /// Sends a silent node no more requests. Those that it has can still be answered.
+    fn distrust(&self, node: &Node) {
+        self.shortcuts.forget(node.id);
+        if let Ok(mut home) = self.home.try_lock() {
+            home.take_if(|home| Arc::ptr_eq(&home.connection, &node.connection));
+        }
+    }
+
+    async fn home(&self, deadline: Instant) -> Result<Node, Error> {
+        let mut failures = Vec::new();
+        let connect = async {
+            let mut home = self.home.lock().await;
+            if let Some(node) = home.as_ref().filter(|node| node.connection.is_open()) {
+                return Some(node.clone());
+            }
+            loop {
+                match self.dial_any().await {
+                    Ok(node) => return Some(home.insert(node).clone()),
+                    Err(errors) => failures = errors,
+                }
+                if !failures.iter().any(|(_, error)| *error == Rejection::Starting.into()) {
+                    return None;
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        if let Ok(Some(node)) = timeout_at(deadline, connect).await {
+            return Ok(node);
+        }
+        Err(self.explain(&failures))
+    }
+
+    async fn dial_any(&self) -> Result<Node, Vec<(&Address, DialError)>> {
+        let mut dials = FuturesUnordered::new();
+        for (index, address) in self.nodes.iter().enumerate() {
+            dials.push(async move {
+                if index > 0 {
+                    sleep(DIAL_STAGGER * index as u32).await;
+                }
+                self.dialer.dial(address, None).await.map_err(|error| (address, error))
+            });
+        }
+        let mut failures = Vec::new();
+        while let Some(dialled) = dials.next().await {
+            match dialled {
+                Ok(node) => return Ok(node),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        Err(failures)
+    }
+
+    fn explain(&self, failures: &[(&Address, DialError)]) -> Error {
+        use Rejection::{NoSecret, SecretNeeded, WrongSecret};
+        for (address, error) in failures {
+            if let DialError::Rejected(SecretNeeded | WrongSecret | NoSecret) = error {
+                return Error::new(ErrorKind::Denied, format!("{address} refused: {error}"));
+            }
+        }
+        let causes: Vec<_> = if failures.is_empty() {
+            let waited = format_duration(self.timeout);
+            self.nodes.iter().map(|address| format!("{address}: no answer in {waited}")).collect()
+        } else {
+            failures.iter().map(|(address, error)| format!("{address}: {error}")).collect()
+        };
+        Error::unavailable(format!("cannot reach {}", causes.join("; ")))
+    }
+}
+
+pub(crate) fn unexpected() -> Error {
+    Error::unavailable("the node's answer does not fit the request")
+}

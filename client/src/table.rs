@@ -1,0 +1,174 @@
+//! Requests that concern one table.
+
+use std::sync::Arc;
+
+use kruh_proto::{
+    Content, Key, RecordKey, TableName,
+    client::{Answer, Operation},
+    limits,
+};
+
+use crate::{
+    Bytes, Condition, Error, ErrorKind, Location, Range, Rows, Score, TopK, Version,
+    session::{Session, unexpected},
+};
+
+/// A key with its value.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Record {
+    /// The key.
+    pub key: Bytes,
+    /// The value, byte for byte as it was written.
+    pub value: Bytes,
+    /// The version of the write that gave it this value.
+    pub version: Version,
+    /// Its score, in the answer to a top-k query.
+    pub score: Option<Score>,
+}
+
+/// A map from keys of 1 to 1,024 bytes to values of up to 4 MiB. Each key is linearizable.
+#[derive(Clone)]
+pub struct Table {
+    pub(crate) session: Arc<Session>,
+    pub(crate) name: TableName,
+}
+
+impl Table {
+    pub(crate) fn new(session: Arc<Session>, name: TableName) -> Self {
+        Self { session, name }
+    }
+
+    /// The key's current record.
+    pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Record>, Error> {
+        self.read(key.as_ref(), false).await
+    }
+
+    /// The key's record as some replica has it. That needs no majority, but it may be out of date,
+    /// or come from a write whose outcome is still open.
+    pub async fn get_stale(&self, key: impl AsRef<[u8]>) -> Result<Option<Record>, Error> {
+        self.read(key.as_ref(), true).await
+    }
+
+    /// Sets the key's value. When this returns, it is on disk at a majority of the replicas.
+    pub async fn put(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl Into<Bytes>,
+    ) -> Result<Version, Error> {
+        self.write(key.as_ref(), Content::Value(value.into()), None).await
+    }
+
+    /// Sets the key's value if `condition` holds, or fails with [`ErrorKind::ConditionFailed`].
+    pub async fn put_if(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl Into<Bytes>,
+        condition: Condition,
+    ) -> Result<Version, Error> {
+        self.write(key.as_ref(), Content::Value(value.into()), Some(condition)).await
+    }
+
+    /// Removes the key. It succeeds also if the key is absent.
+    pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
+        self.write(key.as_ref(), Content::Tombstone, None).await.map(drop)
+    }
+
+    /// Removes the key if `condition` holds, or fails with [`ErrorKind::ConditionFailed`].
+    pub async fn delete_if(
+        &self,
+        key: impl AsRef<[u8]>,
+        condition: Condition,
+    ) -> Result<(), Error> {
+        self.write(key.as_ref(), Content::Tombstone, Some(condition)).await.map(drop)
+    }
+
+    /// Puts many records, much faster than one by one. Each is atomic, but the whole is not: after
+    /// [`ErrorKind::OutcomeUnknown`], any of them may have been written.
+    pub async fn put_many<K, V>(
+        &self,
+        records: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<(), Error>
+    where
+        K: AsRef<[u8]>,
+        V: Into<Bytes>,
+    {
+        let checked = |(key, value): (K, V)| {
+            let value = value.into();
+            Content::Value(value.clone()).check_size()?;
+            Ok((Key::new(key.as_ref())?, value))
+        };
+        let records = records.into_iter().map(checked).collect::<Result<Vec<_>, Error>>()?;
+        let batches: Vec<_> = limits::batches(records, record_size).collect();
+        for (index, records) in batches.into_iter().enumerate() {
+            let operation = Operation::PutMany { table: self.name.clone(), records };
+            match self.session.request(operation, None).await {
+                Ok(Answer::Done) => {}
+                Ok(_) => return Err(Error::outcome_unknown(unexpected())),
+                Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
+                    return Err(error);
+                }
+                Err(error) => return Err(Error::outcome_unknown(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The records in a range. A table that does not exist is empty.
+    pub fn range(&self, range: Range) -> Rows {
+        Rows::new(self, range.into_query(&self.name))
+    }
+
+    /// The records with the highest scores. A table that does not exist is an error.
+    pub fn top_k(&self, top_k: TopK) -> Rows {
+        Rows::new(self, Ok(top_k.into_query(&self.name)))
+    }
+
+    /// Looks the key's shard up hop by hop, and tells the route and the replicas.
+    pub async fn locate(&self, key: impl AsRef<[u8]>) -> Result<Location, Error> {
+        let operation =
+            Operation::Locate { table: self.name.clone(), key: Key::new(key.as_ref())? };
+        match self.session.request(operation, None).await? {
+            Answer::Location(location) => Ok(location.0),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn read(&self, key: &[u8], stale: bool) -> Result<Option<Record>, Error> {
+        let key = Key::new(key)?;
+        let operation = Operation::Get { table: self.name.clone(), key: key.clone(), stale };
+        match self.at_keeper(&key, operation).await? {
+            Answer::Value(found) => Ok(found.map(|(version, value)| Record {
+                key: key.bytes().clone(),
+                value,
+                version,
+                score: None,
+            })),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn write(
+        &self,
+        key: &[u8],
+        content: Content,
+        condition: Option<Condition>,
+    ) -> Result<Version, Error> {
+        let key = Key::new(key)?;
+        content.check_size()?;
+        let table = self.name.clone();
+        let operation = Operation::Write { table, key: key.clone(), content, condition };
+        match self.at_keeper(&key, operation).await? {
+            Answer::Written(version) => Ok(version),
+            _ => Err(Error::outcome_unknown(unexpected())),
+        }
+    }
+
+    async fn at_keeper(&self, key: &Key, operation: Operation) -> Result<Answer, Error> {
+        self.session.request(operation, Some(RecordKey::new(&self.name, key).position())).await
+    }
+}
+
+fn record_size((key, value): &(Key, Bytes)) -> usize {
+    key.bytes().len() + value.len()
+}

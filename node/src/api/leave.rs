@@ -1,0 +1,96 @@
+//! A node's departure. It only says that it is leaving: the keepers move its shards, as they would
+//! for any other reason, and it watches until they are done.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use kruh_proto::{
+    Error, Id, Prefix,
+    client::Answer,
+    peer::{Mode, NodeReport},
+};
+use parking_lot::Mutex;
+
+use super::{Api, status::keepers};
+use crate::seam::Signal;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a client's question waits for the end, before it is told the progress.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+/// A client between two questions gets its next one in before the node exits.
+const LINGER: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Departure {
+    /// The shards that are not safe elsewhere yet. `None` unless the node is leaving.
+    remaining: Mutex<Option<u64>>,
+    changed: Signal,
+}
+
+impl Departure {
+    async fn until_done(&self) {
+        self.changed.until(|| *self.remaining.lock() == Some(0)).await;
+    }
+}
+
+impl Api {
+    /// Returns when the node has left and may exit.
+    pub async fn until_left(&self) {
+        self.departure.until_done().await;
+        self.env.sleep(LINGER).await;
+    }
+
+    pub(super) async fn leave(self: &Arc<Self>, deadline: Duration) -> Result<Answer, Error> {
+        if self.departure.remaining.lock().is_none() {
+            let reports = self.census(self.overlay.me.id, deadline).await;
+            if !reports[1..].iter().any(|report| report.mode == Mode::Serving) {
+                return Err(Error::invalid("no other node is up to take this one's data"));
+            }
+            let held = reports[0].holds.len() as u64;
+            if self.departure.remaining.lock().replace(held.max(1)).is_none() {
+                tracing::info!("leaving: handing over {held} shards");
+                self.overlay.set_mode(Mode::Leaving);
+                self.env.spawn(self.clone().watch_departure());
+            }
+        }
+        self.env
+            .before(deadline.min(self.env.after(PROGRESS_INTERVAL)), self.departure.until_done())
+            .await;
+        Ok(match *self.departure.remaining.lock() {
+            Some(shards @ 1..) => Answer::Leaving { shards },
+            _ => Answer::Done,
+        })
+    }
+
+    async fn watch_departure(self: Arc<Self>) {
+        let (me, mut ever_held) = (self.overlay.me.id, BTreeSet::new());
+        loop {
+            let reports = self.census(me, Duration::MAX).await;
+            ever_held.extend(reports[0].holds.iter().map(|shard| shard.prefix));
+            let remaining = remaining(me, &ever_held, &reports);
+            *self.departure.remaining.lock() = Some(remaining);
+            self.departure.changed.notify();
+            if remaining == 0 {
+                return;
+            }
+            self.env.sleep(WATCH_INTERVAL).await;
+        }
+    }
+}
+
+/// A shard is safe once it serves without this node, and each of its members that is up has it all.
+fn remaining(me: Id, ever_held: &BTreeSet<Prefix>, reports: &[NodeReport]) -> u64 {
+    let is_up = |node: &Id| reports.iter().any(|report| report.peer.id == *node);
+    let (mut safe, mut unsafe_shards) = (Vec::new(), BTreeSet::new());
+    for keeper in keepers(reports) {
+        let shard = &keeper.pointer.shard;
+        // A change that is under way may have been planned with this node in it.
+        if shard.members.includes(me) || keeper.changing {
+            unsafe_shards.insert(shard.id.prefix);
+        } else if !keeper.lagging.iter().any(is_up) {
+            safe.push(shard.id.prefix);
+        }
+    }
+    unsafe_shards.extend(ever_held.iter().filter(|prefix| !prefix.without(&safe).is_empty()));
+    unsafe_shards.extend(reports[0].holds.iter().map(|shard| shard.prefix));
+    unsafe_shards.len() as u64
+}

@@ -1,0 +1,118 @@
+//! The daemon's flags.
+
+use std::{fmt::Display, net::SocketAddr, path::PathBuf, time::Duration};
+
+use clap::{Parser, ValueEnum, builder::FalseyValueParser, value_parser};
+use kruh_proto::{Address, Error, Zone, limits, peer::Routing, text::parse_duration};
+
+/// A node of Kruh, a self-organising key-value and table store.
+///
+/// An empty data directory founds a cluster, unless --join names a running node. A restart needs
+/// only the same directory. SIGTERM hands over the shards that this node keeps, and exits.
+#[derive(Debug, Parser)]
+#[command(name = "kruhd", version)]
+pub struct Args {
+    /// Holds the node's identity, its cluster, its peers and its records
+    #[arg(long, env = "KRUH_DATA_DIR", value_name = "DIR", default_value = "./kruh-data")]
+    pub data_dir: PathBuf,
+
+    /// Where peers and the CLI connect
+    #[arg(long, env = "KRUH_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
+    pub listen: Address,
+
+    /// What peers dial; may be a DNS name [default: the listen address]
+    #[arg(long, env = "KRUH_ADVERTISE", value_name = "HOST:PORT")]
+    advertise: Option<Address>,
+
+    /// Where the HTTP API listens, or `off`
+    #[arg(long, env = "KRUH_HTTP", value_name = "HOST:PORT", default_value = "127.0.0.1:7480", value_parser = parse_http)]
+    pub http: Http,
+
+    /// Another name by which HTTP clients may call this node; repeatable
+    #[arg(long, env = "KRUH_HTTP_HOST", value_name = "NAME", value_delimiter = ',')]
+    pub http_host: Vec<String>,
+
+    /// Any running node of the cluster, tried until it answers; repeatable
+    #[arg(long, env = "KRUH_JOIN", value_name = "HOST:PORT", value_delimiter = ',')]
+    pub join: Vec<Address>,
+
+    /// The cluster secret; only its holders get in, as peers or as clients
+    #[arg(long, env = "KRUH_SECRET_FILE", value_name = "FILE")]
+    pub secret_file: Option<PathBuf>,
+
+    /// Listen beyond loopback without a secret, so that anyone who can connect can do anything
+    #[arg(long, env = "KRUH_INSECURE", value_parser = FalseyValueParser::new())]
+    pub insecure: bool,
+
+    /// Copies of each record; fixed by the founding node [default: 3]
+    #[arg(long, env = "KRUH_REPLICAS", value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(limits::REPLICAS)))]
+    pub replicas: Option<u8>,
+
+    /// A shard's members go to different zones where they can
+    #[arg(long, env = "KRUH_ZONE", value_name = "NAME")]
+    pub zone: Option<Zone>,
+
+    /// How lookups that start here choose their hops
+    #[arg(long, env = "KRUH_ROUTING", default_value = "pastry")]
+    pub routing: RoutingName,
+
+    /// How long a node may be down before its replicas are rebuilt elsewhere
+    #[arg(long, env = "KRUH_REPLACE_AFTER", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
+    pub replace_after: Duration,
+
+    /// What to log: a level such as `debug`, or directives such as `warn,kruh_node=debug`
+    #[arg(
+        long,
+        env = "KRUH_LOG",
+        value_name = "FILTER",
+        default_value = "warn,kruhd=info,kruh_node=info,yamux=off,fjall=error"
+    )]
+    pub log: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct Http(pub Option<Address>);
+
+fn parse_http(text: &str) -> Result<Http, Error> {
+    Ok(Http(if text.eq_ignore_ascii_case("off") { None } else { Some(text.parse()?) }))
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum RoutingName {
+    Pastry,
+    Chord,
+}
+
+impl From<RoutingName> for Routing {
+    fn from(name: RoutingName) -> Self {
+        match name {
+            RoutingName::Pastry => Self::Pastry,
+            RoutingName::Chord => Self::Chord,
+        }
+    }
+}
+
+impl Args {
+    /// `bound` stands in for a listen address whose port was left to the system.
+    pub fn advertised(&self, bound: SocketAddr) -> Address {
+        let address = match &self.advertise {
+            Some(address) => address.clone(),
+            None if self.listen.as_str().ends_with(":0") => {
+                bound.to_string().parse().expect("a socket's address is one")
+            }
+            None => self.listen.clone(),
+        };
+        if address.is_wildcard() || address.as_str().ends_with(":0") {
+            usage_error(format!(
+                "peers cannot dial {address}; give --advertise with an address that they can"
+            ));
+        }
+        address
+    }
+}
+
+/// Exits as clap does for a bad flag.
+pub fn usage_error(cause: impl Display) -> ! {
+    eprintln!("kruhd: {cause}");
+    std::process::exit(2)
+}

@@ -1,0 +1,62 @@
+//! A request's query string. Values are bytes, since keys are.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use axum::http::Uri;
+use bytes::Bytes;
+use kruh_proto::{Error, text::parse_duration};
+use percent_encoding::percent_decode_str;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The parameters that have not been taken yet.
+pub struct Parameters(BTreeMap<String, Bytes>);
+
+pub fn decode(encoded: &str) -> Bytes {
+    percent_decode_str(encoded).collect()
+}
+
+impl Parameters {
+    pub fn parse(uri: &Uri) -> Result<Self, Error> {
+        let mut parameters = BTreeMap::new();
+        for pair in uri.query().unwrap_or("").split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            if parameters.insert(name.to_owned(), decode(&value.replace('+', " "))).is_some() {
+                return Err(Error::invalid(format!("the parameter {name:?} is given twice")));
+            }
+        }
+        Ok(Self(parameters))
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<Bytes> {
+        self.0.remove(name)
+    }
+
+    /// An empty value counts as none.
+    pub fn take_filled(&mut self, name: &str) -> Option<Bytes> {
+        self.take(name).filter(|value| !value.is_empty())
+    }
+
+    pub fn take_parsed<T, E: std::fmt::Display>(
+        &mut self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, Error> {
+        let parsed = self.take_filled(name).map(|value| parse(&String::from_utf8_lossy(&value)));
+        parsed.transpose().map_err(|error| Error::invalid(format!("{name}: {error}")))
+    }
+
+    pub fn take_flag(&mut self, name: &str) -> Result<bool, Error> {
+        Ok(self.take_parsed(name, str::parse)?.unwrap_or(false))
+    }
+
+    /// Gives the timeout, which every route takes, and refuses whatever else is left: a parameter
+    /// that was silently ignored could make a write do something else than was meant.
+    pub fn finish(mut self) -> Result<Duration, Error> {
+        let timeout = self.take_parsed("timeout", parse_duration)?;
+        match self.0.into_keys().next() {
+            Some(name) => Err(Error::invalid(format!("this request takes no parameter {name:?}"))),
+            None => Ok(timeout.unwrap_or(DEFAULT_TIMEOUT)),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The seam's network: one outgoing link to each peer, dialled when it is first needed.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use kruh_node::seam::{Failure, Network};
+use kruh_proto::{
+    Address, Cluster, Id, Peer,
+    link::{self, Caller, Connection, DialError, Identity, Secret, Welcome},
+    peer::{Request, Response},
+};
+use parking_lot::Mutex;
+
+use crate::NodeSlot;
+
+/// All calls that need a link while it is being dialled share the one dial.
+type Dial = Shared<BoxFuture<'static, Result<Arc<Connection>, DialError>>>;
+type Pool = Mutex<BTreeMap<(Id, Address), Dial>>;
+
+pub struct Links {
+    identity: Identity,
+    secret: Option<Secret>,
+    node: NodeSlot,
+    pool: Arc<Pool>,
+}
+
+impl Links {
+    pub fn new(identity: Identity, secret: Option<Secret>, node: NodeSlot) -> Self {
+        Self { identity, secret, node, pool: Arc::default() }
+    }
+
+    fn link(&self, cluster: Cluster, peer: &Peer) -> Dial {
+        let key = (peer.id, peer.address.clone());
+        let mut pool = self.pool.lock();
+        if let Some(dial) = pool.get(&key).filter(|dial| is_usable(dial)) {
+            return dial.clone();
+        }
+        let (identity, secret, peer) = (self.identity.clone(), self.secret.clone(), peer.clone());
+        let dial = async move {
+            let dialled = link::dial(
+                &peer.address,
+                Some(peer.id),
+                &identity,
+                secret.as_ref(),
+                Caller::Peer(cluster),
+            );
+            dialled.await.map(|(connection, _)| Arc::new(connection))
+        };
+        let dial = dial.boxed().shared();
+        pool.insert(key.clone(), dial.clone());
+        tokio::spawn(watch(dial.clone(), key, self.pool.clone(), self.node.clone()));
+        dial
+    }
+}
+
+fn is_usable(dial: &Dial) -> bool {
+    dial.peek().is_none_or(|dialled| dialled.as_ref().is_ok_and(|connection| connection.is_open()))
+}
+
+/// Sees the dial through, and tells the node as soon as the link closes.
+async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, node: NodeSlot) {
+    let closed = dial.await.map(|connection| connection.closed());
+    if let Ok(closed) = closed {
+        closed.await;
+        node.get().inspect(|node| node.connection_closed(key.0));
+    }
+    let mut pool = pool.lock();
+    if pool.get(&key).is_some_and(|dial| !is_usable(dial)) {
+        pool.remove(&key);
+    }
+}
+
+impl Network for Links {
+    fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
+        let dial = link::dial(address, None, &self.identity, self.secret.as_ref(), Caller::Client);
+        dial.map(|dialled| dialled.map(|(_, welcome)| welcome)).boxed()
+    }
+
+    fn call<'a>(
+        &'a self,
+        cluster: Cluster,
+        peer: &'a Peer,
+        request: &'a Request,
+    ) -> BoxFuture<'a, Result<Response, Failure>> {
+        async move { Ok(self.link(cluster, peer).await?.call(request).await?) }.boxed()
+    }
+
+    fn hang_up(&self, node: Id) {
+        for (_, dial) in self.pool.lock().iter().filter(|((id, _), _)| *id == node) {
+            if let Some(Ok(connection)) = dial.peek() {
+                connection.close();
+            }
+        }
+    }
+}

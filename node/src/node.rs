@@ -1,0 +1,211 @@
+//! Puts the layers together, and hands each request to the one that it is for.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use kruh_proto::{
+    Address, Cluster, Id, Peer, client,
+    link::Welcome,
+    peer::{Errand, Mode, OverlayRequest, Question, Request, Response, Route, Routed, Routing},
+};
+
+use crate::{
+    api::Api,
+    overlay::{self, Handler, JoinError, Overlay},
+    query::Queries,
+    replication::{self, Replication, Tuning},
+    seam::{Env, Failure},
+    storage::{Membership, Profile, Snapshot, Transaction},
+};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// Its id is that of [`crate::identity`].
+    pub me: Peer,
+    pub join: Vec<Address>,
+    /// Used only when this node founds a cluster.
+    pub replicas: u8,
+    pub routing: Routing,
+    pub tuning: Tuning,
+}
+
+/// Why a node cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Fatal {
+    #[error(transparent)]
+    Join(#[from] JoinError),
+    #[error("the data directory failed: {0}")]
+    Disk(#[from] io::Error),
+}
+
+pub struct Node {
+    join: Vec<Address>,
+    has_entered: AtomicBool,
+    overlay: Arc<Overlay>,
+    replication: Arc<Replication>,
+    queries: Arc<Queries>,
+    api: Arc<Api>,
+}
+
+impl Node {
+    /// Loads the node from its disk. A new one founds a cluster, or waits to hear which it joins.
+    pub async fn open(env: Env, config: Config) -> Result<Arc<Self>, Fatal> {
+        let Profile { membership, mut peers } = Profile::load(&*env.disk)?;
+        let cluster = match (membership, &config.join[..]) {
+            (Some(Membership::Of(cluster)), _) => cluster,
+            (None, []) => found(&env, &config).await?,
+            (Some(Membership::Joining(earlier)), []) => {
+                tracing::info!(
+                    "this data directory was started with --join, so it goes on joining"
+                );
+                first_contact(&env, earlier, &mut peers).await?
+            }
+            (_, join) => first_contact(&env, join.to_vec(), &mut peers).await?,
+        };
+        let stored = Snapshot::load(&*env.disk)?;
+        let overlay =
+            Arc::new(Overlay::new(env.clone(), config.me, cluster, config.routing, peers));
+        let replication =
+            Arc::new(Replication::new(env.clone(), config.tuning, overlay.clone(), stored));
+        let queries = Arc::new(Queries::new(env.clone(), overlay.clone(), replication.clone()));
+        let api = Arc::new(Api::new(env, overlay.clone(), replication.clone(), queries.clone()));
+        let node = Arc::new(Self {
+            join: config.join,
+            has_entered: false.into(),
+            overlay,
+            replication,
+            queries,
+            api,
+        });
+        node.overlay.set_handler(Arc::<Self>::downgrade(&node));
+        Ok(node)
+    }
+
+    /// Runs the node until it has left the cluster or cannot go on. Requests from peers must reach
+    /// [`Self::serve_peer`] from the start, since they check its address.
+    pub async fn run(&self) -> Result<(), Fatal> {
+        let take_part = async {
+            self.overlay.enter().await?;
+            self.replication.start();
+            self.queries.start();
+            self.has_entered.store(true, Ordering::Relaxed);
+            self.overlay.join_through(&self.join).await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            error = self.replication.run_commits() => Err(error.into()),
+            refusal = take_part => refusal,
+            () = self.api.until_left() => Ok(()),
+        }
+    }
+
+    /// Hands over the shards that it keeps. [`Self::run`] must go on meanwhile.
+    pub async fn stop(&self) {
+        self.replication.stop().await;
+    }
+
+    pub fn welcome(&self) -> Welcome {
+        Welcome { node: self.overlay.me.clone(), cluster: self.overlay.cluster }
+    }
+
+    /// Whether it has a place in a ring, and is not on its way out.
+    pub fn is_ready(&self) -> bool {
+        self.has_entered.load(Ordering::Relaxed)
+            && self.overlay.mode(self.overlay.me.id) == Mode::Serving
+            && !self.overlay.is_cut_off()
+    }
+
+    /// A hint that a peer may have died, which saves waiting for the next heartbeat.
+    pub fn connection_closed(&self, peer: Id) {
+        self.overlay.probe(peer);
+    }
+
+    pub async fn serve_client(&self, request: client::Request) -> client::Response {
+        self.api.serve(request).await
+    }
+
+    pub async fn serve_peer(&self, from: Id, request: Request) -> Response {
+        self.dispatch(from, request)
+            .await
+            .unwrap_or_else(|failure| Response::Refused(failure.into_refusal()))
+    }
+
+    async fn dispatch(&self, from: Id, request: Request) -> Result<Response, Failure> {
+        match request {
+            Request::Overlay(request) => match self.run_errand(&request) {
+                Some(routed) => Ok(Response::Routed(routed)),
+                None => self.overlay.handle(from, request).boxed().await,
+            },
+            Request::Replication(request) => self.replication.handle(from, request).await,
+            Request::Query(request) => self.queries.handle(request).boxed().await,
+            Request::Broadcast { until, question: Question::Census } => {
+                Ok(Response::Census(self.api.census(until, Duration::MAX).boxed().await))
+            }
+            Request::Broadcast { until, question: Question::Sort(sort) } => {
+                Ok(Response::Sorted(self.queries.sort_arc(until, sort).boxed().await))
+            }
+        }
+    }
+
+    /// Does what a message that is passing through asks, and tells if its route ends here.
+    fn run_errand(&self, request: &OverlayRequest) -> Option<Routed> {
+        let OverlayRequest::Route(Route { target, errand, .. }) = request else { return None };
+        match errand {
+            Errand::Nothing => None,
+            Errand::Publish(pointer) => {
+                self.replication.learn(pointer.clone());
+                None
+            }
+            Errand::Find => self.replication.pointer(*target).map(|pointer| Routed {
+                path: vec![self.overlay.me.clone()],
+                around: Vec::new(),
+                found: Some(pointer),
+            }),
+        }
+    }
+}
+
+impl Handler for Node {
+    fn handle(self: Arc<Self>, from: Id, request: Request) -> BoxFuture<'static, Response> {
+        async move { self.serve_peer(from, request).await }.boxed()
+    }
+}
+
+async fn found(env: &Env, config: &Config) -> io::Result<Cluster> {
+    let cluster = Cluster { id: env.random(), replicas: config.replicas };
+    let mut transaction = Transaction::new(Snapshot::load(&*env.disk)?);
+    replication::found(&mut transaction, &config.me, &config.tuning);
+    let (disk, membership) =
+        (env.disk.clone(), Profile::membership_change(&Membership::Of(cluster)));
+    env.blocking(move || transaction.commit(&*disk, membership)).await?;
+    tracing::info!("founded cluster {cluster}");
+    Ok(cluster)
+}
+
+/// Learns the cluster from whichever of `join` answers, and adds that node to `peers`.
+async fn first_contact(
+    env: &Env,
+    join: Vec<Address>,
+    peers: &mut Vec<Peer>,
+) -> Result<Cluster, Fatal> {
+    let store = |changes| {
+        let disk = env.disk.clone();
+        env.blocking(move || disk.commit(changes))
+    };
+    store(Profile::membership_change(&Membership::Joining(join.clone()))).await?;
+    let Welcome { node, cluster } = overlay::find_cluster(env, &join).await?;
+    tracing::info!("joining cluster {cluster} through {}", node.address);
+    peers.push(node);
+    let mut changes = Profile::membership_change(&Membership::Of(cluster));
+    changes.extend(Profile::peers_change(peers));
+    store(changes).await?;
+    Ok(cluster)
+}

@@ -1,0 +1,368 @@
+//! What a node believes about each peer that it deals with. Plain state: `heartbeat` drives it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use kruh_proto::{
+    Address, Id, Peer,
+    link::{CallError, DialError},
+    peer::{Mode, Pulse},
+};
+
+use super::tables::Tables;
+use crate::seam::Failure;
+
+/// The pace of heartbeats between nodes that share a shard.
+pub(super) const TICK: Duration = Duration::from_millis(250);
+/// A peer is down once a heartbeat has gone unanswered for this many ticks. Counting ticks, not
+/// time, keeps a node that was itself paused from blaming everyone else.
+const SILENT_TICKS: u32 = 4;
+/// The same for a first contact, which has a connection to set up.
+const FIRST_SILENT_TICKS: u32 = 12;
+const LEAF_INTERVAL: Duration = Duration::from_secs(1);
+/// Fingers and rows are mostly checked by being used.
+const FAR_INTERVAL: Duration = Duration::from_secs(30);
+/// The longest pause between tries of a peer that is down. One that restarts speaks up by itself,
+/// so this only delays the end of a partition.
+const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(3);
+/// A peer in no table is forgotten after this long without use.
+const UNUSED_LIFETIME: Duration = Duration::from_secs(60);
+/// How many lost neighbours are tried for ever, so that the sides of a partition find each other.
+const MOST_LOST: usize = 32;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Health {
+    Untried,
+    Up,
+    Down { since: Duration },
+}
+
+struct Contact {
+    peer: Peer,
+    health: Health,
+    pulse: Option<Pulse>,
+    round_trip: Duration,
+    /// Ticks without any answer since the heartbeat that is on its way was sent.
+    silent_ticks: Option<u32>,
+    probed_at: Duration,
+    used_at: Duration,
+    calls: u32,
+    /// Something suggests that it is not as we believe.
+    in_doubt: bool,
+    /// It was a neighbour, and may be on the other side of a partition.
+    lost: bool,
+    /// Another address that it was said to have while it was down.
+    rumoured: Option<Address>,
+}
+
+impl Contact {
+    fn new(peer: Peer, now: Duration) -> Self {
+        Self {
+            peer,
+            health: Health::Untried,
+            pulse: None,
+            round_trip: Duration::MAX,
+            silent_ticks: None,
+            probed_at: now,
+            used_at: now,
+            calls: 0,
+            in_doubt: true,
+            lost: false,
+            rumoured: None,
+        }
+    }
+}
+
+/// What a tick leaves to be done.
+#[derive(Default)]
+pub(super) struct Due {
+    pub probes: Vec<Peer>,
+    pub rumours: Vec<Peer>,
+    pub forgotten: Vec<Id>,
+}
+
+pub(super) struct Contacts {
+    own: Pulse,
+    /// Whether this node tells peers about itself yet.
+    pub announced: bool,
+    /// The addresses that are being tried outside the regular heartbeats.
+    pub trials: BTreeSet<(Id, Address)>,
+    contacts: BTreeMap<Id, Contact>,
+    fellows: BTreeSet<Id>,
+    tables: Arc<Tables>,
+    membership: u64,
+    has_news: bool,
+}
+
+impl Contacts {
+    pub fn new(me: Peer, incarnation: u64, remembered: Vec<Peer>, now: Duration) -> Self {
+        let lost = |peer: Peer| (peer.id, Contact { lost: true, ..Contact::new(peer, now) });
+        Self {
+            contacts: remembered.into_iter().filter(|peer| peer.id != me.id).map(lost).collect(),
+            tables: Arc::new(Tables::new(me.id, Vec::new())),
+            // Counters start at random, so that a restart changes them too.
+            own: Pulse {
+                peer: me,
+                incarnation,
+                mode: Mode::Serving,
+                leaves: incarnation,
+                resignations: incarnation,
+            },
+            announced: false,
+            trials: BTreeSet::new(),
+            fellows: BTreeSet::new(),
+            membership: 0,
+            has_news: false,
+        }
+    }
+
+    pub fn own_pulse(&self) -> &Pulse {
+        &self.own
+    }
+
+    /// The last pulse of a node, which may be this one.
+    pub fn pulse(&self, node: Id) -> Option<&Pulse> {
+        if node == self.own.peer.id {
+            return Some(&self.own);
+        }
+        self.contacts.get(&node)?.pulse.as_ref()
+    }
+
+    pub fn tables(&self) -> Arc<Tables> {
+        self.tables.clone()
+    }
+
+    pub fn membership(&self) -> u64 {
+        self.membership
+    }
+
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
+
+    pub fn knows(&self, node: Id) -> bool {
+        self.contacts.contains_key(&node)
+    }
+
+    pub fn up(&self, node: Id) -> Option<&Peer> {
+        self.contacts.get(&node).filter(|contact| contact.health == Health::Up).map(|up| &up.peer)
+    }
+
+    pub fn down_since(&self, node: Id) -> Option<Duration> {
+        match self.contacts.get(&node)?.health {
+            Health::Down { since } => Some(since),
+            _ => None,
+        }
+    }
+
+    /// The leaves, the fellows and the lost: those worth finding again after a restart.
+    pub fn close_peers(&self) -> Vec<Peer> {
+        let close = |contact: &&Contact| contact.lost || self.is_close(contact.peer.id);
+        self.contacts.values().filter(close).map(|contact| contact.peer.clone()).collect()
+    }
+
+    pub fn fellows_down(&self) -> Vec<Id> {
+        self.fellows.iter().copied().filter(|&id| self.down_since(id).is_some()).collect()
+    }
+
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.own.mode = mode;
+        self.membership += 1;
+        self.has_news = true;
+    }
+
+    pub fn count_resignation(&mut self) {
+        self.own.resignations = self.own.resignations.wrapping_add(1);
+    }
+
+    pub fn set_fellows(&mut self, fellows: impl IntoIterator<Item = Peer>, now: Duration) {
+        self.fellows.clear();
+        for peer in fellows.into_iter().filter(|peer| peer.id != self.own.peer.id) {
+            self.fellows.insert(peer.id);
+            self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer, now));
+        }
+    }
+
+    /// The address to call `peer` at, unless it is down.
+    pub fn begin_call(&mut self, peer: &Peer, now: Duration) -> Result<Peer, CallError> {
+        let contact =
+            self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer.clone(), now));
+        contact.used_at = now;
+        if let Health::Down { .. } = contact.health {
+            contact.in_doubt = true;
+            if peer.address != contact.peer.address {
+                contact.rumoured = Some(peer.address.clone());
+            }
+            return Err(CallError::Unreachable("it is down".to_owned()));
+        }
+        contact.calls += 1;
+        Ok(contact.peer.clone())
+    }
+
+    pub fn end_call(&mut self, node: Id) {
+        if let Some(contact) = self.contacts.get_mut(&node) {
+            contact.calls -= 1;
+        }
+    }
+
+    /// Learns from how a call went.
+    pub fn called(&mut self, peer: &Peer, failure: Option<&Failure>, now: Duration) {
+        let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
+        match failure {
+            Some(failure @ Failure::Dial(_)) => self.failed(peer, failure, now),
+            Some(Failure::Call(CallError::Lost(_) | CallError::Unreachable(_))) => {
+                contact.in_doubt = true;
+            }
+            _ => contact.silent_ticks = contact.silent_ticks.map(|_| 0),
+        }
+    }
+
+    /// The peer to send a heartbeat to, unless one is on its way.
+    pub fn begin_probe(&mut self, node: Id, now: Duration) -> Option<Peer> {
+        let contact = self.contacts.get_mut(&node)?;
+        contact.in_doubt = contact.silent_ticks.is_some();
+        if contact.in_doubt {
+            return None;
+        }
+        (contact.silent_ticks, contact.probed_at) = (Some(0), now);
+        Some(contact.peer.clone())
+    }
+
+    pub fn end_probe(&mut self, node: Id) {
+        if let Some(contact) = self.contacts.get_mut(&node) {
+            contact.silent_ticks = None;
+        }
+    }
+
+    /// A peer has answered at the address in its pulse.
+    pub fn reached(&mut self, pulse: Pulse, round_trip: Duration, now: Duration) {
+        let peer = pulse.peer.clone();
+        let is_close = self.is_close(peer.id);
+        let contact =
+            self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer.clone(), now));
+        if matches!(contact.health, Health::Down { .. }) && (is_close || contact.lost) {
+            tracing::info!("node {} is up", peer.address);
+        }
+        let is_new = contact.health != Health::Up || contact.peer != peer;
+        (contact.peer, contact.health) = (peer, Health::Up);
+        (contact.lost, contact.in_doubt) = (false, false);
+        contact.silent_ticks = contact.silent_ticks.map(|_| 0);
+        contact.round_trip = contact.round_trip.min(round_trip);
+        self.heard(pulse);
+        if is_new {
+            self.rebuild_tables();
+        }
+    }
+
+    /// Takes the news in the pulse of a peer that is up.
+    pub fn heard(&mut self, pulse: Pulse) {
+        let Some(contact) = self.contacts.get_mut(&pulse.peer.id) else { return };
+        if contact.pulse.as_ref().is_none_or(|last| last.mode != pulse.mode) {
+            self.membership += 1;
+        }
+        self.has_news |= contact.pulse.as_ref() != Some(&pulse);
+        contact.pulse = Some(pulse);
+    }
+
+    /// `peer` could not be reached at that address.
+    pub fn failed(&mut self, peer: &Peer, cause: &Failure, now: Duration) {
+        let is_close = self.is_close(peer.id);
+        let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
+        if contact.peer.address != peer.address {
+            return;
+        }
+        let is_gone = *cause == DialError::OtherNode.into();
+        contact.lost &= !is_gone;
+        if let Health::Down { .. } = contact.health {
+            return;
+        }
+        let mode = contact.pulse.as_ref().map(|pulse| pulse.mode);
+        match mode {
+            _ if !is_close => tracing::debug!("node {} is down: {cause}", peer.address),
+            None => tracing::info!("node {} is not up yet: {cause}", peer.address),
+            Some(Mode::Serving) => tracing::warn!("node {} is down: {cause}", peer.address),
+            Some(Mode::Leaving) => tracing::info!("node {} has left", peer.address),
+            Some(Mode::Stopping) => tracing::info!("node {} has stopped", peer.address),
+        }
+        contact.health = Health::Down { since: now };
+        contact.lost |= is_close && !is_gone && mode != Some(Mode::Leaving);
+        self.forget_longest_lost();
+        self.rebuild_tables();
+    }
+
+    pub fn tick(&mut self, now: Duration) -> Due {
+        let tables = self.tables();
+        let leaves: BTreeSet<_> = tables.leaves().map(|peer| peer.id).collect();
+        let routed: BTreeSet<_> = tables.peers().map(|peer| peer.id).collect();
+        let (mut due, mut silent, mut to_probe) = (Due::default(), Vec::new(), Vec::new());
+        for (id, contact) in &mut self.contacts {
+            if let Some(address) = contact.rumoured.take() {
+                due.rumours.push(Peer { address, ..contact.peer.clone() });
+            }
+            if let Some(ticks) = &mut contact.silent_ticks {
+                *ticks += 1;
+                let is_first = contact.health == Health::Untried;
+                if *ticks >= if is_first { FIRST_SILENT_TICKS } else { SILENT_TICKS } {
+                    silent.push(contact.peer.clone());
+                }
+                continue;
+            }
+            let is_fellow = self.fellows.contains(id);
+            let interval = match contact.health {
+                _ if contact.in_doubt || contact.calls > 0 => Duration::ZERO,
+                Health::Down { since } if is_fellow || contact.lost => {
+                    (now.saturating_sub(since) / 4).min(LONGEST_RETRY_INTERVAL)
+                }
+                _ if is_fellow => Duration::ZERO,
+                _ if leaves.contains(id) => LEAF_INTERVAL,
+                _ if routed.contains(id) => FAR_INTERVAL,
+                _ if now.saturating_sub(contact.used_at) < UNUSED_LIFETIME => continue,
+                _ => {
+                    due.forgotten.push(*id);
+                    continue;
+                }
+            };
+            if now.saturating_sub(contact.probed_at) >= interval {
+                to_probe.push(*id);
+            }
+        }
+        for id in &due.forgotten {
+            self.contacts.remove(id);
+        }
+        for peer in silent {
+            self.failed(&peer, &Failure::lost("it does not answer"), now);
+        }
+        due.probes = to_probe.into_iter().filter_map(|id| self.begin_probe(id, now)).collect();
+        due
+    }
+
+    fn is_close(&self, node: Id) -> bool {
+        self.fellows.contains(&node) || self.tables.leaves().any(|leaf| leaf.id == node)
+    }
+
+    fn forget_longest_lost(&mut self) {
+        let mut lost: Vec<_> = self.contacts.values_mut().filter(|contact| contact.lost).collect();
+        lost.sort_by_key(|contact| match contact.health {
+            Health::Down { since } => std::cmp::Reverse(since),
+            _ => std::cmp::Reverse(Duration::MAX),
+        });
+        for contact in lost.into_iter().skip(MOST_LOST) {
+            contact.lost = false;
+        }
+    }
+
+    fn rebuild_tables(&mut self) {
+        let up = self.contacts.values().filter(|contact| contact.health == Health::Up);
+        let up = up.map(|contact| (&contact.peer, contact.round_trip)).collect();
+        let tables = Tables::new(self.own.peer.id, up);
+        if !tables.leaves().eq(self.tables.leaves()) {
+            self.own.leaves = self.own.leaves.wrapping_add(1);
+        }
+        self.tables = Arc::new(tables);
+        self.membership += 1;
+        self.has_news = true;
+    }
+}

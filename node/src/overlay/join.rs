@@ -1,0 +1,206 @@
+//! Entering the ring, for the first time or after a restart.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
+use kruh_proto::{
+    Address, Peer,
+    link::{DialError, Rejection, Welcome},
+    peer::{Admission, OverlayRequest, Pulse, Request},
+};
+
+use super::Overlay;
+use crate::seam::{Backoff, Env, Failure, answer};
+
+const JOIN_RETRY: Backoff = Backoff::millis(20, 1000);
+/// Nodes are often started together, so a short wait for one is not worth a line in the log.
+const QUIET_TRIES: u32 = 7;
+/// A restarting node waits this long for a remembered peer to object before it takes part.
+const OBJECTION_WAIT: Duration = Duration::from_secs(1);
+/// Time for a new name to appear in DNS.
+const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Why this node must not take part.
+#[derive(Debug, thiserror::Error)]
+pub enum JoinError {
+    #[error("cannot join through {0}: {1}")]
+    Rejected(Address, Rejection),
+    #[error("the node at {0} has the same identity: this data directory is a clone of its own")]
+    Clone(Address),
+    #[error("{peer} cannot reach this node at its advertised address {advertised}: {cause}")]
+    Unreachable { peer: Address, advertised: Address, cause: String },
+}
+
+/// Asks `addresses` until one answers for a cluster.
+pub(crate) async fn find_cluster(env: &Env, addresses: &[Address]) -> Result<Welcome, JoinError> {
+    let mut greetings: FuturesUnordered<_> = addresses.iter().map(|at| greet(env, at)).collect();
+    greetings.next().await.expect("there is an address to join through")
+}
+
+async fn greet(env: &Env, address: &Address) -> Result<Welcome, JoinError> {
+    let mut backoff = JOIN_RETRY;
+    loop {
+        match env.network.greet(address).await {
+            Ok(welcome) => return Ok(welcome),
+            Err(DialError::Rejected(rejection)) if rejection != Rejection::Starting => {
+                return Err(JoinError::Rejected(address.clone(), rejection));
+            }
+            Err(error) if backoff.tries() == QUIET_TRIES => {
+                tracing::warn!("cannot join through {address} yet, and will keep trying: {error}");
+            }
+            Err(_) => {}
+        }
+        backoff.pause(env).await;
+    }
+}
+
+impl Overlay {
+    /// Finds this node's place through the peers that it remembers, and starts the upkeep. With
+    /// none of them up it starts alone, and they find each other later.
+    pub async fn enter(self: &Arc<Self>) -> Result<(), JoinError> {
+        self.env.spawn(self.clone().send_heartbeats());
+        let remembered = self.contacts.lock().close_peers();
+        let mut asks: FuturesUnordered<_> = remembered
+            .iter()
+            .map(|peer| async move { (peer, self.ask_admission(peer).await) })
+            .collect();
+        let first_to_admit = async {
+            while let Some((peer, admitted)) = asks.next().await {
+                match admitted {
+                    Ok(true) => return Ok(Some(peer)),
+                    Ok(false) | Err(JoinError::Unreachable { .. }) => {}
+                    Err(refusal) => return Err(refusal),
+                }
+            }
+            Ok(None)
+        };
+        let sponsor = self.env.before(self.env.after(OBJECTION_WAIT), first_to_admit).await;
+        if let Some(sponsor) = sponsor.transpose()?.flatten() {
+            self.env.before(self.env.after(OBJECTION_WAIT), self.take_place(sponsor)).await;
+        }
+        self.contacts.lock().announced = true;
+        self.probe_close_peers();
+        self.start_upkeep();
+        Ok(())
+    }
+
+    /// Joins the ring of whichever of `addresses` answers first, however long that takes.
+    pub async fn join_through(&self, addresses: &[Address]) -> Result<(), JoinError> {
+        let mut joins: FuturesUnordered<_> = addresses.iter().map(|at| self.join_at(at)).collect();
+        while let Some(joined) = joins.next().await {
+            if joined? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// `false` if the address is this node's own, as when all nodes are given the same list.
+    async fn join_at(&self, address: &Address) -> Result<bool, JoinError> {
+        let (mut backoff, mut give_up) = (JOIN_RETRY, None);
+        loop {
+            let Welcome { node, cluster } = greet(&self.env, address).await?;
+            if cluster != self.cluster {
+                return Err(JoinError::Rejected(address.clone(), Rejection::OtherCluster(cluster)));
+            }
+            if node.id == self.me.id {
+                return if node == self.me {
+                    Ok(false)
+                } else {
+                    Err(JoinError::Clone(node.address))
+                };
+            }
+            // The given address is known to work, which the advertised one is not.
+            let asked = Peer { address: address.clone(), ..node.clone() };
+            match self.ask_admission(&asked).await {
+                Ok(true) if self.take_place(&node).await => return Ok(true),
+                Ok(true) if backoff.tries() == QUIET_TRIES => tracing::warn!(
+                    "cannot join yet: {address} advertises {}, and cannot be reached there",
+                    node.address
+                ),
+                Ok(_) => {}
+                Err(JoinError::Unreachable { .. })
+                    if self.env.now()
+                        < *give_up.get_or_insert(self.env.after(UNREACHABLE_PATIENCE)) => {}
+                Err(refusal) => return Err(refusal),
+            }
+            backoff.pause(&self.env).await;
+        }
+    }
+
+    /// `false` if there was no answer.
+    async fn ask_admission(&self, peer: &Peer) -> Result<bool, JoinError> {
+        let pulse = self.contacts.lock().own_pulse().clone();
+        let request = Request::Overlay(OverlayRequest::Admit(pulse));
+        let call = self.env.network.call(self.cluster, peer, &request);
+        let Some(result) = self.env.before(self.env.after(super::CALL_TIMEOUT), call).await else {
+            return Ok(false);
+        };
+        match answer!(result, Admission) {
+            Ok(Admission::Admitted) => Ok(true),
+            Ok(Admission::Clone(original)) => Err(JoinError::Clone(original.address)),
+            Ok(Admission::Unreachable(cause)) => Err(JoinError::Unreachable {
+                peer: peer.address.clone(),
+                advertised: self.me.address.clone(),
+                cause: cause.replace(char::is_control, " "),
+            }),
+            Err(Failure::Dial(DialError::Rejected(rejection)))
+                if rejection != Rejection::Starting =>
+            {
+                Err(JoinError::Rejected(peer.address.clone(), rejection))
+            }
+            Err(_) => Ok(false),
+        }
+    }
+
+    pub(super) async fn on_admit(&self, joiner: Pulse) -> Admission {
+        if joiner.peer.id == self.me.id {
+            return Admission::Clone(self.me.clone());
+        }
+        let is_another = |pulse: &Pulse| pulse.incarnation != joiner.incarnation;
+        let known = self.contacts.lock().up(joiner.peer.id).cloned();
+        if let Some(known) = known.filter(|known| known.address != joiner.peer.address)
+            && self.heartbeat(&known).await.is_ok_and(|pulse| is_another(&pulse))
+        {
+            return Admission::Clone(known);
+        }
+        match self.heartbeat(&joiner.peer).await {
+            Ok(pulse) if is_another(&pulse) => Admission::Clone(pulse.peer),
+            Ok(_) => Admission::Admitted,
+            Err(failure) => Admission::Unreachable(failure.to_string()),
+        }
+    }
+
+    /// Looks this node's own id up through `sponsor`, and takes its successor's whole leaf set in
+    /// one step. The nodes on the way supply rows, as in Pastry.
+    pub(super) async fn take_place(&self, sponsor: &Peer) -> bool {
+        self.reach(sponsor.clone()).await;
+        let Ok(routed) = self.route_from(sponsor, self.me.id, vec![self.me.id]).await else {
+            return false;
+        };
+        self.consider(routed.around).await;
+        if !self.tables().is_whole_ring() {
+            join_all(routed.path.iter().map(|hop| self.learn_from(hop, OverlayRequest::Rows)))
+                .await;
+        }
+        true
+    }
+
+    /// Asks `peer` for some of the nodes that it knows, and tries those that would be of use.
+    pub(super) async fn learn_from(&self, peer: &Peer, request: OverlayRequest) -> bool {
+        let Ok(peers) = answer!(self.call(peer, &Request::Overlay(request)).await, Peers) else {
+            return false;
+        };
+        self.consider(peers).await;
+        true
+    }
+
+    pub(super) async fn consider(&self, peers: Vec<Peer>) {
+        /// More than any table of a real ring holds.
+        const MOST_CONSIDERED: usize = 256;
+        let tables = self.tables();
+        let wanted = peers.into_iter().filter(|peer| tables.wants(peer.id)).take(MOST_CONSIDERED);
+        let wanted: BTreeMap<_, _> = wanted.map(|peer| (peer.id, peer)).collect();
+        join_all(wanted.into_values().map(|peer| self.reach(peer))).await;
+    }
+}

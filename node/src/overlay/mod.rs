@@ -1,0 +1,201 @@
+//! The ring: who is up, and how to reach the node at any position in O(log N) hops.
+//!
+//! It combines Chord (Stoica et al. 2001, with Zave's 2017 corrections) and Pastry (Rowstron and
+//! Druschel 2001). Both end at the first node at or after the target. While nodes come and go, two
+//! lookups may disagree about which node that is, so nothing here is relied on for safety. The
+//! overlay knows nothing of shards or records.
+
+mod broadcast;
+mod contacts;
+mod heartbeat;
+mod join;
+mod route;
+mod tables;
+mod upkeep;
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use kruh_proto::{
+    Cluster, Id, Peer,
+    link::CallError,
+    peer::{Mode, OverlayRequest, Request, Response, Routing},
+};
+use parking_lot::Mutex;
+
+use self::contacts::Contacts;
+pub use self::join::JoinError;
+pub(crate) use self::{join::find_cluster, tables::LEAVES_EACH_SIDE};
+use crate::seam::{Env, Failure, Signal};
+
+/// A peer that answers heartbeats gets this long for any other request: enough for a slow disk.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Answers requests, so that a node can call itself as it calls any peer.
+pub(crate) trait Handler: Send + Sync {
+    fn handle(self: Arc<Self>, from: Id, request: Request) -> BoxFuture<'static, Response>;
+}
+
+pub(crate) struct Overlay {
+    pub me: Peer,
+    pub cluster: Cluster,
+    pub routing: Routing,
+    /// Fires when any peer's health or pulse changes, or this node's mode.
+    pub changed: Signal,
+    env: Env,
+    contacts: Mutex<Contacts>,
+    handler: OnceLock<Weak<dyn Handler>>,
+}
+
+impl Overlay {
+    pub fn new(env: Env, me: Peer, cluster: Cluster, routing: Routing, known: Vec<Peer>) -> Self {
+        let contacts = Mutex::new(Contacts::new(me.clone(), env.random(), known, env.now()));
+        let (changed, handler) = Default::default();
+        Self { me, cluster, routing, changed, env, contacts, handler }
+    }
+
+    pub fn set_handler(&self, handler: Weak<dyn Handler>) {
+        let _ = self.handler.set(handler);
+    }
+
+    pub async fn handle(
+        self: &Arc<Self>,
+        from: Id,
+        request: OverlayRequest,
+    ) -> Result<Response, Failure> {
+        Ok(match request {
+            OverlayRequest::Heartbeat(pulse) => Response::Pulse(self.on_heartbeat(from, pulse)),
+            OverlayRequest::Admit(pulse) => Response::Admission(self.on_admit(pulse).await),
+            OverlayRequest::Leaves => Response::Peers(self.tables().leaves().cloned().collect()),
+            OverlayRequest::Rows => Response::Peers(self.tables().rows_for(from)),
+            OverlayRequest::Route(route) => Response::Routed(self.forward(route).await?),
+        })
+    }
+
+    /// Sends a request, and gives up when the peer is found down.
+    pub async fn call(&self, peer: &Peer, request: &Request) -> Result<Response, Failure> {
+        self.call_until(self.env.after(CALL_TIMEOUT), peer, request).await
+    }
+
+    /// Like [`Self::call`], with a deadline of the caller's choice.
+    pub async fn call_until(
+        &self,
+        deadline: Duration,
+        peer: &Peer,
+        request: &Request,
+    ) -> Result<Response, Failure> {
+        let call = async {
+            tokio::select! {
+                biased;
+                result = self.send(peer, request) => Some(result),
+                () = self.until_down(peer.id) => None,
+            }
+        };
+        let result = self.env.before(deadline, call).await.flatten();
+        result.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
+    }
+
+    /// Sends a request unless the peer is down already, and waits for as long as it takes.
+    pub async fn send(&self, peer: &Peer, request: &Request) -> Result<Response, Failure> {
+        let response = if peer.id == self.me.id {
+            let handler = self.handler.get().and_then(Weak::upgrade).ok_or(CallError::Busy)?;
+            handler.handle(self.me.id, request.clone()).await
+        } else {
+            let peer = self.contacts.lock().begin_call(peer, self.env.now())?;
+            let _in_progress = CallInProgress(self, peer.id);
+            let result = self.env.network.call(self.cluster, &peer, request).await;
+            self.update(|contacts| contacts.called(&peer, result.as_ref().err(), self.env.now()));
+            result?
+        };
+        match response {
+            Response::Refused(refusal) => Err(refusal.into()),
+            response => Ok(response),
+        }
+    }
+
+    /// Sends a request whose loss does no harm, without waiting.
+    pub fn tell(self: &Arc<Self>, peer: &Peer, request: Request) {
+        let (overlay, peer) = (self.clone(), peer.clone());
+        self.env.spawn(async move { drop(overlay.call(&peer, &request).await) });
+    }
+
+    /// A peer that has not been tried yet is not down.
+    pub fn is_down(&self, node: Id) -> bool {
+        self.down_for(node).is_some()
+    }
+
+    /// Whether this node knows of others and reaches none of them.
+    pub fn is_cut_off(&self) -> bool {
+        let contacts = self.contacts.lock();
+        contacts.tables().leaves().next().is_none() && !contacts.close_peers().is_empty()
+    }
+
+    pub fn down_for(&self, node: Id) -> Option<Duration> {
+        Some(self.env.now().saturating_sub(self.contacts.lock().down_since(node)?))
+    }
+
+    pub async fn until_down(&self, node: Id) {
+        self.changed.until(|| self.is_down(node)).await;
+    }
+
+    /// `peer`, with the address and zone at which it was last reached.
+    pub fn latest(&self, peer: &Peer) -> Peer {
+        self.contacts.lock().pulse(peer.id).map_or(peer, |pulse| &pulse.peer).clone()
+    }
+
+    /// What a node, which may be this one, last said that it is doing.
+    pub fn mode(&self, node: Id) -> Mode {
+        self.contacts.lock().pulse(node).map_or(Mode::Serving, |pulse| pulse.mode)
+    }
+
+    /// Changes when that node gives up a shard or restarts.
+    pub fn resignations(&self, node: Id) -> Option<u64> {
+        self.contacts.lock().pulse(node).map(|pulse| pulse.resignations)
+    }
+
+    /// Changes when a node comes, goes, or changes its mode.
+    pub fn membership(&self) -> u64 {
+        self.contacts.lock().membership()
+    }
+
+    pub fn set_mode(self: &Arc<Self>, mode: Mode) {
+        self.update(|contacts| contacts.set_mode(mode));
+        self.probe_close_peers();
+    }
+
+    pub fn count_resignation(&self) {
+        self.contacts.lock().count_resignation();
+    }
+
+    /// Names the peers whose failure must be noticed at once.
+    pub fn set_fellows(&self, fellows: impl IntoIterator<Item = Peer>) {
+        self.contacts.lock().set_fellows(fellows, self.env.now());
+    }
+
+    fn tables(&self) -> Arc<tables::Tables> {
+        self.contacts.lock().tables()
+    }
+
+    /// Changes the contacts, and wakes those who wait if that gave them news.
+    fn update<T>(&self, change: impl FnOnce(&mut Contacts) -> T) -> T {
+        let mut contacts = self.contacts.lock();
+        let result = change(&mut contacts);
+        let has_news = contacts.take_news();
+        drop(contacts);
+        if has_news {
+            self.changed.notify();
+        }
+        result
+    }
+}
+
+struct CallInProgress<'a>(&'a Overlay, Id);
+
+impl Drop for CallInProgress<'_> {
+    fn drop(&mut self) {
+        self.0.contacts.lock().end_call(self.1);
+    }
+}

@@ -1,0 +1,119 @@
+//! A range of keys. Each page asks the current keepers afresh, so it outlasts moves and crashes.
+
+use bytes::Bytes;
+use kruh_proto::{
+    Error, Prefix,
+    peer::{QueryRequest, Request, Response},
+    query::{Bounds, Examined, Order, Page, Query, Range, Scan},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Queries, Work, columns,
+    merge::{merge, quota},
+    sql::Expression,
+};
+use crate::seam::Failure;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Cursor {
+    after: Option<Bytes>,
+    remaining: u64,
+    /// Once a page has lacked a shard, later ones do not wait for it again.
+    missing: Vec<Prefix>,
+    /// What the keepers have seen, for as long as no row has matched.
+    examined: Option<Examined>,
+}
+
+impl Cursor {
+    pub fn start(query: &Query, range: &Range) -> Result<Self, Error> {
+        query.filter.as_deref().map(Expression::parse).transpose()?;
+        check_order(range.from.as_ref(), range.to.as_ref())?;
+        Ok(Self {
+            after: range.after.as_ref().map(|key| key.bytes().clone()),
+            remaining: range.limit.unwrap_or(u64::MAX),
+            missing: Vec::new(),
+            examined: Some(Examined::default()),
+        })
+    }
+}
+
+pub(super) fn check_order<T: Ord>(from: Option<&T>, to: Option<&T>) -> Result<(), Error> {
+    if from.zip(to).is_some_and(|(from, to)| from > to) {
+        return Err(Error::invalid(
+            "the range starts after its end; give the lower bound first, also in reverse",
+        ));
+    }
+    Ok(())
+}
+
+impl Queries {
+    pub(super) async fn scan_keys(
+        &self,
+        query: &Query,
+        range: &Range,
+        mut cursor: Cursor,
+        mut work: Work,
+    ) -> Result<Page, Error> {
+        let bounds = [&range.from, &range.to, &range.prefix, &cursor.after];
+        bounds
+            .into_iter()
+            .flatten()
+            .filter(|bound| !bound.is_empty())
+            .try_for_each(|bound| kruh_proto::Key::try_from(bound.clone()).map(drop))?;
+        let deadline = work.deadline;
+        let ask = |keeper, within: Vec<Prefix>| {
+            let scan = Box::new(Scan {
+                table: query.table.clone(),
+                keys: Bounds {
+                    from: range.from.clone(),
+                    to: range.to.clone(),
+                    prefix: range.prefix.clone(),
+                },
+                after: cursor.after.clone(),
+                reverse: range.reverse,
+                filter: query.filter.clone(),
+                quota: quota(cursor.remaining, within.iter().map(|part| part.share()).sum()),
+            });
+            async move {
+                let request = Request::Query(QueryRequest::Scan { within, scan });
+                match self.overlay.call_until(deadline, &keeper, &request).await? {
+                    Response::Scanned { covered, batch } => Ok((covered, batch)),
+                    _ => Err(Failure::lost("its answer does not fit the request")),
+                }
+            }
+        };
+        let parts = Prefix::RING.without(&cursor.missing);
+        let coverage = self.replication.gateway.cover(parts, work.give_up, ask).await?;
+        self.account(&mut work, &coverage)?;
+        cursor.missing.extend(coverage.missing);
+
+        let mut batches: Vec<_> = coverage.answers.into_iter().map(|(_, batch)| batch).collect();
+        for examined in batches.iter_mut().map(|batch| std::mem::take(&mut batch.examined)) {
+            work.explain.rows_read = work.explain.rows_read.saturating_add(examined.rows);
+            cursor.examined.iter_mut().for_each(|total| columns::combine(total, examined.clone()));
+        }
+        let order = Order { values_descend: false, keys_descend: range.reverse };
+        let merged = merge(batches, order, cursor.remaining);
+        cursor.examined.take_if(|_| !merged.rows.is_empty() || cursor.remaining == 0);
+        cursor.remaining -= merged.rows.len() as u64;
+
+        // An empty answer may be the work of a misspelt column. Behind `after` it is just the end.
+        if let (None, None, Some(examined), Some(filter)) =
+            (&merged.reached, &range.after, &cursor.examined, &query.filter)
+            && cursor.missing.is_empty()
+        {
+            columns::check(&Expression::parse(filter)?.columns(), examined)?;
+        }
+        let missing = cursor.missing.clone();
+        let next = merged
+            .reached
+            .map(|place| super::Cursor::Keys(Cursor { after: Some(place.key), ..cursor }));
+        Ok(work.into_page(
+            "scan",
+            merged.rows.into_iter().map(|(_, row)| row).collect(),
+            next,
+            missing,
+        ))
+    }
+}

@@ -1,0 +1,223 @@
+//! Top-k, and ranges by a column: has the keepers sort their rows, then merges their runs.
+
+use bytes::Bytes;
+use futures::future::join_all;
+use kruh_proto::{
+    Error, Key, Prefix, RecordKey, Scalar, limits,
+    peer::{QueryRequest, Request},
+    query::{Batch, Bounds, By, Order, Page, Place, Query, Range, Run, Sort, Sorted, TopK},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Queries, Work,
+    by_key::check_order,
+    columns,
+    merge::{merge, quota},
+    runs::by_expression,
+    sql::{self, Expression, Fields},
+};
+use crate::seam::{Failure, answer};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Cursor {
+    /// Each counts the rows that it has left.
+    runs: Vec<Run>,
+    order: Order,
+    after: Option<Place>,
+    remaining: u64,
+    missing: Vec<Prefix>,
+    scored: bool,
+}
+
+impl Queries {
+    pub(super) async fn top_k(
+        &self,
+        query: &Query,
+        top_k: &TopK,
+        mut work: Work,
+    ) -> Result<Page, Error> {
+        if top_k.k > limits::TOP_K {
+            return Err(Error::invalid(format!("K is at most {}", limits::TOP_K)));
+        }
+        let sort = Sort {
+            table: query.table.clone(),
+            by: By::Expression(top_k.by.clone()),
+            values: Bounds { from: None, to: None, prefix: None },
+            filter: query.filter.clone(),
+            order: Order { values_descend: !top_k.ascending, keys_descend: false },
+            after: None,
+            limit: Some(top_k.k.into()),
+            scored: true,
+            timeout_ms: 0,
+        };
+        let cursor = self.open(sort, None, &mut work).await?;
+        if work.explain.rows_read == 0 && cursor.missing.is_empty() {
+            return Err(Error::invalid(format!("there is no table \"{}\"", query.table)));
+        }
+        self.read_runs(cursor, work).await
+    }
+
+    pub(super) async fn range_by_value(
+        &self,
+        query: &Query,
+        range: &Range,
+        by: &str,
+        mut work: Work,
+    ) -> Result<Page, Error> {
+        let bound = |bound: &Option<Bytes>| {
+            bound.clone().map(if range.text { Scalar::Text } else { Scalar::number_or_text })
+        };
+        let values =
+            Bounds { from: bound(&range.from), to: bound(&range.to), prefix: range.prefix.clone() };
+        check_order(values.from.as_ref(), values.to.as_ref())?;
+        let sort = Sort {
+            table: query.table.clone(),
+            by: By::Expression(by.to_owned()),
+            values,
+            filter: query.filter.clone(),
+            order: Order { values_descend: range.reverse, keys_descend: range.reverse },
+            after: None,
+            limit: range.limit,
+            scored: false,
+            timeout_ms: 0,
+        };
+        let cursor = self.open(sort, range.after.as_ref(), &mut work).await?;
+        self.read_runs(cursor, work).await
+    }
+
+    /// `sort.by` is a column's exact name if any row has such a column, and else an expression.
+    async fn open(
+        &self,
+        mut sort: Sort,
+        after: Option<&Key>,
+        work: &mut Work,
+    ) -> Result<Cursor, Error> {
+        let (By::Column(text) | By::Expression(text)) = sort.by.clone();
+        let filter = sort.filter.as_deref().map(Expression::parse).transpose()?;
+        sql::check_limits(&text)?;
+        let parsed = Expression::parse(&text);
+        if parsed.as_ref().map_or(true, |expression| expression.columns() == [text.as_str()]) {
+            sort.by = By::Column(text.clone());
+        }
+        let (sorted, missing) = loop {
+            sort.after = self.place_of(after, &sort, work).await?;
+            let (sorted, missing) = self.sort_everywhere(&sort, work).await?;
+            if matches!(sort.by, By::Column(_)) || !sorted.examined.columns_found.contains(&text) {
+                break (sorted, missing);
+            }
+            self.release(&sorted.runs).await;
+            sort.by = By::Column(text.clone());
+        };
+
+        let Sorted { mut runs, examined, .. } = sorted;
+        let mut names = by_expression(&sort.by)?.columns();
+        names.extend(filter.iter().flat_map(Expression::columns));
+        if let (Err(unknown), []) = (columns::check(&names, &examined), &missing[..]) {
+            self.release(&runs).await;
+            return Err(match parsed {
+                Err(syntax) if !examined.columns_found.contains(&text) => {
+                    Error::invalid(format!("{unknown} (as an expression: {syntax})"))
+                }
+                _ => unknown,
+            });
+        }
+        runs.iter_mut().for_each(|run| run.scores.clear());
+        let remaining = sort.limit.unwrap_or(u64::MAX);
+        Ok(Cursor {
+            runs,
+            order: sort.order,
+            after: sort.after,
+            remaining,
+            missing,
+            scored: sort.scored,
+        })
+    }
+
+    /// Where the row with this key stands now.
+    async fn place_of(
+        &self,
+        key: Option<&Key>,
+        sort: &Sort,
+        work: &Work,
+    ) -> Result<Option<Place>, Error> {
+        let Some(key) = key else { return Ok(None) };
+        let found =
+            self.replication.gateway.read(&RecordKey::new(&sort.table, key), work.deadline).await?;
+        let (_, value) = found.ok_or_else(|| {
+            Error::invalid("the key to start after does not exist, so its place is unknown")
+        })?;
+        let value = by_expression(&sort.by)?.evaluate(&Fields::new(key.bytes(), &value));
+        Ok(Some(Place { value, key: key.bytes().clone() }))
+    }
+
+    pub(super) async fn read_runs(
+        &self,
+        mut cursor: Cursor,
+        mut work: Work,
+    ) -> Result<Page, Error> {
+        let mut spent: Vec<_> = cursor.runs.extract_if(.., |run| run.rows == 0).collect();
+        let total: f64 = cursor.runs.iter().map(|run| run.rows as f64).sum();
+        let reads = cursor
+            .runs
+            .iter()
+            .map(|run| self.read_run(run, run.rows as f64 / total, &cursor, &work));
+        let results = join_all(reads.collect::<Vec<_>>()).await;
+        work.explain.rounds += u64::from(!results.is_empty());
+        let mut batches = Vec::new();
+        for (run, result) in cursor.runs.iter().zip(results) {
+            let batch = result?;
+            work.received(run.holder, &batch);
+            work.explain.rows_read = work.explain.rows_read.saturating_add(batch.examined.rows);
+            batches.push(batch);
+        }
+
+        let merged = merge(batches, cursor.order, cursor.remaining);
+        for (source, _) in &merged.rows {
+            cursor.runs[*source].rows -= 1;
+            cursor.remaining -= 1;
+        }
+        spent.extend(cursor.runs.extract_if(.., |run| run.rows == 0 || merged.reached.is_none()));
+        self.release(&spent).await;
+        let (plan, missing) = (if cursor.scored { "fd" } else { "sort" }, cursor.missing.clone());
+        let next = merged
+            .reached
+            .map(|place| super::Cursor::Runs(Cursor { after: Some(place), ..cursor }));
+        Ok(work.into_page(
+            plan,
+            merged.rows.into_iter().map(|(_, row)| row).collect(),
+            next,
+            missing,
+        ))
+    }
+
+    async fn read_run(
+        &self,
+        run: &Run,
+        share: f64,
+        cursor: &Cursor,
+        work: &Work,
+    ) -> Result<Batch, Error> {
+        let lost = |node: &dyn std::fmt::Display, failure: Failure| {
+            Error::unavailable(format!("the query lost {node} half-way ({failure}); run it again"))
+        };
+        let holder = self.overlay.find(run.holder).await;
+        let holder = holder.ok_or_else(|| lost(&"a node", Failure::unavailable("it is down")))?;
+        let mut quota = quota(cursor.remaining, share);
+        quota.rows = u64::from(quota.rows).min(run.rows) as u32;
+        let request = Request::Query(QueryRequest::ReadRun {
+            run: run.id,
+            after: cursor.after.clone(),
+            quota,
+        });
+        let result =
+            answer!(self.overlay.call_until(work.deadline, &holder, &request).await, Batch);
+        let mut batch = result.map_err(|failure| lost(&holder.address, failure))?;
+        // What follows the rows that can still be part of the answer is of no interest.
+        if batch.rows.len() as u64 >= run.rows {
+            batch.rows.truncate(run.rows as usize);
+            batch.frontier = None;
+        }
+        Ok(batch)
+    }
+}

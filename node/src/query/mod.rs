@@ -1,0 +1,159 @@
+//! Range and top-k queries. They run at the keepers, and the node that was asked merges pages.
+//!
+//! Each record in an answer was current at some moment during the query, a row that nobody writes
+//! meanwhile is answered exactly, and no row comes twice. The shards that answered must tile the
+//! ring. The merging node keeps nothing between pages: the client carries a cursor.
+
+mod by_key;
+mod by_value;
+mod columns;
+mod fd;
+mod merge;
+mod runs;
+mod scan;
+mod sql;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use kruh_proto::{
+    Error, Id, Prefix, codec,
+    peer::{QueryRequest, Response},
+    query::{Page, Query, QueryKind, Row},
+    report::{Explain, Json},
+};
+use serde::{Deserialize, Serialize};
+
+use self::runs::Runs;
+use crate::{
+    overlay::Overlay,
+    replication::{Coverage, Replication},
+    seam::{Env, Failure},
+};
+
+pub(crate) struct Queries {
+    env: Env,
+    overlay: Arc<Overlay>,
+    replication: Arc<Replication>,
+    runs: Runs,
+}
+
+/// Where a query stands between two pages.
+#[derive(Serialize, Deserialize)]
+enum Cursor {
+    Keys(by_key::Cursor),
+    Runs(by_value::Cursor),
+}
+
+/// The work for one page.
+struct Work {
+    deadline: Duration,
+    /// When to go on without the shards that have not answered.
+    give_up: Duration,
+    allow_partial: bool,
+    nodes: BTreeSet<Id>,
+    explain: Explain,
+}
+
+impl Queries {
+    pub fn new(env: Env, overlay: Arc<Overlay>, replication: Arc<Replication>) -> Self {
+        Self { runs: Runs::new(env.clone()), env, overlay, replication }
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let this = self.clone();
+        self.env.spawn(async move { this.runs.expire().await });
+    }
+
+    /// This node's part of a query that another is merging.
+    pub async fn handle(&self, request: QueryRequest) -> Result<Response, Failure> {
+        Ok(match request {
+            QueryRequest::Scan { within, scan } => {
+                let (snapshot, covered) = self.replication.current_snapshot(&within).await;
+                let read = move || {
+                    let batch = scan::next_batch(&snapshot, &covered, &scan)?;
+                    Ok::<_, Failure>(Response::Scanned { covered, batch })
+                };
+                self.env.blocking(read).await?
+            }
+            QueryRequest::Sort { within, sort } => {
+                Response::Sorted(self.sort_own(&within, &sort).await?)
+            }
+            QueryRequest::ReadRun { run, after, quota } => {
+                Response::Batch(self.runs.read(run, after, quota).await?)
+            }
+            QueryRequest::ReleaseRun(run) => {
+                self.runs.release(run);
+                Response::Done
+            }
+        })
+    }
+
+    /// The first page of `query`, or the one that `cursor` points at.
+    pub async fn page(
+        &self,
+        query: &Query,
+        cursor: Option<Bytes>,
+        deadline: Duration,
+    ) -> Result<Page, Error> {
+        let now = self.env.now();
+        // A partial answer needs some of the time for itself.
+        let give_up =
+            if query.allow_partial { now + deadline.saturating_sub(now) / 2 } else { deadline };
+        let (nodes, explain) = Default::default();
+        let work = Work { deadline, give_up, allow_partial: query.allow_partial, nodes, explain };
+        let cursor = cursor.map(|cursor| codec::decode(&cursor)).transpose();
+        match (&query.kind, cursor.map_err(|_| Error::invalid("the cursor is damaged"))?) {
+            (_, Some(Cursor::Runs(cursor))) => self.read_runs(cursor, work).await,
+            (QueryKind::Range(range), Some(Cursor::Keys(cursor))) => {
+                self.scan_keys(query, range, cursor, work).await
+            }
+            (QueryKind::Range(range), None) => match &range.by {
+                Some(by) => self.range_by_value(query, range, by, work).await,
+                None => {
+                    self.scan_keys(query, range, by_key::Cursor::start(query, range)?, work).await
+                }
+            },
+            (QueryKind::TopK(top_k), None) => self.top_k(query, top_k, work).await,
+            (QueryKind::TopK(_), Some(Cursor::Keys(_))) => {
+                Err(Error::invalid("the cursor is of another query"))
+            }
+        }
+    }
+
+    /// Counts a round with the keepers, and fails if it leaves a gap that is not allowed.
+    fn account<T: Serialize>(&self, work: &mut Work, coverage: &Coverage<T>) -> Result<(), Error> {
+        work.explain.rounds += coverage.rounds;
+        coverage.answers.iter().for_each(|(node, answer)| work.received(*node, answer));
+        match coverage.missing.first() {
+            Some(gap) if !work.allow_partial => {
+                let cause = self.replication.gateway.unavailable(gap.start());
+                Err(Error::unavailable(format!("the answer would be incomplete: {cause}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Work {
+    fn received(&mut self, from: Id, answer: &impl Serialize) {
+        self.nodes.insert(from);
+        self.explain.bytes += codec::encoded_len(answer) as u64;
+    }
+
+    fn into_page(
+        mut self,
+        plan: &str,
+        rows: Vec<Row>,
+        cursor: Option<Cursor>,
+        missing: Vec<Prefix>,
+    ) -> Page {
+        (self.explain.plan, self.explain.nodes) = (plan.to_owned(), self.nodes.len() as u64);
+        Page {
+            rows,
+            cursor: cursor.as_ref().map(codec::encode),
+            missing,
+            explain: Json(self.explain),
+        }
+    }
+}

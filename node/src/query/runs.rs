@@ -1,0 +1,315 @@
+//! A keeper's part of a query that is ordered by value: its matching rows, sorted into a run.
+//!
+//! A run holds the snapshot that it was made from, so it outlasts a change of keeper, and a row that
+//! is rewritten meanwhile cannot come twice. Only a window of its places is in memory; the next
+//! window takes another pass over the same snapshot.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use kruh_proto::{
+    Content, Error, Id, Key, Prefix, RecordKey, Scalar, limits,
+    query::{Batch, Bounds, By, Examined, Place, Quota, Row, Run, Sort},
+};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::{
+    columns::Notes,
+    merge::is_full,
+    scan::live_value,
+    sql::{Expression, Fields},
+};
+use crate::{
+    seam::{Env, Failure},
+    storage::Snapshot,
+};
+
+/// About 200,000 places with short keys. Top-k needs none: its `k` is bounded.
+const WINDOW_BYTES: usize = 16 << 20;
+/// Past either of these, the runs that have been idle longest are dropped.
+const HELD_BYTES: usize = 256 << 20;
+const MOST_RUNS: usize = 1024;
+/// Long enough for a person paging through an answer.
+const IDLE_LIFETIME: Duration = Duration::from_secs(600);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+const CONCURRENT_SORTS: usize = 4;
+const ROWS_BETWEEN_CLOCK_CHECKS: usize = 256;
+
+/// What a run is made from.
+struct Source {
+    snapshot: Snapshot,
+    covered: Vec<Prefix>,
+    sort: Sort,
+    by: Expression,
+    filter: Option<Expression>,
+}
+
+/// The places that follow `after`, in order.
+struct Window {
+    after: Option<Place>,
+    places: Vec<Place>,
+    bytes: usize,
+    /// Places were left out for lack of room.
+    has_more: bool,
+}
+
+struct Held {
+    source: Arc<Source>,
+    window: Arc<Window>,
+    used_at: Duration,
+}
+
+pub(super) struct Runs {
+    env: Env,
+    held: Mutex<BTreeMap<u64, Held>>,
+    sorting: Arc<Semaphore>,
+}
+
+pub(super) fn by_expression(by: &By) -> Result<Expression, Error> {
+    match by {
+        By::Column(name) => Ok(Expression::column(name)),
+        By::Expression(text) => Expression::parse(text),
+    }
+}
+
+impl Runs {
+    pub fn new(env: Env) -> Self {
+        Self { env, held: Mutex::default(), sorting: Arc::new(Semaphore::new(CONCURRENT_SORTS)) }
+    }
+
+    /// Sorts the rows in `covered`. There is no run if none matches.
+    pub async fn create(
+        &self,
+        holder: Id,
+        snapshot: Snapshot,
+        covered: Vec<Prefix>,
+        sort: Sort,
+    ) -> Result<(Option<Run>, Examined), Failure> {
+        if sort.scored && sort.limit.is_none_or(|k| k > limits::TOP_K.into()) {
+            return Err(Error::invalid("k is too large").into());
+        }
+        let by = by_expression(&sort.by)?;
+        let filter = sort.filter.as_deref().map(Expression::parse).transpose()?;
+        let source = Arc::new(Source { snapshot, covered, sort, by, filter });
+        let (window, matches, examined) = self.fill(&source, source.sort.after.clone()).await?;
+        if window.places.is_empty() {
+            return Ok((None, examined));
+        }
+        let ties = window.places.chunk_by(|place, next| place.value == next.value);
+        let scores = ties
+            .filter(|_| source.sort.scored)
+            .map(|tied| (tied[0].value.clone(), tied.len() as u32));
+        let rows = matches.min(source.sort.limit.unwrap_or(u64::MAX));
+        let run = Run { holder, id: self.env.random(), rows, scores: scores.collect() };
+        self.hold(run.id, source, window.into());
+        Ok((Some(run), examined))
+    }
+
+    /// The run's rows behind `after`.
+    pub async fn read(
+        &self,
+        run: u64,
+        after: Option<Place>,
+        quota: Quota,
+    ) -> Result<Batch, Failure> {
+        let (source, mut window) = {
+            let mut held = self.held.lock();
+            let held = held
+                .get_mut(&run)
+                .ok_or_else(|| Failure::unavailable("it no longer holds this query's rows"))?;
+            held.used_at = self.env.now();
+            (held.source.clone(), held.window.clone())
+        };
+        let (order, mut rows_read) = (source.sort.order, 0);
+        let is_passed =
+            |place: &Place| after.as_ref().is_some_and(|after| order.compare(place, after).is_le());
+        let is_before_window = !window.after.as_ref().is_none_or(is_passed);
+        if is_before_window || (window.has_more && window.places.last().is_none_or(is_passed)) {
+            let (next, _, examined) = self.fill(&source, after.clone()).await?;
+            (window, rows_read) = (next.into(), examined.rows);
+            self.hold(run, source.clone(), window.clone());
+        }
+        let start = window.places.partition_point(is_passed);
+        let mut batch = self.env.blocking(move || source.fetch(&window, start, quota)).await?;
+        batch.examined.rows = rows_read;
+        Ok(batch)
+    }
+
+    pub fn release(&self, run: u64) {
+        self.held.lock().remove(&run);
+    }
+
+    /// Drops the runs that their clients have abandoned.
+    pub async fn expire(&self) {
+        loop {
+            self.env.tick(EXPIRY_INTERVAL).await;
+            let now = self.env.now();
+            self.held.lock().retain(|_, held| now < held.used_at + IDLE_LIFETIME);
+        }
+    }
+
+    async fn fill(
+        &self,
+        source: &Arc<Source>,
+        after: Option<Place>,
+    ) -> Result<(Window, u64, Examined), Failure> {
+        let deadline = self.env.after(Duration::from_millis(source.sort.timeout_ms));
+        let permit = self.sorting.clone().acquire_owned().await;
+        let (source, env) = (source.clone(), self.env.clone());
+        let pass = move || {
+            let _permit = permit;
+            source.window(after, || env.now() > deadline)
+        };
+        self.env.blocking(pass).await
+    }
+
+    fn hold(&self, run: u64, source: Arc<Source>, window: Arc<Window>) {
+        let mut held = self.held.lock();
+        held.remove(&run);
+        while held.len() >= MOST_RUNS
+            || held.values().map(|held| held.window.bytes).sum::<usize>() + window.bytes
+                > HELD_BYTES
+        {
+            let Some((&idlest, _)) = held.iter().min_by_key(|(_, held)| held.used_at) else {
+                break;
+            };
+            held.remove(&idlest);
+        }
+        held.insert(run, Held { source, window, used_at: self.env.now() });
+    }
+}
+
+impl Source {
+    /// One pass over the table. Also gives the number of all matches behind `after`.
+    fn window(
+        &self,
+        after: Option<Place>,
+        is_late: impl Fn() -> bool,
+    ) -> Result<(Window, u64, Examined), Failure> {
+        let Sort { table, order, by: By::Column(by) | By::Expression(by), .. } = &self.sort;
+        let mut names = self.by.columns();
+        names.extend(self.filter.iter().flat_map(Expression::columns).chain([by.clone()]));
+        let (mut notes, mut best, mut matches) = (Notes::new(names), Best::new(&self.sort), 0);
+        let everything = Bounds { from: None, to: None, prefix: None };
+        let records = self.snapshot.scan(table, &everything, None, false);
+        for (step, scanned) in records.take_while(|_| !self.covered.is_empty()).enumerate() {
+            if step % ROWS_BETWEEN_CLOCK_CHECKS == 0 && is_late() {
+                return Err(Failure::unavailable("sorting its rows takes longer than the timeout"));
+            }
+            let scanned = scanned?;
+            let Some((_, value)) = live_value(&scanned, &self.covered)? else { continue };
+            let row = Fields::new(&scanned.key, &value);
+            notes.take(&row);
+            let place =
+                self.sort_value(&row).map(|value| Place { value, key: scanned.key.clone() });
+            let is_ahead = |place: &Place| {
+                after.as_ref().is_none_or(|after| order.compare(place, after).is_gt())
+            };
+            if let Some(place) = place.filter(is_ahead) {
+                matches += 1;
+                best.offer(place);
+            }
+        }
+        best.trim();
+        let window =
+            Window { after, places: best.places, bytes: best.bytes, has_more: best.is_short };
+        Ok((window, matches, notes.examined))
+    }
+
+    fn sort_value(&self, row: &Fields) -> Option<Scalar> {
+        let (value, Bounds { from, to, prefix }) = (self.by.evaluate(row), &self.sort.values);
+        let counts = match &value {
+            Scalar::Null => false,
+            Scalar::Text(text) => {
+                !self.sort.scored && prefix.as_ref().is_none_or(|prefix| text.starts_with(prefix))
+            }
+            Scalar::Integer(_) | Scalar::Real(_) => prefix.is_none(),
+        };
+        let is_within = from.as_ref().is_none_or(|from| *from <= value)
+            && to.as_ref().is_none_or(|to| value <= *to);
+        (counts && is_within && self.filter.as_ref().is_none_or(|filter| filter.holds(row)))
+            .then_some(value)
+    }
+
+    fn fetch(&self, window: &Window, start: usize, quota: Quota) -> Result<Batch, Failure> {
+        let (mut batch, mut bytes) = (Batch::default(), 0);
+        for place in &window.places[start..] {
+            let key = RecordKey::new(&self.sort.table, &Key::try_from(place.key.clone())?);
+            let record =
+                self.snapshot.record(&key)?.map(|record| (record.rank.version, record.content));
+            let Some((version, Content::Value(value))) = record else {
+                return Err(Failure::unavailable("a row is gone from its snapshot"));
+            };
+            bytes += place.size() + value.len();
+            batch.rows.push(Row { place: place.clone(), value, version });
+            if is_full(quota, batch.rows.len(), bytes) {
+                break;
+            }
+        }
+        if window.has_more || start + batch.rows.len() < window.places.len() {
+            batch.frontier = batch.rows.last().map(|row| row.place.clone());
+        }
+        Ok(batch)
+    }
+}
+
+/// The first places in an order, within a count and a size. It gathers twice that and then trims,
+/// which costs O(log n) a place like a heap.
+struct Best<'a> {
+    sort: &'a Sort,
+    most: usize,
+    most_bytes: usize,
+    places: Vec<Place>,
+    bytes: usize,
+    /// The first place that was trimmed away. No later one can be among the best.
+    cutoff: Option<Place>,
+    /// Size, and not the count, decided what was trimmed.
+    is_short: bool,
+}
+
+impl<'a> Best<'a> {
+    fn new(sort: &'a Sort) -> Self {
+        let most = sort.limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
+        let most_bytes = if sort.scored { usize::MAX } else { WINDOW_BYTES };
+        Self { sort, most, most_bytes, places: Vec::new(), bytes: 0, cutoff: None, is_short: false }
+    }
+
+    fn offer(&mut self, place: Place) {
+        if self
+            .cutoff
+            .as_ref()
+            .is_some_and(|cutoff| self.sort.order.compare(&place, cutoff).is_ge())
+        {
+            return;
+        }
+        // Copied, so that a short key or value does not keep a whole block of the store in memory.
+        let value = match place.value {
+            Scalar::Text(text) => Scalar::Text(Bytes::copy_from_slice(&text)),
+            other => other,
+        };
+        let place = Place { value, key: Bytes::copy_from_slice(&place.key) };
+        self.bytes += footprint(&place);
+        self.places.push(place);
+        if self.places.len() / 2 > self.most || self.bytes / 2 > self.most_bytes {
+            self.trim();
+        }
+    }
+
+    fn trim(&mut self) {
+        self.places.sort_by(|left, right| self.sort.order.compare(left, right));
+        let mut kept = 0;
+        self.bytes = 0;
+        while kept < self.places.len().min(self.most) && self.bytes < self.most_bytes {
+            self.bytes += footprint(&self.places[kept]);
+            kept += 1;
+        }
+        if let Some(cutoff) = self.places.drain(kept..).next() {
+            (self.cutoff, self.is_short) = (Some(cutoff), kept < self.most);
+        }
+    }
+}
+
+fn footprint(place: &Place) -> usize {
+    size_of::<Place>() + place.size()
+}

@@ -1,0 +1,97 @@
+use bytes::Bytes;
+use kruh_proto::Scalar::{self, Integer, Null, Real, Text};
+
+use super::{Expression, Fields};
+
+const ROW: &str = r#"{"n": 7, "x": 2.5, "name": "Žluťoučký \"Kůň\"", "none": null, "yes": true,
+    "big": 9007199254740993, "Body Mass (g)": 3750, "list": [1, 2], "_key": "field"}"#;
+
+fn value_of(text: &str) -> Scalar {
+    let expression = Expression::parse(text).unwrap_or_else(|error| panic!("{text}: {error}"));
+    expression.evaluate(&Fields::new(&Bytes::from("the key"), &Bytes::from(ROW)))
+}
+
+fn error_of(text: &str) -> String {
+    Expression::parse(text).expect_err("it is refused").to_string()
+}
+
+#[test]
+fn expressions_have_the_values_that_sql_gives_them() {
+    let cases = [
+        ("n + 2 * x", Real(12.0)),
+        ("N - -1", Integer(8)),
+        ("n / 2", Real(3.5)),
+        ("n / 0", Null),
+        ("-n % 4", Integer(-3)),
+        ("n % 0", Null),
+        ("big + 1", Integer(9_007_199_254_740_994)),
+        ("9223372036854775807 + 1", Real(9_223_372_036_854_775_808.0)),
+        ("-9223372036854775808 / -1", Real(9_223_372_036_854_775_808.0)),
+        ("\"Body Mass (g)\" / 1000", Real(3.75)),
+        ("'12e1 monkeys' + 'none'", Real(120.0)),
+        ("'3-4' + 0", Integer(3)),
+        ("none + 1", Null),
+        ("absent = absent", Null),
+        ("absent IS NULL AND n IS NOT NULL", Integer(1)),
+        ("none AND 0", Integer(0)),
+        ("none OR 0", Null),
+        ("NOT none", Null),
+        ("n < '1'", Integer(1)),
+        ("n BETWEEN 7 AND 8.5", Integer(1)),
+        ("n NOT BETWEEN none AND 3", Integer(1)),
+        ("n IN (1, 7.0)", Integer(1)),
+        ("n NOT IN (1, NULL)", Null),
+        ("name LIKE '_LUťou%k_ %'", Integer(1)),
+        ("name LIKE 'ž%'", Integer(0)),
+        ("'aab' LIKE '%ab' AND '' LIKE '%' AND 'ab' NOT LIKE 'a'", Integer(1)),
+        ("length(name)", Integer(15)),
+        ("upper(_key) || n || x", Text("THE KEY72.5".into())),
+        ("list", Text("[1, 2]".into())),
+        ("yes + TRUE", Integer(2)),
+        ("coalesce(none, abs(-n))", Integer(7)),
+        ("max(n, x) + min(n, x)", Real(9.5)),
+        ("max(n, none)", Null),
+        ("round(x) + round(-1.26, 1)", Real(1.7)),
+        ("sqrt(-1)", Null),
+        ("CASE WHEN none THEN 1 WHEN n > 5 THEN 2 ELSE 3 END", Integer(2)),
+    ];
+    for (text, wanted) in cases {
+        assert_eq!(format!("{:?}", value_of(text)), format!("{wanted:?}"), "{text}");
+    }
+}
+
+#[test]
+fn a_value_that_is_no_object_has_no_columns() {
+    for (value, wanted) in
+        [("-5", Integer(-5)), ("n/a", Text("n/a".into())), ("[", Text("[".into()))]
+    {
+        let (key, value) = (Bytes::from("k"), Bytes::from(value));
+        let row = Fields::new(&key, &value);
+        assert_eq!(Expression::column("_value").evaluate(&row), wanted);
+        assert_eq!(Expression::column("n").evaluate(&row), Null);
+    }
+}
+
+#[test]
+fn errors_name_what_is_wrong() {
+    assert!(error_of("n +").contains("cannot parse `n +`"));
+    assert!(error_of("n x").contains("an operator or the end"));
+    assert!(error_of("median(n)").contains("no function `median`"));
+    assert!(error_of("max(n)").contains("arguments to max()"));
+    assert!(error_of("(SELECT 1)").contains("not supported"));
+}
+
+#[test]
+fn input_up_to_each_limit_works_and_past_it_is_refused() {
+    let nested = |depth| format!("{}1{}", "(1 + ".repeat(depth), ")".repeat(depth));
+    assert_eq!(value_of(&nested(64)), Integer(65));
+    assert!(error_of(&nested(65)).contains("64 deep"));
+    assert!(error_of(&format!("{}n", "NOT ".repeat(900))).contains("64 deep"));
+    assert!(error_of(&format!("n{}", " IS NULL".repeat(400))).contains("64 deep"));
+
+    let chain = |operators| format!("1{}", "+1".repeat(operators));
+    assert_eq!(value_of(&chain(1000)), Integer(1001));
+    assert!(error_of(&chain(30_000)).contains("1000 operators"));
+    assert!(error_of(&chain(100_000)).contains("64 KiB"));
+    assert_eq!(value_of(&format!("n IN ({}7)", "1,".repeat(30_000))), Integer(1));
+}

@@ -1,0 +1,194 @@
+//! Pointers to shards: those that keepers publish here, and those that this node has looked up.
+//!
+//! It is only a cache. A shard's members stand near its position, so when the node there has no
+//! pointer, its neighbours are asked.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_proto::{
+    Epoch, Id, Peer, Pointer, Prefix,
+    peer::{Errand, ReplicationRequest},
+};
+use parking_lot::Mutex;
+
+use super::request;
+use crate::{
+    overlay::Overlay,
+    seam::{Backoff, Env, Signal, answer},
+};
+
+/// Enough for 2 TiB of shards. Past it, a neighbouring pointer makes room.
+const MOST_POINTERS: usize = 1 << 16;
+/// Searches for unknown shards are shared within prefixes of this depth.
+const UNKNOWN_DEPTH: u8 = 6;
+/// While a shard's members answer, only every so many tries go round the ring as well.
+const TRIES_PER_RING_SEARCH: u32 = 4;
+/// Where a shard is wider than a leaf set, its position is guessed for these depths.
+const GUESSED_DEPTHS: std::ops::RangeInclusive<u8> = 1..=16;
+
+pub(super) struct Directory {
+    env: Env,
+    overlay: Arc<Overlay>,
+    /// A prefix may stay beside its descendants. It is a lead for the parts that they lack.
+    pointers: Mutex<BTreeMap<Prefix, Pointer>>,
+    /// The prefixes that some request is searching for.
+    searches: Mutex<BTreeSet<Prefix>>,
+    /// Fires when a pointer is learnt or a search ends.
+    changed: Signal,
+}
+
+impl Directory {
+    pub fn new(env: Env, overlay: Arc<Overlay>) -> Self {
+        let (pointers, searches, changed) = Default::default();
+        Self { env, overlay, pointers, searches, changed }
+    }
+
+    pub fn find(&self, position: Id) -> Option<Pointer> {
+        covering(&self.pointers.lock(), Prefix::around(position, Prefix::MAX_DEPTH)).cloned()
+    }
+
+    /// The prefix by which requests for `position` are grouped.
+    pub fn group(&self, position: Id) -> Prefix {
+        self.find(position)
+            .map_or(Prefix::around(position, UNKNOWN_DEPTH), |pointer| pointer.shard.id.prefix)
+    }
+
+    /// Cuts `part` where known shards end, and gives each piece its pointer.
+    pub fn pieces(&self, part: Prefix) -> Vec<(Prefix, Option<Pointer>)> {
+        let pointers = self.pointers.lock();
+        let (mut pieces, mut uncut) = (Vec::new(), vec![part]);
+        while let Some(piece) = uncut.pop() {
+            let has_inner = pointers.range(piece.subtree()).any(|(&inner, _)| inner != piece);
+            match piece.children().filter(|_| has_inner) {
+                Some(halves) => uncut.extend(halves.into_iter().rev()),
+                None => pieces.push((piece, covering(&pointers, piece).cloned())),
+            }
+        }
+        pieces
+    }
+
+    pub fn learn(&self, pointer: Pointer) {
+        let (mut pointers, prefix) = (self.pointers.lock(), pointer.shard.id.prefix);
+        if covering(&pointers, prefix).is_some_and(|known| known.epoch() >= pointer.epoch()) {
+            return;
+        }
+        if pointers.len() >= MOST_POINTERS {
+            let neighbour =
+                pointers.range(prefix..).chain(&*pointers).map(|(&other, _)| other).next();
+            neighbour.and_then(|neighbour| pointers.remove(&neighbour));
+        }
+        pointers.insert(prefix, pointer);
+        drop(pointers);
+        self.changed.notify();
+    }
+
+    pub fn epoch(&self, position: Id) -> Option<Epoch> {
+        self.find(position).map(|pointer| pointer.epoch())
+    }
+
+    pub async fn until_newer(&self, position: Id, than: Option<Epoch>) {
+        self.changed.until(|| self.epoch(position) > than).await;
+    }
+
+    /// Returns when there is a pointer newer than `stale`, or after one vain search and a pause.
+    /// All the requests that wait for one shard share one search.
+    pub async fn refresh(&self, position: Id, stale: Option<Epoch>, backoff: &mut Backoff) {
+        let search = async {
+            let group = self.group(position);
+            if !self.searches.lock().insert(group) {
+                return self.changed.until(|| !self.searches.lock().contains(&group)).await;
+            }
+            let _search = Search(self, group);
+            self.search(position, (backoff.tries() + 1).is_multiple_of(TRIES_PER_RING_SEARCH))
+                .await;
+            if self.epoch(position) <= stale {
+                backoff.pause(&self.env).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.until_newer(position, stale) => {}
+            () = search => {}
+        }
+    }
+
+    /// Asks the shard's last known members, and then the ring if they know nothing or `thorough`.
+    /// It stops at the first newer pointer.
+    pub async fn search(&self, position: Id, thorough: bool) {
+        let known = self.find(position);
+        let stale = known.as_ref().map(Pointer::epoch);
+        let search = async {
+            if let Some(known) = &known {
+                let others: Vec<_> =
+                    known.shard.members.others(self.overlay.me.id).cloned().collect();
+                if self.ask(&others, position).await && !thorough {
+                    return;
+                }
+            } else if let Ok(routed) = self.overlay.route(position, Errand::Find).await {
+                routed.found.into_iter().for_each(|pointer| self.learn(pointer));
+            }
+            for target in self.targets(position) {
+                if self.epoch(position) > stale {
+                    return;
+                }
+                if let Ok(routed) = self.overlay.route(target, Errand::Nothing).await
+                    && self.ask(&routed.around, position).await
+                {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.until_newer(position, stale) => {}
+            () = search => {}
+        }
+    }
+
+    /// Where on the ring to ask about `position`.
+    fn targets(&self, position: Id) -> Vec<Id> {
+        let guesses = GUESSED_DEPTHS.rev().map(|depth| Prefix::around(position, depth).middle());
+        let guesses = guesses.filter(|_| self.overlay.whole_ring().is_none());
+        std::iter::once(position).chain(guesses).collect()
+    }
+
+    /// Whether any of `peers`, besides this node, has a pointer.
+    async fn ask(&self, peers: &[Peer], position: Id) -> bool {
+        let request = request(ReplicationRequest::Where(position));
+        let others = peers.iter().filter(|peer| peer.id != self.overlay.me.id);
+        let mut answers = FuturesUnordered::new();
+        for peer in others {
+            answers.push(self.overlay.call(peer, &request));
+        }
+        let mut is_known = false;
+        while let Some(result) = answers.next().await {
+            if let Ok(Some(pointer)) = answer!(result, Pointer) {
+                self.learn(pointer);
+                is_known = true;
+            }
+        }
+        is_known
+    }
+}
+
+/// The pointer of the deepest prefix that covers `prefix`, which is also the newest.
+fn covering(pointers: &BTreeMap<Prefix, Pointer>, prefix: Prefix) -> Option<&Pointer> {
+    let (nearest, pointer) = pointers.range(..=prefix).next_back()?;
+    if nearest.covers(prefix) {
+        return Some(pointer);
+    }
+    prefix.ancestors().find_map(|ancestor| pointers.get(&ancestor))
+}
+
+struct Search<'a>(&'a Directory, Prefix);
+
+impl Drop for Search<'_> {
+    fn drop(&mut self) {
+        self.0.searches.lock().remove(&self.1);
+        self.0.changed.notify();
+    }
+}

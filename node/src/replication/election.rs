@@ -1,0 +1,239 @@
+//! Decides when a member tries to take over. Only liveness depends on this: whoever tries, and
+//! whenever, the promises keep it safe.
+//!
+//! A member first surveys the others, which changes nothing. It follows whoever leads, so a node
+//! that returns disturbs nobody. A follower sends nothing until its leader's pulse says so.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_proto::{
+    Id, Shard,
+    peer::{Refusal, ReplicationRequest, Role, Standing},
+};
+
+use super::{
+    Replication, request,
+    seats::{Office, Seat},
+};
+use crate::seam::{Backoff, Failure, answer};
+
+/// The head start of each member over the next in order of preference. It spreads the keepers over
+/// the nodes, and keeps candidates from duelling.
+const TURN: Duration = Duration::from_millis(150);
+/// When a later generation exists, its installs are most likely under way already.
+const TURNS_IF_SUPERSEDED: u32 = 4;
+const SURVEY_RETRY: Backoff = Backoff::millis(10, 2000);
+const CAMPAIGN_RETRY: Backoff = Backoff::millis(10, 1000);
+/// After a term this long, earlier failures no longer slow the next campaign down.
+const STEADY_TERM: Duration = Duration::from_secs(2);
+
+/// What one member said in a survey.
+#[derive(Debug, Clone, Copy)]
+enum Reply {
+    Silent,
+    NotInstalled,
+    Superseded,
+    Member(Standing),
+}
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Follow(Id),
+    /// Try this round, after as many turns.
+    Campaign {
+        round: u64,
+        turns: u32,
+    },
+    NoMajority,
+}
+
+/// `replies` are in the order of the members, and include this node's own.
+fn judge(me: Id, majority: usize, replies: &[(Id, Reply)]) -> Verdict {
+    let standings = || {
+        replies.iter().filter_map(|&(id, reply)| match reply {
+            Reply::Member(standing) => Some((id, standing)),
+            _ => None,
+        })
+    };
+    if let Some((leader, _)) =
+        standings().find(|&(id, standing)| id != me && standing.role == Role::Leads)
+    {
+        return Verdict::Follow(leader);
+    }
+    // A member that follows a leader which only this node cannot hear is not to be won over.
+    let is_silent =
+        |node| replies.iter().any(|&(id, reply)| id == node && matches!(reply, Reply::Silent));
+    let is_loyal = |&(id, standing): &(Id, Standing)| {
+        id != me && matches!(standing.role, Role::Follows(leader) if is_silent(leader))
+    };
+    if standings().filter(|standing| !is_loyal(standing)).count() < majority {
+        return Verdict::NoMajority;
+    }
+    let could_lead = |reply: &Reply| match reply {
+        Reply::Member(standing) => standing.role != Role::Unwilling,
+        Reply::NotInstalled => true,
+        Reply::Silent | Reply::Superseded => false,
+    };
+    let ahead =
+        replies.iter().take_while(|(id, _)| *id != me).filter(|(_, reply)| could_lead(reply));
+    let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
+    let highest = standings().map(|(_, standing)| standing.promised_round).max().unwrap_or(0);
+    Verdict::Campaign {
+        round: highest.saturating_add(1),
+        turns: ahead.count() as u32 + if is_superseded { TURNS_IF_SUPERSEDED } else { 0 },
+    }
+}
+
+impl Replication {
+    /// Sees to it that the shard has a keeper, for as long as this node holds it.
+    pub(super) async fn keep_a_keeper(self: &Arc<Self>, seat: &Seat) {
+        let shard = &seat.shard;
+        let (mut surveys, mut campaigns, mut vacant_since) = (SURVEY_RETRY, CAMPAIGN_RETRY, None);
+        loop {
+            // Read before the survey, so that nothing which happens during it is slept through.
+            let (nudges, membership) = (seat.nudges(), self.overlay.membership());
+            let resignations: Vec<_> = shard
+                .members
+                .iter()
+                .map(|member| (member.id, self.overlay.resignations(member.id)))
+                .collect();
+
+            let replies = self.survey(shard).await;
+            let verdict = judge(self.me(), shard.members.majority(), &replies);
+            if let Verdict::Follow(leader) = verdict {
+                *seat.office.lock() = Office::Follower { leader };
+                (surveys, vacant_since) = (SURVEY_RETRY, None);
+                let may_have_ended = || {
+                    self.overlay.is_down(leader)
+                        || !resignations.contains(&(leader, self.overlay.resignations(leader)))
+                };
+                tokio::select! {
+                    biased;
+                    () = self.overlay.changed.until(may_have_ended) => {}
+                    () = seat.until_nudged_since(nudges) => {}
+                }
+                continue;
+            }
+
+            *seat.office.lock() = Office::Vacant;
+            let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
+            if is_superseded || surveys.tries() > 3 {
+                self.retire_if_replaced(shard).await;
+            }
+            let now = self.env.now();
+            let mut retry_at = now + surveys.next(&self.env);
+            match verdict {
+                Verdict::Campaign { round, turns } if !self.is_stopping() => {
+                    let my_turn = *vacant_since.get_or_insert(now) + TURN * turns;
+                    if now >= my_turn {
+                        self.lead(seat, round).await;
+                        if self.env.now() > now + STEADY_TERM {
+                            campaigns.reset();
+                        }
+                        campaigns.pause(&self.env).await;
+                        (surveys, vacant_since) = (SURVEY_RETRY, None);
+                        continue;
+                    }
+                    retry_at = my_turn;
+                }
+                _ => vacant_since = None,
+            }
+            tokio::select! {
+                biased;
+                () = seat.until_nudged_since(nudges) => {}
+                () = self.overlay.changed.until(|| self.overlay.membership() != membership) => surveys.reset(),
+                () = self.env.scheduler.sleep_until(retry_at) => {}
+            }
+        }
+    }
+
+    async fn survey(&self, shard: &Shard) -> Vec<(Id, Reply)> {
+        let request = request(ReplicationRequest::Survey(shard.id));
+        let mut answers = FuturesUnordered::new();
+        for (at, member) in shard.members.iter().enumerate() {
+            let call = self.overlay.call(member, &request);
+            answers.push(async move { (at, answer!(call.await, Standing)) });
+        }
+        let mut replies: Vec<_> =
+            shard.members.iter().map(|member| (member.id, Reply::Silent)).collect();
+        while let Some((at, answer)) = answers.next().await {
+            replies[at].1 = match answer {
+                Ok(standing) => Reply::Member(standing),
+                Err(Failure::Refused(Refusal::Mark(mark))) if mark < shard.id.generation => {
+                    Reply::NotInstalled
+                }
+                Err(Failure::Refused(Refusal::Mark(_))) => Reply::Superseded,
+                Err(_) => Reply::Silent,
+            };
+            if matches!(replies[at].1, Reply::Member(Standing { role: Role::Leads, .. })) {
+                break;
+            }
+        }
+        replies
+    }
+
+    /// Deletes this node's replica if a later generation serves without it. That is how a node that
+    /// was away learns that it has been replaced.
+    async fn retire_if_replaced(&self, shard: &Shard) {
+        let position = shard.id.prefix.start();
+        let successor = || {
+            let pointer = self.pointer(position)?;
+            let is_serving =
+                pointer.shard.id.generation > shard.id.generation && pointer.keeper.is_some();
+            is_serving.then_some(pointer.shard)
+        };
+        if successor().is_none_or(|successor| successor.members.includes(self.me())) {
+            self.directory.search(position, true).await;
+        }
+        if let Some(successor) =
+            successor().filter(|successor| !successor.members.includes(self.me()))
+        {
+            let _ = self.member.retire(successor.id).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(me: usize, replies: [Reply; 3]) -> Verdict {
+        let replies: Vec<_> = (0..).map(node).zip(replies).collect();
+        judge(node(me), 2, &replies)
+    }
+
+    fn node(index: usize) -> Id {
+        Id::from_top(index as u64)
+    }
+
+    fn member(promised_round: u64, role: Role) -> Reply {
+        Reply::Member(Standing { promised_round, role })
+    }
+
+    #[test]
+    fn the_preferred_member_goes_first_with_a_round_above_all() {
+        let replies = [Reply::Silent, member(4, Role::Free), member(7, Role::Free)];
+        assert_eq!(verdict(1, replies), Verdict::Campaign { round: 8, turns: 0 });
+        assert_eq!(verdict(2, replies), Verdict::Campaign { round: 8, turns: 1 });
+    }
+
+    #[test]
+    fn a_returning_member_follows_even_if_it_is_preferred() {
+        let replies = [member(1, Role::Free), member(2, Role::Leads), Reply::Silent];
+        assert_eq!(verdict(0, replies), Verdict::Follow(node(1)));
+    }
+
+    #[test]
+    fn a_member_cut_off_from_the_keeper_alone_does_not_campaign() {
+        let replies = [member(2, Role::Free), Reply::Silent, member(2, Role::Follows(node(1)))];
+        assert_eq!(verdict(0, replies), Verdict::NoMajority);
+    }
+
+    #[test]
+    fn followers_of_a_restarted_keeper_do_not_block_it() {
+        let follower = member(2, Role::Follows(node(0)));
+        let replies = [member(2, Role::Free), follower, follower];
+        assert_eq!(verdict(0, replies), Verdict::Campaign { round: 3, turns: 0 });
+    }
+}

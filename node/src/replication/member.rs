@@ -1,0 +1,216 @@
+//! A node as a member of its shards: one group commit for all of them, and no answer before what it
+//! says is on disk.
+
+use std::{collections::VecDeque, io};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use kruh_proto::{
+    Record, RecordKey, ShardId, Version, limits,
+    peer::{Fenced, Refusal, Response},
+};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{
+    compare::Listing,
+    rules::{self, Decision, Denial, Install},
+};
+use crate::{
+    seam::{Changes, Env, Failure, Signal},
+    storage::{Snapshot, Transaction},
+};
+
+/// A commit takes no more decisions once it has this much, so that none waits for a huge one.
+const GROUP_BYTES: usize = 16 << 20;
+
+/// What a reader sees of a key.
+pub(crate) type Found = Option<(Version, Bytes)>;
+
+pub(super) fn found(record: Option<&Record>) -> Found {
+    let record = record?;
+    Some((record.rank.version, record.content.value()?.clone()))
+}
+
+type Rule = Box<dyn FnOnce(&mut Transaction) -> Decision + Send>;
+
+struct Pending {
+    rule: Rule,
+    bytes: usize,
+    /// Used only once the rule's changes, and all before them, are durable and published.
+    reply: oneshot::Sender<Result<Snapshot, Refusal>>,
+}
+
+pub(super) struct Member {
+    /// Fires when a promise rises, or a replica comes or goes.
+    pub changed: Signal,
+    env: Env,
+    durable: Mutex<Snapshot>,
+    /// Bounded by the requests that links may have in progress.
+    queue: Mutex<VecDeque<Pending>>,
+    queued: Signal,
+}
+
+impl Member {
+    pub fn new(env: Env, stored: Snapshot) -> Self {
+        let (changed, queue, queued) = Default::default();
+        Self { changed, env, durable: Mutex::new(stored), queue, queued }
+    }
+
+    /// What is on disk. It has everything that this member has ever answered for.
+    pub fn snapshot(&self) -> Snapshot {
+        self.durable.lock().clone()
+    }
+
+    /// The key as this node's replica has it, or `None` without a replica.
+    pub fn read_own(&self, key: &RecordKey) -> io::Result<Option<Found>> {
+        let snapshot = self.snapshot();
+        let record =
+            snapshot.replica_at(key.position()).map(|_| snapshot.record(key)).transpose()?;
+        Ok(record.map(|record| found(record.as_ref())))
+    }
+
+    pub async fn answer(
+        &self,
+        shard: ShardId,
+        round: u64,
+        request: Fenced,
+    ) -> Result<Response, Failure> {
+        let digest = |snapshot: Snapshot| {
+            Ok(Response::Digest(rules::promised_to(&snapshot, shard, round)?.tally.total().digest))
+        };
+        match request {
+            Fenced::Promise => {
+                digest(self.decide(0, move |t| rules::promise(t, shard, round)).await?)
+            }
+            Fenced::Digest => digest(self.fenced(shard, round).await?),
+            Fenced::Compare(compare) => {
+                let snapshot = self.fenced(shard, round).await?;
+                Listing::of_replica(snapshot, shard)?.answer(&self.env, compare).await
+            }
+            Fenced::Fetch(keys) => {
+                let snapshot = self.fenced(shard, round).await?;
+                Ok(Response::Records(self.env.blocking(move || read_batch(&snapshot, keys)).await?))
+            }
+            Fenced::Stamps(keys) => {
+                let snapshot = self.fenced(shard, round).await?;
+                let stamp =
+                    move |key| snapshot.stamp(&key).map(|held| Some((key, held?))).transpose();
+                let read = || keys.into_iter().filter_map(stamp).collect::<io::Result<_>>();
+                Ok(Response::Stamps(self.env.blocking(read).await?))
+            }
+            Fenced::Accept(records) => {
+                records.iter().try_for_each(|(_, record)| record.content.check_size())?;
+                let bytes = records.iter().map(record_bytes).sum();
+                self.decide(bytes, move |t| rules::accept(t, shard, round, &records)).await?;
+                Ok(Response::Done)
+            }
+            Fenced::Purge(tombstones) => {
+                self.decide(0, move |t| rules::purge(t, shard, round, &tombstones)).await?;
+                Ok(Response::Done)
+            }
+        }
+    }
+
+    /// For each term, why it is over, if it is.
+    pub async fn confirm(&self, terms: Vec<(ShardId, u64)>) -> Vec<Option<Refusal>> {
+        let checks = terms.into_iter().map(|(shard, round)| self.fenced(shard, round));
+        join_all(checks).await.into_iter().map(Result::err).collect()
+    }
+
+    pub async fn install(&self, install: Install) -> Result<(), Refusal> {
+        let bytes = install.changes.values().flatten().map(|record| record.content.size()).sum();
+        self.decide(bytes, move |t| rules::install(t, install)).await.map(drop)
+    }
+
+    pub async fn retire(&self, successor: ShardId) -> Result<(), Refusal> {
+        self.decide(0, move |t| rules::retire(t, successor)).await.map(drop)
+    }
+
+    /// A snapshot in which the replica has promised `round`. Mostly it has already, and then
+    /// nothing waits for the disk: a higher promise that is not durable yet has told nobody.
+    async fn fenced(&self, shard: ShardId, round: u64) -> Result<Snapshot, Refusal> {
+        let mut snapshot = self.snapshot();
+        if rules::replica(&snapshot, shard)?.promised_round < round {
+            snapshot = self.decide(0, move |t| rules::fence(t, shard, round)).await?;
+        }
+        rules::promised_to(&snapshot, shard, round)?;
+        Ok(snapshot)
+    }
+
+    async fn decide(
+        &self,
+        bytes: usize,
+        rule: impl FnOnce(&mut Transaction) -> Decision + Send + 'static,
+    ) -> Result<Snapshot, Refusal> {
+        let (reply, decided) = oneshot::channel();
+        self.queue.lock().push_back(Pending { rule: Box::new(rule), bytes, reply });
+        self.queued.notify();
+        match decided.await {
+            Ok(decided) => decided,
+            // The commit failed, so the node is about to exit. What reached the disk is unknown,
+            // and silence is the only answer that is true either way.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// Commits all waiting decisions together, over and over, until the disk fails.
+    pub async fn run(&self) -> io::Error {
+        loop {
+            self.queued.until(|| !self.queue.lock().is_empty()).await;
+            let (rules, replies) = self.take_group();
+            let (disk, base) = (self.env.disk.clone(), self.snapshot());
+            let commit = move || {
+                let mut transaction = Transaction::new(base);
+                let apply = |rule: Rule| match rule(&mut transaction) {
+                    Ok(()) => Ok(Ok(())),
+                    Err(Denial::Refused(refusal)) => Ok(Err(refusal)),
+                    Err(Denial::Disk(error)) => Err(error),
+                };
+                let decisions = rules.into_iter().map(apply).collect::<io::Result<Vec<_>>>()?;
+                let is_reshaped = transaction.is_reshaped();
+                Ok((decisions, is_reshaped, transaction.commit(&*disk, Changes::new())?))
+            };
+            let (decisions, is_reshaped, snapshot) = match self.env.blocking(commit).await {
+                Ok(committed) => committed,
+                Err(error) => return error,
+            };
+            *self.durable.lock() = snapshot.clone();
+            if is_reshaped {
+                self.changed.notify();
+            }
+            for (reply, decision) in replies.into_iter().zip(decisions) {
+                let _ = reply.send(decision.map(|()| snapshot.clone()));
+            }
+        }
+    }
+
+    fn take_group(&self) -> (Vec<Rule>, Vec<oneshot::Sender<Result<Snapshot, Refusal>>>) {
+        let (mut queue, mut bytes) = (self.queue.lock(), 0);
+        let next = || {
+            let pending = (bytes < GROUP_BYTES).then(|| queue.pop_front())??;
+            bytes += pending.bytes;
+            Some((pending.rule, pending.reply))
+        };
+        std::iter::from_fn(next).unzip()
+    }
+}
+
+pub(super) fn record_bytes((key, record): &(RecordKey, Record)) -> usize {
+    key.bytes().len() + record.content.size()
+}
+
+/// The records of as many of the first `keys` as fit one batch.
+pub(super) fn read_batch(
+    snapshot: &Snapshot,
+    keys: impl IntoIterator<Item = RecordKey>,
+) -> io::Result<Vec<(RecordKey, Option<Record>)>> {
+    let records = keys.into_iter().map(|key| snapshot.record(&key).map(|record| (key, record)));
+    let size = |read: &io::Result<(RecordKey, Option<Record>)>| match read {
+        Ok((key, record)) => {
+            key.bytes().len() + record.as_ref().map_or(0, |held| held.content.size())
+        }
+        Err(_) => limits::BATCH_BYTES,
+    };
+    limits::batches(records, size).next().unwrap_or_default().into_iter().collect()
+}

@@ -1,0 +1,251 @@
+//! Replication: each key is linearizable, and an acknowledged write is on disk at a majority.
+//!
+//! It is the Update Management Service (Akbarinia, Pacitti and Valduriez 2007): one peer, the
+//! keeper, stamps a shard's writes, and a reader needs only the last timestamp. Unlike there, the
+//! keeper is fenced by a majority of the shard's members, so safety never depends on the ring, a
+//! clock or a failure detector. `docs/replication.md` states the protocol. It cannot detect a data
+//! directory that was rolled back.
+
+mod change;
+mod compare;
+mod confirm;
+mod directory;
+mod duties;
+mod election;
+mod gateway;
+mod keeper;
+mod member;
+mod placement;
+mod repair;
+mod rules;
+mod seats;
+mod staging;
+mod takeover;
+mod term;
+mod transfer;
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use kruh_proto::{
+    Id, Peer, Pointer, Prefix, Shard, ShardId,
+    peer::{KeeperReport, NodeReport, Refusal, ReplicationRequest, Request, Response, Standing},
+};
+use tokio::sync::Semaphore;
+
+use self::{
+    confirm::Confirmer, directory::Directory, keeper::Keeper, member::Member, seats::Seats,
+    staging::Staging,
+};
+pub(crate) use self::{
+    gateway::{Coverage, Gateway},
+    placement::choose_members,
+};
+use crate::{
+    overlay::Overlay,
+    seam::{Env, Failure},
+    storage::{Snapshot, Tally, Transaction},
+};
+
+/// Moves and installs that a node drives at once, so that they leave room for clients.
+const CONCURRENT_CHANGES: usize = 8;
+
+/// Settings that affect only speed and placement, never safety.
+#[derive(Debug, Clone)]
+pub struct Tuning {
+    /// How long a member may be down before its replicas are rebuilt elsewhere.
+    pub replace_after: Duration,
+    /// A new cluster has 2^`first_depth` shards.
+    pub first_depth: u8,
+    /// A shard splits above this size.
+    pub shard_bytes: u64,
+    /// How long tombstones gather before they are purged.
+    pub purge_after: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            // Longer than a reboot.
+            replace_after: Duration::from_secs(60),
+            // 64 shards spread evenly over a small cluster, which then need not split any.
+            first_depth: 6,
+            // An install is staged in memory and committed as one batch.
+            shard_bytes: 32 << 20,
+            // A purge costs the shard one takeover.
+            purge_after: Duration::from_secs(60),
+        }
+    }
+}
+
+pub(crate) struct Replication {
+    pub gateway: Gateway,
+    env: Env,
+    tuning: Tuning,
+    overlay: Arc<Overlay>,
+    member: Arc<Member>,
+    directory: Arc<Directory>,
+    confirmer: Arc<Confirmer>,
+    staging: Staging,
+    seats: Seats,
+    change_permits: Semaphore,
+}
+
+/// Makes `founder` the one member of a new cluster's shards.
+pub(crate) fn found(transaction: &mut Transaction, founder: &Peer, tuning: &Tuning) {
+    for prefix in Prefix::RING.pieces(tuning.first_depth) {
+        let members =
+            vec![founder.clone()].try_into().expect("one node is a valid list of members");
+        let shard = Shard { id: ShardId { prefix, generation: 1 }, members };
+        transaction.create_replica(shard, Tally::new(prefix));
+    }
+}
+
+impl Replication {
+    pub fn new(env: Env, tuning: Tuning, overlay: Arc<Overlay>, stored: Snapshot) -> Self {
+        let member = Arc::new(Member::new(env.clone(), stored));
+        let directory = Arc::new(Directory::new(env.clone(), overlay.clone()));
+        Self {
+            gateway: Gateway::new(env.clone(), overlay.clone(), directory.clone(), member.clone()),
+            confirmer: Arc::new(Confirmer::new(env.clone(), overlay.clone())),
+            staging: Staging::new(env.clone(), overlay.clone(), member.clone()),
+            seats: Seats::default(),
+            change_permits: Semaphore::new(CONCURRENT_CHANGES),
+            env,
+            tuning,
+            overlay,
+            member,
+            directory,
+        }
+    }
+
+    /// Commits what this node decides as a member. It ends only if the disk fails.
+    pub async fn run_commits(&self) -> io::Error {
+        self.member.run().await
+    }
+
+    /// Starts to take part in elections.
+    pub fn start(self: &Arc<Self>) {
+        self.env.spawn(self.clone().fill_seats());
+        let this = self.clone();
+        self.env.spawn(async move { this.staging.expire_transfers().await });
+    }
+
+    pub async fn handle(&self, from: Id, request: ReplicationRequest) -> Result<Response, Failure> {
+        match request {
+            ReplicationRequest::Where(position) => Ok(Response::Pointer(self.pointer(position))),
+            ReplicationRequest::Announce(pointer) => {
+                self.seats.nudge_unless_following(pointer.shard.id, from);
+                self.learn(pointer);
+                Ok(Response::Done)
+            }
+            ReplicationRequest::Nudge(shard) => {
+                self.seats.nudge(shard);
+                Ok(Response::Done)
+            }
+            ReplicationRequest::Survey(shard) => {
+                let promised_round = rules::replica(&self.member.snapshot(), shard)?.promised_round;
+                Ok(Response::Standing(Standing { promised_round, role: self.role(shard) }))
+            }
+            ReplicationRequest::Fenced { shard, round, request } => {
+                self.member.answer(shard, round, request).await
+            }
+            ReplicationRequest::Confirm(terms) => {
+                Ok(Response::Confirmed(self.member.confirm(terms).await))
+            }
+            ReplicationRequest::Transfer(number, step) => {
+                self.staging.answer(from, number, step).await
+            }
+            ReplicationRequest::Retire(successor) => {
+                self.member.retire(successor).await?;
+                Ok(Response::Done)
+            }
+            ReplicationRequest::Read { key, have } => {
+                let position = key.position();
+                let keeper =
+                    self.seats.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
+                let current = keeper.read(&key).await?.map_err(|_| self.not_keeper(position))?;
+                Ok(match current {
+                    Some((version, _)) if have == Some(version) => Response::Unchanged,
+                    current => Response::Value(current),
+                })
+            }
+            ReplicationRequest::ReadStale(key) => match self.member.read_own(&key)? {
+                Some(held) => Ok(Response::Value(held)),
+                None => Err(self.not_keeper(key.position())),
+            },
+            ReplicationRequest::Write(writes) => {
+                writes.iter().try_for_each(|write| write.content.check_size())?;
+                let position = writes.first().map_or(Id::ZERO, |write| write.key.position());
+                let keeper =
+                    self.seats.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
+                keeper
+                    .write(writes)
+                    .await
+                    .map(Response::Written)
+                    .map_err(|_| self.not_keeper(position))
+            }
+        }
+    }
+
+    /// The newest pointer that this node has for `position`.
+    pub fn pointer(&self, position: Id) -> Option<Pointer> {
+        self.directory.find(position)
+    }
+
+    pub fn learn(&self, pointer: Pointer) {
+        self.directory.learn(pointer);
+    }
+
+    /// A snapshot, and the parts of `within` in which each of its records was current at some
+    /// moment during this call.
+    pub async fn current_snapshot(&self, within: &[Prefix]) -> (Snapshot, Vec<Prefix>) {
+        let kept: Vec<_> =
+            within.iter().flat_map(|&part| self.seats.keepers_within(part)).collect();
+        // Taken after the keepers, so that each has finished its takeover in it.
+        let snapshot = self.member.snapshot();
+        let vouch = async |(keeper, part): (Arc<Keeper>, Prefix)| {
+            keeper.vouch_for(&snapshot).await.ok().map(|()| part)
+        };
+        let mut vouched = Vec::new();
+        for kept in kept {
+            vouched.push(vouch(kept));
+        }
+        let mut covered: Vec<_> = join_all(vouched).await.into_iter().flatten().collect();
+        covered.sort();
+        (snapshot, covered)
+    }
+
+    pub fn report(&self) -> NodeReport {
+        let snapshot = self.member.snapshot();
+        let fellows = snapshot.replicas().flat_map(|replica| replica.shard.members.iter());
+        let down = fellows.filter(|fellow| self.overlay.is_down(fellow.id));
+        let down: std::collections::BTreeMap<_, _> = down.map(|peer| (peer.id, peer)).collect();
+        let keeps =
+            self.seats.keepers_within(Prefix::RING).into_iter().map(|(keeper, _)| KeeperReport {
+                pointer: keeper.term.pointer(),
+                lagging: keeper.term.lagging().into_keys().collect(),
+                changing: keeper.is_changing(),
+            });
+        NodeReport {
+            peer: self.overlay.me.clone(),
+            mode: self.overlay.mode(self.me()),
+            records: snapshot.replicas().map(|replica| replica.tally.total().records).sum(),
+            holds: snapshot.replicas().map(|replica| replica.shard.id).collect(),
+            keeps: keeps.collect(),
+            down: down.into_values().map(|peer| self.overlay.latest(peer)).collect(),
+        }
+    }
+
+    fn not_keeper(&self, position: Id) -> Failure {
+        Refusal::NotKeeper(self.pointer(position)).into()
+    }
+
+    fn me(&self) -> Id {
+        self.overlay.me.id
+    }
+}
+
+fn request(request: ReplicationRequest) -> Request {
+    Request::Replication(request)
+}

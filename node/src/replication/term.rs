@@ -1,0 +1,226 @@
+//! One node's claim to a shard in one round: how it speaks to the members, and when it is over.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use kruh_proto::{
+    Epoch, Id, Peer, Pointer, Record, RecordKey, Shard,
+    peer::{Fenced, Refusal, ReplicationRequest, Request, Response},
+};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::{member::Member, request, rules};
+use crate::{
+    overlay::Overlay,
+    seam::{Backoff, Env, Failure, Signal},
+    storage::Snapshot,
+};
+
+const ACCEPT_RETRY: Backoff = Backoff::millis(10, 200);
+/// A keeper whose members are up but do not accept steps down after this, so another can try.
+const CHOICE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The term is over, or the keeper has stopped serving.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Deposed;
+
+impl From<Deposed> for Failure {
+    fn from(_: Deposed) -> Self {
+        Refusal::NotKeeper(None).into()
+    }
+}
+
+#[derive(Default)]
+struct State {
+    is_over: bool,
+    /// The members that may lack chosen records, each with a count of the reasons so far.
+    lagging: BTreeMap<Id, u64>,
+}
+
+pub(super) struct Term {
+    pub shard: Shard,
+    pub round: u64,
+    pub env: Env,
+    pub overlay: Arc<Overlay>,
+    /// Fires when the term ends, or a member starts to lag.
+    pub changed: Signal,
+    member: Arc<Member>,
+    state: Mutex<State>,
+}
+
+impl Term {
+    pub fn new(
+        shard: Shard,
+        round: u64,
+        env: Env,
+        overlay: Arc<Overlay>,
+        member: Arc<Member>,
+    ) -> Self {
+        let lagging = shard.members.others(overlay.me.id).map(|member| (member.id, 0)).collect();
+        let state = Mutex::new(State { is_over: false, lagging });
+        Self { shard, round, env, overlay, changed: Signal::default(), member, state }
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.shard.epoch(self.round)
+    }
+
+    pub fn me(&self) -> Id {
+        self.overlay.me.id
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = &Peer> {
+        self.shard.members.others(self.me())
+    }
+
+    /// Names this node as the keeper, and the members by their latest addresses.
+    pub fn pointer(&self) -> Pointer {
+        let latest: Vec<_> =
+            self.shard.members.iter().map(|peer| self.overlay.latest(peer)).collect();
+        let members = latest.try_into().expect("they are the same nodes");
+        Pointer {
+            shard: Shard { id: self.shard.id, members },
+            keeper: Some((self.round, self.me())),
+        }
+    }
+
+    pub fn end(&self) {
+        self.state.lock().is_over = true;
+        self.changed.notify();
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.state.lock().is_over
+    }
+
+    pub async fn until_over(&self) {
+        self.changed.until(|| self.is_over()).await;
+    }
+
+    /// Returns when the term is over, or cannot go on: this node has promised a rival, or a majority
+    /// is down.
+    pub async fn watch(&self) {
+        let is_outvoted = || {
+            let snapshot = self.member.snapshot();
+            snapshot.replica(self.shard.id).is_none_or(|own| own.promised_round > self.round)
+        };
+        let lacks_majority = || {
+            let members = &self.shard.members;
+            members.iter().filter(|member| !self.overlay.is_down(member.id)).count()
+                < members.majority()
+        };
+        tokio::select! {
+            biased;
+            () = self.until_over() => {}
+            () = self.member.changed.until(is_outvoted) => {}
+            () = self.overlay.changed.until(lacks_majority) => {}
+        }
+    }
+
+    /// This node's own records, provided that no rival can have written to them.
+    pub fn own_snapshot(&self) -> Result<Snapshot, Deposed> {
+        let snapshot = self.member.snapshot();
+        self.check(&snapshot).map(|()| snapshot)
+    }
+
+    pub fn check(&self, snapshot: &Snapshot) -> Result<(), Deposed> {
+        if rules::promised_to(snapshot, self.shard.id, self.round).is_err() {
+            self.end();
+        }
+        if self.is_over() { Err(Deposed) } else { Ok(()) }
+    }
+
+    pub async fn ask(&self, member: &Peer, fenced: Fenced) -> Result<Response, Failure> {
+        self.send(member, &self.request(fenced)).await
+    }
+
+    /// Ends the term if `refusal` tells of a later one.
+    pub fn heed(&self, refusal: &Refusal) {
+        match *refusal {
+            Refusal::Promised(epoch) if epoch > self.epoch() => self.end(),
+            Refusal::Mark(generation) if generation >= self.shard.id.generation => self.end(),
+            _ => {}
+        }
+    }
+
+    /// Sends `records` to all members, and returns when a majority that includes this node has them
+    /// on disk. Otherwise the term ends, and it stays open whether they will ever be chosen.
+    pub async fn choose(
+        self: &Arc<Self>,
+        records: Vec<(RecordKey, Record)>,
+    ) -> Result<(), Deposed> {
+        let request = Arc::new(self.request(Fenced::Accept(records)));
+        let (accepted, mut accepts) = mpsc::channel(self.shard.members.len());
+        for member in self.shard.members.iter() {
+            self.env.spawn(self.clone().deliver(member.clone(), request.clone(), accepted.clone()));
+        }
+        let majority = async {
+            let (mut count, mut includes_me) = (0, false);
+            while count < self.shard.members.majority() || !includes_me {
+                includes_me |= accepts.recv().await? == self.me();
+                count += 1;
+            }
+            Some(())
+        };
+        let chosen = tokio::select! {
+            biased;
+            chosen = self.env.before(self.env.after(CHOICE_TIMEOUT), majority) => chosen.flatten(),
+            () = self.until_over() => None,
+        };
+        chosen.ok_or(Deposed).inspect_err(|_| self.end())
+    }
+
+    /// Tries until the member accepts or the matter is settled. Repair does the rest.
+    async fn deliver(
+        self: Arc<Self>,
+        member: Peer,
+        request: Arc<Request>,
+        accepted: mpsc::Sender<Id>,
+    ) {
+        let mut backoff = ACCEPT_RETRY;
+        while self.send(&member, &request).await.is_err() {
+            self.mark_lagging(member.id);
+            let retry_at = self.env.after(backoff.next(&self.env));
+            if self.env.before(retry_at, accepted.closed()).await.is_some() {
+                return;
+            }
+        }
+        let _ = accepted.try_send(member.id);
+    }
+
+    pub fn lagging(&self) -> BTreeMap<Id, u64> {
+        self.state.lock().lagging.clone()
+    }
+
+    pub fn mark_lagging(&self, member: Id) {
+        if member == self.me() {
+            return;
+        }
+        let reasons =
+            *self.state.lock().lagging.entry(member).and_modify(|count| *count += 1).or_default();
+        if reasons == 0 {
+            self.changed.notify();
+        }
+    }
+
+    /// A repair that began at this count has ended. Anything missed since calls for another.
+    pub fn mark_repaired(&self, member: Id, reasons: u64) {
+        self.state.lock().lagging.retain(|&id, &mut count| (id, count) != (member, reasons));
+    }
+
+    fn request(&self, fenced: Fenced) -> Request {
+        request(ReplicationRequest::Fenced {
+            shard: self.shard.id,
+            round: self.round,
+            request: fenced,
+        })
+    }
+
+    async fn send(&self, member: &Peer, request: &Request) -> Result<Response, Failure> {
+        let result = self.overlay.call(member, request).await;
+        if let Err(Failure::Refused(refusal)) = &result {
+            self.heed(refusal);
+        }
+        result
+    }
+}

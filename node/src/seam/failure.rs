@@ -1,0 +1,76 @@
+use std::io;
+
+use kruh_proto::{
+    Error,
+    link::{CallError, DialError},
+    peer::Refusal,
+};
+
+/// Why a request to a peer did not get the answer that it asked for.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl Failure {
+    pub(crate) fn lost(cause: &str) -> Self {
+        CallError::Lost(cause.to_owned()).into()
+    }
+
+    pub(crate) fn unavailable(cause: impl ToString) -> Self {
+        Error::unavailable(cause).into()
+    }
+
+    /// Whether the peer may have acted on the request.
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        matches!(self, Self::Call(CallError::Lost(_)))
+    }
+
+    /// What to tell the node on whose behalf the request was made.
+    pub(crate) fn into_refusal(self) -> Refusal {
+        match self {
+            Self::Refused(refusal) => refusal,
+            other => Refusal::Failed(other.into()),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Refusal::Failed(error).into()
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        tracing::error!("cannot read the data directory: {error}");
+        Self::unavailable(format!("its disk failed: {error}"))
+    }
+}
+
+/// For a request that had no effect.
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Refused(Refusal::Failed(error)) => error,
+            other => Error::unavailable(other),
+        }
+    }
+}
+
+/// Takes the one kind of answer that a request can have out of a `Result<Response, Failure>`.
+macro_rules! answer {
+    ($result:expr, $variant:ident) => {
+        match $result {
+            Ok(kruh_proto::peer::Response::$variant(answer)) => Ok(answer),
+            Ok(_) => Err($crate::seam::Failure::lost("its answer does not fit the request")),
+            Err(failure) => Err::<_, $crate::seam::Failure>(failure),
+        }
+    };
+}
+pub(crate) use answer;

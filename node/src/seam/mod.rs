@@ -1,0 +1,163 @@
+//! All that protocol code can reach outside itself: the network, the disk, time and randomness.
+//!
+//! For a seed to replay, protocol code also uses only ordered maps, `biased` selects, and
+//! [`Signal`] to wake tasks.
+
+mod backoff;
+mod failure;
+mod signal;
+
+use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+use kruh_proto::{
+    Address, Cluster, Id, Peer,
+    link::{DialError, Welcome},
+    peer::{Request, Response},
+};
+use tokio::sync::oneshot;
+
+pub(crate) use backoff::Backoff;
+pub use failure::Failure;
+pub(crate) use failure::answer;
+pub(crate) use signal::Signal;
+
+/// Requests may be lost, late or reordered, but each arrives at most once.
+pub trait Network: Send + Sync {
+    /// Asks who is at `address`.
+    fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>>;
+
+    /// Sends `request` to exactly this node of this cluster. It may wait for ever.
+    fn call<'a>(
+        &'a self,
+        cluster: Cluster,
+        peer: &'a Peer,
+        request: &'a Request,
+    ) -> BoxFuture<'a, Result<Response, Failure>>;
+
+    /// Drops any connection to `node`, so that the next call dials afresh.
+    fn hang_up(&self, node: Id);
+}
+
+/// Keys with their new values; `None` removes one.
+pub type Changes = BTreeMap<Vec<u8>, Option<Bytes>>;
+
+/// One ordered map of bytes. Its methods block.
+pub trait Disk: Send + Sync {
+    /// The map as it is now. Later commits do not show in it.
+    fn view(&self) -> Arc<dyn View>;
+
+    /// Applies all of `changes` or none, and returns once they would survive a power cut. After an
+    /// error it is unknown which.
+    fn commit(&self, changes: Changes) -> io::Result<()>;
+}
+
+pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(Bytes, Bytes)>> + 'a>;
+
+pub trait View: Send + Sync {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
+
+    /// `keys` is never empty or reversed.
+    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_>;
+}
+
+/// Time and tasks. A crash drops every task, so any await may be the last.
+pub trait Scheduler: Send + Sync {
+    /// The time since some moment before this process started. It never goes back.
+    fn now(&self) -> Duration;
+
+    fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()>;
+
+    fn spawn(&self, task: BoxFuture<'static, ()>);
+
+    /// Runs `job` where it cannot delay other tasks.
+    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>);
+}
+
+pub trait Entropy: Send + Sync {
+    /// In the daemon this must be fit for keys.
+    fn random(&self) -> u64;
+}
+
+#[derive(Clone)]
+pub struct Env {
+    pub network: Arc<dyn Network>,
+    pub disk: Arc<dyn Disk>,
+    pub scheduler: Arc<dyn Scheduler>,
+    pub entropy: Arc<dyn Entropy>,
+}
+
+impl Env {
+    pub(crate) fn now(&self) -> Duration {
+        self.scheduler.now()
+    }
+
+    /// The time that is `duration` from now.
+    pub(crate) fn after(&self, duration: Duration) -> Duration {
+        self.now().saturating_add(duration)
+    }
+
+    pub(crate) async fn sleep(&self, duration: Duration) {
+        self.scheduler.sleep_until(self.after(duration)).await;
+    }
+
+    /// Sleeps until the next multiple of `period`, so that an idle node's tasks wake together.
+    pub(crate) async fn tick(&self, period: Duration) {
+        let elapsed = Duration::from_nanos((self.now().as_nanos() % period.as_nanos()) as u64);
+        self.sleep(period - elapsed).await;
+    }
+
+    /// The result of `work`, or `None` if `deadline` comes first.
+    pub(crate) async fn before<T>(
+        &self,
+        deadline: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        tokio::select! {
+            biased;
+            result = work => Some(result),
+            () = async { self.scheduler.sleep_until(deadline).await } => None,
+        }
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.scheduler.spawn(task.boxed());
+    }
+
+    /// Runs `work` to its end even if the returned future is dropped.
+    pub(crate) fn detach<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let (sender, result) = oneshot::channel();
+        self.spawn(async move { drop(sender.send(work.await)) });
+        outcome(result)
+    }
+
+    /// Runs work that reads much of the disk or writes to it.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (sender, result) = oneshot::channel();
+        self.scheduler.spawn_blocking(Box::new(move || drop(sender.send(job()))));
+        outcome(result).await
+    }
+
+    pub(crate) fn random(&self) -> u64 {
+        self.entropy.random()
+    }
+
+    pub(crate) fn pick<'a, T>(&self, items: &'a [T]) -> Option<&'a T> {
+        items.get(self.random().checked_rem(items.len() as u64)? as usize)
+    }
+}
+
+/// Work is dropped unfinished only when the process ends, and then so is whoever waits for it.
+async fn outcome<T>(result: oneshot::Receiver<T>) -> T {
+    match result.await {
+        Ok(value) => value,
+        Err(_) => std::future::pending().await,
+    }
+}

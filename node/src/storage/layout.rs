@@ -1,0 +1,110 @@
+//! The keys and values of data format 1. Values are in the codec's encoding.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `i` | the seed of the identity key |
+//! | `c` | the membership: a cluster, or the addresses through which to join one |
+//! | `n` | remembered peers |
+//! | `s` prefix | a replica's shard and promised round |
+//! | `t` prefix bucket | the bucket's sums; absent when it is empty |
+//! | `m` prefix | the mark: the last generation installed |
+//! | `p` position key | the record's stamp |
+//! | `r` key | its position (not encoded), then the record |
+//!
+//! A prefix takes 9 bytes. A position is its leading 8. `r` serves ranges, and `p` lets repair and
+//! moves read one shard without its values.
+
+use std::{io, ops::Range};
+
+use bytes::Bytes;
+use kruh_proto::{Id, Prefix, Record, RecordKey, codec};
+use serde::de::DeserializeOwned;
+
+use crate::seam::{Entries, View};
+
+pub const IDENTITY: &[u8] = b"i";
+pub const MEMBERSHIP: &[u8] = b"c";
+pub const PEERS: &[u8] = b"n";
+pub const REPLICAS: &[u8] = b"s";
+pub const BUCKETS: &[u8] = b"t";
+pub const MARKS: &[u8] = b"m";
+const STAMPS: &[u8] = b"p";
+const RECORDS: &[u8] = b"r";
+
+const POSITION_BYTES: usize = 8;
+
+pub fn replica(prefix: Prefix) -> Vec<u8> {
+    [REPLICAS, &prefix.to_bytes()].concat()
+}
+
+pub fn buckets(prefix: Prefix) -> Vec<u8> {
+    [BUCKETS, &prefix.to_bytes()].concat()
+}
+
+pub fn bucket(prefix: Prefix, index: u8) -> Vec<u8> {
+    [BUCKETS, &prefix.to_bytes(), &[index]].concat()
+}
+
+pub fn mark(prefix: Prefix) -> Vec<u8> {
+    [MARKS, &prefix.to_bytes()].concat()
+}
+
+pub fn parse_mark(key: &[u8]) -> io::Result<Prefix> {
+    Prefix::from_bytes(&key[MARKS.len()..]).ok_or_else(|| damaged("a mark's prefix"))
+}
+
+pub fn stamp(position: Id, key: &RecordKey) -> Vec<u8> {
+    [STAMPS, &position.top().to_be_bytes(), key.bytes()].concat()
+}
+
+/// The keys of the stamps whose leading bits of position are `first` to `last`.
+pub fn stamps(first: u64, last: u64) -> Range<Vec<u8>> {
+    let at = |top: u64| [STAMPS, &top.to_be_bytes()].concat();
+    at(first)..starting_with(&at(last)).end
+}
+
+pub fn parse_stamp(key: &Bytes) -> io::Result<(Id, RecordKey)> {
+    let (position, key) = split_position(key.slice(STAMPS.len()..))?;
+    Ok((position, key.try_into().map_err(damaged)?))
+}
+
+/// `key` is a record's key, or a bound on such keys.
+pub fn record(key: &[u8]) -> Vec<u8> {
+    [RECORDS, key].concat()
+}
+
+pub fn record_key(key: &Bytes) -> Bytes {
+    key.slice(RECORDS.len()..)
+}
+
+pub fn record_value(position: Id, record: &Record) -> Bytes {
+    codec::encode(&(position.top().to_be_bytes(), record))
+}
+
+/// Takes a position off the front. Only its leading 64 bits are kept, which decide the shard.
+pub fn split_position(bytes: Bytes) -> io::Result<(Id, Bytes)> {
+    let top = bytes.first_chunk().ok_or_else(|| damaged("a position"))?;
+    Ok((Id::from_top(u64::from_be_bytes(*top)), bytes.slice(POSITION_BYTES..)))
+}
+
+/// The keys that start with `prefix`, which has some byte below 0xff.
+pub fn starting_with(prefix: &[u8]) -> Range<Vec<u8>> {
+    let last = prefix.iter().rposition(|&byte| byte < u8::MAX).expect("a key starts with a letter");
+    prefix.to_vec()..[&prefix[..last], &[prefix[last] + 1]].concat()
+}
+
+pub fn entries(view: &dyn View, keys: Range<Vec<u8>>) -> Entries<'_> {
+    if keys.is_empty() { Box::new(std::iter::empty()) } else { view.range(keys) }
+}
+
+pub fn read<T: DeserializeOwned>(view: &dyn View, key: &[u8]) -> io::Result<Option<T>> {
+    view.get(key)?.map(|bytes| decode(&bytes)).transpose()
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    codec::decode(bytes).map_err(damaged)
+}
+
+pub fn damaged(what: impl std::fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("damaged data: {what}"))
+}

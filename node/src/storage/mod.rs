@@ -1,0 +1,17 @@
+//! What a node keeps on disk, as typed values over the seam's ordered map.
+//!
+//! Readers get an immutable [`Snapshot`], in which records, promises and digests agree with each
+//! other. A [`Transaction`] leads from one snapshot to the next in one atomic, durable step.
+//! Storage knows nothing of what makes a change safe.
+
+mod layout;
+mod profile;
+mod snapshot;
+mod tally;
+mod transaction;
+
+pub use profile::identity;
+pub(crate) use profile::{Membership, Profile};
+pub(crate) use snapshot::{Replica, Scanned, Snapshot};
+pub(crate) use tally::Tally;
+pub(crate) use transaction::Transaction;

@@ -1,0 +1,163 @@
+//! A node's durable state at one moment.
+
+use std::{io, ops::RangeInclusive, sync::Arc};
+
+use bytes::Bytes;
+use kruh_proto::{Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, TableName, query::Bounds};
+use rpds::RedBlackTreeMapSync as Map;
+
+use super::{Tally, layout};
+use crate::seam::{Disk, View};
+
+/// A node's copy of one generation of a shard. It is what gives the node a vote.
+#[derive(Debug, Clone)]
+pub(crate) struct Replica {
+    pub shard: Shard,
+    pub promised_round: u64,
+    pub tally: Tally,
+}
+
+/// Cheap to clone, and never changed by later commits.
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    pub(super) view: Arc<dyn View>,
+    /// No two of these overlap.
+    pub(super) replicas: Map<Prefix, Replica>,
+    pub(super) marks: Map<Prefix, u64>,
+}
+
+/// A record met in a scan, decoded only if it is wanted.
+pub(crate) struct Scanned {
+    pub key: Bytes,
+    pub position: Id,
+    encoded: Bytes,
+}
+
+impl Scanned {
+    pub fn record(&self) -> io::Result<Record> {
+        layout::decode(&self.encoded)
+    }
+}
+
+impl Snapshot {
+    pub fn load(disk: &dyn Disk) -> io::Result<Self> {
+        let view = disk.view();
+        let (mut replicas, mut marks) = (Map::new_sync(), Map::new_sync());
+        for entry in view.range(layout::starting_with(layout::REPLICAS)) {
+            let (shard, promised_round): (Shard, u64) = layout::decode(&entry?.1)?;
+            let mut tally = Tally::new(shard.id.prefix);
+            for entry in view.range(layout::starting_with(&layout::buckets(shard.id.prefix))) {
+                let (key, sums) = entry?;
+                tally.add(key[key.len() - 1], layout::decode(&sums)?);
+            }
+            replicas.insert_mut(shard.id.prefix, Replica { shard, promised_round, tally });
+        }
+        for entry in view.range(layout::starting_with(layout::MARKS)) {
+            let (key, generation) = entry?;
+            marks.insert_mut(layout::parse_mark(&key)?, layout::decode(&generation)?);
+        }
+        Ok(Self { view, replicas, marks })
+    }
+
+    pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas.values()
+    }
+
+    /// The replica of this very generation.
+    pub fn replica(&self, shard: ShardId) -> Option<&Replica> {
+        self.replicas.get(&shard.prefix).filter(|replica| replica.shard.id == shard)
+    }
+
+    /// The replica, of any generation, that has all of `prefix`.
+    pub fn replica_covering(&self, prefix: Prefix) -> Option<&Replica> {
+        let (outer, replica) = self.replicas.range(..=prefix).next_back()?;
+        outer.covers(prefix).then_some(replica)
+    }
+
+    pub fn replica_at(&self, position: Id) -> Option<&Replica> {
+        self.replica_covering(Prefix::around(position, Prefix::MAX_DEPTH))
+    }
+
+    /// The last generation installed for any prefix that overlaps this one, or zero.
+    pub fn mark(&self, prefix: Prefix) -> u64 {
+        let above = prefix.ancestors().filter_map(|ancestor| self.marks.get(&ancestor));
+        let below = self.marks.range(prefix.subtree()).map(|(_, generation)| generation);
+        above.chain(below).max().copied().unwrap_or(0)
+    }
+
+    pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
+        let stored = self.view.get(&layout::record(key.bytes()))?;
+        stored.map(|stored| layout::decode(&layout::split_position(stored)?.1)).transpose()
+    }
+
+    pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
+        layout::read(&*self.view, &layout::stamp(key.position(), key))
+    }
+
+    /// The stamps in a span of positions that come after that of `after`, by position and key.
+    pub fn stamps<'a>(
+        &'a self,
+        span: RangeInclusive<u64>,
+        after: Option<&RecordKey>,
+    ) -> impl Iterator<Item = io::Result<(Id, RecordKey, Stamp)>> + use<'a> {
+        let mut keys = layout::stamps(*span.start(), *span.end());
+        if let Some(after) = after {
+            keys.start = keys.start.max(successor(layout::stamp(after.position(), after)));
+        }
+        layout::entries(&*self.view, keys).map(|entry| {
+            let (key, stamp) = entry?;
+            let (position, key) = layout::parse_stamp(&key)?;
+            Ok((position, key, layout::decode(&stamp)?))
+        })
+    }
+
+    /// The tally of the records in `prefix`. Unless a replica has just that prefix, it takes a scan.
+    pub fn tally(&self, prefix: Prefix) -> io::Result<Tally> {
+        if let Some(replica) = self.replicas.get(&prefix) {
+            return Ok(replica.tally.clone());
+        }
+        let mut tally = Tally::new(prefix);
+        for entry in self.stamps(prefix.span(), None) {
+            let (position, key, stamp) = entry?;
+            tally.replace(position, &key, None, Some(stamp));
+        }
+        Ok(tally)
+    }
+
+    /// A table's records in all replicas, in one pass by key, starting behind `after`.
+    pub fn scan<'a>(
+        &'a self,
+        table: &TableName,
+        bounds: &Bounds<Bytes>,
+        after: Option<&Bytes>,
+        reverse: bool,
+    ) -> impl Iterator<Item = io::Result<Scanned>> + use<'a> {
+        let at = |key: &[u8]| layout::record(&table.qualify(key));
+        let mut keys = layout::starting_with(&at(bounds.prefix.as_deref().unwrap_or_default()));
+        let (above, below) = if reverse { (None, after) } else { (after, None) };
+        let starts = [bounds.from.as_ref().map(|key| at(key)), above.map(|key| successor(at(key)))];
+        let ends = [bounds.to.as_ref().map(|key| successor(at(key))), below.map(|key| at(key))];
+        keys.start = starts.into_iter().flatten().fold(keys.start, Ord::max);
+        keys.end = ends.into_iter().flatten().fold(keys.end, Ord::min);
+
+        let table_bytes = table.qualify(b"").len();
+        let mut entries = layout::entries(&*self.view, keys);
+        std::iter::from_fn(move || if reverse { entries.next_back() } else { entries.next() }).map(
+            move |entry| {
+                let (key, stored) = entry?;
+                let (position, encoded) = layout::split_position(stored)?;
+                Ok(Scanned {
+                    key: layout::record_key(&key).slice(table_bytes..),
+                    position,
+                    encoded,
+                })
+            },
+        )
+    }
+}
+
+/// The first key after `key`.
+fn successor(mut key: Vec<u8>) -> Vec<u8> {
+    key.push(0);
+    key
+}

@@ -1,0 +1,80 @@
+//! The one place that turns messages and stored values into bytes.
+//!
+//! The encoding is not self-describing. A new enum variant at the end is compatible; a new field or
+//! a changed order is not. No encoded type may be recursive, since decoding would recurse too.
+
+use std::{fmt, marker::PhantomData};
+
+use bincode::{config, enc::write::SizeWriter};
+use bytes::Bytes;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, DeserializeOwned},
+};
+
+use crate::limits;
+
+/// Bincode counts decoded bytes, eight for an integer that took one, so this is above a frame.
+const DECODED_BYTES: usize = 2 * limits::FRAME_BYTES;
+
+/// Bytes that are not the encoding of the expected type.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot decode: {0}")]
+pub struct DecodeError(String);
+
+pub fn encode<T: Serialize>(value: &T) -> Bytes {
+    bincode::serde::encode_to_vec(value, config::standard())
+        .expect("Kruh's types encode without error")
+        .into()
+}
+
+/// The length of `encode(value)`, without building it.
+pub fn encoded_len<T: Serialize>(value: &T) -> usize {
+    let mut writer = SizeWriter::default();
+    bincode::serde::encode_into_writer(value, &mut writer, config::standard())
+        .expect("Kruh's types encode without error");
+    writer.bytes_written
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match decode_front(bytes)? {
+        (value, length) if length == bytes.len() => Ok(value),
+        (_, length) => Err(DecodeError(format!("{} bytes left over", bytes.len() - length))),
+    }
+}
+
+/// Decodes a value from the front of `bytes`, and tells how many of them it took.
+pub fn decode_front<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), DecodeError> {
+    // Borrowing checks a claimed length against the input before anything is allocated for it.
+    let config = config::standard().with_limit::<DECODED_BYTES>();
+    bincode::serde::borrow_decode_from_slice(bytes, config)
+        .map_err(|error| DecodeError(error.to_string()))
+}
+
+/// Deserializes a list of at most [`limits::LIST_ELEMENTS`].
+pub(crate) fn list<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    struct List<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> de::Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            write!(f, "at most {} elements", limits::LIST_ELEMENTS)
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, elements: A) -> Result<Vec<T>, A::Error> {
+            match elements.size_hint() {
+                Some(length) if length > limits::LIST_ELEMENTS => {
+                    Err(de::Error::invalid_length(length, &self))
+                }
+                _ => Vec::deserialize(de::value::SeqAccessDeserializer::new(elements)),
+            }
+        }
+    }
+
+    deserializer.deserialize_seq(List(PhantomData))
+}

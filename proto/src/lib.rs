@@ -1,0 +1,30 @@
+//! What Kruh's daemon and its clients must agree on: ids, versions, limits, messages, their
+//! encoding, and the authenticated connection that carries them.
+//!
+//! This crate is internal to Kruh: its bytes are stable, its Rust API is not. Programs use
+//! `kruh-client`.
+
+pub mod client;
+pub mod codec;
+pub mod limits;
+pub mod link;
+pub mod peer;
+pub mod query;
+pub mod report;
+pub mod text;
+
+mod error;
+mod key;
+mod node;
+mod record;
+mod ring;
+mod scalar;
+mod shard;
+
+pub use error::{Error, ErrorKind};
+pub use key::{Key, RecordKey, TableName};
+pub use node::{Address, Cluster, Peer, Zone};
+pub use record::{Condition, Content, Epoch, Rank, Record, Stamp, Version, Write};
+pub use ring::{Id, Prefix};
+pub use scalar::Scalar;
+pub use shard::{Members, Plan, Pointer, Shard, ShardId};

@@ -1,0 +1,47 @@
+//! The limits that users and peers are held to.
+
+/// Bytes in a key.
+pub const KEY_BYTES: usize = 1024;
+/// Bytes in a value.
+pub const VALUE_BYTES: usize = 4 << 20;
+/// Characters in the name of a table or zone.
+pub const NAME_CHARS: usize = 64;
+/// Bytes in one SQL expression.
+pub const SQL_BYTES: usize = 64 << 10;
+/// Levels of nesting in one SQL expression.
+pub const SQL_DEPTH: usize = 64;
+/// Operators in one SQL expression. A chain of them nests in the parser without any bracket.
+pub const SQL_OPERATORS: usize = 1000;
+/// The `k` of a top-k query.
+pub const TOP_K: u32 = 100_000;
+/// Members of a shard. Placement chooses among 16 nodes, so this leaves it a choice.
+pub const REPLICAS: u8 = 9;
+
+/// A batch or page is closed once it has this many bytes, so it can exceed them by one record.
+pub const BATCH_BYTES: usize = 4 << 20;
+/// Records in a batch or page.
+pub const BATCH_RECORDS: usize = 8192;
+/// Keys in a request that has no values. This many of the longest fit a frame.
+pub const KEYS_IN_REQUEST: usize = 4096;
+/// Bytes in a frame. A full page may end with a largest value, which is also the page's sort
+/// value and its cursor.
+pub const FRAME_BYTES: usize = 32 << 20;
+/// Elements in any list of a message, so that a small frame cannot decode into a huge one.
+pub const LIST_ELEMENTS: usize = 1 << 18;
+
+/// Cuts `items` into consecutive batches within [`BATCH_BYTES`] and [`BATCH_RECORDS`].
+pub fn batches<T>(
+    items: impl IntoIterator<Item = T>,
+    size: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = Vec<T>> {
+    let mut items = items.into_iter();
+    std::iter::from_fn(move || {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCH_BYTES && batch.len() < BATCH_RECORDS {
+            let Some(item) = items.next() else { break };
+            bytes += size(&item);
+            batch.push(item);
+        }
+        (!batch.is_empty()).then_some(batch)
+    })
+}

@@ -1,0 +1,238 @@
+//! The first exchange on a link. It settles the protocol version and the cluster, and each side
+//! proves that it holds the secret.
+
+use std::{io, time::Duration};
+
+use futures::{SinkExt, TryStreamExt};
+use libp2p::PeerId;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::net::TcpStream;
+
+use super::{
+    Connection, Identity, Incoming, Secret,
+    credentials::{Proof, node_id},
+    frame::{Frame, Kind},
+    lanes::{Lane, Link, lane},
+    transport,
+};
+use crate::{Address, Cluster, Id, Peer, codec};
+
+/// The oldest and the newest version of the protocol that this release speaks.
+const VERSIONS: (u16, u16) = (1, 1);
+/// All that a stranger can make a node read.
+const HANDSHAKE_FRAME_BYTES: usize = 4096;
+/// Six round trips, with time to spare on any network.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+const DIALER: &str = "kruh dialer";
+const LISTENER: &str = "kruh listener";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Caller {
+    Client,
+    /// A node of this cluster.
+    Peer(Cluster),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Credential {
+    None,
+    Secret(Proof),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    versions: (u16, u16),
+    caller: Caller,
+    credential: Credential,
+}
+
+/// Who answered.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Welcome {
+    pub node: Peer,
+    pub cluster: Cluster,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Verdict {
+    Rejected(Rejection),
+    Welcome { version: u16, welcome: Welcome, credential: Credential },
+}
+
+/// Why two ends will not talk, as told to the one that dialled.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Rejection {
+    #[error("it speaks protocol versions {0} to {1}, and this release speaks none of them")]
+    Version(u16, u16),
+    #[error("it needs the cluster secret (--secret-file)")]
+    SecretNeeded,
+    #[error("it has a different secret")]
+    WrongSecret,
+    #[error("it runs without a secret, and one was given here")]
+    NoSecret,
+    #[error("it belongs to another cluster, {0}")]
+    OtherCluster(Cluster),
+    #[error("it has not joined a cluster yet")]
+    Starting,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum DialError {
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("another node answers there now")]
+    OtherNode,
+    #[error(transparent)]
+    Rejected(#[from] Rejection),
+}
+
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        Self::Unreachable(match error.kind() {
+            io::ErrorKind::ConnectionRefused => "connection refused".to_owned(),
+            _ => error.to_string(),
+        })
+    }
+}
+
+/// Opens a link to the node at `address`, which must be `expected` if that is given.
+pub async fn dial(
+    address: &Address,
+    expected: Option<Id>,
+    identity: &Identity,
+    secret: Option<&Secret>,
+    caller: Caller,
+) -> Result<(Connection, Welcome), DialError> {
+    let dial = async {
+        let socket = TcpStream::connect(address.as_str()).await?;
+        let (remote, mut driver, streams) = transport::outbound(socket, identity)
+            .await
+            .map_err(|error| io::Error::other(format!("no Kruh node answers there ({error})")))?;
+        if expected.is_some_and(|id| id != node_id(remote)) {
+            return Err(DialError::OtherNode);
+        }
+        let mut lanes = streams.map(|stream| lane(stream, HANDSHAKE_FRAME_BYTES));
+        let ends = Ends { secret, local: identity.peer_id(), remote };
+        let welcome = tokio::select! {
+            biased;
+            error = &mut driver => Err(error.into()),
+            welcome = ends.greet(&mut lanes, caller) => welcome,
+        }?;
+        Ok((Connection::start(Link { driver, lanes }), welcome))
+    };
+    in_time(dial).await?
+}
+
+/// Lets the other end of `socket` in, or tells it why not. `welcome` is `None` until this node
+/// belongs to a cluster.
+pub async fn accept(
+    socket: TcpStream,
+    identity: &Identity,
+    secret: Option<&Secret>,
+    welcome: Option<Welcome>,
+) -> io::Result<Result<Incoming, Rejection>> {
+    let accept = async {
+        let (remote, mut driver, mut streams) = transport::inbound(socket, identity).await?;
+        let ends = Ends { secret, local: identity.peer_id(), remote };
+        let mut next_lane = async || {
+            let stream = streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof)?;
+            io::Result::Ok(lane(stream, HANDSHAKE_FRAME_BYTES))
+        };
+        let exchange = async {
+            let mut first = next_lane().await?;
+            let hello: Hello = receive(&mut first).await?;
+            let verdict = ends.judge(&hello, welcome).unwrap_or_else(Verdict::Rejected);
+            first.send(codec::encode(&verdict)).await?;
+            if let Verdict::Rejected(rejection) = verdict {
+                // Closing first could lose the verdict, so wait for the other end to hang up.
+                let _ = first.try_next().await;
+                return io::Result::Ok(Err(rejection));
+            }
+            Ok(Ok((hello.caller, [first, next_lane().await?])))
+        };
+        let admitted = tokio::select! {
+            biased;
+            error = &mut driver => Err(error),
+            admitted = exchange => admitted,
+        }?;
+        let remote = node_id(remote);
+        Ok(admitted.map(|(caller, lanes)| Incoming {
+            remote,
+            caller,
+            link: Link { driver, lanes },
+        }))
+    };
+    in_time(accept).await?
+}
+
+struct Ends<'a> {
+    secret: Option<&'a Secret>,
+    local: PeerId,
+    remote: PeerId,
+}
+
+impl Ends<'_> {
+    async fn greet(&self, lanes: &mut [Lane; 2], caller: Caller) -> Result<Welcome, DialError> {
+        let hello = Hello { versions: VERSIONS, caller, credential: self.credential(DIALER) };
+        lanes[0].send(codec::encode(&hello)).await?;
+        match receive(&mut lanes[0]).await? {
+            Verdict::Rejected(rejection) => Err(rejection.into()),
+            Verdict::Welcome { version, welcome, credential } => {
+                common_version((version, version)).ok_or(Rejection::Version(version, version))?;
+                self.check(LISTENER, &credential).map_err(|_| Rejection::WrongSecret)?;
+                if welcome.node.id != node_id(self.remote) {
+                    return Err(DialError::OtherNode);
+                }
+                lanes[1].send(Frame::empty(Kind::Open, 0).encode()).await?;
+                Ok(welcome)
+            }
+        }
+    }
+
+    fn judge(&self, hello: &Hello, welcome: Option<Welcome>) -> Result<Verdict, Rejection> {
+        let version =
+            common_version(hello.versions).ok_or(Rejection::Version(VERSIONS.0, VERSIONS.1))?;
+        self.check(DIALER, &hello.credential)?;
+        let welcome = welcome.ok_or(Rejection::Starting)?;
+        if matches!(hello.caller, Caller::Peer(cluster) if cluster != welcome.cluster) {
+            return Err(Rejection::OtherCluster(welcome.cluster));
+        }
+        Ok(Verdict::Welcome { version, welcome, credential: self.credential(LISTENER) })
+    }
+
+    fn credential(&self, side: &str) -> Credential {
+        let prove =
+            |secret: &Secret| Credential::Secret(secret.prove(side, self.local, self.remote));
+        self.secret.map_or(Credential::None, prove)
+    }
+
+    fn check(&self, side: &str, credential: &Credential) -> Result<(), Rejection> {
+        match (self.secret, credential) {
+            (None, Credential::None) => Ok(()),
+            (None, Credential::Secret(_)) => Err(Rejection::NoSecret),
+            (Some(_), Credential::None) => Err(Rejection::SecretNeeded),
+            (Some(secret), Credential::Secret(proof)) => secret
+                .verify(side, self.remote, self.local, proof)
+                .then_some(())
+                .ok_or(Rejection::WrongSecret),
+        }
+    }
+}
+
+fn common_version((oldest, newest): (u16, u16)) -> Option<u16> {
+    let version = newest.min(VERSIONS.1);
+    (version >= oldest.max(VERSIONS.0)).then_some(version)
+}
+
+/// Bytes after the message are ignored, so that a later release can append fields.
+async fn receive<T: DeserializeOwned>(lane: &mut Lane) -> io::Result<T> {
+    let bytes = lane.try_next().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    Ok(codec::decode_front(&bytes).map_err(io::Error::other)?.0)
+}
+
+async fn in_time<T>(handshake: impl Future<Output = T>) -> io::Result<T> {
+    tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
+        .await
+        .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer"))
+}

@@ -1,0 +1,107 @@
+//! The two streams of a link, and the bounded queues in front of them.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt, TryStreamExt};
+use libp2p::yamux;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_util::{
+    codec::{Framed, LengthDelimitedCodec},
+    compat::{Compat, FuturesAsyncReadCompatExt},
+};
+
+use super::{frame::Frame, transport::Driver};
+use crate::limits;
+
+/// Larger frames take the bulk lane.
+const SMALL_FRAME_BYTES: usize = 32 << 10;
+/// The bytes that may wait for each lane. A sender waits for room.
+const QUEUE_BYTES: [usize; 2] = [4 << 20, 2 * limits::FRAME_BYTES];
+/// What a queued frame costs besides its bytes.
+const FRAME_OVERHEAD_BYTES: usize = 128;
+
+pub(super) type Lane = Framed<Compat<yamux::Stream>, LengthDelimitedCodec>;
+type Queued = (Bytes, OwnedSemaphorePermit);
+
+pub(super) fn lane(stream: yamux::Stream, frame_bytes: usize) -> Lane {
+    LengthDelimitedCodec::builder().max_frame_length(frame_bytes).new_framed(stream.compat())
+}
+
+/// A link whose handshake has ended.
+pub(super) struct Link {
+    pub driver: Driver,
+    /// For small frames, then for large ones.
+    pub lanes: [Lane; 2],
+}
+
+/// The sending side of a link.
+#[derive(Clone)]
+pub(super) struct Outbox([(mpsc::UnboundedSender<Queued>, Arc<Semaphore>); 2]);
+
+pub(super) struct Queues([mpsc::UnboundedReceiver<Queued>; 2]);
+
+impl Outbox {
+    pub fn new() -> (Self, Queues) {
+        let [(small, small_queue), (bulk, bulk_queue)] = QUEUE_BYTES.map(|bytes| {
+            let (sender, queue) = mpsc::unbounded_channel();
+            ((sender, Arc::new(Semaphore::new(bytes))), queue)
+        });
+        (Self([small, bulk]), Queues([small_queue, bulk_queue]))
+    }
+
+    /// Queues a frame. `false` means that it certainly was not sent.
+    pub async fn send(&self, frame: Frame) -> bool {
+        let length = Frame::HEADER_BYTES + frame.payload.len();
+        if length > limits::FRAME_BYTES {
+            return false;
+        }
+        let (sender, room) = &self.0[usize::from(length > SMALL_FRAME_BYTES)];
+        match room.clone().acquire_many_owned((length + FRAME_OVERHEAD_BYTES) as u32).await {
+            Ok(permit) => sender.send((frame.encode(), permit)).is_ok(),
+            Err(_) => false,
+        }
+    }
+}
+
+impl Link {
+    /// Sends what is queued and hands what arrives to `receive`, until either fails or the link
+    /// closes. While `receive` waits, its lane is not read.
+    pub async fn run<F>(self, queues: Queues, receive: impl Fn(Frame) -> F) -> io::Result<()>
+    where
+        F: Future<Output = io::Result<()>>,
+    {
+        let [(small_sink, small_frames), (bulk_sink, bulk_frames)] = self.lanes.map(|mut lane| {
+            lane.codec_mut().set_max_frame_length(limits::FRAME_BYTES);
+            lane.split()
+        });
+        let [small_queue, bulk_queue] = queues.0;
+        let read = async |mut frames: futures::stream::SplitStream<Lane>| {
+            while let Some(bytes) = frames.try_next().await? {
+                receive(Frame::decode(bytes.freeze())?).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            biased;
+            error = self.driver => Err(error),
+            ended = futures::future::try_join(read(small_frames), read(bulk_frames)) => ended.map(drop),
+            ended = write(small_sink, small_queue) => ended,
+            ended = write(bulk_sink, bulk_queue) => ended,
+        }
+    }
+}
+
+async fn write(
+    mut sink: futures::stream::SplitSink<Lane, Bytes>,
+    mut queue: mpsc::UnboundedReceiver<Queued>,
+) -> io::Result<()> {
+    while let Some((first, _room)) = queue.recv().await {
+        sink.feed(first).await?;
+        while let Ok((next, _room)) = queue.try_recv() {
+            sink.feed(next).await?;
+        }
+        sink.flush().await?;
+    }
+    Ok(())
+}

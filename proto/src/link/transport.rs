@@ -1,0 +1,98 @@
+//! Upgrades a TCP stream as libp2p does: multistream-select, Noise, then Yamux.
+//!
+//! The socket is our own, because libp2p's listener lets two daemons share a port. There is no
+//! swarm either: a link needs two streams, and nothing else that a swarm offers.
+
+use std::{future::poll_fn, io};
+
+use futures::{AsyncRead, AsyncWrite, FutureExt, future::BoxFuture};
+use libp2p::{
+    PeerId,
+    core::{
+        muxing::StreamMuxerExt,
+        upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo},
+    },
+    noise, tcp, yamux,
+};
+use multistream_select::{Negotiated, Version, dialer_select_proto, listener_select_proto};
+use tokio::{net::TcpStream, sync::mpsc};
+
+use super::Identity;
+
+const STREAMS: usize = 2;
+
+/// Moves bytes between the socket and the streams, for as long as it is polled. It never ends:
+/// when the socket closes, the streams give what they have buffered and then end.
+pub(super) type Driver = BoxFuture<'static, io::Error>;
+
+pub(super) async fn outbound(
+    socket: TcpStream,
+    identity: &Identity,
+) -> io::Result<(PeerId, Driver, [yamux::Stream; STREAMS])> {
+    let (remote, secured) = propose(plain(socket)?, noise_config(identity)?).await?;
+    let mut muxer = propose(secured, yamux_config()).await?;
+    let first = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
+    let second = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
+    let driver = async move {
+        while poll_fn(|cx| muxer.poll_inbound_unpin(cx)).await.is_ok() {}
+        drop(muxer);
+        std::future::pending().await
+    };
+    Ok((remote, driver.boxed(), [first, second]))
+}
+
+pub(super) async fn inbound(
+    socket: TcpStream,
+    identity: &Identity,
+) -> io::Result<(PeerId, Driver, mpsc::Receiver<yamux::Stream>)> {
+    let (remote, secured) = agree(plain(socket)?, noise_config(identity)?).await?;
+    let mut muxer = agree(secured, yamux_config()).await?;
+    let (opened, streams) = mpsc::channel(STREAMS);
+    let driver = async move {
+        while let Ok(stream) = poll_fn(|cx| muxer.poll_inbound_unpin(cx)).await {
+            if opened.try_send(stream).is_err() {
+                break;
+            }
+        }
+        drop((muxer, opened));
+        std::future::pending().await
+    };
+    Ok((remote, driver.boxed(), streams))
+}
+
+fn plain(socket: TcpStream) -> io::Result<tcp::tokio::TcpStream> {
+    socket.set_nodelay(true)?;
+    Ok(tcp::tokio::TcpStream(socket))
+}
+
+fn noise_config(identity: &Identity) -> io::Result<noise::Config> {
+    noise::Config::new(&identity.0).map_err(io::Error::other)
+}
+
+fn yamux_config() -> yamux::Config {
+    let mut config = yamux::Config::default();
+    config.set_max_num_streams(STREAMS);
+    config
+}
+
+async fn propose<S, U>(stream: S, upgrade: U) -> io::Result<U::Output>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+    U: OutboundConnectionUpgrade<Negotiated<S>> + UpgradeInfo<Info = &'static str>,
+    U::Error: std::error::Error + Send + Sync + 'static,
+{
+    let protocols: Vec<_> = upgrade.protocol_info().into_iter().collect();
+    let (protocol, stream) = dialer_select_proto(stream, protocols, Version::V1).await?;
+    upgrade.upgrade_outbound(stream, protocol).await.map_err(io::Error::other)
+}
+
+async fn agree<S, U>(stream: S, upgrade: U) -> io::Result<U::Output>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+    U: InboundConnectionUpgrade<Negotiated<S>> + UpgradeInfo<Info = &'static str>,
+    U::Error: std::error::Error + Send + Sync + 'static,
+{
+    let protocols: Vec<_> = upgrade.protocol_info().into_iter().collect();
+    let (protocol, stream) = listener_select_proto(stream, protocols).await?;
+    upgrade.upgrade_inbound(stream, protocol).await.map_err(io::Error::other)
+}

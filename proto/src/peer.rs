@@ -1,0 +1,328 @@
+//! Messages between nodes. Each request names the answers that it can get; any of them can also
+//! get [`Response::Refused`].
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Epoch, Error, Id, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId, Stamp, Version,
+    Write,
+    codec::list,
+    query::{Batch, Place, Quota, Scan, Sort, Sorted},
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Overlay(OverlayRequest),
+    Replication(ReplicationRequest),
+    Query(QueryRequest),
+    /// The receiver answers for itself, and for the nodes after it and before `until`.
+    Broadcast {
+        until: Id,
+        question: Question,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum OverlayRequest {
+    /// Answered by `Pulse`. A node that is still joining sends none of its own, so that it enters
+    /// no table before it has a whole leaf set.
+    Heartbeat(Option<Pulse>),
+    /// Asks whether the sender may take part. Answered by `Admission`.
+    Admit(Pulse),
+    /// Answered by `Peers`: the leaf set.
+    Leaves,
+    /// Answered by `Peers`: the rows of the routing table that suit the sender too.
+    Rows,
+    /// Answered by `Routed`.
+    Route(Route),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ReplicationRequest {
+    /// Answered by `Pointer`: the newest one that the receiver has for this position.
+    Where(Id),
+    /// Tells the members of a shard about its keeper. Answered by `Done`.
+    Announce(Pointer),
+    /// Asks a member to look again at who keeps the shard. Answered by `Done`.
+    Nudge(ShardId),
+    /// Answered by `Standing`, or refused with the mark. It changes nothing, so it disturbs no keeper.
+    Survey(ShardId),
+    /// A request of the keeper or candidate of `round`.
+    Fenced { shard: ShardId, round: u64, request: Fenced },
+    /// One confirmation for many shards, each with its round. Answered by `Confirmed`.
+    Confirm(#[serde(deserialize_with = "list")] Vec<(ShardId, u64)>),
+    /// A step of the transfer that the sender knows by this number.
+    Transfer(u64, Transfer),
+    /// A majority of this generation is installed, so older replicas can go. Answered by `Done`.
+    Retire(ShardId),
+    /// To a keeper. Answered by `Unchanged` if the current version is `have`, or else by `Value`.
+    Read { key: RecordKey, have: Option<Version> },
+    /// To any member. Answered by `Value`.
+    ReadStale(RecordKey),
+    /// To the keeper of all these keys. Answered by `Written`.
+    Write(#[serde(deserialize_with = "list")] Vec<Write>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Fenced {
+    /// Answered by `Digest`.
+    Promise,
+    /// Answered by `Digest`.
+    Digest,
+    Compare(Compare),
+    /// Answered by `Records`: the first of these keys that fit a batch.
+    Fetch(#[serde(deserialize_with = "list")] Vec<RecordKey>),
+    /// Answered by `Stamps`: those of these keys that have a record.
+    Stamps(#[serde(deserialize_with = "list")] Vec<RecordKey>),
+    /// Answered by `Done`.
+    Accept(#[serde(deserialize_with = "list")] Vec<(RecordKey, Record)>),
+    /// Drops exactly these tombstones. Answered by `Done`.
+    Purge(#[serde(deserialize_with = "list")] Vec<(RecordKey, Stamp)>),
+}
+
+/// The steps by which a node finds where another's records differ from its own.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Compare {
+    /// Answered by `Buckets`.
+    Buckets,
+    /// Answered by `Stamps`: the next ones in these buckets, by position. Fewer than
+    /// [`crate::limits::KEYS_IN_REQUEST`] means that there are no more.
+    List {
+        #[serde(deserialize_with = "list")]
+        buckets: Vec<u8>,
+        after: Option<RecordKey>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Transfer {
+    /// Starts to stage one shard, or both halves of a split. Answered by `Opened`.
+    Open {
+        #[serde(deserialize_with = "list")]
+        shards: Vec<Shard>,
+        /// The most that may have to be staged.
+        bytes: u64,
+        /// The shard is not serving until this ends, so it goes ahead of background copies.
+        urgent: bool,
+    },
+    /// Compares with the records that the receiver held when the transfer was opened.
+    Compare(Prefix, Compare),
+    /// Stages records; `None` stages a key's removal. Answered by `Done`.
+    Stage(#[serde(deserialize_with = "list")] Vec<(RecordKey, Option<Record>)>),
+    /// Installs what is staged, if it has these digests. Answered by `Done`.
+    Install(#[serde(deserialize_with = "list")] Vec<(Prefix, Digest)>),
+    /// Answered by `Done`.
+    Abandon,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum QueryRequest {
+    /// Answered by `Scanned`, for those parts of `within` that the receiver keeps.
+    Scan {
+        #[serde(deserialize_with = "list")]
+        within: Vec<Prefix>,
+        scan: Box<Scan>,
+    },
+    /// Answered by `Sorted`, for those parts of `within` that the receiver keeps.
+    Sort {
+        #[serde(deserialize_with = "list")]
+        within: Vec<Prefix>,
+        sort: Box<Sort>,
+    },
+    /// Answered by `Batch`.
+    ReadRun { run: u64, after: Option<Place>, quota: Quota },
+    /// Answered by `Done`.
+    ReleaseRun(u64),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Question {
+    /// Answered by `Census`.
+    Census,
+    /// Answered by `Sorted`.
+    Sort(Box<Sort>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Response {
+    Done,
+    Refused(Refusal),
+    Pulse(Pulse),
+    Admission(Admission),
+    Peers(#[serde(deserialize_with = "list")] Vec<Peer>),
+    Routed(Routed),
+    Pointer(Option<Pointer>),
+    Standing(Standing),
+    Digest(Digest),
+    Buckets(#[serde(deserialize_with = "list")] Vec<Digest>),
+    Stamps(#[serde(deserialize_with = "list")] Vec<(RecordKey, Stamp)>),
+    Records(#[serde(deserialize_with = "list")] Vec<(RecordKey, Option<Record>)>),
+    /// For each shard that was asked about, in order: the refusal, if any.
+    Confirmed(#[serde(deserialize_with = "list")] Vec<Option<Refusal>>),
+    /// The prefixes that the receiver can install. It is past the others.
+    Opened(#[serde(deserialize_with = "list")] Vec<Prefix>),
+    Unchanged,
+    Value(Option<(Version, Bytes)>),
+    /// For each write, in order.
+    Written(#[serde(deserialize_with = "list")] Vec<WriteOutcome>),
+    Scanned {
+        #[serde(deserialize_with = "list")]
+        covered: Vec<Prefix>,
+        batch: Batch,
+    },
+    Sorted(Sorted),
+    Batch(Batch),
+    Census(#[serde(deserialize_with = "list")] Vec<NodeReport>),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("it has promised a later keeper")]
+    Promised(Epoch),
+    /// It holds no replica of that generation. This is its highest mark for the prefix.
+    #[error("it holds no replica of that generation")]
+    Mark(u64),
+    /// Nothing was done. This is the newest pointer that it has.
+    #[error("it does not keep that shard")]
+    NotKeeper(Option<Pointer>),
+    #[error("{0}")]
+    Failed(Error),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum WriteOutcome {
+    Chosen(Version),
+    /// With the key's current version.
+    ConditionFailed(Option<Version>),
+    /// It was not stamped, so it may be sent again.
+    NotStamped,
+    /// It was stamped, and the keeper stepped down before it was chosen.
+    Unknown,
+}
+
+/// The sum of the hashes of some records' keys and ranks.
+pub type Digest = u128;
+
+/// A node's sign of life.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pulse {
+    pub peer: Peer,
+    /// Differs for each start of a process.
+    pub incarnation: u64,
+    pub mode: Mode,
+    /// Changes with its leaf set.
+    pub leaves: u64,
+    /// Changes whenever it gives up a shard, so that nobody has to ask shard by shard.
+    pub resignations: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    Serving,
+    /// It wants its shards moved elsewhere.
+    Leaving,
+    /// It is about to exit, and will be back.
+    Stopping,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Admission {
+    Admitted,
+    /// Another process with the same identity is running.
+    Clone(Peer),
+    /// The advertised address did not lead back to the sender, for this reason.
+    Unreachable(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Routing {
+    Pastry,
+    Chord,
+}
+
+impl fmt::Display for Routing {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pastry => "pastry",
+            Self::Chord => "chord",
+        })
+    }
+}
+
+/// A message on its way to the first node at or after `target`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    pub target: Id,
+    pub routing: Routing,
+    /// The nodes that it has been at, and must not go to.
+    #[serde(deserialize_with = "list")]
+    pub visited: Vec<Id>,
+    pub errand: Errand,
+}
+
+/// What each node on a route does, besides passing it on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Errand {
+    Nothing,
+    /// Keep this pointer.
+    Publish(Pointer),
+    /// End the route early with a pointer for the target.
+    Find,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Routed {
+    /// The nodes on the way, from the one that answers to the last.
+    #[serde(deserialize_with = "list")]
+    pub path: Vec<Peer>,
+    /// The last node and its leaf set, less those that are leaving. Empty if it ended early.
+    #[serde(deserialize_with = "list")]
+    pub around: Vec<Peer>,
+    pub found: Option<Pointer>,
+}
+
+/// What a member of a generation says about itself.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    pub promised_round: u64,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It is the keeper, or is taking over.
+    Leads,
+    /// It believes that this node leads and is up.
+    Follows(Id),
+    /// It knows of no keeper and would become one.
+    Free,
+    /// It knows of no keeper and is about to exit.
+    Unwilling,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub peer: Peer,
+    pub mode: Mode,
+    pub records: u64,
+    #[serde(deserialize_with = "list")]
+    pub holds: Vec<ShardId>,
+    #[serde(deserialize_with = "list")]
+    pub keeps: Vec<KeeperReport>,
+    /// The nodes with which it shares a shard and which it finds down.
+    #[serde(deserialize_with = "list")]
+    pub down: Vec<Peer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KeeperReport {
+    pub pointer: Pointer,
+    /// The members that may lack records.
+    #[serde(deserialize_with = "list")]
+    pub lagging: Vec<Id>,
+    /// A move or split is under way.
+    pub changing: bool,
+}

@@ -1,0 +1,167 @@
+//! Records, and the timestamps that order them.
+
+use std::{fmt, str::FromStr};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, RecordKey, limits};
+
+/// One keeper's term of office in one generation of a shard.
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Epoch {
+    pub generation: u64,
+    pub round: u64,
+}
+
+/// The timestamp of a write. It only grows for a key, also through deletes.
+///
+/// It is printed and parsed as three dot-separated integers, which compare left to right.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Version {
+    epoch: Epoch,
+    counter: u64,
+}
+
+impl Version {
+    /// Below the version of any write.
+    #[doc(hidden)]
+    pub const ZERO: Self = Self::new(Epoch { generation: 0, round: 0 }, 0);
+
+    #[doc(hidden)]
+    pub const fn new(epoch: Epoch, counter: u64) -> Self {
+        Self { epoch, counter }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.epoch.generation, self.epoch.round, self.counter)
+    }
+}
+
+impl fmt::Debug for Version {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Version {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parts: Result<Vec<u64>, _> = text.splitn(4, '.').map(str::parse).collect();
+        match parts.as_deref() {
+            Ok(&[generation, round, counter]) => {
+                Ok(Self::new(Epoch { generation, round }, counter))
+            }
+            _ => Err(Error::invalid("a version is three numbers with dots between, such as 2.1.7")),
+        }
+    }
+}
+
+/// Of two records of one key, the one with the higher rank wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rank {
+    /// The epoch of the keeper that last had it accepted.
+    pub accepted: Epoch,
+    pub version: Version,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    Tombstone,
+    Value(Bytes),
+}
+
+impl Content {
+    pub fn value(&self) -> Option<&Bytes> {
+        match self {
+            Self::Tombstone => None,
+            Self::Value(value) => Some(value),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.value().map_or(0, Bytes::len)
+    }
+
+    pub fn check_size(&self) -> Result<(), Error> {
+        if self.size() <= limits::VALUE_BYTES {
+            return Ok(());
+        }
+        Err(Self::too_large())
+    }
+
+    pub fn too_large() -> Error {
+        let message = format!("a value has at most {} MiB", limits::VALUE_BYTES >> 20);
+        Error::new(ErrorKind::TooLarge, message)
+    }
+}
+
+/// What a member stores for a key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub rank: Rank,
+    pub content: Content,
+}
+
+impl Record {
+    pub fn stamp(&self) -> Stamp {
+        Stamp { rank: self.rank, value_bytes: self.content.value().map(|value| value.len() as u32) }
+    }
+
+    /// The same write, as the keeper of `epoch` has it accepted again.
+    pub fn accepted_in(mut self, epoch: Epoch) -> Self {
+        self.rank.accepted = epoch;
+        self
+    }
+}
+
+/// A record without its value: all that members need to compare their replicas.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub rank: Rank,
+    /// `None` for a tombstone.
+    pub value_bytes: Option<u32>,
+}
+
+impl Stamp {
+    /// The version that a reader sees, to whom a tombstone is no record.
+    pub fn live_version(self) -> Option<Version> {
+        self.value_bytes.map(|_| self.rank.version)
+    }
+}
+
+/// What must hold of a key for a write to go ahead.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Condition {
+    /// The key has no value.
+    Absent,
+    /// The key has a value.
+    Present,
+    /// The key has the value that was written with this version.
+    Version(Version),
+}
+
+impl Condition {
+    #[doc(hidden)]
+    pub fn holds(self, current: Option<Version>) -> bool {
+        match self {
+            Self::Absent => current.is_none(),
+            Self::Present => current.is_some(),
+            Self::Version(version) => current == Some(version),
+        }
+    }
+}
+
+/// A put or delete on its way to a keeper.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Write {
+    pub key: RecordKey,
+    pub content: Content,
+    pub condition: Option<Condition>,
+}

@@ -1,0 +1,108 @@
+//! What a cluster tells about itself. Reports travel as JSON, so they can gain fields.
+
+use serde::{Deserialize, Serialize};
+
+/// The nodes of a cluster and the health of its shards.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Status {
+    /// The cluster's id.
+    pub cluster: String,
+    /// The cluster is settled, and every member of every shard is up.
+    pub healthy: bool,
+    /// Every shard has a keeper, and its live members are complete and where placement wants them.
+    pub settled: bool,
+    /// How many copies of a record the cluster keeps, when it has that many nodes.
+    pub replicas: u8,
+    /// How many shards have a keeper.
+    pub shards: u64,
+    /// The nodes that are up, and those that are down and still hold a shard, by address.
+    pub nodes: Vec<NodeStatus>,
+    /// What keeps the cluster from being healthy, in words.
+    pub problems: Vec<String>,
+}
+
+impl Status {
+    /// How many nodes answered.
+    pub fn nodes_up(&self) -> usize {
+        self.nodes.iter().filter(|node| node.up).count()
+    }
+}
+
+/// One node in a [`Status`]. The counts of a node that is down are zero.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// The node's id, in hexadecimal.
+    pub id: String,
+    /// The address that it advertises.
+    pub address: String,
+    /// Whether it answered.
+    pub up: bool,
+    /// The copies of users' records that it holds.
+    pub records: u64,
+    /// The shards of which it holds a replica.
+    pub shards: u64,
+    /// The shards of which it is the keeper.
+    pub keeps: u64,
+    /// Its zone, if it was given one.
+    pub zone: Option<String>,
+    /// Whether it is handing its data over in order to exit.
+    pub leaving: bool,
+}
+
+/// Where a key lives, and how a lookup got there. Nodes are given by their advertised addresses.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Location {
+    /// The key's position on the ring, in hexadecimal.
+    pub position: String,
+    /// The nodes that the lookup went to, after the one that was asked. The last one is the first
+    /// node at or after the position.
+    pub hops: Vec<String>,
+    /// The node that orders the key's writes.
+    pub keeper: String,
+    /// The nodes that hold the key's shard.
+    pub members: Vec<String>,
+    /// The shard's prefix.
+    pub shard: String,
+    /// The table by which the hops were chosen: `pastry` or `chord`.
+    pub routing: String,
+}
+
+/// How a query ran.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Explain {
+    /// The method: `scan`, `sort` or `fd`.
+    pub plan: String,
+    /// The nodes that worked on it.
+    pub nodes: u64,
+    /// The rounds of messages between the node that was asked and the others.
+    pub rounds: u64,
+    /// The records that were examined.
+    pub rows_read: u64,
+    /// The bytes in the answers that the node that was asked received.
+    pub bytes: u64,
+}
+
+/// A report inside a binary message.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> Serialize for Json<T> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_json::to_string(&self.0).map_err(serde::ser::Error::custom)?.serialize(serializer)
+    }
+}
+
+impl<'de, T: serde::de::DeserializeOwned> Deserialize<'de> for Json<T> {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        serde_json::from_str(&text).map(Self).map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,60 @@
+//! The text forms that the CLI, the daemon's flags and the HTTP API share.
+
+use std::time::Duration;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Map, Value};
+
+use crate::{Error, Version};
+
+/// Longer than anyone waits, and short enough to add to any clock.
+const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// Reads `500ms`, `30s` or `2h`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, Error> {
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    duration.map(|duration| duration.min(LONGEST_DURATION)).ok_or_else(|| {
+        Error::invalid("a duration is a number and a unit, such as 500ms, 30s or 2h")
+    })
+}
+
+/// Writes a duration as [`parse_duration`] reads it, to the millisecond.
+pub fn format_duration(duration: Duration) -> String {
+    let rounded = Duration::new(duration.as_secs(), duration.subsec_millis() * 1_000_000);
+    humantime::format_duration(rounded).to_string()
+}
+
+/// Adds `bytes` as the field `name`, or as `name_base64` if they are not UTF-8.
+pub fn insert_bytes(object: &mut Map<String, Value>, name: &str, bytes: &[u8]) {
+    match std::str::from_utf8(bytes) {
+        Ok(text) => object.insert(name.to_owned(), text.into()),
+        Err(_) => object.insert(format!("{name}_base64"), BASE64_STANDARD.encode(bytes).into()),
+    };
+}
+
+/// A record as JSON output shows it.
+pub fn record_json(key: &[u8], value: &[u8], version: Version) -> Map<String, Value> {
+    let mut object = Map::new();
+    insert_bytes(&mut object, "key", key);
+    insert_bytes(&mut object, "value", value);
+    object.insert("version".to_owned(), version.to_string().into());
+    object
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_take_a_unit_or_are_seconds() {
+        for (text, millis) in [("500ms", 500), ("2", 2000), ("0.25", 250), ("2h", 7_200_000)] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["", "-1", "soon", "inf", "NaN"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+}
