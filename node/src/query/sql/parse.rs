@@ -26,19 +26,22 @@ pub(crate) fn check_limits(text: &str) -> Result<(), Error> {
             limits::SQL_BYTES >> 10
         )));
     }
-    let (mut depth, mut operators) = (0_usize, 0);
+    let (mut depth, mut negations, mut operators) = (0_usize, 0, 0);
     for token in Tokenizer::new(&SQLiteDialect {}, text).tokenize().unwrap_or_default() {
-        match token {
-            Token::LParen => depth += 1,
-            Token::RParen => depth = depth.saturating_sub(1),
-            Token::Word(word) if word.keyword == Keyword::NoKeyword => {}
-            Token::Whitespace(_)
-            | Token::Comma
-            | Token::Number(..)
-            | Token::SingleQuotedString(_) => {}
+        let keyword = match &token {
+            Token::Whitespace(_) => continue,
+            Token::Word(word) => word.keyword,
+            _ => Keyword::NoKeyword,
+        };
+        negations = if keyword == Keyword::NOT { negations + 1 } else { 0 };
+        match (token, keyword) {
+            (Token::LParen, _) | (_, Keyword::CASE) => depth += 1,
+            (Token::RParen, _) | (_, Keyword::END) => depth = depth.saturating_sub(1),
+            (Token::Word(_), Keyword::NoKeyword) => {}
+            (Token::Comma | Token::Number(..) | Token::SingleQuotedString(_), _) => {}
             _ => operators += 1,
         }
-        if depth > limits::SQL_DEPTH {
+        if depth + negations > limits::SQL_DEPTH {
             return Err(too_deep());
         }
         if operators > limits::SQL_OPERATORS {

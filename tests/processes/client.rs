@@ -1,0 +1,114 @@
+//! The client crate.
+
+use std::process::Command;
+
+use kruh_client::{Client, Condition, ErrorKind, Range, Table};
+
+use crate::{
+    cluster::Cluster,
+    support::{PATIENCE, binaries, cargo, run},
+};
+
+fn table(cluster: &Cluster, nodes: &[usize]) -> Table {
+    let builder = nodes
+        .iter()
+        .fold(Client::builder(), |builder, &node| builder.node(&cluster.nodes[node].address));
+    builder.timeout(PATIENCE).build().unwrap().table("t").unwrap()
+}
+
+#[test]
+fn the_documented_example_runs() {
+    let cluster = Cluster::start(3, &[]);
+    let release = binaries().ends_with("release").then_some("--release");
+    run(cargo().args(["build", "--workspace", "--examples"]).args(release), b"").expect(0);
+    let printed = run(
+        Command::new(binaries().join("examples/quickstart")).arg(&cluster.nodes[0].address),
+        b"",
+    )
+    .text();
+    assert_eq!(
+        printed,
+        "get: {\"metres\": 2655}\nrange: rysy\nrange: snezka\ntop: gerlach\ntop: rysy\n"
+    );
+}
+
+#[tokio::test]
+async fn concurrent_conditional_increments_lose_nothing() {
+    let cluster = Cluster::start(3, &[]);
+    table(&cluster, &[0]).put("counter", "0").await.unwrap();
+    let count = async |table: Table| {
+        let mut done = 0;
+        while done < 20 {
+            let record = table.get("counter").await.unwrap().unwrap();
+            let next = std::str::from_utf8(&record.value).unwrap().parse::<u32>().unwrap() + 1;
+            match table
+                .put_if("counter", next.to_string(), Condition::Version(record.version))
+                .await
+            {
+                Ok(_) => done += 1,
+                Err(error) => assert_eq!(error.kind(), ErrorKind::ConditionFailed),
+            }
+        }
+    };
+    futures::future::join_all((0..6).map(|client| count(table(&cluster, &[client % 3])))).await;
+    assert_eq!(table(&cluster, &[1]).get("counter").await.unwrap().unwrap().value, "120");
+}
+
+#[tokio::test]
+async fn a_client_goes_straight_to_keepers_and_on_to_its_next_node() {
+    let mut cluster = Cluster::start(3, &[]);
+    let keeper = |key: &String| {
+        cluster.nodes[0].json(&["locate", key, "-t", "t"]).remove(0)["keeper"].clone()
+    };
+    let key = (0..)
+        .map(|n| format!("key{n}"))
+        .find(|key| keeper(key) != cluster.nodes[0].address)
+        .unwrap();
+    let (only_first, first_then_others) = (table(&cluster, &[0]), table(&cluster, &[0, 1, 2]));
+    first_then_others.put(&key, "v").await.unwrap();
+    only_first.get(&key).await.unwrap();
+
+    // The keeper is dialled in the background, and from then on the first node is not needed.
+    cluster.nodes[0].kill();
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    while let Err(error) = only_first.get(&key).await {
+        assert!(tokio::time::Instant::now() < deadline, "{error}");
+    }
+    assert_eq!(
+        only_first.range(Range::all()).collect().await.unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
+    assert_eq!(first_then_others.range(Range::all()).collect().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_shard_that_outgrows_its_limit_splits() {
+    let cluster = Cluster::start(3, &[]);
+    let (table, client) =
+        (table(&cluster, &[0]), Client::connect(&cluster.nodes[1].address).await.unwrap());
+    let position = |key: &String| {
+        kruh_proto::RecordKey::new(
+            &"t".parse().unwrap(),
+            &kruh_proto::Key::new(key.as_bytes()).unwrap(),
+        )
+        .position()
+    };
+    let in_first_shard =
+        (0..).map(|n| format!("key{n:04}")).filter(|key| position(key).top() >> 58 == 0);
+    let records: Vec<_> =
+        in_first_shard.zip(0..9).map(|(key, byte)| (key, vec![byte; 4 << 20])).collect();
+    table.put_many(records.clone()).await.unwrap();
+
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    while client.status().await.unwrap().shards <= 64 {
+        assert!(tokio::time::Instant::now() < deadline, "the shard does not split");
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    }
+    let found = table.range(Range::all()).collect().await.unwrap();
+    assert!(
+        found
+            .iter()
+            .map(|record| &record.value[..])
+            .eq(records.iter().map(|(_, value)| &value[..]))
+    );
+}

@@ -1,0 +1,120 @@
+//! The HTTP API.
+
+use serde_json::Value;
+
+use crate::{
+    cluster::{Cluster, Daemon},
+    support::{column, items, json_lines},
+};
+
+pub struct Reply {
+    pub status: u16,
+    etag: String,
+    body: Vec<u8>,
+}
+
+impl Daemon {
+    pub fn http(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        let agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .build()
+            .new_agent();
+        let request = ureq::http::Request::builder()
+            .method(method)
+            .uri(format!("http://{}{path}", self.http));
+        let request =
+            headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let mut response = agent.run(request.body(body).unwrap()).unwrap();
+        let etag =
+            response.headers().get("etag").map_or("", |etag| etag.to_str().unwrap()).to_owned();
+        Reply {
+            status: response.status().as_u16(),
+            etag,
+            body: response.body_mut().read_to_vec().unwrap(),
+        }
+    }
+}
+
+impl Reply {
+    fn error(&self) -> (u16, String) {
+        let body: Value = serde_json::from_slice(&self.body).unwrap();
+        assert!(body["error"]["message"].is_string());
+        (self.status, body["error"]["code"].as_str().unwrap().to_owned())
+    }
+}
+
+#[test]
+fn keys_are_bytes_and_conditions_are_etags() {
+    let cluster = Cluster::start(3, &[]);
+    let [a, b, c] = &cluster.nodes[..] else { unreachable!() };
+    let path = "/v1/tables/T/keys/a/b+%FF%2F";
+    let first = a.http("PUT", path, &[("If-None-Match", "*")], b"\0one");
+    let read = b.http("GET", "/v1/tables/t/keys?key=a/b%2B%FF/", &[], b"");
+    assert_eq!(
+        (first.status, read.status, &read.etag, &read.body[..]),
+        (200, 200, &first.etag, &b"\0one"[..])
+    );
+
+    assert_eq!(
+        b.http("PUT", path, &[("If-None-Match", "*")], b"").error(),
+        (412, "condition_failed".into())
+    );
+    let second = b.http("PUT", path, &[("If-Match", &first.etag)], b"two");
+    assert_eq!(c.http("DELETE", path, &[("If-Match", &first.etag)], b"").status, 412);
+    assert_eq!(c.http("GET", &format!("{path}?stale=true"), &[], b"").status, 200);
+    assert_eq!(c.http("DELETE", path, &[("If-Match", &second.etag)], b"").status, 200);
+    assert_eq!(a.http("GET", path, &[], b"").error(), (404, "not_found".into()));
+    assert_eq!(a.http("PUT", path, &[("If-Match", "*")], b"").status, 412);
+}
+
+#[test]
+fn ranges_stream_as_json_lines() {
+    let cluster = Cluster::start(3, &[]);
+    cluster.nodes[0].import(&items(9000));
+    let get = |path: &str| json_lines(&cluster.nodes[1].http("GET", path, &[], b"").body);
+    let keys = |query: &str| column(&get(&format!("/v1/tables/default/keys?{query}")), "key");
+    assert_eq!(keys("from=&to=&prefix=&after=&limit=").len(), 9000);
+    assert_eq!(keys("from=item00007&to=item00008"), ["item00007", "item00008"]);
+    assert_eq!(keys("prefix=item0001&after=item00017&limit=1"), ["item00018"]);
+    assert_eq!(keys("by=score&reverse=true&where=score+%3C+1"), ["item00000"]);
+    assert_eq!(get("/v1/status")[0]["nodes"].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn bad_requests_and_foreign_pages_are_refused() {
+    let cluster = Cluster::start(1, &["--http-host=kruh.example"]);
+    let node = &cluster.nodes[0];
+    let put = |path: &str, headers: &[(&str, &str)]| {
+        node.http("PUT", &format!("/v1/tables/{path}"), headers, b"v")
+    };
+    for path in [
+        "t/keys/",
+        "t/keys",
+        "no%20spaces/keys/k",
+        "t/keys/k?colour=red",
+        &format!("t/keys/{}", "k".repeat(1025)),
+    ] {
+        assert_eq!(put(path, &[]).error(), (400, "invalid".into()), "{path}");
+    }
+    assert_eq!(put("t/keys/k", &[("If-Match", "soon")]).status, 400);
+    assert_eq!(
+        node.http("PUT", "/v1/tables/t/keys/k", &[], &vec![0; (4 << 20) + 1]).error(),
+        (413, "invalid".into())
+    );
+    assert_eq!(node.http("GET", "/v1/tables/t/keys?from=b&to=a", &[], b"").status, 400);
+    assert_eq!(node.http("GET", "/v2", &[], b"").error().0, 404);
+
+    assert_eq!(
+        put("t/keys/k", &[("Host", "rebound.example")]).error(),
+        (403, "not_allowed".into())
+    );
+    assert_eq!(put("t/keys/k", &[("Origin", "http://localhost:1")]).status, 403);
+    assert_eq!(put("t/keys/k", &[("Origin", "null")]).status, 403);
+    assert_eq!(node.http("GET", "/v1/tables/t/keys/k", &[], b"").status, 404);
+    assert_eq!(
+        put("t/keys/k", &[("Host", "Kruh.example:80"), ("Origin", "http://kruh.example:80")])
+            .status,
+        200
+    );
+}

@@ -1,0 +1,218 @@
+//! What a client can ask of a simulated node, and what a test can look at.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use bytes::Bytes;
+use kruh_proto::{
+    Condition, Content, Error, Key, RecordKey, Stamp, TableName, Version,
+    client::{Answer, Operation, Request},
+    peer::{self, Compare, Fenced, NodeReport, Question, ReplicationRequest, Response},
+    query::{Page, Query, QueryKind, Row},
+    report::{Location, Status},
+};
+
+use crate::world::World;
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+pub fn table() -> TableName {
+    "t".parse().unwrap()
+}
+
+fn key(text: &str) -> Key {
+    Key::new(text.as_bytes()).unwrap()
+}
+
+pub fn text(bytes: &Bytes) -> String {
+    String::from_utf8(bytes.to_vec()).unwrap()
+}
+
+pub fn query(kind: QueryKind) -> Query {
+    Query { table: table(), filter: None, allow_partial: false, kind }
+}
+
+impl World {
+    pub async fn ask(&self, host: usize, operation: Operation) -> Result<Answer, Error> {
+        if self.process(host).is_none_or(|process| process.node.get().is_none()) {
+            return Err(Error::unavailable("connection refused"));
+        }
+        let request = Request { timeout_ms: TIMEOUT.as_millis() as u64, operation };
+        let response = self.on_node(host, async |node| node.serve_client(request).await);
+        let response = tokio::time::timeout(2 * TIMEOUT, response).await.ok().flatten();
+        response
+            .map_or_else(|| Err(Error::outcome_unknown("no answer")), |response| response.outcome)
+    }
+
+    /// A put, or a delete if there is no value.
+    pub async fn write(
+        &self,
+        host: usize,
+        name: &str,
+        value: Option<&str>,
+        condition: Option<Condition>,
+    ) -> Result<Version, Error> {
+        let content =
+            value.map_or(Content::Tombstone, |value| Content::Value(value.to_owned().into()));
+        match self
+            .ask(host, Operation::Write { table: table(), key: key(name), content, condition })
+            .await?
+        {
+            Answer::Written(version) => Ok(version),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub async fn put(&self, host: usize, name: &str, value: &str) -> Result<Version, Error> {
+        self.write(host, name, Some(value), None).await
+    }
+
+    pub async fn load(&self, host: usize, records: &[(String, String)]) {
+        for batch in records.chunks(4096) {
+            let records =
+                batch.iter().map(|(name, value)| (key(name), value.clone().into())).collect();
+            self.ask(host, Operation::PutMany { table: table(), records }).await.unwrap();
+        }
+    }
+
+    pub async fn read(
+        &self,
+        host: usize,
+        name: &str,
+        stale: bool,
+    ) -> Result<Option<(Version, String)>, Error> {
+        match self.ask(host, Operation::Get { table: table(), key: key(name), stale }).await? {
+            Answer::Value(found) => Ok(found.map(|(version, value)| (version, text(&value)))),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub async fn get(&self, host: usize, name: &str) -> Result<Option<String>, Error> {
+        Ok(self.read(host, name, false).await?.map(|(_, value)| value))
+    }
+
+    pub async fn page(
+        &self,
+        host: usize,
+        query: &Query,
+        cursor: Option<Bytes>,
+    ) -> Result<Page, Error> {
+        match self.ask(host, Operation::Query { query: query.clone().into(), cursor }).await? {
+            Answer::Page(page) => Ok(page),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// The rows of `page` and of all pages after it.
+    pub async fn rest(
+        &self,
+        host: usize,
+        query: &Query,
+        mut page: Page,
+    ) -> Result<Vec<Row>, Error> {
+        let mut rows = page.rows;
+        while page.cursor.is_some() {
+            page = self.page(host, query, page.cursor).await?;
+            rows.append(&mut page.rows);
+        }
+        Ok(rows)
+    }
+
+    pub async fn rows(&self, host: usize, query: &Query) -> Result<Vec<Row>, Error> {
+        self.rest(host, query, self.page(host, query, None).await?).await
+    }
+
+    /// The whole table, in the order of keys.
+    pub async fn scan(&self, host: usize) -> Result<Vec<(String, String)>, Error> {
+        let rows = self.rows(host, &query(QueryKind::Range(Default::default()))).await?;
+        Ok(rows.iter().map(|row| (text(&row.place.key), text(&row.value))).collect())
+    }
+
+    pub async fn status(&self, host: usize) -> Option<Status> {
+        match self.ask(host, Operation::Status).await.ok()? {
+            Answer::Status(status) => Some(status.0),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub async fn locate(&self, host: usize, name: &str) -> Location {
+        match self.ask(host, Operation::Locate { table: table(), key: key(name) }).await.unwrap() {
+            Answer::Location(location) => location.0,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// The hosts that hold a key, its keeper first.
+    pub async fn members(&self, name: &str) -> Vec<usize> {
+        let Location { keeper, mut members, .. } = self.locate(self.running()[0], name).await;
+        members.sort_by_key(|member| *member != keeper);
+        members.iter().map(|member| World::host_at(&member.parse().unwrap())).collect()
+    }
+
+    /// Has a node leave, and waits until it has ended.
+    pub async fn leave(&self, host: usize) {
+        self.until(async || match self.process(host) {
+            Some(_) => Err(format!(
+                "host {host} is still leaving: {:?}",
+                self.ask(host, Operation::Leave).await
+            )),
+            None => Ok(()),
+        })
+        .await;
+    }
+
+    /// Asks a node as a peer would, but outside the network.
+    pub async fn inspect(&self, host: usize, request: peer::Request) -> Option<Response> {
+        let from = self.id(host);
+        self.on_node(host, async move |node| node.serve_peer(from, request).await).await
+    }
+
+    pub async fn census(&self, host: usize) -> Vec<NodeReport> {
+        match self
+            .inspect(
+                host,
+                peer::Request::Broadcast { until: self.id(host), question: Question::Census },
+            )
+            .await
+        {
+            Some(Response::Census(reports)) => reports,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Waits until all running members of each shard hold the same records, without any tombstone.
+    pub async fn until_tidy(&self) {
+        self.until(async || {
+            let reports = self.census(self.running()[0]).await;
+            for keeper in reports.iter().flat_map(|report| &report.keeps) {
+                let (shard, round) = (keeper.pointer.shard.id, keeper.pointer.epoch().round);
+                let mut replicas = BTreeSet::new();
+                for member in keeper.pointer.shard.members.iter() {
+                    let request = Fenced::Compare(Compare::List {
+                        buckets: (0..=u8::MAX).collect(),
+                        after: None,
+                    });
+                    let request = peer::Request::Replication(ReplicationRequest::Fenced {
+                        shard,
+                        round,
+                        request,
+                    });
+                    let is_live = |(_, stamp): &(RecordKey, Stamp)| stamp.value_bytes.is_some();
+                    match self.inspect(World::host_at(&member.address), request).await {
+                        Some(Response::Stamps(stamps)) if stamps.iter().all(is_live) => {
+                            replicas.insert(format!("{stamps:?}"))
+                        }
+                        Some(other) => {
+                            return Err(format!("{} has {other:?} in {shard:?}", member.address));
+                        }
+                        None => continue,
+                    };
+                }
+                if replicas.len() != 1 {
+                    return Err(format!("the replicas of {shard:?} differ: {replicas:?}"));
+                }
+            }
+            Ok(())
+        })
+        .await;
+    }
+}

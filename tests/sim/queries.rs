@@ -1,0 +1,209 @@
+//! Queries against a plain sort of the same rows, also while shards move and rows change.
+
+use std::collections::BTreeSet;
+
+use kruh_proto::{
+    ErrorKind, Key,
+    query::{Algorithm, Query, QueryKind, Range, Row, TopK},
+};
+
+use crate::{
+    client::{query, text},
+    world::{Settings, World, simulate},
+};
+
+/// A key, and its row's `n`: few values, so many ties, and sometimes none.
+type Table = Vec<(String, Option<i64>)>;
+
+async fn load(world: &World, rows: usize) -> Table {
+    let n = || Some(world.random(0..60) as i64 - 30).filter(|n| n % 7 != 0);
+    let table: Table = (0..rows).map(|row| (format!("key{row:05}"), n())).collect();
+    let json =
+        |(key, n): &(String, Option<i64>)| (key.clone(), serde_json::json!({"n": n}).to_string());
+    world.load(0, &table.iter().map(json).collect::<Vec<_>>()).await;
+    table
+}
+
+fn keys(rows: &[Row]) -> Vec<String> {
+    rows.iter().map(|row| text(&row.place.key)).collect()
+}
+
+fn top_k(k: u32, by: &str, ascending: bool) -> Query {
+    query(QueryKind::TopK(TopK { k, by: by.to_owned(), ascending, algorithm: Algorithm::Auto }))
+}
+
+fn by_n() -> Range {
+    Range { by: Some("n".to_owned()), ..Range::default() }
+}
+
+/// A random query, and the keys that it must give.
+fn random_query(world: &World, table: &Table) -> (Query, Vec<String>) {
+    let coin = || world.random(0..2) == 0;
+    let (is_reversed, is_filtered, limit) =
+        (coin(), coin(), world.pick(&[0, 1, 5, 100, 5000, 100_000]));
+    let mut rows: Table = table
+        .iter()
+        .filter(|(_, n)| !is_filtered || n.is_some_and(|n| n % 2 == 0))
+        .cloned()
+        .collect();
+    let mut ends = [world.pick(table), world.pick(table)];
+    let mut query = match world.random(0..3) {
+        0 => {
+            rows.retain(|(_, n)| n.is_some());
+            rows.sort_by_key(|(key, n)| (n.map(|n| if is_reversed { -n } else { n }), key.clone()));
+            top_k(limit as u32, "1 - 2 * n", is_reversed)
+        }
+        kind => {
+            let place = |(key, n): &(String, Option<i64>)| (n.filter(|_| kind == 2), key.clone());
+            ends.sort_by_key(place);
+            let [from, to] = ends.each_ref().map(|(key, n)| {
+                if kind == 2 { n.map(|n| n.to_string()) } else { Some(key.clone()) }
+            });
+            let is_within = |(key, n): &(String, Option<i64>)| match kind {
+                2 => n.is_some() && ends[0].1 <= *n && (ends[1].1.is_none() || *n <= ends[1].1),
+                _ => (&ends[0].0..=&ends[1].0).contains(&key),
+            };
+            let after = Some(world.pick(table)).filter(|(_, n)| coin() && n.is_some());
+            rows.retain(|row| {
+                is_within(row)
+                    && after.as_ref().is_none_or(|after| {
+                        row != after && (place(row) < place(after)) == is_reversed
+                    })
+            });
+            rows.sort_by_key(place);
+            if is_reversed {
+                rows.reverse();
+            }
+            query(QueryKind::Range(Range {
+                by: by_n().by.filter(|_| kind == 2),
+                from: from.map(Into::into),
+                to: to.map(Into::into),
+                after: after.map(|(key, _)| Key::new(key.as_bytes()).unwrap()),
+                limit: Some(limit),
+                reverse: is_reversed,
+                ..Range::default()
+            }))
+        }
+    };
+    query.filter = is_filtered.then(|| "n % 2 = 0".to_owned());
+    (query, rows.into_iter().map(|(key, _)| key).take(limit as usize).collect())
+}
+
+#[test]
+fn answers_equal_a_full_sort_while_nodes_come_and_go() {
+    simulate(1, 3, Settings::default(), async |world| {
+        let table = load(world, 6000).await;
+        for turn in 0..90 {
+            match turn {
+                10 | 20 | 30 => _ = world.join(),
+                45 => world.crash(1),
+                _ => {}
+            }
+            let (query, wanted) = random_query(world, &table);
+            let found = keys(&world.rows(world.pick(&[0, 2]), &query).await.unwrap());
+            assert!(found == wanted, "{query:?} gave {} rows for {}", found.len(), wanted.len());
+        }
+    });
+}
+
+#[test]
+fn a_row_that_is_rewritten_during_a_query_does_not_come_twice() {
+    simulate(2, 3, Settings::default(), async |world| {
+        let table = load(world, 8000).await;
+        let query = query(QueryKind::Range(by_n()));
+        let first = world.page(0, &query, None).await.unwrap();
+        assert!(first.cursor.is_some());
+        world.put(0, &keys(&first.rows)[0], r#"{"n": 1000}"#).await.unwrap();
+        world.join();
+        world.settle().await;
+
+        let found = keys(&world.rest(3, &query, first).await.unwrap());
+        assert_eq!(found.len(), table.iter().filter(|(_, n)| n.is_some()).count());
+        assert_eq!(found.iter().collect::<BTreeSet<_>>().len(), found.len());
+    });
+}
+
+#[test]
+fn a_range_of_keys_outlasts_a_crash_and_a_sorted_one_says_that_it_did_not() {
+    simulate(3, 4, Settings::default(), async |world| {
+        let table = load(world, 12_000).await;
+        let (by_key, by_value) =
+            (query(QueryKind::Range(Range::default())), query(QueryKind::Range(by_n())));
+        let first_by_key = world.page(0, &by_key, None).await.unwrap();
+        let first_by_value = world.page(0, &by_value, None).await.unwrap();
+        let keeper = world.members(&table[0].0).await[0];
+        world.crash(keeper);
+
+        let other = world.running()[0];
+        assert_eq!(world.rest(other, &by_key, first_by_key).await.unwrap().len(), table.len());
+        assert_eq!(
+            world.rest(other, &by_value, first_by_value).await.unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
+    });
+}
+
+#[test]
+fn a_run_larger_than_its_window_is_read_in_several_passes() {
+    simulate(4, 1, Settings::default(), async |world| {
+        let row =
+            |n: usize| (format!("key{n:02}"), format!("{:02}{}", 59 - n, "x".repeat(700_000)));
+        for n in 0..60 {
+            world.load(0, &[row(n)]).await;
+        }
+        let query =
+            query(QueryKind::Range(Range { by: Some("_value".to_owned()), ..Range::default() }));
+        let wanted: Vec<_> = (0..60).rev().map(|n| row(n).0).collect();
+        assert_eq!(keys(&world.rows(0, &query).await.unwrap()), wanted);
+    });
+}
+
+#[test]
+fn an_answer_that_lacks_a_shard_is_an_error_unless_that_is_allowed() {
+    simulate(5, 2, Settings { replicas: 1, ..Settings::default() }, async |world| {
+        load(world, 400).await;
+        let left = world.census(0).await[0].records as usize;
+        assert!((1..400).contains(&left));
+        world.crash(1);
+        for mut query in
+            [query(QueryKind::Range(Range::default())), top_k(1000, "length(_key)", false)]
+        {
+            assert_eq!(world.rows(0, &query).await.unwrap_err().kind(), ErrorKind::Unavailable);
+            query.allow_partial = true;
+            let page = world.page(0, &query, None).await.unwrap();
+            assert!(!page.missing.is_empty());
+            assert_eq!(world.rest(0, &query, page).await.unwrap().len(), left);
+        }
+    });
+}
+
+#[test]
+fn top_k_moves_scores_and_winners_but_not_the_table() {
+    simulate(6, 5, Settings::default(), async |world| {
+        let rows: Vec<_> = (0..2000)
+            .map(|n| (format!("key{n}"), format!(r#"{{"n": {n}, "pad": "{}"}}"#, "x".repeat(500))))
+            .collect();
+        world.load(0, &rows).await;
+        world.settle().await;
+        let page = world.page(0, &top_k(3, "n", false), None).await.unwrap();
+        assert_eq!(keys(&page.rows), ["key1999", "key1998", "key1997"]);
+        let explain = page.explain.0;
+        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 2, 2000));
+        assert!((1500..3000).contains(&explain.bytes), "{explain:?}");
+    });
+}
+
+#[test]
+fn by_is_a_column_if_any_row_has_it_and_else_an_expression() {
+    simulate(7, 3, Settings::default(), async |world| {
+        world.put(0, "plain", r#"{"a": 9, "b": 1}"#).await.unwrap();
+        assert_eq!(keys(&world.rows(0, &top_k(5, "a-b", false)).await.unwrap()), ["plain"]);
+        world.put(0, "named", r#"{"a-b": 0, "width (m)": 2}"#).await.unwrap();
+        assert_eq!(keys(&world.rows(0, &top_k(5, "a-b", false)).await.unwrap()), ["named"]);
+        assert_eq!(keys(&world.rows(0, &top_k(5, "width (m)", false)).await.unwrap()), ["named"]);
+        assert_eq!(
+            world.rows(0, &top_k(5, "a + c", false)).await.unwrap_err().to_string(),
+            "no row has a column \"c\""
+        );
+    });
+}
