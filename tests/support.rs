@@ -17,11 +17,6 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// Where this test's own profile puts binaries.
-pub fn profile_dir() -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
-}
-
 /// Cargo, without the variables that it set for this test. Build scripts watch some of them, and
 /// would run again.
 pub fn cargo() -> Command {
@@ -37,15 +32,18 @@ pub fn cargo() -> Command {
     cargo
 }
 
-/// Cargo builds no binaries of other packages for a test. With `--tests` the features are those
-/// that this test was built with, so nothing is compiled twice.
+/// Builds the binaries in this test's profile, and returns their folder. Cargo builds none of other
+/// packages for a test. With `--tests` the features are this test's, so nothing is compiled twice.
+pub fn build(cargo: &mut Command) -> PathBuf {
+    let is_release = std::env::current_exe().unwrap().ancestors().any(|at| at.ends_with("release"));
+    cargo.args(["build", "--workspace", "--bins", "--tests", "--message-format=json"]);
+    let messages = run(cargo.args(is_release.then_some("--release")), b"").json();
+    let built = messages.iter().filter_map(|message| message["executable"].as_str());
+    built.map(Path::new).find(|path| path.ends_with("kruhd")).unwrap().with_file_name("")
+}
+
 pub fn binaries() -> &'static Path {
-    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-        let release = profile_dir().ends_with("release").then_some("--release");
-        run(cargo().args(["build", "--workspace", "--bins", "--tests"]).args(release), b"")
-            .expect(0);
-        profile_dir()
-    });
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build(&mut cargo()));
     &BUILT
 }
 

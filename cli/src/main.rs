@@ -25,7 +25,10 @@ async fn main() -> ExitCode {
     let mut output = Output::new(args.output);
     let outcome = run(args, &mut output).await;
     // What was received before a failure is still printed.
-    match outcome.and(output.flush()) {
+    let flushed = output.flush().map_err(|failure| {
+        Failure::new(failure.exit, format!("the command succeeded, but {}", failure.message))
+    });
+    match outcome.and(flushed) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report(),
     }

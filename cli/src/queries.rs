@@ -17,13 +17,13 @@ pub async fn range(
     output: &mut Output,
 ) -> Result<(), Failure> {
     let decode = |format: KeyFormat, argument: Option<OsString>| {
-        argument.filter(|text| !text.is_empty()).map(|text| format.decode(&text)).transpose()
+        argument.map(|text| format.decode(&text)).transpose()
     };
     // Bounds on a column are no keys.
     let bounds = KeyFormat { base64: keys.base64 && args.by.is_none() };
     let range = Range::all()
-        .with(decode(bounds, args.from)?, Range::from)
-        .with(decode(bounds, args.to)?, Range::to)
+        .with(decode(bounds, args.from)?, Range::start)
+        .with(decode(bounds, args.to)?, Range::end)
         .with(decode(bounds, args.prefix)?, Range::prefix)
         .with(decode(keys, args.after)?, Range::after)
         .with(args.by.as_ref(), Range::by)

@@ -20,7 +20,7 @@ async fn main() -> Result<(), Error> {
         println!("get: {}", String::from_utf8_lossy(&record.value));
     }
 
-    let mut rows = peaks.range(Range::all().from("r").to("t"));
+    let mut rows = peaks.range(Range::all().start("r").end("t"));
     while let Some(record) = rows.next().await? {
         println!("range: {}", String::from_utf8_lossy(&record.key));
     }

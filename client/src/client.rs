@@ -17,7 +17,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const STATUS_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A handle to a cluster. Clones share their connections, and requests may run concurrently.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Client {
     session: Arc<Session>,
 }

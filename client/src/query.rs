@@ -10,7 +10,7 @@ use kruh_proto::{
 
 use crate::{Bytes, Error, Explain, Record, Table, session::unexpected};
 
-/// Which records [`Table::range`] returns. Both bounds are included.
+/// Which records [`Table::range`] returns. Both bounds are included, and an empty one is open.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Range {
@@ -21,7 +21,7 @@ pub struct Range {
 }
 
 fn owned(bytes: impl AsRef<[u8]>) -> Option<Bytes> {
-    Some(Bytes::copy_from_slice(bytes.as_ref()))
+    Some(Bytes::copy_from_slice(bytes.as_ref())).filter(|bytes| !bytes.is_empty())
 }
 
 impl Range {
@@ -31,13 +31,13 @@ impl Range {
     }
 
     /// Starts at this key, or at this value of the [`by`](Self::by) column.
-    pub fn from(mut self, bound: impl AsRef<[u8]>) -> Self {
+    pub fn start(mut self, bound: impl AsRef<[u8]>) -> Self {
         self.range.from = owned(bound);
         self
     }
 
     /// Ends at this key, or at this value of the [`by`](Self::by) column.
-    pub fn to(mut self, bound: impl AsRef<[u8]>) -> Self {
+    pub fn end(mut self, bound: impl AsRef<[u8]>) -> Self {
         self.range.to = owned(bound);
         self
     }
@@ -167,6 +167,7 @@ impl TopK {
 
 /// A record's score in a top-k query.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
 pub enum Score {
     /// An exact integer.
     Integer(i64),
@@ -178,6 +179,7 @@ pub enum Score {
 ///
 /// It is not a snapshot. Each record was current at some moment during the query, a record that
 /// nobody writes meanwhile is answered exactly, and none comes twice.
+#[derive(Debug)]
 #[must_use = "a query runs only when its rows are read"]
 pub struct Rows {
     table: Table,
@@ -245,6 +247,7 @@ impl Rows {
                 Scalar::Real(score) if scored => Some(Score::Real(score)),
                 _ => None,
             },
+            sorted_by: row.place.value,
         }));
         self.ended = page.cursor.is_none();
         self.cursor = page.cursor;

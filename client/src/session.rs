@@ -1,10 +1,17 @@
 //! Gets one request to a node and its answer back, and decides when it is safe to try again.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_proto::{
-    Address, Id,
+    Address, Cluster, Id,
     client::{Answer, Operation, Request, Response},
     link::{self, CallError, Caller, Connection, DialError, Identity, Rejection},
     text::format_duration,
@@ -27,6 +34,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) struct Dialer {
     identity: Identity,
     secret: Option<Secret>,
+    /// That of the first node to answer. A node of another would say that keys do not exist.
+    cluster: OnceLock<Cluster>,
 }
 
 /// An open link, and the node at its other end.
@@ -42,6 +51,9 @@ impl Dialer {
         let secret = self.secret.as_ref();
         let (connection, welcome) =
             link::dial(address, expected, &self.identity, secret, Caller::Client).await?;
+        if *self.cluster.get_or_init(|| welcome.cluster) != welcome.cluster {
+            return Err(Rejection::OtherCluster(welcome.cluster).into());
+        }
         Ok(Node { id: welcome.node.id, address: address.clone(), connection: connection.into() })
     }
 }
@@ -52,14 +64,23 @@ pub(crate) struct Session {
     dialer: Arc<Dialer>,
     /// The given node that is in use. It is locked while one is dialled.
     home: tokio::sync::Mutex<Option<Node>>,
+    /// The index of the given node to dial first. It moves on when the home node fails.
+    preferred: AtomicUsize,
     shortcuts: Arc<Shortcuts>,
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Session").field("nodes", &self.nodes).finish_non_exhaustive()
+    }
 }
 
 impl Session {
     pub fn new(nodes: Vec<Address>, secret: Option<Secret>, timeout: Duration) -> Self {
-        let dialer = Arc::new(Dialer { identity: Identity::generate(), secret });
+        let (cluster, home, preferred) = Default::default();
+        let dialer = Arc::new(Dialer { identity: Identity::generate(), secret, cluster });
         let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
-        Self { nodes, timeout: timeout.min(LONGEST_TIMEOUT), dialer, home: None.into(), shortcuts }
+        Self { nodes, timeout: timeout.min(LONGEST_TIMEOUT), dialer, home, preferred, shortcuts }
     }
 
     pub async fn connect(&self) -> Result<(), Error> {
@@ -90,7 +111,9 @@ impl Session {
             request.timeout_ms = left.as_millis() as u64;
             let failure = match timeout_at(patience, node.connection.call(&request)).await {
                 Ok(Ok(Response { outcome, shortcut })) => {
-                    if let Some((prefix, keeper)) = shortcut {
+                    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+                        self.distrust(&node);
+                    } else if let Some((prefix, keeper)) = shortcut {
                         self.shortcuts.learn(prefix, keeper);
                     }
                     return outcome;
@@ -111,11 +134,15 @@ impl Session {
         }
     }
 
-    /// Sends a silent node no more requests. Those that it has can still be answered.
+    /// Turns to other nodes, since this one may be frozen or cut off from its peers. The requests
+    /// that it has can still be answered.
     fn distrust(&self, node: &Node) {
         self.shortcuts.forget(node.id);
-        if let Ok(mut home) = self.home.try_lock() {
-            home.take_if(|home| Arc::ptr_eq(&home.connection, &node.connection));
+        if let Ok(mut home) = self.home.try_lock()
+            && home.take_if(|home| Arc::ptr_eq(&home.connection, &node.connection)).is_some()
+        {
+            let index = self.nodes.iter().position(|address| *address == node.address);
+            self.preferred.store(index.map_or(0, |index| index + 1), Ordering::Relaxed);
         }
     }
 
@@ -145,7 +172,8 @@ impl Session {
 
     async fn dial_any(&self) -> Result<Node, Vec<(&Address, DialError)>> {
         let mut dials = FuturesUnordered::new();
-        for (index, address) in self.nodes.iter().enumerate() {
+        let (failed, preferred) = self.nodes.split_at(self.preferred.load(Ordering::Relaxed));
+        for (index, address) in preferred.iter().chain(failed).enumerate() {
             dials.push(async move {
                 if index > 0 {
                     sleep(DIAL_STAGGER * index as u32).await;

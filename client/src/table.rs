@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kruh_proto::{
-    Content, Key, RecordKey, TableName,
+    Content, Key, RecordKey, Scalar, TableName,
     client::{Answer, Operation},
     limits,
 };
@@ -25,10 +25,19 @@ pub struct Record {
     pub version: Version,
     /// Its score, in the answer to a top-k query.
     pub score: Option<Score>,
+    pub(crate) sorted_by: Scalar,
+}
+
+impl Record {
+    /// For Kruh's own CLI.
+    #[doc(hidden)]
+    pub fn sorted_by(&self) -> &Scalar {
+        &self.sorted_by
+    }
 }
 
 /// A map from keys of 1 to 1,024 bytes to values of up to 4 MiB. Each key is linearizable.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct Table {
     pub(crate) session: Arc<Session>,
     pub(crate) name: TableName,
@@ -143,6 +152,7 @@ impl Table {
                 value,
                 version,
                 score: None,
+                sorted_by: Scalar::Null,
             })),
             _ => Err(unexpected()),
         }

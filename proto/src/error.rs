@@ -1,6 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 /// What became of a request that did not succeed.
+// Older clients cannot decode a new kind, so one needs a new version of the protocol.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {

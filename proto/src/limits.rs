@@ -12,6 +12,10 @@ pub const SQL_BYTES: usize = 64 << 10;
 pub const SQL_DEPTH: usize = 64;
 /// Operators in one SQL expression. A chain of them nests in the parser without any bracket.
 pub const SQL_OPERATORS: usize = 1000;
+/// Different columns in one SQL expression.
+pub const SQL_COLUMNS: usize = 256;
+/// Bytes of text that the expressions of a query may look at in one row, however often each.
+pub const SQL_ROW_BYTES: usize = 256 << 20;
 /// The `k` of a top-k query.
 pub const TOP_K: u32 = 100_000;
 /// Members of a shard. Placement chooses among 16 nodes, so this leaves it a choice.

@@ -88,8 +88,7 @@ pub enum Fenced {
 pub enum Compare {
     /// Answered by `Buckets`.
     Buckets,
-    /// Answered by `Stamps`: the next ones in these buckets, by position. Fewer than
-    /// [`crate::limits::KEYS_IN_REQUEST`] means that there are no more.
+    /// Answered by `Listed`: the next stamps in these buckets, by position.
     List {
         #[serde(deserialize_with = "list")]
         buckets: Vec<u8>,
@@ -159,6 +158,11 @@ pub enum Response {
     Digest(Digest),
     Buckets(#[serde(deserialize_with = "list")] Vec<Digest>),
     Stamps(#[serde(deserialize_with = "list")] Vec<(RecordKey, Stamp)>),
+    Listed {
+        #[serde(deserialize_with = "list")]
+        stamps: Vec<(RecordKey, Stamp)>,
+        is_last: bool,
+    },
     Records(#[serde(deserialize_with = "list")] Vec<(RecordKey, Option<Record>)>),
     /// For each shard that was asked about, in order: the refusal, if any.
     Confirmed(#[serde(deserialize_with = "list")] Vec<Option<Refusal>>),
@@ -299,7 +303,7 @@ pub enum Role {
     Follows(Id),
     /// It knows of no keeper and would become one.
     Free,
-    /// It knows of no keeper and is about to exit.
+    /// It knows of no keeper, and is about to exit or has a stalled disk.
     Unwilling,
 }
 

@@ -7,10 +7,11 @@ mod support;
 
 use std::{fs, net::TcpListener, process::Command};
 
-use support::{PATIENCE, Ran, binary, cargo, column, eventually, items, profile_dir, root, run};
+use support::{PATIENCE, Ran, binary, build, cargo, column, eventually, items, root, run};
 
 /// Stands in for the build stage, which needs a base image.
 const LOCAL_BUILD_STAGE: &str = "FROM scratch AS build\nCOPY out /out\n";
+const STATIC_LINKING: &str = "-C target-feature=+crt-static";
 const NODES: usize = 5;
 
 fn docker(args: &[&str]) -> Ran {
@@ -47,11 +48,10 @@ impl Project {
         let context = self.folder.path();
         fs::create_dir_all(context.join("out/data")).unwrap();
         let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
-        let build = ["build", "--release", "--locked", "--bins", "--target", &target];
-        run(cargo().args(build).env("RUSTFLAGS", "-C target-feature=+crt-static"), b"").expect(0);
+        let linking = [("CARGO_BUILD_TARGET", &*target), ("RUSTFLAGS", STATIC_LINKING)];
+        let built = build(cargo().envs(linking));
         for name in ["kruhd", "kruh"] {
-            let built = profile_dir().with_file_name(&target).join("release").join(name);
-            fs::copy(built, context.join("out").join(name)).unwrap();
+            fs::copy(built.join(name), context.join("out").join(name)).unwrap();
         }
         let dockerfile = fs::read_to_string(root().join("Dockerfile")).unwrap();
         let last_stage = &dockerfile[dockerfile.rfind("\nFROM ").unwrap()..];

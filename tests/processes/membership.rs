@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::{
     cluster::Cluster,
-    support::{column, items},
+    support::{column, eventually, items},
 };
 
 #[test]
@@ -65,7 +65,10 @@ fn a_returning_replica_is_never_believed() {
 
     cluster.nodes[1].kill();
     let alone = &cluster.nodes[2];
-    alone.kruh(&["get", "item00001", "--timeout", "2"]).refused(4, "no majority");
+    eventually("it names the cause", || {
+        let read = alone.kruh(&["get", "item00001", "--timeout", "2"]).expect(4);
+        read.stderr.contains("no majority").then_some(())
+    });
     alone.kruh(&["put", "item00001", "alone", "--timeout", "2"]).refused(4, "no majority");
     alone.kruh(&["range", "--timeout", "2"]).refused(4, "incomplete");
     alone.kruh(&["range", "--timeout", "2", "--allow-partial"]).refused(4, "lacks the shards");

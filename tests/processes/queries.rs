@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, Daemon},
     support::{binaries, column, items, root, run},
 };
 
@@ -55,7 +55,7 @@ fn range_and_topk_on_plain_keys() {
 
 #[test]
 fn a_csv_file_goes_in_and_ranges_and_rankings_come_out() {
-    let cluster = Cluster::start(5, &[]);
+    let mut cluster = Cluster::start(5, &[]);
     let mass = |n: usize| (!n.is_multiple_of(50)).then_some(2500 + n * 7919 % 3001);
     let line = |n| {
         format!(
@@ -99,11 +99,23 @@ fn a_csv_file_goes_in_and_ranges_and_rankings_come_out() {
         [1, 3]
     );
     node.kruh(&["topk", "1", "--by", "Mass (kg)"]).refused(2, "did you mean \"Mass (g)\"");
-    node.kruh(&["range", "--where", "color = 'red'"]).refused(2, "did you mean \"Colour\"");
+    node.kruh(&["range", "--where", "color = 'red' OR ring = 2"]).refused(2, "mean \"Colour\"");
 
     let explained = node.kruh(&["topk", "1", "--by", "Ring", "--explain"]).expect(0);
     let explain: Value = serde_json::from_str(&explained.stderr).unwrap();
     assert_eq!((&explain["plan"], &explain["rows_read"]), (&"fd".into(), &9000.into()));
+
+    let answers = |node: &Daemon| {
+        [&["topk", "10"][..], &["range", "3000", "5000"]]
+            .map(|query| node.json(&[query, &["--by", "Mass (g)"]].concat()))
+    };
+    let before = answers(node);
+    for victim in 0..5 {
+        cluster.nodes[victim].kill();
+        assert!(answers(&cluster.nodes[(victim + 1) % 5]) == before, "without node {victim}");
+        cluster.nodes[victim].start(&[]);
+        cluster.settle();
+    }
 }
 
 #[test]

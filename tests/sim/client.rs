@@ -198,7 +198,7 @@ impl World {
                     });
                     let is_live = |(_, stamp): &(RecordKey, Stamp)| stamp.value_bytes.is_some();
                     match self.inspect(World::host_at(&member.address), request).await {
-                        Some(Response::Stamps(stamps)) if stamps.iter().all(is_live) => {
+                        Some(Response::Listed { stamps, .. }) if stamps.iter().all(is_live) => {
                             replicas.insert(format!("{stamps:?}"))
                         }
                         Some(other) => {

@@ -5,8 +5,8 @@
 
 mod client;
 mod history;
-mod machine;
 mod network;
+mod process;
 mod world;
 
 mod overlay;

@@ -16,7 +16,7 @@ use kruh_proto::{
 };
 use tokio::time::sleep;
 
-use crate::{machine::Process, world::World};
+use crate::{process::Process, world::World};
 
 const LATENCY_MILLIS: Range<u64> = 1..4;
 /// Long enough to arrive after a takeover or a move.

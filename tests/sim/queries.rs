@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use kruh_proto::{
     ErrorKind, Key,
+    peer::{QueryRequest, Request},
     query::{Algorithm, Query, QueryKind, Range, Row, TopK},
 };
 
@@ -205,5 +206,21 @@ fn by_is_a_column_if_any_row_has_it_and_else_an_expression() {
             world.rows(0, &top_k(5, "a + c", false)).await.unwrap_err().to_string(),
             "no row has a column \"c\""
         );
+    });
+}
+
+#[test]
+fn a_sorted_query_starts_again_if_a_node_dies_before_its_first_page() {
+    simulate(8, 4, Settings::default(), async |world| {
+        load(world, 500).await;
+        let query = top_k(400, "n", false);
+        let (wanted, mut losses) = (world.rows(0, &query).await.unwrap(), 0..1);
+        world.lose(move |_, _, request| {
+            matches!(request, Request::Query(QueryRequest::ReadRun { .. }))
+                && losses.next().is_some()
+        });
+        let page = world.page(0, &query, None).await.unwrap();
+        assert_eq!(page.explain.0.rows_read, 2 * 500);
+        assert!(world.rest(0, &query, page).await.unwrap() == wanted);
     });
 }

@@ -35,7 +35,7 @@ impl World {
         self.weather(|weather| weather.script = Some(Box::new(script)));
     }
 
-    fn lose(&self, mut is_lost: impl FnMut(usize, usize, &Request) -> bool + Send + 'static) {
+    pub fn lose(&self, mut is_lost: impl FnMut(usize, usize, &Request) -> bool + Send + 'static) {
         self.script(
             move |from, to, request| {
                 if is_lost(from, to, request) { Fate::Lost } else { Fate::Delivered }

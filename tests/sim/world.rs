@@ -2,16 +2,16 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use kruh_node::{Config, Node, Tuning, seam::Env};
+use kruh_node::{
+    Config, Node, Tuning,
+    seam::{Env, MemoryDisk},
+};
 use kruh_proto::{Address, Id, Peer, peer::Routing};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    machine::{MemoryDisk, Process},
-    network::Weather,
-};
+use crate::{network::Weather, process::Process};
 
 /// In simulated time. A wait this long has failed.
 const PATIENCE: Duration = Duration::from_secs(120);

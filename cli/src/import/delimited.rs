@@ -1,6 +1,6 @@
 //! CSV and TSV: a header, and rows that become JSON objects.
 
-use std::{collections::BTreeSet, io::Read};
+use std::collections::BTreeSet;
 
 use csv::{ByteRecord, StringRecord};
 
@@ -11,9 +11,6 @@ use super::{
     source::{NOT_UTF8, Source},
 };
 use crate::{args::Import, failure::Failure};
-
-/// Read after the file. The parser lets a quote stay open at the end, and then swallows this too.
-const END_MARK: &str = "\0end of the file\0";
 
 pub struct Delimited {
     dialect: Dialect,
@@ -37,6 +34,7 @@ impl Delimited {
         );
         let header_offset =
             skipped + if import.skip.is_none() { dialect.header_offset(sample) } else { 0 };
+        let dialect = dialect.confirm(source, header_offset)?;
 
         let (mut header, mut evidence) = (None, Vec::new());
         read_rows(source, dialect, header_offset, |offset, cells| {
@@ -64,10 +62,15 @@ impl Delimited {
                 source.line_of(offset)
             ));
         }
-        for (name, _) in names.iter().zip(&kinds).filter(|(_, kind)| **kind == Kind::Ambiguous) {
-            remarks.push(format!(
-                "column {name:?} is kept as text: its commas may be decimal or separate thousands"
-            ));
+        for (name, kind) in names.iter().zip(&kinds) {
+            let remark = match kind {
+                Kind::Ambiguous => {
+                    "is kept as text: its commas may be decimal or separate thousands"
+                }
+                Kind::Number { has_commas: true } => "is read as numbers with a decimal comma",
+                _ => continue,
+            };
+            remarks.push(format!("column {name:?} {remark}"));
         }
         Ok(Self {
             dialect,
@@ -107,9 +110,10 @@ impl Delimited {
         for ((label, kind), cell) in self.labels.iter().zip(&self.kinds).zip(cells) {
             json.push(if json.is_empty() { b'{' } else { b',' });
             json.extend(label.as_bytes());
-            if cell.is_empty() || (*kind == Kind::Number && is_missing(cell)) {
+            let is_number = matches!(kind, Kind::Number { .. });
+            if cell.is_empty() || (is_number && is_missing(cell)) {
                 json.extend(b"null");
-            } else if let Some(number) = (*kind == Kind::Number).then(|| as_json(cell)).flatten() {
+            } else if let Some(number) = is_number.then(|| as_json(cell)).flatten() {
                 json.extend(number.as_bytes());
             } else {
                 serde_json::to_writer(&mut json, cell).expect("memory takes any write");
@@ -127,15 +131,11 @@ fn read_rows(
     start: u64,
     mut take: impl FnMut(u64, &StringRecord) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let end = format!("\n{END_MARK}");
-    let mut reader = dialect.reader(source.read_from(start)?.chain(end.as_bytes()));
+    let mut reader = dialect.reader(source.read_from(start)?);
     let (mut row, mut width) = (ByteRecord::new(), None);
     while reader.read_byte_record(&mut row).map_err(|error| source.cannot_read(&error))? {
         let offset = start + row.position().map_or(0, csv::Position::byte);
-        if row.as_slice().ends_with(end.as_bytes()) {
-            return Err(source.error_at(offset, "a quote is opened and never closed"));
-        }
-        if filled(&row) == 0 || row.as_slice() == END_MARK.as_bytes() {
+        if filled(&row) == 0 {
             continue;
         }
         let cells =

@@ -4,6 +4,12 @@ use std::{collections::BTreeMap, io::Read};
 
 use csv::{ByteRecord, Reader, ReaderBuilder};
 
+use super::{
+    quotes::{Flaw, find_flaw},
+    source::Source,
+};
+use crate::failure::Failure;
+
 const DELIMITERS: [u8; 4] = *b",\t;|";
 const SAMPLE_ROWS: usize = 200;
 /// In a narrower table, a title cannot be told from a header that lacks a name.
@@ -17,10 +23,9 @@ pub struct Dialect {
 
 impl Dialect {
     pub fn detect(sample: &[u8], delimiter: Option<u8>) -> Self {
-        let with = |delimiter| Self {
-            delimiter,
-            has_quoting: delimiter != b'\t' || !has_bare_quotes(sample),
-        };
+        let has_bare_quotes = matches!(find_flaw(sample, b'\t'), Ok(Some(_)));
+        let with =
+            |delimiter| Self { delimiter, has_quoting: delimiter != b'\t' || !has_bare_quotes };
         // The one that cuts the most rows into the same number of cells, and then into the most.
         let fit = |dialect: &Self| {
             Some(usual_width(&dialect.rows(sample))).filter(|&(_, width)| width > 1)
@@ -31,6 +36,24 @@ impl Dialect {
         // A mark that some cells of a single column happen to have is no delimiter.
         let is_likely = usual_width(&rows).0 * 2 > rows.len();
         with(delimiter.unwrap_or(if is_likely { best.delimiter } else { DELIMITERS[0] }))
+    }
+
+    /// Checks the quotes of the whole table. Plain TSV has no quoting, and shows it by a cell such
+    /// as `"Heroes" (live)`.
+    pub fn confirm(self, source: &Source, start: u64) -> Result<Self, Failure> {
+        let flaw = find_flaw(source.read_from(start)?, self.delimiter);
+        match flaw.map_err(|error| source.cannot_read(&error))? {
+            flaw if self.delimiter == b'\t' => Ok(Self { has_quoting: flaw.is_none(), ..self }),
+            None => Ok(self),
+            Some((offset, Flaw::Unclosed)) => {
+                Err(source.error_at(start + offset, "a quote is opened and never closed"))
+            }
+            Some((offset, Flaw::TextAfterClosing)) => Err(source.error_at(
+                start + offset,
+                "a quoted cell goes on after its closing quote; \
+                 a quote is missing, or one inside the cell is not doubled",
+            )),
+        }
     }
 
     pub fn reader<R: Read>(self, input: R) -> Reader<R> {
@@ -47,8 +70,12 @@ impl Dialect {
     pub fn header_offset(self, sample: &[u8]) -> u64 {
         let rows = self.rows(sample);
         let (_, width) = usual_width(&rows);
-        let is_title =
-            |row: &&ByteRecord| width >= NARROWEST_UNDER_TITLE && filled(row) * 2 <= width;
+        // A row that starts with unnamed columns and names several is a header.
+        let is_title = |row: &&ByteRecord| {
+            width >= NARROWEST_UNDER_TITLE
+                && filled(row) * 2 <= width
+                && (filled(row) == 1 || !row[0].trim_ascii().is_empty())
+        };
         let header = rows
             .iter()
             .find(|row| !is_title(row))
@@ -73,15 +100,4 @@ fn usual_width(rows: &[ByteRecord]) -> (usize, usize) {
         *counts.entry(row.len()).or_insert(0) += 1;
     }
     counts.into_iter().map(|(width, rows)| (rows, width)).max().unwrap_or((0, 0))
-}
-
-/// Plain TSV has no quoting, and shows it by a cell such as `"Heroes" (live)`.
-fn has_bare_quotes(sample: &[u8]) -> bool {
-    sample.split(|byte| b"\t\r\n".contains(byte)).any(|cell| {
-        let quotes = cell.iter().filter(|&&byte| byte == b'"').count();
-        cell.starts_with(b"\"")
-            && !cell.starts_with(b"\"\"")
-            && !cell.ends_with(b"\"")
-            && quotes % 2 == 0
-    })
 }

@@ -5,6 +5,7 @@ mod dialect;
 mod json_lines;
 mod numbers;
 mod plan;
+mod quotes;
 mod source;
 #[cfg(test)]
 mod tests;

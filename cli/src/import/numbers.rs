@@ -16,7 +16,9 @@ pub struct Evidence {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Text,
-    Number,
+    Number {
+        has_commas: bool,
+    },
     /// Numbers such as `1,250`, which may have a decimal comma or separated thousands. They stay text.
     Ambiguous,
 }
@@ -40,8 +42,10 @@ impl Evidence {
     pub fn kind(self, delimiter: u8) -> Kind {
         match self {
             Self { text: true, .. } | Self { numbers: false, .. } => Kind::Text,
-            Self { commas: false, .. } => Kind::Number,
-            Self { decimal_commas: true, points: false, .. } if delimiter != b',' => Kind::Number,
+            Self { commas: false, .. } => Kind::Number { has_commas: false },
+            Self { decimal_commas: true, points: false, .. } if delimiter != b',' => {
+                Kind::Number { has_commas: true }
+            }
             _ => Kind::Ambiguous,
         }
     }

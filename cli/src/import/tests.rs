@@ -59,6 +59,8 @@ fn a_file_as_people_save_it_gives_the_records_of_a_clean_one() {
 #[test]
 fn what_looks_like_syntax_can_be_text() {
     assert_eq!(values("a\tb\n\"Heroes\" (live)\t1\n"), [r#"{"a":"\"Heroes\" (live)","b":1}"#]);
+    assert_eq!(values("a\tb\n\"open\t1\nx\t2\n").len(), 2);
+    assert_eq!(values(",,x,y\na,b,1,2\nc,d,3,4\n").len(), 2);
     assert_eq!(values("note\none;two\nthree\nfour\n")[0], r#"{"note":"one;two"}"#);
     assert_eq!(values("a;b\n1,250;x\n"), [r#"{"a":"1,250","b":"x"}"#]);
     assert_eq!(values(",a,a,a_3\n1,2,3,4\n"), [r#"{"column_1":1,"a":2,"a_3_3":3,"a_3":4}"#]);
@@ -85,10 +87,11 @@ fn keys_come_from_cells_or_keep_the_order_of_the_file() {
 
 #[test]
 fn an_error_names_the_line_and_the_cause() {
-    let cases: [(&[u8], _, _); 9] = [
+    let cases: [(&[u8], _, _); 10] = [
         (b"a,b\r\n1,2\r\n\r\n1,3\r\n", Some("a"), "line 4: the key \"1\" is also that of line 2"),
         (b"a,b\n1,2\n3\n4,5\n", None, "line 3: the row has 1 cells"),
         (b"a,b\n1,\"open\n3,4\n", None, "line 2: a quote is opened and never closed"),
+        (b"a,b\n1,\"open\n2,x\n3,\"fine\"\n", None, "line 2: a quoted cell goes on after"),
         (b"a,b\n1,\xe8\n", None, "line 2: the text is not UTF-8"),
         (b"a,b\n,2\n", Some("a"), "line 2: a key has 1 to 1024 bytes"),
         (b"a,b\n1,2\n", Some("c"), "no column \"c\" among a, b"),

@@ -47,11 +47,16 @@ pub fn json_for_terminal(json: &str) -> String {
     text
 }
 
-/// Puts an apostrophe before text that a spreadsheet would run as a formula.
+/// Puts an apostrophe before text that a spreadsheet would run as a formula. In many locales it
+/// also starts a cell behind a semicolon, whatever the quotes.
 pub fn spreadsheet_cell(cell: &[u8]) -> Vec<u8> {
-    let is_formula = cell.trim_ascii_start().first().is_some_and(|first| b"=+-@".contains(first));
-    let guard: &[u8] = if is_formula && Scalar::number(cell).is_none() { b"'" } else { b"" };
-    [guard, cell].concat()
+    let guarded = |part: &[u8]| {
+        let is_formula =
+            part.trim_ascii_start().first().is_some_and(|first| b"=+-@".contains(first));
+        let guard: &[u8] = if is_formula && Scalar::number(part).is_none() { b"'" } else { b"" };
+        [guard, part].concat()
+    };
+    cell.split(|&byte| byte == b';').map(guarded).collect::<Vec<_>>().join(&b';')
 }
 
 #[cfg(test)]
@@ -73,6 +78,7 @@ mod tests {
             ("-5", "-5"),
             ("-5+x", "'-5+x"),
             ("a=b", "a=b"),
+            ("x;=1+1;-2", "x;'=1+1;-2"),
         ] {
             assert_eq!(spreadsheet_cell(cell.as_bytes()), wanted.as_bytes());
         }

@@ -1,10 +1,10 @@
 //! Records, in each of the formats.
 
-use kruh_client::{Record, Score};
-use kruh_proto::text::record_json;
-use serde_json::{Map, Value};
+use kruh_client::Record;
+use kruh_proto::{Scalar, text::record_json};
+use serde_json::Value;
 
-use super::{Format, Grid, Output, cell_text};
+use super::{Format, Grid, Output};
 use crate::failure::Failure;
 
 pub enum SortedBy {
@@ -15,7 +15,6 @@ pub enum SortedBy {
 
 pub struct RecordList<'a> {
     grid: Grid<'a>,
-    by: Option<SortedBy>,
 }
 
 impl<'a> RecordList<'a> {
@@ -27,14 +26,16 @@ impl<'a> RecordList<'a> {
             (_, Some(SortedBy::Score)) => vec!["key", "value", "version", "score"],
             _ => vec!["key", "value", "version"],
         };
-        Self { grid: output.grid(header), by }
+        Self { grid: output.grid(header) }
     }
 
     pub fn push(&mut self, record: &Record) -> Result<(), Failure> {
-        let score = record.score.map(|score| match score {
-            Score::Integer(score) => Value::from(score),
-            Score::Real(score) => Value::from(score),
-        });
+        let number = match *record.sorted_by() {
+            Scalar::Integer(number) => Some(Value::from(number)),
+            Scalar::Real(number) => Some(Value::from(number)),
+            _ => None,
+        };
+        let score = number.clone().filter(|_| record.score.is_some());
         let (key, value, version) =
             (&record.key[..], &record.value[..], record.version.to_string());
         match self.grid.output.format {
@@ -49,29 +50,17 @@ impl<'a> RecordList<'a> {
                 }
                 None => self.grid.push(&[key, value, version.as_bytes()]),
             },
-            Format::Table => {
-                let sorted_by = self.by.as_ref().map(|by| match by {
-                    SortedBy::Score => score,
-                    SortedBy::Column(name) => field(value, name),
-                });
-                match sorted_by.map(|shown| cell_text(&shown.unwrap_or_default())) {
-                    Some(shown) => {
-                        self.grid.push(&[key, shown.as_bytes(), version.as_bytes(), value])
-                    }
-                    None => self.grid.push(&[key, version.as_bytes(), value]),
+            Format::Table => match (record.sorted_by(), number) {
+                (Scalar::Text(text), _) => self.grid.push(&[key, text, version.as_bytes(), value]),
+                (_, Some(number)) => {
+                    self.grid.push(&[key, number.to_string().as_bytes(), version.as_bytes(), value])
                 }
-            }
+                _ => self.grid.push(&[key, version.as_bytes(), value]),
+            },
         }
     }
 
     pub fn finish(self) -> Result<(), Failure> {
         self.grid.finish()
     }
-}
-
-fn field(row: &[u8], name: &str) -> Option<Value> {
-    let mut row: Map<String, Value> = serde_json::from_slice(row).ok()?;
-    row.remove(name).or_else(|| {
-        row.into_iter().find(|(field, _)| field.eq_ignore_ascii_case(name)).map(|(_, value)| value)
-    })
 }

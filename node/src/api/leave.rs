@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use kruh_proto::{
     Error, Id, Prefix,
     client::Answer,
-    peer::{Mode, NodeReport},
+    peer::{KeeperReport, Mode, NodeReport},
 };
 use parking_lot::Mutex;
 
@@ -62,11 +62,9 @@ impl Api {
     }
 
     async fn watch_departure(self: Arc<Self>) {
-        let (me, mut ever_held) = (self.overlay.me.id, BTreeSet::new());
+        let me = self.overlay.me.id;
         loop {
-            let reports = self.census(me, Duration::MAX).await;
-            ever_held.extend(reports[0].holds.iter().map(|shard| shard.prefix));
-            let remaining = remaining(me, &ever_held, &reports);
+            let remaining = remaining(me, &self.census(me, Duration::MAX).await);
             *self.departure.remaining.lock() = Some(remaining);
             self.departure.changed.notify();
             if remaining == 0 {
@@ -78,19 +76,19 @@ impl Api {
 }
 
 /// A shard is safe once it serves without this node, and each of its members that is up has it all.
-fn remaining(me: Id, ever_held: &BTreeSet<Prefix>, reports: &[NodeReport]) -> u64 {
+/// One that is changing or has no keeper may have a plan with this node in it.
+fn remaining(me: Id, reports: &[NodeReport]) -> u64 {
     let is_up = |node: &Id| reports.iter().any(|report| report.peer.id == *node);
-    let (mut safe, mut unsafe_shards) = (Vec::new(), BTreeSet::new());
-    for keeper in keepers(reports) {
-        let shard = &keeper.pointer.shard;
-        // A change that is under way may have been planned with this node in it.
-        if shard.members.includes(me) || keeper.changing {
-            unsafe_shards.insert(shard.id.prefix);
-        } else if !keeper.lagging.iter().any(is_up) {
-            safe.push(shard.id.prefix);
-        }
-    }
-    unsafe_shards.extend(ever_held.iter().filter(|prefix| !prefix.without(&safe).is_empty()));
-    unsafe_shards.extend(reports[0].holds.iter().map(|shard| shard.prefix));
-    unsafe_shards.len() as u64
+    let is_safe = |keeper: &&KeeperReport| {
+        !keeper.pointer.shard.members.includes(me)
+            && !keeper.changing
+            && !keeper.lagging.iter().any(is_up)
+    };
+    let (keepers, prefix) =
+        (keepers(reports), |keeper: &KeeperReport| keeper.pointer.shard.id.prefix);
+    let kept: Vec<_> = keepers.iter().copied().map(prefix).collect();
+    let mut left: BTreeSet<_> = Prefix::RING.without(&kept).into_iter().collect();
+    left.extend(keepers.into_iter().filter(|keeper| !is_safe(keeper)).map(prefix));
+    left.extend(reports[0].holds.iter().map(|shard| shard.prefix));
+    left.len() as u64
 }

@@ -88,8 +88,6 @@ pub(super) struct Contacts {
     own: Pulse,
     /// Whether this node tells peers about itself yet.
     pub announced: bool,
-    /// The addresses that are being tried outside the regular heartbeats.
-    pub trials: BTreeSet<(Id, Address)>,
     contacts: BTreeMap<Id, Contact>,
     fellows: BTreeSet<Id>,
     tables: Arc<Tables>,
@@ -112,7 +110,6 @@ impl Contacts {
                 resignations: incarnation,
             },
             announced: false,
-            trials: BTreeSet::new(),
             fellows: BTreeSet::new(),
             membership: 0,
             has_news: false,

@@ -59,16 +59,10 @@ impl Overlay {
 
     /// Tries a peer that is not known to be up. If it answers, it enters the tables that it fits.
     pub(super) async fn reach(&self, peer: Peer) {
-        let trial = (peer.id, peer.address.clone());
-        {
-            let mut contacts = self.contacts.lock();
-            let is_settled = peer.id == self.me.id || contacts.up(peer.id).is_some();
-            if is_settled || !contacts.trials.insert(trial.clone()) {
-                return;
-            }
+        let is_settled = peer.id == self.me.id || self.contacts.lock().up(peer.id).is_some();
+        if !is_settled && let Some(_trial) = self.trials.claim((peer.id, peer.address.clone())) {
+            self.check(&peer).await;
         }
-        let _trial = Trial(self, trial);
-        self.check(&peer).await;
     }
 
     fn spawn_reach(self: &Arc<Self>, peer: Peer) {
@@ -122,13 +116,5 @@ impl Overlay {
         };
         let pulse = answer!(result, Pulse)?;
         if pulse.peer.id == peer.id { Ok(pulse) } else { Err(DialError::OtherNode.into()) }
-    }
-}
-
-struct Trial<'a>(&'a Overlay, (Id, kruh_proto::Address));
-
-impl Drop for Trial<'_> {
-    fn drop(&mut self) {
-        self.0.contacts.lock().trials.remove(&self.1);
     }
 }

@@ -87,9 +87,19 @@ impl Overlay {
     /// Joins the ring of whichever of `addresses` answers first, however long that takes.
     pub async fn join_through(&self, addresses: &[Address]) -> Result<(), JoinError> {
         let mut joins: FuturesUnordered<_> = addresses.iter().map(|at| self.join_at(at)).collect();
+        let started = self.env.now();
         while let Some(joined) = joins.next().await {
-            if joined? {
-                break;
+            match joined {
+                Ok(true) => break,
+                Ok(false) => {}
+                // Whatever turns up at an old address later must not end a node that is serving.
+                Err(refusal @ JoinError::Rejected(..))
+                    if self.env.now() > started + OBJECTION_WAIT
+                        && self.tables().leaves().next().is_some() =>
+                {
+                    tracing::warn!("{refusal}; this node goes on with the peers that it has");
+                }
+                Err(refusal) => return Err(refusal),
             }
         }
         Ok(())

@@ -20,7 +20,7 @@ use std::{
 
 use futures::future::BoxFuture;
 use kruh_proto::{
-    Cluster, Id, Peer,
+    Address, Cluster, Id, Peer,
     link::CallError,
     peer::{Mode, OverlayRequest, Request, Response, Routing},
 };
@@ -29,7 +29,7 @@ use parking_lot::Mutex;
 use self::contacts::Contacts;
 pub use self::join::JoinError;
 pub(crate) use self::{join::find_cluster, tables::LEAVES_EACH_SIDE};
-use crate::seam::{Env, Failure, Signal};
+use crate::seam::{Claims, Env, Failure, Signal};
 
 /// A peer that answers heartbeats gets this long for any other request: enough for a slow disk.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,14 +47,16 @@ pub(crate) struct Overlay {
     pub changed: Signal,
     env: Env,
     contacts: Mutex<Contacts>,
+    /// The addresses that are being tried outside the regular heartbeats.
+    trials: Claims<(Id, Address)>,
     handler: OnceLock<Weak<dyn Handler>>,
 }
 
 impl Overlay {
     pub fn new(env: Env, me: Peer, cluster: Cluster, routing: Routing, known: Vec<Peer>) -> Self {
         let contacts = Mutex::new(Contacts::new(me.clone(), env.random(), known, env.now()));
-        let (changed, handler) = Default::default();
-        Self { me, cluster, routing, changed, env, contacts, handler }
+        let (changed, trials, handler) = Default::default();
+        Self { me, cluster, routing, changed, env, contacts, trials, handler }
     }
 
     pub fn set_handler(&self, handler: Weak<dyn Handler>) {

@@ -21,8 +21,8 @@ pub(super) struct Cursor {
     remaining: u64,
     /// Once a page has lacked a shard, later ones do not wait for it again.
     missing: Vec<Prefix>,
-    /// What the keepers have seen, for as long as no row has matched.
-    examined: Option<Examined>,
+    /// What the keepers have seen so far.
+    examined: Examined,
 }
 
 impl Cursor {
@@ -33,7 +33,7 @@ impl Cursor {
             after: range.after.as_ref().map(|key| key.bytes().clone()),
             remaining: range.limit.unwrap_or(u64::MAX),
             missing: Vec::new(),
-            examined: Some(Examined::default()),
+            examined: Examined::default(),
         })
     }
 }
@@ -55,12 +55,6 @@ impl Queries {
         mut cursor: Cursor,
         mut work: Work,
     ) -> Result<Page, Error> {
-        let bounds = [&range.from, &range.to, &range.prefix, &cursor.after];
-        bounds
-            .into_iter()
-            .flatten()
-            .filter(|bound| !bound.is_empty())
-            .try_for_each(|bound| kruh_proto::Key::try_from(bound.clone()).map(drop))?;
         let deadline = work.deadline;
         let ask = |keeper, within: Vec<Prefix>| {
             let scan = Box::new(Scan {
@@ -79,7 +73,7 @@ impl Queries {
                 let request = Request::Query(QueryRequest::Scan { within, scan });
                 match self.overlay.call_until(deadline, &keeper, &request).await? {
                     Response::Scanned { covered, batch } => Ok((covered, batch)),
-                    _ => Err(Failure::lost("its answer does not fit the request")),
+                    _ => Err(Failure::misfit()),
                 }
             }
         };
@@ -91,19 +85,18 @@ impl Queries {
         let mut batches: Vec<_> = coverage.answers.into_iter().map(|(_, batch)| batch).collect();
         for examined in batches.iter_mut().map(|batch| std::mem::take(&mut batch.examined)) {
             work.explain.rows_read = work.explain.rows_read.saturating_add(examined.rows);
-            cursor.examined.iter_mut().for_each(|total| columns::combine(total, examined.clone()));
+            columns::combine(&mut cursor.examined, examined);
         }
         let order = Order { values_descend: false, keys_descend: range.reverse };
         let merged = merge(batches, order, cursor.remaining);
-        cursor.examined.take_if(|_| !merged.rows.is_empty() || cursor.remaining == 0);
         cursor.remaining -= merged.rows.len() as u64;
 
-        // An empty answer may be the work of a misspelt column. Behind `after` it is just the end.
-        if let (None, None, Some(examined), Some(filter)) =
-            (&merged.reached, &range.after, &cursor.examined, &query.filter)
+        // A misspelt column shows only once the whole range has been seen.
+        if let (None, None, Some(filter)) = (&merged.reached, &range.after, &query.filter)
             && cursor.missing.is_empty()
+            && cursor.remaining > 0
         {
-            columns::check(&Expression::parse(filter)?.columns(), examined)?;
+            columns::check(&Expression::parse(filter)?.columns(), &cursor.examined)?;
         }
         let missing = cursor.missing.clone();
         let next = merged

@@ -17,7 +17,9 @@ use super::{
     runs::by_expression,
     sql::{self, Expression, Fields},
 };
-use crate::seam::{Failure, answer};
+use crate::seam::{Backoff, Failure, answer};
+
+const RETRY: Backoff = Backoff::millis(10, 500);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cursor {
@@ -35,7 +37,7 @@ impl Queries {
         &self,
         query: &Query,
         top_k: &TopK,
-        mut work: Work,
+        work: Work,
     ) -> Result<Page, Error> {
         if top_k.k > limits::TOP_K {
             return Err(Error::invalid(format!("K is at most {}", limits::TOP_K)));
@@ -51,11 +53,11 @@ impl Queries {
             scored: true,
             timeout_ms: 0,
         };
-        let cursor = self.open(sort, None, &mut work).await?;
-        if work.explain.rows_read == 0 && cursor.missing.is_empty() {
+        let page = self.first_page(sort, None, work).await?;
+        if page.explain.0.rows_read == 0 && page.missing.is_empty() {
             return Err(Error::invalid(format!("there is no table \"{}\"", query.table)));
         }
-        self.read_runs(cursor, work).await
+        Ok(page)
     }
 
     pub(super) async fn range_by_value(
@@ -63,7 +65,7 @@ impl Queries {
         query: &Query,
         range: &Range,
         by: &str,
-        mut work: Work,
+        work: Work,
     ) -> Result<Page, Error> {
         let bound = |bound: &Option<Bytes>| {
             bound.clone().map(if range.text { Scalar::Text } else { Scalar::number_or_text })
@@ -82,8 +84,26 @@ impl Queries {
             scored: false,
             timeout_ms: 0,
         };
-        let cursor = self.open(sort, range.after.as_ref(), &mut work).await?;
-        self.read_runs(cursor, work).await
+        self.first_page(sort, range.after.as_ref(), work).await
+    }
+
+    /// Until a row has been returned, a run that is lost with its holder can be made again.
+    async fn first_page(
+        &self,
+        sort: Sort,
+        after: Option<&Key>,
+        mut work: Work,
+    ) -> Result<Page, Error> {
+        let mut backoff = RETRY;
+        loop {
+            let cursor = self.open(sort.clone(), after, &mut work).await?;
+            let lost = match self.read_runs(&cursor, &mut work).await {
+                Ok(batches) => return Ok(self.merge_runs(cursor, batches, work).await),
+                Err(lost) => lost,
+            };
+            self.release(&cursor.runs).await;
+            self.env.before(work.deadline, backoff.pause(&self.env)).await.ok_or(lost)?;
+        }
     }
 
     /// `sort.by` is a column's exact name if any row has such a column, and else an expression.
@@ -122,6 +142,7 @@ impl Queries {
                 _ => unknown,
             });
         }
+        self.release(&runs.extract_if(.., |run| run.rows == 0).collect::<Vec<_>>()).await;
         runs.iter_mut().for_each(|run| run.scores.clear());
         let remaining = sort.limit.unwrap_or(u64::MAX);
         Ok(Cursor {
@@ -151,17 +172,15 @@ impl Queries {
         Ok(Some(Place { value, key: key.bytes().clone() }))
     }
 
+    /// The next batch of each run.
     pub(super) async fn read_runs(
         &self,
-        mut cursor: Cursor,
-        mut work: Work,
-    ) -> Result<Page, Error> {
-        let mut spent: Vec<_> = cursor.runs.extract_if(.., |run| run.rows == 0).collect();
+        cursor: &Cursor,
+        work: &mut Work,
+    ) -> Result<Vec<Batch>, Error> {
         let total: f64 = cursor.runs.iter().map(|run| run.rows as f64).sum();
-        let reads = cursor
-            .runs
-            .iter()
-            .map(|run| self.read_run(run, run.rows as f64 / total, &cursor, &work));
+        let reads =
+            cursor.runs.iter().map(|run| self.read_run(run, run.rows as f64 / total, cursor, work));
         let results = join_all(reads.collect::<Vec<_>>()).await;
         work.explain.rounds += u64::from(!results.is_empty());
         let mut batches = Vec::new();
@@ -171,24 +190,27 @@ impl Queries {
             work.explain.rows_read = work.explain.rows_read.saturating_add(batch.examined.rows);
             batches.push(batch);
         }
+        Ok(batches)
+    }
 
+    pub(super) async fn merge_runs(
+        &self,
+        mut cursor: Cursor,
+        batches: Vec<Batch>,
+        work: Work,
+    ) -> Page {
         let merged = merge(batches, cursor.order, cursor.remaining);
         for (source, _) in &merged.rows {
             cursor.runs[*source].rows -= 1;
             cursor.remaining -= 1;
         }
-        spent.extend(cursor.runs.extract_if(.., |run| run.rows == 0 || merged.reached.is_none()));
-        self.release(&spent).await;
+        let spent = cursor.runs.extract_if(.., |run| run.rows == 0 || merged.reached.is_none());
+        self.release(&spent.collect::<Vec<_>>()).await;
         let (plan, missing) = (if cursor.scored { "fd" } else { "sort" }, cursor.missing.clone());
         let next = merged
             .reached
             .map(|place| super::Cursor::Runs(Cursor { after: Some(place), ..cursor }));
-        Ok(work.into_page(
-            plan,
-            merged.rows.into_iter().map(|(_, row)| row).collect(),
-            next,
-            missing,
-        ))
+        work.into_page(plan, merged.rows.into_iter().map(|(_, row)| row).collect(), next, missing)
     }
 
     async fn read_run(

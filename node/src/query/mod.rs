@@ -23,6 +23,7 @@ use kruh_proto::{
     report::{Explain, Json},
 };
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 use self::runs::Runs;
 use crate::{
@@ -31,11 +32,15 @@ use crate::{
     seam::{Env, Failure},
 };
 
+/// Each takes a thread, as commits do.
+const CONCURRENT_SCANS: usize = 8;
+
 pub(crate) struct Queries {
     env: Env,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
     runs: Runs,
+    scanning: Arc<Semaphore>,
 }
 
 /// Where a query stands between two pages.
@@ -57,7 +62,8 @@ struct Work {
 
 impl Queries {
     pub fn new(env: Env, overlay: Arc<Overlay>, replication: Arc<Replication>) -> Self {
-        Self { runs: Runs::new(env.clone()), env, overlay, replication }
+        let scanning = Arc::new(Semaphore::new(CONCURRENT_SCANS));
+        Self { runs: Runs::new(env.clone()), scanning, env, overlay, replication }
     }
 
     pub fn start(self: &Arc<Self>) {
@@ -70,7 +76,9 @@ impl Queries {
         Ok(match request {
             QueryRequest::Scan { within, scan } => {
                 let (snapshot, covered) = self.replication.current_snapshot(&within).await;
+                let permit = self.scanning.clone().acquire_owned().await;
                 let read = move || {
+                    let _permit = permit;
                     let batch = scan::next_batch(&snapshot, &covered, &scan)?;
                     Ok::<_, Failure>(Response::Scanned { covered, batch })
                 };
@@ -101,10 +109,14 @@ impl Queries {
         let give_up =
             if query.allow_partial { now + deadline.saturating_sub(now) / 2 } else { deadline };
         let (nodes, explain) = Default::default();
-        let work = Work { deadline, give_up, allow_partial: query.allow_partial, nodes, explain };
+        let mut work =
+            Work { deadline, give_up, allow_partial: query.allow_partial, nodes, explain };
         let cursor = cursor.map(|cursor| codec::decode(&cursor)).transpose();
         match (&query.kind, cursor.map_err(|_| Error::invalid("the cursor is damaged"))?) {
-            (_, Some(Cursor::Runs(cursor))) => self.read_runs(cursor, work).await,
+            (_, Some(Cursor::Runs(cursor))) => {
+                let batches = self.read_runs(&cursor, &mut work).await?;
+                Ok(self.merge_runs(cursor, batches, work).await)
+            }
             (QueryKind::Range(range), Some(Cursor::Keys(cursor))) => {
                 self.scan_keys(query, range, cursor, work).await
             }

@@ -34,7 +34,6 @@ const MOST_RUNS: usize = 1024;
 const IDLE_LIFETIME: Duration = Duration::from_secs(600);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 const CONCURRENT_SORTS: usize = 4;
-const ROWS_BETWEEN_CLOCK_CHECKS: usize = 256;
 
 /// What a run is made from.
 struct Source {
@@ -193,8 +192,8 @@ impl Source {
         let (mut notes, mut best, mut matches) = (Notes::new(names), Best::new(&self.sort), 0);
         let everything = Bounds { from: None, to: None, prefix: None };
         let records = self.snapshot.scan(table, &everything, None, false);
-        for (step, scanned) in records.take_while(|_| !self.covered.is_empty()).enumerate() {
-            if step % ROWS_BETWEEN_CLOCK_CHECKS == 0 && is_late() {
+        for scanned in records.take_while(|_| !self.covered.is_empty()) {
+            if is_late() {
                 return Err(Failure::unavailable("sorting its rows takes longer than the timeout"));
             }
             let scanned = scanned?;
@@ -203,6 +202,7 @@ impl Source {
             notes.take(&row);
             let place =
                 self.sort_value(&row).map(|value| Place { value, key: scanned.key.clone() });
+            row.work()?;
             let is_ahead = |place: &Place| {
                 after.as_ref().is_none_or(|after| order.compare(place, after).is_gt())
             };

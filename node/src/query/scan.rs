@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::Bytes;
 use kruh_proto::{
-    Content, Id, Prefix, Scalar, Version,
+    Content, Error, Id, Key, Prefix, Scalar, Version,
     query::{Batch, Place, Row, Scan},
 };
 
@@ -27,6 +27,7 @@ pub(super) fn next_batch(
     covered: &[Prefix],
     scan: &Scan,
 ) -> Result<Batch, Failure> {
+    check_bounds(scan)?;
     let filter = scan.filter.as_deref().map(Expression::parse).transpose()?;
     let mut notes = Notes::new(filter.iter().flat_map(Expression::columns).collect());
     let (mut batch, mut bytes, mut examined_bytes) = (Batch::default(), 0, 0);
@@ -37,8 +38,9 @@ pub(super) fn next_batch(
         if let Some((version, value)) = live_value(&scanned, covered)? {
             let row = Fields::new(&scanned.key, &value);
             notes.take(&row);
-            examined_bytes += value.len();
-            if filter.as_ref().is_none_or(|filter| filter.holds(&row)) {
+            let holds = filter.as_ref().is_none_or(|filter| filter.holds(&row));
+            examined_bytes += value.len() + row.work()?;
+            if holds {
                 bytes += scanned.key.len() + value.len();
                 batch.rows.push(Row { place: place(), value: value.clone(), version });
             }
@@ -53,6 +55,12 @@ pub(super) fn next_batch(
     }
     batch.examined = notes.examined;
     Ok(batch)
+}
+
+/// The store panics on a bound that is far longer than any key.
+fn check_bounds(Scan { keys, after, .. }: &Scan) -> Result<(), Error> {
+    let bounds = [&keys.from, &keys.to, &keys.prefix, after].into_iter().flatten();
+    bounds.filter(|bound| !bound.is_empty()).try_for_each(|bound| Key::new(bound).map(drop))
 }
 
 /// The record, unless it is a tombstone or outside `covered`, which is sorted.

@@ -141,11 +141,15 @@ impl Replication {
     }
 
     async fn send_own_replica(&self, shard: &Shard, fellow: &Peer) -> Result<(), Failure> {
+        // Siblings that may come from one split go together, since installing either takes the
+        // whole parent away. So their two seats must not both send.
+        let parent = shard.id.prefix.parent();
+        let _sending = (self.fellow_installs.claim((fellow.id, parent)))
+            .ok_or_else(|| Failure::unavailable("its sibling is being sent"))?;
         let _permit = self.change_permits.acquire().await;
         let snapshot = self.member.snapshot();
         super::rules::replica(&snapshot, shard.id)?;
-        // The halves of a split go together, since installing either takes the whole parent away.
-        let halves = shard.id.prefix.parent().and_then(|parent| parent.children());
+        let halves = parent.and_then(|parent| parent.children());
         let shards =
             halves.map_or(vec![shard.id.prefix], Vec::from).into_iter().filter_map(|prefix| {
                 let half = snapshot.replica(kruh_proto::ShardId { prefix, ..shard.id })?;

@@ -65,7 +65,8 @@ impl Listing {
             Compare::List { buckets, after } => {
                 let listing = self.clone();
                 let list = move || listing.stamps(buckets, after.as_ref(), limits::KEYS_IN_REQUEST);
-                Response::Stamps(env.blocking(list).await?)
+                let stamps = env.blocking(list).await?;
+                Response::Listed { is_last: stamps.len() < limits::KEYS_IN_REQUEST, stamps }
             }
         })
     }
@@ -90,13 +91,12 @@ impl Listing {
         let (mut theirs, mut after) = (BTreeMap::new(), None);
         loop {
             let list = Compare::List { buckets: buckets.clone(), after };
-            let stamps = answer!(ask(list).await, Stamps)?;
-            after = stamps
-                .get(limits::KEYS_IN_REQUEST - 1..)
-                .and_then(<[_]>::last)
-                .map(|(key, _)| key.clone());
+            let Response::Listed { stamps, is_last } = ask(list).await? else {
+                return Err(Failure::misfit());
+            };
+            after = stamps.last().map(|(key, _)| key.clone());
             theirs.extend(stamps);
-            if after.is_none() {
+            if is_last {
                 break;
             }
         }

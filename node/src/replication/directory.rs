@@ -3,10 +3,7 @@
 //! It is only a cache. A shard's members stand near its position, so when the node there has no
 //! pointer, its neighbours are asked.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_proto::{
@@ -18,7 +15,7 @@ use parking_lot::Mutex;
 use super::request;
 use crate::{
     overlay::Overlay,
-    seam::{Backoff, Env, Signal, answer},
+    seam::{Backoff, Claims, Env, Signal, answer},
 };
 
 /// Enough for 2 TiB of shards. Past it, a neighbouring pointer makes room.
@@ -36,8 +33,8 @@ pub(super) struct Directory {
     /// A prefix may stay beside its descendants. It is a lead for the parts that they lack.
     pointers: Mutex<BTreeMap<Prefix, Pointer>>,
     /// The prefixes that some request is searching for.
-    searches: Mutex<BTreeSet<Prefix>>,
-    /// Fires when a pointer is learnt or a search ends.
+    searches: Claims<Prefix>,
+    /// Fires when a pointer is learnt.
     changed: Signal,
 }
 
@@ -99,10 +96,9 @@ impl Directory {
     pub async fn refresh(&self, position: Id, stale: Option<Epoch>, backoff: &mut Backoff) {
         let search = async {
             let group = self.group(position);
-            if !self.searches.lock().insert(group) {
-                return self.changed.until(|| !self.searches.lock().contains(&group)).await;
-            }
-            let _search = Search(self, group);
+            let Some(_search) = self.searches.claim(group) else {
+                return self.searches.until_released(&group).await;
+            };
             self.search(position, (backoff.tries() + 1).is_multiple_of(TRIES_PER_RING_SEARCH))
                 .await;
             if self.epoch(position) <= stale {
@@ -182,13 +178,4 @@ fn covering(pointers: &BTreeMap<Prefix, Pointer>, prefix: Prefix) -> Option<&Poi
         return Some(pointer);
     }
     prefix.ancestors().find_map(|ancestor| pointers.get(&ancestor))
-}
-
-struct Search<'a>(&'a Directory, Prefix);
-
-impl Drop for Search<'_> {
-    fn drop(&mut self) {
-        self.0.searches.lock().remove(&self.1);
-        self.0.changed.notify();
-    }
 }

@@ -63,9 +63,10 @@ impl Drop for Tenure<'_> {
 }
 
 impl Replication {
-    /// Takes the shard over in `round`, and leads it for as long as possible.
-    pub(super) async fn lead(self: &Arc<Self>, seat: &Seat, mut round: u64) {
-        let mut is_renewal = false;
+    /// Takes the shard over in `round`, and leads it for as long as possible. Tells whether it
+    /// got as far as serving.
+    pub(super) async fn lead(self: &Arc<Self>, seat: &Seat, mut round: u64) -> bool {
+        let (mut is_renewal, mut has_served) = (false, false);
         loop {
             let (env, overlay) = (self.env.clone(), self.overlay.clone());
             let term =
@@ -77,6 +78,7 @@ impl Replication {
                 () = term.watch() => Ok(false),
                 renews = self.run_term(seat, &term, is_renewal) => renews,
             };
+            has_served |= seat.keeper().is_some();
             match renews {
                 Ok(true) => (round, is_renewal) = (round.saturating_add(1), true),
                 Ok(false) => break,
@@ -87,6 +89,7 @@ impl Replication {
             }
         }
         self.nudge_members(&seat.shard);
+        has_served
     }
 
     /// Returns whether to take over again at once.
@@ -142,12 +145,10 @@ impl Replication {
                 Ok(None) => self.purge_if_due(keeper, &mut schedule).await,
                 change => change,
             };
-            match exit
-                .and_then(|exit| if exit.is_some() { Ok(exit) } else { repaired.map(|()| None) })
-            {
-                Ok(Some(exit)) => return exit,
-                Ok(None) => backoff.reset(),
-                Err(failure) => {
+            match (exit, repaired) {
+                (Ok(Some(exit)), _) => return exit,
+                (Ok(None), Ok(())) => backoff.reset(),
+                (Err(failure), _) | (_, Err(failure)) => {
                     tracing::debug!(shard = ?term.shard.id, "a chore failed: {failure}");
                     let retry_at = self.env.after(backoff.next(&self.env));
                     self.env.before(retry_at, self.until_membership_changes(membership)).await;

@@ -90,6 +90,8 @@ impl Replication {
     pub(super) async fn keep_a_keeper(self: &Arc<Self>, seat: &Seat) {
         let shard = &seat.shard;
         let (mut surveys, mut campaigns, mut vacant_since) = (SURVEY_RETRY, CAMPAIGN_RETRY, None);
+        // After a term in which it never served, the others get the first try.
+        let mut lost_turns = 0;
         loop {
             // Read before the survey, so that nothing which happens during it is slept through.
             let (nudges, membership) = (seat.nudges(), self.overlay.membership());
@@ -103,7 +105,7 @@ impl Replication {
             let verdict = judge(self.me(), shard.members.majority(), &replies);
             if let Verdict::Follow(leader) = verdict {
                 *seat.office.lock() = Office::Follower { leader };
-                (surveys, vacant_since) = (SURVEY_RETRY, None);
+                (surveys, vacant_since, lost_turns) = (SURVEY_RETRY, None, 0);
                 let may_have_ended = || {
                     self.overlay.is_down(leader)
                         || !resignations.contains(&(leader, self.overlay.resignations(leader)))
@@ -118,17 +120,18 @@ impl Replication {
 
             *seat.office.lock() = Office::Vacant;
             let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
-            if is_superseded || surveys.tries() > 3 {
+            if is_superseded || surveys.tries() > 3 || lost_turns > 0 {
                 self.retire_if_replaced(shard).await;
             }
             let now = self.env.now();
             let mut retry_at = now + surveys.next(&self.env);
             match verdict {
-                Verdict::Campaign { round, turns } if !self.is_stopping() => {
-                    let my_turn = *vacant_since.get_or_insert(now) + TURN * turns;
+                Verdict::Campaign { round, turns } if self.is_willing() => {
+                    let my_turn = *vacant_since.get_or_insert(now) + TURN * (turns + lost_turns);
                     if now >= my_turn {
-                        self.lead(seat, round).await;
-                        if self.env.now() > now + STEADY_TERM {
+                        let has_served = self.lead(seat, round).await;
+                        lost_turns = if has_served { 0 } else { shard.members.len() as u32 };
+                        if has_served && self.env.now() > now + STEADY_TERM {
                             campaigns.reset();
                         }
                         campaigns.pause(&self.env).await;

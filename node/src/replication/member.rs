@@ -1,12 +1,12 @@
 //! A node as a member of its shards: one group commit for all of them, and no answer before what it
 //! says is on disk.
 
-use std::{collections::VecDeque, io};
+use std::{collections::VecDeque, io, time::Duration};
 
 use bytes::Bytes;
 use futures::future::join_all;
 use kruh_proto::{
-    Record, RecordKey, ShardId, Version, limits,
+    Error, Record, RecordKey, ShardId, Version, limits,
     peer::{Fenced, Refusal, Response},
 };
 use parking_lot::Mutex;
@@ -23,6 +23,9 @@ use crate::{
 
 /// A commit takes no more decisions once it has this much, so that none waits for a huge one.
 const GROUP_BYTES: usize = 16 << 20;
+/// A node whose commit takes this long leaves its shards to others. Large ones on a busy disk take
+/// a second or two.
+const STALL: Duration = Duration::from_secs(4);
 
 /// What a reader sees of a key.
 pub(crate) type Found = Option<(Version, Bytes)>;
@@ -42,24 +45,28 @@ struct Pending {
 }
 
 pub(super) struct Member {
-    /// Fires when a promise rises, or a replica comes or goes.
+    /// Fires when a promise rises, a replica comes or goes, or the disk stalls or resumes.
     pub changed: Signal,
     env: Env,
     durable: Mutex<Snapshot>,
-    /// Bounded by the requests that links may have in progress.
+    is_stalled: Mutex<bool>,
     queue: Mutex<VecDeque<Pending>>,
     queued: Signal,
 }
 
 impl Member {
     pub fn new(env: Env, stored: Snapshot) -> Self {
-        let (changed, queue, queued) = Default::default();
-        Self { changed, env, durable: Mutex::new(stored), queue, queued }
+        let (changed, is_stalled, queue, queued) = Default::default();
+        Self { changed, env, durable: Mutex::new(stored), is_stalled, queue, queued }
     }
 
     /// What is on disk. It has everything that this member has ever answered for.
     pub fn snapshot(&self) -> Snapshot {
         self.durable.lock().clone()
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        *self.is_stalled.lock()
     }
 
     /// The key as this node's replica has it, or `None` without a replica.
@@ -143,6 +150,10 @@ impl Member {
         bytes: usize,
         rule: impl FnOnce(&mut Transaction) -> Decision + Send + 'static,
     ) -> Result<Snapshot, Refusal> {
+        // Callers give up and try again, so the queue would grow for as long as the stall lasts.
+        if self.is_stalled() {
+            return Err(Refusal::Failed(Error::unavailable("its disk has stalled")));
+        }
         let (reply, decided) = oneshot::channel();
         self.queue.lock().push_back(Pending { rule: Box::new(rule), bytes, reply });
         self.queued.notify();
@@ -171,10 +182,11 @@ impl Member {
                 let is_reshaped = transaction.is_reshaped();
                 Ok((decisions, is_reshaped, transaction.commit(&*disk, Changes::new())?))
             };
-            let (decisions, is_reshaped, snapshot) = match self.env.blocking(commit).await {
-                Ok(committed) => committed,
-                Err(error) => return error,
-            };
+            let (decisions, is_reshaped, snapshot) =
+                match self.watch(self.env.blocking(commit)).await {
+                    Ok(committed) => committed,
+                    Err(error) => return error,
+                };
             *self.durable.lock() = snapshot.clone();
             if is_reshaped {
                 self.changed.notify();
@@ -183,6 +195,23 @@ impl Member {
                 let _ = reply.send(decision.map(|()| snapshot.clone()));
             }
         }
+    }
+
+    async fn watch<T>(&self, commit: impl Future<Output = T>) -> T {
+        let mut commit = std::pin::pin!(commit);
+        if let Some(outcome) = self.env.before(self.env.after(STALL), &mut commit).await {
+            return outcome;
+        }
+        tracing::warn!("the disk has stalled: a commit is taking over {STALL:?}");
+        self.set_stalled(true);
+        let outcome = commit.await;
+        self.set_stalled(false);
+        outcome
+    }
+
+    fn set_stalled(&self, is_stalled: bool) {
+        *self.is_stalled.lock() = is_stalled;
+        self.changed.notify();
     }
 
     fn take_group(&self) -> (Vec<Rule>, Vec<oneshot::Sender<Result<Snapshot, Refusal>>>) {
@@ -201,7 +230,7 @@ pub(super) fn record_bytes((key, record): &(RecordKey, Record)) -> usize {
 }
 
 /// The records of as many of the first `keys` as fit one batch.
-pub(super) fn read_batch(
+fn read_batch(
     snapshot: &Snapshot,
     keys: impl IntoIterator<Item = RecordKey>,
 ) -> io::Result<Vec<(RecordKey, Option<Record>)>> {
@@ -213,4 +242,29 @@ pub(super) fn read_batch(
         Err(_) => limits::BATCH_BYTES,
     };
     limits::batches(records, size).next().unwrap_or_default().into_iter().collect()
+}
+
+/// Reads the records of many keys from a snapshot, one message's worth at a time.
+pub(super) struct Batches {
+    snapshot: Snapshot,
+    keys: std::vec::IntoIter<RecordKey>,
+}
+
+impl Batches {
+    pub fn new(snapshot: &Snapshot, keys: Vec<RecordKey>) -> Self {
+        Self { snapshot: snapshot.clone(), keys: keys.into_iter() }
+    }
+
+    pub async fn next(
+        &mut self,
+        env: &Env,
+    ) -> io::Result<Option<Vec<(RecordKey, Option<Record>)>>> {
+        if self.keys.len() == 0 {
+            return Ok(None);
+        }
+        let (snapshot, mut keys) = (self.snapshot.clone(), std::mem::take(&mut self.keys));
+        let (batch, left) = env.blocking(move || (read_batch(&snapshot, &mut keys), keys)).await;
+        self.keys = left;
+        batch.map(Some)
+    }
 }

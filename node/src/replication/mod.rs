@@ -43,7 +43,7 @@ pub(crate) use self::{
 };
 use crate::{
     overlay::Overlay,
-    seam::{Env, Failure},
+    seam::{Claims, Env, Failure},
     storage::{Snapshot, Tally, Transaction},
 };
 
@@ -89,6 +89,8 @@ pub(crate) struct Replication {
     staging: Staging,
     seats: Seats,
     change_permits: Semaphore,
+    /// By the fellow, and the parent of the shard that it lacks.
+    fellow_installs: Claims<(Id, Option<Prefix>)>,
 }
 
 /// Makes `founder` the one member of a new cluster's shards.
@@ -111,6 +113,7 @@ impl Replication {
             staging: Staging::new(env.clone(), overlay.clone(), member.clone()),
             seats: Seats::default(),
             change_permits: Semaphore::new(CONCURRENT_CHANGES),
+            fellow_installs: Claims::default(),
             env,
             tuning,
             overlay,

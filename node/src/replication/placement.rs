@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use kruh_proto::{Peer, Plan, Prefix, Shard, codec};
+use kruh_proto::{Peer, Plan, Prefix, Shard};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::Tuning;
@@ -47,7 +47,7 @@ fn nearest(prefix: Prefix, nodes: &[Peer]) -> Vec<&Peer> {
 /// not the hash itself, so that no node is lucky with most of them.
 fn affinity(node: &Peer, prefix: Prefix) -> (usize, u64) {
     let seed = xxh3_64(&node.id.0);
-    let hash = |prefix: Prefix| xxh3_64_with_seed(&codec::encode(&prefix), seed);
+    let hash = |prefix: Prefix| xxh3_64_with_seed(&prefix.to_bytes(), seed);
     let group = Prefix::around(prefix.start(), prefix.depth().saturating_sub(GROUP_BITS));
     let own = hash(prefix);
     (group.pieces(prefix.depth()).filter(|&other| hash(other) < own).count(), own)
@@ -107,7 +107,7 @@ impl Situation<'_> {
         // With no node to replace it, a member that is down keeps its seat if that does not raise
         // the majority. Should it return, its vote is of use at once.
         if members.len() < usize::from(self.replicas)
-            && members.len() % 2 == 0
+            && members.len().is_multiple_of(2)
             && !members.is_empty()
         {
             members.extend(staying().find(is_given_up).map(|member| member.peer.clone()));
@@ -125,3 +125,6 @@ impl Situation<'_> {
         (near.len() - 2) as f64 / (arc.top() as f64 / u64::MAX as f64)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -9,13 +9,10 @@ use kruh_proto::{Content, Peer, Rank, Record, RecordKey, Stamp, Version, limits,
 use super::{
     compare::{Difference, Listing},
     keeper::Keeper,
-    member::read_batch,
+    member::Batches,
     rules,
 };
-use crate::{
-    seam::{Env, Failure, answer},
-    storage::Snapshot,
-};
+use crate::seam::{Failure, answer};
 
 pub(super) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure> {
     let term = &keeper.term;
@@ -86,29 +83,4 @@ pub(super) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
         purged.inspect_err(|_| term.others().for_each(|member| term.mark_lagging(member.id)))?;
     }
     Ok(())
-}
-
-/// Reads the records of many keys from a snapshot, one message's worth at a time.
-pub(super) struct Batches {
-    snapshot: Snapshot,
-    keys: std::vec::IntoIter<RecordKey>,
-}
-
-impl Batches {
-    pub fn new(snapshot: &Snapshot, keys: Vec<RecordKey>) -> Self {
-        Self { snapshot: snapshot.clone(), keys: keys.into_iter() }
-    }
-
-    pub async fn next(
-        &mut self,
-        env: &Env,
-    ) -> io::Result<Option<Vec<(RecordKey, Option<Record>)>>> {
-        if self.keys.len() == 0 {
-            return Ok(None);
-        }
-        let (snapshot, mut keys) = (self.snapshot.clone(), std::mem::take(&mut self.keys));
-        let (batch, left) = env.blocking(move || (read_batch(&snapshot, &mut keys), keys)).await;
-        self.keys = left;
-        batch.map(Some)
-    }
 }

@@ -1,7 +1,10 @@
 //! The decisions of a member on which safety rests. Each is one synchronous step, so an epoch is
 //! checked in the same atomic commit as the write that it guards.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use kruh_proto::{
     Error, Prefix, Record, RecordKey, Shard, ShardId, Stamp,
@@ -119,15 +122,26 @@ pub(super) fn is_purgeable(stamp: Stamp, shard: ShardId, round: u64) -> bool {
     stamp.value_bytes.is_none() && (accepted.generation, accepted.round) < (shard.generation, round)
 }
 
-/// A copy of one shard, or of both halves of a split, as changes to what the node held.
+/// Copies of some shards, as changes to what the node held.
 pub(super) struct Install {
-    pub shards: Vec<(Shard, Tally)>,
-    /// The older replica that the changes were worked out against.
-    pub base: Option<(ShardId, Digest)>,
+    pub parts: Vec<InstallPart>,
     pub changes: BTreeMap<RecordKey, Option<Record>>,
 }
 
-pub(super) fn base_of(replica: &Replica) -> (ShardId, Digest) {
+pub(super) struct InstallPart {
+    shard: Shard,
+    tally: Tally,
+    /// The older replicas that the changes were worked out against.
+    base: Vec<(ShardId, Digest)>,
+}
+
+impl InstallPart {
+    pub fn new(shard: Shard, tally: Tally, base: &Snapshot) -> Self {
+        Self { base: base.overlapping(shard.id.prefix).map(base_of).collect(), shard, tally }
+    }
+}
+
+fn base_of(replica: &Replica) -> (ShardId, Digest) {
     (replica.shard.id, replica.tally.total().digest)
 }
 
@@ -136,26 +150,27 @@ pub(super) fn may_install(mark: u64, shard: ShardId) -> bool {
     shard.generation > mark
 }
 
-/// Replaces the node's older replica, all of it, with the new generation.
+/// Replaces the node's older replicas, all of each, with the new generation.
 pub(super) fn install(transaction: &mut Transaction, install: Install) -> Decision {
-    for (shard, _) in &install.shards {
+    for InstallPart { shard, base, .. } in &install.parts {
         let prefix = shard.id.prefix;
         if !may_install(transaction.mark(prefix), shard.id)
-            || transaction.replica_covering(prefix).map(base_of) != install.base
+            || !transaction.overlapping(prefix).map(base_of).eq(base.iter().copied())
         {
             let cause = Error::unavailable("its replica changed during the transfer");
             return Err(Refusal::Failed(cause).into());
         }
     }
-    if let Some((old, _)) = install.base {
-        let reused: Vec<_> = install.shards.iter().map(|(shard, _)| shard.id.prefix).collect();
-        transaction.remove_replica(old.prefix, &reused)?;
+    let reused: Vec<_> = install.parts.iter().map(|part| part.shard.id.prefix).collect();
+    let bases = install.parts.iter().flat_map(|part| &part.base);
+    for old in bases.map(|(old, _)| old.prefix).collect::<BTreeSet<_>>() {
+        transaction.remove_replica(old, &reused)?;
     }
     for (key, record) in &install.changes {
         transaction.write_record(key.position(), key, record.as_ref());
     }
-    for (shard, tally) in install.shards {
-        transaction.create_replica(shard, tally);
+    for part in install.parts {
+        transaction.create_replica(part.shard, part.tally);
     }
     Ok(())
 }
@@ -175,3 +190,6 @@ fn position_in(prefix: Prefix, key: &RecordKey) -> Result<kruh_proto::Id, Refusa
         .filter(|&position| prefix.contains(position))
         .ok_or_else(|| Refusal::Failed(Error::invalid("a record lies outside its shard")))
 }
+
+#[cfg(test)]
+mod tests;

@@ -48,7 +48,7 @@ impl Seat {
         self.nudged.notify();
     }
 
-    fn keeper(&self) -> Option<Arc<Keeper>> {
+    pub fn keeper(&self) -> Option<Arc<Keeper>> {
         match &*self.office.lock() {
             Office::Keeper(keeper) => Some(keeper.clone()),
             _ => None,
@@ -107,9 +107,13 @@ impl Replication {
         match self.seats.office(shard) {
             Office::Candidate | Office::Keeper(_) => Role::Leads,
             Office::Follower { leader } if !self.overlay.is_down(leader) => Role::Follows(leader),
-            _ if self.is_stopping() => Role::Unwilling,
+            _ if !self.is_willing() => Role::Unwilling,
             _ => Role::Free,
         }
+    }
+
+    pub(super) fn is_willing(&self) -> bool {
+        !self.is_stopping() && !self.member.is_stalled()
     }
 
     pub(super) fn is_stopping(&self) -> bool {

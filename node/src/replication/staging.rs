@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::{
     compare::Listing,
     member::Member,
-    rules::{self, Install},
+    rules::{self, Install, InstallPart},
 };
 use crate::{
     overlay::Overlay,
@@ -212,11 +212,10 @@ impl Staged {
     fn finish(self, digests: &[(Prefix, Digest)]) -> Result<Install, Failure> {
         let staged =
             self.parts.iter().map(|part| (part.shard.id.prefix, part.tally.total().digest));
-        let first = self.parts.first().filter(|_| staged.eq(digests.iter().copied()));
-        let first =
-            first.ok_or_else(|| Failure::unavailable("the staged copy differs from its source"))?;
-        let base = first.base.snapshot.replica_covering(first.shard.id.prefix).map(rules::base_of);
-        let shards = self.parts.into_iter().map(|part| (part.shard, part.tally)).collect();
-        Ok(Install { shards, base, changes: self.changes })
+        if !staged.eq(digests.iter().copied()) {
+            return Err(Failure::unavailable("the staged copy differs from its source"));
+        }
+        let finish = |part: Part| InstallPart::new(part.shard, part.tally, &part.base.snapshot);
+        Ok(Install { parts: self.parts.into_iter().map(finish).collect(), changes: self.changes })
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use super::{member::Member, request, rules};
 use crate::{
     overlay::Overlay,
-    seam::{Backoff, Env, Failure, Signal},
+    seam::{Backoff, Env, Failure, Signal, done},
     storage::Snapshot,
 };
 
@@ -20,7 +20,7 @@ const ACCEPT_RETRY: Backoff = Backoff::millis(10, 200);
 /// A keeper whose members are up but do not accept steps down after this, so another can try.
 const CHOICE_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The term is over, or the keeper has stopped serving.
+/// The term is over or could not be confirmed, or the keeper has stopped serving.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Deposed;
 
@@ -97,12 +97,13 @@ impl Term {
         self.changed.until(|| self.is_over()).await;
     }
 
-    /// Returns when the term is over, or cannot go on: this node has promised a rival, or a majority
-    /// is down.
+    /// Returns when the term is over, or cannot go on: this node has promised a rival, its disk has
+    /// stalled, or a majority is down.
     pub async fn watch(&self) {
-        let is_outvoted = || {
+        let must_yield = || {
             let snapshot = self.member.snapshot();
             snapshot.replica(self.shard.id).is_none_or(|own| own.promised_round > self.round)
+                || (self.member.is_stalled() && self.others().next().is_some())
         };
         let lacks_majority = || {
             let members = &self.shard.members;
@@ -112,7 +113,7 @@ impl Term {
         tokio::select! {
             biased;
             () = self.until_over() => {}
-            () = self.member.changed.until(is_outvoted) => {}
+            () = self.member.changed.until(must_yield) => {}
             () = self.overlay.changed.until(lacks_majority) => {}
         }
     }
@@ -178,7 +179,7 @@ impl Term {
         accepted: mpsc::Sender<Id>,
     ) {
         let mut backoff = ACCEPT_RETRY;
-        while self.send(&member, &request).await.is_err() {
+        while done(self.send(&member, &request).await).is_err() {
             self.mark_lagging(member.id);
             let retry_at = self.env.after(backoff.next(&self.env));
             if self.env.before(retry_at, accepted.closed()).await.is_some() {

@@ -8,10 +8,10 @@ use kruh_proto::{
     peer::{ReplicationRequest, Response, Transfer as Step},
 };
 
-use super::{compare::Listing, repair::Batches, request};
+use super::{compare::Listing, member::Batches, request};
 use crate::{
     overlay::Overlay,
-    seam::{Env, Failure, answer},
+    seam::{Env, Failure, answer, done},
     storage::Snapshot,
 };
 
@@ -88,7 +88,7 @@ impl Transfer {
         if self.is_open {
             let digests =
                 self.staged.iter().map(|listing| (listing.tally.prefix(), listing.digest()));
-            self.send(Step::Install(digests.collect())).await?;
+            done(self.send(Step::Install(digests.collect())).await)?;
             self.is_open = false;
         }
         Ok(())

@@ -3,7 +3,7 @@ use std::io;
 use kruh_proto::{
     Error,
     link::{CallError, DialError},
-    peer::Refusal,
+    peer::{Refusal, Response},
 };
 
 /// Why a request to a peer did not get the answer that it asked for.
@@ -20,6 +20,10 @@ pub enum Failure {
 impl Failure {
     pub(crate) fn lost(cause: &str) -> Self {
         CallError::Lost(cause.to_owned()).into()
+    }
+
+    pub(crate) fn misfit() -> Self {
+        Self::lost("its answer does not fit the request")
     }
 
     pub(crate) fn unavailable(cause: impl ToString) -> Self {
@@ -68,9 +72,17 @@ macro_rules! answer {
     ($result:expr, $variant:ident) => {
         match $result {
             Ok(kruh_proto::peer::Response::$variant(answer)) => Ok(answer),
-            Ok(_) => Err($crate::seam::Failure::lost("its answer does not fit the request")),
+            Ok(_) => Err($crate::seam::Failure::misfit()),
             Err(failure) => Err::<_, $crate::seam::Failure>(failure),
         }
     };
 }
 pub(crate) use answer;
+
+/// [`answer!`] for the requests whose answer is `Done`.
+pub(crate) fn done(result: Result<Response, Failure>) -> Result<(), Failure> {
+    match result? {
+        Response::Done => Ok(()),
+        _ => Err(Failure::misfit()),
+    }
+}

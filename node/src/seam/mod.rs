@@ -4,7 +4,9 @@
 //! [`Signal`] to wake tasks.
 
 mod backoff;
+mod claims;
 mod failure;
+mod memory;
 mod signal;
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
@@ -19,8 +21,10 @@ use kruh_proto::{
 use tokio::sync::oneshot;
 
 pub(crate) use backoff::Backoff;
+pub(crate) use claims::Claims;
 pub use failure::Failure;
-pub(crate) use failure::answer;
+pub(crate) use failure::{answer, done};
+pub use memory::MemoryDisk;
 pub(crate) use signal::Signal;
 
 /// Requests may be lost, late or reordered, but each arrives at most once.

@@ -74,6 +74,12 @@ impl Snapshot {
         outer.covers(prefix).then_some(replica)
     }
 
+    /// The replicas that have any part of `prefix`.
+    pub fn overlapping(&self, prefix: Prefix) -> impl Iterator<Item = &Replica> {
+        let outer = self.replica_covering(prefix).filter(|outer| outer.shard.id.prefix != prefix);
+        outer.into_iter().chain(self.replicas.range(prefix.subtree()).map(|(_, inner)| inner))
+    }
+
     pub fn replica_at(&self, position: Id) -> Option<&Replica> {
         self.replica_covering(Prefix::around(position, Prefix::MAX_DEPTH))
     }

@@ -23,6 +23,7 @@ pub(crate) struct Sums {
 
 impl Sums {
     fn of(key: &RecordKey, stamp: Stamp) -> Self {
+        // Stored, and compared between releases: these bytes are part of both formats.
         let ranked = kruh_proto::codec::encode(&(key, stamp.rank));
         Self {
             digest: xxh3_128(&ranked),

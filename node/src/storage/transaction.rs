@@ -44,6 +44,10 @@ impl Transaction {
         self.state.replica_covering(prefix)
     }
 
+    pub fn overlapping(&self, prefix: Prefix) -> impl Iterator<Item = &Replica> {
+        self.state.overlapping(prefix)
+    }
+
     pub fn mark(&self, prefix: Prefix) -> u64 {
         self.state.mark(prefix)
     }

@@ -3,6 +3,7 @@
 
 use std::{io, time::Duration};
 
+use bytes::BytesMut;
 use futures::{SinkExt, TryStreamExt};
 use libp2p::PeerId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -141,15 +142,18 @@ pub async fn accept(
         };
         let exchange = async {
             let mut first = next_lane().await?;
-            let hello: Hello = receive(&mut first).await?;
-            let verdict = ends.judge(&hello, welcome).unwrap_or_else(Verdict::Rejected);
-            first.send(codec::encode(&verdict)).await?;
-            if let Verdict::Rejected(rejection) = verdict {
-                // Closing first could lose the verdict, so wait for the other end to hang up.
-                let _ = first.try_next().await;
-                return io::Result::Ok(Err(rejection));
+            match ends.judge(&receive(&mut first).await?, welcome)? {
+                Ok((caller, verdict)) => {
+                    first.send(codec::encode(&verdict)).await?;
+                    io::Result::Ok(Ok((caller, [first, next_lane().await?])))
+                }
+                Err(rejection) => {
+                    first.send(codec::encode(&Verdict::Rejected(rejection.clone()))).await?;
+                    // Closing first could lose the verdict, so wait for the other end to hang up.
+                    let _ = first.try_next().await;
+                    Ok(Err(rejection))
+                }
             }
-            Ok(Ok((hello.caller, [first, next_lane().await?])))
         };
         let admitted = tokio::select! {
             biased;
@@ -176,7 +180,7 @@ impl Ends<'_> {
     async fn greet(&self, lanes: &mut [Lane; 2], caller: Caller) -> Result<Welcome, DialError> {
         let hello = Hello { versions: VERSIONS, caller, credential: self.credential(DIALER) };
         lanes[0].send(codec::encode(&hello)).await?;
-        match receive(&mut lanes[0]).await? {
+        match decode(&receive(&mut lanes[0]).await?)? {
             Verdict::Rejected(rejection) => Err(rejection.into()),
             Verdict::Welcome { version, welcome, credential } => {
                 common_version((version, version)).ok_or(Rejection::Version(version, version))?;
@@ -190,15 +194,26 @@ impl Ends<'_> {
         }
     }
 
-    fn judge(&self, hello: &Hello, welcome: Option<Welcome>) -> Result<Verdict, Rejection> {
-        let version =
-            common_version(hello.versions).ok_or(Rejection::Version(VERSIONS.0, VERSIONS.1))?;
-        self.check(DIALER, &hello.credential)?;
-        let welcome = welcome.ok_or(Rejection::Starting)?;
-        if matches!(hello.caller, Caller::Peer(cluster) if cluster != welcome.cluster) {
-            return Err(Rejection::OtherCluster(welcome.cluster));
-        }
-        Ok(Verdict::Welcome { version, welcome, credential: self.credential(LISTENER) })
+    /// The versions come first and are read alone, since the rest may be of a later release.
+    fn judge(
+        &self,
+        hello: &[u8],
+        welcome: Option<Welcome>,
+    ) -> io::Result<Result<(Caller, Verdict), Rejection>> {
+        let Some(version) = common_version(decode(hello)?) else {
+            return Ok(Err(Rejection::Version(VERSIONS.0, VERSIONS.1)));
+        };
+        let Hello { caller, credential, .. } = decode(hello)?;
+        Ok(self.check(DIALER, &credential).and_then(|()| {
+            let welcome = welcome.ok_or(Rejection::Starting)?;
+            if matches!(caller, Caller::Peer(cluster) if cluster != welcome.cluster) {
+                return Err(Rejection::OtherCluster(welcome.cluster));
+            }
+            Ok((
+                caller,
+                Verdict::Welcome { version, welcome, credential: self.credential(LISTENER) },
+            ))
+        }))
     }
 
     fn credential(&self, side: &str) -> Credential {
@@ -225,10 +240,13 @@ fn common_version((oldest, newest): (u16, u16)) -> Option<u16> {
     (version >= oldest.max(VERSIONS.0)).then_some(version)
 }
 
-/// Bytes after the message are ignored, so that a later release can append fields.
-async fn receive<T: DeserializeOwned>(lane: &mut Lane) -> io::Result<T> {
-    let bytes = lane.try_next().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    Ok(codec::decode_front(&bytes).map_err(io::Error::other)?.0)
+async fn receive(lane: &mut Lane) -> io::Result<BytesMut> {
+    Ok(lane.try_next().await?.ok_or(io::ErrorKind::UnexpectedEof)?)
+}
+
+/// Bytes after the message are ignored, so that a later release can add to its end.
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    Ok(codec::decode_front(bytes).map_err(io::Error::other)?.0)
 }
 
 async fn in_time<T>(handshake: impl Future<Output = T>) -> io::Result<T> {

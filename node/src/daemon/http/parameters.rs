@@ -46,8 +46,10 @@ impl Parameters {
         parsed.transpose().map_err(|error| Error::invalid(format!("{name}: {error}")))
     }
 
+    /// A flag without a value is set.
     pub fn take_flag(&mut self, name: &str) -> Result<bool, Error> {
-        Ok(self.take_parsed(name, str::parse)?.unwrap_or(false))
+        let is_given = self.0.contains_key(name);
+        Ok(self.take_parsed(name, str::parse)?.unwrap_or(is_given))
     }
 
     /// Gives the timeout, which every route takes, and refuses whatever else is left: a parameter

@@ -8,11 +8,12 @@ use kruh_proto::{
 
 use super::{Fields, Function, Node, Operator};
 
-/// Matching takes the product of the two lengths at worst, so the pattern is bounded.
-const LIKE_PATTERN_BYTES: usize = 1024;
-
+/// Once the row's allowance of work is spent, all is null, and [`Fields::work`] fails.
 pub(super) fn evaluate(node: &Node, row: &Fields) -> Scalar {
-    match node {
+    if !row.spend(1) {
+        return Null;
+    }
+    let value = match node {
         Node::Literal(value) => value.clone(),
         Node::Key => row.key(),
         Node::Value => row.value(),
@@ -25,12 +26,13 @@ pub(super) fn evaluate(node: &Node, row: &Fields) -> Scalar {
                 ) {
                     (Operator::And, Some(Some(false))) => Integer(0),
                     (Operator::Or, Some(Some(true))) => Integer(1),
+                    _ if !row.spend(left.size()) => Null,
                     _ => apply(*operator, &left, &evaluate(right, row)),
                 }
             })
         }
         Node::Call(function, operands) => {
-            call(*function, &mut operands.iter().map(|operand| evaluate(operand, row)))
+            call(*function, &mut operands.iter().map(|operand| evaluate(operand, row)), row)
         }
         Node::Case(branches, otherwise) => {
             let branch = branches
@@ -38,7 +40,9 @@ pub(super) fn evaluate(node: &Node, row: &Fields) -> Scalar {
                 .find(|(condition, _)| truth(&evaluate(condition, row)) == Some(true));
             evaluate(branch.map_or(otherwise, |(_, result)| result), row)
         }
-    }
+    };
+    row.spend(value.size());
+    value
 }
 
 pub(super) fn truth(value: &Scalar) -> Option<bool> {
@@ -89,7 +93,7 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
 }
 
 /// Operands are evaluated as they are taken, so a long list is never held whole.
-fn call(function: Function, operands: &mut dyn Iterator<Item = Scalar>) -> Scalar {
+fn call(function: Function, operands: &mut dyn Iterator<Item = Scalar>, row: &Fields) -> Scalar {
     let mut next = || operands.next().unwrap_or(Null);
     let first = next();
     let map_text =
@@ -106,8 +110,8 @@ fn call(function: Function, operands: &mut dyn Iterator<Item = Scalar>) -> Scala
             apply(Operator::Or, &found, &apply(Operator::Equal, &first, &item))
         }),
         Function::Like => {
-            let pattern = text(&next()).filter(|pattern| pattern.len() <= LIKE_PATTERN_BYTES);
-            boolean(text(&first).zip(pattern).map(|(text, pattern)| is_like(&text, &pattern)))
+            let operands = text(&first).zip(text(&next()));
+            boolean(operands.map(|(text, pattern)| is_like(&text, &pattern, row)))
         }
         Function::Abs => match number(&first) {
             negative if negative < Integer(0) => apply(Operator::Subtract, &Integer(0), &negative),
@@ -198,7 +202,7 @@ fn starts_char(byte: &u8) -> bool {
 }
 
 /// On a mismatch only the last `%` takes one more character, which is all the backtracking needed.
-fn is_like(text: &[u8], pattern: &[u8]) -> bool {
+fn is_like(text: &[u8], pattern: &[u8], row: &Fields) -> bool {
     let next_char =
         |at: usize| at + 1 + text[at + 1..].iter().take_while(|byte| !starts_char(byte)).count();
     let (mut at, mut place, mut retry) = (0, 0, None);
@@ -207,8 +211,10 @@ fn is_like(text: &[u8], pattern: &[u8]) -> bool {
             (Some(b'%'), _) => *retry.insert((at, place + 1)),
             (Some(b'_'), _) => (next_char(at), place + 1),
             (Some(byte), _) if byte.eq_ignore_ascii_case(&text[at]) => (at + 1, place + 1),
-            (_, Some((start, after_wildcard))) => *retry.insert((next_char(start), after_wildcard)),
-            (_, None) => return false,
+            (_, Some((start, after_wildcard))) if row.spend(at - start) => {
+                *retry.insert((next_char(start), after_wildcard))
+            }
+            _ => return false,
         };
     }
     pattern[place..].iter().all(|&byte| byte == b'%')

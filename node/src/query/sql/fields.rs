@@ -1,9 +1,13 @@
 //! A record as an expression sees it.
 
-use std::{borrow::Cow, cell::OnceCell, fmt};
+use std::{
+    borrow::Cow,
+    cell::{Cell, OnceCell},
+    fmt,
+};
 
 use bytes::Bytes;
-use kruh_proto::Scalar;
+use kruh_proto::{Error, Scalar, limits};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
 
@@ -12,6 +16,7 @@ pub(crate) struct Fields<'a> {
     key: &'a Bytes,
     value: &'a Bytes,
     object: OnceCell<Object<'a>>,
+    spent_bytes: Cell<usize>,
 }
 
 #[derive(Deserialize)]
@@ -22,7 +27,24 @@ struct Object<'a>(Vec<(Text<'a>, &'a RawValue)>);
 
 impl<'a> Fields<'a> {
     pub fn new(key: &'a Bytes, value: &'a Bytes) -> Self {
-        Self { key, value, object: OnceCell::new() }
+        Self { key, value, object: OnceCell::new(), spent_bytes: Cell::new(0) }
+    }
+
+    /// The bytes that expressions have looked at. If it fails, their results are void.
+    pub fn work(&self) -> Result<usize, Error> {
+        if self.spend(0) {
+            return Ok(self.spent_bytes.get());
+        }
+        Err(Error::invalid(format!(
+            "the expressions look at more than {} MiB of text in one row",
+            limits::SQL_ROW_BYTES >> 20
+        )))
+    }
+
+    /// Counts work, and tells whether more is allowed.
+    pub(super) fn spend(&self, bytes: usize) -> bool {
+        self.spent_bytes.update(|spent| spent.saturating_add(bytes));
+        self.spent_bytes.get() <= limits::SQL_ROW_BYTES
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -61,6 +83,7 @@ impl<'a> Fields<'a> {
 
     /// The field of exactly this name, or else one that differs only in ASCII case.
     fn raw(&self, name: &str) -> Option<&'a RawValue> {
+        self.spend(self.object().0.len());
         let fields = || self.object().0.iter().rev();
         let exact = fields().find(|(field, _)| field.0 == name);
         exact

@@ -9,13 +9,18 @@ use sqlparser::{
     dialect::SQLiteDialect,
     keywords::Keyword,
     parser::{Parser, ParserError},
-    tokenizer::{Token, Tokenizer},
+    tokenizer::{Token, TokenWithSpan, Tokenizer},
 };
 
 use super::{Expression, Function, Node, Operator};
 
 /// How much of a user's text an error repeats.
 const QUOTED_CHARS: usize = 60;
+/// Any other word is a name.
+const KEYWORDS: [Keyword; 15] = {
+    use Keyword::*;
+    [AND, OR, NOT, IS, NULL, BETWEEN, IN, LIKE, CASE, WHEN, THEN, ELSE, END, TRUE, FALSE]
+};
 
 /// Refuses text that is past a limit. It runs before the parser, which builds a chain of operators
 /// without recursion and would overflow the stack when it drops one.
@@ -27,7 +32,7 @@ pub(crate) fn check_limits(text: &str) -> Result<(), Error> {
         )));
     }
     let (mut depth, mut negations, mut operators) = (0_usize, 0, 0);
-    for token in Tokenizer::new(&SQLiteDialect {}, text).tokenize().unwrap_or_default() {
+    for TokenWithSpan { token, .. } in tokenize(text).unwrap_or_default() {
         let keyword = match &token {
             Token::Whitespace(_) => continue,
             Token::Word(word) => word.keyword,
@@ -54,12 +59,36 @@ pub(crate) fn check_limits(text: &str) -> Result<(), Error> {
     Ok(())
 }
 
+fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>, ParserError> {
+    let mut tokens = Tokenizer::new(&SQLiteDialect {}, text).tokenize_with_location()?;
+    for token in &mut tokens {
+        if let Token::Word(word) = &mut token.token
+            && !KEYWORDS.contains(&word.keyword)
+        {
+            word.keyword = Keyword::NoKeyword;
+        }
+    }
+    Ok(tokens)
+}
+
+/// The parser is shown nothing else, since some syntax of other dialects takes it exponential time.
+fn is_supported(token: &Token) -> bool {
+    use Token::*;
+    matches!(token, Word(_) | Number(..) | SingleQuotedString(_) | Whitespace(_))
+        || matches!(token, Plus | Minus | Mul | Div | Mod | StringConcat | Comma | LParen | RParen)
+        || matches!(token, Eq | DoubleEq | Neq | Lt | LtEq | Gt | GtEq)
+}
+
 pub(super) fn parse(text: &str) -> Result<Expression, Error> {
     check_limits(text)?;
     let parse = || {
         // The parser recurses for a bracket, and once more for each precedence inside it.
         let parser = Parser::new(&SQLiteDialect {}).with_recursion_limit(4 * limits::SQL_DEPTH);
-        let mut parser = parser.try_with_sql(text)?;
+        let tokens = tokenize(text)?;
+        if let Some(token) = tokens.iter().find(|token| !is_supported(&token.token)) {
+            return Err(ParserError::ParserError(unsupported(token).to_string()));
+        }
+        let mut parser = parser.with_tokens_with_locations(tokens);
         let expr = parser.parse_expr()?;
         match parser.next_token() {
             end if end.token == Token::EOF => Ok(expr),
@@ -101,7 +130,7 @@ impl Compiler {
             if *negated { Node::Call(Function::Not, vec![node]) } else { node }
         };
         Ok(match expr {
-            Expr::Identifier(name) => Node::named(&name.value, &mut self.columns),
+            Expr::Identifier(name) => self.column(&name.value)?,
             Expr::Value(value) => {
                 Node::Literal(literal(&value.value).ok_or_else(|| unsupported(expr))?)
             }
@@ -138,6 +167,15 @@ impl Compiler {
         })
     }
 
+    fn column(&mut self, name: &str) -> Result<Node, Error> {
+        let node = Node::named(name, &mut self.columns);
+        if self.columns.len() > limits::SQL_COLUMNS {
+            let most = limits::SQL_COLUMNS;
+            return Err(Error::invalid(format!("an expression names at most {most} columns")));
+        }
+        Ok(node)
+    }
+
     /// Walks down the left side in a loop, since that is where a long chain nests.
     fn chain(&mut self, mut expr: &Expr) -> Result<Node, Error> {
         let mut links = Vec::new();
@@ -145,10 +183,22 @@ impl Compiler {
             links.push((operator(op).ok_or_else(|| unsupported(op))?, right));
             expr = left;
         }
-        let first = self.node(expr)?;
-        let links =
-            links.into_iter().rev().map(|(operator, operand)| Ok((operator, self.node(operand)?)));
-        Ok(Node::Chain(first.into(), links.collect::<Result<_, Error>>()?))
+        let (first, mut chain) = (self.node(expr)?, Vec::new());
+        let mut links = links.into_iter().rev().peekable();
+        while let Some((operator, operand)) = links.next() {
+            let (operand, mut joined) = (self.node(operand)?, Vec::new());
+            // The parser ranks `||` with `*`, and SQLite above it.
+            while let Some((next, text)) = links.next_if(|(next, _)| *next == Operator::Concatenate)
+            {
+                joined.push((next, self.node(text)?));
+            }
+            let is_alone = joined.is_empty();
+            chain.push((
+                operator,
+                if is_alone { operand } else { Node::Chain(operand.into(), joined) },
+            ));
+        }
+        Ok(Node::Chain(first.into(), chain))
     }
 
     /// The smallest integer has no positive twin, so a sign is read together with its digits.

@@ -46,6 +46,8 @@ fn expressions_have_the_values_that_sql_gives_them() {
         ("'aab' LIKE '%ab' AND '' LIKE '%' AND 'ab' NOT LIKE 'a'", Integer(1)),
         ("length(name)", Integer(15)),
         ("upper(_key) || n || x", Text("THE KEY72.5".into())),
+        ("2 * 3 || 4 || 0 + (2 * 3) || 4", Integer(744)),
+        ("coalesce(date, position, user, n)", Integer(7)),
         ("list", Text("[1, 2]".into())),
         ("yes + TRUE", Integer(2)),
         ("coalesce(none, abs(-n))", Integer(7)),
@@ -78,7 +80,8 @@ fn errors_name_what_is_wrong() {
     assert!(error_of("n x").contains("an operator or the end"));
     assert!(error_of("median(n)").contains("no function `median`"));
     assert!(error_of("max(n)").contains("arguments to max()"));
-    assert!(error_of("(SELECT 1)").contains("not supported"));
+    assert!(error_of("n & 1").contains("`&` is not supported"));
+    assert!(error_of("n GLOB 'a'").contains("found: GLOB"));
 }
 
 #[test]
@@ -94,4 +97,26 @@ fn input_up_to_each_limit_works_and_past_it_is_refused() {
     assert!(error_of(&chain(30_000)).contains("1000 operators"));
     assert!(error_of(&chain(100_000)).contains("64 KiB"));
     assert_eq!(value_of(&format!("n IN ({}7)", "1,".repeat(30_000))), Integer(1));
+}
+
+/// Each would take years if the parser tried every reading of every level.
+#[test]
+fn nesting_that_invites_backtracking_is_refused() {
+    for level in ["a.ceil(", "ceil(", "position(", "NOT (", "n IN (", "CASE WHEN ", "cast(", "-("] {
+        error_of(&format!("{}1 +{}", level.repeat(60), ")".repeat(60)));
+    }
+    let names: Vec<_> = (0..257).map(|n| format!("c{n}")).collect();
+    assert!(error_of(&format!("max({})", names.join(","))).contains("256 columns"));
+}
+
+#[test]
+fn the_work_for_one_row_is_bounded() {
+    let (key, value) = (Bytes::from("k"), Bytes::from("a".repeat(1 << 20)));
+    let work = |pattern: String| {
+        let row = Fields::new(&key, &value);
+        let holds = Expression::parse(&format!("_value LIKE '{pattern}'")).unwrap().holds(&row);
+        row.work().map(|_| holds).map_err(|error| error.to_string())
+    };
+    assert_eq!(work("a".repeat(50_000) + "%"), Ok(true));
+    assert!(work(format!("%{}b", "a".repeat(50_000))).unwrap_err().contains("256 MiB"));
 }

@@ -1,8 +1,7 @@
-//! One simulated machine: a disk that outlives crashes, and a process that does not.
+//! One simulated process: its tasks, its clock and its randomness.
 
 use std::{
     future::poll_fn,
-    io,
     ops::Range,
     pin::pin,
     sync::{Arc, OnceLock},
@@ -10,14 +9,12 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use kruh_node::{
     Node,
-    seam::{Changes, Disk, Entries, Entropy, Scheduler, View},
+    seam::{Entropy, Scheduler},
 };
 use parking_lot::Mutex;
-use rpds::RedBlackTreeMapSync;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -25,40 +22,6 @@ use crate::world::World;
 
 /// How long a commit or a scan waits for its turn.
 const DISK_MILLIS: Range<u64> = 0..4;
-
-#[derive(Default, Clone)]
-struct Map(RedBlackTreeMapSync<Vec<u8>, Bytes>);
-
-#[derive(Default)]
-pub struct MemoryDisk(Mutex<Map>);
-
-impl Disk for MemoryDisk {
-    fn view(&self) -> Arc<dyn View> {
-        Arc::new(self.0.lock().clone())
-    }
-
-    fn commit(&self, changes: Changes) -> io::Result<()> {
-        let Map(map) = &mut *self.0.lock();
-        for (key, value) in changes {
-            match value {
-                Some(value) => map.insert_mut(key, value),
-                None => _ = map.remove_mut(&key),
-            }
-        }
-        Ok(())
-    }
-}
-
-impl View for Map {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.0.get(key).cloned())
-    }
-
-    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
-        assert!(keys.start < keys.end, "the seam promises ranges that are not empty");
-        Box::new(self.0.range(keys).map(|(key, value)| Ok((key.clone().into(), value.clone()))))
-    }
-}
 
 /// One start of the daemon.
 #[derive(Clone)]
