@@ -115,7 +115,11 @@ pub enum Command {
     Locate { key: OsString },
 
     /// Have the node given by --node hand its data over and exit
-    Leave,
+    Leave {
+        /// Even if fewer copies remain because another node is down
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(Debug, clap::Args)]

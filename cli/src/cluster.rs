@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     failure::Failure,
-    output::{Format, Output, progress_bar},
+    output::{Format, Output, note, progress_bar},
 };
 
 /// Enough of an id to tell the nodes of any cluster apart by eye.
@@ -21,11 +21,12 @@ pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure>
     if is_table {
         let health = if status.healthy { "healthy" } else { "not healthy" };
         output.line(&format!(
-            "cluster {}: {health}; {} of {} nodes up, {} shards serving, replicas {}",
+            "cluster {}: {health}; {} of {} nodes up, {} shards serving, {} of {} copies",
             status.cluster,
             status.nodes_up(),
             status.nodes.len(),
             status.shards,
+            status.copies,
             status.replicas
         ))?;
         status.problems.iter().try_for_each(|problem| output.line(&format!("  - {problem}")))?;
@@ -75,11 +76,18 @@ pub async fn locate(table: &Table, key: &[u8], output: &mut Output) -> Result<()
     output.object(object, &lines)
 }
 
-pub async fn leave(client: &Client) -> Result<(), Failure> {
+pub async fn leave(client: &Client, node: &str, force: bool) -> Result<(), Failure> {
     let mut bar: Option<ProgressBar> = None;
     let progress = |left: u64| {
         let bar = bar.get_or_insert_with(|| progress_bar(left, "shards handed over"));
         bar.set_position(bar.length().unwrap_or(0).saturating_sub(left));
     };
-    Ok(client.leave(progress).await?)
+    if force {
+        client.force_leave(progress).await?
+    } else {
+        client.leave(progress).await?
+    }
+    drop(bar);
+    note(format_args!("{node} has handed its data over, and exits"));
+    Ok(())
 }

@@ -54,6 +54,6 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Status => cluster::status(&client, output).await,
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
-        Command::Leave => cluster::leave(&client).await,
+        Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
     }
 }

@@ -7,7 +7,7 @@ use kruh_client::{Algorithm, Range, Rows, Table, TopK};
 use crate::{
     args::{self, KeyFormat, QueryFlags},
     failure::{Exit, Failure},
-    output::{Output, RecordList, SortedBy, note},
+    output::{Format, Output, RecordList, SortedBy, note},
 };
 
 pub async fn range(
@@ -53,12 +53,24 @@ async fn print(
     flags: &QueryFlags,
     output: &mut Output,
 ) -> Result<(), Failure> {
+    let hint = match by {
+        Some(SortedBy::Score) => "; a score must be a number, and --by chooses it",
+        Some(SortedBy::Column(_)) => "; a number never equals text, and --text makes bounds text",
+        None => "",
+    };
+    let (is_for_people, mut is_empty) = (output.format == Format::Table, true);
     let mut list = RecordList::new(output, by);
     while let Some(record) = rows.next().await? {
         list.push(&record)?;
+        is_empty = false;
     }
     list.finish()?;
     output.flush()?;
+    match rows.explain().rows_read {
+        _ if !(is_empty && is_for_people) || flags.explain => {}
+        0 => note("no records"),
+        read => note(format_args!("no records among the {read} that were examined{hint}")),
+    }
     if flags.explain {
         note(serde_json::json!(rows.explain()));
     }

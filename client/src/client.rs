@@ -119,13 +119,23 @@ impl Client {
     /// hold it all. `progress` is told how many shards are left.
     ///
     /// Once begun, the node goes on leaving even if this call fails or is dropped.
-    pub async fn leave(&self, mut progress: impl FnMut(u64)) -> Result<(), Error> {
+    pub async fn leave(&self, progress: impl FnMut(u64)) -> Result<(), Error> {
+        self.depart(false, progress).await
+    }
+
+    /// Like [`Self::leave`], which refuses if a node is down and fewer copies would remain than the
+    /// cluster should keep.
+    pub async fn force_leave(&self, progress: impl FnMut(u64)) -> Result<(), Error> {
+        self.depart(true, progress).await
+    }
+
+    async fn depart(&self, force: bool, mut progress: impl FnMut(u64)) -> Result<(), Error> {
         if self.session.nodes.len() != 1 {
             return Err(Error::invalid("name exactly one node to leave"));
         }
         let (mut fewest, mut since) = (u64::MAX, Instant::now());
         loop {
-            let shards = match self.session.request(Operation::Leave, None).await? {
+            let shards = match self.session.request(Operation::Leave { force }, None).await? {
                 Answer::Done => return Ok(()),
                 Answer::Leaving { shards } => shards,
                 _ => return Err(unexpected()),

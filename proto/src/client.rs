@@ -46,7 +46,10 @@ pub enum Operation {
     },
     Status,
     /// Starts the node's departure, or asks how far it is.
-    Leave,
+    Leave {
+        /// Even if fewer copies remain because another node is down.
+        force: bool,
+    },
 }
 
 impl Operation {

@@ -15,6 +15,8 @@ pub struct Status {
     pub settled: bool,
     /// How many copies of a record the cluster keeps, when it has that many nodes.
     pub replicas: u8,
+    /// The fewest members that are up in any shard that has a keeper.
+    pub copies: u8,
     /// How many shards have a keeper.
     pub shards: u64,
     /// The nodes that are up, and those that are down and still hold a shard, by address.

@@ -123,7 +123,7 @@ fn client_requests() -> Vec<client::Request> {
         query(top_k(Algorithm::Fd)),
         Operation::Locate { table: table(), key: key() },
         Operation::Status,
-        Operation::Leave,
+        Operation::Leave { force: true },
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }

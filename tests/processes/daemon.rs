@@ -51,6 +51,7 @@ fn unsafe_flags_are_refused() {
     other.move_elsewhere();
     other.refuses(&["--advertise=0.0.0.0:7400"], 2, "give --advertise");
     other.refuses(&["--replicas=0"], 2, "1..=9");
+    other.refuses(&["--log=verbose"], 2, "\"debug\"");
     run(other.command(&[]).env("KRUH_REPLACE_AFTER", "soon"), b"").refused(2, "a duration");
     assert!(!other.data_dir.exists());
 }

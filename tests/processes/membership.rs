@@ -56,6 +56,8 @@ fn a_returning_replica_is_never_believed() {
     cluster.settle();
     let status = cluster.nodes[0].json(&["status"]).remove(0);
     assert_eq!((&status["healthy"], status["nodes"].as_array().unwrap().len()), (&false.into(), 3));
+    assert_eq!(status["copies"], 2);
+    cluster.nodes[0].kruh(&["leave"]).refused(2, "left with 1 of 3 copies");
     cluster.nodes[0].import(&new);
     cluster.nodes[0].kruh(&["delete", "item00000"]).expect(0);
 

@@ -153,7 +153,7 @@ impl World {
         self.until(async || match self.process(host) {
             Some(_) => Err(format!(
                 "host {host} is still leaving: {:?}",
-                self.ask(host, Operation::Leave).await
+                self.ask(host, Operation::Leave { force: true }).await
             )),
             None => Ok(()),
         })

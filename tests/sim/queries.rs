@@ -202,10 +202,10 @@ fn by_is_a_column_if_any_row_has_it_and_else_an_expression() {
         world.put(0, "named", r#"{"a-b": 0, "width (m)": 2}"#).await.unwrap();
         assert_eq!(keys(&world.rows(0, &top_k(5, "a-b", false)).await.unwrap()), ["named"]);
         assert_eq!(keys(&world.rows(0, &top_k(5, "width (m)", false)).await.unwrap()), ["named"]);
-        assert_eq!(
-            world.rows(0, &top_k(5, "a + c", false)).await.unwrap_err().to_string(),
-            "no row has a column \"c\""
-        );
+        for (by, unknown) in [("a + c", "c"), ("2019", "2019")] {
+            let error = world.rows(0, &top_k(5, by, false)).await.unwrap_err().to_string();
+            assert!(error.starts_with(&format!("no row has a column {unknown:?}")), "{error}");
+        }
     });
 }
 

@@ -133,7 +133,7 @@ async fn strike(world: &World, leavers: &mut Vec<usize>) {
         7 => world.weather(|weather| weather.faults_per_mille = 30),
         8 if running.len() - leavers.len() > 3 && !leavers.contains(&victim) => {
             leavers.push(victim);
-            let _ = world.ask(victim, Operation::Leave).await;
+            let _ = world.ask(victim, Operation::Leave { force: true }).await;
         }
         _ if world.hosts().end < MOST_HOSTS => {
             world.join();

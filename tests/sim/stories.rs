@@ -283,7 +283,8 @@ fn nodes_leave_down_to_the_last_which_cannot() {
             world.leave(host).await;
             assert_eq!(world.copies().await, 300 * (3 - host as u64));
         }
-        let refusal = world.ask(3, kruh_proto::client::Operation::Leave).await.unwrap_err();
+        let refusal =
+            world.ask(3, kruh_proto::client::Operation::Leave { force: true }).await.unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Invalid);
         assert_eq!(world.scan(3).await.unwrap(), records);
     });

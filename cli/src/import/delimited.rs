@@ -6,7 +6,7 @@ use csv::{ByteRecord, StringRecord};
 
 use super::{
     dialect::{Dialect, filled},
-    numbers::{Evidence, Kind, as_json, is_missing},
+    numbers::{Evidence, as_json, is_missing},
     plan::{Row, find_column},
     source::{NOT_UTF8, Source},
 };
@@ -18,7 +18,7 @@ pub struct Delimited {
     names: Vec<String>,
     /// Each name as JSON, with its colon.
     labels: Vec<String>,
-    kinds: Vec<Kind>,
+    are_numbers: Vec<bool>,
     key_columns: Vec<usize>,
     pub remarks: Vec<String>,
 }
@@ -46,32 +46,27 @@ impl Delimited {
             }
             Ok(())
         })?;
+        let behind = if skipped > source.start { " behind the skipped lines" } else { "" };
         let (offset, header) =
-            header.ok_or_else(|| Failure::input(format!("{} is empty", source.name)))?;
+            header.ok_or_else(|| Failure::input(format!("{} is empty{behind}", source.name)))?;
         if filled(header.as_byte_record()) * 2 < header.len() && import.skip.is_none() {
             return Err(source
                 .error_at(offset, "most columns have no name; if this is no header, give --skip"));
         }
 
         let names = unique_names(&header);
-        let kinds: Vec<_> = evidence.iter().map(|column| column.kind(dialect.delimiter)).collect();
+        let (are_numbers, verdicts): (_, Vec<_>) =
+            evidence.iter().map(|column| column.verdict(dialect.delimiter)).unzip();
         let mut remarks = Vec::new();
-        if header_offset > skipped {
+        let is_odd = |name: &str| name.trim().is_empty() || as_json(name).is_some();
+        if header_offset > skipped || (import.skip.is_none() && header.iter().any(is_odd)) {
             remarks.push(format!(
                 "line {} is taken as the header; --skip chooses another",
                 source.line_of(offset)
             ));
         }
-        for (name, kind) in names.iter().zip(&kinds) {
-            let remark = match kind {
-                Kind::Ambiguous => {
-                    "is kept as text: its commas may be decimal or separate thousands"
-                }
-                Kind::Number { has_commas: true } => "is read as numbers with a decimal comma",
-                _ => continue,
-            };
-            remarks.push(format!("column {name:?} {remark}"));
-        }
+        let remark = |(name, remark): (_, Option<_>)| Some(format!("column {name:?} {}", remark?));
+        remarks.extend(names.iter().zip(verdicts).filter_map(remark));
         Ok(Self {
             dialect,
             header_offset,
@@ -81,7 +76,7 @@ impl Delimited {
                 .collect(),
             key_columns: key_columns(import.key.as_deref(), &names)?,
             names,
-            kinds,
+            are_numbers,
             remarks,
         })
     }
@@ -107,10 +102,9 @@ impl Delimited {
 
     fn to_json(&self, cells: &StringRecord) -> Vec<u8> {
         let mut json = Vec::with_capacity(cells.as_slice().len() + 24 * cells.len());
-        for ((label, kind), cell) in self.labels.iter().zip(&self.kinds).zip(cells) {
+        for ((label, &is_number), cell) in self.labels.iter().zip(&self.are_numbers).zip(cells) {
             json.push(if json.is_empty() { b'{' } else { b',' });
             json.extend(label.as_bytes());
-            let is_number = matches!(kind, Kind::Number { .. });
             if cell.is_empty() || (is_number && is_missing(cell)) {
                 json.extend(b"null");
             } else if let Some(number) = is_number.then(|| as_json(cell)).flatten() {

@@ -18,8 +18,9 @@ use crate::failure::Failure;
 const LINE_BYTES: u64 = limits::VALUE_BYTES as u64 + 2;
 
 pub fn is_json(source: &Source) -> bool {
+    let sample = source.sample.trim_ascii_start();
     ["jsonl", "ndjson", "json"].iter().any(|extension| source.has_extension(extension))
-        || source.sample.trim_ascii_start().starts_with(b"{")
+        || sample.strip_prefix(b"[").unwrap_or(sample).trim_ascii_start().starts_with(b"{")
 }
 
 pub fn for_each_row(
@@ -53,6 +54,9 @@ pub fn for_each_row(
 }
 
 fn key_cells(line: &str, key: Option<&str>) -> Result<Vec<String>, String> {
+    if line.starts_with('[') {
+        return Err("this is a JSON array; `jq -c '.[]'` makes JSON Lines of it".to_owned());
+    }
     if !line.starts_with('{') {
         return Err("JSON Lines has one JSON object on each line, and this is none".to_owned());
     }

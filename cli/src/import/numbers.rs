@@ -2,51 +2,67 @@
 
 use std::borrow::Cow;
 
+/// How much of a cell a remark repeats.
+const QUOTED_CHARS: usize = 40;
+
 /// What the cells of a column have been so far.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Evidence {
-    numbers: bool,
-    text: bool,
-    points: bool,
-    commas: bool,
-    /// A comma that cannot be separating thousands.
-    decimal_commas: bool,
+    numbers: u64,
+    texts: u64,
+    first_text: String,
+    points: Marks,
+    commas: Marks,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Kind {
-    Text,
-    Number {
-        has_commas: bool,
-    },
-    /// Numbers such as `1,250`, which may have a decimal comma or separated thousands. They stay text.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Marks {
+    #[default]
+    None,
+    /// As in `1,250`: each may be separating thousands.
     Ambiguous,
+    Decimal,
 }
 
 impl Evidence {
     pub fn note(&mut self, cell: &str) {
         let cell = cell.trim();
-        if self.text || is_missing(cell) {
+        if is_missing(cell) {
             return;
         }
-        self.text = as_json(cell).is_none();
-        self.numbers = true;
-        self.points |= cell.contains('.');
-        if let Some((whole, fraction)) = cell.trim_start_matches('-').split_once(',') {
-            self.commas = true;
-            self.decimal_commas |= fraction.len() != 3 || whole.len() > 3 || whole == "0";
+        if as_json(cell).is_none() {
+            if self.texts == 0 {
+                self.first_text = cell.chars().take(QUOTED_CHARS).collect();
+            }
+            self.texts += 1;
+            return;
+        }
+        self.numbers += 1;
+        for (mark, marks) in [('.', &mut self.points), (',', &mut self.commas)] {
+            if let Some((whole, fraction)) = cell.trim_start_matches('-').split_once(mark) {
+                let is_decimal = fraction.len() != 3 || whole.len() > 3 || whole == "0";
+                *marks = (*marks).max(if is_decimal { Marks::Decimal } else { Marks::Ambiguous });
+            }
         }
     }
 
-    /// Where commas separate cells, one inside a cell is never a decimal comma.
-    pub fn kind(self, delimiter: u8) -> Kind {
-        match self {
-            Self { text: true, .. } | Self { numbers: false, .. } => Kind::Text,
-            Self { commas: false, .. } => Kind::Number { has_commas: false },
-            Self { decimal_commas: true, points: false, .. } if delimiter != b',' => {
-                Kind::Number { has_commas: true }
+    /// Whether the column is numbers, and what to say if that may be a surprise. Where commas
+    /// separate cells, one inside a cell is never a decimal comma.
+    pub fn verdict(&self, delimiter: u8) -> (bool, Option<String>) {
+        let remark = |text: &str| Some(text.to_owned());
+        match (self.points, self.commas) {
+            _ if self.numbers <= self.texts => (false, None),
+            _ if self.texts > 0 => {
+                (false, Some(format!("is text because of cells such as {:?}", self.first_text)))
             }
-            _ => Kind::Ambiguous,
+            (Marks::Ambiguous, Marks::None) if delimiter == b';' => {
+                (true, remark("is read with decimal points, though they may separate thousands"))
+            }
+            (_, Marks::None) => (true, None),
+            (Marks::None, Marks::Decimal) if delimiter != b',' => {
+                (true, remark("is read as numbers with a decimal comma"))
+            }
+            _ => (false, remark("is text: its commas may be decimal or separate thousands")),
         }
     }
 }
@@ -60,6 +76,9 @@ pub fn is_missing(cell: &str) -> bool {
 /// neither is an integer too long to compare exactly.
 pub fn as_json(cell: &str) -> Option<Cow<'_, str>> {
     let mut number = Cow::Borrowed(cell.trim());
+    if !number.starts_with(|first: char| first.is_ascii_digit() || "-.,".contains(first)) {
+        return None;
+    }
     if number.contains(',') {
         number = number.replacen(',', ".", 1).into();
     }

@@ -48,7 +48,7 @@ impl Plan {
             }
             let key = join_key(row.key_cells);
             if let Err(error) = Key::new(&key) {
-                return fail(&error);
+                return fail(&format!("--key {}: {error}", plan.key.as_deref().unwrap_or("")));
             }
             match seen.insert(leading(&Sha256::digest(&key)), row.offset) {
                 None => Ok(()),

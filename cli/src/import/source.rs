@@ -96,7 +96,7 @@ impl Source {
     }
 }
 
-pub const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";
+pub const NOT_UTF8: &str = "the text is not UTF-8; save it as uncompressed CSV in UTF-8";
 
 fn cannot_read(name: &str, error: &dyn Display) -> Failure {
     Failure::input(format!("cannot read {name}: {error}"))

@@ -3,17 +3,21 @@ use std::io::Write;
 use super::{Plan, Source};
 use crate::args::Import;
 
+fn plan(name: &str, text: impl AsRef<[u8]>, key: Option<&str>) -> Result<Plan, String> {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(text.as_ref()).unwrap();
+    let import =
+        Import { file: name.into(), key: key.map(str::to_owned), delimiter: None, skip: None };
+    Plan::check(Source::new(name.to_owned(), file).unwrap(), &import)
+        .map_err(|failure| failure.message)
+}
+
 fn import(
     name: &str,
     text: impl AsRef<[u8]>,
     key: Option<&str>,
 ) -> Result<Vec<(String, String)>, String> {
-    let mut file = tempfile::tempfile().unwrap();
-    file.write_all(text.as_ref()).unwrap();
-    let import =
-        Import { file: name.into(), key: key.map(str::to_owned), delimiter: None, skip: None };
-    let plan = Plan::check(Source::new(name.to_owned(), file).unwrap(), &import)
-        .map_err(|failure| failure.message)?;
+    let plan = plan(name, text, key)?;
     let mut records = Vec::new();
     let keep = |key, value| {
         records.push((String::from_utf8(key).unwrap(), String::from_utf8(value).unwrap()));
@@ -67,6 +71,22 @@ fn what_looks_like_syntax_can_be_text() {
 }
 
 #[test]
+fn a_reading_that_may_surprise_is_remarked_on() {
+    let remarks = |text| plan("file", text, None).unwrap().remarks().join("\n");
+    assert_eq!(remarks("a,b\nx,1.250\ny,NA\n"), "");
+    for (text, wanted) in [
+        ("a,b\nx,10\ny,n/a\nz,9\n", "\"b\" is text because of cells such as \"n/a\""),
+        ("a;b\nx;1.250\ny;980\n", "may separate thousands"),
+        ("a;b\nx;1,250\n", "its commas may be decimal"),
+        ("a;b\nx;1,2\n", "with a decimal comma"),
+        ("1,2\n3,4\n", "line 1 is taken as the header"),
+        ("Title,\na,b\nx,y\n", "line 1 is taken as the header"),
+    ] {
+        assert!(remarks(text).contains(wanted), "{text}: {}", remarks(text));
+    }
+}
+
+#[test]
 fn keys_come_from_cells_or_keep_the_order_of_the_file() {
     let keys = |text: &str, key| {
         import("file", text, key).unwrap().into_iter().map(|(key, _)| key).collect::<Vec<_>>()
@@ -87,15 +107,16 @@ fn keys_come_from_cells_or_keep_the_order_of_the_file() {
 
 #[test]
 fn an_error_names_the_line_and_the_cause() {
-    let cases: [(&[u8], _, _); 10] = [
+    let cases: [(&[u8], _, _); 11] = [
         (b"a,b\r\n1,2\r\n\r\n1,3\r\n", Some("a"), "line 4: the key \"1\" is also that of line 2"),
         (b"a,b\n1,2\n3\n4,5\n", None, "line 3: the row has 1 cells"),
         (b"a,b\n1,\"open\n3,4\n", None, "line 2: a quote is opened and never closed"),
         (b"a,b\n1,\"open\n2,x\n3,\"fine\"\n", None, "line 2: a quoted cell goes on after"),
         (b"a,b\n1,\xe8\n", None, "line 2: the text is not UTF-8"),
-        (b"a,b\n,2\n", Some("a"), "line 2: a key has 1 to 1024 bytes"),
+        (b"a,b\n,2\n", Some("a"), "line 2: --key a: a key has 1 to 1024 bytes"),
         (b"a,b\n1,2\n", Some("c"), "no column \"c\" among a, b"),
-        (b"{\"a\":1}\n[1]\n", None, "line 2: JSON Lines has one JSON object"),
+        (b"{\"a\":1}\n1\n", None, "line 2: JSON Lines has one JSON object"),
+        (b"[ {\"a\":1},{\"a\":2}]", None, "line 1: this is a JSON array"),
         (b"{\"a\":1}\n{\"a\":null}\n", Some("a"), "line 2: the key field \"a\" is neither"),
         (b"\n\n", None, "is empty"),
     ];

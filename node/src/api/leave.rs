@@ -39,11 +39,24 @@ impl Api {
         self.env.sleep(LINGER).await;
     }
 
-    pub(super) async fn leave(self: &Arc<Self>, deadline: Duration) -> Result<Answer, Error> {
+    pub(super) async fn leave(
+        self: &Arc<Self>,
+        force: bool,
+        deadline: Duration,
+    ) -> Result<Answer, Error> {
         if self.departure.remaining.lock().is_none() {
             let reports = self.census(self.overlay.me.id, deadline).await;
-            if !reports[1..].iter().any(|report| report.mode == Mode::Serving) {
+            let others = reports[1..].iter().filter(|report| report.mode == Mode::Serving).count();
+            if others == 0 {
                 return Err(Error::invalid("no other node is up to take this one's data"));
+            }
+            let replicas = usize::from(self.overlay.cluster.replicas);
+            if let Some(down) = reports[0].down.first().filter(|_| others < replicas && !force) {
+                return Err(Error::invalid(format!(
+                    "node {} is down, so each record would be left with {others} of {replicas} \
+                     copies; bring it back, add a node, or give --force",
+                    down.address
+                )));
             }
             let held = reports[0].holds.len() as u64;
             if self.departure.remaining.lock().replace(held.max(1)).is_none() {

@@ -79,7 +79,7 @@ impl Api {
                 Answer::Location(Json(self.locate(&RecordKey::new(&table, &key), deadline).await?))
             }
             Operation::Status => Answer::Status(Json(self.status(deadline).await)),
-            Operation::Leave => self.leave(deadline).await?,
+            Operation::Leave { force } => self.leave(force, deadline).await?,
         })
     }
 

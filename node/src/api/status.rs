@@ -61,6 +61,10 @@ fn judge(cluster: Cluster, reports: &[NodeReport]) -> Status {
     status.healthy = status.problems.is_empty();
     status.cluster = cluster.to_string();
     status.replicas = cluster.replicas;
+    let copies = |keeper: &&KeeperReport| {
+        keeper.pointer.shard.members.iter().filter(|member| up.contains_key(&member.id)).count()
+    };
+    status.copies = keepers.iter().map(copies).min().unwrap_or(0) as u8;
     status.shards = keepers.len() as u64;
     status.nodes = up.values().map(|report| node_status(&report.peer, Some(report))).collect();
     status.nodes.extend(down.values().map(|peer| node_status(peer, None)));

@@ -4,11 +4,12 @@ use std::{fmt::Display, net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Parser, ValueEnum, builder::FalseyValueParser, value_parser};
 use kruh_proto::{Address, Error, Zone, limits, peer::Routing, text::parse_duration};
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// A node of Kruh, a self-organising key-value and table store.
 ///
 /// An empty data directory founds a cluster, unless --join names a running node. A restart needs
-/// only the same directory. SIGTERM hands over the shards that this node keeps, and exits.
+/// no --join, and may be at another address. SIGTERM hands over the shards that this node keeps, and exits.
 #[derive(Debug, Parser)]
 #[command(name = "kruhd", version)]
 pub struct Args {
@@ -65,9 +66,18 @@ pub struct Args {
         long,
         env = "KRUH_LOG",
         value_name = "FILTER",
-        default_value = "warn,kruhd=info,kruh_node=info,yamux=off,fjall=error"
+        default_value = "warn,kruhd=info,kruh_node=info,yamux=off,fjall=error",
+        value_parser = parse_log
     )]
     pub log: String,
+}
+
+/// The filter itself would take a misspelt level for a module's name, and log nothing.
+fn parse_log(text: &str) -> Result<String, String> {
+    for level in text.split(',').filter(|directive| !directive.contains('=')) {
+        level.parse::<LevelFilter>().map_err(|error| error.to_string())?;
+    }
+    EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
 }
 
 #[derive(Debug, Clone)]

@@ -25,7 +25,6 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
 
 use self::{args::Args, data_dir::DataDir, network::Links, system::System};
 
@@ -38,10 +37,8 @@ type NodeSlot = Arc<OnceLock<Arc<Node>>>;
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let filter = EnvFilter::try_new(&args.log)
-        .unwrap_or_else(|error| args::usage_error(format!("--log: {error}")));
     let is_terminal = std::io::stderr().is_terminal();
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    let logs = tracing_subscriber::fmt().with_env_filter(&args.log).with_writer(std::io::stderr);
     logs.with_ansi(is_terminal).with_target(false).log_internal_errors(false).init();
 
     // A node with a dead task would limp on. Exiting is a crash, which the protocol is built for.

@@ -117,7 +117,9 @@ impl Queries {
         let filter = sort.filter.as_deref().map(Expression::parse).transpose()?;
         sql::check_limits(&text)?;
         let parsed = Expression::parse(&text);
-        if parsed.as_ref().map_or(true, |expression| expression.columns() == [text.as_str()]) {
+        // No order follows from a constant such as 2019, so it is meant as a name.
+        let is_name = |by: &Expression| by.is_constant() || by.columns() == [text.as_str()];
+        if parsed.as_ref().map_or(true, is_name) {
             sort.by = By::Column(text.clone());
         }
         let (sorted, missing) = loop {

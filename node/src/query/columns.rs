@@ -55,7 +55,7 @@ pub(super) fn check(names: &[String], examined: &Examined) -> Result<(), Error> 
         Some((similarity, name)) if similarity >= SIMILAR_ENOUGH => {
             format!("; did you mean {name:?}?")
         }
-        _ => String::new(),
+        _ => "; text goes in 'single quotes', and a name in \"double\" ones".to_owned(),
     };
     Err(Error::invalid(format!("no row has a column {shown:?}{hint}")))
 }

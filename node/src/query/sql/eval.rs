@@ -135,6 +135,7 @@ fn call(function: Function, operands: &mut dyn Iterator<Item = Scalar>, row: &Fi
                 _ => Null,
             }
         }
+        Function::Sqrt if matches!(&first, Text(text) if Scalar::number(text).is_none()) => Null,
         Function::Sqrt => real(&first).map_or(Null, |value| finite(value.sqrt())),
     }
 }

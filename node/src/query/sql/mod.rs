@@ -83,6 +83,11 @@ impl Expression {
         self.columns.clone()
     }
 
+    /// Whether it is the same for every row.
+    pub fn is_constant(&self) -> bool {
+        self.root.is_constant()
+    }
+
     pub fn evaluate(&self, row: &Fields) -> Scalar {
         eval::evaluate(&self.root, row)
     }
@@ -94,6 +99,21 @@ impl Expression {
 }
 
 impl Node {
+    fn is_constant(&self) -> bool {
+        match self {
+            Self::Literal(_) => true,
+            Self::Key | Self::Value | Self::Column(_) => false,
+            Self::Chain(first, links) => {
+                first.is_constant() && links.iter().all(|(_, operand)| operand.is_constant())
+            }
+            Self::Call(_, operands) => operands.iter().all(Self::is_constant),
+            Self::Case(branches, otherwise) => {
+                let mut parts = branches.iter().flat_map(|(condition, result)| [condition, result]);
+                parts.all(Self::is_constant) && otherwise.is_constant()
+            }
+        }
+    }
+
     /// `_key` and `_value` win over fields of those names.
     fn named(name: &str, columns: &mut Vec<String>) -> Self {
         if name.eq_ignore_ascii_case("_key") {

@@ -92,7 +92,8 @@ pub(super) fn parse(text: &str) -> Result<Expression, Error> {
         let expr = parser.parse_expr()?;
         match parser.next_token() {
             end if end.token == Token::EOF => Ok(expr),
-            more => parser.expected("an operator or the end", more),
+            more => parser
+                .expected("an operator or the end (a name with spaces needs \"quotes\")", more),
         }
     };
     let expr = parse().map_err(|error| match error {

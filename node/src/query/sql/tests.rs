@@ -55,6 +55,7 @@ fn expressions_have_the_values_that_sql_gives_them() {
         ("max(n, none)", Null),
         ("round(x) + round(-1.26, 1)", Real(1.7)),
         ("sqrt(-1)", Null),
+        ("coalesce(sqrt('4x'), sqrt('9'))", Real(3.0)),
         ("CASE WHEN none THEN 1 WHEN n > 5 THEN 2 ELSE 3 END", Integer(2)),
     ];
     for (text, wanted) in cases {
