@@ -120,6 +120,16 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+
+    /// Rebuild the shards whose majority is gone for good, from what is left
+    ///
+    /// It shows what may be lost, and asks first. Nodes that are down can then never return with
+    /// their data, so bring back any that you can instead.
+    Recover {
+        /// Go ahead without asking
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 #[derive(Debug, clap::Args)]

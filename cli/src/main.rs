@@ -7,6 +7,7 @@ mod import;
 mod keys;
 mod output;
 mod queries;
+mod recover;
 
 use std::process::ExitCode;
 
@@ -55,5 +56,6 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
         Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
+        Command::Recover { yes } => recover::run(&client, yes, output).await,
     }
 }

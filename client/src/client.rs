@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{
     client::{Answer, Operation},
+    report::Json,
     text::format_duration,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, ErrorKind, Secret, Status, Table,
+    Error, ErrorKind, LostShard, Secret, Status, Table,
     session::{Session, unexpected},
 };
 
@@ -113,6 +114,17 @@ impl Client {
             let waited = format_duration(self.session.timeout);
             Err(Error::unavailable(format!("not settled after {waited}: {obstacle}")))
         })
+    }
+
+    /// Gives up on the nodes that are down, and rebuilds the shards that have lost their majority
+    /// from what is left. **Acknowledged writes may be lost, and deleted keys may come back.**
+    ///
+    /// `lost` is [`Status::lost`]. Nothing is rebuilt if that has changed meanwhile.
+    pub async fn recover(&self, lost: &[LostShard]) -> Result<(), Error> {
+        match self.session.request(Operation::Recover(Json(lost.to_vec())), None).await? {
+            Answer::Done => Ok(()),
+            _ => Err(unexpected()),
+        }
     }
 
     /// Has this client's one node hand its data over and exit, and returns when the new members

@@ -23,7 +23,7 @@ pub use client::{Builder, Client};
 pub use kruh_proto::{
     Condition, Error, ErrorKind, Version,
     link::Secret,
-    report::{Explain, Location, NodeStatus, Status},
+    report::{Explain, Location, LostShard, NodeStatus, Status},
 };
 pub use query::{Algorithm, Range, Rows, Score, TopK};
 pub use table::{Record, Table};

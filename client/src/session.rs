@@ -13,16 +13,24 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_proto::{
     Address, Cluster, Id,
     client::{Answer, Operation, Request, Response},
-    link::{self, CallError, Caller, Connection, DialError, Identity, Rejection},
+    codec, limits,
+    link::{self, CallError, Caller, Connection, DialError, Identity, Rejection, Served},
     text::format_duration,
 };
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, sleep_until, timeout_at},
+};
 
 use crate::{Error, ErrorKind, Secret, shortcuts::Shortcuts};
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
 const ANSWER_GRACE: Duration = Duration::from_millis(500);
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// Pauses between tries double from the first to the second.
+const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
+/// Writes wait here, since a node would turn more away after they have been sent.
+const WRITING_BYTES: usize = limits::FRAME_BYTES;
+const STARTING_PAUSE: Duration = Duration::from_millis(20);
 /// The head start that each given node has over the next one.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
 /// How long a read waits for a keeper before it asks the home node, which knows who is up.
@@ -67,6 +75,7 @@ pub(crate) struct Session {
     /// The index of the given node to dial first. It moves on when the home node fails.
     preferred: AtomicUsize,
     shortcuts: Arc<Shortcuts>,
+    writing: Semaphore,
 }
 
 impl fmt::Debug for Session {
@@ -80,7 +89,8 @@ impl Session {
         let (cluster, home, preferred) = Default::default();
         let dialer = Arc::new(Dialer { identity: Identity::generate(), secret, cluster });
         let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
-        Self { nodes, timeout: timeout.min(LONGEST_TIMEOUT), dialer, home, preferred, shortcuts }
+        let (timeout, writing) = (timeout.min(LONGEST_TIMEOUT), Semaphore::new(WRITING_BYTES));
+        Self { nodes, timeout, dialer, home, preferred, shortcuts, writing }
     }
 
     pub async fn connect(&self) -> Result<(), Error> {
@@ -94,8 +104,12 @@ impl Session {
         position: Option<Id>,
     ) -> Result<Answer, Error> {
         let deadline = Instant::now() + self.timeout;
-        let writes = operation.writes();
         let mut request = Request { timeout_ms: 0, operation };
+        let (writes, mut pause) = (request.writes(), RETRY_PAUSES.0);
+        let bytes = if writes { codec::encoded_len(&request).min(WRITING_BYTES) } else { 0 };
+        let _turn = timeout_at(deadline, self.writing.acquire_many(bytes as u32))
+            .await
+            .map_err(|_| Error::unavailable("this client's earlier writes did not end in time"))?;
         let mut shortcut = position.and_then(|position| self.shortcuts.keeper_of(position));
         loop {
             let mut patience = deadline + ANSWER_GRACE;
@@ -129,8 +143,9 @@ impl Session {
                 CallError::Lost(_) if writes => return Err(Error::outcome_unknown(cause)),
                 CallError::Unreadable => return Err(Error::invalid(cause)),
                 _ if Instant::now() >= deadline => return Err(Error::unavailable(cause)),
-                _ => sleep(RETRY_PAUSE).await,
+                _ => sleep_until(deadline.min(Instant::now() + pause)).await,
             }
+            pause = RETRY_PAUSES.1.min(2 * pause);
         }
     }
 
@@ -161,7 +176,7 @@ impl Session {
                 if !failures.iter().any(|(_, error)| *error == Rejection::Starting.into()) {
                     return None;
                 }
-                sleep(RETRY_PAUSE).await;
+                sleep(STARTING_PAUSE).await;
             }
         };
         if let Ok(Some(node)) = timeout_at(deadline, connect).await {

@@ -41,8 +41,13 @@ pub struct Config {
 pub enum Fatal {
     #[error(transparent)]
     Join(#[from] JoinError),
-    #[error("the data directory failed: {0}")]
+    #[error("the data directory failed")]
     Disk(#[from] io::Error),
+    #[error(
+        "`kruh recover` gave this node up while it was away, so its data must not be served again. \
+         Move the data directory away, and join as a new node"
+    )]
+    GivenUp,
 }
 
 pub struct Node {
@@ -57,23 +62,28 @@ pub struct Node {
 impl Node {
     /// Loads the node from its disk. A new one founds a cluster, or waits to hear which it joins.
     pub async fn open(env: Env, config: Config) -> Result<Arc<Self>, Fatal> {
-        let Profile { membership, mut peers } = Profile::load(&*env.disk)?;
-        let cluster = match (membership, &config.join[..]) {
+        let mut profile = Profile::load(&*env.disk)?;
+        let cluster = match (profile.membership.take(), &config.join[..]) {
             (Some(Membership::Of(cluster)), _) => cluster,
             (None, []) => found(&env, &config).await?,
             (Some(Membership::Joining(earlier)), []) => {
                 tracing::info!(
                     "this data directory was started with --join, so it goes on joining"
                 );
-                first_contact(&env, earlier, &mut peers).await?
+                first_contact(&env, earlier, &mut profile).await?
             }
-            (_, join) => first_contact(&env, join.to_vec(), &mut peers).await?,
+            (_, join) => first_contact(&env, join.to_vec(), &mut profile).await?,
         };
         let stored = Snapshot::load(&*env.disk)?;
         let overlay =
-            Arc::new(Overlay::new(env.clone(), config.me, cluster, config.routing, peers));
-        let replication =
-            Arc::new(Replication::new(env.clone(), config.tuning, overlay.clone(), stored));
+            Arc::new(Overlay::new(env.clone(), config.me, cluster, config.routing, profile.peers));
+        let replication = Arc::new(Replication::new(
+            env.clone(),
+            config.tuning,
+            overlay.clone(),
+            stored,
+            profile.attended,
+        ));
         let queries = Arc::new(Queries::new(env.clone(), overlay.clone(), replication.clone()));
         let api = Arc::new(Api::new(env, overlay.clone(), replication.clone(), queries.clone()));
         let node = Arc::new(Self {
@@ -102,6 +112,7 @@ impl Node {
         tokio::select! {
             biased;
             error = self.replication.run_commits() => Err(error.into()),
+            () = self.replication.until_given_up() => Err(Fatal::GivenUp),
             refusal = take_part => refusal,
             () = self.api.until_left() => Ok(()),
         }
@@ -113,14 +124,31 @@ impl Node {
     }
 
     pub fn welcome(&self) -> Welcome {
-        Welcome { node: self.overlay.me.clone(), cluster: self.overlay.cluster }
+        Welcome {
+            node: self.overlay.me.clone(),
+            cluster: self.overlay.cluster,
+            attended: self.replication.attended(),
+        }
     }
 
-    /// Whether it has a place in a ring, and is not on its way out.
-    pub fn is_ready(&self) -> bool {
-        self.has_entered.load(Ordering::Relaxed)
-            && self.overlay.mode(self.overlay.me.id) == Mode::Serving
-            && !self.overlay.is_cut_off()
+    /// Why clients had better go elsewhere, if there is a reason.
+    pub fn readiness(&self) -> Result<(), &'static str> {
+        match self.overlay.mode(self.overlay.me.id) {
+            Mode::Leaving => Err("this node is leaving"),
+            Mode::Stopping => Err("this node is stopping"),
+            _ if !self.has_entered.load(Ordering::Relaxed) => Err("this node is joining"),
+            _ if self.overlay.is_cut_off() => Err("this node reaches none of its peers"),
+            Mode::Serving => Ok(()),
+        }
+    }
+
+    /// Tells whether the disk is far from full.
+    pub fn set_room(&self, has_room: bool) {
+        match (self.overlay.set_room(has_room), has_room) {
+            (true, false) => tracing::warn!("the disk is nearly full"),
+            (false, true) => tracing::info!("the disk has room again"),
+            _ => {}
+        }
     }
 
     /// A hint that a peer may have died, which saves waiting for the next heartbeat.
@@ -147,7 +175,11 @@ impl Node {
             Request::Replication(request) => self.replication.handle(from, request).await,
             Request::Query(request) => self.queries.handle(request).boxed().await,
             Request::Broadcast { until, question: Question::Census } => {
-                Ok(Response::Census(self.api.census(until, Duration::MAX).boxed().await))
+                Ok(Response::Census(self.api.census(until, None, Duration::MAX).boxed().await?))
+            }
+            Request::Broadcast { until, question: Question::Attend(recovery) } => {
+                let census = self.api.census(until, Some(recovery), Duration::MAX);
+                Ok(Response::Census(census.boxed().await?))
             }
             Request::Broadcast { until, question: Question::Sort(sort) } => {
                 Ok(Response::Sorted(self.queries.sort_arc(until, sort).boxed().await))
@@ -190,22 +222,24 @@ async fn found(env: &Env, config: &Config) -> io::Result<Cluster> {
     Ok(cluster)
 }
 
-/// Learns the cluster from whichever of `join` answers, and adds that node to `peers`.
+/// Learns the cluster from whichever of `join` answers, and adds that node to the profile.
 async fn first_contact(
     env: &Env,
     join: Vec<Address>,
-    peers: &mut Vec<Peer>,
+    profile: &mut Profile,
 ) -> Result<Cluster, Fatal> {
     let store = |changes| {
         let disk = env.disk.clone();
         env.blocking(move || disk.commit(changes))
     };
     store(Profile::membership_change(&Membership::Joining(join.clone()))).await?;
-    let Welcome { node, cluster } = overlay::find_cluster(env, &join).await?;
+    let Welcome { node, cluster, attended } = overlay::find_cluster(env, &join).await?;
     tracing::info!("joining cluster {cluster} through {}", node.address);
-    peers.push(node);
+    profile.peers.push(node);
+    profile.attended = attended;
     let mut changes = Profile::membership_change(&Membership::Of(cluster));
-    changes.extend(Profile::peers_change(peers));
+    changes.extend(Profile::peers_change(&profile.peers));
+    changes.extend(Profile::attended_change(attended));
     store(changes).await?;
     Ok(cluster)
 }

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Condition, Content, Error, Key, Peer, Prefix, TableName, Version,
     codec::list,
+    link::Served,
     query::{Page, Query},
-    report::{Json, Location, Status},
+    report::{Json, Location, LostShard, Status},
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -50,12 +51,14 @@ pub enum Operation {
         /// Even if fewer copies remain because another node is down.
         force: bool,
     },
+    /// Rebuilds the lost shards, provided that they are still exactly these.
+    Recover(Json<Vec<LostShard>>),
 }
 
-impl Operation {
-    /// Whether it must reach a keeper at most once.
-    pub fn writes(&self) -> bool {
-        matches!(self, Self::Write { .. } | Self::PutMany { .. })
+impl Served for Request {
+    fn writes(&self) -> bool {
+        use Operation::*;
+        matches!(self.operation, Write { .. } | PutMany { .. } | Recover(_))
     }
 }
 

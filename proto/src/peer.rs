@@ -7,9 +7,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Epoch, Error, Id, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId, Stamp, Version,
-    Write,
+    Epoch, Error, Id, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId, Stamp,
+    Version, Write,
     codec::list,
+    link::Served,
     query::{Batch, Place, Quota, Scan, Sort, Sorted},
 };
 
@@ -64,6 +65,14 @@ pub enum ReplicationRequest {
     ReadStale(RecordKey),
     /// To the keeper of all these keys. Answered by `Written`.
     Write(#[serde(deserialize_with = "list")] Vec<Write>),
+    /// Makes whatever records the receiver has in these shards their replicas. Answered by `Done`.
+    Rebuild(#[serde(deserialize_with = "list")] Vec<Shard>),
+}
+
+impl Served for Request {
+    fn writes(&self) -> bool {
+        matches!(self, Self::Replication(ReplicationRequest::Write(_)))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -143,6 +152,8 @@ pub enum Question {
     Census,
     /// Answered by `Sorted`.
     Sort(Box<Sort>),
+    /// A census, before which each node stores that it attends this recovery.
+    Attend(u64),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -221,6 +232,10 @@ pub struct Pulse {
     pub leaves: u64,
     /// Changes whenever it gives up a shard, so that nobody has to ask shard by shard.
     pub resignations: u64,
+    /// Its disk is not nearly full.
+    pub has_room: bool,
+    /// The last recovery that it knows to have rebuilt a shard, or zero.
+    pub recovery: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -311,14 +326,29 @@ pub enum Role {
 pub struct NodeReport {
     pub peer: Peer,
     pub mode: Mode,
-    pub records: u64,
+    pub has_room: bool,
+    /// The last recovery that it attended.
+    pub attended: u64,
+    /// The different nodes in its routing tables.
+    pub peers: u64,
     #[serde(deserialize_with = "list")]
-    pub holds: Vec<ShardId>,
+    pub holds: Vec<Holding>,
     #[serde(deserialize_with = "list")]
     pub keeps: Vec<KeeperReport>,
-    /// The nodes with which it shares a shard and which it finds down.
+    /// The nodes with which it shares a shard and which it finds down, each with the cause.
     #[serde(deserialize_with = "list")]
-    pub down: Vec<Peer>,
+    pub down: Vec<(Peer, String)>,
+}
+
+/// One of a node's replicas.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub shard: Shard,
+    pub records: u64,
+    /// Where the plan in it moves the shard.
+    pub planned: Option<Members>,
+    /// Another member has told of a later generation.
+    pub is_superseded: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -21,6 +21,8 @@ pub struct Status {
     pub shards: u64,
     /// The nodes that are up, and those that are down and still hold a shard, by address.
     pub nodes: Vec<NodeStatus>,
+    /// The shards that cannot serve until more of their members return, or they are rebuilt.
+    pub lost: Vec<LostShard>,
     /// What keeps the cluster from being healthy, in words.
     pub problems: Vec<String>,
 }
@@ -53,6 +55,23 @@ pub struct NodeStatus {
     pub zone: Option<String>,
     /// Whether it is handing its data over in order to exit.
     pub leaving: bool,
+}
+
+/// A shard that has no majority, and what is left of it. Nodes are given by their addresses.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LostShard {
+    /// The shard's prefix.
+    pub shard: String,
+    /// The nodes that are up and have a copy. Without any, all its records are out of reach.
+    pub survivors: Vec<String>,
+    /// The members that are down, as far as the survivors know them.
+    pub down: Vec<String>,
+    /// The records in the largest surviving copy.
+    pub records: u64,
+    /// The shard has moved on since those copies were made, so they may be much too old.
+    pub outdated: bool,
 }
 
 /// Where a key lives, and how a lookup got there. Nodes are given by their advertised addresses.

@@ -13,6 +13,21 @@ pub struct ShardId {
     pub generation: u64,
 }
 
+impl ShardId {
+    /// A recovery skips all the generations that lost nodes may have reached.
+    const RECOVERY_SHIFT: u32 = 32;
+
+    /// The generation with which this recovery starts a shard again.
+    pub fn rebuilt(prefix: Prefix, recovery: u64) -> Option<Self> {
+        Some(Self { prefix, generation: recovery.checked_mul(1 << Self::RECOVERY_SHIFT)? })
+    }
+
+    /// The recovery that this generation descends from, or zero.
+    pub fn recovery(self) -> u64 {
+        self.generation >> Self::RECOVERY_SHIFT
+    }
+}
+
 impl fmt::Debug for ShardId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}#{}", self.prefix, self.generation)

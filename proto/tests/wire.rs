@@ -43,7 +43,15 @@ fn pointer() -> Pointer {
 }
 
 fn pulse(mode: Mode) -> Pulse {
-    Pulse { peer: peer(), incarnation: 1, mode, leaves: 2, resignations: 3 }
+    Pulse {
+        peer: peer(),
+        incarnation: 1,
+        mode,
+        leaves: 2,
+        resignations: 3,
+        has_room: true,
+        recovery: 4,
+    }
 }
 
 fn table() -> TableName {
@@ -124,6 +132,7 @@ fn client_requests() -> Vec<client::Request> {
         Operation::Locate { table: table(), key: key() },
         Operation::Status,
         Operation::Leave { force: true },
+        Operation::Recover(Json(vec![Default::default()])),
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }
@@ -192,6 +201,7 @@ fn peer_requests() -> Vec<peer::Request> {
             content: Content::Tombstone,
             condition: None,
         }]),
+        Replication::Rebuild(vec![shard()]),
     ];
     let (quota, [from, to, after]) =
         (Quota { rows: 1, bytes: 2 }, ["a", "b", "c"].map(|text| Some(text.into())));
@@ -209,7 +219,8 @@ fn peer_requests() -> Vec<peer::Request> {
         QueryRequest::ReadRun { run: 1, after: Some(place()), quota },
         QueryRequest::ReleaseRun(1),
     ];
-    let questions = [Question::Census, Question::Sort(sort(By::Expression("n".into())))];
+    let questions =
+        [Question::Census, Question::Sort(sort(By::Expression("n".into()))), Question::Attend(1)];
     (overlay.map(peer::Request::Overlay).into_iter())
         .chain(replication.map(peer::Request::Replication))
         .chain(queries.map(peer::Request::Query))
@@ -227,10 +238,17 @@ fn peer_responses() -> Vec<peer::Response> {
     let report = NodeReport {
         peer: peer(),
         mode: Mode::Serving,
-        records: 1,
-        holds: vec![shard().id],
+        has_room: true,
+        attended: 1,
+        peers: 2,
+        holds: vec![Holding {
+            shard: shard(),
+            records: 3,
+            planned: Some(shard().members),
+            is_superseded: true,
+        }],
         keeps,
-        down: vec![peer()],
+        down: vec![(peer(), "m".into())],
     };
     let standing = |role| R::Standing(Standing { promised_round: 3, role });
     vec![

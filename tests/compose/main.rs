@@ -1,112 +1,40 @@
-//! The project's compose file and the last stage of its Dockerfile, with binaries built here. It
-//! needs Docker on Linux, but no registry.
+//! The cluster of the compose file. It needs Docker on Linux, but no registry.
 
+#[path = "../clients.rs"]
+mod clients;
+#[path = "../history.rs"]
+mod history;
+mod project;
 #[path = "../support.rs"]
 #[expect(dead_code, reason = "the tests with processes use the rest")]
 mod support;
+#[path = "../workload.rs"]
+mod workload;
 
-use std::{fs, net::TcpListener, process::Command};
+use std::{thread::sleep, time::Duration};
 
-use support::{PATIENCE, Ran, binary, build, cargo, column, eventually, items, root, run};
+use clients::Clients;
+use project::{Project, docker};
+use support::{column, eventually, items};
+use workload::Workload;
 
-/// Stands in for the build stage, which needs a base image.
-const LOCAL_BUILD_STAGE: &str = "FROM scratch AS build\nCOPY out /out\n";
-const STATIC_LINKING: &str = "-C target-feature=+crt-static";
 const NODES: usize = 5;
+/// Long enough for lost nodes to be replaced, and for links to them to be given up.
+const LONG_PARTITION: Duration = Duration::from_secs(15);
 
-fn docker(args: &[&str]) -> Ran {
-    run(Command::new("docker").args(args), b"")
-}
-
-/// A compose project with a name, an image and ports of its own. Dropping it removes them all.
-struct Project {
-    name: String,
-    /// Takes the place of the 74 in the published ports, 7400 to 7484.
-    ports: u16,
-    folder: tempfile::TempDir,
-}
-
-impl Project {
-    fn new() -> Self {
-        let is_free = |ports: u16| {
-            (0..5)
-                .chain(80..85)
-                .all(|last| TcpListener::bind(("127.0.0.1", ports * 100 + last)).is_ok())
-        };
-        let (name, folder) =
-            (format!("kruh-test-{}", std::process::id()), tempfile::tempdir().unwrap());
-        let ports = (174..320).find(|&ports| is_free(ports)).unwrap();
-        // All else stays as it is. These two must not clash with a cluster that is in use.
-        let file = fs::read_to_string(root().join("docker-compose.yml")).unwrap();
-        let file = file.replace("\"127.0.0.1:74", &format!("\"127.0.0.1:{ports}"));
-        let file = file.replace("image: kruh", &format!("image: {name}"));
-        fs::write(folder.path().join("docker-compose.yml"), file).unwrap();
-        Self { name, ports, folder }
-    }
-
-    fn build_image(&self) {
-        let context = self.folder.path();
-        fs::create_dir_all(context.join("out/data")).unwrap();
-        let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
-        let linking = [("CARGO_BUILD_TARGET", &*target), ("RUSTFLAGS", STATIC_LINKING)];
-        let built = build(cargo().envs(linking));
-        for name in ["kruhd", "kruh"] {
-            fs::copy(built.join(name), context.join("out").join(name)).unwrap();
-        }
-        let dockerfile = fs::read_to_string(root().join("Dockerfile")).unwrap();
-        let last_stage = &dockerfile[dockerfile.rfind("\nFROM ").unwrap()..];
-        fs::write(context.join("Dockerfile"), LOCAL_BUILD_STAGE.to_owned() + last_stage).unwrap();
-        docker(&["build", "--tag", &self.name, context.to_str().unwrap()]).expect(0);
-    }
-
-    fn compose(&self, args: &[&str]) -> Ran {
-        let has_plugin = docker(&["compose", "version"]).code == Some(0);
-        let mut compose = Command::new(if has_plugin { "docker" } else { "docker-compose" });
-        compose
-            .args(has_plugin.then_some("compose"))
-            .current_dir(&self.folder)
-            .args(["--project-name", &self.name]);
-        run(compose.args(args), b"")
-    }
-
-    fn inspect(&self, node: usize, template: &str) -> String {
-        let container = self.compose(&["ps", "-q", &format!("node{node}")]).text();
-        docker(&["inspect", "--format", template, container.trim()]).text().trim().to_owned()
-    }
-
-    /// The host's CLI, through a node's published port.
-    fn kruh(&self, node: usize, args: &[&str], stdin: &str) -> Ran {
-        let address = format!("127.0.0.1:{}0{}", self.ports, node - 1);
-        let mut kruh = binary("kruh");
-        run(
-            kruh.args(["--node", &address, "--timeout", &PATIENCE.as_secs().to_string()])
-                .args(args),
-            stdin.as_bytes(),
-        )
-    }
-
-    fn read_all(&self, node: usize) -> String {
-        let records = self.kruh(node, &["range", "-o", "json"], "").json();
-        column(&records, "value").into_iter().map(|value| value + "\n").collect()
-    }
-}
-
-impl Drop for Project {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("{}", String::from_utf8_lossy(&self.compose(&["logs"]).stdout));
-        }
-        self.compose(&["down", "--volumes"]);
-        docker(&["image", "rm", &self.name]);
-    }
-}
-
+/// One test, since building the image takes longer than all the rest.
 #[test]
-fn five_containers_keep_every_key_when_one_stops_and_when_all_are_replaced() {
+fn five_containers_keep_every_key() {
     let project = Project::new();
     project.build_image();
     project.compose(&["up", "--detach", "--no-build"]).expect(0);
     project.kruh(1, &["wait", "--nodes", "5"], "").expect(0);
+    are_healthy_and_confined(&project);
+    outlast_a_stop_and_new_containers(&project);
+    outlast_partitions_and_new_addresses(&project);
+}
+
+fn are_healthy_and_confined(project: &Project) {
     for node in 1..=NODES {
         eventually("the container is healthy", || {
             (project.inspect(node, "{{.State.Health.Status}}") == "healthy").then_some(())
@@ -118,7 +46,9 @@ fn five_containers_keep_every_key_when_one_stops_and_when_all_are_replaced() {
         );
         assert_eq!(published, "127.0.0.1 127.0.0.1");
     }
+}
 
+fn outlast_a_stop_and_new_containers(project: &Project) {
     let rows = items(300);
     project.kruh(2, &["import", "-", "--key", "id"], &rows).expect(0);
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
@@ -138,4 +68,59 @@ fn five_containers_keep_every_key_when_one_stops_and_when_all_are_replaced() {
     project.compose(&["up", "--detach", "--no-build"]).expect(0);
     project.kruh(5, &["wait", "--nodes", "5"], "").expect(0);
     assert_eq!(project.read_all(1), rows);
+}
+
+fn outlast_partitions_and_new_addresses(project: &Project) {
+    let [main, island] = ["default", "island"].map(|network| format!("{}_{network}", project.name));
+    docker(&["network", "create", &island]).expect(0);
+    let containers: Vec<_> = (1..=NODES).map(|node| project.container(node)).collect();
+    let leave = |network: &str, node: usize| {
+        docker(&["network", "disconnect", network, &containers[node - 1]]).expect(0);
+    };
+    let enter = |network: &str, node: usize| {
+        let name = format!("node{node}");
+        docker(&["network", "connect", "--alias", &name, network, &containers[node - 1]]).expect(0);
+    };
+    let address =
+        |node| project.inspect(node, "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}");
+    let sees = |node, count| {
+        eventually(&format!("node{node} sees {count} nodes"), || {
+            let status = project.kruh(node, &["status", "-o", "json"], "");
+            let status = (status.code == Some(0)).then(|| status.json().remove(0))?;
+            let up = column(status["nodes"].as_array()?, "up");
+            (up.iter().filter(|up| *up == "true").count() == count).then_some(())
+        });
+    };
+    let settle = || {
+        (1..=NODES)
+            .for_each(|node| drop(project.kruh(node, &["wait", "--nodes", "5"], "").expect(0)))
+    };
+
+    let clients =
+        Clients::new((1..=NODES).map(|node| project.address(node)), Duration::from_secs(2));
+    clients.check(&Workload::new(1, 12), &[0, 1, 2, 3, 4], || {
+        // Docker hands out the lowest free address, so each gets the other's.
+        let mut pair = [2, 3];
+        pair.sort_by_key(|&node| std::cmp::Reverse(address(node)));
+        let before = pair.map(address);
+        pair.into_iter().for_each(|node| leave(&main, node));
+        sees(1, 3);
+        pair.into_iter().for_each(|node| enter(&main, node));
+        assert_eq!(address(pair[0]), before[1]);
+        settle();
+
+        for node in [4, 5] {
+            leave(&main, node);
+            enter(&island, node);
+        }
+        sees(1, 3);
+        sees(4, 2);
+        sleep(LONG_PARTITION);
+        for node in [5, 4] {
+            leave(&island, node);
+            enter(&main, node);
+        }
+        settle();
+    });
+    assert_eq!(project.read_all(4), items(300));
 }

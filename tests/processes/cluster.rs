@@ -99,7 +99,7 @@ impl Daemon {
         let log = File::create(self.data_dir.with_extension("log")).unwrap();
         self.child = Some(self.command(flags).stderr(log).spawn().unwrap());
         (self.address, self.http) = eventually("the daemon listens", || {
-            let has_ended = self.child.as_mut().unwrap().try_wait().unwrap().is_some();
+            let has_ended = !self.is_running();
             let log = self.log();
             let addresses = log
                 .split_once("listening at ")
@@ -126,8 +126,22 @@ impl Daemon {
         fs::read_to_string(self.data_dir.with_extension("log")).unwrap_or_default()
     }
 
+    pub fn until_logged(&self, wanted: &str) {
+        eventually(&format!("the log says {wanted:?}"), || {
+            self.log().contains(wanted).then_some(())
+        });
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(self.child.as_ref().unwrap())
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(self.child.as_ref().unwrap()), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.as_mut().is_some_and(|child| child.try_wait().unwrap().is_none())
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {

@@ -1,10 +1,10 @@
 //! `kruhd` refuses what would be unsafe, and names the cause.
 
-use std::{fs, io::Write, net::TcpStream, os::unix::fs::FileExt, process::Command};
+use std::{fs, process::Command};
 
 use crate::{
     cluster::Cluster,
-    support::{binary, eventually, items, run},
+    support::{binary, run},
 };
 
 #[test]
@@ -82,36 +82,13 @@ fn a_directory_that_must_not_be_used_is_refused() {
 }
 
 #[test]
-fn a_store_that_has_silently_lost_commits_is_refused() {
-    let mut cluster = Cluster::start(1, &[]);
-    let node = &mut cluster.nodes[0];
-    node.import(&items(2000));
-    node.kill();
-    let files =
-        fs::read_dir(node.data_dir.join("store")).unwrap().map(|entry| entry.unwrap().path());
-    let journal = files
-        .filter(|path| path.extension().is_some_and(|extension| extension == "jnl"))
-        .max()
-        .unwrap();
-    fs::File::options()
-        .write(true)
-        .open(journal)
-        .unwrap()
-        .write_all_at(&[0; 4096], 64 << 10)
-        .unwrap();
-    node.refuses(&[], 1, "damaged");
-}
-
-#[test]
 fn a_node_waits_for_the_one_that_it_joins_and_never_founds_instead() {
     let mut cluster = Cluster::start(1, &[]);
     cluster.nodes[0].kruh(&["put", "k", "v"]).expect(0);
     cluster.nodes[0].terminate();
     let mut joiner = cluster.daemon("joiner", &[]);
     joiner.start(&[&format!("--join={}", cluster.nodes[0].address)]);
-    eventually("it says what it waits for", || {
-        joiner.log().contains("connection refused").then_some(())
-    });
+    joiner.until_logged("connection refused");
     assert_eq!(joiner.http("GET", "/healthz", &[], b"").status, 200);
     assert_eq!(joiner.http("GET", "/readyz", &[], b"").status, 503);
     joiner.terminate();
@@ -120,20 +97,4 @@ fn a_node_waits_for_the_one_that_it_joins_and_never_founds_instead() {
     cluster.nodes[0].start(&[]);
     joiner.kruh(&["wait", "--nodes", "2"]).expect(0);
     assert_eq!(joiner.kruh(&["get", "k"]).text(), "v");
-}
-
-#[test]
-fn garbage_and_idle_sockets_neither_harm_a_node_nor_fill_its_log() {
-    let cluster = Cluster::start(1, &[]);
-    let node = &cluster.nodes[0];
-    let _idle = TcpStream::connect(&node.address).unwrap();
-    for garbage in [
-        &b"GET / HTTP/1.1\r\n\r\n"[..],
-        &[0xff; 4096],
-        b"\x13/multistream/1.0.0\n\x07/noise\n\0\x02ab",
-    ] {
-        TcpStream::connect(&node.address).unwrap().write_all(garbage).unwrap();
-    }
-    node.kruh(&["put", "k", "v"]).expect(0);
-    assert_eq!(node.log().lines().count(), 2, "{}", node.log());
 }

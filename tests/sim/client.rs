@@ -1,30 +1,32 @@
 //! What a client can ask of a simulated node, and what a test can look at.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use kruh_proto::{
-    Condition, Content, Error, Key, RecordKey, Stamp, TableName, Version,
+    Condition, Content, Error, Key, Pointer, RecordKey, Stamp, TableName, Version,
     client::{Answer, Operation, Request},
     peer::{self, Compare, Fenced, NodeReport, Question, ReplicationRequest, Response},
     query::{Page, Query, QueryKind, Row},
     report::{Location, Status},
 };
 
-use crate::world::World;
-
-const TIMEOUT: Duration = Duration::from_secs(3);
+use crate::{workload::Store, world::World};
 
 pub fn table() -> TableName {
     "t".parse().unwrap()
 }
 
-fn key(text: &str) -> Key {
+pub fn key(text: &str) -> Key {
     Key::new(text.as_bytes()).unwrap()
 }
 
 pub fn text(bytes: &Bytes) -> String {
     String::from_utf8(bytes.to_vec()).unwrap()
+}
+
+pub fn records(count: usize) -> Vec<(String, String)> {
+    (0..count).map(|n| (format!("key{n:05}"), format!("value {n}"))).collect()
 }
 
 pub fn query(kind: QueryKind) -> Query {
@@ -33,12 +35,16 @@ pub fn query(kind: QueryKind) -> Query {
 
 impl World {
     pub async fn ask(&self, host: usize, operation: Operation) -> Result<Answer, Error> {
-        if self.process(host).is_none_or(|process| process.node.get().is_none()) {
+        if self
+            .process(host)
+            .is_none_or(|process| process.node().is_none() || process.requests.is_closed())
+        {
             return Err(Error::unavailable("connection refused"));
         }
-        let request = Request { timeout_ms: TIMEOUT.as_millis() as u64, operation };
+        let timeout = self.settings().timeout;
+        let request = Request { timeout_ms: timeout.as_millis() as u64, operation };
         let response = self.on_node(host, async |node| node.serve_client(request).await);
-        let response = tokio::time::timeout(2 * TIMEOUT, response).await.ok().flatten();
+        let response = tokio::time::timeout(2 * timeout, response).await.ok().flatten();
         response
             .map_or_else(|| Err(Error::outcome_unknown("no answer")), |response| response.outcome)
     }
@@ -145,7 +151,25 @@ impl World {
     pub async fn members(&self, name: &str) -> Vec<usize> {
         let Location { keeper, mut members, .. } = self.locate(self.running()[0], name).await;
         members.sort_by_key(|member| *member != keeper);
-        members.iter().map(|member| World::host_at(&member.parse().unwrap())).collect()
+        members.iter().map(|member| self.host_at(member)).collect()
+    }
+
+    pub async fn three_members(&self, key: &str) -> [usize; 3] {
+        self.members(key).await.try_into().unwrap()
+    }
+
+    /// The copies of records that all running nodes hold.
+    pub async fn copies(&self) -> u64 {
+        self.status(self.running()[0]).await.unwrap().nodes.iter().map(|node| node.records).sum()
+    }
+
+    /// The pointers of all shards that have a keeper.
+    pub async fn pointers(&self) -> Vec<Pointer> {
+        let keepers =
+            self.census(self.running()[0]).await.into_iter().flat_map(|report| report.keeps);
+        let mut pointers: Vec<_> = keepers.map(|keeper| keeper.pointer).collect();
+        pointers.sort_by_key(|pointer| pointer.shard.id);
+        pointers
     }
 
     /// Has a node leave, and waits until it has ended.
@@ -179,10 +203,21 @@ impl World {
         }
     }
 
-    /// Waits until all running members of each shard hold the same records, without any tombstone.
+    /// Waits until all running members of each shard hold the same records, without any tombstone,
+    /// and no disk has any other record.
     pub async fn until_tidy(&self) {
         self.until(async || {
             let reports = self.census(self.running()[0]).await;
+            for report in &reports {
+                let held: u64 = report.holds.iter().map(|held| held.records).sum();
+                let stored = self.disk(self.host_at(report.peer.address.as_str())).stored_records();
+                if stored != held {
+                    return Err(format!(
+                        "{} stores {stored} records for {held}",
+                        report.peer.address
+                    ));
+                }
+            }
             for keeper in reports.iter().flat_map(|report| &report.keeps) {
                 let (shard, round) = (keeper.pointer.shard.id, keeper.pointer.epoch().round);
                 let mut replicas = BTreeSet::new();
@@ -197,7 +232,7 @@ impl World {
                         request,
                     });
                     let is_live = |(_, stamp): &(RecordKey, Stamp)| stamp.value_bytes.is_some();
-                    match self.inspect(World::host_at(&member.address), request).await {
+                    match self.inspect(self.host_at(member.address.as_str()), request).await {
                         Some(Response::Listed { stamps, .. }) if stamps.iter().all(is_live) => {
                             replicas.insert(format!("{stamps:?}"))
                         }
@@ -214,5 +249,38 @@ impl World {
             Ok(())
         })
         .await;
+    }
+}
+
+impl World {
+    fn chosen(&self, choice: u64) -> usize {
+        let hosts = self.hosts().end;
+        let mut from_choice = (0..hosts).map(|step| (choice as usize % hosts + step) % hosts);
+        let takes_requests = |&host: &usize| {
+            self.process(host)
+                .is_some_and(|process| process.node().is_some() && !process.requests.is_closed())
+        };
+        from_choice.find(takes_requests).unwrap_or(0)
+    }
+}
+
+/// Like real clients, these go on to another node when one refuses the connection.
+impl Store for World {
+    async fn read_at(&self, choice: u64, key: &str) -> Result<Option<(Version, String)>, Error> {
+        self.read(self.chosen(choice), key, false).await
+    }
+
+    async fn write_at(
+        &self,
+        choice: u64,
+        key: &str,
+        value: Option<&str>,
+        condition: Option<Condition>,
+    ) -> Result<Option<Version>, Error> {
+        self.write(self.chosen(choice), key, value, condition).await.map(Some)
+    }
+
+    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, String)>, Error> {
+        self.scan(self.chosen(choice)).await
     }
 }

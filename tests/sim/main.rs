@@ -1,15 +1,25 @@
 //! The real node code on a simulated network, disk and clock. A run is a function of its seed.
-//!
-//! `SEEDS=100..200` chooses the seeds of the random runs, `SEEDS=7` replays one, and `RUST_LOG=debug`
-//! shows what the nodes did.
+//! `docs/testing.md` tells how to choose seeds and sizes.
 
 mod client;
+mod disk;
+#[path = "../history.rs"]
 mod history;
+mod nemesis;
 mod network;
 mod process;
+mod script;
+#[path = "../workload.rs"]
+mod workload;
 mod world;
 
+mod availability;
+mod hostile_peer;
+mod mishaps;
 mod overlay;
 mod queries;
 mod random_faults;
+mod recover;
+mod rules;
+mod scale;
 mod stories;

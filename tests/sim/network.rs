@@ -1,17 +1,22 @@
 //! The simulated network. Every message goes through the real codec, and into the run's trace.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     hash::{DefaultHasher, Hash},
     ops::Range,
+    sync::Arc,
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
-use kruh_node::seam::{Failure, Network};
+use kruh_node::{
+    Node,
+    seam::{Failure, Network},
+};
 use kruh_proto::{
     Address, Cluster, Id, Peer, codec,
-    link::{CallError, DialError, Rejection, Welcome},
+    link::{CallError, DialError, Rejection, Served, Welcome},
     peer::{Request, Response},
 };
 use tokio::time::sleep;
@@ -22,47 +27,67 @@ const LATENCY_MILLIS: Range<u64> = 1..4;
 /// Long enough to arrive after a takeover or a move.
 const LATE_MILLIS: Range<u64> = 100..3000;
 
-/// What becomes of a request.
-#[derive(Clone, Copy)]
+/// What becomes of a message.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
     Delivered,
     Late(Duration),
     /// Its connection breaks before it arrives.
     Lost,
+    /// It arrives again, this much later. No real link does that, and only a client's write relies
+    /// on it.
+    Repeated(Duration),
 }
 
 type Script = Box<dyn FnMut(usize, usize, &Request) -> Fate + Send>;
 
 #[derive(Default)]
 pub struct Weather {
-    /// Messages from the first host to the second vanish.
-    pub cuts: BTreeSet<(usize, usize)>,
-    /// Of each thousand messages, this many are lost and as many are late.
+    /// Messages from the first host to the second vanish. Faults overlap, so cuts are counted.
+    pub cuts: BTreeMap<(usize, usize), usize>,
+    /// Of each thousand messages, this many are lost, as many late, and as many repeated.
     pub faults_per_mille: u64,
+    /// Added to every message.
+    pub delay: Duration,
+    /// Sees every request, and may decide its fate.
     pub script: Option<Script>,
     pub trace: DefaultHasher,
     pub requests: u64,
     pub bytes: u64,
 }
 
+/// A request on its way.
+#[derive(Clone)]
+struct Letter {
+    from: usize,
+    to: usize,
+    cluster: Cluster,
+    addressee: Id,
+    bytes: Bytes,
+}
+
 impl World {
+    pub fn is_cut(&self, from: usize, to: usize) -> bool {
+        self.weather(|weather| weather.cuts.get(&(from, to)).is_some_and(|&cuts| cuts > 0))
+    }
+
     fn fate(&self) -> Fate {
         let rate = self.weather(|weather| weather.faults_per_mille);
-        match self.random(0..1000) {
+        match if rate == 0 { 0 } else { self.random(0..1000) } {
             dice if dice < rate => Fate::Lost,
             dice if dice < 2 * rate => Fate::Late(self.millis(LATE_MILLIS)),
+            dice if dice < 3 * rate => Fate::Repeated(self.millis(0..LATE_MILLIS.end)),
             _ => Fate::Delivered,
         }
     }
 
     /// Carries one message. Across a cut it never arrives, and nobody is told.
     async fn carry(&self, from: usize, to: usize, bytes: &[u8], fate: Fate) -> Result<(), Failure> {
-        let is_cut = self.weather(|weather| weather.cuts.contains(&(from, to)));
-        if is_cut {
+        if self.is_cut(from, to) {
             std::future::pending::<()>().await;
         }
-        let delay = if let Fate::Late(delay) = fate { delay } else { Duration::ZERO };
-        sleep(self.millis(LATENCY_MILLIS) + delay).await;
+        let late = if let Fate::Late(delay) = fate { delay } else { Duration::ZERO };
+        sleep(self.millis(LATENCY_MILLIS) + late + self.weather(|weather| weather.delay)).await;
         let now = self.now();
         self.weather(|weather| {
             (now, from, to, bytes).hash(&mut weather.trace);
@@ -71,37 +96,35 @@ impl World {
         if let Fate::Lost = fate { Err(broken()) } else { Ok(()) }
     }
 
-    fn answering(&self, host: usize) -> Result<(Process, Welcome), DialError> {
-        let process =
-            self.process(host).ok_or(DialError::Unreachable("connection refused".to_owned()))?;
-        let welcome = process.node.get().ok_or(Rejection::Starting)?.welcome();
-        Ok((process, welcome))
+    fn answering(&self, host: usize) -> Result<(Process, Arc<Node>), DialError> {
+        let process = self.process(host).filter(|process| !process.requests.is_closed());
+        let process = process.ok_or_else(refused)?;
+        let node = process.node().ok_or(Rejection::Starting)?;
+        Ok((process, node))
     }
 
     async fn exchange(
         self,
-        from: usize,
-        cluster: Cluster,
-        peer: Peer,
-        request: Request,
+        letter: Letter,
+        address: Address,
+        fate: Fate,
     ) -> Result<Response, Failure> {
-        let (to, sender) = (World::host_at(&peer.address), self.id(from));
-        let scripted = self.weather(|weather| {
-            weather.requests += 1;
-            weather.script.as_mut().map(|script| script(from, to, &request))
-        });
-        let bytes = codec::encode(&request);
-        self.carry(from, to, &bytes, scripted.unwrap_or_else(|| self.fate())).await?;
-        let (process, welcome) = self.answering(to)?;
-        if welcome.node.id != peer.id {
+        let Letter { from, to, cluster, addressee, bytes } = letter;
+        self.carry(from, to, &bytes, fate).await?;
+        let (process, node) = self.answering(to)?;
+        let welcome = node.welcome();
+        if welcome.node.address != address {
+            return Err(refused().into());
+        } else if welcome.cluster != cluster {
+            return Err(DialError::Stranger.into());
+        } else if welcome.node.id != addressee {
             return Err(DialError::OtherNode.into());
         }
-        if welcome.cluster != cluster {
-            return Err(DialError::from(Rejection::OtherCluster(welcome.cluster)).into());
-        }
-        let (node, request) = (process.node.get().unwrap().clone(), codec::decode(&bytes).unwrap());
-        let response = process.run(async move { node.serve_peer(sender, request).await }).await;
-        let bytes = codec::encode(&response.ok().flatten().ok_or_else(broken)?);
+        let in_progress = process.requests.token();
+        // Boxed, so that the many messages in flight do not each take the room of a handler.
+        let serve = node.serve_peer(self.id(from), codec::decode(&bytes).unwrap()).boxed();
+        let bytes = codec::encode(&process.within(serve).await.ok_or_else(broken)?);
+        drop(in_progress);
         self.carry(to, from, &bytes, self.fate()).await?;
         Ok(codec::decode(&bytes).unwrap())
     }
@@ -111,17 +134,21 @@ fn broken() -> Failure {
     CallError::Lost("the connection broke".to_owned()).into()
 }
 
+fn refused() -> DialError {
+    DialError::Unreachable("connection refused".to_owned())
+}
+
 impl Network for Process {
     fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
-        let (world, to) = (&self.world, World::host_at(address));
+        let world = &self.world;
         async move {
             sleep(world.millis(LATENCY_MILLIS)).await;
-            if world.weather(|weather| {
-                weather.cuts.contains(&(self.host, to)) || weather.cuts.contains(&(to, self.host))
-            }) {
+            let to = world.host_at(address.as_str());
+            if world.is_cut(self.host, to) || world.is_cut(to, self.host) {
                 return Err(DialError::Unreachable("it does not answer".to_owned()));
             }
-            world.answering(to).map(|(_, welcome)| welcome)
+            let welcome = world.answering(to)?.1.welcome();
+            Some(welcome).filter(|welcome| welcome.node.address == *address).ok_or_else(refused)
         }
         .boxed()
     }
@@ -132,14 +159,23 @@ impl Network for Process {
         peer: &'a Peer,
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Response, Failure>> {
+        let (world, from, to) = (&self.world, self.host, self.world.host_at(peer.address.as_str()));
+        let scripted = world.weather(|weather| {
+            weather.requests += 1;
+            weather.script.as_mut().map(|script| script(from, to, request))
+        });
+        let fate = scripted.filter(|&fate| fate != Fate::Delivered).unwrap_or_else(|| world.fate());
+        let letter =
+            Letter { from, to, cluster, addressee: peer.id, bytes: codec::encode(request) };
         // Outside the process: a message that is on its way outlives its sender.
-        let exchange = tokio::spawn(self.world.clone().exchange(
-            self.host,
-            cluster,
-            peer.clone(),
-            request.clone(),
-        ));
-        async move { exchange.await.expect("the network does not panic") }.boxed()
+        let post =
+            |letter, fate| tokio::spawn(world.clone().exchange(letter, peer.address.clone(), fate));
+        if let Fate::Repeated(later) = fate
+            && !request.writes()
+        {
+            post(letter.clone(), Fate::Late(later));
+        }
+        post(letter, fate).map(|answer| answer.unwrap_or_else(|_| Err(broken()))).boxed()
     }
 
     /// There are no connections here: each message finds its own way.

@@ -2,9 +2,9 @@
 
 use std::{
     future::poll_fn,
-    ops::Range,
+    ops::{Deref, Range},
     pin::pin,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak},
     task::{Poll, Waker},
     time::Duration,
 };
@@ -15,59 +15,106 @@ use kruh_node::{
     seam::{Entropy, Scheduler},
 };
 use parking_lot::Mutex;
-use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
+use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::world::World;
+use crate::{disk::FaultyDisk, world::World};
 
 /// How long a commit or a scan waits for its turn.
 const DISK_MILLIS: Range<u64> = 0..4;
+/// The daemon gives the requests in progress as long.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One start of the daemon.
 #[derive(Clone)]
-pub struct Process {
+pub struct Process(Arc<State>);
+
+pub struct State {
     pub world: World,
     pub host: usize,
-    pub node: Arc<OnceLock<Arc<Node>>>,
+    pub disk: Arc<FaultyDisk>,
+    /// Those of peers and clients. Once it is closed, new ones are turned away.
+    pub requests: TaskTracker,
+    /// Weak, since the node holds its process.
+    node: OnceLock<Weak<Node>>,
     ended: CancellationToken,
     /// While it is paused: the tasks that would have run.
-    paused: Arc<Mutex<Option<Vec<Waker>>>>,
+    paused: Mutex<Option<Vec<Waker>>>,
+    /// How far its clock is ahead, besides what its rate makes.
+    clock_offset: Mutex<Duration>,
+    /// `None` for a clock that keeps time and never jumps.
+    clock_percent: Option<u32>,
+    clock_jumped: Notify,
+    span: tracing::Span,
+}
+
+impl Deref for Process {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0
+    }
 }
 
 impl Process {
-    pub fn new(world: World, host: usize) -> Self {
-        Self {
+    pub fn new(world: World, host: usize, disk: Arc<FaultyDisk>) -> Self {
+        let (node, requests, ended, paused, clock_jumped) = Default::default();
+        Self(Arc::new(State {
+            clock_offset: world.millis(0..1000).into(),
+            clock_percent: world.settings().bad_clocks.then(|| world.random(70..140) as u32),
+            span: tracing::info_span!(parent: None, "node", host),
             world,
             host,
-            node: Arc::default(),
-            ended: CancellationToken::new(),
-            paused: Arc::default(),
-        }
+            disk,
+            node,
+            requests,
+            ended,
+            paused,
+            clock_jumped,
+        }))
     }
 
-    /// Runs `task` in this process. It gives `None` if the process ends first.
+    pub fn node(&self) -> Option<Arc<Node>> {
+        self.node.get()?.upgrade()
+    }
+
+    pub fn set_node(&self, node: &Arc<Node>) {
+        self.node.set(Arc::downgrade(node)).unwrap();
+    }
+
     pub fn run<T: Send + 'static>(
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
-        let (ended, paused, world) = (self.ended.clone(), self.paused.clone(), self.world.clone());
-        let span = tracing::info_span!(parent: None, "node", host = self.host);
-        tokio::spawn(async move {
-            let mut task = pin!(task);
-            let unless_paused = poll_fn(|context| {
-                if let Some(waiting) = &mut *paused.lock() {
-                    waiting.push(context.waker().clone());
-                    return Poll::Pending;
-                }
-                let _panic = FailOnPanic(&world);
-                span.in_scope(|| task.as_mut().poll(context))
-            });
-            tokio::select! {
-                biased;
-                () = ended.cancelled() => None,
-                result = unless_paused => Some(result),
+        let process = self.clone();
+        tokio::spawn(async move { process.within(task).await })
+    }
+
+    /// Polls `task` as part of this process. It gives `None` if the process ends first.
+    pub async fn within<T>(&self, task: impl Future<Output = T>) -> Option<T> {
+        let mut task = pin!(task);
+        let unless_paused = poll_fn(|context| {
+            if !self.is_running() {
+                return Poll::Ready(None);
             }
-        })
+            if let Some(waiting) = &mut *self.paused.lock() {
+                waiting.push(context.waker().clone());
+                return Poll::Pending;
+            }
+            let _panic = FailOnPanic(&self.world);
+            self.span.in_scope(|| task.as_mut().poll(context)).map(Some)
+        });
+        tokio::select! {
+            biased;
+            result = unless_paused => result,
+            () = self.ended.cancelled() => None,
+        }
+    }
+
+    /// Takes no more requests, and lets those in progress finish.
+    pub async fn drain(&self) {
+        self.requests.close();
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.requests.wait()).await;
     }
 
     pub fn end(&self) {
@@ -85,6 +132,12 @@ impl Process {
     pub fn resume(&self) {
         self.paused.lock().take().into_iter().flatten().for_each(Waker::wake);
     }
+
+    /// Nodes read only a monotonic clock, so it can jump only forward.
+    pub fn jump_clock(&self, by: Duration) {
+        *self.clock_offset.lock() += by;
+        self.clock_jumped.notify_waiters();
+    }
 }
 
 /// Tokio would keep a task's panic to itself.
@@ -100,11 +153,22 @@ impl Drop for FailOnPanic<'_> {
 
 impl Scheduler for Process {
     fn now(&self) -> Duration {
-        self.world.now()
+        let now = self.world.now();
+        self.clock_percent.map_or(now, |percent| now * percent / 100) + *self.clock_offset.lock()
     }
 
     fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()> {
-        tokio::time::sleep(time.saturating_sub(self.now())).boxed()
+        let Some(percent) = self.clock_percent else {
+            return sleep(time.saturating_sub(self.now())).boxed();
+        };
+        let process = self.clone();
+        let wait = async move {
+            while let Some(left) = time.checked_sub(process.now()).filter(|left| !left.is_zero()) {
+                let real = (left.saturating_mul(100) / percent).max(Duration::from_millis(1));
+                let _ = tokio::time::timeout(real, process.clock_jumped.notified()).await;
+            }
+        };
+        wait.boxed()
     }
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {
@@ -115,8 +179,8 @@ impl Scheduler for Process {
 
     /// A crash during the wait loses the job, as it would lose a commit that was not synced.
     fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) {
-        let wait = self.world.millis(DISK_MILLIS);
-        self.spawn(tokio::time::sleep(wait).map(|()| job()).boxed());
+        let wait = self.world.millis(DISK_MILLIS) + *self.disk.delay.lock();
+        self.spawn(sleep(wait).map(|()| job()).boxed());
     }
 }
 

@@ -10,6 +10,7 @@ use kruh_proto::{
 
 use crate::{
     client::{query, text},
+    network::Fate,
     world::{Settings, World, simulate},
 };
 
@@ -163,7 +164,7 @@ fn a_run_larger_than_its_window_is_read_in_several_passes() {
 fn an_answer_that_lacks_a_shard_is_an_error_unless_that_is_allowed() {
     simulate(5, 2, Settings { replicas: 1, ..Settings::default() }, async |world| {
         load(world, 400).await;
-        let left = world.census(0).await[0].records as usize;
+        let left = world.disk(0).stored_records() as usize;
         assert!((1..400).contains(&left));
         world.crash(1);
         for mut query in
@@ -215,10 +216,11 @@ fn a_sorted_query_starts_again_if_a_node_dies_before_its_first_page() {
         load(world, 500).await;
         let query = top_k(400, "n", false);
         let (wanted, mut losses) = (world.rows(0, &query).await.unwrap(), 0..1);
-        world.lose(move |_, _, request| {
-            matches!(request, Request::Query(QueryRequest::ReadRun { .. }))
-                && losses.next().is_some()
-        });
+        let lose_one = move |_, _, request: &Request| match request {
+            Request::Query(QueryRequest::ReadRun { .. }) if losses.next().is_some() => Fate::Lost,
+            _ => Fate::Delivered,
+        };
+        world.weather(|weather| weather.script = Some(Box::new(lose_one)));
         let page = world.page(0, &query, None).await.unwrap();
         assert_eq!(page.explain.0.rows_read, 2 * 500);
         assert!(world.rest(0, &query, page).await.unwrap() == wanted);

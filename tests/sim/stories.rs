@@ -1,88 +1,19 @@
 //! Scripted stories about replication and placement.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
-use kruh_proto::{
-    Condition, ErrorKind,
-    peer::{Fenced, ReplicationRequest, Request, Transfer},
-};
+use kruh_proto::ErrorKind;
 use tokio::time::sleep;
 
 use crate::{
+    client::records,
     network::Fate,
-    world::{Settings, World, simulate},
+    script::Kind,
+    world::{Settings, simulate},
 };
 
-fn records(count: usize) -> Vec<(String, String)> {
-    (0..count).map(|n| (format!("key{n:05}"), format!("value {n}"))).collect()
-}
-
 fn never_replacing() -> Settings {
-    let mut settings = Settings::default();
-    settings.tuning.replace_after = Duration::from_secs(3600);
-    settings
-}
-
-fn is_accept(request: &Request) -> bool {
-    matches!(
-        request,
-        Request::Replication(ReplicationRequest::Fenced { request: Fenced::Accept(_), .. })
-    )
-}
-
-impl World {
-    fn script(&self, script: impl FnMut(usize, usize, &Request) -> Fate + Send + 'static) {
-        self.weather(|weather| weather.script = Some(Box::new(script)));
-    }
-
-    pub fn lose(&self, mut is_lost: impl FnMut(usize, usize, &Request) -> bool + Send + 'static) {
-        self.script(
-            move |from, to, request| {
-                if is_lost(from, to, request) { Fate::Lost } else { Fate::Delivered }
-            },
-        );
-    }
-
-    async fn three_members(&self, key: &str) -> [usize; 3] {
-        self.members(key).await.try_into().unwrap()
-    }
-
-    /// Leaves `value` on the keeper's disk alone, and crashes the keeper.
-    async fn strand(&self, keeper: usize, key: &str, value: &str) {
-        self.lose(|_, _, request| is_accept(request));
-        assert_eq!(
-            self.put(keeper, key, value).await.unwrap_err().kind(),
-            ErrorKind::OutcomeUnknown
-        );
-        assert_eq!(self.read(keeper, key, true).await.unwrap().unwrap().1, value);
-        self.crash(keeper);
-        self.heal();
-    }
-
-    async fn copies(&self) -> u64 {
-        self.status(self.running()[0]).await.unwrap().nodes.iter().map(|node| node.records).sum()
-    }
-}
-
-#[test]
-fn a_deposed_keeper_never_serves_its_old_value() {
-    simulate(1, 3, never_replacing(), async |world| {
-        let old = world.put(0, "k", "old").await.unwrap();
-        let [keeper, other, _] = world.three_members("k").await;
-        world.process(keeper).unwrap().pause();
-        world.partition(&[keeper]);
-        world
-            .until(async || world.put(other, "k", "new").await.map_err(|error| error.to_string()))
-            .await;
-
-        // It wakes up believing that it still leads and that its peers are up.
-        world.process(keeper).unwrap().resume();
-        let (read, scan, refuted) = tokio::join!(biased; world.get(keeper, "k"), world.scan(keeper), world.write(keeper, "k", None, Some(Condition::Absent)));
-        assert_eq!(read.unwrap_err().kind(), ErrorKind::Unavailable);
-        assert_eq!(scan.unwrap_err().kind(), ErrorKind::Unavailable);
-        assert_eq!(refuted.unwrap_err().kind(), ErrorKind::Unavailable);
-        assert_eq!(world.read(keeper, "k", true).await.unwrap(), Some((old, "old".to_owned())));
-    });
+    Settings::default().never_replacing()
 }
 
 #[test]
@@ -90,7 +21,7 @@ fn a_write_that_is_not_chosen_is_not_read() {
     simulate(2, 3, never_replacing(), async |world| {
         world.put(0, "k", "chosen").await.unwrap();
         let [keeper, ..] = world.three_members("k").await;
-        world.lose(|_, _, request| is_accept(request));
+        world.lose(|_, _, kind| kind == Kind::Accept);
         assert_eq!(
             world.put(keeper, "k", "stranded").await.unwrap_err().kind(),
             ErrorKind::OutcomeUnknown
@@ -98,27 +29,6 @@ fn a_write_that_is_not_chosen_is_not_read() {
         assert_eq!(world.read(keeper, "k", true).await.unwrap().unwrap().1, "stranded");
         assert_eq!(world.get(keeper, "k").await.unwrap_err().kind(), ErrorKind::Unavailable);
         assert_eq!(world.scan(keeper).await.unwrap_err().kind(), ErrorKind::Unavailable);
-    });
-}
-
-#[test]
-fn of_two_writes_in_doubt_only_one_is_ever_seen() {
-    simulate(3, 3, never_replacing(), async |world| {
-        world.put(0, "k", "before").await.unwrap();
-        let [first, ..] = world.three_members("k").await;
-        world.strand(first, "k", "first").await;
-        let members = world.members("k").await;
-        let (second, third) = (members[0], 3 - first - members[0]);
-        world.strand(second, "k", "second").await;
-
-        world.restart(first);
-        world.until(async || world.get(third, "k").await.map_err(|error| error.to_string())).await;
-        assert_eq!(world.get(third, "k").await.unwrap().unwrap(), "first");
-        // The other has the later version, and would win unless the first was accepted again.
-        world.crash(first);
-        world.restart(second);
-        world.settle().await;
-        assert_eq!(world.get(second, "k").await.unwrap().unwrap(), "first");
     });
 }
 
@@ -132,27 +42,6 @@ fn repair_buries_a_write_that_was_never_chosen() {
         world.settle().await;
         world.until_tidy().await;
         assert_eq!(world.read(keeper, "k", true).await, Ok(None));
-    });
-}
-
-#[test]
-fn a_late_accept_does_not_revive_a_purged_key() {
-    simulate(5, 3, never_replacing(), async |world| {
-        let [keeper, _, slow] = world.three_members("k").await;
-        let (mut is_first, delay) = (true, Duration::from_secs(30));
-        world.script(move |_, to, request| {
-            match to == slow && is_accept(request) && std::mem::take(&mut is_first) {
-                true => Fate::Late(delay),
-                false => Fate::Delivered,
-            }
-        });
-        let sent = world.now();
-        world.put(keeper, "k", "v").await.unwrap();
-        world.write(keeper, "k", None, None).await.unwrap();
-        world.until_tidy().await;
-        assert!(world.now() < sent + delay, "the tombstone is purged before the accept arrives");
-        sleep(delay).await;
-        assert_eq!(world.read(slow, "k", true).await, Ok(None));
     });
 }
 
@@ -178,34 +67,33 @@ fn a_node_that_was_replaced_returns_without_reviving_anything() {
 }
 
 #[test]
-fn installed_members_finish_a_move_whose_keeper_died() {
-    simulate(7, 1, never_replacing(), async |world| {
-        let records = records(50);
+fn a_member_that_missed_the_moves_of_two_siblings_is_installed() {
+    simulate(7, 4, never_replacing(), async |world| {
+        let records = records(300);
         world.load(0, &records).await;
-        world.join();
+        world.crash(2);
+        world.leave(1).await;
+        world.restart(2);
         world.settle().await;
-        // Host 2 is installed by nobody while host 0 lives, so host 1 must do it alone.
-        world.lose(|_, to, request| {
-            to == 2
-                && matches!(
-                    request,
-                    Request::Replication(ReplicationRequest::Transfer(_, Transfer::Install(_)))
-                )
+        assert_eq!(world.copies().await, 3 * 300);
+    });
+}
+
+#[test]
+fn the_halves_of_a_split_reach_a_member_over_a_slow_link() {
+    let mut settings = never_replacing().one_shard();
+    settings.tuning.shard_bytes = 10_000;
+    simulate(14, 3, settings, async |world| {
+        world.crash(2);
+        world.load(0, &records(200)).await;
+        world.until(async || world.pointers().await.get(1).map(drop).ok_or("no split")).await;
+        world.script(|_, _, kind| match kind {
+            Kind::Stage => Fate::Late(Duration::from_secs(4)),
+            _ => Fate::Delivered,
         });
-        world.join();
-        world
-            .until(async || {
-                let reports = world.census(0).await;
-                let mut keepers = reports.iter().flat_map(|report| &report.keeps);
-                let have_moved = keepers.clone().count() == 8
-                    && keepers.all(|keeper| keeper.pointer.shard.members.len() == 3);
-                have_moved.then_some(()).ok_or("the shards have not moved".to_owned())
-            })
-            .await;
-        world.crash(0);
-        world.heal();
+        world.restart(2);
         world.settle().await;
-        assert_eq!(world.scan(2).await.unwrap(), records);
+        assert_eq!(world.copies().await, 3 * 200);
     });
 }
 
@@ -241,25 +129,6 @@ fn a_current_read_moves_only_the_version_to_a_node_that_has_the_value() {
         let before = world.weather(|weather| weather.bytes);
         assert_eq!(world.get(member, "k").await, Ok(Some(value)));
         assert!(world.weather(|weather| weather.bytes) - before < 10_000);
-    });
-}
-
-#[test]
-fn a_node_that_returns_disturbs_no_keeper() {
-    simulate(10, 3, never_replacing(), async |world| {
-        let epochs = async || {
-            let keepers = world.census(0).await.into_iter().flat_map(|report| report.keeps);
-            keepers
-                .map(|keeper| (keeper.pointer.shard.id, keeper.pointer.keeper))
-                .collect::<BTreeSet<_>>()
-        };
-        world.crash(2);
-        world.settle().await;
-        let before = epochs().await;
-        world.restart(2);
-        world.settle().await;
-        sleep(Duration::from_secs(30)).await;
-        assert_eq!(epochs().await, before);
     });
 }
 

@@ -1,17 +1,14 @@
 //! A simulated cluster, and the verbs in which tests tell what happens to it.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{fmt::Display, ops::Range, sync::Arc, time::Duration};
 
-use kruh_node::{
-    Config, Node, Tuning,
-    seam::{Env, MemoryDisk},
-};
+use kruh_node::{Config, Fatal, JoinError, Node, Tuning, seam::Env};
 use kruh_proto::{Address, Id, Peer, peer::Routing};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use tokio::time::{Instant, sleep};
 
-use crate::{network::Weather, process::Process};
+use crate::{disk::FaultyDisk, network::Weather, process::Process};
 
 /// In simulated time. A wait this long has failed.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -22,6 +19,10 @@ pub struct Settings {
     pub routing: Routing,
     /// Hosts are put into this many zones in turn; none if it is zero.
     pub zones: usize,
+    /// Clocks run at different rates, and can be made to jump.
+    pub bad_clocks: bool,
+    /// Of clients' requests.
+    pub timeout: Duration,
     pub tuning: Tuning,
 }
 
@@ -30,14 +31,47 @@ impl Default for Settings {
     fn default() -> Self {
         let (replace_after, purge_after) = (Duration::from_secs(5), Duration::from_secs(2));
         let tuning = Tuning { replace_after, purge_after, first_depth: 3, ..Tuning::default() };
-        Self { replicas: 3, routing: Routing::Pastry, zones: 0, tuning }
+        Self {
+            replicas: 3,
+            routing: Routing::Pastry,
+            zones: 0,
+            bad_clocks: false,
+            timeout: Duration::from_secs(3),
+            tuning,
+        }
     }
+}
+
+impl Settings {
+    pub fn never_replacing(mut self) -> Self {
+        self.tuning.replace_after = Duration::from_secs(1 << 20);
+        self
+    }
+
+    /// The whole ring is one shard, until that grows large.
+    pub fn one_shard(mut self) -> Self {
+        (self.tuning.first_depth, self.tuning.fewest_shards_a_node) = (0, 0);
+        self
+    }
+}
+
+/// Why a process ended by itself.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Exit {
+    Left,
+    DiskFailed,
+    Unreachable,
+    Clone,
+    GivenUp,
+    Refused,
 }
 
 struct Host {
     id: Id,
-    disk: Arc<MemoryDisk>,
+    /// The number in its address.
+    slot: usize,
     process: Process,
+    exit: Option<Exit>,
 }
 
 struct Shared {
@@ -45,6 +79,8 @@ struct Shared {
     started: Instant,
     rng: Mutex<Xoshiro256PlusPlus>,
     hosts: Mutex<Vec<Host>>,
+    /// The host that last listened at each address.
+    slots: Mutex<Vec<usize>>,
     weather: Mutex<Weather>,
     failure: Mutex<Option<String>>,
 }
@@ -73,20 +109,25 @@ pub fn simulate<T>(
             started: Instant::now(),
             rng: Xoshiro256PlusPlus::seed_from_u64(seed).into(),
             hosts: Mutex::default(),
+            slots: Mutex::default(),
             weather: Mutex::default(),
             failure: Mutex::default(),
         }));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_timer(world.clone());
-        let _logs =
-            tracing::subscriber::set_default(logs.with_target(false).with_test_writer().finish());
-        for _ in 0..size {
+        let _logs = tracing::subscriber::set_default(
+            logs.with_ansi(false).with_target(false).with_test_writer().finish(),
+        );
+        world.add(None, None);
+        for _ in 1..size {
             world.join();
         }
         world.settle().await;
         let outcome = story(&world).await;
         world.check();
         // The nodes and the world refer to each other.
-        world.0.hosts.lock().drain(..).for_each(|host| host.process.end());
+        let hosts = std::mem::take(&mut *world.0.hosts.lock());
+        hosts.iter().for_each(|host| host.process.end());
+        world.weather(|weather| weather.script = None);
         outcome
     })
 }
@@ -121,16 +162,31 @@ impl World {
         change(&mut self.0.weather.lock())
     }
 
-    pub fn host_at(address: &Address) -> usize {
-        address.host().trim_start_matches("host").parse().expect("a simulated address")
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
     }
 
-    fn address(host: usize) -> Address {
-        format!("host{host}:7400").parse().unwrap()
+    pub fn host_at(&self, address: &str) -> usize {
+        let slot = address.strip_prefix("host").and_then(|rest| rest.strip_suffix(":7400"));
+        let slot = slot.and_then(|slot| slot.parse::<usize>().ok());
+        // Any other address leads to the first host, which does not listen there.
+        slot.and_then(|slot| self.0.slots.lock().get(slot).copied()).unwrap_or(0)
+    }
+
+    pub fn address(&self, host: usize) -> Address {
+        format!("host{}:7400", self.0.hosts.lock()[host].slot).parse().unwrap()
     }
 
     pub fn id(&self, host: usize) -> Id {
         self.0.hosts.lock()[host].id
+    }
+
+    pub fn disk(&self, host: usize) -> Arc<FaultyDisk> {
+        self.0.hosts.lock()[host].process.disk.clone()
+    }
+
+    pub fn exit(&self, host: usize) -> Option<Exit> {
+        self.0.hosts.lock()[host].exit
     }
 
     pub fn process(&self, host: usize) -> Option<Process> {
@@ -145,39 +201,78 @@ impl World {
         self.hosts().filter(|&host| self.process(host).is_some()).collect()
     }
 
-    /// Starts a node with an empty disk. The first founds the cluster, and the others join any that runs.
+    /// Starts a node with an empty disk, which joins through any that runs.
     pub fn join(&self) -> usize {
-        let (host, running) = (self.hosts().end, self.running());
-        let (disk, process) = (Arc::<MemoryDisk>::default(), Process::new(self.clone(), host));
+        let mut hosts = std::iter::repeat_with(|| self.random(0..self.hosts().end as u64) as usize);
+        self.add(hosts.find(|&host| self.process(host).is_some()), None)
+    }
+
+    /// Starts a node with an empty disk, at a new address or at that of a host that has ended.
+    /// Without a sponsor it founds a cluster.
+    pub fn add(&self, sponsor: Option<usize>, in_place_of: Option<usize>) -> usize {
+        let host = self.add_stopped(Arc::default());
+        self.start(host, sponsor, in_place_of);
+        host
+    }
+
+    pub fn add_stopped(&self, disk: Arc<FaultyDisk>) -> usize {
+        let host = self.hosts().end;
+        let process = Process::new(self.clone(), host, disk.clone());
+        process.end();
         let id = kruh_node::identity(&*disk, &process).unwrap().id();
-        self.0.hosts.lock().push(Host { id, disk, process });
-        self.start(host, (host > 0).then(|| Self::address(self.pick(&running))));
+        let slot = self.new_slot(host);
+        self.0.hosts.lock().push(Host { id, slot, process, exit: None });
         host
     }
 
     pub fn restart(&self, host: usize) {
-        assert!(self.process(host).is_none(), "host {host} is still running");
-        self.0.hosts.lock()[host].process = Process::new(self.clone(), host);
-        self.start(host, None);
+        self.start(host, None, None);
     }
 
-    fn start(&self, host: usize, join: Option<Address>) {
-        let Settings { replicas, routing, zones, tuning } = self.0.settings.clone();
+    /// Gives a host that has ended an address that nobody knows.
+    pub fn readdress(&self, host: usize) {
+        self.0.hosts.lock()[host].slot = self.new_slot(host);
+    }
+
+    fn new_slot(&self, host: usize) -> usize {
+        let mut slots = self.0.slots.lock();
+        slots.push(host);
+        slots.len() - 1
+    }
+
+    pub fn start(&self, host: usize, sponsor: Option<usize>, in_place_of: Option<usize>) {
+        assert!(self.process(host).is_none(), "host {host} is still running");
+        let process = Process::new(self.clone(), host, self.disk(host));
+        {
+            let mut hosts = self.0.hosts.lock();
+            let slot = hosts[in_place_of.unwrap_or(host)].slot;
+            hosts[host] = Host { id: hosts[host].id, slot, process: process.clone(), exit: None };
+            self.0.slots.lock()[slot] = host;
+        }
+        let Settings { replicas, routing, zones, tuning, .. } = self.0.settings.clone();
         let zone = host.checked_rem(zones).map(|zone| format!("zone{zone}").parse().unwrap());
-        let me = Peer { id: self.id(host), address: Self::address(host), zone };
-        let config = Config { me, join: join.into_iter().collect(), replicas, routing, tuning };
-        let (process, disk) = (self.process(host).unwrap(), self.0.hosts.lock()[host].disk.clone());
-        let seam = Arc::new(process.clone());
+        let me = Peer { id: self.id(host), address: self.address(host), zone };
+        let join = sponsor.map(|sponsor| self.address(sponsor)).into_iter().collect();
+        let config = Config { me, join, replicas, routing, tuning };
+        let (seam, disk) = (Arc::new(process.clone()), process.disk.clone());
         let env = Env { network: seam.clone(), disk, scheduler: seam.clone(), entropy: seam };
         process.clone().run(async move {
             let run = async {
                 let node = Node::open(env, config).await?;
-                process.node.get_or_init(|| node.clone());
-                node.run().await
+                process.set_node(&node);
+                node.run().await?;
+                process.drain().await;
+                Ok(())
             };
-            if let Err(fatal) = run.await {
-                process.world.fail(format!("host {host} ended: {fatal}"));
-            }
+            let exit = match run.await.inspect_err(|fatal| tracing::info!("fatal: {fatal}")) {
+                Ok(()) => Exit::Left,
+                Err(Fatal::Disk(_)) => Exit::DiskFailed,
+                Err(Fatal::GivenUp) => Exit::GivenUp,
+                Err(Fatal::Join(JoinError::Unreachable { .. })) => Exit::Unreachable,
+                Err(Fatal::Join(JoinError::Clone(_))) => Exit::Clone,
+                Err(Fatal::Join(_)) => Exit::Refused,
+            };
+            process.world.0.hosts.lock()[host].exit = Some(exit);
             process.world.crash(host);
         });
     }
@@ -188,20 +283,22 @@ impl World {
         tracing::info!("host {host} ends");
         process.end();
         let id = self.id(host);
-        for other in self.running() {
-            if !self.weather(|weather| weather.cuts.contains(&(host, other))) {
-                let process = self.process(other).unwrap();
-                process.clone().run(async move {
-                    process.node.get().inspect(|node| node.connection_closed(id)).is_some()
-                });
+        for other in self.running().into_iter().filter(|&other| !self.is_cut(host, other)) {
+            let process = self.process(other).unwrap();
+            if let Some(node) = process.node() {
+                process.run(async move { node.connection_closed(id) });
             }
         }
     }
 
     /// Like SIGTERM.
     pub async fn stop(&self, host: usize) {
+        let Some(process) = self.process(host) else { return };
         self.on_node(host, async |node| node.stop().await).await;
-        self.crash(host);
+        process.drain().await;
+        if process.is_running() {
+            self.crash(host);
+        }
     }
 
     /// Runs `work` inside a host's process. `None` if that is not running, or ends first.
@@ -211,16 +308,24 @@ impl World {
         work: impl FnOnce(Arc<Node>) -> F,
     ) -> Option<T> {
         let process = self.process(host)?;
-        process.run(work(process.node.get()?.clone())).await.ok()?
+        process.run(process.requests.track_future(work(process.node()?))).await.ok()?
     }
 
-    /// Cuts `side` off from all other hosts, both ways.
-    pub fn partition(&self, side: &[usize]) {
+    pub fn cut(&self, pairs: &[(usize, usize)]) {
+        self.weather(|weather| {
+            pairs.iter().for_each(|&pair| *weather.cuts.entry(pair).or_default() += 1)
+        });
+    }
+
+    /// Cuts `side` off from all other hosts, both ways, and returns the cuts.
+    pub fn partition(&self, side: &[usize]) -> Vec<(usize, usize)> {
         let others: Vec<_> = self.hosts().filter(|host| !side.contains(host)).collect();
         let pairs = side.iter().flat_map(|&inside| {
             others.iter().flat_map(move |&other| [(inside, other), (other, inside)])
         });
-        self.weather(|weather| weather.cuts.extend(pairs));
+        let pairs: Vec<_> = pairs.collect();
+        self.cut(&pairs);
+        pairs
     }
 
     pub fn heal(&self) {
@@ -232,25 +337,25 @@ impl World {
 
     /// Waits until each running node finds all of them up and the cluster settled.
     pub async fn settle(&self) {
-        let hosts = self.running();
-        // In a large ring one broadcast from each of a few nodes says as much.
-        for &host in hosts.iter().take(8) {
-            self.until(async || match self.status(host).await {
-                Some(status) if status.settled && status.nodes_up() == hosts.len() => Ok(()),
-                Some(status) => Err(format!(
-                    "host {host} sees {} of {} up: {:?}",
-                    status.nodes_up(),
-                    hosts.len(),
-                    status.problems
-                )),
-                None => Err(format!("host {host} does not answer")),
-            })
-            .await;
-        }
+        self.until(async || {
+            let hosts = self.running();
+            // In a large ring one broadcast from each of a few nodes says as much.
+            for &host in hosts.iter().take(8) {
+                let status =
+                    self.status(host).await.ok_or(format!("host {host} does not answer"))?;
+                let is_leaving = status.nodes.iter().any(|node| node.leaving);
+                if !status.settled || status.nodes_up() != hosts.len() || is_leaving {
+                    let (up, all, problems) = (status.nodes_up(), hosts.len(), status.problems);
+                    return Err(format!("host {host} sees {up} of {all} up: {problems:?}"));
+                }
+            }
+            Ok(())
+        })
+        .await;
     }
 
     /// Tries `probe` until it succeeds. Its last error is the test's failure.
-    pub async fn until<T>(&self, probe: impl AsyncFn() -> Result<T, String>) -> T {
+    pub async fn until<T, E: Display>(&self, probe: impl AsyncFn() -> Result<T, E>) -> T {
         let deadline = self.now() + PATIENCE;
         loop {
             self.check();

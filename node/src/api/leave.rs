@@ -45,13 +45,14 @@ impl Api {
         deadline: Duration,
     ) -> Result<Answer, Error> {
         if self.departure.remaining.lock().is_none() {
-            let reports = self.census(self.overlay.me.id, deadline).await;
+            let reports = self.census(self.overlay.me.id, None, deadline).await?;
             let others = reports[1..].iter().filter(|report| report.mode == Mode::Serving).count();
             if others == 0 {
                 return Err(Error::invalid("no other node is up to take this one's data"));
             }
             let replicas = usize::from(self.overlay.cluster.replicas);
-            if let Some(down) = reports[0].down.first().filter(|_| others < replicas && !force) {
+            if let Some((down, _)) = reports[0].down.first().filter(|_| others < replicas && !force)
+            {
                 return Err(Error::invalid(format!(
                     "node {} is down, so each record would be left with {others} of {replicas} \
                      copies; bring it back, add a node, or give --force",
@@ -77,7 +78,8 @@ impl Api {
     async fn watch_departure(self: Arc<Self>) {
         let me = self.overlay.me.id;
         loop {
-            let remaining = remaining(me, &self.census(me, Duration::MAX).await);
+            let reports = self.census(me, None, Duration::MAX).await;
+            let remaining = reports.map_or(1, |reports| remaining(me, &reports));
             *self.departure.remaining.lock() = Some(remaining);
             self.departure.changed.notify();
             if remaining == 0 {
@@ -102,6 +104,6 @@ fn remaining(me: Id, reports: &[NodeReport]) -> u64 {
     let kept: Vec<_> = keepers.iter().copied().map(prefix).collect();
     let mut left: BTreeSet<_> = Prefix::RING.without(&kept).into_iter().collect();
     left.extend(keepers.into_iter().filter(|keeper| !is_safe(keeper)).map(prefix));
-    left.extend(reports[0].holds.iter().map(|shard| shard.prefix));
+    left.extend(reports[0].holds.iter().map(|held| held.shard.id.prefix));
     left.len() as u64
 }

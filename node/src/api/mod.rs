@@ -1,6 +1,7 @@
 //! What a node does for a client, whichever way the request came.
 
 mod leave;
+mod recover;
 mod status;
 
 use std::{sync::Arc, time::Duration};
@@ -78,8 +79,12 @@ impl Api {
             Operation::Locate { table, key } => {
                 Answer::Location(Json(self.locate(&RecordKey::new(&table, &key), deadline).await?))
             }
-            Operation::Status => Answer::Status(Json(self.status(deadline).await)),
+            Operation::Status => Answer::Status(Json(self.status(deadline).await?)),
             Operation::Leave { force } => self.leave(force, deadline).await?,
+            Operation::Recover(Json(accepted)) => {
+                self.recover(&accepted, deadline).await?;
+                Answer::Done
+            }
         })
     }
 

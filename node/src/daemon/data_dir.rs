@@ -8,35 +8,48 @@
 //!
 //! Fjall cuts its journal short at a damaged block without saying so. A member that has forgotten
 //! a write must not vote, so the store counts its commits and the count is also kept outside it.
+//! Each commit also removes the link that the one before it left, so a gap in an older journal
+//! leaves two.
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read, Write},
     ops::Range,
     os::unix::fs::{DirBuilderExt, FileExt},
+    panic::{self, AssertUnwindSafe},
     path::Path,
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
 use kruh_node::seam::{Changes, Disk, Entries, View};
 use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 
 const FORMAT: u32 = 1;
 /// The node's own keys all start with a letter.
 const COMMITS_KEY: &[u8] = b"#commits";
+const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
+/// More commits than a memtable holds. Reusing the keys bounds their tombstones.
+const LINK_KEYS: u64 = 1 << 18;
 const CACHE_BYTES: u64 = 32 << 20;
 const MEMTABLE_BYTES: u64 = 32 << 20;
+const DAMAGE_ADVICE: &str =
+    "Move the directory away and join as a new node; the others will refill it";
 
 pub struct DataDir {
     database: Database,
     keyspace: Keyspace,
     /// The count, and the file that trails it. Locked for the whole of a commit.
     commits: Mutex<(u64, File)>,
+    failure: Arc<FirstFailure>,
     _lock: File,
 }
+
+/// A store that has failed once, even to read, is not trusted again.
+struct FirstFailure(SetOnce<(io::ErrorKind, String)>);
 
 impl DataDir {
     pub fn open(path: &Path) -> Result<Self> {
@@ -47,33 +60,72 @@ impl DataDir {
         let lock = claim(path)?;
         let store = path.join("store");
         create_private(&store)?;
-        let database = Database::builder(&store)
-            .cache_size(CACHE_BYTES)
-            .open()
-            .map_err(io_error)
-            .context("cannot open its store")?;
-        let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
-        let keyspace = database.keyspace("kruh", options).map_err(io_error)?;
-
         let mut file = open_or_create(&path.join("commits"))?;
         let mut outside = Vec::new();
         file.read_to_end(&mut outside)?;
-        let inside = keyspace.get(COMMITS_KEY).map_err(io_error)?;
-        let (inside, outside) = (count(&inside.unwrap_or_default()), count(&outside));
-        ensure!(
-            inside >= outside,
-            "it is damaged: its store has lost {} of {outside} commits, so this node must not take part. \
-             Move the directory away and join as a new node; the others will refill it",
-            outside - inside
-        );
+        let (database, keyspace, inside) = open_store(&store, count(&outside))?;
         // A process that was killed may have left a commit that can be read but was never synced.
         database.persist(PersistMode::SyncAll).map_err(io_error)?;
         for directory in [path, &path.join("..")] {
             // A parent that cannot be read was not made by this process.
             File::open(directory).map_or(Ok(()), |directory| directory.sync_all())?;
         }
-        Ok(Self { database, keyspace, commits: Mutex::new((inside, file)), _lock: lock })
+        let (commits, failure) = (Mutex::new((inside, file)), FirstFailure(SetOnce::new()).into());
+        let opened = Self { database, keyspace, commits, failure, _lock: lock };
+        // A node that cannot write had better find out before it takes part.
+        opened.commit(Changes::new())?;
+        Ok(opened)
     }
+
+    /// Waits until a read or a commit has failed.
+    pub async fn failure(&self) -> io::Error {
+        let (kind, message) = self.failure.0.wait().await;
+        io::Error::new(*kind, message.clone())
+    }
+}
+
+/// Also gives the number of commits in it.
+fn open_store(path: &Path, expected_commits: u64) -> Result<(Database, Keyspace, u64)> {
+    let open = || {
+        let database = Database::builder(path).cache_size(CACHE_BYTES).open()?;
+        let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
+        let keyspace = database.keyspace("kruh", options)?;
+        let commits = count(&keyspace.get(COMMITS_KEY)?.unwrap_or_default());
+        let links = keyspace.range(LINKS).map(|link| link.key()).collect::<Result<Vec<_>, _>>()?;
+        fjall::Result::Ok((database, keyspace, commits, links.len()))
+    };
+    let damage = match without_panic(open).map(|opened| opened.map_err(io_error)) {
+        Ok(Ok((_, _, commits, _))) if commits < expected_commits => {
+            format!(
+                "its store has lost {} of {expected_commits} commits",
+                expected_commits - commits
+            )
+        }
+        Ok(Ok((.., 2..))) => "its store has lost some commits".to_owned(),
+        Ok(Ok((database, keyspace, commits, _))) => return Ok((database, keyspace, commits)),
+        Ok(Err(error)) if is_damage(&error) => format!("its store cannot be read: {error}"),
+        Ok(Err(error)) => return Err(error).context("cannot open its store"),
+        Err(_) => "its store cannot be read".to_owned(),
+    };
+    bail!("it is damaged ({damage}). {DAMAGE_ADVICE}")
+}
+
+/// Fjall asserts on some of what it reads. No other thread of the daemon is at work yet.
+fn without_panic<T>(open: impl FnOnce() -> T) -> std::thread::Result<T> {
+    let report_panic = panic::take_hook();
+    panic::set_hook(Box::new(|panic| tracing::debug!("{panic}")));
+    let opened = panic::catch_unwind(AssertUnwindSafe(open));
+    panic::set_hook(report_panic);
+    opened
+}
+
+fn is_damage(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidData, InvalidInput, NotFound, UnexpectedEof};
+    matches!(error.kind(), InvalidData | InvalidInput | NotFound | UnexpectedEof)
+}
+
+fn link(commit: u64) -> Vec<u8> {
+    [LINKS.start, &(commit % LINK_KEYS).to_be_bytes()].concat()
 }
 
 /// Locks the directory, and checks or sets its format.
@@ -83,13 +135,14 @@ fn claim(path: &Path) -> Result<File> {
         Err(TryLockError::WouldBlock) => bail!("it is in use by another kruhd"),
         locked => locked.context("cannot lock it")?,
     }
-    let text = io::read_to_string(&file).context("cannot read its format")?;
+    let mut text = Vec::new();
+    file.read_to_end(&mut text).context("cannot read its format")?;
     if text.is_empty() && !fs::exists(path.join("store"))? {
         writeln!(file, "{FORMAT}")?;
         file.sync_all()?;
         return Ok(file);
     }
-    match text.trim().parse() {
+    match String::from_utf8_lossy(&text).trim().parse() {
         Ok(FORMAT) => Ok(file),
         Ok(newer) if newer > FORMAT => {
             bail!("it has format {newer}, and this release reads up to {FORMAT}; use a newer kruhd")
@@ -109,14 +162,29 @@ fn count(bytes: &[u8]) -> u64 {
 fn io_error(error: fjall::Error) -> io::Error {
     match error {
         fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => error,
-        fjall::Error::Poisoned => io::Error::other("an earlier write failed; the disk may be full"),
-        other => io::Error::other(other),
+        fjall::Error::Poisoned => io::Error::other("a write in the background failed"),
+        other => io::Error::new(io::ErrorKind::InvalidData, other),
+    }
+}
+
+impl FirstFailure {
+    fn note(&self, error: io::Error) -> io::Error {
+        let damaged = || format!("it is damaged ({error}). {DAMAGE_ADVICE}");
+        let _ = self
+            .0
+            .set((error.kind(), if is_damage(&error) { damaged() } else { error.to_string() }));
+        error
+    }
+
+    fn note_store(&self, error: fjall::Error) -> io::Error {
+        self.note(io_error(error))
     }
 }
 
 impl Disk for DataDir {
     fn view(&self) -> Arc<dyn View> {
-        Arc::new(StoreView { snapshot: self.database.snapshot(), keyspace: self.keyspace.clone() })
+        let (keyspace, failure) = (self.keyspace.clone(), self.failure.clone());
+        Arc::new(StoreView { snapshot: self.database.snapshot(), keyspace, failure })
     }
 
     fn commit(&self, changes: Changes) -> io::Result<()> {
@@ -129,27 +197,32 @@ impl Disk for DataDir {
             }
         }
         let (count, file) = &mut *self.commits.lock();
+        batch.remove(&self.keyspace, link(*count));
         *count += 1;
+        batch.insert(&self.keyspace, link(*count), []);
         batch.insert(&self.keyspace, COMMITS_KEY, count.to_be_bytes());
-        batch.commit().map_err(io_error)?;
+        batch.commit().map_err(|error| self.failure.note_store(error))?;
         // Not synced: after a power cut it can only be behind, which raises no false alarm.
-        file.write_all_at(&count.to_be_bytes(), 0)
+        file.write_all_at(&count.to_be_bytes(), 0).map_err(|error| self.failure.note(error))
     }
 }
 
 struct StoreView {
     snapshot: fjall::Snapshot,
     keyspace: Keyspace,
+    failure: Arc<FirstFailure>,
 }
 
 impl View for StoreView {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.snapshot.get(&self.keyspace, key).map_err(io_error)?.map(Bytes::from))
+        let value = self.snapshot.get(&self.keyspace, key);
+        Ok(value.map_err(|error| self.failure.note_store(error))?.map(Bytes::from))
     }
 
     fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
         Box::new(self.snapshot.range(&self.keyspace, keys).map(|entry| {
-            let (key, value) = entry.into_inner().map_err(io_error)?;
+            let (key, value) =
+                entry.into_inner().map_err(|error| self.failure.note_store(error))?;
             Ok((key.into(), value.into()))
         }))
     }

@@ -7,33 +7,33 @@ mod data_dir;
 mod http;
 mod listener;
 mod network;
+mod room;
+mod shared;
+mod sockets;
 mod system;
 
 use std::{
-    io::IsTerminal,
+    io::{IsTerminal, Write},
     process::ExitCode,
-    sync::{Arc, OnceLock},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use kruh_node::{Config, Node, Tuning, seam::Env};
 use kruh_proto::{Address, Peer, link::Secret};
+use rustix::process::Signal;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
-use tokio_util::sync::CancellationToken;
 
-use self::{args::Args, data_dir::DataDir, network::Links, system::System};
+use self::{args::Args, data_dir::DataDir, network::Links, shared::Shared, system::System};
 
 /// How long the requests in progress get to finish once the node has handed its shards over.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const DEFAULT_REPLICAS: u8 = 3;
-
-/// Empty until the node knows its cluster. Listeners answer "not yet" meanwhile.
-type NodeSlot = Arc<OnceLock<Arc<Node>>>;
 
 fn main() -> ExitCode {
     let args = Args::parse();
@@ -41,90 +41,72 @@ fn main() -> ExitCode {
     let logs = tracing_subscriber::fmt().with_env_filter(&args.log).with_writer(std::io::stderr);
     logs.with_ansi(is_terminal).with_target(false).log_internal_errors(false).init();
 
-    // A node with a dead task would limp on. Exiting is a crash, which the protocol is built for.
-    let report_panic = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report_panic(panic);
-        std::process::abort();
-    }));
+    sockets::raise_file_limit();
+    let (started, program) = (Instant::now(), std::env::current_exe());
 
     // One thread runs the protocol, as in the simulation. Commits and scans have their own.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run(args));
+        let outcome = runtime.block_on(run(&args));
         // Everything acknowledged is on disk, so there is nothing to wait for.
         std::mem::forget(runtime);
         outcome
     });
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("kruhd: {error:#}");
-            ExitCode::FAILURE
-        }
+    let Err(mut error) = outcome else { return ExitCode::SUCCESS };
+    if room::is_full(&error, &args.data_dir) {
+        tracing::error!("{error:#}; starting again, to wait for room");
+        std::thread::sleep(room::CHECK_INTERVAL.saturating_sub(started.elapsed()));
+        let cause = program.map_or_else(|error| error, |program| room::start_again(&program));
+        error = error.context(format!("cannot start again ({cause})"));
     }
+    // Unlike `eprintln`, this does not panic if the log is on the full disk.
+    let _ = writeln!(std::io::stderr(), "kruhd: {error:#}");
+    ExitCode::FAILURE
 }
 
-async fn run(args: Args) -> Result<()> {
-    let stop_requested = stop_signal()?;
-    let secret = args
-        .secret_file
-        .as_ref()
-        .map(Secret::read)
-        .transpose()
-        .unwrap_or_else(|error| args::usage_error(error));
-    let links = bind(&args.listen, "--listen", &args).await?;
+async fn run(args: &Args) -> Result<()> {
+    let mut stop_requested = std::pin::pin!(stop_signal()?);
+    let secret = args.secret_file.as_ref().map(Secret::read).transpose();
+    let shared = Arc::new(Shared::new(secret.unwrap_or_else(|error| args::usage_error(error))));
+    let links = bind(&args.listen, "--listen", args).await?;
     let advertised = args.advertised(links.local_addr()?);
     let web = match &args.http.0 {
-        Some(address) => Some(bind(address, "--http", &args).await?),
+        Some(address) => Some(bind(address, "--http", args).await?),
         None => None,
     };
-
-    let in_data_dir = || format!("data directory {}", args.data_dir.display());
-    let disk = Arc::new(DataDir::open(&args.data_dir).with_context(in_data_dir)?);
-    let system = Arc::new(System::new());
-    let identity = kruh_node::identity(&*disk, &*system).with_context(in_data_dir)?;
-    let me = Peer { id: identity.id(), address: advertised, zone: args.zone.clone() };
-
-    let (slot, closing) = (NodeSlot::default(), CancellationToken::new());
-    let network = Arc::new(Links::new(identity.clone(), secret.clone(), slot.clone()));
     let http_address = web.as_ref().map(TcpListener::local_addr).transpose()?;
     let http_address = http_address.map_or("off".to_owned(), |address| address.to_string());
-    tracing::info!("node {:.8} is listening at {}, HTTP {http_address}", me.id, me.address);
-    let guard = http::Guard::new(secret.is_some(), &me.address, &args.http_host);
+    tracing::info!("listening at {}, HTTP {http_address}", links.local_addr()?);
+    let guard = http::Guard::new(shared.secret.is_some(), &advertised, &args.http_host);
     let servers = [
-        Some(tokio::spawn(listener::serve(links, identity, secret, slot.clone(), closing.clone()))),
-        web.map(|web| tokio::spawn(http::serve(web, guard, slot.clone(), closing.clone()))),
+        Some(tokio::spawn(listener::serve(links, shared.clone()))),
+        web.map(|web| tokio::spawn(http::serve(web, guard, shared.clone()))),
     ];
 
-    let config = Config {
-        me,
-        join: args.join.clone(),
-        replicas: args.replicas.unwrap_or(DEFAULT_REPLICAS),
-        routing: args.routing.into(),
-        tuning: Tuning { replace_after: args.replace_after, ..Tuning::default() },
+    let in_data_dir = || format!("data directory {}", args.data_dir.display());
+    let open = async {
+        let disk = Arc::new(room::open(&args.data_dir, &shared).await.with_context(in_data_dir)?);
+        abort_on_panic();
+        anyhow::Ok((open_node(args, advertised, disk.clone(), &shared).await?, disk))
     };
-    let env = Env { network, disk, scheduler: system.clone(), entropy: system };
-    let mut stop_requested = std::pin::pin!(stop_requested);
-    let node = tokio::select! {
-        node = Node::open(env, config) => node?,
+    let (node, disk) = tokio::select! {
+        opened = open => opened?,
         () = &mut stop_requested => return Ok(()),
     };
-    let replicas = node.welcome().cluster.replicas;
-    if args.replicas.is_some_and(|asked| asked != replicas) {
-        tracing::warn!("--replicas is ignored: the founding node fixed it at {replicas}");
-    }
-    let _ = slot.set(node.clone());
+    tokio::spawn(room::watch(args.data_dir.clone(), node.clone()));
 
     let drain = async || {
-        closing.cancel();
-        let _ = tokio::time::timeout(
-            DRAIN_TIMEOUT,
-            futures::future::join_all(servers.into_iter().flatten()),
-        )
-        .await;
+        shared.closing.cancel();
+        let closed = futures::future::join_all(servers.into_iter().flatten());
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, closed).await;
     };
-    let mut running = std::pin::pin!(node.run());
+    let mut running = std::pin::pin!(async {
+        tokio::select! {
+            biased;
+            failure = disk.failure() => Err(failure).with_context(in_data_dir),
+            left = node.run() => Ok(left?),
+        }
+    });
     tokio::select! {
         left = &mut running => {
             left?;
@@ -134,12 +116,50 @@ async fn run(args: Args) -> Result<()> {
         () = stop_requested => {
             tracing::info!("stopping");
             tokio::select! {
-                left = running => left?,
+                // A full disk must not start again a daemon that was told to stop.
+                left = running => left.map_err(|error| anyhow::anyhow!("{error:#}"))?,
                 () = async { node.stop().await; drain().await } => {}
             }
         }
     }
     Ok(())
+}
+
+async fn open_node(
+    args: &Args,
+    advertised: Address,
+    disk: Arc<DataDir>,
+    shared: &Arc<Shared>,
+) -> Result<Arc<Node>> {
+    let system = Arc::new(System::new());
+    let identity = kruh_node::identity(&*disk, &*system).context("the data directory failed")?;
+    let me = Peer { id: identity.id(), address: advertised, zone: args.zone.clone() };
+    tracing::info!("this is node {:.8}, advertised as {}", me.id, me.address);
+    let _ = shared.identity.set(identity);
+    let config = Config {
+        me,
+        join: args.join.clone(),
+        replicas: args.replicas.unwrap_or(DEFAULT_REPLICAS),
+        routing: args.routing.into(),
+        tuning: Tuning { replace_after: args.replace_after, ..Tuning::default() },
+    };
+    let network = Arc::new(Links::new(shared.clone()));
+    let env = Env { network, disk, scheduler: system.clone(), entropy: system };
+    let node = Node::open(env, config).await?;
+    let replicas = node.welcome().cluster.replicas;
+    if args.replicas.is_some_and(|asked| asked != replicas) {
+        tracing::warn!("--replicas is ignored: the founding node fixed it at {replicas}");
+    }
+    Ok(shared.node.get_or_init(|| node).clone())
+}
+
+/// A node with a dead task would limp on. Exiting is a crash, which the protocol is built for.
+fn abort_on_panic() {
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
 }
 
 async fn bind(address: &Address, flag: &str, args: &Args) -> Result<TcpListener> {
@@ -159,6 +179,8 @@ async fn bind(address: &Address, flag: &str, args: &Args) -> Result<TcpListener>
 fn stop_signal() -> Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Once handled, it no longer kills, and the write past a limit on file sizes fails instead.
+    let _ = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -4,32 +4,30 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, Shared},
+    future::{self, BoxFuture},
 };
 use kruh_node::seam::{Failure, Network};
 use kruh_proto::{
     Address, Cluster, Id, Peer,
-    link::{self, Caller, Connection, DialError, Identity, Secret, Welcome},
+    link::{self, Caller, Connection, DialError, Welcome},
     peer::{Request, Response},
 };
 use parking_lot::Mutex;
 
-use crate::NodeSlot;
+use crate::shared::Shared;
 
 /// All calls that need a link while it is being dialled share the one dial.
-type Dial = Shared<BoxFuture<'static, Result<Arc<Connection>, DialError>>>;
+type Dial = future::Shared<BoxFuture<'static, Result<Arc<Connection>, DialError>>>;
 type Pool = Mutex<BTreeMap<(Id, Address), Dial>>;
 
 pub struct Links {
-    identity: Identity,
-    secret: Option<Secret>,
-    node: NodeSlot,
+    shared: Arc<Shared>,
     pool: Arc<Pool>,
 }
 
 impl Links {
-    pub fn new(identity: Identity, secret: Option<Secret>, node: NodeSlot) -> Self {
-        Self { identity, secret, node, pool: Arc::default() }
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, pool: Arc::default() }
     }
 
     fn link(&self, cluster: Cluster, peer: &Peer) -> Dial {
@@ -38,20 +36,20 @@ impl Links {
         if let Some(dial) = pool.get(&key).filter(|dial| is_usable(dial)) {
             return dial.clone();
         }
-        let (identity, secret, peer) = (self.identity.clone(), self.secret.clone(), peer.clone());
+        let (shared, peer) = (self.shared.clone(), peer.clone());
         let dial = async move {
             let dialled = link::dial(
                 &peer.address,
                 Some(peer.id),
-                &identity,
-                secret.as_ref(),
+                shared.identity(),
+                shared.secret.as_ref(),
                 Caller::Peer(cluster),
             );
             dialled.await.map(|(connection, _)| Arc::new(connection))
         };
         let dial = dial.boxed().shared();
         pool.insert(key.clone(), dial.clone());
-        tokio::spawn(watch(dial.clone(), key, self.pool.clone(), self.node.clone()));
+        tokio::spawn(watch(dial.clone(), key, self.pool.clone(), self.shared.clone()));
         dial
     }
 }
@@ -61,11 +59,11 @@ fn is_usable(dial: &Dial) -> bool {
 }
 
 /// Sees the dial through, and tells the node as soon as the link closes.
-async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, node: NodeSlot) {
+async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, shared: Arc<Shared>) {
     let closed = dial.await.map(|connection| connection.closed());
     if let Ok(closed) = closed {
         closed.await;
-        node.get().inspect(|node| node.connection_closed(key.0));
+        shared.node.get().inspect(|node| node.connection_closed(key.0));
     }
     let mut pool = pool.lock();
     if pool.get(&key).is_some_and(|dial| !is_usable(dial)) {
@@ -75,7 +73,13 @@ async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, node: NodeSlot) 
 
 impl Network for Links {
     fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
-        let dial = link::dial(address, None, &self.identity, self.secret.as_ref(), Caller::Client);
+        let dial = link::dial(
+            address,
+            None,
+            self.shared.identity(),
+            self.shared.secret.as_ref(),
+            Caller::Client,
+        );
         dial.map(|dialled| dialled.map(|(_, welcome)| welcome)).boxed()
     }
 

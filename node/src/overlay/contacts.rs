@@ -30,14 +30,16 @@ const FAR_INTERVAL: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 /// A peer in no table is forgotten after this long without use.
 const UNUSED_LIFETIME: Duration = Duration::from_secs(60);
+/// Calls to one peer at a time. More would only pile up in memory.
+const MOST_CALLS: u32 = 8192;
 /// How many lost neighbours are tried for ever, so that the sides of a partition find each other.
 const MOST_LOST: usize = 32;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 enum Health {
     Untried,
     Up,
-    Down { since: Duration },
+    Down { since: Duration, cause: Box<Failure> },
 }
 
 struct Contact {
@@ -48,6 +50,7 @@ struct Contact {
     /// Ticks without any answer since the heartbeat that is on its way was sent.
     silent_ticks: Option<u32>,
     probed_at: Duration,
+    reached_at: Duration,
     used_at: Duration,
     calls: u32,
     /// Something suggests that it is not as we believe.
@@ -67,6 +70,7 @@ impl Contact {
             round_trip: Duration::MAX,
             silent_ticks: None,
             probed_at: now,
+            reached_at: Duration::ZERO,
             used_at: now,
             calls: 0,
             in_doubt: true,
@@ -100,7 +104,7 @@ impl Contacts {
         let lost = |peer: Peer| (peer.id, Contact { lost: true, ..Contact::new(peer, now) });
         Self {
             contacts: remembered.into_iter().filter(|peer| peer.id != me.id).map(lost).collect(),
-            tables: Arc::new(Tables::new(me.id, Vec::new())),
+            tables: Arc::new(Tables::new(me.id)),
             // Counters start at random, so that a restart changes them too.
             own: Pulse {
                 peer: me,
@@ -108,6 +112,8 @@ impl Contacts {
                 mode: Mode::Serving,
                 leaves: incarnation,
                 resignations: incarnation,
+                has_room: true,
+                recovery: 0,
             },
             announced: false,
             fellows: BTreeSet::new(),
@@ -148,11 +154,16 @@ impl Contacts {
         self.contacts.get(&node).filter(|contact| contact.health == Health::Up).map(|up| &up.peer)
     }
 
-    pub fn down_since(&self, node: Id) -> Option<Duration> {
-        match self.contacts.get(&node)?.health {
-            Health::Down { since } => Some(since),
+    /// Since when the node is down, and why.
+    pub fn down(&self, node: Id) -> Option<(Duration, &Failure)> {
+        match &self.contacts.get(&node)?.health {
+            Health::Down { since, cause } => Some((*since, cause)),
             _ => None,
         }
+    }
+
+    pub fn has_untried(&self) -> bool {
+        self.contacts.values().any(|contact| contact.health == Health::Untried)
     }
 
     /// The leaves, the fellows and the lost: those worth finding again after a restart.
@@ -162,13 +173,23 @@ impl Contacts {
     }
 
     pub fn fellows_down(&self) -> Vec<Id> {
-        self.fellows.iter().copied().filter(|&id| self.down_since(id).is_some()).collect()
+        self.fellows.iter().copied().filter(|&id| self.down(id).is_some()).collect()
     }
 
     pub fn set_mode(&mut self, mode: Mode) {
         self.own.mode = mode;
         self.membership += 1;
         self.has_news = true;
+    }
+
+    pub fn set_room(&mut self, has_room: bool) -> bool {
+        std::mem::replace(&mut self.own.has_room, has_room)
+    }
+
+    /// This node's pulse passes it on.
+    pub fn hear_of_recovery(&mut self, recovery: u64) {
+        self.has_news |= recovery > self.own.recovery;
+        self.own.recovery = self.own.recovery.max(recovery);
     }
 
     pub fn count_resignation(&mut self) {
@@ -194,6 +215,9 @@ impl Contacts {
                 contact.rumoured = Some(peer.address.clone());
             }
             return Err(CallError::Unreachable("it is down".to_owned()));
+        }
+        if contact.calls >= MOST_CALLS {
+            return Err(CallError::Busy);
         }
         contact.calls += 1;
         Ok(contact.peer.clone())
@@ -228,9 +252,15 @@ impl Contacts {
         Some(contact.peer.clone())
     }
 
-    pub fn end_probe(&mut self, node: Id) {
-        if let Some(contact) = self.contacts.get_mut(&node) {
-            contact.silent_ticks = None;
+    /// A heartbeat that left at `sent_at` got no pulse. That is old news if a later one did.
+    pub fn missed(&mut self, peer: &Peer, failure: &Failure, sent_at: Duration, now: Duration) {
+        let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
+        if contact.reached_at > sent_at || contact.peer.address != peer.address {
+            return;
+        }
+        contact.silent_ticks = None;
+        if *failure != CallError::Busy.into() {
+            self.failed(peer, failure, now);
         }
     }
 
@@ -243,37 +273,60 @@ impl Contacts {
         if matches!(contact.health, Health::Down { .. }) && (is_close || contact.lost) {
             tracing::info!("node {} is up", peer.address);
         }
-        let is_new = contact.health != Health::Up || contact.peer != peer;
-        (contact.peer, contact.health) = (peer, Health::Up);
-        (contact.lost, contact.in_doubt) = (false, false);
-        contact.silent_ticks = contact.silent_ticks.map(|_| 0);
-        contact.round_trip = contact.round_trip.min(round_trip);
-        self.heard(pulse);
-        if is_new {
-            self.rebuild_tables();
+        let (was_up, has_moved) = (contact.health == Health::Up, contact.peer != peer);
+        if has_moved {
+            contact.peer = peer.clone();
         }
+        contact.health = Health::Up;
+        (contact.lost, contact.in_doubt) = (false, false);
+        (contact.silent_ticks, contact.reached_at) = (None, now);
+        contact.round_trip = contact.round_trip.min(round_trip);
+        let round_trip = contact.round_trip;
+        if !was_up {
+            Arc::make_mut(&mut self.tables).insert(&peer, round_trip);
+            self.note_change(peer.id, false);
+        } else if has_moved {
+            self.rebuild_tables();
+            self.note_change(peer.id, false);
+        }
+        self.heard(pulse);
+    }
+
+    /// A peer's own heartbeat saves this node's, unless its failure must be noticed at once.
+    pub fn greeted(&mut self, pulse: Pulse, now: Duration) {
+        if let Some(contact) = self.contacts.get_mut(&pulse.peer.id) {
+            contact.probed_at = now;
+        }
+        self.heard(pulse);
     }
 
     /// Takes the news in the pulse of a peer that is up.
-    pub fn heard(&mut self, pulse: Pulse) {
+    fn heard(&mut self, pulse: Pulse) {
+        self.hear_of_recovery(pulse.recovery);
         let Some(contact) = self.contacts.get_mut(&pulse.peer.id) else { return };
-        if contact.pulse.as_ref().is_none_or(|last| last.mode != pulse.mode) {
-            self.membership += 1;
+        if contact.pulse.as_ref() == Some(&pulse) {
+            return;
         }
-        self.has_news |= contact.pulse.as_ref() != Some(&pulse);
-        contact.pulse = Some(pulse);
+        let last_mode = contact.pulse.as_ref().map_or(Mode::Serving, |last| last.mode);
+        self.membership += u64::from(last_mode != pulse.mode);
+        self.has_news = true;
+        contact.pulse = Some(Pulse { peer: contact.peer.clone(), ..pulse });
     }
 
     /// `peer` could not be reached at that address.
-    pub fn failed(&mut self, peer: &Peer, cause: &Failure, now: Duration) {
-        let is_close = self.is_close(peer.id);
+    fn failed(&mut self, peer: &Peer, cause: &Failure, now: Duration) {
+        let (is_close, was_leaf) = (self.is_close(peer.id), self.tables.is_leaf(peer.id));
         let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
         if contact.peer.address != peer.address {
             return;
         }
-        let is_gone = *cause == DialError::OtherNode.into();
+        let is_gone = matches!(cause, Failure::Dial(DialError::OtherNode | DialError::Stranger));
         contact.lost &= !is_gone;
-        if let Health::Down { .. } = contact.health {
+        if let Health::Down { cause: known, .. } = &mut contact.health {
+            if is_gone && is_close && **known != *cause {
+                tracing::warn!("node {:.8} is no longer at {}: {cause}", peer.id, peer.address);
+            }
+            **known = cause.clone();
             return;
         }
         let mode = contact.pulse.as_ref().map(|pulse| pulse.mode);
@@ -284,16 +337,17 @@ impl Contacts {
             Some(Mode::Leaving) => tracing::info!("node {} has left", peer.address),
             Some(Mode::Stopping) => tracing::info!("node {} has stopped", peer.address),
         }
-        contact.health = Health::Down { since: now };
+        contact.health = Health::Down { since: now, cause: cause.clone().into() };
         contact.lost |= is_close && !is_gone && mode != Some(Mode::Leaving);
         self.forget_longest_lost();
-        self.rebuild_tables();
+        if self.tables.contains(peer.id) {
+            self.rebuild_tables();
+        }
+        self.note_change(peer.id, was_leaf);
     }
 
     pub fn tick(&mut self, now: Duration) -> Due {
         let tables = self.tables();
-        let leaves: BTreeSet<_> = tables.leaves().map(|peer| peer.id).collect();
-        let routed: BTreeSet<_> = tables.peers().map(|peer| peer.id).collect();
         let (mut due, mut silent, mut to_probe) = (Due::default(), Vec::new(), Vec::new());
         for (id, contact) in &mut self.contacts {
             if let Some(address) = contact.rumoured.take() {
@@ -307,22 +361,25 @@ impl Contacts {
                 }
                 continue;
             }
-            let is_fellow = self.fellows.contains(id);
+            let (is_fellow, quiet) =
+                (self.fellows.contains(id), now.saturating_sub(contact.probed_at));
             let interval = match contact.health {
                 _ if contact.in_doubt || contact.calls > 0 => Duration::ZERO,
-                Health::Down { since } if is_fellow || contact.lost => {
+                Health::Down { since, .. } if is_fellow || contact.lost => {
                     (now.saturating_sub(since) / 4).min(LONGEST_RETRY_INTERVAL)
                 }
                 _ if is_fellow => Duration::ZERO,
-                _ if leaves.contains(id) => LEAF_INTERVAL,
-                _ if routed.contains(id) => FAR_INTERVAL,
+                _ if quiet < LEAF_INTERVAL => continue,
+                _ if tables.is_leaf(*id) => LEAF_INTERVAL,
+                _ if quiet < FAR_INTERVAL => continue,
+                _ if tables.contains(*id) => FAR_INTERVAL,
                 _ if now.saturating_sub(contact.used_at) < UNUSED_LIFETIME => continue,
                 _ => {
                     due.forgotten.push(*id);
                     continue;
                 }
             };
-            if now.saturating_sub(contact.probed_at) >= interval {
+            if quiet >= interval {
                 to_probe.push(*id);
             }
         }
@@ -337,13 +394,13 @@ impl Contacts {
     }
 
     fn is_close(&self, node: Id) -> bool {
-        self.fellows.contains(&node) || self.tables.leaves().any(|leaf| leaf.id == node)
+        self.fellows.contains(&node) || self.tables.is_leaf(node)
     }
 
     fn forget_longest_lost(&mut self) {
         let mut lost: Vec<_> = self.contacts.values_mut().filter(|contact| contact.lost).collect();
         lost.sort_by_key(|contact| match contact.health {
-            Health::Down { since } => std::cmp::Reverse(since),
+            Health::Down { since, .. } => std::cmp::Reverse(since),
             _ => std::cmp::Reverse(Duration::MAX),
         });
         for contact in lost.into_iter().skip(MOST_LOST) {
@@ -352,14 +409,19 @@ impl Contacts {
     }
 
     fn rebuild_tables(&mut self) {
-        let up = self.contacts.values().filter(|contact| contact.health == Health::Up);
-        let up = up.map(|contact| (&contact.peer, contact.round_trip)).collect();
-        let tables = Tables::new(self.own.peer.id, up);
-        if !tables.leaves().eq(self.tables.leaves()) {
-            self.own.leaves = self.own.leaves.wrapping_add(1);
+        let mut tables = Tables::new(self.own.peer.id);
+        for contact in self.contacts.values().filter(|contact| contact.health == Health::Up) {
+            tables.insert(&contact.peer, contact.round_trip);
         }
         self.tables = Arc::new(tables);
-        self.membership += 1;
+    }
+
+    /// A node has come, gone or moved. A far one matters only to the calls that wait for it.
+    fn note_change(&mut self, node: Id, was_leaf: bool) {
+        if was_leaf || self.tables.is_leaf(node) {
+            self.own.leaves = self.own.leaves.wrapping_add(1);
+        }
+        self.membership += u64::from(was_leaf || self.is_close(node));
         self.has_news = true;
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{
     Id, Peer,
-    link::{CallError, DialError},
+    link::DialError,
     peer::{OverlayRequest, Pulse, Request},
 };
 
@@ -47,7 +47,9 @@ impl Overlay {
                 (contacts.up(from).cloned(), is_wanted)
             };
             match known {
-                Some(peer) if peer == pulse.peer => self.update(|contacts| contacts.heard(pulse)),
+                Some(peer) if peer == pulse.peer => {
+                    self.update(|contacts| contacts.greeted(pulse, self.env.now()))
+                }
                 // The old address must fail first, or a clone could take a live node's place.
                 Some(_) => self.probe(from),
                 None if is_wanted => self.spawn_reach(pulse.peer),
@@ -61,7 +63,7 @@ impl Overlay {
     pub(super) async fn reach(&self, peer: Peer) {
         let is_settled = peer.id == self.me.id || self.contacts.lock().up(peer.id).is_some();
         if !is_settled && let Some(_trial) = self.trials.claim((peer.id, peer.address.clone())) {
-            self.check(&peer).await;
+            self.check(&peer, self.env.now()).await;
         }
     }
 
@@ -71,15 +73,11 @@ impl Overlay {
     }
 
     fn spawn_probe(self: &Arc<Self>, peer: Peer) {
-        let overlay = self.clone();
-        self.env.spawn(async move {
-            overlay.check(&peer).await;
-            overlay.contacts.lock().end_probe(peer.id);
-        });
+        let (overlay, begun) = (self.clone(), self.env.now());
+        self.env.spawn(async move { overlay.check(&peer, begun).await });
     }
 
-    async fn check(&self, peer: &Peer) {
-        let started = self.env.now();
+    async fn check(&self, peer: &Peer, started: Duration) {
         let mut result = self.heartbeat(peer).await;
         match &result {
             // A peer counts as reached only at the address that it advertises.
@@ -95,8 +93,7 @@ impl Overlay {
         let now = self.env.now();
         self.update(|contacts| match result {
             Ok(pulse) => contacts.reached(pulse, now - started, now),
-            Err(Failure::Call(CallError::Busy)) => {}
-            Err(failure) => contacts.failed(peer, &failure, now),
+            Err(failure) => contacts.missed(peer, &failure, started, now),
         });
     }
 

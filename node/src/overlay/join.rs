@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use kruh_proto::{
-    Address, Peer,
+    Address, Cluster, Peer,
     link::{DialError, Rejection, Welcome},
     peer::{Admission, OverlayRequest, Pulse, Request},
 };
 
-use super::Overlay;
+use super::{Overlay, contacts::TICK};
 use crate::seam::{Backoff, Env, Failure, answer};
 
 const JOIN_RETRY: Backoff = Backoff::millis(20, 1000);
@@ -25,6 +25,11 @@ const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(10);
 pub enum JoinError {
     #[error("cannot join through {0}: {1}")]
     Rejected(Address, Rejection),
+    #[error(
+        "the node at {0} belongs to another cluster, {1}, than this data directory; \
+         a node that is to join it needs an empty one"
+    )]
+    OtherCluster(Address, Cluster),
     #[error("the node at {0} has the same identity: this data directory is a clone of its own")]
     Clone(Address),
     #[error("{peer} cannot reach this node at its advertised address {advertised}: {cause}")]
@@ -42,7 +47,7 @@ async fn greet(env: &Env, address: &Address) -> Result<Welcome, JoinError> {
     loop {
         match env.network.greet(address).await {
             Ok(welcome) => return Ok(welcome),
-            Err(DialError::Rejected(rejection)) if rejection != Rejection::Starting => {
+            Err(DialError::Rejected(rejection)) if !rejection.is_passing() => {
                 return Err(JoinError::Rejected(address.clone(), rejection));
             }
             Err(error) if backoff.tries() == QUIET_TRIES => {
@@ -78,6 +83,9 @@ impl Overlay {
         if let Some(sponsor) = sponsor.transpose()?.flatten() {
             self.env.before(self.env.after(OBJECTION_WAIT), self.take_place(sponsor)).await;
         }
+        // Any of them may know of a recovery that this node has missed.
+        let all_tried = self.changed.until(|| !self.contacts.lock().has_untried());
+        self.env.before(self.env.after(TICK), all_tried).await;
         self.contacts.lock().announced = true;
         self.probe_close_peers();
         self.start_upkeep();
@@ -93,7 +101,7 @@ impl Overlay {
                 Ok(true) => break,
                 Ok(false) => {}
                 // Whatever turns up at an old address later must not end a node that is serving.
-                Err(refusal @ JoinError::Rejected(..))
+                Err(refusal @ (JoinError::Rejected(..) | JoinError::OtherCluster(..)))
                     if self.env.now() > started + OBJECTION_WAIT
                         && self.tables().leaves().next().is_some() =>
                 {
@@ -109,9 +117,9 @@ impl Overlay {
     async fn join_at(&self, address: &Address) -> Result<bool, JoinError> {
         let (mut backoff, mut give_up) = (JOIN_RETRY, None);
         loop {
-            let Welcome { node, cluster } = greet(&self.env, address).await?;
+            let Welcome { node, cluster, .. } = greet(&self.env, address).await?;
             if cluster != self.cluster {
-                return Err(JoinError::Rejected(address.clone(), Rejection::OtherCluster(cluster)));
+                return Err(JoinError::OtherCluster(address.clone(), cluster));
             }
             if node.id == self.me.id {
                 return if node == self.me {
@@ -123,7 +131,10 @@ impl Overlay {
             // The given address is known to work, which the advertised one is not.
             let asked = Peer { address: address.clone(), ..node.clone() };
             match self.ask_admission(&asked).await {
-                Ok(true) if self.take_place(&node).await => return Ok(true),
+                Ok(true) if self.take_place(&node).await => {
+                    tracing::info!("joined through {address}");
+                    return Ok(true);
+                }
                 Ok(true) if backoff.tries() == QUIET_TRIES => tracing::warn!(
                     "cannot join yet: {address} advertises {}, and cannot be reached there",
                     node.address
@@ -154,9 +165,7 @@ impl Overlay {
                 advertised: self.me.address.clone(),
                 cause: cause.replace(char::is_control, " "),
             }),
-            Err(Failure::Dial(DialError::Rejected(rejection)))
-                if rejection != Rejection::Starting =>
-            {
+            Err(Failure::Dial(DialError::Rejected(rejection))) if !rejection.is_passing() => {
                 Err(JoinError::Rejected(peer.address.clone(), rejection))
             }
             Err(_) => Ok(false),

@@ -14,6 +14,7 @@ mod tables;
 mod upkeep;
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
@@ -136,7 +137,17 @@ impl Overlay {
     }
 
     pub fn down_for(&self, node: Id) -> Option<Duration> {
-        Some(self.env.now().saturating_sub(self.contacts.lock().down_since(node)?))
+        let (since, _) = self.contacts.lock().down(node)?;
+        Some(self.env.now().saturating_sub(since))
+    }
+
+    pub fn why_down(&self, node: Id) -> Option<String> {
+        self.contacts.lock().down(node).map(|(_, cause)| cause.to_string())
+    }
+
+    /// The number of different nodes in the routing tables.
+    pub fn routing_state(&self) -> usize {
+        self.tables().peers().map(|peer| peer.id).collect::<BTreeSet<_>>().len()
     }
 
     pub async fn until_down(&self, node: Id) {
@@ -153,12 +164,31 @@ impl Overlay {
         self.contacts.lock().pulse(node).map_or(Mode::Serving, |pulse| pulse.mode)
     }
 
+    /// Whether a node, which may be this one, last said that its disk is not nearly full.
+    pub fn has_room(&self, node: Id) -> bool {
+        self.contacts.lock().pulse(node).is_none_or(|pulse| pulse.has_room)
+    }
+
+    /// Returns what it was before.
+    pub fn set_room(&self, has_room: bool) -> bool {
+        self.contacts.lock().set_room(has_room)
+    }
+
+    /// The last recovery that any node is known to have carried out.
+    pub fn recovery(&self) -> u64 {
+        self.contacts.lock().own_pulse().recovery
+    }
+
+    pub fn hear_of_recovery(&self, recovery: u64) {
+        self.update(|contacts| contacts.hear_of_recovery(recovery));
+    }
+
     /// Changes when that node gives up a shard or restarts.
     pub fn resignations(&self, node: Id) -> Option<u64> {
         self.contacts.lock().pulse(node).map(|pulse| pulse.resignations)
     }
 
-    /// Changes when a node comes, goes, or changes its mode.
+    /// Changes when a leaf or a fellow comes or goes, or a node changes its mode.
     pub fn membership(&self) -> u64 {
         self.contacts.lock().membership()
     }

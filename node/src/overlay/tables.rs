@@ -8,7 +8,7 @@ use kruh_proto::{Id, Peer, peer::Routing};
 /// The ring holds together unless this many neighbours in a row fail at once.
 pub(crate) const LEAVES_EACH_SIDE: usize = 8;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Tables {
     me: Id,
     /// Clockwise from here: the successors, then the predecessors.
@@ -16,31 +16,44 @@ pub(super) struct Tables {
     /// The first peer at a distance of 2^i or more, for each i that has one below 2^(i+1).
     fingers: BTreeMap<u32, Peer>,
     /// By shared hexadecimal digits and the next digit: the nearest such peer by round trip.
-    rows: BTreeMap<(usize, u8), Peer>,
+    rows: BTreeMap<(usize, u8), (Peer, Duration)>,
 }
 
 impl Tables {
-    /// `peers` come with their round-trip times.
-    pub fn new(me: Id, mut peers: Vec<(&Peer, Duration)>) -> Self {
-        let (mut fingers, mut rows) = (BTreeMap::new(), BTreeMap::new());
-        peers.retain(|(peer, _)| peer.id != me);
-        peers.sort_by_key(|&(_, round_trip)| round_trip);
-        for &(peer, _) in &peers {
-            rows.entry(slot(me, peer.id)).or_insert_with(|| peer.clone());
+    pub fn new(me: Id) -> Self {
+        Self { me, leaves: Vec::new(), fingers: BTreeMap::new(), rows: BTreeMap::new() }
+    }
+
+    /// Puts a peer that is in no table yet wherever it is better than the one there.
+    pub fn insert(&mut self, peer: &Peer, round_trip: Duration) {
+        let (me, distance) = (self.me, self.me.distance_to(peer.id));
+        if peer.id == me {
+            return;
         }
-        peers.sort_by_key(|(peer, _)| me.distance_to(peer.id));
-        for &(peer, _) in &peers {
-            fingers.entry(finger(me, peer.id)).or_insert_with(|| peer.clone());
+        if self.covers(peer.id) {
+            let at = self.leaves.partition_point(|leaf| me.distance_to(leaf.id) < distance);
+            self.leaves.insert(at, peer.clone());
+            if self.leaves.len() > 2 * LEAVES_EACH_SIDE {
+                self.leaves.remove(LEAVES_EACH_SIDE);
+            }
         }
-        if peers.len() > 2 * LEAVES_EACH_SIDE {
-            peers.drain(LEAVES_EACH_SIDE..peers.len() - LEAVES_EACH_SIDE);
+        if self.is_closer_finger(peer.id) {
+            self.fingers.insert(finger(me, peer.id), peer.clone());
         }
-        Self {
-            me,
-            leaves: peers.into_iter().map(|(peer, _)| peer.clone()).collect(),
-            fingers,
-            rows,
+        if self.rows.get(&slot(me, peer.id)).is_none_or(|&(_, held)| round_trip < held) {
+            self.rows.insert(slot(me, peer.id), (peer.clone(), round_trip));
         }
+    }
+
+    pub fn is_leaf(&self, id: Id) -> bool {
+        self.leaves().any(|leaf| leaf.id == id)
+    }
+
+    pub fn contains(&self, id: Id) -> bool {
+        id != self.me
+            && (self.rows.get(&slot(self.me, id)).is_some_and(|(held, _)| held.id == id)
+                || self.fingers.get(&finger(self.me, id)).is_some_and(|held| held.id == id)
+                || self.is_leaf(id))
     }
 
     pub fn leaves(&self) -> impl DoubleEndedIterator<Item = &Peer> {
@@ -54,13 +67,13 @@ impl Tables {
 
     /// A peer may come more than once.
     pub fn peers(&self) -> impl Iterator<Item = &Peer> {
-        self.leaves_and_fingers().chain(self.rows.values())
+        self.leaves_and_fingers().chain(self.rows.values().map(|(peer, _)| peer))
     }
 
     /// The entries that can also fill the rows of the node `other`.
     pub fn rows_for(&self, other: Id) -> Vec<Peer> {
         let last = (self.me.shared_digits(other), u8::MAX);
-        self.rows.range(..=last).map(|(_, peer)| peer.clone()).collect()
+        self.rows.range(..=last).map(|(_, (peer, _))| peer.clone()).collect()
     }
 
     /// Whether the ring is so small that the leaf set is all of it.
@@ -80,10 +93,9 @@ impl Tables {
 
     /// Whether a peer with this id would fill a gap or be a closer neighbour.
     pub fn wants(&self, id: Id) -> bool {
-        let is_closer = |held: &Peer| self.me.distance_to(id) < self.me.distance_to(held.id);
         id != self.me
             && (self.covers(id)
-                || self.fingers.get(&finger(self.me, id)).is_none_or(is_closer)
+                || self.is_closer_finger(id)
                 || !self.rows.contains_key(&slot(self.me, id)))
     }
 
@@ -102,6 +114,11 @@ impl Tables {
         })
     }
 
+    fn is_closer_finger(&self, id: Id) -> bool {
+        let is_closer = |held: &Peer| self.me.distance_to(id) < self.me.distance_to(held.id);
+        self.fingers.get(&finger(self.me, id)).is_none_or(is_closer)
+    }
+
     fn closest_preceding(&self, target: Id, usable: impl Fn(&&Peer) -> bool) -> Option<&Peer> {
         let nearest =
             self.leaves_and_fingers().filter(usable).min_by_key(|peer| peer.id.distance_to(target));
@@ -115,7 +132,7 @@ impl Tables {
     ) -> Option<&Peer> {
         let gap = |id: Id| id.distance_to(target).min(target.distance_to(id));
         let (shared, digit) = slot(self.me, target);
-        self.rows.get(&(shared, digit)).filter(&usable).or_else(|| {
+        self.rows.get(&(shared, digit)).map(|(peer, _)| peer).filter(&usable).or_else(|| {
             let as_long = self.peers().filter(|peer| peer.id.shared_digits(target) >= shared);
             let nearest = as_long.filter(&usable).min_by_key(|peer| gap(peer.id));
             nearest.filter(|peer| gap(peer.id) < gap(self.me))

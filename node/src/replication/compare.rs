@@ -20,7 +20,7 @@ pub(super) struct Listing {
     pub snapshot: Snapshot,
     pub tally: Arc<Tally>,
     /// A record that counts as absent.
-    hidden: Option<RecordKey>,
+    pub hidden: Option<RecordKey>,
 }
 
 pub(super) struct Difference {

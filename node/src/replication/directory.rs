@@ -78,6 +78,9 @@ impl Directory {
                 pointers.range(prefix..).chain(&*pointers).map(|(&other, _)| other).next();
             neighbour.and_then(|neighbour| pointers.remove(&neighbour));
         }
+        // Only a recovery makes a shard newer than its parts.
+        let older = pointers.extract_if(prefix.subtree(), |_, part| part.epoch() < pointer.epoch());
+        older.for_each(drop);
         pointers.insert(prefix, pointer);
         drop(pointers);
         self.changed.notify();

@@ -21,6 +21,8 @@ use crate::seam::{Backoff, Failure, answer};
 /// The head start of each member over the next in order of preference. It spreads the keepers over
 /// the nodes, and keeps candidates from duelling.
 const TURN: Duration = Duration::from_millis(150);
+/// A turn is longer by two round trips, as the survey measures them, up to this.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 /// When a later generation exists, its installs are most likely under way already.
 const TURNS_IF_SUPERSEDED: u32 = 4;
 const SURVEY_RETRY: Backoff = Backoff::millis(10, 2000);
@@ -101,7 +103,11 @@ impl Replication {
                 .map(|member| (member.id, self.overlay.resignations(member.id)))
                 .collect();
 
+            let surveyed_at = self.env.now();
             let replies = self.survey(shard).await;
+            let turn = TURN + 2 * (self.env.now() - surveyed_at).min(LONGEST_ROUND_TRIP);
+            let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
+            *seat.is_superseded.lock() = is_superseded;
             let verdict = judge(self.me(), shard.members.majority(), &replies);
             if let Verdict::Follow(leader) = verdict {
                 *seat.office.lock() = Office::Follower { leader };
@@ -119,7 +125,6 @@ impl Replication {
             }
 
             *seat.office.lock() = Office::Vacant;
-            let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
             if is_superseded || surveys.tries() > 3 || lost_turns > 0 {
                 self.retire_if_replaced(shard).await;
             }
@@ -127,8 +132,10 @@ impl Replication {
             let mut retry_at = now + surveys.next(&self.env);
             match verdict {
                 Verdict::Campaign { round, turns } if self.is_willing() => {
-                    let my_turn = *vacant_since.get_or_insert(now) + TURN * (turns + lost_turns);
-                    if now >= my_turn {
+                    let turns = turns + lost_turns;
+                    let my_turn = *vacant_since.get_or_insert(now) + turn * turns;
+                    // Only a survey that began after the others' turns shows that they let them pass.
+                    if turns == 0 || surveyed_at >= my_turn {
                         let has_served = self.lead(seat, round).await;
                         lost_turns = if has_served { 0 } else { shard.members.len() as u32 };
                         if has_served && self.env.now() > now + STEADY_TERM {
@@ -192,7 +199,7 @@ impl Replication {
         if let Some(successor) =
             successor().filter(|successor| !successor.members.includes(self.me()))
         {
-            let _ = self.member.retire(successor.id).await;
+            let _ = self.retire(successor.id).await;
         }
     }
 }

@@ -11,7 +11,7 @@ use kruh_proto::{
 
 use super::{
     directory::Directory,
-    member::{Found, Member},
+    member::{Found, Member, found},
     request,
 };
 use crate::{
@@ -21,6 +21,8 @@ use crate::{
 
 /// Between searches for a keeper. The longest pause is what a waiting request can lose.
 const RETRY: Backoff = Backoff::millis(2, 100);
+/// A keeper that stops refuses new connections while its last answers are still on their way.
+const LAST_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
 pub(crate) struct Gateway {
     env: Env,
@@ -57,16 +59,17 @@ impl Gateway {
         let read = async {
             loop {
                 let (keeper, epoch) = self.keeper(position, &mut backoff).await;
-                let is_remote = keeper.id != self.overlay.me.id;
-                let own =
-                    is_remote.then(|| self.member.read_own(key).ok()).flatten().flatten().flatten();
-                let have = own.as_ref().map(|(version, _)| *version);
+                let own = self.member.snapshot();
+                let is_held = keeper.id != self.overlay.me.id && own.replica_at(position).is_some();
+                let have = is_held.then(|| own.stamp(key).ok()??.live_version()).flatten();
                 match self
                     .overlay
                     .call(&keeper, &request(ReplicationRequest::Read { key: key.clone(), have }))
                     .await
                 {
-                    Ok(Response::Unchanged) if own.is_some() => return Ok(own),
+                    Ok(Response::Unchanged) if have.is_some() => {
+                        return Ok(found(own.record(key).map_err(Failure::from)?.as_ref()));
+                    }
                     Ok(Response::Value(current)) => return Ok(current),
                     Err(Failure::Refused(Refusal::Failed(error))) => {
                         return Err(at(&keeper, &error));
@@ -202,7 +205,7 @@ impl Gateway {
             loop {
                 self.overlay.until_down(keeper.id).await;
                 if self.directory.epoch(position) > Some(epoch) {
-                    return;
+                    return self.env.sleep(LAST_ANSWER_WAIT).await;
                 }
                 self.directory.refresh(position, Some(epoch), &mut backoff).await;
             }

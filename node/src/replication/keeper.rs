@@ -48,11 +48,13 @@ impl Keeper {
             let Ok(snapshot) = self.serving(&state) else { return Ok(Err(Deposed)) };
             (snapshot, state.issued.get(key).cloned())
         };
-        let (record, choice) = match issued {
-            Some((record, choice)) => (Some(record), Some(choice)),
-            None => (snapshot.record(key)?, None),
-        };
-        Ok(self.confirm_after(choice).await.map(|()| found(record.as_ref())))
+        let (record, choice) = issued.unzip();
+        if self.confirm_after(choice).await.is_err() {
+            return Ok(Err(Deposed));
+        }
+        // Read last, so that waiting reads hold no values.
+        let record = if record.is_some() { record } else { snapshot.record(key)? };
+        Ok(Ok(found(record.as_ref())))
     }
 
     /// Succeeds if this shard's records in `snapshot`, which the caller has just taken, are all

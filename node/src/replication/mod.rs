@@ -16,7 +16,9 @@ mod gateway;
 mod keeper;
 mod member;
 mod placement;
+mod recovery;
 mod repair;
+mod report;
 mod rules;
 mod seats;
 mod staging;
@@ -28,14 +30,14 @@ use std::{io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_proto::{
-    Id, Peer, Pointer, Prefix, Shard, ShardId,
-    peer::{KeeperReport, NodeReport, Refusal, ReplicationRequest, Request, Response, Standing},
+    Content, Id, Peer, Pointer, Prefix, Shard, ShardId,
+    peer::{Refusal, ReplicationRequest, Request, Response, Standing},
 };
 use tokio::sync::Semaphore;
 
 use self::{
-    confirm::Confirmer, directory::Directory, keeper::Keeper, member::Member, seats::Seats,
-    staging::Staging,
+    confirm::Confirmer, directory::Directory, keeper::Keeper, member::Member, recovery::Attendance,
+    seats::Seats, staging::Staging,
 };
 pub(crate) use self::{
     gateway::{Coverage, Gateway},
@@ -59,6 +61,8 @@ pub struct Tuning {
     pub first_depth: u8,
     /// A shard splits above this size.
     pub shard_bytes: u64,
+    /// Shards split when the ring has grown so that nodes would hold fewer.
+    pub fewest_shards_a_node: u8,
     /// How long tombstones gather before they are purged.
     pub purge_after: Duration,
 }
@@ -72,6 +76,8 @@ impl Default for Tuning {
             first_depth: 6,
             // An install is staged in memory and committed as one batch.
             shard_bytes: 32 << 20,
+            // With fewer, the nodes' loads differ too much.
+            fewest_shards_a_node: 8,
             // A purge costs the shard one takeover.
             purge_after: Duration::from_secs(60),
         }
@@ -80,14 +86,15 @@ impl Default for Tuning {
 
 pub(crate) struct Replication {
     pub gateway: Gateway,
+    pub tuning: Tuning,
     env: Env,
-    tuning: Tuning,
     overlay: Arc<Overlay>,
     member: Arc<Member>,
     directory: Arc<Directory>,
     confirmer: Arc<Confirmer>,
     staging: Staging,
     seats: Seats,
+    attendance: Attendance,
     change_permits: Semaphore,
     /// By the fellow, and the parent of the shard that it lacks.
     fellow_installs: Claims<(Id, Option<Prefix>)>,
@@ -104,7 +111,13 @@ pub(crate) fn found(transaction: &mut Transaction, founder: &Peer, tuning: &Tuni
 }
 
 impl Replication {
-    pub fn new(env: Env, tuning: Tuning, overlay: Arc<Overlay>, stored: Snapshot) -> Self {
+    pub fn new(
+        env: Env,
+        tuning: Tuning,
+        overlay: Arc<Overlay>,
+        stored: Snapshot,
+        attended: u64,
+    ) -> Self {
         let member = Arc::new(Member::new(env.clone(), stored));
         let directory = Arc::new(Directory::new(env.clone(), overlay.clone()));
         Self {
@@ -112,6 +125,7 @@ impl Replication {
             confirmer: Arc::new(Confirmer::new(env.clone(), overlay.clone())),
             staging: Staging::new(env.clone(), overlay.clone(), member.clone()),
             seats: Seats::default(),
+            attendance: Attendance::new(attended),
             change_permits: Semaphore::new(CONCURRENT_CHANGES),
             fellow_installs: Claims::default(),
             env,
@@ -160,8 +174,7 @@ impl Replication {
                 self.staging.answer(from, number, step).await
             }
             ReplicationRequest::Retire(successor) => {
-                self.member.retire(successor).await?;
-                Ok(Response::Done)
+                self.retire(successor).await.map(|()| Response::Done)
             }
             ReplicationRequest::Read { key, have } => {
                 let position = key.position();
@@ -182,11 +195,17 @@ impl Replication {
                 let position = writes.first().map_or(Id::ZERO, |write| write.key.position());
                 let keeper =
                     self.seats.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
+                if writes.iter().any(|write| write.content != Content::Tombstone) {
+                    self.check_room(&keeper.term.shard)?;
+                }
                 keeper
                     .write(writes)
                     .await
                     .map(Response::Written)
                     .map_err(|_| self.not_keeper(position))
+            }
+            ReplicationRequest::Rebuild(shards) => {
+                self.rebuild(shards).await.map(|()| Response::Done)
             }
         }
     }
@@ -219,25 +238,18 @@ impl Replication {
         (snapshot, covered)
     }
 
-    pub fn report(&self) -> NodeReport {
-        let snapshot = self.member.snapshot();
-        let fellows = snapshot.replicas().flat_map(|replica| replica.shard.members.iter());
-        let down = fellows.filter(|fellow| self.overlay.is_down(fellow.id));
-        let down: std::collections::BTreeMap<_, _> = down.map(|peer| (peer.id, peer)).collect();
-        let keeps =
-            self.seats.keepers_within(Prefix::RING).into_iter().map(|(keeper, _)| KeeperReport {
-                pointer: keeper.term.pointer(),
-                lagging: keeper.term.lagging().into_keys().collect(),
-                changing: keeper.is_changing(),
-            });
-        NodeReport {
-            peer: self.overlay.me.clone(),
-            mode: self.overlay.mode(self.me()),
-            records: snapshot.replicas().map(|replica| replica.tally.total().records).sum(),
-            holds: snapshot.replicas().map(|replica| replica.shard.id).collect(),
-            keeps: keeps.collect(),
-            down: down.into_values().map(|peer| self.overlay.latest(peer)).collect(),
+    /// A full disk takes its node out, so values are refused before that would cost the majority.
+    /// Reads and deletes then go on.
+    fn check_room(&self, shard: &Shard) -> Result<(), Failure> {
+        let up = || shard.members.iter().filter(|member| !self.overlay.is_down(member.id));
+        let mut full = up().filter(|member| !self.overlay.has_room(member.id)).peekable();
+        if full.peek().is_none() || up().count() - full.clone().count() >= shard.members.majority()
+        {
+            return Ok(());
         }
+        let full: Vec<_> =
+            full.map(|member| self.overlay.latest(member).address.to_string()).collect();
+        Err(Failure::unavailable(format!("the disk is nearly full at {}", full.join(", "))))
     }
 
     fn not_keeper(&self, position: Id) -> Failure {

@@ -8,8 +8,6 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::Tuning;
 use crate::overlay::LEAVES_EACH_SIDE;
 
-/// With fewer shards than this on each node, their loads differ too much.
-const FEWEST_SHARDS_A_NODE: f64 = 8.0;
 /// A node ranks shards in groups of 2^6 neighbours.
 const GROUP_BITS: u8 = 6;
 
@@ -76,7 +74,9 @@ impl Situation<'_> {
         let prefix = self.shard.id.prefix;
         let is_large = self.bytes > tuning.shard_bytes && self.records > 1;
         let shards_a_node = f64::from(self.replicas) / prefix.share() / self.ring_size();
-        if (is_large || shards_a_node < FEWEST_SHARDS_A_NODE) && prefix.children().is_some() {
+        if (is_large || shards_a_node < tuning.fewest_shards_a_node.into())
+            && prefix.children().is_some()
+        {
             return Some(Plan::Split);
         }
         let members = self.wanted_members(tuning.replace_after)?;

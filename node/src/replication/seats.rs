@@ -30,6 +30,8 @@ pub(super) enum Office {
 pub(super) struct Seat {
     pub shard: Shard,
     pub office: Mutex<Office>,
+    /// As of the last survey, some member is past this generation.
+    pub is_superseded: Mutex<bool>,
     nudges: Mutex<u64>,
     nudged: Signal,
 }
@@ -85,6 +87,10 @@ impl Seats {
         if !matches!(self.office(shard), Office::Follower { leader } if leader == keeper) {
             self.nudge(shard);
         }
+    }
+
+    pub fn is_superseded(&self, shard: ShardId) -> bool {
+        self.get(shard).is_some_and(|seat| *seat.is_superseded.lock())
     }
 
     fn office(&self, shard: ShardId) -> Office {
@@ -163,10 +169,12 @@ impl Replication {
 
     fn take_seat(self: &Arc<Self>, shard: &Shard) -> Arc<Seat> {
         self.learn(Pointer { shard: shard.clone(), keeper: None });
-        let (nudges, nudged) = Default::default();
+        self.overlay.hear_of_recovery(shard.id.recovery());
+        let (is_superseded, nudges, nudged) = Default::default();
         let seat = Arc::new(Seat {
             shard: shard.clone(),
             office: Mutex::new(Office::Vacant),
+            is_superseded,
             nudges,
             nudged,
         });

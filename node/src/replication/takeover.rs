@@ -4,12 +4,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_proto::{
-    Content, Id, Peer, Plan, Rank, RecordKey, codec, limits,
+    Content, Id, Peer, Plan, Rank, RecordKey, ShardId, codec, limits,
     peer::{Digest, Fenced},
 };
 
 use super::{compare::Listing, term::Term};
-use crate::seam::{Failure, answer};
+use crate::{
+    seam::{Failure, answer},
+    storage::Snapshot,
+};
 
 /// On success every record on this node's disk is chosen, and none that was chosen is missing.
 /// Returns the plan, if the generation has one.
@@ -18,8 +21,11 @@ pub(super) async fn take_over(term: &Arc<Term>) -> Result<Option<Plan>, Failure>
     for (holder, keys) in find_disputes(term, &promisers).await?.into_values() {
         accept_again(term, holder, &keys).await?;
     }
-    let record = term.own_snapshot()?.record(&RecordKey::plan(term.shard.id.prefix))?;
-    match record.map(|record| record.content) {
+    plan_in(&term.own_snapshot()?, term.shard.id)
+}
+
+pub(super) fn plan_in(snapshot: &Snapshot, shard: ShardId) -> Result<Option<Plan>, Failure> {
+    match snapshot.record(&RecordKey::plan(shard.prefix))?.map(|record| record.content) {
         Some(Content::Value(plan)) => Ok(Some(codec::decode(&plan).map_err(Failure::unavailable)?)),
         _ => Ok(None),
     }

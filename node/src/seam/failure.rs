@@ -52,7 +52,7 @@ impl From<Error> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        tracing::error!("cannot read the data directory: {error}");
+        tracing::error!("the data directory failed: {error}");
         Self::unavailable(format!("its disk failed: {error}"))
     }
 }

@@ -5,6 +5,7 @@
 //! | `i` | the seed of the identity key |
 //! | `c` | the membership: a cluster, or the addresses through which to join one |
 //! | `n` | remembered peers |
+//! | `a` | the last recovery attended; absent for none |
 //! | `s` prefix | a replica's shard and promised round |
 //! | `t` prefix bucket | the bucket's sums; absent when it is empty |
 //! | `m` prefix | the mark: the last generation installed |
@@ -25,6 +26,7 @@ use crate::seam::{Entries, View};
 pub const IDENTITY: &[u8] = b"i";
 pub const MEMBERSHIP: &[u8] = b"c";
 pub const PEERS: &[u8] = b"n";
+pub const ATTENDED: &[u8] = b"a";
 pub const REPLICAS: &[u8] = b"s";
 pub const BUCKETS: &[u8] = b"t";
 pub const MARKS: &[u8] = b"m";

@@ -32,6 +32,7 @@ pub fn identity(disk: &dyn Disk, entropy: &dyn Entropy) -> io::Result<Identity> 
 pub(crate) struct Profile {
     pub membership: Option<Membership>,
     pub peers: Vec<Peer>,
+    pub attended: u64,
 }
 
 impl Profile {
@@ -40,11 +41,16 @@ impl Profile {
         Ok(Self {
             membership: layout::read(&*view, layout::MEMBERSHIP)?,
             peers: layout::read(&*view, layout::PEERS)?.unwrap_or_default(),
+            attended: layout::read(&*view, layout::ATTENDED)?.unwrap_or_default(),
         })
     }
 
     pub fn membership_change(membership: &Membership) -> Changes {
         [(layout::MEMBERSHIP.to_vec(), Some(codec::encode(membership)))].into()
+    }
+
+    pub fn attended_change(recovery: u64) -> Changes {
+        [(layout::ATTENDED.to_vec(), Some(codec::encode(&recovery)))].into()
     }
 
     pub fn peers_change(peers: &[Peer]) -> Changes {

@@ -9,12 +9,13 @@ use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
+    Share,
     frame::{Frame, Kind},
     lanes::{Link, Outbox},
 };
 use crate::codec;
 
-/// Why a request got no answer. Only after `Lost` may it have had an effect.
+/// Why a request got no answer. Only after `Lost` may a write have had an effect.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
     #[error("{0}")]
@@ -69,11 +70,11 @@ impl Connection {
         let (waiter, answer) = oneshot::channel();
         let id = self.calls.lock().register(waiter).ok_or_else(closed)?;
         let _forget = Forget(&self.calls, id);
-        if !self
-            .outbox
-            .send(Frame { kind: Kind::Request, id, payload: codec::encode(request) })
-            .await
-        {
+        let frame = Frame { kind: Kind::Request, id, payload: codec::encode(request) };
+        if self.outbox.is_congested_for(&frame) {
+            return Err(CallError::Busy);
+        }
+        if !self.outbox.send(frame, Share::default()).await {
             return Err(closed());
         }
         let payload =

@@ -10,7 +10,7 @@ pub(super) enum Kind {
     Open = 0,
     Request = 1,
     Response = 2,
-    /// The request was not looked at, since the server is overloaded or closing.
+    /// The server is overloaded or closing. If the request is a write, it was not looked at.
     Busy = 3,
     /// The request was not understood, as when it comes from a later release.
     Unreadable = 4,

@@ -14,7 +14,7 @@ use super::{
     credentials::{Proof, node_id},
     frame::{Frame, Kind},
     lanes::{Lane, Link, lane},
-    transport,
+    transport::{self, Socket},
 };
 use crate::{Address, Cluster, Id, Peer, codec};
 
@@ -53,6 +53,8 @@ struct Hello {
 pub struct Welcome {
     pub node: Peer,
     pub cluster: Cluster,
+    /// The last recovery that it attended, which a node that joins through it has not missed.
+    pub attended: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +78,15 @@ pub enum Rejection {
     OtherCluster(Cluster),
     #[error("it has not joined a cluster yet")]
     Starting,
+    #[error("its disk is full, and it waits for room")]
+    DiskFull,
+}
+
+impl Rejection {
+    /// Whether it is worth trying again.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Starting | Self::DiskFull)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -84,6 +95,8 @@ pub enum DialError {
     Unreachable(String),
     #[error("another node answers there now")]
     OtherNode,
+    #[error("a node of another cluster answers there now")]
+    Stranger,
     #[error(transparent)]
     Rejected(#[from] Rejection),
 }
@@ -107,31 +120,38 @@ pub async fn dial(
 ) -> Result<(Connection, Welcome), DialError> {
     let dial = async {
         let socket = TcpStream::connect(address.as_str()).await?;
+        socket.set_nodelay(true)?;
         let (remote, mut driver, streams) = transport::outbound(socket, identity)
             .await
             .map_err(|error| io::Error::other(format!("no Kruh node answers there ({error})")))?;
-        if expected.is_some_and(|id| id != node_id(remote)) {
-            return Err(DialError::OtherNode);
-        }
         let mut lanes = streams.map(|stream| lane(stream, HANDSHAKE_FRAME_BYTES));
         let ends = Ends { secret, local: identity.peer_id(), remote };
         let welcome = tokio::select! {
             biased;
             error = &mut driver => Err(error.into()),
             welcome = ends.greet(&mut lanes, caller) => welcome,
+        };
+        // A stranger is greeted too, so that both sides can log what is wrong. A node that cannot
+        // open its store yet has a stand-in key.
+        let is_stranger = expected.is_some_and(|id| id != node_id(remote));
+        let welcome = match welcome {
+            Err(DialError::Rejected(rejection)) if rejection.is_passing() => Err(rejection.into()),
+            Err(DialError::Rejected(_)) if is_stranger => Err(DialError::Stranger),
+            _ if is_stranger => Err(DialError::OtherNode),
+            welcome => welcome,
         }?;
         Ok((Connection::start(Link { driver, lanes }), welcome))
     };
     in_time(dial).await?
 }
 
-/// Lets the other end of `socket` in, or tells it why not. `welcome` is `None` until this node
-/// belongs to a cluster.
+/// Lets the other end of `socket` in, or tells it why not. `welcome` is an error while this node
+/// cannot serve anyone.
 pub async fn accept(
-    socket: TcpStream,
+    socket: impl Socket,
     identity: &Identity,
     secret: Option<&Secret>,
-    welcome: Option<Welcome>,
+    welcome: Result<Welcome, Rejection>,
 ) -> io::Result<Result<Incoming, Rejection>> {
     let accept = async {
         let (remote, mut driver, mut streams) = transport::inbound(socket, identity).await?;
@@ -198,14 +218,14 @@ impl Ends<'_> {
     fn judge(
         &self,
         hello: &[u8],
-        welcome: Option<Welcome>,
+        welcome: Result<Welcome, Rejection>,
     ) -> io::Result<Result<(Caller, Verdict), Rejection>> {
         let Some(version) = common_version(decode(hello)?) else {
             return Ok(Err(Rejection::Version(VERSIONS.0, VERSIONS.1)));
         };
         let Hello { caller, credential, .. } = decode(hello)?;
         Ok(self.check(DIALER, &credential).and_then(|()| {
-            let welcome = welcome.ok_or(Rejection::Starting)?;
+            let welcome = welcome?;
             if matches!(caller, Caller::Peer(cluster) if cluster != welcome.cluster) {
                 return Err(Rejection::OtherCluster(welcome.cluster));
             }

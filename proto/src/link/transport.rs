@@ -12,24 +12,30 @@ use libp2p::{
         muxing::StreamMuxerExt,
         upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo},
     },
-    noise, tcp, yamux,
+    noise, yamux,
 };
 use multistream_select::{Negotiated, Version, dialer_select_proto, listener_select_proto};
-use tokio::{net::TcpStream, sync::mpsc};
+use tokio::sync::mpsc;
+use tokio_util::compat::TokioAsyncReadCompatExt;
 
 use super::Identity;
 
 const STREAMS: usize = 2;
+
+/// A TCP stream, or memory in a test.
+pub trait Socket: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin + 'static {}
+
+impl<S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin + 'static> Socket for S {}
 
 /// Moves bytes between the socket and the streams, for as long as it is polled. It never ends:
 /// when the socket closes, the streams give what they have buffered and then end.
 pub(super) type Driver = BoxFuture<'static, io::Error>;
 
 pub(super) async fn outbound(
-    socket: TcpStream,
+    socket: impl Socket,
     identity: &Identity,
 ) -> io::Result<(PeerId, Driver, [yamux::Stream; STREAMS])> {
-    let (remote, secured) = propose(plain(socket)?, noise_config(identity)?).await?;
+    let (remote, secured) = propose(socket.compat(), noise_config(identity)?).await?;
     let mut muxer = propose(secured, yamux_config()).await?;
     let first = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
     let second = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
@@ -42,10 +48,10 @@ pub(super) async fn outbound(
 }
 
 pub(super) async fn inbound(
-    socket: TcpStream,
+    socket: impl Socket,
     identity: &Identity,
 ) -> io::Result<(PeerId, Driver, mpsc::Receiver<yamux::Stream>)> {
-    let (remote, secured) = agree(plain(socket)?, noise_config(identity)?).await?;
+    let (remote, secured) = agree(socket.compat(), noise_config(identity)?).await?;
     let mut muxer = agree(secured, yamux_config()).await?;
     let (opened, streams) = mpsc::channel(STREAMS);
     let driver = async move {
@@ -58,11 +64,6 @@ pub(super) async fn inbound(
         std::future::pending().await
     };
     Ok((remote, driver.boxed(), streams))
-}
-
-fn plain(socket: TcpStream) -> io::Result<tcp::tokio::TcpStream> {
-    socket.set_nodelay(true)?;
-    Ok(tcp::tokio::TcpStream(socket))
 }
 
 fn noise_config(identity: &Identity) -> io::Result<noise::Config> {

@@ -1,6 +1,6 @@
 //! The routes under `/v1/tables/{table}/keys`.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Json,
@@ -19,15 +19,16 @@ use kruh_proto::{
     Condition, Content, Error, Key, TableName, Version,
     client::{Answer, Operation},
     limits,
+    link::Share,
     query::{Page, Query, QueryKind, Range},
     text::{insert_bytes, record_json},
 };
 use serde_json::{Map, Value};
 
-use super::{Parameters, Problem, ask, parameters::decode};
-use crate::NodeSlot;
+use super::{Parameters, Problem, ask, charged, parameters::decode, take_share};
+use crate::shared::Shared;
 
-/// A body that is too large is read up to here, since many clients look for an answer only after
+/// A body that is refused is read up to here, since many clients look for an answer only after
 /// they have sent it all.
 const DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
 const BODY_STALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -57,38 +58,40 @@ impl<S: Sync> FromRequestParts<S> for Target {
     }
 }
 
-pub async fn get(State(node): State<NodeSlot>, target: Target) -> Result<Response, Problem> {
+pub async fn get(State(shared): State<Arc<Shared>>, target: Target) -> Result<Response, Problem> {
     let Target { table, key, mut parameters } = target;
-    let Some(key) = key else { return range(node, table, parameters).await };
+    let Some(key) = key else { return range(shared, table, parameters).await };
     let stale = parameters.take_flag("stale")?;
-    match ask(&node, Operation::Get { table, key, stale }, parameters.finish()?).await? {
-        Answer::Value(Some((version, value))) => Ok((etag(version), value).into_response()),
+    match ask(&shared, Operation::Get { table, key, stale }, parameters.finish()?).await? {
+        Answer::Value(Some((version, value))) => {
+            Ok((etag(version), charged(&shared, value)?).into_response())
+        }
         _ => Err(Problem::new(StatusCode::NOT_FOUND, "no such key")),
     }
 }
 
 pub async fn put(
-    State(node): State<NodeSlot>,
+    State(shared): State<Arc<Shared>>,
     target: Target,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let value = read_value(&headers, body).await?;
-    let (version, mut answer) = write(&node, target, &headers, Content::Value(value)).await?;
+    let (value, _share) = read_value(&shared, &headers, body).await?;
+    let (version, mut answer) = write(&shared, target, &headers, Content::Value(value)).await?;
     answer.insert("version".to_owned(), version.to_string().into());
     Ok((etag(version), Json(answer)).into_response())
 }
 
 pub async fn delete(
-    State(node): State<NodeSlot>,
+    State(shared): State<Arc<Shared>>,
     target: Target,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
-    Ok(Json(write(&node, target, &headers, Content::Tombstone).await?.1).into_response())
+    Ok(Json(write(&shared, target, &headers, Content::Tombstone).await?.1).into_response())
 }
 
 async fn write(
-    node: &NodeSlot,
+    shared: &Shared,
     Target { table, key, parameters }: Target,
     headers: &HeaderMap,
     content: Content,
@@ -97,7 +100,7 @@ async fn write(
     let mut answer = Map::new();
     insert_bytes(&mut answer, "key", key.bytes());
     let operation = Operation::Write { table, key, content, condition: condition(headers)? };
-    match ask(node, operation, parameters.finish()?).await? {
+    match ask(shared, operation, parameters.finish()?).await? {
         Answer::Written(version) => Ok((version, answer)),
         _ => unreachable!("a write is answered by its version"),
     }
@@ -119,23 +122,28 @@ fn condition(headers: &HeaderMap) -> Result<Option<Condition>, Error> {
     }
 }
 
-async fn read_value(headers: &HeaderMap, body: Body) -> Result<Bytes, Error> {
+async fn read_value(
+    shared: &Shared,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<(Bytes, Share), Error> {
     let announced =
         headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let share = take_share(shared, announced.unwrap_or(usize::MAX).min(limits::VALUE_BYTES));
     let (mut chunks, mut value, mut received) = (body.into_data_stream(), Vec::new(), 0);
     while announced.unwrap_or(received) <= DISCARDED_BYTES {
         let chunk = tokio::time::timeout(BODY_STALL_TIMEOUT, chunks.next()).await;
         match chunk.map_err(|_| Error::invalid("the body stopped coming"))? {
             Some(Ok(chunk)) => {
                 received += chunk.len();
-                if received <= limits::VALUE_BYTES {
+                if received <= limits::VALUE_BYTES && share.is_ok() {
                     value.extend_from_slice(&chunk);
                 }
             }
             Some(Err(error)) => {
                 return Err(Error::invalid(format!("cannot read the body: {error}")));
             }
-            None if received <= limits::VALUE_BYTES => return Ok(value.into()),
+            None if received <= limits::VALUE_BYTES => return Ok((value.into(), share?)),
             None => break,
         }
     }
@@ -148,7 +156,7 @@ fn etag(version: Version) -> [(HeaderName, String); 1] {
 
 /// The first page decides the status. Each later one is fetched when the client has room for it.
 async fn range(
-    node: NodeSlot,
+    shared: Arc<Shared>,
     table: TableName,
     mut parameters: Parameters,
 ) -> Result<Response, Problem> {
@@ -168,10 +176,13 @@ async fn range(
         Box::new(Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) });
     let timeout = parameters.finish()?;
     let fetch = move |cursor| {
-        let (node, operation) = (node.clone(), Operation::Query { query: query.clone(), cursor });
+        let (shared, operation) =
+            (shared.clone(), Operation::Query { query: query.clone(), cursor });
         async move {
-            match ask(&node, operation, timeout).await? {
-                Answer::Page(page) => Ok::<_, Problem>((lines(&page), page.cursor)),
+            match ask(&shared, operation, timeout).await? {
+                Answer::Page(page) => {
+                    Ok::<_, Problem>((charged(&shared, lines(&page).into())?, page.cursor))
+                }
                 _ => unreachable!("a query is answered by a page"),
             }
         }
@@ -180,7 +191,11 @@ async fn range(
     let rest = stream::unfold(cursor, move |cursor: Option<Bytes>| {
         let page = cursor.map(|cursor| fetch(Some(cursor)));
         async move {
-            Some(page?.await.unwrap_or_else(|problem| (format!("{}\n", problem.to_json()), None)))
+            Some(
+                page?
+                    .await
+                    .unwrap_or_else(|problem| (format!("{}\n", problem.to_json()).into(), None)),
+            )
         }
     });
     let body = Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use kruh_proto::Version;
 use porcupine_rs::{Model, Operation};
 
 /// Every write has a value of its own, so a value also stands for its version.
@@ -30,6 +31,8 @@ pub struct Event {
     pub start: Duration,
     pub end: Duration,
     pub step: Step,
+    /// Of the value that was read or written.
+    pub version: Option<Version>,
 }
 
 #[derive(Clone)]
@@ -74,6 +77,15 @@ pub fn is_linearizable(events: &[Event]) -> bool {
     porcupine_rs::check_operations(&events.iter().map(operation).collect::<Vec<_>>())
 }
 
+/// Whether each write has a higher version than all that were seen before it began.
+pub fn versions_grow(events: &[Event]) -> bool {
+    let mut writes = events.iter().filter(|event| matches!(event.step, Step::Wrote { .. }));
+    writes.all(|write| {
+        let earlier = events.iter().filter(|event| event.end < write.start);
+        write.version.is_none() || earlier.map(|event| event.version).max() < Some(write.version)
+    })
+}
+
 #[test]
 fn the_checker_tells_good_histories_from_bad() {
     let value = |text: &str| Some(text.to_owned());
@@ -82,6 +94,7 @@ fn the_checker_tells_good_histories_from_bad() {
             start: Duration::from_secs(2 * at),
             end: Duration::from_secs(2 * at + 1),
             step: step.clone(),
+            version: None,
         };
         is_linearizable(&(0..).zip(steps).map(event).collect::<Vec<_>>())
     };

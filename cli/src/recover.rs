@@ -1,0 +1,75 @@
+//! `recover`: shows what a lost majority costs, and rebuilds once that is accepted.
+
+use std::io::{self, IsTerminal};
+
+use kruh_client::{Client, LostShard, Status};
+use serde_json::json;
+
+use crate::{
+    failure::Failure,
+    output::{Format, Output, note},
+};
+
+pub async fn run(client: &Client, yes: bool, output: &mut Output) -> Result<(), Failure> {
+    let status = client.status().await?;
+    if status.lost.is_empty() {
+        note("no shard has lost its majority, so there is nothing to recover");
+        return Ok(());
+    }
+    list(&status.lost, output)?;
+    output.flush()?;
+    warn(&status);
+    if !yes {
+        confirm()?;
+    }
+    client.recover(&status.lost).await?;
+    let (shards, nodes) = (status.lost.len(), status.nodes_up());
+    note(format_args!(
+        "rebuilt {shards} shards; `kruh wait --nodes {nodes}` returns when they have their copies"
+    ));
+    Ok(())
+}
+
+fn list(lost: &[LostShard], output: &mut Output) -> Result<(), Failure> {
+    if output.format == Format::Json {
+        return lost.iter().try_for_each(|shard| output.json(&json!(shard)));
+    }
+    let mut grid = output.grid(["shard", "records", "survivors", "down", "may be lost"]);
+    for shard in lost {
+        let loss = match shard {
+            _ if shard.survivors.is_empty() => "every record",
+            _ if shard.outdated => "all writes since the shard moved",
+            _ => "writes that the survivors missed",
+        };
+        let (survivors, down) = (shard.survivors.join(" "), shard.down.join(" "));
+        grid.push(&[&shard.shard, &shard.records.to_string(), &survivors, &down, loss])?;
+    }
+    grid.finish()
+}
+
+fn warn(status: &Status) {
+    let empty = status.lost.iter().filter(|shard| shard.survivors.is_empty()).count();
+    let down = status.nodes.iter().filter(|node| !node.up).map(|node| node.address.as_str());
+    note("");
+    note(format_args!("{} shards have no majority. Recovery cannot be undone:", status.lost.len()));
+    note("- Acknowledged writes that no survivor has are lost, and deleted keys may come back.");
+    if empty > 0 {
+        note(format_args!("- {empty} of these shards have no survivor, and start again EMPTY."));
+    }
+    note(format_args!(
+        "- No node that is down now can ever rejoin with its data ({}).",
+        down.collect::<Vec<_>>().join(", ")
+    ));
+    note("- Those nodes must be off. If they are only cut off, they go on as a second cluster.");
+}
+
+fn confirm() -> Result<(), Failure> {
+    if !io::stdin().is_terminal() {
+        return Err(Failure::input("nothing was changed; give --yes to go ahead"));
+    }
+    note("Type `recover` to go ahead.");
+    match io::stdin().lines().next() {
+        Some(Ok(line)) if line.trim() == "recover" => Ok(()),
+        _ => Err(Failure::input("nothing was changed")),
+    }
+}

@@ -1,0 +1,133 @@
+//! Finds the shards that have lost their majority, and has them rebuilt from what is left.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures::future::join_all;
+use kruh_proto::{
+    Error, ErrorKind, Members, Peer, Prefix, Shard, ShardId,
+    peer::{Holding, NodeReport, ReplicationRequest, Request},
+    report::LostShard,
+};
+
+use super::{Api, status::keepers};
+use crate::{replication::choose_members, seam::done};
+
+/// Recoveries on two sides of a partition should not get the same number, so that one gives way.
+const NUMBER_SPREAD: u64 = 1000;
+
+pub(super) struct Loss {
+    pub prefix: Prefix,
+    survivors: Vec<Peer>,
+    pub report: LostShard,
+}
+
+impl Api {
+    pub(super) async fn recover(
+        &self,
+        accepted: &[LostShard],
+        deadline: Duration,
+    ) -> Result<(), Error> {
+        let me = self.overlay.me.id;
+        let before = self.census(me, None, deadline).await?;
+        let last = before.iter().map(|report| report.attended).max().unwrap_or(0);
+        let recovery = last.saturating_add(1 + self.env.random() % NUMBER_SPREAD);
+        let reports = self.census(me, Some(recovery), deadline).await?;
+        let losses = self.losses(&reports);
+        // A node that this census missed would be given up like one that is down.
+        if reports.len() < before.len() || !losses.iter().map(|loss| &loss.report).eq(accepted) {
+            let cause =
+                "the cluster has changed since the lost shards were listed; nothing was rebuilt";
+            return Err(Error::new(ErrorKind::ConditionFailed, cause));
+        }
+
+        let nodes: Vec<_> = reports.iter().map(|report| report.peer.clone()).collect();
+        let mut by_node = BTreeMap::new();
+        for Loss { prefix, mut survivors, .. } in losses {
+            if survivors.is_empty() {
+                survivors = choose_members(prefix, 1, &nodes);
+            }
+            let id = ShardId::rebuilt(prefix, recovery);
+            let id = id.ok_or_else(|| Error::invalid("the numbers for recoveries are used up"))?;
+            let members: Members = survivors.try_into().map_err(Error::invalid)?;
+            for node in members.iter() {
+                let (_, shards) = by_node.entry(node.id).or_insert((node.clone(), Vec::new()));
+                shards.push(Shard { id, members: members.clone() });
+            }
+        }
+        let rebuilds = by_node.into_values().map(async |(node, shards)| {
+            let request = Request::Replication(ReplicationRequest::Rebuild(shards));
+            done(self.overlay.call_until(deadline, &node, &request).await).map_err(|failure| {
+                let cause = format!("{}: {failure}; recover again to finish", node.address);
+                Error::new(ErrorKind::OutcomeUnknown, cause)
+            })
+        });
+        join_all(rebuilds.collect::<Vec<_>>()).await.into_iter().collect()
+    }
+
+    /// The parts of the ring that no keeper serves, nor can while only these nodes are up.
+    pub(super) fn losses(&self, reports: &[NodeReport]) -> Vec<Loss> {
+        let kept = keepers(reports).into_iter().map(|keeper| keeper.pointer.shard.id.prefix);
+        let mut gaps: BTreeSet<_> =
+            Prefix::RING.without(&kept.collect::<Vec<_>>()).into_iter().collect();
+        if gaps.is_empty() {
+            return Vec::new();
+        }
+        let up: BTreeSet<_> = reports.iter().map(|report| report.peer.id).collect();
+        let mut newest_first: BTreeMap<_, Vec<(&Peer, &Holding)>> = BTreeMap::new();
+        for report in reports {
+            for held in &report.holds {
+                let ShardId { prefix, generation } = held.shard.id;
+                newest_first
+                    .entry((Reverse(generation), prefix))
+                    .or_default()
+                    .push((&report.peer, held));
+            }
+        }
+
+        let mut losses = Vec::new();
+        for ((_, prefix), mut holders) in newest_first {
+            let overlapping: Vec<_> = gaps.extract_if(.., |gap| gap.overlaps(prefix)).collect();
+            gaps.extend(overlapping.iter().flat_map(|gap| gap.without(&[prefix])));
+            holders.sort_by_key(|(node, _)| node.id);
+            let (members, held) =
+                (&holders[0].1.shard.members, || holders.iter().map(|(_, held)| held));
+            let is_short = |members: &&Members| {
+                members.iter().filter(|member| up.contains(&member.id)).count() < members.majority()
+            };
+            let outdated =
+                holders.len() < members.majority() && held().any(|held| held.is_superseded);
+            let planned = held().filter_map(|held| held.planned.as_ref());
+            let Some(short) =
+                planned.chain([members]).find(is_short).or(outdated.then_some(members))
+            else {
+                continue;
+            };
+            let mut report = LostShard::default();
+            report.survivors = holders.iter().map(|(node, _)| node.address.to_string()).collect();
+            let down = short.iter().filter(|member| !up.contains(&member.id));
+            report.down =
+                down.map(|member| self.overlay.latest(member).address.to_string()).collect();
+            report.records = held().map(|held| held.records).max().unwrap_or(0);
+            report.outdated = outdated;
+            let survivors: Vec<_> = holders.iter().map(|&(node, _)| node.clone()).collect();
+            let parts = overlapping.into_iter().map(|gap| gap.max(prefix));
+            losses.extend(parts.map(|part| Loss::new(part, survivors.clone(), report.clone())));
+        }
+        let pieces =
+            gaps.into_iter().flat_map(|gap| gap.pieces(self.replication.tuning.first_depth));
+        losses.extend(pieces.map(|piece| Loss::new(piece, Vec::new(), LostShard::default())));
+        losses.sort_by_key(|loss| loss.prefix);
+        losses
+    }
+}
+
+impl Loss {
+    fn new(prefix: Prefix, survivors: Vec<Peer>, mut report: LostShard) -> Self {
+        report.shard = prefix.to_string();
+        Self { prefix, survivors, report }
+    }
+}

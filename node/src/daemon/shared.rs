@@ -1,0 +1,42 @@
+//! What the listeners and the dialler share. They run before there is a node.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering},
+};
+
+use kruh_node::Node;
+use kruh_proto::link::{Budget, Identity, Rejection, Secret};
+use tokio_util::sync::CancellationToken;
+
+/// For the requests and unsent answers of all clients together, by link and by HTTP.
+const CLIENT_BYTES: usize = 256 << 20;
+
+pub struct Shared {
+    pub secret: Option<Secret>,
+    pub clients: Budget,
+    /// Cancelled when no more requests are to be taken.
+    pub closing: CancellationToken,
+    pub identity: OnceLock<Identity>,
+    pub node: OnceLock<Arc<Node>>,
+    pub is_disk_full: AtomicBool,
+    /// Until the store is open, it lets callers be told why they must wait.
+    stand_in: Identity,
+}
+
+impl Shared {
+    pub fn new(secret: Option<Secret>) -> Self {
+        let (closing, identity, node, is_disk_full) = Default::default();
+        let (clients, stand_in) = (Budget::new(CLIENT_BYTES), Identity::generate());
+        Self { secret, clients, closing, identity, node, is_disk_full, stand_in }
+    }
+
+    pub fn identity(&self) -> &Identity {
+        self.identity.get().unwrap_or(&self.stand_in)
+    }
+
+    pub fn node(&self) -> Result<&Arc<Node>, Rejection> {
+        let is_disk_full = self.is_disk_full.load(Ordering::Relaxed);
+        self.node.get().ok_or(if is_disk_full { Rejection::DiskFull } else { Rejection::Starting })
+    }
+}

@@ -1,0 +1,57 @@
+//! Bounds the memory that requests in progress and answers not yet sent may take.
+
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// The least that a request counts for. A caller's only request may always take this much.
+pub(super) const SMALLEST_SHARE_BYTES: usize = 16 << 10;
+
+/// Bytes that several callers share. Half are kept for callers with just one request, so that
+/// those with many cannot shut them out.
+#[derive(Clone)]
+pub struct Budget {
+    common: Arc<Semaphore>,
+    reserve: Arc<Semaphore>,
+}
+
+/// Dropping it gives the bytes back.
+#[derive(Default)]
+pub struct Share(Vec<OwnedSemaphorePermit>);
+
+impl Budget {
+    pub fn new(bytes: usize) -> Self {
+        let half = || Arc::new(Semaphore::new(bytes / 2));
+        Self { common: half(), reserve: half() }
+    }
+
+    /// For a caller that has no other request in progress.
+    pub fn take_alone(&self, bytes: usize) -> Option<Share> {
+        if bytes <= SMALLEST_SHARE_BYTES {
+            return Some(Share::default());
+        }
+        self.take(bytes).or_else(|| Share::of(&self.reserve, bytes))
+    }
+
+    pub(super) fn take(&self, bytes: usize) -> Option<Share> {
+        Share::of(&self.common, bytes)
+    }
+}
+
+impl From<OwnedSemaphorePermit> for Share {
+    fn from(permit: OwnedSemaphorePermit) -> Self {
+        Self(vec![permit])
+    }
+}
+
+impl Share {
+    pub(super) fn of(bytes_left: &Arc<Semaphore>, bytes: usize) -> Option<Self> {
+        let permit = bytes_left.clone().try_acquire_many_owned(bytes.try_into().ok()?);
+        permit.ok().map(Self::from)
+    }
+
+    pub(super) fn and(mut self, mut more: Self) -> Self {
+        self.0.append(&mut more.0);
+        self
+    }
+}

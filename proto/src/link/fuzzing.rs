@@ -1,0 +1,94 @@
+//! What the fuzzers in `fuzz/` run: a real listener in memory, fed with any bytes at each depth. It
+//! must end when they do, without a panic.
+
+use std::{fmt::Debug, time::Duration};
+
+use bytes::Bytes;
+use futures::future::join;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::io::{AsyncWriteExt, DuplexStream};
+use tokio_util::{compat::FuturesAsyncReadCompatExt, sync::CancellationToken};
+
+use super::{Budget, Caller, Identity, Secret, Welcome, accept, frame::Frame, transport};
+use crate::{Cluster, Peer, client, codec, peer};
+
+const CLUSTER: Cluster = Cluster { id: 1, replicas: 3 };
+
+/// One frame. Whatever it decodes to is a valid message, and so survives another round trip.
+pub fn frame(bytes: &[u8]) {
+    fn round_trip<T: Serialize + DeserializeOwned + Debug>(payload: &[u8]) {
+        if let Ok(message) = codec::decode::<T>(payload) {
+            let encoded = codec::encode(&message);
+            assert_eq!(codec::encode(&codec::decode::<T>(&encoded).unwrap()), encoded);
+        }
+    }
+    if let Ok(Frame { payload, .. }) = Frame::decode(Bytes::copy_from_slice(bytes)) {
+        round_trip::<client::Request>(&payload);
+        round_trip::<client::Response>(&payload);
+        round_trip::<peer::Request>(&payload);
+        round_trip::<peer::Response>(&payload);
+    }
+}
+
+/// The first byte says whether the listener has a secret, and whether the rest goes to the bare
+/// socket or into a stream behind Noise. Returns whether the caller was let in.
+pub fn handshake(bytes: &[u8]) -> bool {
+    let Some((&choice, bytes)) = bytes.split_first() else { return false };
+    let secret = (choice & 1 == 1).then(|| Secret::new("a secret of enough bytes").unwrap());
+    let (near, far) = tokio::io::duplex(1 << 20);
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let both = join(listen(far, secret.as_ref()), send(near, choice & 2 == 2, bytes));
+    let (is_in, _) = runtime.enable_time().start_paused(true).build().unwrap().block_on(both);
+    assert!(!is_in || secret.is_none(), "let in without the secret");
+    is_in
+}
+
+async fn listen(socket: DuplexStream, secret: Option<&Secret>) -> bool {
+    let identity = Identity::from_seed([1; 32]);
+    let node = Peer { id: identity.id(), address: "a:1".parse().unwrap(), zone: None };
+    let welcome = Ok(Welcome { node, cluster: CLUSTER, attended: 0 });
+    let Ok(Ok(incoming)) = accept(socket, &identity, secret, welcome).await else { return false };
+    let (closing, budget) = (CancellationToken::new(), Budget::new(1 << 20));
+    let _ = match incoming.caller {
+        Caller::Client => {
+            incoming.serve(&closing, &budget, async |echo: client::Request| echo).await
+        }
+        Caller::Peer(_) => {
+            incoming.serve(&closing, &budget, async |echo: peer::Request| echo).await
+        }
+    };
+    true
+}
+
+async fn send(mut socket: DuplexStream, is_secured: bool, bytes: &[u8]) -> std::io::Result<()> {
+    // The clock is paused, so this passes as soon as the listener has nothing left to do.
+    let idle = || tokio::time::sleep(Duration::from_secs(1));
+    if !is_secured {
+        socket.write_all(bytes).await?;
+        idle().await;
+        return Ok(());
+    }
+    let (_, driver, streams) = transport::outbound(socket, &Identity::from_seed([2; 32])).await?;
+    let [mut first, mut second] = streams.map(FuturesAsyncReadCompatExt::compat);
+    let write = async {
+        first.write_all(bytes).await?;
+        second.write_all(&[0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0]).await?;
+        idle().await;
+        Ok(())
+    };
+    tokio::select! {
+        biased;
+        error = driver => Err(error),
+        written = write => written,
+    }
+}
+
+#[test]
+fn a_hello_gets_in_unless_it_is_damaged_or_lacks_the_secret() {
+    let hello = |choice, newest| handshake(&[choice, 0, 0, 0, 4, 1, newest, 0, 0]);
+    assert!(hello(2, 1) && hello(2, 9));
+    assert!(!hello(2, 0) && !hello(3, 1) && !hello(0, 1));
+    // A length past the limit of a handshake's frames.
+    assert!(!handshake(&[2, 0xff, 0xff, 0xff, 0xff]));
+    frame(&[1; 20]);
+}

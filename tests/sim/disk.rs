@@ -1,0 +1,85 @@
+//! A disk in memory that can be slow, fail, or lose power in the middle of a commit.
+
+use std::{
+    io,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use kruh_node::seam::{Changes, Disk, Entries, MemoryDisk, View};
+use parking_lot::Mutex;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Commits {
+    #[default]
+    Succeed,
+    /// As when the disk is full, or the power goes before the sync.
+    Fail,
+    /// As when the power goes between the sync and its report.
+    FailAfterSync,
+}
+
+#[derive(Default)]
+pub struct FaultyDisk {
+    pub commits: Mutex<Commits>,
+    /// Added to each commit and scan.
+    pub delay: Mutex<Duration>,
+    pub reads: Arc<Reads>,
+    memory: MemoryDisk,
+}
+
+#[derive(Default)]
+pub struct Reads {
+    pub are_failing: AtomicBool,
+    count: AtomicU64,
+}
+
+struct FaultyView(Arc<dyn View>, Arc<Reads>);
+
+impl FaultyDisk {
+    /// The records in the store, whether or not any replica owns them.
+    pub fn stored_records(&self) -> u64 {
+        self.memory.view().range(b"r".to_vec()..b"s".to_vec()).count() as u64
+    }
+}
+
+impl Disk for FaultyDisk {
+    fn view(&self) -> Arc<dyn View> {
+        Arc::new(FaultyView(self.memory.view(), self.reads.clone()))
+    }
+
+    fn commit(&self, changes: Changes) -> io::Result<()> {
+        match *self.commits.lock() {
+            Commits::Succeed => self.memory.commit(changes),
+            Commits::Fail => Err(io::ErrorKind::StorageFull.into()),
+            Commits::FailAfterSync => {
+                self.memory.commit(changes).and(Err(io::Error::other("no power")))
+            }
+        }
+    }
+}
+
+impl Reads {
+    /// While they are failing, one in seven does.
+    fn next(&self) -> io::Result<()> {
+        match self.are_failing.load(Relaxed) && self.count.fetch_add(1, Relaxed).is_multiple_of(7) {
+            true => Err(io::Error::other("a bad block")),
+            false => Ok(()),
+        }
+    }
+}
+
+impl View for FaultyView {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        self.1.next().and_then(|()| self.0.get(key))
+    }
+
+    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
+        Box::new(self.0.range(keys).map(|entry| self.1.next().and(entry)))
+    }
+}

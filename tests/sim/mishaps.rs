@@ -1,0 +1,175 @@
+//! What operators do by mistake, and what happens to their machines.
+
+use std::time::Duration;
+
+use kruh_proto::ErrorKind;
+use tokio::time::sleep;
+
+use crate::{
+    client::records,
+    disk::Commits,
+    world::{Exit, Settings, World, simulate},
+};
+
+const RECORDS: usize = 200;
+
+/// Runs `story` on three nodes with data, all of which must be there afterwards.
+fn survives(seed: u64, story: impl AsyncFnOnce(&World)) {
+    simulate(seed, 3, Settings::default(), async |world| {
+        world.load(0, &records(RECORDS)).await;
+        world.until_tidy().await;
+        story(world).await;
+        world.settle().await;
+        world.until_tidy().await;
+        for host in world.running() {
+            assert_eq!(world.scan(host).await.unwrap(), records(RECORDS));
+        }
+        assert_eq!(world.copies().await, 3 * RECORDS as u64);
+    });
+}
+
+impl World {
+    async fn until_status_says(&self, host: usize, wanted: &str) {
+        self.until(async || {
+            let problems = self.status(host).await.ok_or("no status")?.problems.join("; ");
+            problems.contains(wanted).then_some(()).ok_or(problems)
+        })
+        .await;
+    }
+
+    pub async fn until_exit(&self, host: usize) -> Exit {
+        self.until(async || self.exit(host).ok_or(format!("host {host} still runs"))).await
+    }
+}
+
+#[test]
+fn a_node_that_comes_back_wiped_neither_votes_nor_denies_a_key() {
+    survives(1, async |world| {
+        // The last write is at the wiped node and at one other, which then goes down.
+        world.crash(1);
+        world.put(0, "k", "v").await.unwrap();
+        world.crash(2);
+        world.crash(0);
+        world.restart(1);
+        let wiped = world.add(Some(1), Some(2));
+        world.until_status_says(1, "another node answers there now").await;
+        for host in [1, wiped] {
+            assert_eq!(world.get(host, "k").await.unwrap_err().kind(), ErrorKind::Unavailable);
+        }
+        world.restart(0);
+        assert_eq!(world.served(wiped, "k").await.unwrap(), "v");
+        world.write(0, "k", None, None).await.unwrap();
+    });
+}
+
+#[test]
+fn two_nodes_swap_their_addresses() {
+    survives(2, async |world| {
+        let spare = world.add_stopped(Default::default());
+        (1..3).for_each(|host| world.crash(host));
+        world.start(spare, Some(0), Some(1));
+        world.crash(spare);
+        world.start(1, None, Some(2));
+        world.start(2, None, Some(spare));
+    });
+}
+
+#[test]
+fn a_node_returns_after_its_fellows_have_forgotten_it_and_all_but_one_are_replaced() {
+    survives(3, async |world| {
+        world.put(0, "deleted", "v").await.unwrap();
+        world.until_tidy().await;
+        world.crash(2);
+        (0..3).for_each(|_| _ = world.join());
+        world.settle().await;
+        world.write(0, "deleted", None, None).await.unwrap();
+        world.leave(1).await;
+        sleep(Duration::from_secs(600)).await;
+        world.readdress(2);
+        world.restart(2);
+        assert_eq!(world.served(2, "deleted").await, None);
+    });
+}
+
+#[test]
+fn a_node_of_another_cluster_at_a_known_address_stays_apart() {
+    survives(4, async |world| {
+        // Both others are told to join through it, as they are in a compose file.
+        world.crash(0);
+        for host in [1, 2] {
+            world.crash(host);
+            world.start(host, Some(0), None);
+        }
+        sleep(Duration::from_secs(5)).await;
+        let stranger = world.add(None, Some(0));
+        world.until_status_says(1, "a node of another cluster").await;
+        world.put(stranger, "foreign", "v").await.unwrap();
+        sleep(Duration::from_secs(30)).await;
+        assert_eq!(world.status(stranger).await.unwrap().nodes.len(), 1);
+        assert_eq!(world.scan(1).await.unwrap(), records(RECORDS));
+        world.crash(stranger);
+        world.start(stranger, Some(1), None);
+        assert_eq!(world.until_exit(stranger).await, Exit::Refused);
+        world.add(Some(1), Some(0));
+    });
+}
+
+#[test]
+fn a_clone_is_refused_with_or_without_a_sponsor() {
+    survives(5, async |world| {
+        for sponsor in [None, Some(0), Some(2)] {
+            let clone = world.add_stopped(world.disk(2));
+            world.start(clone, sponsor, None);
+            assert_eq!(world.until_exit(clone).await, Exit::Clone);
+        }
+    });
+}
+
+#[test]
+fn a_node_that_its_sponsor_cannot_reach_gives_up() {
+    survives(6, async |world| {
+        let joiner = world.hosts().end;
+        world.lose(move |_, to, _| to == joiner);
+        world.join();
+        assert_eq!(world.until_exit(joiner).await, Exit::Unreachable);
+    });
+}
+
+#[test]
+fn a_full_disk_acknowledges_nothing_and_the_others_carry_on() {
+    survives(7, async |world| {
+        let fill = |host, commits| *world.disk(host).commits.lock() = commits;
+        fill(2, Commits::Fail);
+        world.until(async || world.put(0, "k", "two copies").await).await;
+        assert_eq!(world.until_exit(2).await, Exit::DiskFailed);
+        fill(1, Commits::Fail);
+        world.put(0, "k", "one copy").await.unwrap_err();
+        for host in [1, 2] {
+            world.crash(host);
+            fill(host, Commits::Succeed);
+            world.restart(host);
+        }
+        world.until(async || world.write(0, "k", None, None).await).await;
+    });
+}
+
+#[test]
+fn when_most_disks_are_nearly_full_only_puts_are_refused() {
+    survives(8, async |world| {
+        let set_room = async |host, has_room| {
+            world.process(host).unwrap().node().unwrap().set_room(has_room);
+            sleep(Duration::from_secs(1)).await;
+        };
+        set_room(1, false).await;
+        world.until_status_says(0, "the disk of host1:7400 is nearly full").await;
+        world.put(0, "k", "v").await.unwrap();
+        set_room(2, false).await;
+        let refusal = world.put(0, "k", "more").await.unwrap_err();
+        assert!(refusal.to_string().contains("nearly full"), "{refusal}");
+        assert_eq!(refusal.kind(), ErrorKind::Unavailable);
+        assert_eq!(world.get(1, "k").await.unwrap().unwrap(), "v");
+        world.write(0, "k", None, None).await.unwrap();
+        set_room(2, true).await;
+        world.load(0, &records(RECORDS)).await;
+    });
+}

@@ -1,0 +1,210 @@
+//! Large rings, built by real joins. `SCALE=full` takes the sizes of the published figures, and
+//! each test prints what it measured.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::future::join_all;
+use kruh_node::Tuning;
+use kruh_proto::{
+    Id, Prefix,
+    peer::{Errand, OverlayRequest, Request, Response, Route, Routing},
+};
+use tokio::time::sleep;
+
+use crate::{
+    client::records,
+    workload::Workload,
+    world::{Settings, World, simulate},
+};
+
+const LOOKUPS: usize = 2000;
+const SECOND: Duration = Duration::from_secs(1);
+
+fn sized<T>(small: T, full: T) -> T {
+    if std::env::var("SCALE").is_ok_and(|scale| scale == "full") { full } else { small }
+}
+
+/// The daemon's own settings, except that it replaces a node before the next one crashes.
+fn with_data() -> Settings {
+    let tuning = Tuning { replace_after: 5 * SECOND, ..Tuning::default() };
+    Settings { timeout: 10 * SECOND, tuning, ..Settings::default() }
+}
+
+struct Lookups {
+    /// The share that ended at the first running node at or after the target.
+    right: f64,
+    mean_hops: f64,
+}
+
+impl World {
+    /// The ring grows by about a quarter each second.
+    pub async fn grow_to(&self, size: usize) {
+        while self.hosts().end < size {
+            let hosts = self.hosts().end;
+            for _ in 0..(hosts / 400).clamp(1, size - hosts) {
+                self.add(Some(self.random(0..hosts.div_ceil(2) as u64) as usize), None);
+            }
+            sleep((4 * SECOND / hosts as u32).clamp(SECOND / 100, SECOND / 4)).await;
+        }
+    }
+
+    /// From random nodes to random points, all at once.
+    async fn lookups(&self, routing: Routing) -> Lookups {
+        let hosts = self.running();
+        let mut ids: Vec<_> = hosts.iter().map(|&host| self.id(host)).collect();
+        ids.sort();
+        let lookup = async || {
+            let target = Id::hash(&self.random(0..u64::MAX).to_be_bytes());
+            let owner = ids[ids.partition_point(|&id| id < target) % ids.len()];
+            let route = Route { target, routing, visited: Vec::new(), errand: Errand::Nothing };
+            let request = Request::Overlay(OverlayRequest::Route(route));
+            let Response::Routed(routed) = self.inspect(self.pick(&hosts), request).await? else {
+                return None;
+            };
+            (routed.path.last()?.id == owner).then_some(routed.path.len() - 1)
+        };
+        let hops: Vec<_> =
+            join_all((0..LOOKUPS).map(|_| lookup())).await.into_iter().flatten().collect();
+        Lookups {
+            right: hops.len() as f64 / LOOKUPS as f64,
+            mean_hops: hops.iter().sum::<usize>() as f64 / hops.len() as f64,
+        }
+    }
+
+    /// Waits until all lookups of both kinds end at the right node.
+    pub async fn until_routing_is_right(&self) {
+        for routing in [Routing::Chord, Routing::Pastry] {
+            self.until(async || match self.lookups(routing).await.right {
+                1.0 => Ok(()),
+                right => Err(format!("{right} of the lookups by {routing} are right")),
+            })
+            .await;
+        }
+    }
+
+    /// The parts of the ring that each node holds.
+    async fn holdings(&self) -> BTreeMap<Id, Vec<Prefix>> {
+        let reports = self.census(self.running()[0]).await.into_iter();
+        reports
+            .map(|report| {
+                (report.peer.id, report.holds.iter().map(|held| held.shard.id.prefix).collect())
+            })
+            .collect()
+    }
+}
+
+#[test]
+fn hops_state_and_upkeep_grow_as_the_logarithm() {
+    simulate(1, 1, Settings::default().one_shard(), async |world| {
+        for &size in sized(&[100, 1000][..], &[100, 1000, 10_000, 100_000]) {
+            world.grow_to(size).await;
+            sleep(20 * SECOND).await;
+            let before = world.weather(|weather| weather.requests);
+            sleep(10 * SECOND).await;
+            let upkeep =
+                (world.weather(|weather| weather.requests) - before) as f64 / 10.0 / size as f64;
+            let (chord, pastry) =
+                (world.lookups(Routing::Chord).await, world.lookups(Routing::Pastry).await);
+            let reports = world.census(0).await;
+            let state = reports.iter().map(|report| report.peers).sum::<u64>() as f64 / size as f64;
+            println!(
+                "{size} nodes: Chord {:.2} hops, Pastry {:.2} hops, {state:.1} peers in the tables, \
+                 {upkeep:.1} requests a node and second",
+                chord.mean_hops, pastry.mean_hops
+            );
+            let bits = (size as f64).log2();
+            assert_eq!((reports.len(), chord.right, pastry.right), (size, 1.0, 1.0));
+            assert!(chord.mean_hops <= bits / 2.0);
+            // More than one, so no node knows everyone.
+            assert!((1.5..=(bits / 4.0 + 0.5).min(4.2)).contains(&pastry.mean_hops));
+            assert!(state <= 16.0 + 4.5 * bits && upkeep <= 12.0 + bits);
+        }
+    });
+}
+
+#[test]
+fn lookups_outlast_the_crash_of_half_the_nodes() {
+    for routing in [Routing::Chord, Routing::Pastry] {
+        simulate(2, 1, Settings::default().one_shard(), async |world| {
+            world.grow_to(sized(300, 1000)).await;
+            sleep(20 * SECOND).await;
+            // Without a word, as when a site loses its power: no connection is closed.
+            world.hosts().step_by(2).for_each(|host| world.process(host).unwrap().end());
+            let (crashed, Lookups { right, .. }) = (world.now(), world.lookups(routing).await);
+            world.until_routing_is_right().await;
+            println!(
+                "{routing}: {right:.4} right at once, and all after {:.1?}",
+                world.now() - crashed
+            );
+            assert!(right >= 0.99);
+        });
+    }
+}
+
+#[test]
+fn data_spreads_evenly_and_a_join_moves_its_share() {
+    for (size, seeds, fullest_allowed) in
+        [(10, 0..sized(3, 20), 1.35), (sized(60, 1000), 0..1, 2.3)]
+    {
+        for seed in seeds {
+            simulate(seed, 1, with_data(), async |world| {
+                world.grow_to(size).await;
+                world.settle().await;
+                world.load(0, &records(1000.max(100 * size))).await;
+                world.settle().await;
+                let nodes = world.status(0).await.unwrap().nodes;
+                let fullest = nodes.iter().map(|node| node.records).max().unwrap() as f64
+                    / (world.copies().await as f64 / size as f64);
+
+                let (joins, mut moved, mut to_joiner) = (sized(4, 10), 0.0, 0.0);
+                for _ in 0..joins {
+                    let before = world.holdings().await;
+                    world.join();
+                    world.settle().await;
+                    for (node, held) in world.holdings().await {
+                        let had = before.get(&node).map_or(&[][..], Vec::as_slice);
+                        let gained: f64 =
+                            held.iter().flat_map(|part| part.without(had)).map(Prefix::share).sum();
+                        let shares = gained / 3.0 * world.hosts().end as f64 / f64::from(joins);
+                        moved += shares;
+                        to_joiner += if before.contains_key(&node) { 0.0 } else { shares };
+                    }
+                }
+                println!(
+                    "{size} nodes: the fullest has {fullest:.2} of the mean; a join moves {moved:.2}/N, of which {to_joiner:.2}/N to the joiner"
+                );
+                assert!(fullest <= fullest_allowed && (0.6..1.5).contains(&to_joiner));
+                // Past 16 nodes, a joiner also pushes others out of some shards' neighbourhoods.
+                assert!(moved <= to_joiner * if size < 16 { 1.001 } else { 4.0 });
+            });
+        }
+    }
+}
+
+#[test]
+fn steady_churn_loses_no_write_and_few_requests() {
+    simulate(3, 1, with_data(), async |world| {
+        let (size, turns) = sized((40, 12), (1000, 360));
+        world.grow_to(size).await;
+        world.settle().await;
+        let mut clients = Workload::new(3, 20 * size);
+        (clients.scans, clients.longest_pause_millis) = (false, 200);
+        let churn = async {
+            for _ in 0..turns {
+                world.crash(world.pick(&world.running()));
+                world.join();
+                sleep(10 * SECOND).await;
+            }
+        };
+        clients.during(world, 16, churn).await;
+        world.settle().await;
+        clients.scan(world, 0).await.unwrap();
+        let (requests, failures) = (clients.requests.get(), clients.failures.take());
+        let acknowledged = clients.check();
+        println!(
+            "{requests} requests, {} failed; {acknowledged} writes acknowledged",
+            failures.len()
+        );
+        assert!(1000 * failures.len() as u64 <= requests, "{failures:?}");
+    });
+}

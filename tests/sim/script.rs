@@ -1,0 +1,128 @@
+//! Verbs for stories that decide the fate of single messages.
+
+use std::sync::Arc;
+
+use kruh_proto::{
+    ErrorKind,
+    peer::{Fenced, ReplicationRequest, Request, Response, Transfer},
+};
+use parking_lot::Mutex;
+
+use crate::{network::Fate, world::World};
+
+/// The kinds of request that stories tell apart.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Kind {
+    Overlay,
+    Survey,
+    Promise,
+    Digest,
+    Compare,
+    Accept,
+    Purge,
+    Confirm,
+    Open,
+    Stage,
+    Install,
+    Retire,
+    /// Tells or asks where a shard is.
+    Pointer,
+    Other,
+}
+
+impl Kind {
+    pub fn of(request: &Request) -> Self {
+        use ReplicationRequest as R;
+        match request {
+            Request::Overlay(_) => Self::Overlay,
+            Request::Replication(R::Survey(_)) => Self::Survey,
+            Request::Replication(R::Fenced { request: Fenced::Promise, .. }) => Self::Promise,
+            Request::Replication(R::Fenced { request: Fenced::Digest, .. }) => Self::Digest,
+            Request::Replication(R::Fenced { request: Fenced::Compare(_), .. }) => Self::Compare,
+            Request::Replication(R::Fenced { request: Fenced::Accept(_), .. }) => Self::Accept,
+            Request::Replication(R::Fenced { request: Fenced::Purge(_), .. }) => Self::Purge,
+            Request::Replication(R::Confirm(_)) => Self::Confirm,
+            Request::Replication(R::Transfer(_, Transfer::Open { .. })) => Self::Open,
+            Request::Replication(R::Transfer(_, Transfer::Stage(_))) => Self::Stage,
+            Request::Replication(R::Transfer(_, Transfer::Install(_))) => Self::Install,
+            Request::Replication(R::Retire(_)) => Self::Retire,
+            Request::Replication(R::Where(_) | R::Announce(_)) => Self::Pointer,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// The requests that were sent while a script ran, with their senders and receivers.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<Vec<(usize, usize, Request)>>>);
+
+impl Log {
+    pub fn requests(&self, is_wanted: impl Fn(usize, usize, Kind) -> bool) -> Vec<Request> {
+        let sent = self.0.lock();
+        let wanted =
+            sent.iter().filter(|(from, to, request)| is_wanted(*from, *to, Kind::of(request)));
+        wanted.map(|(_, _, request)| request.clone()).collect()
+    }
+
+    pub fn count(&self, kind: Kind) -> usize {
+        self.requests(|_, _, sent| sent == kind).len()
+    }
+}
+
+impl World {
+    /// Replaces the last script. A node's requests to itself do not pass through it.
+    pub fn script(&self, mut fate: impl FnMut(usize, usize, Kind) -> Fate + Send + 'static) -> Log {
+        let log = Log::default();
+        let sent = log.clone();
+        let script = move |from, to, request: &Request| {
+            sent.0.lock().push((from, to, request.clone()));
+            fate(from, to, Kind::of(request))
+        };
+        self.weather(|weather| weather.script = Some(Box::new(script)));
+        log
+    }
+
+    pub fn lose(
+        &self,
+        mut is_lost: impl FnMut(usize, usize, Kind) -> bool + Send + 'static,
+    ) -> Log {
+        self.script(
+            move |from, to, kind| {
+                if is_lost(from, to, kind) { Fate::Lost } else { Fate::Delivered }
+            },
+        )
+    }
+
+    /// Proves that a story got as far as it was meant to.
+    pub async fn until_sent(&self, log: &Log, is_awaited: impl Fn(usize, usize, Kind) -> bool) {
+        self.until(async || log.requests(&is_awaited).pop().ok_or("the request was never sent"))
+            .await;
+    }
+
+    /// Delivers a request that was sent long ago, or that a rival might send.
+    pub async fn deliver(&self, host: usize, request: ReplicationRequest) -> Response {
+        self.inspect(host, Request::Replication(request)).await.unwrap()
+    }
+
+    /// Leaves `value` on the keeper's disk alone, and crashes the keeper.
+    pub async fn strand(&self, keeper: usize, key: &str, value: &str) {
+        self.lose(|_, _, kind| kind == Kind::Accept);
+        assert_eq!(
+            self.put(keeper, key, value).await.unwrap_err().kind(),
+            ErrorKind::OutcomeUnknown
+        );
+        assert_eq!(self.stale(keeper, key).await.as_deref(), Some(value));
+        self.crash(keeper);
+        self.heal();
+    }
+
+    /// The key on this host's own disk, if it has a replica.
+    pub async fn stale(&self, host: usize, key: &str) -> Option<String> {
+        self.until(async || self.read(host, key, true).await).await.map(|(_, value)| value)
+    }
+
+    /// The key's value, as soon as there is a keeper.
+    pub async fn served(&self, host: usize, key: &str) -> Option<String> {
+        self.until(async || self.get(host, key).await).await
+    }
+}
