@@ -22,7 +22,7 @@ pub async fn run(client: &Client, yes: bool, output: &mut Output) -> Result<(), 
     if !yes {
         confirm()?;
     }
-    client.recover(&status.lost).await?;
+    client.recover(&status).await?;
     let (shards, nodes) = (status.lost.len(), status.nodes_up());
     note(format_args!(
         "rebuilt {shards} shards; `kruh wait --nodes {nodes}` returns when they have their copies"
@@ -60,7 +60,8 @@ fn warn(status: &Status) {
         "- No node that is down now can ever rejoin with its data ({}).",
         down.collect::<Vec<_>>().join(", ")
     ));
-    note("- Those nodes must be off. If they are only cut off, they go on as a second cluster.");
+    note("- They must be off. If they are only cut off, they take writes until they meet these");
+    note("  nodes again. Then they all exit, and those writes are lost too.");
 }
 
 fn confirm() -> Result<(), Failure> {

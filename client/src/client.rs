@@ -10,7 +10,7 @@ use kruh_proto::{
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, ErrorKind, LostShard, Secret, Status, Table,
+    Error, ErrorKind, Secret, Status, Table,
     session::{Session, unexpected},
 };
 
@@ -119,9 +119,10 @@ impl Client {
     /// Gives up on the nodes that are down, and rebuilds the shards that have lost their majority
     /// from what is left. **Acknowledged writes may be lost, and deleted keys may come back.**
     ///
-    /// `lost` is [`Status::lost`]. Nothing is rebuilt if that has changed meanwhile.
-    pub async fn recover(&self, lost: &[LostShard]) -> Result<(), Error> {
-        match self.session.request(Operation::Recover(Json(lost.to_vec())), None).await? {
+    /// `accepted` is the status whose [losses](Status::lost) you accept. Nothing is rebuilt if they
+    /// have changed meanwhile, or another node has gone down.
+    pub async fn recover(&self, accepted: &Status) -> Result<(), Error> {
+        match self.session.request(Operation::Recover(Json(accepted.clone())), None).await? {
             Answer::Done => Ok(()),
             _ => Err(unexpected()),
         }

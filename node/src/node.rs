@@ -127,7 +127,7 @@ impl Node {
         Welcome {
             node: self.overlay.me.clone(),
             cluster: self.overlay.cluster,
-            attended: self.replication.attended(),
+            recovery: self.overlay.recovery(),
         }
     }
 
@@ -233,13 +233,13 @@ async fn first_contact(
         env.blocking(move || disk.commit(changes))
     };
     store(Profile::membership_change(&Membership::Joining(join.clone()))).await?;
-    let Welcome { node, cluster, attended } = overlay::find_cluster(env, &join).await?;
+    let Welcome { node, cluster, recovery } = overlay::find_cluster(env, &join).await?;
     tracing::info!("joining cluster {cluster} through {}", node.address);
     profile.peers.push(node);
-    profile.attended = attended;
+    profile.attended.insert(recovery);
     let mut changes = Profile::membership_change(&Membership::Of(cluster));
     changes.extend(Profile::peers_change(&profile.peers));
-    changes.extend(Profile::attended_change(attended));
+    changes.extend(Profile::attended_change(&profile.attended));
     store(changes).await?;
     Ok(cluster)
 }

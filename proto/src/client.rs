@@ -8,7 +8,7 @@ use crate::{
     codec::list,
     link::Served,
     query::{Page, Query},
-    report::{Json, Location, LostShard, Status},
+    report::{Json, Location, Status},
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -51,8 +51,8 @@ pub enum Operation {
         /// Even if fewer copies remain because another node is down.
         force: bool,
     },
-    /// Rebuilds the lost shards, provided that they are still exactly these.
-    Recover(Json<Vec<LostShard>>),
+    /// Rebuilds the lost shards, provided that they and the nodes are still as in this status.
+    Recover(Json<Status>),
 }
 
 impl Served for Request {

@@ -22,6 +22,11 @@ impl ShardId {
         Some(Self { prefix, generation: recovery.checked_mul(1 << Self::RECOVERY_SHIFT)? })
     }
 
+    /// Whether its members began from their own records, which may differ.
+    pub fn is_rebuilt(self) -> bool {
+        self.recovery() > 0 && Self::rebuilt(self.prefix, self.recovery()) == Some(self)
+    }
+
     /// The recovery that this generation descends from, or zero.
     pub fn recovery(self) -> u64 {
         self.generation >> Self::RECOVERY_SHIFT

@@ -132,7 +132,7 @@ fn client_requests() -> Vec<client::Request> {
         Operation::Locate { table: table(), key: key() },
         Operation::Status,
         Operation::Leave { force: true },
-        Operation::Recover(Json(vec![Default::default()])),
+        Operation::Recover(Json(Default::default())),
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }

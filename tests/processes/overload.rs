@@ -14,7 +14,10 @@ use kruh_proto::{
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{cluster::Cluster, support::PATIENCE};
+use crate::{
+    cluster::Cluster,
+    support::{PATIENCE, eventually},
+};
 
 const LARGE: usize = 4 << 20;
 
@@ -50,7 +53,7 @@ fn garbage_and_idle_sockets_neither_harm_a_node_nor_fill_its_log() {
 }
 
 #[test]
-fn http_callers_that_never_read_use_up_only_their_budget() {
+fn http_callers_that_never_read_or_never_finish_use_up_only_their_budget() {
     let cluster = Cluster::start(1, &[]);
     let node = &cluster.nodes[0];
     node.kruh_with_input(&["put", "large"], vec![7; LARGE]).expect(0);
@@ -67,8 +70,18 @@ fn http_callers_that_never_read_use_up_only_their_budget() {
     }
     node.kruh(&["put", "small", "v"]).expect(0);
     assert_eq!(node.http("GET", "/v1/tables/default/keys/small", &[], b"").status, 200);
-    drop(deaf);
     assert_eq!(node.kruh(&["get", "large"]).expect(0).stdout.len(), LARGE);
+    drop(deaf);
+    eventually("their budget is free again", || {
+        (node.http("GET", "/v1/tables/default/keys/large", &[], b"").status == 200).then_some(())
+    });
+
+    let announce = request
+        .replace("GET", "PUT")
+        .replace("\r\n\r\n", &format!("\r\nContent-Length: {LARGE}\r\n\r\nx"));
+    let mut slow: Vec<_> = (0..100).map(|_| connect(&node.http)).collect();
+    slow.iter_mut().for_each(|socket| socket.write_all(announce.as_bytes()).unwrap());
+    assert_eq!(node.http("PUT", "/v1/tables/default/keys/large", &[], &vec![8; LARGE]).status, 200);
 }
 
 #[tokio::test]
@@ -111,6 +124,7 @@ async fn more_writes_than_the_nodes_can_take_are_put_off_and_none_is_lost() {
     for (n, put) in puts.into_iter().enumerate() {
         match put.map_err(|error| error.kind()) {
             Ok(_) => assert!(stored.contains(n.to_string().as_bytes())),
+            Err(ErrorKind::Unavailable) => assert!(!stored.contains(n.to_string().as_bytes())),
             Err(kind) => assert_eq!(kind, ErrorKind::OutcomeUnknown),
         }
     }

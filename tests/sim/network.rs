@@ -34,6 +34,8 @@ pub enum Fate {
     Late(Duration),
     /// Its connection breaks before it arrives.
     Lost,
+    /// The receiver is overloaded. Unless it is a write, the request may have run.
+    Busy,
     /// It arrives again, this much later. No real link does that, and only a client's write relies
     /// on it.
     Repeated(Duration),
@@ -45,7 +47,7 @@ type Script = Box<dyn FnMut(usize, usize, &Request) -> Fate + Send>;
 pub struct Weather {
     /// Messages from the first host to the second vanish. Faults overlap, so cuts are counted.
     pub cuts: BTreeMap<(usize, usize), usize>,
-    /// Of each thousand messages, this many are lost, as many late, and as many repeated.
+    /// Of each thousand messages, this many are lost, and as many late, repeated or turned away.
     pub faults_per_mille: u64,
     /// Added to every message.
     pub delay: Duration,
@@ -77,6 +79,7 @@ impl World {
             dice if dice < rate => Fate::Lost,
             dice if dice < 2 * rate => Fate::Late(self.millis(LATE_MILLIS)),
             dice if dice < 3 * rate => Fate::Repeated(self.millis(0..LATE_MILLIS.end)),
+            dice if dice < 4 * rate => Fate::Busy,
             _ => Fate::Delivered,
         }
     }
@@ -170,6 +173,14 @@ impl Network for Process {
         // Outside the process: a message that is on its way outlives its sender.
         let post =
             |letter, fate| tokio::spawn(world.clone().exchange(letter, peer.address.clone(), fate));
+        if fate == Fate::Busy {
+            if !request.writes() && world.random(0..2) == 0 {
+                post(letter, fate);
+            }
+            return sleep(world.millis(LATENCY_MILLIS))
+                .map(|()| Err(CallError::Busy.into()))
+                .boxed();
+        }
         if let Fate::Repeated(later) = fate
             && !request.writes()
         {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use kruh_proto::{
     Error, ErrorKind,
     client::Operation,
-    report::{Json, LostShard},
+    peer::{Question, Request},
+    report::{Json, Status},
 };
 use tokio::time::sleep;
 
@@ -18,19 +19,19 @@ use crate::{
 
 impl World {
     /// Once the nodes have noticed who is down.
-    async fn lost(&self, host: usize) -> Vec<LostShard> {
+    async fn noticed(&self, host: usize) -> Status {
         sleep(Duration::from_secs(3)).await;
-        self.status(host).await.unwrap().lost
+        self.status(host).await.unwrap()
     }
 
-    async fn recover(&self, host: usize, lost: Vec<LostShard>) -> Result<(), Error> {
-        self.ask(host, Operation::Recover(Json(lost))).await.map(drop)
+    async fn recover(&self, host: usize, accepted: Status) -> Result<(), Error> {
+        self.ask(host, Operation::Recover(Json(accepted))).await.map(drop)
     }
 
     async fn recover_all(&self, host: usize) {
-        let lost = self.lost(host).await;
-        assert!(!lost.is_empty());
-        self.recover(host, lost).await.unwrap();
+        let status = self.noticed(host).await;
+        assert!(!status.lost.is_empty());
+        self.recover(host, status).await.unwrap();
         self.settle().await;
     }
 }
@@ -42,9 +43,9 @@ fn the_last_of_three_nodes_serves_again_and_the_others_cannot_return() {
         let before = world.put(0, "key00000", "value 0").await.unwrap();
         world.until_tidy().await;
         world.crash(1);
-        assert_eq!(world.lost(0).await, []);
+        assert_eq!(world.noticed(0).await.lost, []);
         world.crash(2);
-        let lost = world.lost(0).await;
+        let lost = world.noticed(0).await.lost;
         assert_eq!(lost.iter().map(|shard| shard.records).sum::<u64>(), 200);
         assert!(
             lost.iter().all(|shard| shard.survivors == ["host0:7400"] && shard.down.len() == 2)
@@ -71,23 +72,35 @@ fn the_last_of_three_nodes_serves_again_and_the_others_cannot_return() {
 }
 
 #[test]
-fn the_writes_of_all_survivors_are_merged() {
-    simulate(2, 5, Settings { replicas: 5, ..Settings::default() }.one_shard(), async |world| {
-        let members = world.members("k").await;
-        let (gone, survivors) = members.split_at(3);
-        for (&deaf, key) in survivors.iter().zip(["a", "b"]) {
-            world.lose(move |_, to, kind| {
-                kind == Kind::Digest || (to, kind) == (deaf, Kind::Accept)
-            });
-            world.put(gone[0], key, "v").await.unwrap();
-            sleep(Duration::from_secs(1)).await;
-            assert_eq!(world.stale(deaf, key).await, None);
-        }
-        gone.iter().for_each(|&host| world.crash(host));
-        world.heal();
-        world.recover_all(survivors[0]).await;
-        assert_eq!(world.scan(survivors[1]).await.unwrap().len(), 2);
-    });
+fn the_writes_of_all_survivors_are_merged_even_if_one_is_not_told() {
+    for seed in 0..4 {
+        simulate(
+            seed,
+            7,
+            Settings { replicas: 7, ..Settings::default() }.one_shard(),
+            async |world| {
+                let members = world.members("k").await;
+                let (gone, survivors) = members.split_at(4);
+                for &survivor in survivors {
+                    let deaf: Vec<_> =
+                        survivors.iter().copied().filter(|&host| host != survivor).collect();
+                    world.lose(move |_, to, kind| {
+                        kind == Kind::Digest || (kind == Kind::Accept && deaf.contains(&to))
+                    });
+                    world.put(gone[0], &format!("only at {survivor}"), "v").await.unwrap();
+                    sleep(Duration::from_secs(1)).await;
+                }
+                gone.iter().for_each(|&host| world.crash(host));
+                assert!(survivors.iter().all(|&host| world.disk(host).stored_records() == 1));
+
+                let (status, mut losses) = (world.noticed(survivors[0]).await, 0..seed % 2);
+                world.lose(move |_, _, kind| kind == Kind::Rebuild && losses.next().is_some());
+                assert_eq!(world.recover(survivors[0], status).await.is_ok(), seed % 2 == 0);
+                world.settle().await;
+                assert_eq!(world.scan(survivors[1]).await.unwrap().len(), 3);
+            },
+        );
+    }
 }
 
 #[test]
@@ -105,7 +118,7 @@ fn shards_without_a_survivor_start_empty_and_all_others_keep_their_records() {
                 }
             }
             (2..6).for_each(|host| world.crash(host));
-            assert!(world.lost(0).await.iter().any(|shard| shard.survivors.is_empty()));
+            assert!(world.noticed(0).await.lost.iter().any(|shard| shard.survivors.is_empty()));
             world.recover_all(0).await;
             assert_eq!(world.scan(1).await.unwrap(), kept);
 
@@ -126,9 +139,12 @@ fn shards_without_a_survivor_start_empty_and_all_others_keep_their_records() {
 fn a_majority_that_was_only_cut_off_ends_when_it_is_heard_again() {
     simulate(3, 3, Settings::default(), async |world| {
         world.partition(&[0]);
-        let lost = world.lost(0).await;
-        world.recover(0, lost).await.unwrap();
+        let status = world.noticed(0).await;
+        world.recover(0, status).await.unwrap();
         world.put(0, "k", "v").await.unwrap();
+        // Having attended one that was called off is no excuse.
+        let attend = Request::Broadcast { until: world.id(1), question: Question::Attend(1 << 20) };
+        world.inspect(1, attend).await;
         world.heal();
         for host in [1, 2] {
             assert_eq!(world.until_exit(host).await, Exit::GivenUp);
@@ -155,12 +171,35 @@ fn a_move_to_nodes_that_are_gone_is_recovered_without_loss() {
 fn nothing_is_rebuilt_if_a_node_has_returned_since_the_losses_were_listed() {
     simulate(5, 3, Settings::default(), async |world| {
         (1..3).for_each(|host| world.crash(host));
-        let lost = world.lost(0).await;
+        let status = world.noticed(0).await;
         world.restart(1);
         world.settle().await;
-        assert_eq!(world.recover(0, lost).await.unwrap_err().kind(), ErrorKind::ConditionFailed);
+        assert_eq!(world.recover(0, status).await.unwrap_err().kind(), ErrorKind::ConditionFailed);
         world.restart(2);
         world.settle().await;
         assert_eq!(world.status(2).await.unwrap().copies, 3);
+    });
+}
+
+#[test]
+fn nothing_is_rebuilt_if_that_would_give_up_a_node_that_was_shown_as_up() {
+    simulate(6, 6, Settings::default().one_shard().never_replacing(), async |world| {
+        let members = world.members("k").await;
+        members[1..].iter().for_each(|&host| world.crash(host));
+        let status = world.noticed(members[0]).await;
+        world.crash(world.hosts().find(|host| !members.contains(host)).unwrap());
+        let refusal = world.recover(members[0], status).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConditionFailed);
+    });
+}
+
+#[test]
+fn a_new_node_that_is_cut_off_finds_nothing_to_recover() {
+    simulate(7, 3, Settings::default(), async |world| {
+        let joiner = world.hosts().end;
+        world.lose(move |from, _, _| from == joiner);
+        world.join();
+        let status = world.noticed(joiner).await;
+        assert_eq!((status.nodes_up(), status.shards, status.lost), (1, 0, Vec::new()));
     });
 }

@@ -131,12 +131,13 @@ fn lookups_outlast_the_crash_of_half_the_nodes() {
             // Without a word, as when a site loses its power: no connection is closed.
             world.hosts().step_by(2).for_each(|host| world.process(host).unwrap().end());
             let (crashed, Lookups { right, .. }) = (world.now(), world.lookups(routing).await);
+            let at_once = world.now() - crashed;
             world.until_routing_is_right().await;
             println!(
-                "{routing}: {right:.4} right at once, and all after {:.1?}",
+                "{routing}: {right:.4} right at once (in {at_once:.1?}), and all after {:.1?}",
                 world.now() - crashed
             );
-            assert!(right >= 0.99);
+            assert!(right >= 0.99 && at_once < SECOND);
         });
     }
 }

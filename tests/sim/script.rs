@@ -25,6 +25,7 @@ pub enum Kind {
     Stage,
     Install,
     Retire,
+    Rebuild,
     /// Tells or asks where a shard is.
     Pointer,
     Other,
@@ -46,6 +47,7 @@ impl Kind {
             Request::Replication(R::Transfer(_, Transfer::Stage(_))) => Self::Stage,
             Request::Replication(R::Transfer(_, Transfer::Install(_))) => Self::Install,
             Request::Replication(R::Retire(_)) => Self::Retire,
+            Request::Replication(R::Rebuild(_)) => Self::Rebuild,
             Request::Replication(R::Where(_) | R::Announce(_)) => Self::Pointer,
             _ => Self::Other,
         }

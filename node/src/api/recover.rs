@@ -10,7 +10,7 @@ use futures::future::join_all;
 use kruh_proto::{
     Error, ErrorKind, Members, Peer, Prefix, Shard, ShardId,
     peer::{Holding, NodeReport, ReplicationRequest, Request},
-    report::LostShard,
+    report::{LostShard, Status},
 };
 
 use super::{Api, status::keepers};
@@ -26,23 +26,15 @@ pub(super) struct Loss {
 }
 
 impl Api {
-    pub(super) async fn recover(
-        &self,
-        accepted: &[LostShard],
-        deadline: Duration,
-    ) -> Result<(), Error> {
+    /// `accepted` is the status that the operator saw.
+    pub(super) async fn recover(&self, accepted: &Status, deadline: Duration) -> Result<(), Error> {
         let me = self.overlay.me.id;
         let before = self.census(me, None, deadline).await?;
+        self.as_accepted(&before, accepted)?;
         let last = before.iter().map(|report| report.attended).max().unwrap_or(0);
         let recovery = last.saturating_add(1 + self.env.random() % NUMBER_SPREAD);
         let reports = self.census(me, Some(recovery), deadline).await?;
-        let losses = self.losses(&reports);
-        // A node that this census missed would be given up like one that is down.
-        if reports.len() < before.len() || !losses.iter().map(|loss| &loss.report).eq(accepted) {
-            let cause =
-                "the cluster has changed since the lost shards were listed; nothing was rebuilt";
-            return Err(Error::new(ErrorKind::ConditionFailed, cause));
-        }
+        let losses = self.as_accepted(&reports, accepted)?;
 
         let nodes: Vec<_> = reports.iter().map(|report| report.peer.clone()).collect();
         let mut by_node = BTreeMap::new();
@@ -68,15 +60,32 @@ impl Api {
         join_all(rebuilds.collect::<Vec<_>>()).await.into_iter().collect()
     }
 
+    /// The losses, unless they differ from those accepted or would cost a node that was shown as up.
+    fn as_accepted(&self, reports: &[NodeReport], accepted: &Status) -> Result<Vec<Loss>, Error> {
+        let losses = self.losses(reports);
+        let up: BTreeSet<_> = reports.iter().map(|report| report.peer.id.to_string()).collect();
+        if losses.iter().map(|loss| &loss.report).eq(&accepted.lost)
+            && accepted.nodes.iter().all(|node| !node.up || up.contains(&node.id))
+        {
+            return Ok(losses);
+        }
+        let cause =
+            "the cluster has changed since the lost shards were listed; nothing was rebuilt";
+        Err(Error::new(ErrorKind::ConditionFailed, cause))
+    }
+
     /// The parts of the ring that no keeper serves, nor can while only these nodes are up.
     pub(super) fn losses(&self, reports: &[NodeReport]) -> Vec<Loss> {
         let kept = keepers(reports).into_iter().map(|keeper| keeper.pointer.shard.id.prefix);
         let mut gaps: BTreeSet<_> =
             Prefix::RING.without(&kept.collect::<Vec<_>>()).into_iter().collect();
-        if gaps.is_empty() {
+        // Nodes that hold nothing may be new and cut off, and have nothing to save in any case.
+        if gaps.is_empty() || reports.iter().all(|report| report.holds.is_empty()) {
             return Vec::new();
         }
-        let up: BTreeSet<_> = reports.iter().map(|report| report.peer.id).collect();
+        let mut down: BTreeSet<_> =
+            reports.iter().flat_map(|report| &report.down).map(|(peer, _)| peer.id).collect();
+        reports.iter().for_each(|report| _ = down.remove(&report.peer.id));
         let mut newest_first: BTreeMap<_, Vec<(&Peer, &Holding)>> = BTreeMap::new();
         for report in reports {
             for held in &report.holds {
@@ -96,7 +105,8 @@ impl Api {
             let (members, held) =
                 (&holders[0].1.shard.members, || holders.iter().map(|(_, held)| held));
             let is_short = |members: &&Members| {
-                members.iter().filter(|member| up.contains(&member.id)).count() < members.majority()
+                members.iter().filter(|member| !down.contains(&member.id)).count()
+                    < members.majority()
             };
             let outdated =
                 holders.len() < members.majority() && held().any(|held| held.is_superseded);
@@ -108,7 +118,7 @@ impl Api {
             };
             let mut report = LostShard::default();
             report.survivors = holders.iter().map(|(node, _)| node.address.to_string()).collect();
-            let down = short.iter().filter(|member| !up.contains(&member.id));
+            let down = short.iter().filter(|member| down.contains(&member.id));
             report.down =
                 down.map(|member| self.overlay.latest(member).address.to_string()).collect();
             report.records = held().map(|held| held.records).max().unwrap_or(0);

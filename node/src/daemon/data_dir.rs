@@ -5,6 +5,7 @@
 //! | `format` | the version of the data format; also the lock against a second daemon |
 //! | `store/` | fjall's files, with one keyspace |
 //! | `commits` | how many commits the store has had, at least |
+//! | `given-up` | exists if `kruh recover` has given this node up |
 //!
 //! Fjall cuts its journal short at a damaged block without saying so. A member that has forgotten
 //! a write must not vote, so the store counts its commits and the count is also kept outside it.
@@ -24,11 +25,15 @@ use std::{
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
-use kruh_node::seam::{Changes, Disk, Entries, View};
+use kruh_node::{
+    Fatal,
+    seam::{Changes, Disk, Entries, View},
+};
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 const FORMAT: u32 = 1;
+const GIVEN_UP: &str = "given-up";
 /// The node's own keys all start with a letter.
 const COMMITS_KEY: &[u8] = b"#commits";
 const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
@@ -53,16 +58,18 @@ struct FirstFailure(SetOnce<(io::ErrorKind, String)>);
 
 impl DataDir {
     pub fn open(path: &Path) -> Result<Self> {
-        // Private, since the store holds the node's key.
-        let create_private =
-            |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
         create_private(path).context("cannot create it")?;
         let lock = claim(path)?;
-        let store = path.join("store");
-        create_private(&store)?;
+        if fs::exists(path.join(GIVEN_UP))? {
+            bail!(Fatal::GivenUp);
+        }
         let mut file = open_or_create(&path.join("commits"))?;
         let mut outside = Vec::new();
         file.read_to_end(&mut outside)?;
+        let store = path.join("store");
+        if outside.is_empty() && !fs::exists(&store)? {
+            create_store(&store).context("cannot create its store")?;
+        }
         let (database, keyspace, inside) = open_store(&store, count(&outside))?;
         // A process that was killed may have left a commit that can be read but was never synced.
         database.persist(PersistMode::SyncAll).map_err(io_error)?;
@@ -77,6 +84,13 @@ impl DataDir {
         Ok(opened)
     }
 
+    /// A commit can wait for ever for work in the background that has failed, so this asks.
+    pub fn check(&self) {
+        if let Err(error) = self.database.persist(PersistMode::Buffer) {
+            self.failure.note_store(error);
+        }
+    }
+
     /// Waits until a read or a commit has failed.
     pub async fn failure(&self) -> io::Error {
         let (kind, message) = self.failure.0.wait().await;
@@ -84,12 +98,41 @@ impl DataDir {
     }
 }
 
+/// Keeps the node from starting again where it might not hear of the recovery.
+pub fn mark_given_up(path: &Path) -> io::Result<()> {
+    File::create(path.join(GIVEN_UP))?;
+    File::open(path)?.sync_all()
+}
+
+/// Private, since the store holds the node's key.
+fn create_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// It gets its name when it is whole, so that a first start that is cut short leaves no damage.
+fn create_store(path: &Path) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    if fs::exists(&draft)? {
+        fs::remove_dir_all(&draft)?;
+    }
+    create_private(&draft)?;
+    open_keyspace(&draft).map_err(io_error)?;
+    fs::rename(draft, path)
+}
+
+fn open_keyspace(path: &Path) -> fjall::Result<(Database, Keyspace)> {
+    let database = Database::builder(path).cache_size(CACHE_BYTES).open()?;
+    let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
+    let keyspace = database.keyspace("kruh", options)?;
+    Ok((database, keyspace))
+}
+
 /// Also gives the number of commits in it.
 fn open_store(path: &Path, expected_commits: u64) -> Result<(Database, Keyspace, u64)> {
     let open = || {
-        let database = Database::builder(path).cache_size(CACHE_BYTES).open()?;
-        let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
-        let keyspace = database.keyspace("kruh", options)?;
+        // Without this file, fjall would start a new store among the files of the old one.
+        fs::metadata(path.join("version"))?;
+        let (database, keyspace) = open_keyspace(path)?;
         let commits = count(&keyspace.get(COMMITS_KEY)?.unwrap_or_default());
         let links = keyspace.range(LINKS).map(|link| link.key()).collect::<Result<Vec<_>, _>>()?;
         fjall::Result::Ok((database, keyspace, commits, links.len()))
@@ -120,8 +163,8 @@ fn without_panic<T>(open: impl FnOnce() -> T) -> std::thread::Result<T> {
 }
 
 fn is_damage(error: &io::Error) -> bool {
-    use io::ErrorKind::{InvalidData, InvalidInput, NotFound, UnexpectedEof};
-    matches!(error.kind(), InvalidData | InvalidInput | NotFound | UnexpectedEof)
+    use io::ErrorKind::{AlreadyExists, InvalidData, InvalidInput, NotFound, UnexpectedEof};
+    matches!(error.kind(), AlreadyExists | InvalidData | InvalidInput | NotFound | UnexpectedEof)
 }
 
 fn link(commit: u64) -> Vec<u8> {
@@ -225,5 +268,30 @@ impl View for StoreView {
                 entry.into_inner().map_err(|error| self.failure.note_store(error))?;
             Ok((key.into(), value.into()))
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_start_that_was_cut_short_leaves_no_damage() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("store.new")).unwrap();
+        fs::write(folder.path().join("store.new/0.jnl"), "").unwrap();
+        DataDir::open(folder.path()).unwrap();
+    }
+
+    #[test]
+    fn a_gap_among_the_commits_is_damage() {
+        let folder = tempfile::tempdir().unwrap();
+        let data_dir = DataDir::open(folder.path()).unwrap();
+        // As if the commits in between had been cut from an older journal.
+        data_dir.commits.lock().0 += 3;
+        data_dir.commit(Changes::new()).unwrap();
+        drop(data_dir);
+        let refusal = DataDir::open(folder.path()).err().unwrap();
+        assert!(refusal.to_string().contains("lost some commits"), "{refusal}");
     }
 }

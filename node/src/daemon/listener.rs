@@ -52,7 +52,7 @@ impl Door {
     }
 
     async fn answer(&self, incoming: Incoming, node: &Arc<Node>) {
-        let (remote, Shared { closing, clients, .. }) = (incoming.remote, &*self.shared);
+        let (remote, Shared { closing, link_budget, .. }) = (incoming.remote, &*self.shared);
         let ended = match incoming.caller {
             Caller::Client => {
                 let place = self.clients.enter();
@@ -62,7 +62,7 @@ impl Door {
                     async move { node.serve_client(request).await }
                 };
                 place
-                    .unless_evicted(incoming.serve(closing, clients, serve))
+                    .unless_evicted(incoming.serve(closing, link_budget, serve))
                     .await
                     .unwrap_or(Ok(()))
             }
@@ -71,7 +71,7 @@ impl Door {
                     let node = node.clone();
                     async move { node.serve_peer(remote, request).await }
                 };
-                incoming.serve(closing, clients, serve).await
+                incoming.serve(closing, link_budget, serve).await
             }
         };
         if let Err(error) = ended {

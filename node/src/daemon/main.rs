@@ -21,7 +21,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use kruh_node::{Config, Node, Tuning, seam::Env};
+use kruh_node::{Config, Fatal, Node, Tuning, seam::Env};
 use kruh_proto::{Address, Peer, link::Secret};
 use rustix::process::Signal;
 use tokio::{
@@ -54,10 +54,15 @@ fn main() -> ExitCode {
     });
     let Err(mut error) = outcome else { return ExitCode::SUCCESS };
     if room::is_full(&error, &args.data_dir) {
-        tracing::error!("{error:#}; starting again, to wait for room");
-        std::thread::sleep(room::CHECK_INTERVAL.saturating_sub(started.elapsed()));
-        let cause = program.map_or_else(|error| error, |program| room::start_again(&program));
+        tracing::error!("{error:#}; the disk is full, so this node waits for room");
+        let cause = program
+            .map_or_else(|error| error, |program| room::start_again(&program, started.elapsed()));
         error = error.context(format!("cannot start again ({cause})"));
+    }
+    if let Some(Fatal::GivenUp) = error.downcast_ref()
+        && let Err(cause) = data_dir::mark_given_up(&args.data_dir)
+    {
+        tracing::error!("cannot mark the data directory: {cause}");
     }
     // Unlike `eprintln`, this does not panic if the log is on the full disk.
     let _ = writeln!(std::io::stderr(), "kruhd: {error:#}");
@@ -93,7 +98,7 @@ async fn run(args: &Args) -> Result<()> {
         opened = open => opened?,
         () = &mut stop_requested => return Ok(()),
     };
-    tokio::spawn(room::watch(args.data_dir.clone(), node.clone()));
+    tokio::spawn(room::watch(args.data_dir.clone(), disk.clone(), node.clone()));
 
     let drain = async || {
         shared.closing.cancel();

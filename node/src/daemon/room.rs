@@ -4,7 +4,7 @@
 //! itself with a new process, which to the protocol is a crash, and that one waits for room.
 
 use std::{
-    io,
+    fs, io,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
@@ -18,7 +18,11 @@ use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{data_dir::DataDir, shared::Shared};
 
-pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a process that has been started again waits before it opens its store.
+const PAUSE_VARIABLE: &str = "KRUHD_PAUSE_MILLIS";
+/// The pause doubles up to this while the store keeps failing soon after it is opened.
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// A disk is nearly full with less than this free, or a tenth of it if it is small. The store
 /// needs room to merge its files.
 const RESERVE_BYTES: u64 = 256 << 20;
@@ -31,13 +35,17 @@ pub fn is_full(error: &anyhow::Error, data_dir: &Path) -> bool {
     causes.any(|cause| match cause.kind() {
         StorageFull | QuotaExceeded | FileTooLarge => true,
         // The store does not say why its work in the background failed.
-        Other => !has_free(data_dir, RESERVE_BYTES),
+        Other => !has_free(data_dir, RESERVE_BYTES) || !takes_a_file(data_dir),
         _ => false,
     })
 }
 
 /// Opens the data directory, as soon as its disk has room.
 pub async fn open(path: &Path, shared: &Shared) -> Result<DataDir> {
+    if let Some(pause) = pause() {
+        shared.is_disk_full.store(true, Ordering::Relaxed);
+        sleep(pause).await;
+    }
     loop {
         let owned = path.to_owned();
         let open = move || match has_free(&owned, STARTING_BYTES) {
@@ -61,17 +69,41 @@ pub async fn open(path: &Path, shared: &Shared) -> Result<DataDir> {
     }
 }
 
-pub async fn watch(path: PathBuf, node: Arc<Node>) {
+pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>) {
     loop {
-        let path = path.clone();
-        node.set_room(spawn_blocking(move || has_free(&path, RESERVE_BYTES)).await.unwrap_or(true));
+        let (path, disk) = (path.clone(), disk.clone());
+        let check = move || {
+            disk.check();
+            has_free(&path, RESERVE_BYTES)
+        };
+        node.set_room(spawn_blocking(check).await.unwrap_or(true));
         sleep(CHECK_INTERVAL).await;
     }
 }
 
 /// Returns only if it fails.
-pub fn start_again(program: &Path) -> io::Error {
-    Command::new(program).args(std::env::args_os().skip(1)).exec()
+pub fn start_again(program: &Path, uptime: Duration) -> io::Error {
+    let last = pause().filter(|&last| uptime < last + LONGEST_PAUSE);
+    let pause = last.map_or(CHECK_INTERVAL, |last| LONGEST_PAUSE.min(2 * last));
+    let mut command = Command::new(program);
+    command
+        .args(std::env::args_os().skip(1))
+        .env(PAUSE_VARIABLE, pause.as_millis().to_string())
+        .exec()
+}
+
+fn pause() -> Option<Duration> {
+    Some(
+        Duration::from_millis(std::env::var(PAUSE_VARIABLE).ok()?.parse().ok()?).min(LONGEST_PAUSE),
+    )
+}
+
+/// Finds a quota, which the free space does not show.
+fn takes_a_file(data_dir: &Path) -> bool {
+    let path = data_dir.join("room");
+    let written = fs::write(&path, vec![0; STARTING_BYTES as usize]);
+    let _ = fs::remove_file(path);
+    written.is_ok()
 }
 
 /// A disk that does not tell is left to fail by itself.

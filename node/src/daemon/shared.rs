@@ -9,12 +9,13 @@ use kruh_node::Node;
 use kruh_proto::link::{Budget, Identity, Rejection, Secret};
 use tokio_util::sync::CancellationToken;
 
-/// For the requests and unsent answers of all clients together, by link and by HTTP.
-const CLIENT_BYTES: usize = 256 << 20;
+/// For the requests and unsent answers of all clients with links, and again for all by HTTP.
+const CLIENT_BYTES: usize = 192 << 20;
 
 pub struct Shared {
     pub secret: Option<Secret>,
-    pub clients: Budget,
+    pub link_budget: Budget,
+    pub http_budget: Budget,
     /// Cancelled when no more requests are to be taken.
     pub closing: CancellationToken,
     pub identity: OnceLock<Identity>,
@@ -27,8 +28,9 @@ pub struct Shared {
 impl Shared {
     pub fn new(secret: Option<Secret>) -> Self {
         let (closing, identity, node, is_disk_full) = Default::default();
-        let (clients, stand_in) = (Budget::new(CLIENT_BYTES), Identity::generate());
-        Self { secret, clients, closing, identity, node, is_disk_full, stand_in }
+        let [link_budget, http_budget] = [CLIENT_BYTES; 2].map(Budget::new);
+        let stand_in = Identity::generate();
+        Self { secret, link_budget, http_budget, closing, identity, node, is_disk_full, stand_in }
     }
 
     pub fn identity(&self) -> &Identity {

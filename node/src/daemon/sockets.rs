@@ -108,3 +108,18 @@ impl Drop for Place<'_> {
         self.crowd.places.lock().1.remove(self.turn.get_mut());
     }
 }
+
+#[test]
+fn the_connection_that_has_been_idle_longest_makes_room() {
+    let crowd = Crowd::new(2);
+    let (first, second) = (crowd.enter(), crowd.enter());
+    first.mark_active();
+    let third = crowd.enter();
+    assert_eq!(
+        [&first, &second, &third].map(|place| place.evicted.is_cancelled()),
+        [false, true, false]
+    );
+    drop(third);
+    let _fourth = crowd.enter();
+    assert!(!first.evicted.is_cancelled());
+}

@@ -237,6 +237,8 @@ impl Contacts {
             Some(Failure::Call(CallError::Lost(_) | CallError::Unreachable(_))) => {
                 contact.in_doubt = true;
             }
+            // It may be this node's own queue that is full.
+            Some(Failure::Call(CallError::Busy)) => {}
             _ => contact.silent_ticks = contact.silent_ticks.map(|_| 0),
         }
     }

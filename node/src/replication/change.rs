@@ -15,7 +15,7 @@ use super::{
     term::Term,
     transfer::{Source, Transfer},
 };
-use crate::seam::{Backoff, Failure};
+use crate::seam::{Backoff, Failure, done};
 
 const INSTALL_TRIES: u32 = 3;
 const INSTALL_RETRY: Backoff = Backoff::millis(20, 200);
@@ -149,6 +149,14 @@ impl Replication {
         let _permit = self.change_permits.acquire().await;
         let snapshot = self.member.snapshot();
         super::rules::replica(&snapshot, shard.id)?;
+        if shard.id.is_rebuilt() {
+            // A copy would replace the fellow's own records, which may be the better ones.
+            let shards = snapshot.replicas().map(|replica| &replica.shard).filter(|other| {
+                other.id.generation == shard.id.generation && other.members.includes(fellow.id)
+            });
+            let rebuild = request(ReplicationRequest::Rebuild(shards.cloned().collect()));
+            return done(self.overlay.call(fellow, &rebuild).await);
+        }
         let halves = parent.and_then(|parent| parent.children());
         let shards =
             halves.map_or(vec![shard.id.prefix], Vec::from).into_iter().filter_map(|prefix| {

@@ -26,7 +26,7 @@ mod takeover;
 mod term;
 mod transfer;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_proto::{
@@ -116,8 +116,10 @@ impl Replication {
         tuning: Tuning,
         overlay: Arc<Overlay>,
         stored: Snapshot,
-        attended: u64,
+        attended: BTreeSet<u64>,
     ) -> Self {
+        let newest = ShardId { prefix: Prefix::RING, generation: stored.mark(Prefix::RING) };
+        overlay.hear_of_recovery(newest.recovery());
         let member = Arc::new(Member::new(env.clone(), stored));
         let directory = Arc::new(Directory::new(env.clone(), overlay.clone()));
         Self {

@@ -4,7 +4,7 @@
 //! shards rebuilt, in a generation made from that number. A node that hears of a recovery which it
 //! did not attend must end: with others like it, it could still be a majority of a dead generation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kruh_proto::{Error, Shard, ShardId};
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::{
     Replication,
     compare::Listing,
-    rules::{Install, InstallPart},
+    rules::{Install, InstallPart, may_install},
 };
 use crate::{
     seam::Failure,
@@ -20,20 +20,20 @@ use crate::{
 };
 
 pub(super) struct Attendance {
-    /// What is on disk.
-    last: Mutex<u64>,
+    /// What is on disk. Some of these may have been called off.
+    recoveries: Mutex<BTreeSet<u64>>,
     storing: tokio::sync::Mutex<()>,
 }
 
 impl Attendance {
-    pub fn new(last: u64) -> Self {
-        Self { last: Mutex::new(last), storing: Default::default() }
+    pub fn new(recoveries: BTreeSet<u64>) -> Self {
+        Self { recoveries: Mutex::new(recoveries), storing: Default::default() }
     }
 }
 
 impl Replication {
-    pub fn attended(&self) -> u64 {
-        *self.attendance.last.lock()
+    pub(super) fn last_attended(&self) -> u64 {
+        self.attendance.recoveries.lock().last().copied().unwrap_or(0)
     }
 
     pub async fn until_given_up(&self) {
@@ -45,11 +45,12 @@ impl Replication {
         if self.is_given_up() {
             return Err(Failure::unavailable("it has missed an earlier recovery"));
         }
-        if recovery > self.attended() {
-            let disk = self.env.disk.clone();
-            self.env.blocking(move || disk.commit(Profile::attended_change(recovery))).await?;
-            *self.attendance.last.lock() = recovery;
-        }
+        let mut recoveries = self.attendance.recoveries.lock().clone();
+        recoveries.retain(|&earlier| earlier >= self.overlay.recovery());
+        recoveries.insert(recovery);
+        let (disk, change) = (self.env.disk.clone(), Profile::attended_change(&recoveries));
+        self.env.blocking(move || disk.commit(change)).await?;
+        *self.attendance.recoveries.lock() = recoveries;
         Ok(())
     }
 
@@ -58,13 +59,16 @@ impl Replication {
         shards.sort_by_key(|shard| shard.id);
         let is_valid = |shard: &Shard| {
             shard.members.includes(self.me())
-                && (1..=self.attended()).contains(&shard.id.recovery())
+                && shard.id.is_rebuilt()
+                && self.has_attended(shard.id.recovery())
         };
         let overlap = |pair: &[Shard]| pair[0].id.prefix.overlaps(pair[1].id.prefix);
         if !shards.iter().all(is_valid) || shards.windows(2).any(overlap) {
             return Err(Error::invalid("those shards cannot be rebuilt here").into());
         }
-        let (snapshot, count) = (self.member.snapshot(), shards.len());
+        let snapshot = self.member.snapshot();
+        shards.retain(|shard| may_install(snapshot.mark(shard.id.prefix), shard.id));
+        let count = shards.len();
         let relabel = move || {
             let mut install = Install { parts: Vec::new(), changes: BTreeMap::new() };
             for shard in shards {
@@ -80,20 +84,26 @@ impl Replication {
             Ok::<_, Failure>(install)
         };
         self.member.install(self.env.blocking(relabel).await?).await?;
-        tracing::warn!("`kruh recover` has rebuilt {count} shards from what this node had");
+        if count > 0 {
+            tracing::warn!("`kruh recover` has rebuilt {count} shards from what this node had");
+        }
         Ok(())
     }
 
     /// A recovery that this node missed must not delete what may be the only copy of some writes.
     pub(super) async fn retire(&self, successor: ShardId) -> Result<(), Failure> {
-        if successor.recovery() > self.attended() {
-            self.overlay.hear_of_recovery(successor.recovery());
+        self.overlay.hear_of_recovery(successor.recovery());
+        if self.is_given_up() {
             return Err(Failure::unavailable("it has missed a recovery"));
         }
         Ok(self.member.retire(successor).await?)
     }
 
     fn is_given_up(&self) -> bool {
-        self.overlay.recovery() > self.attended()
+        !self.has_attended(self.overlay.recovery())
+    }
+
+    fn has_attended(&self, recovery: u64) -> bool {
+        recovery == 0 || self.attendance.recoveries.lock().contains(&recovery)
     }
 }

@@ -39,7 +39,7 @@ impl Replication {
             peer: self.overlay.me.clone(),
             mode: self.overlay.mode(self.me()),
             has_room: self.overlay.has_room(self.me()),
-            attended: self.attended(),
+            attended: self.last_attended(),
             peers: self.overlay.routing_state() as u64,
             keeps: keeps.collect(),
             down: fellows.into_values().filter_map(if_down).collect(),

@@ -40,14 +40,18 @@ async fn gather_promises(term: &Term) -> Result<Vec<(&Peer, Digest)>, Failure> {
         );
     }
     let (mut others, mut has_own) = (Vec::new(), false);
-    while !has_own || others.len() + 1 < term.shard.members.majority() {
+    let (members, is_up) = (&term.shard.members, |member: &&Peer| !term.overlay.is_down(member.id));
+    // Each survivor of a recovery may be alone with an acknowledged write.
+    let all_up = term.shard.id.is_rebuilt().then(|| members.iter().filter(is_up).count());
+    let needed = members.majority().max(all_up.unwrap_or(0));
+    while !has_own || others.len() + 1 < needed {
         match answers.next().await.ok_or_else(|| Failure::unavailable("no majority promised"))? {
             (member, promise) if member.id == term.me() => has_own = promise.map(|_| true)?,
             (member, Ok(digest)) => others.push((member, digest)),
             (_, Err(_)) => {}
         }
     }
-    others.truncate(term.shard.members.majority() - 1);
+    others.truncate(needed - 1);
     Ok(others)
 }
 

@@ -5,7 +5,7 @@
 //! | `i` | the seed of the identity key |
 //! | `c` | the membership: a cluster, or the addresses through which to join one |
 //! | `n` | remembered peers |
-//! | `a` | the last recovery attended; absent for none |
+//! | `a` | the recoveries attended |
 //! | `s` prefix | a replica's shard and promised round |
 //! | `t` prefix bucket | the bucket's sums; absent when it is empty |
 //! | `m` prefix | the mark: the last generation installed |

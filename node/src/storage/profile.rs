@@ -1,6 +1,6 @@
 //! Who a node is, where it belongs, and whom it knows.
 
-use std::io;
+use std::{collections::BTreeSet, io};
 
 use kruh_proto::{Address, Cluster, Peer, codec, link::Identity};
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub fn identity(disk: &dyn Disk, entropy: &dyn Entropy) -> io::Result<Identity> 
 pub(crate) struct Profile {
     pub membership: Option<Membership>,
     pub peers: Vec<Peer>,
-    pub attended: u64,
+    pub attended: BTreeSet<u64>,
 }
 
 impl Profile {
@@ -49,8 +49,8 @@ impl Profile {
         [(layout::MEMBERSHIP.to_vec(), Some(codec::encode(membership)))].into()
     }
 
-    pub fn attended_change(recovery: u64) -> Changes {
-        [(layout::ATTENDED.to_vec(), Some(codec::encode(&recovery)))].into()
+    pub fn attended_change(recoveries: &BTreeSet<u64>) -> Changes {
+        [(layout::ATTENDED.to_vec(), Some(codec::encode(recoveries)))].into()
     }
 
     pub fn peers_change(peers: &[Peer]) -> Changes {

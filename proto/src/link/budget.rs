@@ -50,7 +50,7 @@ impl Share {
         permit.ok().map(Self::from)
     }
 
-    pub(super) fn and(mut self, mut more: Self) -> Self {
+    pub fn and(mut self, mut more: Self) -> Self {
         self.0.append(&mut more.0);
         self
     }

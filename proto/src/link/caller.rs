@@ -52,7 +52,8 @@ impl Connection {
         tokio::spawn({
             let (calls, ended) = (calls.clone(), ended.clone());
             async move {
-                let run = link.run(queues, |frame| std::future::ready(calls.lock().receive(frame)));
+                let receive = |frame, _| std::future::ready(calls.lock().receive(frame));
+                let run = link.run(queues, |_| Some(()), receive);
                 ended.run_until_cancelled(run).await;
                 *calls.lock() = Calls { closing: true, ..Calls::default() };
                 ended.cancel();

@@ -1,12 +1,18 @@
-//! A frame: its kind (1 byte), a request id (8 bytes, big-endian), and a payload.
+//! A frame: the length of the rest (4 bytes), its kind (1 byte), a request id (8 bytes), and a
+//! payload. Numbers are big-endian.
 
 use std::io;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The kind and the id.
+const HEADER_BYTES: usize = 9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// Makes a stream known to the other side, which Yamux does only once it carries data.
+    /// Part of the handshake. An empty one makes a stream known to the other side, which Yamux does
+    /// only once it carries data.
     Open = 0,
     Request = 1,
     Response = 2,
@@ -25,28 +31,54 @@ pub(super) struct Frame {
     pub payload: Bytes,
 }
 
-impl Frame {
-    pub const HEADER_BYTES: usize = 9;
+/// A frame whose payload has not been read, so that it can be refused before it takes any memory.
+pub(super) struct Header {
+    pub kind: Kind,
+    pub id: u64,
+    pub payload_bytes: usize,
+}
 
+impl Frame {
     pub fn empty(kind: Kind, id: u64) -> Self {
         Self { kind, id, payload: Bytes::new() }
     }
 
-    pub fn encode(&self) -> Bytes {
-        let mut bytes = BytesMut::with_capacity(Self::HEADER_BYTES + self.payload.len());
-        bytes.put_u8(self.kind as u8);
-        bytes.put_u64(self.id);
-        bytes.put_slice(&self.payload);
-        bytes.freeze()
+    pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        let mut header = [self.kind as u8; 4 + HEADER_BYTES];
+        header[..4].copy_from_slice(&((HEADER_BYTES + self.payload.len()) as u32).to_be_bytes());
+        header[5..].copy_from_slice(&self.id.to_be_bytes());
+        stream.write_all(&header).await?;
+        stream.write_all(&self.payload).await
     }
+}
 
-    pub fn decode(mut bytes: Bytes) -> io::Result<Self> {
+impl Header {
+    pub async fn read(
+        stream: &mut (impl AsyncRead + Unpin),
+        most_bytes: usize,
+    ) -> io::Result<Self> {
         use Kind::*;
-        let code = bytes.try_get_u8()?;
+        let invalid = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
+        let payload_bytes = (stream.read_u32().await? as usize).checked_sub(HEADER_BYTES);
+        let payload_bytes = (payload_bytes.filter(|&bytes| bytes <= most_bytes))
+            .ok_or_else(|| invalid("a frame is too short or too long"))?;
+        let code = stream.read_u8().await?;
         let kind = [Open, Request, Response, Busy, Unreadable, Closing]
             .into_iter()
             .find(|&kind| kind as u8 == code)
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "unknown kind of frame"))?;
-        Ok(Self { kind, id: bytes.try_get_u64()?, payload: bytes })
+            .ok_or_else(|| invalid("unknown kind of frame"))?;
+        Ok(Self { kind, id: stream.read_u64().await?, payload_bytes })
+    }
+
+    pub async fn with_payload(self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
+        let mut payload = vec![0; self.payload_bytes];
+        stream.read_exact(&mut payload).await?;
+        Ok(Frame { kind: self.kind, id: self.id, payload: payload.into() })
+    }
+
+    pub async fn without_payload(self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
+        tokio::io::copy(&mut stream.take(self.payload_bytes as u64), &mut tokio::io::sink())
+            .await?;
+        Ok(Frame::empty(self.kind, self.id))
     }
 }

@@ -3,26 +3,28 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use bytes::Bytes;
-use futures::future::join;
+use futures::{FutureExt, future::join};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncWriteExt, DuplexStream};
-use tokio_util::{compat::FuturesAsyncReadCompatExt, sync::CancellationToken};
+use tokio_util::sync::CancellationToken;
 
-use super::{Budget, Caller, Identity, Secret, Welcome, accept, frame::Frame, transport};
-use crate::{Cluster, Peer, client, codec, peer};
+use super::{Budget, Caller, Identity, Secret, Welcome, accept, frame::Header, transport};
+use crate::{Cluster, Peer, client, codec, limits, peer};
 
 const CLUSTER: Cluster = Cluster { id: 1, replicas: 3 };
 
 /// One frame. Whatever it decodes to is a valid message, and so survives another round trip.
-pub fn frame(bytes: &[u8]) {
+pub fn frame(mut bytes: &[u8]) {
     fn round_trip<T: Serialize + DeserializeOwned + Debug>(payload: &[u8]) {
         if let Ok(message) = codec::decode::<T>(payload) {
             let encoded = codec::encode(&message);
             assert_eq!(codec::encode(&codec::decode::<T>(&encoded).unwrap()), encoded);
         }
     }
-    if let Ok(Frame { payload, .. }) = Frame::decode(Bytes::copy_from_slice(bytes)) {
+    let read = async {
+        Header::read(&mut bytes, limits::FRAME_BYTES).await?.with_payload(&mut bytes).await
+    };
+    if let Ok(payload) = read.now_or_never().unwrap().map(|frame| frame.payload) {
         round_trip::<client::Request>(&payload);
         round_trip::<client::Response>(&payload);
         round_trip::<peer::Request>(&payload);
@@ -46,7 +48,7 @@ pub fn handshake(bytes: &[u8]) -> bool {
 async fn listen(socket: DuplexStream, secret: Option<&Secret>) -> bool {
     let identity = Identity::from_seed([1; 32]);
     let node = Peer { id: identity.id(), address: "a:1".parse().unwrap(), zone: None };
-    let welcome = Ok(Welcome { node, cluster: CLUSTER, attended: 0 });
+    let welcome = Ok(Welcome { node, cluster: CLUSTER, recovery: 0 });
     let Ok(Ok(incoming)) = accept(socket, &identity, secret, welcome).await else { return false };
     let (closing, budget) = (CancellationToken::new(), Budget::new(1 << 20));
     let _ = match incoming.caller {
@@ -69,7 +71,7 @@ async fn send(mut socket: DuplexStream, is_secured: bool, bytes: &[u8]) -> std::
         return Ok(());
     }
     let (_, driver, streams) = transport::outbound(socket, &Identity::from_seed([2; 32])).await?;
-    let [mut first, mut second] = streams.map(FuturesAsyncReadCompatExt::compat);
+    let [mut first, mut second] = streams;
     let write = async {
         first.write_all(bytes).await?;
         second.write_all(&[0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0]).await?;
@@ -85,10 +87,12 @@ async fn send(mut socket: DuplexStream, is_secured: bool, bytes: &[u8]) -> std::
 
 #[test]
 fn a_hello_gets_in_unless_it_is_damaged_or_lacks_the_secret() {
-    let hello = |choice, newest| handshake(&[choice, 0, 0, 0, 4, 1, newest, 0, 0]);
+    let hello = |choice, newest| {
+        handshake(&[&[choice, 0, 0, 0, 13][..], &[0; 9], &[1, newest, 0, 0]].concat())
+    };
     assert!(hello(2, 1) && hello(2, 9));
     assert!(!hello(2, 0) && !hello(3, 1) && !hello(0, 1));
     // A length past the limit of a handshake's frames.
     assert!(!handshake(&[2, 0xff, 0xff, 0xff, 0xff]));
-    frame(&[1; 20]);
+    frame(&[&[0, 0, 0, 12, 1][..], &[0; 8], &[9, 5, 0]].concat());
 }

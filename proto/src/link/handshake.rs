@@ -3,18 +3,20 @@
 
 use std::{io, time::Duration};
 
-use bytes::BytesMut;
-use futures::{SinkExt, TryStreamExt};
+use bytes::Bytes;
 use libp2p::PeerId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncWriteExt, BufWriter},
+    net::TcpStream,
+};
 
 use super::{
     Connection, Identity, Incoming, Secret,
     credentials::{Proof, node_id},
-    frame::{Frame, Kind},
-    lanes::{Lane, Link, lane},
-    transport::{self, Socket},
+    frame::{Frame, Header, Kind},
+    lanes::Link,
+    transport::{self, Socket, Stream},
 };
 use crate::{Address, Cluster, Id, Peer, codec};
 
@@ -53,8 +55,8 @@ struct Hello {
 pub struct Welcome {
     pub node: Peer,
     pub cluster: Cluster,
-    /// The last recovery that it attended, which a node that joins through it has not missed.
-    pub attended: u64,
+    /// The last recovery that it knows of, which a node that joins through it has not missed.
+    pub recovery: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -121,10 +123,9 @@ pub async fn dial(
     let dial = async {
         let socket = TcpStream::connect(address.as_str()).await?;
         socket.set_nodelay(true)?;
-        let (remote, mut driver, streams) = transport::outbound(socket, identity)
+        let (remote, mut driver, mut lanes) = transport::outbound(socket, identity)
             .await
             .map_err(|error| io::Error::other(format!("no Kruh node answers there ({error})")))?;
-        let mut lanes = streams.map(|stream| lane(stream, HANDSHAKE_FRAME_BYTES));
         let ends = Ends { secret, local: identity.peer_id(), remote };
         let welcome = tokio::select! {
             biased;
@@ -156,21 +157,18 @@ pub async fn accept(
     let accept = async {
         let (remote, mut driver, mut streams) = transport::inbound(socket, identity).await?;
         let ends = Ends { secret, local: identity.peer_id(), remote };
-        let mut next_lane = async || {
-            let stream = streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof)?;
-            io::Result::Ok(lane(stream, HANDSHAKE_FRAME_BYTES))
-        };
+        let mut next_lane = async || streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof);
         let exchange = async {
             let mut first = next_lane().await?;
             match ends.judge(&receive(&mut first).await?, welcome)? {
                 Ok((caller, verdict)) => {
-                    first.send(codec::encode(&verdict)).await?;
+                    send(&mut first, &verdict).await?;
                     io::Result::Ok(Ok((caller, [first, next_lane().await?])))
                 }
                 Err(rejection) => {
-                    first.send(codec::encode(&Verdict::Rejected(rejection.clone()))).await?;
+                    send(&mut first, &Verdict::Rejected(rejection.clone())).await?;
                     // Closing first could lose the verdict, so wait for the other end to hang up.
-                    let _ = first.try_next().await;
+                    let _ = receive(&mut first).await;
                     Ok(Err(rejection))
                 }
             }
@@ -197,9 +195,9 @@ struct Ends<'a> {
 }
 
 impl Ends<'_> {
-    async fn greet(&self, lanes: &mut [Lane; 2], caller: Caller) -> Result<Welcome, DialError> {
+    async fn greet(&self, lanes: &mut [Stream; 2], caller: Caller) -> Result<Welcome, DialError> {
         let hello = Hello { versions: VERSIONS, caller, credential: self.credential(DIALER) };
-        lanes[0].send(codec::encode(&hello)).await?;
+        send(&mut lanes[0], &hello).await?;
         match decode(&receive(&mut lanes[0]).await?)? {
             Verdict::Rejected(rejection) => Err(rejection.into()),
             Verdict::Welcome { version, welcome, credential } => {
@@ -208,7 +206,7 @@ impl Ends<'_> {
                 if welcome.node.id != node_id(self.remote) {
                     return Err(DialError::OtherNode);
                 }
-                lanes[1].send(Frame::empty(Kind::Open, 0).encode()).await?;
+                send(&mut lanes[1], &()).await?;
                 Ok(welcome)
             }
         }
@@ -260,8 +258,14 @@ fn common_version((oldest, newest): (u16, u16)) -> Option<u16> {
     (version >= oldest.max(VERSIONS.0)).then_some(version)
 }
 
-async fn receive(lane: &mut Lane) -> io::Result<BytesMut> {
-    Ok(lane.try_next().await?.ok_or(io::ErrorKind::UnexpectedEof)?)
+async fn send(lane: &mut Stream, message: &impl Serialize) -> io::Result<()> {
+    let mut lane = BufWriter::new(lane);
+    Frame { kind: Kind::Open, id: 0, payload: codec::encode(message) }.write(&mut lane).await?;
+    lane.flush().await
+}
+
+async fn receive(lane: &mut Stream) -> io::Result<Bytes> {
+    Ok(Header::read(lane, HANDSHAKE_FRAME_BYTES).await?.with_payload(lane).await?.payload)
 }
 
 /// Bytes after the message are ignored, so that a later release can add to its end.

@@ -2,42 +2,36 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use futures::{SinkExt, StreamExt, TryStreamExt};
-use libp2p::yamux;
+use futures::future::try_join;
 use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     sync::{Semaphore, mpsc},
     time::timeout,
 };
-use tokio_util::{
-    codec::{Framed, LengthDelimitedCodec},
-    compat::{Compat, FuturesAsyncReadCompatExt},
-};
 
-use super::{Share, frame::Frame, transport::Driver};
+use super::{
+    Share,
+    frame::{Frame, Header},
+    transport::{Driver, Stream},
+};
 use crate::limits;
 
-/// Larger frames take the bulk lane.
-const SMALL_FRAME_BYTES: usize = 32 << 10;
+/// The largest payload on each lane.
+const PAYLOAD_BYTES: [usize; 2] = [32 << 10, limits::FRAME_BYTES];
 /// The bytes that may wait for each lane.
 const QUEUE_BYTES: [usize; 2] = [4 << 20, 2 * limits::FRAME_BYTES];
-/// What a queued frame costs besides its bytes.
+/// What a queued frame costs besides its payload.
 const FRAME_OVERHEAD_BYTES: usize = 128;
-/// A link ends if the other side takes this long to read a frame. The largest needs 1 MiB/s.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A link ends if the other side takes this long over one frame. The largest needs 1 MiB/s.
+const FRAME_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) type Lane = Framed<Compat<yamux::Stream>, LengthDelimitedCodec>;
-type Queued = (Bytes, Share);
-
-pub(super) fn lane(stream: yamux::Stream, frame_bytes: usize) -> Lane {
-    LengthDelimitedCodec::builder().max_frame_length(frame_bytes).new_framed(stream.compat())
-}
+type Queued = (Frame, Share);
 
 /// A link whose handshake has ended.
 pub(super) struct Link {
     pub driver: Driver,
     /// For small frames, then for large ones.
-    pub lanes: [Lane; 2],
+    pub lanes: [Stream; 2],
 }
 
 /// The sending side of a link.
@@ -58,71 +52,86 @@ impl Outbox {
     /// Queues a frame once there is room, and holds `share` until it is written. `false` means that
     /// it certainly was not sent.
     pub async fn send(&self, frame: Frame, share: Share) -> bool {
-        let Some((sender, room, bytes)) = self.lane_for(&frame) else { return false };
-        match room.clone().acquire_many_owned(bytes as u32).await {
-            Ok(permit) => sender.send((frame.encode(), share.and(permit.into()))).is_ok(),
+        let Some(lane) = lane_for(&frame) else { return false };
+        let (sender, room) = &self.0[lane];
+        match room.clone().acquire_many_owned(cost(&frame) as u32).await {
+            Ok(permit) => sender.send((frame, share.and(permit.into()))).is_ok(),
             Err(_) => false,
         }
     }
 
     /// Whether a large frame would have to wait. Small ones always may: heartbeats are among them.
     pub fn is_congested_for(&self, frame: &Frame) -> bool {
-        self.lane_for(frame)
-            .is_some_and(|(_, room, bytes)| is_large(frame) && room.available_permits() < bytes)
-    }
-
-    fn lane_for(
-        &self,
-        frame: &Frame,
-    ) -> Option<(&mpsc::UnboundedSender<Queued>, &Arc<Semaphore>, usize)> {
-        let length = Frame::HEADER_BYTES + frame.payload.len();
-        let (sender, room) = &self.0[usize::from(is_large(frame))];
-        (length <= limits::FRAME_BYTES).then_some((sender, room, length + FRAME_OVERHEAD_BYTES))
+        lane_for(frame) == Some(1) && self.0[1].1.available_permits() < cost(frame)
     }
 }
 
-fn is_large(frame: &Frame) -> bool {
-    frame.payload.len() > SMALL_FRAME_BYTES
+fn lane_for(frame: &Frame) -> Option<usize> {
+    PAYLOAD_BYTES.iter().position(|&most| frame.payload.len() <= most)
+}
+
+fn cost(frame: &Frame) -> usize {
+    frame.payload.len() + FRAME_OVERHEAD_BYTES
 }
 
 impl Link {
     /// Sends what is queued and hands what arrives to `receive`, until either fails or the link
-    /// closes. While `receive` waits, its lane is not read.
-    pub async fn run<F>(self, queues: Queues, receive: impl Fn(Frame) -> F) -> io::Result<()>
-    where
-        F: Future<Output = io::Result<()>>,
-    {
-        let [(small_sink, small_frames), (bulk_sink, bulk_frames)] = self.lanes.map(|mut lane| {
-            lane.codec_mut().set_max_frame_length(limits::FRAME_BYTES);
-            lane.split()
-        });
+    /// closes. A payload is read only if `admit` gives something for it. While `receive` waits, its
+    /// lane is not read.
+    pub async fn run<T, F: Future<Output = io::Result<()>>>(
+        self,
+        queues: Queues,
+        admit: impl Fn(&Header) -> Option<T>,
+        receive: impl Fn(Frame, Option<T>) -> F,
+    ) -> io::Result<()> {
+        let [(small_in, small_out), (bulk_in, bulk_out)] = self.lanes.map(tokio::io::split);
         let [small_queue, bulk_queue] = queues.0;
-        let read = async |mut frames: futures::stream::SplitStream<Lane>| {
-            while let Some(bytes) = frames.try_next().await? {
-                receive(Frame::decode(bytes.freeze())?).await?;
-            }
-            Ok(())
-        };
+        // When the socket closes, each lane is still read to its end.
+        let read = try_join(
+            read(small_in, PAYLOAD_BYTES[0], &admit, &receive),
+            read(bulk_in, PAYLOAD_BYTES[1], &admit, &receive),
+        );
         tokio::select! {
             biased;
             error = self.driver => Err(error),
-            ended = futures::future::try_join(read(small_frames), read(bulk_frames)) => ended.map(drop),
-            ended = write(small_sink, small_queue) => ended,
-            ended = write(bulk_sink, bulk_queue) => ended,
+            ended = read => ended.map(drop),
+            ended = write(small_out, small_queue) => ended,
+            ended = write(bulk_out, bulk_queue) => ended,
         }
     }
 }
 
+async fn read<T, F: Future<Output = io::Result<()>>>(
+    stream: impl AsyncRead + Unpin,
+    most_bytes: usize,
+    admit: impl Fn(&Header) -> Option<T>,
+    receive: impl Fn(Frame, Option<T>) -> F,
+) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    loop {
+        let header = match Header::read(&mut stream, most_bytes).await {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+            header => header?,
+        };
+        let admitted = admit(&header);
+        let frame = match admitted {
+            Some(_) => timeout(FRAME_TIMEOUT, header.with_payload(&mut stream)).await??,
+            None => header.without_payload(&mut stream).await?,
+        };
+        receive(frame, admitted).await?;
+    }
+}
+
 async fn write(
-    mut sink: futures::stream::SplitSink<Lane, Bytes>,
+    stream: impl AsyncWrite + Unpin,
     mut queue: mpsc::UnboundedReceiver<Queued>,
 ) -> io::Result<()> {
-    while let Some((first, _share)) = queue.recv().await {
-        timeout(WRITE_TIMEOUT, sink.feed(first)).await??;
-        while let Ok((next, _share)) = queue.try_recv() {
-            timeout(WRITE_TIMEOUT, sink.feed(next)).await??;
+    let mut stream = BufWriter::new(stream);
+    while let Some((frame, _share)) = queue.recv().await {
+        timeout(FRAME_TIMEOUT, frame.write(&mut stream)).await??;
+        if queue.is_empty() {
+            timeout(FRAME_TIMEOUT, stream.flush()).await??;
         }
-        timeout(WRITE_TIMEOUT, sink.flush()).await??;
     }
     Ok(())
 }

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Budget, Caller, Share,
     budget::SMALLEST_SHARE_BYTES,
-    frame::{Frame, Kind},
+    frame::{Frame, Header, Kind},
     lanes::{Link, Outbox},
 };
 use crate::{Id, codec, limits};
@@ -67,9 +67,10 @@ impl Incoming {
         // A client chooses its timeouts, so its requests must not outlive it.
         let abandoned = CancellationToken::new();
         let _abandon = (self.caller == Caller::Client).then(|| abandoned.clone().drop_guard());
-        let start = |Frame { id, payload, .. }| {
-            let admitted = allowance.admit(payload.len()).filter(|_| !closing.is_cancelled());
-            let (share, shared_bytes) = admitted.ok_or(Kind::Busy)?;
+        let admit = |header: &Header| allowance.admit(header.payload_bytes);
+        let start = |Frame { id, payload, .. }, admitted: Option<(Share, usize)>| {
+            let (share, shared_bytes) =
+                admitted.filter(|_| !closing.is_cancelled()).ok_or(Kind::Busy)?;
             let request: Request = codec::decode(&payload).map_err(|_| Kind::Unreadable)?;
             let (writes, answer) = (request.writes(), handle(request));
             let (outbox, allowance) = (outbox.clone(), allowance.clone());
@@ -86,9 +87,10 @@ impl Incoming {
             }));
             Ok(())
         };
-        let receive = |frame: Frame| {
+        let receive = |frame: Frame, admitted| {
             let (id, outbox) = (frame.id, &outbox);
-            let refusal = (frame.kind == Kind::Request).then(|| start(frame).err()).flatten();
+            let refusal =
+                (frame.kind == Kind::Request).then(|| start(frame, admitted).err()).flatten();
             async move {
                 if let Some(kind) = refusal {
                     outbox.send(Frame::empty(kind, id), Share::default()).await;
@@ -103,7 +105,7 @@ impl Incoming {
         };
         tokio::select! {
             biased;
-            ended = self.link.run(queues, receive) => ended,
+            ended = self.link.run(queues, admit, receive) => ended,
             never = announce_closing => never,
         }
     }
@@ -131,7 +133,7 @@ impl Allowance {
         let expected = self.answer_bytes.load(Ordering::Relaxed);
         self.answer_bytes.store(answer_bytes.max(expected - expected / 8), Ordering::Relaxed);
         match answer_bytes.saturating_sub(held_bytes) {
-            _ if answer_bytes + Frame::HEADER_BYTES > limits::FRAME_BYTES => None,
+            _ if answer_bytes > limits::FRAME_BYTES => None,
             0 => Some(Share::default()),
             more => self.take(held_bytes, more),
         }

@@ -16,11 +16,13 @@ use libp2p::{
 };
 use multistream_select::{Negotiated, Version, dialer_select_proto, listener_select_proto};
 use tokio::sync::mpsc;
-use tokio_util::compat::TokioAsyncReadCompatExt;
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
 use super::Identity;
 
 const STREAMS: usize = 2;
+
+pub(super) type Stream = Compat<yamux::Stream>;
 
 /// A TCP stream, or memory in a test.
 pub trait Socket: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin + 'static {}
@@ -34,7 +36,7 @@ pub(super) type Driver = BoxFuture<'static, io::Error>;
 pub(super) async fn outbound(
     socket: impl Socket,
     identity: &Identity,
-) -> io::Result<(PeerId, Driver, [yamux::Stream; STREAMS])> {
+) -> io::Result<(PeerId, Driver, [Stream; STREAMS])> {
     let (remote, secured) = propose(socket.compat(), noise_config(identity)?).await?;
     let mut muxer = propose(secured, yamux_config()).await?;
     let first = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
@@ -44,19 +46,19 @@ pub(super) async fn outbound(
         drop(muxer);
         std::future::pending().await
     };
-    Ok((remote, driver.boxed(), [first, second]))
+    Ok((remote, driver.boxed(), [first.compat(), second.compat()]))
 }
 
 pub(super) async fn inbound(
     socket: impl Socket,
     identity: &Identity,
-) -> io::Result<(PeerId, Driver, mpsc::Receiver<yamux::Stream>)> {
+) -> io::Result<(PeerId, Driver, mpsc::Receiver<Stream>)> {
     let (remote, secured) = agree(socket.compat(), noise_config(identity)?).await?;
     let mut muxer = agree(secured, yamux_config()).await?;
     let (opened, streams) = mpsc::channel(STREAMS);
     let driver = async move {
         while let Ok(stream) = poll_fn(|cx| muxer.poll_inbound_unpin(cx)).await {
-            if opened.try_send(stream).is_err() {
+            if opened.try_send(stream.compat()).is_err() {
                 break;
             }
         }

@@ -24,6 +24,7 @@ use kruh_proto::{
     text::{insert_bytes, record_json},
 };
 use serde_json::{Map, Value};
+use tokio::time::{Instant, timeout_at};
 
 use super::{Parameters, Problem, ask, charged, parameters::decode, take_share};
 use crate::shared::Shared;
@@ -31,7 +32,8 @@ use crate::shared::Shared;
 /// A body that is refused is read up to here, since many clients look for an answer only after
 /// they have sent it all.
 const DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
-const BODY_STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+const CHARGE_STEP_BYTES: usize = 32 << 10;
 
 /// What the path and the query string name. Axum's own extractors would insist on UTF-8.
 pub struct Target {
@@ -129,23 +131,25 @@ async fn read_value(
 ) -> Result<(Bytes, Share), Error> {
     let announced =
         headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    let share = take_share(shared, announced.unwrap_or(usize::MAX).min(limits::VALUE_BYTES));
     let (mut chunks, mut value, mut received) = (body.into_data_stream(), Vec::new(), 0);
+    let (mut share, deadline) = (Ok(Share::default()), Instant::now() + BODY_TIMEOUT);
     while announced.unwrap_or(received) <= DISCARDED_BYTES {
-        let chunk = tokio::time::timeout(BODY_STALL_TIMEOUT, chunks.next()).await;
-        match chunk.map_err(|_| Error::invalid("the body stopped coming"))? {
-            Some(Ok(chunk)) => {
-                received += chunk.len();
-                if received <= limits::VALUE_BYTES && share.is_ok() {
-                    value.extend_from_slice(&chunk);
-                }
-            }
-            Some(Err(error)) => {
-                return Err(Error::invalid(format!("cannot read the body: {error}")));
+        let chunk = timeout_at(deadline, chunks.next()).await;
+        let chunk = match chunk.map_err(|_| Error::invalid("the body did not come in time"))? {
+            Some(chunk) => {
+                chunk.map_err(|error| Error::invalid(format!("cannot read the body: {error}")))?
             }
             None if received <= limits::VALUE_BYTES => return Ok((value.into(), share?)),
             None => break,
-        }
+        };
+        // Charged as it comes, so that announcing a body costs nobody else anything.
+        let steps = (received + chunk.len()) / CHARGE_STEP_BYTES - received / CHARGE_STEP_BYTES;
+        received += chunk.len();
+        share = share.and_then(|held| match received {
+            ..=limits::VALUE_BYTES => Ok(held.and(take_share(shared, steps * CHARGE_STEP_BYTES)?)),
+            _ => Err(Content::too_large()),
+        });
+        if share.is_ok() { value.extend_from_slice(&chunk) } else { value = Vec::new() }
     }
     Err(Content::too_large())
 }

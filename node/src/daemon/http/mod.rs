@@ -110,7 +110,7 @@ async fn ask(shared: &Shared, operation: Operation, timeout: Duration) -> Result
     node(shared)?.serve_client(request).await.outcome
 }
 
-/// Counts `bytes` against the clients' budget for as long as any part of them is in memory.
+/// Counts `bytes` against the budget for as long as any part of them is in memory.
 fn charged(shared: &Shared, bytes: Bytes) -> Result<Bytes, Error> {
     struct Charged(Bytes, #[expect(dead_code, reason = "only held")] Share);
 
@@ -125,5 +125,8 @@ fn charged(shared: &Shared, bytes: Bytes) -> Result<Bytes, Error> {
 }
 
 fn take_share(shared: &Shared, bytes: usize) -> Result<Share, Error> {
-    shared.clients.take_alone(bytes).ok_or_else(|| Error::unavailable("this node is overloaded"))
+    shared
+        .http_budget
+        .take_alone(bytes)
+        .ok_or_else(|| Error::unavailable("this node is overloaded"))
 }
