@@ -191,10 +191,17 @@ fn steady_churn_loses_no_write_and_few_requests() {
         let mut clients = Workload::new(3, 20 * size);
         (clients.scans, clients.longest_pause_millis) = (false, 200);
         let churn = async {
-            for _ in 0..turns {
+            for turn in 1..=turns {
                 world.crash(world.pick(&world.running()));
                 world.join();
                 sleep(10 * SECOND).await;
+                if turn % 30 == 0 {
+                    println!(
+                        "minute {}: {} requests failed",
+                        turn / 6,
+                        clients.failures.borrow().len()
+                    );
+                }
             }
         };
         clients.during(world, 16, churn).await;
