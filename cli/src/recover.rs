@@ -42,7 +42,9 @@ fn list(lost: &[LostShard], output: &mut Output) -> Result<(), Failure> {
             _ => "writes that the survivors missed",
         };
         let (survivors, down) = (shard.survivors.join(" "), shard.down.join(" "));
-        grid.push(&[&shard.shard, &shard.records.to_string(), &survivors, &down, loss])?;
+        let records =
+            if survivors.is_empty() { "unknown".to_owned() } else { shard.records.to_string() };
+        grid.push(&[&shard.shard, &records, &survivors, &down, loss])?;
     }
     grid.finish()
 }

@@ -44,8 +44,9 @@ pub enum Fatal {
     #[error("the data directory failed")]
     Disk(#[from] io::Error),
     #[error(
-        "`kruh recover` gave this node up while it was away, so its data must not be served again. \
-         Move the data directory away, and join as a new node"
+        "`kruh recover` gave this node up while it was away, so its data must not be served beside \
+         the recovered cluster's. Keep the directory: it may hold writes that the others lack. \
+         A new node with an empty one can join"
     )]
     GivenUp,
 }
@@ -102,11 +103,13 @@ impl Node {
     /// [`Self::serve_peer`] from the start, since they check its address.
     pub async fn run(&self) -> Result<(), Fatal> {
         let take_part = async {
-            self.overlay.enter().await?;
+            let doubter = self.overlay.enter().await?;
             self.replication.start();
             self.queries.start();
             self.has_entered.store(true, Ordering::Relaxed);
-            self.overlay.join_through(&self.join).await?;
+            // A wrong advertised address ends a restart as it ends a join.
+            let join = if self.join.is_empty() { doubter.as_slice() } else { &self.join };
+            self.overlay.join_through(join).await?;
             std::future::pending().await
         };
         tokio::select! {

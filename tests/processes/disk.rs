@@ -34,10 +34,14 @@ fn a_store_that_has_silently_lost_commits_is_refused() {
     let node = &mut cluster.nodes[0];
     node.import(&items(2000));
     node.kill();
-    zero_a_block(&journals(node)[0], 64 << 10);
+    let journal = journals(node).remove(0);
+    zero_a_block(&journal, 64 << 10);
+    let damaged = fs::read(&journal).unwrap();
     node.refuses(&[], 1, "damaged");
     // The store has cut its journal short by now, and must not pass for whole.
     node.refuses(&[], 1, "damaged");
+    let kept = node.data_dir.join("store.damaged").join(journal.file_name().unwrap());
+    assert!(fs::read(kept).unwrap() == damaged);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What a client can ask of a simulated node, and what a test can look at.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
@@ -12,6 +12,8 @@ use kruh_proto::{
 };
 
 use crate::{workload::Store, world::World};
+
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn table() -> TableName {
     "t".parse().unwrap()
@@ -41,7 +43,13 @@ impl World {
         {
             return Err(Error::unavailable("connection refused"));
         }
-        let timeout = self.settings().timeout;
+        // Only requests for data are made by the impatient.
+        let is_for_data = matches!(operation, Operation::Get { .. } | Operation::Write { .. });
+        let timeout = self.settings().timeout.max(if is_for_data {
+            Duration::ZERO
+        } else {
+            SHORTEST_TIMEOUT
+        });
         let request = Request { timeout_ms: timeout.as_millis() as u64, operation };
         let response = self.on_node(host, async |node| node.serve_client(request).await);
         let response = tokio::time::timeout(2 * timeout, response).await.ok().flatten();

@@ -126,12 +126,19 @@ fn a_clone_is_refused_with_or_without_a_sponsor() {
 }
 
 #[test]
-fn a_node_that_its_sponsor_cannot_reach_gives_up() {
+fn a_node_that_its_peers_cannot_reach_gives_up() {
     survives(6, async |world| {
         let joiner = world.hosts().end;
         world.lose(move |_, to, _| to == joiner);
         world.join();
         assert_eq!(world.until_exit(joiner).await, Exit::Unreachable);
+
+        world.crash(2);
+        world.lose(|_, to, _| to == 2);
+        world.restart(2);
+        assert_eq!(world.until_exit(2).await, Exit::Unreachable);
+        world.heal();
+        world.restart(2);
     });
 }
 

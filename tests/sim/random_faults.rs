@@ -7,6 +7,7 @@ use std::{
     ops::Range,
     process::Command,
     thread::{available_parallelism, scope},
+    time::Duration,
 };
 
 use futures::future::join;
@@ -21,7 +22,7 @@ use crate::{
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
 const KEYS: usize = 8;
-const CLIENTS: usize = 4;
+const CLIENTS: usize = 6;
 /// Two series of this many faults overlap.
 const FAULTS_IN_SERIES: usize = 5;
 
@@ -36,6 +37,8 @@ fn run(seed: u64) -> Run {
     let mut settings = Settings { replicas, bad_clocks: true, ..Settings::default() }.one_shard();
     // Mostly so small that shards split as keys are written.
     settings.tuning.shard_bytes = [160, 320, 320, 1 << 20][seed as usize % 4];
+    // Impatient clients go on writing while others wait at a node that is paused.
+    settings.timeout = Duration::from_millis([100, 300, 100, 1000, 3000][seed as usize % 5]);
     simulate(seed, 3 + seed as usize % 3, settings, async |world| {
         let (clients, nemesis) = (Workload::new(seed, KEYS), Nemesis::new(world));
         // Each run has only some kinds of fault, so that rare combinations come often in a few.

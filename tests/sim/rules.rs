@@ -222,7 +222,7 @@ fn a_tombstone_stays_until_every_member_has_it() {
         world.until_tidy().await;
         let [keeper, _, lagging] = world.three_members("k").await;
         world.lose(move |from, to, kind| {
-            (to == lagging && matches!(kind, Accept | Promise))
+            (to == lagging && matches!(kind, Accept | Promise | Digest))
                 || (from != keeper && kind == Survey)
         });
         world.write(keeper, "k", None, None).await.unwrap();

@@ -24,9 +24,12 @@ fn sized<T>(small: T, full: T) -> T {
     if std::env::var("SCALE").is_ok_and(|scale| scale == "full") { full } else { small }
 }
 
-/// The daemon's own settings, except that it replaces a node before the next one crashes.
+/// The daemon's own settings, with two exceptions. A node is replaced before the next one crashes.
+/// And heartbeats are rarer, which only delays the nodes, since at full pace they are nearly all
+/// that there is to simulate.
 fn with_data() -> Settings {
-    let tuning = Tuning { replace_after: 5 * SECOND, ..Tuning::default() };
+    let tuning =
+        Tuning { replace_after: 5 * SECOND, heartbeat_pause: 2 * SECOND, ..Tuning::default() };
     Settings { timeout: 10 * SECOND, tuning, ..Settings::default() }
 }
 

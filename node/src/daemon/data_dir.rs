@@ -5,6 +5,7 @@
 //! | `format` | the version of the data format; also the lock against a second daemon |
 //! | `store/` | fjall's files, with one keyspace |
 //! | `commits` | how many commits the store has had, at least |
+//! | `store.damaged/` | the store as it was before the first start that found it damaged |
 //! | `given-up` | exists if `kruh recover` has given this node up |
 //!
 //! Fjall cuts its journal short at a damaged block without saying so. A member that has forgotten
@@ -17,7 +18,7 @@ use std::{
     io::{self, Read, Write},
     ops::Range,
     os::unix::fs::{DirBuilderExt, FileExt},
-    panic::{self, AssertUnwindSafe},
+    panic,
     path::Path,
     sync::Arc,
 };
@@ -32,6 +33,8 @@ use kruh_node::{
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
+use crate::safety_copy::SafetyCopy;
+
 const FORMAT: u32 = 1;
 const GIVEN_UP: &str = "given-up";
 /// The node's own keys all start with a letter.
@@ -41,8 +44,7 @@ const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
 const LINK_KEYS: u64 = 1 << 18;
 const CACHE_BYTES: u64 = 32 << 20;
 const MEMTABLE_BYTES: u64 = 32 << 20;
-const DAMAGE_ADVICE: &str =
-    "Move the directory away and join as a new node; the others will refill it";
+const DAMAGE_ADVICE: &str = "If other nodes hold its shards, move it away and join as a new node";
 
 pub struct DataDir {
     database: Database,
@@ -71,6 +73,9 @@ impl DataDir {
             create_store(&store).context("cannot create its store")?;
         }
         let (database, keyspace, inside) = open_store(&store, count(&outside))?;
+        if count(&outside) == 0 && inside > 0 {
+            tracing::warn!("the file `commits` is missing or empty, so lost writes go unnoticed");
+        }
         // A process that was killed may have left a commit that can be read but was never synced.
         database.persist(PersistMode::SyncAll).map_err(io_error)?;
         for directory in [path, &path.join("..")] {
@@ -82,6 +87,11 @@ impl DataDir {
         // A node that cannot write had better find out before it takes part.
         opened.commit(Changes::new())?;
         Ok(opened)
+    }
+
+    /// What the store may need on top of what it has, to write out and merge its files.
+    pub fn working_bytes(&self) -> u64 {
+        self.keyspace.disk_space() + 2 * self.database.write_buffer_size()
     }
 
     /// A commit can wait for ever for work in the background that has failed, so this asks.
@@ -132,32 +142,41 @@ fn open_store(path: &Path, expected_commits: u64) -> Result<(Database, Keyspace,
     let open = || {
         // Without this file, fjall would start a new store among the files of the old one.
         fs::metadata(path.join("version"))?;
+        open_or_create(&path.join("lock"))?;
         let (database, keyspace) = open_keyspace(path)?;
         let commits = count(&keyspace.get(COMMITS_KEY)?.unwrap_or_default());
         let links = keyspace.range(LINKS).map(|link| link.key()).collect::<Result<Vec<_>, _>>()?;
         fjall::Result::Ok((database, keyspace, commits, links.len()))
     };
-    let damage = match without_panic(open).map(|opened| opened.map_err(io_error)) {
-        Ok(Ok((_, _, commits, _))) if commits < expected_commits => {
-            format!(
-                "its store has lost {} of {expected_commits} commits",
-                expected_commits - commits
-            )
+    let copy = SafetyCopy::make(path);
+    let damage = match refusing_on_panic(&copy, open).map_err(io_error) {
+        Ok((_, _, commits, _)) if commits < expected_commits => {
+            format!("its store has {commits} commits, and should have {expected_commits}")
         }
-        Ok(Ok((.., 2..))) => "its store has lost some commits".to_owned(),
-        Ok(Ok((database, keyspace, commits, _))) => return Ok((database, keyspace, commits)),
-        Ok(Err(error)) if is_damage(&error) => format!("its store cannot be read: {error}"),
-        Ok(Err(error)) => return Err(error).context("cannot open its store"),
-        Err(_) => "its store cannot be read".to_owned(),
+        Ok((.., 2..)) => "its store has lost some commits".to_owned(),
+        Err(error) if is_damage(&error) => format!("its store cannot be read: {error}"),
+        opened => {
+            copy.discard();
+            let (database, keyspace, commits, _) = opened.context("cannot open its store")?;
+            return Ok((database, keyspace, commits));
+        }
     };
+    copy.keep();
     bail!("it is damaged ({damage}). {DAMAGE_ADVICE}")
 }
 
-/// Fjall asserts on some of what it reads. No other thread of the daemon is at work yet.
-fn without_panic<T>(open: impl FnOnce() -> T) -> std::thread::Result<T> {
-    let report_panic = panic::take_hook();
-    panic::set_hook(Box::new(|panic| tracing::debug!("{panic}")));
-    let opened = panic::catch_unwind(AssertUnwindSafe(open));
+/// Fjall asserts on some of what it reads, also where a panic cannot be caught.
+fn refusing_on_panic<T>(copy: &SafetyCopy, open: impl FnOnce() -> T) -> T {
+    let (report_panic, copy) = (panic::take_hook(), copy.clone());
+    panic::set_hook(Box::new(move |panic| {
+        tracing::debug!("{panic}");
+        copy.keep();
+        tracing::error!(
+            "the data directory is damaged (its store cannot be read). {DAMAGE_ADVICE}"
+        );
+        std::process::exit(1);
+    }));
+    let opened = open();
     panic::set_hook(report_panic);
     opened
 }
@@ -190,7 +209,7 @@ fn claim(path: &Path) -> Result<File> {
         Ok(newer) if newer > FORMAT => {
             bail!("it has format {newer}, and this release reads up to {FORMAT}; use a newer kruhd")
         }
-        _ => bail!("its `format` file is missing or damaged"),
+        _ => bail!("its `format` file is missing or damaged; this release writes {FORMAT} into it"),
     }
 }
 
@@ -206,6 +225,9 @@ fn io_error(error: fjall::Error) -> io::Error {
     match error {
         fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => error,
         fjall::Error::Poisoned => io::Error::other("a write in the background failed"),
+        fjall::Error::Storage(fjall::LsmError::ChecksumMismatch { .. }) => {
+            io::Error::new(io::ErrorKind::InvalidData, "a block fails its checksum")
+        }
         other => io::Error::new(io::ErrorKind::InvalidData, other),
     }
 }

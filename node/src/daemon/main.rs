@@ -8,6 +8,7 @@ mod http;
 mod listener;
 mod network;
 mod room;
+mod safety_copy;
 mod shared;
 mod sockets;
 mod system;

@@ -23,9 +23,10 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_VARIABLE: &str = "KRUHD_PAUSE_MILLIS";
 /// The pause doubles up to this while the store keeps failing soon after it is opened.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
-/// A disk is nearly full with less than this free, or a tenth of it if it is small. The store
-/// needs room to merge its files.
-const RESERVE_BYTES: u64 = 256 << 20;
+/// A disk is nearly full with less free than the store may need for its work, and this much more.
+const RESERVE_BYTES: u64 = 64 << 20;
+/// The store merges only a part of its files at a time.
+const MOST_WORKING_BYTES: u64 = 2 << 30;
 /// With less, the node would only fail again at its first large commit.
 const STARTING_BYTES: u64 = 24 << 20;
 
@@ -35,7 +36,7 @@ pub fn is_full(error: &anyhow::Error, data_dir: &Path) -> bool {
     causes.any(|cause| match cause.kind() {
         StorageFull | QuotaExceeded | FileTooLarge => true,
         // The store does not say why its work in the background failed.
-        Other => !has_free(data_dir, RESERVE_BYTES) || !takes_a_file(data_dir),
+        Other => !has_free(data_dir, 0, RESERVE_BYTES) || !takes_a_file(data_dir),
         _ => false,
     })
 }
@@ -48,7 +49,7 @@ pub async fn open(path: &Path, shared: &Shared) -> Result<DataDir> {
     }
     loop {
         let owned = path.to_owned();
-        let open = move || match has_free(&owned, STARTING_BYTES) {
+        let open = move || match has_free(&owned, 0, STARTING_BYTES) {
             true => DataDir::open(&owned),
             false => Err(io::Error::from(io::ErrorKind::StorageFull).into()),
         };
@@ -74,7 +75,7 @@ pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>) {
         let (path, disk) = (path.clone(), disk.clone());
         let check = move || {
             disk.check();
-            has_free(&path, RESERVE_BYTES)
+            has_free(&path, disk.working_bytes().min(MOST_WORKING_BYTES), RESERVE_BYTES)
         };
         node.set_room(spawn_blocking(check).await.unwrap_or(true));
         sleep(CHECK_INTERVAL).await;
@@ -106,11 +107,11 @@ fn takes_a_file(data_dir: &Path) -> bool {
     written.is_ok()
 }
 
-/// A disk that does not tell is left to fail by itself.
-fn has_free(path: &Path, bytes: u64) -> bool {
+/// The margin is at most a tenth of the disk. One that does not tell is left to fail by itself.
+fn has_free(path: &Path, bytes: u64, margin_bytes: u64) -> bool {
     rustix::fs::statvfs(path).map_or(true, |disk| {
         let [free, size] =
             [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        free >= bytes.min(size / 10)
+        free >= bytes + margin_bytes.min(size / 10)
     })
 }

@@ -94,6 +94,7 @@ pub(super) struct Contacts {
     pub announced: bool,
     contacts: BTreeMap<Id, Contact>,
     fellows: BTreeSet<Id>,
+    fellow_interval: Duration,
     tables: Arc<Tables>,
     membership: u64,
     has_news: bool,
@@ -117,6 +118,7 @@ impl Contacts {
             },
             announced: false,
             fellows: BTreeSet::new(),
+            fellow_interval: Duration::ZERO,
             membership: 0,
             has_news: false,
         }
@@ -196,7 +198,13 @@ impl Contacts {
         self.own.resignations = self.own.resignations.wrapping_add(1);
     }
 
-    pub fn set_fellows(&mut self, fellows: impl IntoIterator<Item = Peer>, now: Duration) {
+    pub fn set_fellows(
+        &mut self,
+        fellows: impl IntoIterator<Item = Peer>,
+        pause: Duration,
+        now: Duration,
+    ) {
+        self.fellow_interval = pause;
         self.fellows.clear();
         for peer in fellows.into_iter().filter(|peer| peer.id != self.own.peer.id) {
             self.fellows.insert(peer.id);
@@ -370,7 +378,7 @@ impl Contacts {
                 Health::Down { since, .. } if is_fellow || contact.lost => {
                     (now.saturating_sub(since) / 4).min(LONGEST_RETRY_INTERVAL)
                 }
-                _ if is_fellow => Duration::ZERO,
+                _ if is_fellow => self.fellow_interval,
                 _ if quiet < LEAF_INTERVAL => continue,
                 _ if tables.is_leaf(*id) => LEAF_INTERVAL,
                 _ if quiet < FAR_INTERVAL => continue,

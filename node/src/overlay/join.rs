@@ -30,7 +30,10 @@ pub enum JoinError {
          a node that is to join it needs an empty one"
     )]
     OtherCluster(Address, Cluster),
-    #[error("the node at {0} has the same identity: this data directory is a clone of its own")]
+    #[error(
+        "the node at {0} runs with the same identity, so one of the two data directories is a clone; \
+         only the one that has run all along may be used"
+    )]
     Clone(Address),
     #[error("{peer} cannot reach this node at its advertised address {advertised}: {cause}")]
     Unreachable { peer: Address, advertised: Address, cause: String },
@@ -61,19 +64,22 @@ async fn greet(env: &Env, address: &Address) -> Result<Welcome, JoinError> {
 
 impl Overlay {
     /// Finds this node's place through the peers that it remembers, and starts the upkeep. With
-    /// none of them up it starts alone, and they find each other later.
-    pub async fn enter(self: &Arc<Self>) -> Result<(), JoinError> {
+    /// none of them up it starts alone, and they find each other later. If none admits it, and one
+    /// says that it cannot reach it, that one's address is returned.
+    pub async fn enter(self: &Arc<Self>) -> Result<Option<Address>, JoinError> {
         self.env.spawn(self.clone().send_heartbeats());
         let remembered = self.contacts.lock().close_peers();
         let mut asks: FuturesUnordered<_> = remembered
             .iter()
             .map(|peer| async move { (peer, self.ask_admission(peer).await) })
             .collect();
+        let mut doubter = None;
         let first_to_admit = async {
             while let Some((peer, admitted)) = asks.next().await {
                 match admitted {
                     Ok(true) => return Ok(Some(peer)),
-                    Ok(false) | Err(JoinError::Unreachable { .. }) => {}
+                    Ok(false) => {}
+                    Err(JoinError::Unreachable { peer, .. }) => doubter = Some(peer),
                     Err(refusal) => return Err(refusal),
                 }
             }
@@ -81,6 +87,7 @@ impl Overlay {
         };
         let sponsor = self.env.before(self.env.after(OBJECTION_WAIT), first_to_admit).await;
         if let Some(sponsor) = sponsor.transpose()?.flatten() {
+            doubter = None;
             self.env.before(self.env.after(OBJECTION_WAIT), self.take_place(sponsor)).await;
         }
         // Any of them may know of a recovery that this node has missed.
@@ -89,7 +96,7 @@ impl Overlay {
         self.contacts.lock().announced = true;
         self.probe_close_peers();
         self.start_upkeep();
-        Ok(())
+        Ok(doubter)
     }
 
     /// Joins the ring of whichever of `addresses` answers first, however long that takes.

@@ -203,8 +203,8 @@ impl Overlay {
     }
 
     /// Names the peers whose failure must be noticed at once.
-    pub fn set_fellows(&self, fellows: impl IntoIterator<Item = Peer>) {
-        self.contacts.lock().set_fellows(fellows, self.env.now());
+    pub fn set_fellows(&self, fellows: impl IntoIterator<Item = Peer>, heartbeat_pause: Duration) {
+        self.contacts.lock().set_fellows(fellows, heartbeat_pause, self.env.now());
     }
 
     fn tables(&self) -> Arc<tables::Tables> {

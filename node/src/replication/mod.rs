@@ -65,6 +65,8 @@ pub struct Tuning {
     pub fewest_shards_a_node: u8,
     /// How long tombstones gather before they are purged.
     pub purge_after: Duration,
+    /// Nodes that share a shard send no heartbeat until they have been silent for this long.
+    pub heartbeat_pause: Duration,
 }
 
 impl Default for Tuning {
@@ -80,6 +82,8 @@ impl Default for Tuning {
             fewest_shards_a_node: 8,
             // A purge costs the shard one takeover.
             purge_after: Duration::from_secs(60),
+            // One at every tick, so that a keeper that freezes is replaced in about a second.
+            heartbeat_pause: Duration::ZERO,
         }
     }
 }

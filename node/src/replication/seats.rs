@@ -150,7 +150,8 @@ impl Replication {
             let snapshot = self.member.snapshot();
             let shards: Vec<_> = snapshot.replicas().map(|replica| replica.shard.clone()).collect();
             drop(snapshot);
-            self.overlay.set_fellows(shards.iter().flat_map(|shard| shard.members.iter().cloned()));
+            let fellows = shards.iter().flat_map(|shard| shard.members.iter().cloned());
+            self.overlay.set_fellows(fellows, self.tuning.heartbeat_pause);
             let seats = shards.iter().map(|shard| {
                 (shard.id.prefix, self.seats.get(shard.id).unwrap_or_else(|| self.take_seat(shard)))
             });
