@@ -69,8 +69,8 @@ impl Store for Clients {
         }
     }
 
-    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, String)>, Error> {
-        let pair = |record: &Record| (text(&record.key), text(&record.value));
-        Ok(self.table(choice).range(Range::all()).collect().await?.iter().map(pair).collect())
+    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, Version, String)>, Error> {
+        let row = |record: &Record| (text(&record.key), record.version, text(&record.value));
+        Ok(self.table(choice).range(Range::all()).collect().await?.iter().map(row).collect())
     }
 }

@@ -26,7 +26,7 @@ pub trait Store {
         condition: Option<Condition>,
     ) -> Result<Option<Version>, Error>;
 
-    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, String)>, Error>;
+    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, Version, String)>, Error>;
 }
 
 pub struct Workload {
@@ -93,10 +93,12 @@ impl Workload {
     pub async fn scan(&self, store: &impl Store, choice: u64) -> Result<(), Error> {
         let start = self.started.elapsed();
         let records = store.scan_at(choice).await?;
-        assert!(records.is_sorted_by(|(earlier, _), (later, _)| earlier < later), "{records:?}");
+        assert!(records.is_sorted_by(|(earlier, ..), (later, ..)| earlier < later), "{records:?}");
         for key in 0..self.keys() {
-            let found = records.binary_search_by_key(&&name(key), |(name, _)| name);
-            self.record(key, start, Step::Read(found.ok().map(|at| records[at].1.clone())), None);
+            let found = records.binary_search_by_key(&&name(key), |(name, ..)| name);
+            let (version, value) =
+                found.ok().map(|at| (records[at].1, records[at].2.clone())).unzip();
+            self.record(key, start, Step::Read(value), version);
         }
         Ok(())
     }
@@ -135,11 +137,13 @@ impl Workload {
             }
             Err(error) => match error.kind() {
                 ErrorKind::ConditionFailed => {
+                    // The message ends with the version that the key has, if it has one.
+                    let found = error.to_string().rsplit(' ').next().unwrap().parse().ok();
                     self.record(
                         key,
                         start,
                         Step::ConditionFailed { expected: expected.unwrap() },
-                        None,
+                        found,
                     );
                 }
                 ErrorKind::OutcomeUnknown => {

@@ -113,8 +113,7 @@ pub enum Transfer {
         shards: Vec<Shard>,
         /// The most that may have to be staged.
         bytes: u64,
-        /// The shard is not serving until this ends, so it goes ahead of background copies.
-        urgent: bool,
+        purpose: Purpose,
     },
     /// Compares with the records that the receiver held when the transfer was opened.
     Compare(Prefix, Compare),
@@ -124,6 +123,16 @@ pub enum Transfer {
     Install(#[serde(deserialize_with = "list")] Vec<(Prefix, Digest)>),
     /// Answered by `Done`.
     Abandon,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// No plan names the receiver yet, so it may still say no.
+    CopyAhead,
+    /// The shard is not serving until this ends, so it goes ahead of the others.
+    HandOver,
+    /// The receiver is a member, and was not there for the hand-over.
+    CatchUp,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -175,6 +175,9 @@ fn peer_requests() -> Vec<peer::Request> {
         route(Routing::Chord, Errand::Find),
     ];
     let fenced = |request| Replication::Fenced { shard: shard().id, round: 3, request };
+    let open = |purpose| {
+        Replication::Transfer(1, Transfer::Open { shards: vec![shard()], bytes: 2, purpose })
+    };
     let replication = [
         Replication::Where(ID),
         Replication::Announce(pointer()),
@@ -188,7 +191,9 @@ fn peer_requests() -> Vec<peer::Request> {
         fenced(Fenced::Accept(vec![(record_key(), record())])),
         fenced(Fenced::Purge(vec![(record_key(), record().stamp())])),
         Replication::Confirm(vec![(shard().id, 3)]),
-        Replication::Transfer(1, Transfer::Open { shards: vec![shard()], bytes: 2, urgent: true }),
+        open(Purpose::CopyAhead),
+        open(Purpose::HandOver),
+        open(Purpose::CatchUp),
         Replication::Transfer(1, Transfer::Compare(prefix(), Compare::Buckets)),
         Replication::Transfer(1, Transfer::Stage(vec![(record_key(), Some(record()))])),
         Replication::Transfer(1, Transfer::Install(vec![(prefix(), 1 << 100)])),

@@ -288,7 +288,9 @@ impl Store for World {
         self.write(self.chosen(choice), key, value, condition).await.map(Some)
     }
 
-    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, String)>, Error> {
-        self.scan(self.chosen(choice)).await
+    async fn scan_at(&self, choice: u64) -> Result<Vec<(String, Version, String)>, Error> {
+        let rows =
+            self.rows(self.chosen(choice), &query(QueryKind::Range(Default::default()))).await?;
+        Ok(rows.iter().map(|row| (text(&row.place.key), row.version, text(&row.value))).collect())
     }
 }

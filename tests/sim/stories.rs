@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use kruh_proto::ErrorKind;
+use kruh_proto::{
+    ErrorKind,
+    client::Operation,
+    peer::{Purpose, ReplicationRequest, Response, Transfer},
+};
 use tokio::time::sleep;
 
 use crate::{
@@ -98,6 +102,22 @@ fn the_halves_of_a_split_reach_a_member_over_a_slow_link() {
 }
 
 #[test]
+fn a_node_that_is_leaving_takes_no_new_shard_from_a_keeper_that_has_not_heard() {
+    simulate(15, 2, Settings { replicas: 1, ..Settings::default() }.one_shard(), async |world| {
+        let leaver = 1 - world.members("k").await[0];
+        let mut shard = world.pointers().await.remove(0).shard;
+        shard.id.generation += 1;
+        shard.members = vec![world.census(leaver).await.remove(0).peer].try_into().unwrap();
+        let open = Transfer::Open { shards: vec![shard], bytes: 0, purpose: Purpose::CopyAhead };
+        let offer =
+            async || world.deliver(leaver, ReplicationRequest::Transfer(1, open.clone())).await;
+        assert!(matches!(offer().await, Response::Opened(_)));
+        world.ask(leaver, Operation::Leave { force: false }).await.unwrap();
+        assert!(matches!(offer().await, Response::Refused(_)));
+    });
+}
+
+#[test]
 fn large_shards_split_also_while_a_member_is_down() {
     let mut settings = never_replacing();
     settings.tuning.shard_bytes = 4096;
@@ -152,8 +172,7 @@ fn nodes_leave_down_to_the_last_which_cannot() {
             world.leave(host).await;
             assert_eq!(world.copies().await, 300 * (3 - host as u64));
         }
-        let refusal =
-            world.ask(3, kruh_proto::client::Operation::Leave { force: true }).await.unwrap_err();
+        let refusal = world.ask(3, Operation::Leave { force: true }).await.unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Invalid);
         assert_eq!(world.scan(3).await.unwrap(), records);
     });

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered};
 use kruh_proto::{
     Content, Peer, Plan, Pointer, RecordKey, Shard, codec,
-    peer::{Refusal, ReplicationRequest},
+    peer::{Purpose, Refusal, ReplicationRequest},
 };
 
 use super::{
@@ -34,8 +34,9 @@ impl Replication {
         let shard = &keeper.term.shard;
         let source = Source::new(&self.env, keeper.term.own_snapshot()?, shard.after(plan)).await?;
         let added = members.iter().filter(|node| !shard.members.includes(node.id));
-        let stagings =
-            added.map(|node| Transfer::stage(&self.env, &self.overlay, node, &source, false));
+        let stagings = added.map(|node| {
+            Transfer::stage(&self.env, &self.overlay, node, &source, Purpose::CopyAhead)
+        });
         try_join_all(stagings.collect::<Vec<_>>()).await
     }
 
@@ -101,7 +102,10 @@ impl Replication {
             let install = async {
                 let transfer = match copy.take() {
                     Some(mut copy) => copy.catch_up(source).await.map(|()| copy)?,
-                    None => Transfer::stage(&self.env, &self.overlay, member, source, true).await?,
+                    None => {
+                        Transfer::stage(&self.env, &self.overlay, member, source, Purpose::HandOver)
+                            .await?
+                    }
                 };
                 transfer.install().await
             };
@@ -164,7 +168,10 @@ impl Replication {
                 half.shard.members.are(&shard.members).then(|| half.shard.clone())
             });
         let source = Source::new(&self.env, snapshot.clone(), shards.collect()).await?;
-        Transfer::stage(&self.env, &self.overlay, fellow, &source, false).await?.install().await
+        Transfer::stage(&self.env, &self.overlay, fellow, &source, Purpose::CatchUp)
+            .await?
+            .install()
+            .await
     }
 
     pub(super) fn nudge_members(&self, shard: &Shard) {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kruh_proto::{
     Error, Id, Prefix, Record, RecordKey, Shard,
-    peer::{Digest, Response, Transfer},
+    peer::{Digest, Mode, Purpose, Response, Transfer},
 };
 use parking_lot::Mutex;
 
@@ -69,8 +69,8 @@ impl Staging {
     pub async fn answer(&self, from: Id, number: u64, step: Transfer) -> Result<Response, Failure> {
         let id = (from, number);
         match step {
-            Transfer::Open { shards, bytes, urgent } => {
-                return self.open(id, shards, bytes, urgent).await.map(Response::Opened);
+            Transfer::Open { shards, bytes, purpose } => {
+                return self.open(id, shards, bytes, purpose).await.map(Response::Opened);
             }
             Transfer::Compare(prefix, compare) => {
                 let base = self.staged(id)?.lock().part(prefix.start())?.base.clone();
@@ -110,8 +110,12 @@ impl Staging {
         id: TransferId,
         mut shards: Vec<Shard>,
         bytes: u64,
-        urgent: bool,
+        purpose: Purpose,
     ) -> Result<Vec<Prefix>, Failure> {
+        // The sender may not have heard yet, and this node exits once it finds that no shard needs it.
+        if purpose == Purpose::CopyAhead && self.overlay.mode(self.overlay.me.id) == Mode::Leaving {
+            return Err(Failure::unavailable("it is leaving"));
+        }
         if !is_one_step(&shards)
             || !shards.iter().all(|shard| shard.members.includes(self.overlay.me.id))
         {
@@ -123,7 +127,7 @@ impl Staging {
         if prefixes.is_empty() {
             return Ok(prefixes);
         }
-        let staged = self.admit(id, &prefixes, bytes, urgent)?;
+        let staged = self.admit(id, &prefixes, bytes, purpose == Purpose::HandOver)?;
         let list = move || {
             for shard in shards {
                 let base = Listing::of_prefix(snapshot.clone(), shard.id.prefix)?;

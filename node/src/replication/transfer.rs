@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 
 use kruh_proto::{
     Peer, Shard,
-    peer::{ReplicationRequest, Response, Transfer as Step},
+    peer::{Purpose, ReplicationRequest, Response, Transfer as Step},
 };
 
 use super::{compare::Listing, member::Batches, request};
@@ -47,7 +47,7 @@ impl Transfer {
         overlay: &Arc<Overlay>,
         receiver: &Peer,
         source: &Source,
-        urgent: bool,
+        purpose: Purpose,
     ) -> Result<Self, Failure> {
         let mut transfer = Self {
             receiver: receiver.clone(),
@@ -59,7 +59,7 @@ impl Transfer {
         };
         let shards = source.0.iter().map(|(shard, _)| shard.clone()).collect();
         let bytes = source.0.iter().map(|(_, listing)| listing.tally.total().bytes).sum();
-        let opened = answer!(transfer.send(Step::Open { shards, bytes, urgent }).await, Opened)?;
+        let opened = answer!(transfer.send(Step::Open { shards, bytes, purpose }).await, Opened)?;
         for (shard, listing) in
             source.0.iter().filter(|(shard, _)| opened.contains(&shard.id.prefix))
         {
