@@ -42,8 +42,11 @@ pub fn build(cargo: &mut Command) -> PathBuf {
     built.map(Path::new).find(|path| path.ends_with("kruhd")).unwrap().with_file_name("")
 }
 
+/// `KRUH_BIN` names binaries to use instead of building them.
 pub fn binaries() -> &'static Path {
-    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build(&mut cargo()));
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+        std::env::var_os("KRUH_BIN").map_or_else(|| build(&mut cargo()), PathBuf::from)
+    });
     &BUILT
 }
 

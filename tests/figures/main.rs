@@ -134,6 +134,7 @@ fn overload(runtime: &Runtime, in_flight: usize, value_bytes: usize) {
         let epochs = puts.into_iter().map(|version| epoch(version.unwrap().to_string()));
         (0..).map(shard).zip(epochs).collect::<BTreeSet<_>>()
     };
+    runtime.block_on(table.put_many((0..64).map(|n| (n.to_string(), value.clone())))).unwrap();
     let (before, started, served, failed) = (epochs(), Instant::now(), Cell::new(0), Cell::new(0));
     let client = async |n: usize| {
         let key = (n % 64).to_string();
