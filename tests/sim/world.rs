@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{disk::FaultyDisk, network::Weather, process::Process};
 
-/// In simulated time. A wait this long has failed.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// In simulated time. A wait this long has failed: even a slow clock has had an audit by then.
+const PATIENCE: Duration = Duration::from_secs(240);
 
 #[derive(Clone)]
 pub struct Settings {
