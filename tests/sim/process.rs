@@ -86,7 +86,8 @@ impl Process {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
-        let process = self.clone();
+        // Boxed, or each layer of futures around it would hold room for a copy.
+        let (process, task) = (self.clone(), Box::pin(task));
         tokio::spawn(async move { process.within(task).await })
     }
 

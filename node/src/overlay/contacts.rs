@@ -62,8 +62,8 @@ struct Contact {
 }
 
 impl Contact {
-    fn new(peer: Peer, now: Duration) -> Self {
-        Self {
+    fn new(peer: Peer, now: Duration) -> Box<Self> {
+        Box::new(Self {
             peer,
             health: Health::Untried,
             pulse: None,
@@ -76,7 +76,7 @@ impl Contact {
             in_doubt: true,
             lost: false,
             rumoured: None,
-        }
+        })
     }
 }
 
@@ -92,7 +92,8 @@ pub(super) struct Contacts {
     own: Pulse,
     /// Whether this node tells peers about itself yet.
     pub announced: bool,
-    contacts: BTreeMap<Id, Contact>,
+    /// Boxed, since a B-tree's nodes are often half empty.
+    contacts: BTreeMap<Id, Box<Contact>>,
     fellows: BTreeSet<Id>,
     fellow_interval: Duration,
     tables: Arc<Tables>,
@@ -102,7 +103,8 @@ pub(super) struct Contacts {
 
 impl Contacts {
     pub fn new(me: Peer, incarnation: u64, remembered: Vec<Peer>, now: Duration) -> Self {
-        let lost = |peer: Peer| (peer.id, Contact { lost: true, ..Contact::new(peer, now) });
+        let lost =
+            |peer: Peer| (peer.id, Box::new(Contact { lost: true, ..*Contact::new(peer, now) }));
         Self {
             contacts: remembered.into_iter().filter(|peer| peer.id != me.id).map(lost).collect(),
             tables: Arc::new(Tables::new(me.id)),
@@ -170,8 +172,9 @@ impl Contacts {
 
     /// The leaves, the fellows and the lost: those worth finding again after a restart.
     pub fn close_peers(&self) -> Vec<Peer> {
-        let close = |contact: &&Contact| contact.lost || self.is_close(contact.peer.id);
-        self.contacts.values().filter(close).map(|contact| contact.peer.clone()).collect()
+        let close =
+            self.contacts.iter().filter(|&(&id, contact)| contact.lost || self.is_close(id));
+        close.map(|(_, contact)| contact.peer.clone()).collect()
     }
 
     pub fn fellows_down(&self) -> Vec<Id> {

@@ -49,6 +49,8 @@ struct Schedule {
     is_renewal: bool,
     /// The nodes around the shard as of the last publication, and the membership at that time.
     around: Option<(Vec<Peer>, u64)>,
+    /// The last situation, if it called for no plan. Planning is most of an idle keeper's work.
+    at_rest: Option<Situation>,
 }
 
 /// Ends the term and vacates the office however leading ends, also when its task is dropped.
@@ -135,6 +137,7 @@ impl Replication {
             purge_at: is_renewal.then_some(now),
             is_renewal,
             around: None,
+            at_rest: None,
         };
         let mut backoff = CHORE_RETRY;
         loop {
@@ -261,14 +264,18 @@ impl Replication {
             is_leaving: self.overlay.mode(member.id) == Mode::Leaving,
         };
         let situation = Situation {
-            shard: &term.shard,
-            bytes: total.bytes,
-            records: total.records,
+            shard: term.shard.clone(),
+            is_large: total.bytes > self.tuning.shard_bytes && total.records > 1,
             incumbents: term.shard.members.iter().map(incumbent).collect(),
-            around: &around,
+            around,
             replicas: self.overlay.cluster.replicas,
         };
-        Ok(situation.plan(&self.tuning))
+        if schedule.at_rest.as_ref() == Some(&situation) {
+            return Ok(None);
+        }
+        let plan = situation.plan(&self.tuning);
+        schedule.at_rest = plan.is_none().then_some(situation);
+        Ok(plan)
     }
 
     /// Publishes the shard's pointer, as in Tapestry, and returns the nodes around its position.

@@ -52,29 +52,29 @@ fn affinity(node: &Peer, prefix: Prefix) -> (usize, u64) {
 }
 
 /// What a keeper knows of one of its shard's members.
+#[derive(PartialEq)]
 pub(super) struct Incumbent {
     pub peer: Peer,
     pub down_for: Option<Duration>,
     pub is_leaving: bool,
 }
 
-pub(super) struct Situation<'a> {
-    pub shard: &'a Shard,
-    pub bytes: u64,
-    pub records: u64,
+#[derive(PartialEq)]
+pub(super) struct Situation {
+    pub shard: Shard,
+    pub is_large: bool,
     pub incumbents: Vec<Incumbent>,
     /// The nodes around the shard's position that are up and not leaving.
-    pub around: &'a [Peer],
+    pub around: Vec<Peer>,
     pub replicas: u8,
 }
 
-impl Situation<'_> {
+impl Situation {
     /// The change that the shard needs now, if any.
     pub fn plan(&self, tuning: &Tuning) -> Option<Plan> {
         let prefix = self.shard.id.prefix;
-        let is_large = self.bytes > tuning.shard_bytes && self.records > 1;
         let shards_a_node = f64::from(self.replicas) / prefix.share() / self.ring_size();
-        if (is_large || shards_a_node < tuning.fewest_shards_a_node.into())
+        if (self.is_large || shards_a_node < tuning.fewest_shards_a_node.into())
             && prefix.children().is_some()
         {
             return Some(Plan::Split);
@@ -117,7 +117,7 @@ impl Situation<'_> {
 
     /// The number of nodes in the ring, estimated from how closely they stand here.
     fn ring_size(&self) -> f64 {
-        let near = nearest(self.shard.id.prefix, self.around);
+        let near = nearest(self.shard.id.prefix, &self.around);
         if near.len() < 2 * LEAVES_EACH_SIDE {
             return near.len().max(1) as f64;
         }

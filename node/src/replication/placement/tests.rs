@@ -23,8 +23,8 @@ fn moves_to(members: &[Peer], down: [Option<u64>; 3], others: &[Peer]) -> Option
     };
     let incumbents = members.iter().zip(down).map(incumbent).collect();
     let situation =
-        Situation { shard: &shard, bytes: 0, records: 0, incumbents, around: others, replicas: 3 };
-    situation.plan(&Tuning::default()).map(|plan| shard.after(&plan).remove(0).members)
+        Situation { shard, is_large: false, incumbents, around: others.to_vec(), replicas: 3 };
+    situation.plan(&Tuning::default()).map(|plan| situation.shard.after(&plan).remove(0).members)
 }
 
 #[test]
