@@ -34,7 +34,7 @@ fn a_large_ring_routes_broadcasts_and_serves_before_and_after_crashes() {
             assert_eq!(world.scan(host + 1).await.unwrap(), records);
             world.settle().await;
         }
-        world.until_routing_is_right().await;
+        world.until_routing_is_right(&world.running()).await;
     });
 }
 
@@ -53,7 +53,7 @@ fn the_sides_of_a_long_partition_become_one_ring_again() {
 
         world.heal();
         world.settle().await;
-        world.until_routing_is_right().await;
+        world.until_routing_is_right(&world.running()).await;
         assert_eq!(world.scan(35).await.unwrap(), records);
     });
 }

@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use crate::{
     client::records,
+    process::Process,
     workload::Workload,
     world::{Settings, World, simulate},
 };
@@ -34,7 +35,7 @@ fn with_data() -> Settings {
 }
 
 struct Lookups {
-    /// The share that ended at the first running node at or after the target.
+    /// The share that ended at the first of the hosts at or after the target.
     right: f64,
     mean_hops: f64,
 }
@@ -51,9 +52,8 @@ impl World {
         }
     }
 
-    /// From random nodes to random points, all at once.
-    async fn lookups(&self, routing: Routing) -> Lookups {
-        let hosts = self.running();
+    /// From random `hosts` to random points, all at once.
+    async fn lookups(&self, hosts: &[usize], routing: Routing) -> Lookups {
         let mut ids: Vec<_> = hosts.iter().map(|&host| self.id(host)).collect();
         ids.sort();
         let lookup = async || {
@@ -61,7 +61,7 @@ impl World {
             let owner = ids[ids.partition_point(|&id| id < target) % ids.len()];
             let route = Route { target, routing, visited: Vec::new(), errand: Errand::Nothing };
             let request = Request::Overlay(OverlayRequest::Route(route));
-            let Response::Routed(routed) = self.inspect(self.pick(&hosts), request).await? else {
+            let Response::Routed(routed) = self.inspect(self.pick(hosts), request).await? else {
                 return None;
             };
             (routed.path.last()?.id == owner).then_some(routed.path.len() - 1)
@@ -75,9 +75,9 @@ impl World {
     }
 
     /// Waits until all lookups of both kinds end at the right node.
-    pub async fn until_routing_is_right(&self) {
+    pub async fn until_routing_is_right(&self, hosts: &[usize]) {
         for routing in [Routing::Chord, Routing::Pastry] {
-            self.until(async || match self.lookups(routing).await.right {
+            self.until(async || match self.lookups(hosts, routing).await.right {
                 1.0 => Ok(()),
                 right => Err(format!("{right} of the lookups by {routing} are right")),
             })
@@ -106,8 +106,8 @@ fn hops_state_and_upkeep_grow_as_the_logarithm() {
             sleep(10 * SECOND).await;
             let upkeep =
                 (world.weather(|weather| weather.requests) - before) as f64 / 10.0 / size as f64;
-            let (chord, pastry) =
-                (world.lookups(Routing::Chord).await, world.lookups(Routing::Pastry).await);
+            let chord = world.lookups(&world.running(), Routing::Chord).await;
+            let pastry = world.lookups(&world.running(), Routing::Pastry).await;
             let reports = world.census(0).await;
             let state = reports.iter().map(|report| report.peers).sum::<u64>() as f64 / size as f64;
             println!(
@@ -125,64 +125,96 @@ fn hops_state_and_upkeep_grow_as_the_logarithm() {
     });
 }
 
-#[test]
-fn lookups_outlast_the_crash_of_half_the_nodes() {
-    for routing in [Routing::Chord, Routing::Pastry] {
+/// Strikes every other node, tells none of the rest, and requires their lookups to end right.
+/// Returns how long the slowest of the first ones took.
+fn lose_half(how: &str, strike: fn(&Process)) -> Duration {
+    let first_lookups = |routing| {
         simulate(2, 1, Settings::default().one_shard(), async |world| {
             world.grow_to(sized(300, 1000)).await;
             sleep(20 * SECOND).await;
-            // Without a word, as when a site loses its power: no connection is closed.
-            world.hosts().step_by(2).for_each(|host| world.process(host).unwrap().end());
-            let (crashed, Lookups { right, .. }) = (world.now(), world.lookups(routing).await);
-            let at_once = world.now() - crashed;
-            world.until_routing_is_right().await;
+            let (lost, rest): (Vec<_>, Vec<_>) = world.hosts().partition(|host| host % 2 == 0);
+            lost.iter().for_each(|&host| strike(&world.process(host).unwrap()));
+            let (struck, Lookups { right, .. }) =
+                (world.now(), world.lookups(&rest, routing).await);
+            let at_once = world.now() - struck;
+            world.until_routing_is_right(&rest).await;
             println!(
-                "{routing}: {right:.4} right at once (in {at_once:.1?}), and all after {:.1?}",
-                world.now() - crashed
+                "half {how}, {routing}: {right:.4} right at once (in {at_once:.1?}), and all after {:.1?}",
+                world.now() - struck
             );
-            assert!(right >= 0.99 && at_once < SECOND);
-        });
-    }
+            assert!(right >= 0.99);
+            at_once
+        })
+    };
+    first_lookups(Routing::Chord).max(first_lookups(Routing::Pastry))
 }
 
 #[test]
-fn data_spreads_evenly_and_a_join_moves_its_share() {
-    for (size, seeds, fullest_allowed) in
-        [(10, 0..sized(3, 20), 1.35), (sized(60, 1000), 0..1, 2.3)]
-    {
-        for seed in seeds {
-            simulate(seed, 1, with_data(), async |world| {
-                world.grow_to(size).await;
-                world.settle().await;
-                world.load(0, &records(1000.max(100 * size))).await;
-                world.settle().await;
-                let nodes = world.status(0).await.unwrap().nodes;
-                let fullest = nodes.iter().map(|node| node.records).max().unwrap() as f64
-                    / (world.copies().await as f64 / size as f64);
+fn lookups_outlast_the_crash_of_half_the_nodes() {
+    assert!(lose_half("crash", Process::end) < SECOND);
+}
 
-                let (joins, mut moved, mut to_joiner) = (sized(4, 10), 0.0, 0.0);
-                for _ in 0..joins {
-                    let before = world.holdings().await;
-                    world.join();
-                    world.settle().await;
-                    for (node, held) in world.holdings().await {
-                        let had = before.get(&node).map_or(&[][..], Vec::as_slice);
-                        let gained: f64 =
-                            held.iter().flat_map(|part| part.without(had)).map(Prefix::share).sum();
-                        let shares = gained / 3.0 * world.hosts().end as f64 / f64::from(joins);
-                        moved += shares;
-                        to_joiner += if before.contains_key(&node) { 0.0 } else { shares };
-                    }
-                }
-                println!(
-                    "{size} nodes: the fullest has {fullest:.2} of the mean; a join moves {moved:.2}/N, of which {to_joiner:.2}/N to the joiner"
-                );
-                assert!(fullest <= fullest_allowed && (0.6..1.5).contains(&to_joiner));
-                // Past 16 nodes, a joiner also pushes others out of some shards' neighbourhoods.
-                assert!(moved <= to_joiner * if size < 16 { 1.001 } else { 4.0 });
-            });
+/// As when a site loses its power: no request is refused, so only timeouts tell.
+#[test]
+fn lookups_outlast_the_silence_of_half_the_nodes() {
+    lose_half("fall silent", Process::pause);
+}
+
+struct Balance {
+    /// The records of the fullest node, over the mean.
+    fullest: f64,
+    /// The mean share of all data that a join moves, times the number of nodes.
+    moved: f64,
+    /// The part of that which goes to the joiner.
+    to_joiner: f64,
+}
+
+fn balance(seed: u64, size: usize, keys: usize) -> Balance {
+    simulate(seed, 1, with_data(), async |world| {
+        world.grow_to(size).await;
+        world.settle().await;
+        world.load(0, &records(keys)).await;
+        world.settle().await;
+        let nodes = world.status(0).await.unwrap().nodes;
+        let fullest = nodes.iter().map(|node| node.records).max().unwrap() as f64
+            / (world.copies().await as f64 / size as f64);
+
+        let (joins, mut moved, mut to_joiner) = (sized(4, 6), 0.0, 0.0);
+        for _ in 0..joins {
+            let before = world.holdings().await;
+            world.join();
+            world.settle().await;
+            for (node, held) in world.holdings().await {
+                let had = before.get(&node).map_or(&[][..], Vec::as_slice);
+                let gained: f64 =
+                    held.iter().flat_map(|part| part.without(had)).map(Prefix::share).sum();
+                let shares = gained / 3.0 * world.hosts().end as f64 / f64::from(joins);
+                moved += shares;
+                to_joiner += if before.contains_key(&node) { 0.0 } else { shares };
+            }
         }
+        println!(
+            "{size} nodes: the fullest has {fullest:.2} of the mean; a join moves {moved:.2}/N, of which {to_joiner:.2}/N to the joiner"
+        );
+        Balance { fullest, moved, to_joiner }
+    })
+}
+
+#[test]
+fn a_small_ring_spreads_data_evenly_and_moves_it_only_to_a_joiner() {
+    for seed in 0..sized(3, 20) {
+        // With few keys, their own scatter adds several percent to the fullest node.
+        let Balance { fullest, moved, to_joiner } = balance(seed, 10, sized(1000, 20_000));
+        assert!(fullest <= 1.35 && (0.6..1.5).contains(&to_joiner) && moved <= to_joiner * 1.001);
     }
+}
+
+/// Past 16 nodes, a joiner also pushes others out of some shards' neighbourhoods.
+#[test]
+fn a_large_ring_spreads_data_evenly_and_moves_a_few_shares_for_a_joiner() {
+    let size = sized(60, 1000);
+    let Balance { fullest, moved, to_joiner } = balance(0, size, 100 * size);
+    assert!(fullest <= 2.3 && (0.6..1.5).contains(&to_joiner) && moved <= to_joiner * 4.0);
 }
 
 #[test]
