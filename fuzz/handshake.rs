@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = kruh_proto::link::fuzzing::handshake(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    kruh_proto::link::fuzzing::handshake(bytes);
+});
