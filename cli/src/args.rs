@@ -12,7 +12,7 @@ use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use kruh_client::Version;
 use kruh_proto::{limits, text::parse_duration};
 
-use crate::{failure::Failure, output::Format};
+use crate::{export::Export, failure::Failure, import::Import, output::Format, select::Select};
 
 const EXIT_CODES: &str = "\
 Exit codes:
@@ -97,8 +97,17 @@ pub enum Command {
     /// List the records with the highest scores
     Topk(TopK),
 
+    /// Run a SQL SELECT
+    Query(Select),
+
     /// Load a CSV, TSV or JSON Lines file into the table
     Import(Import),
+
+    /// Write the table out, in a form that `import` reads back
+    Export(Export),
+
+    /// List the tables with their sizes
+    Tables,
 
     /// Show the nodes and the cluster's health
     Status,
@@ -211,29 +220,6 @@ pub struct QueryFlags {
     /// Print what can be reached even if shards are missing; the exit code is still 4
     #[arg(long)]
     pub allow_partial: bool,
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Import {
-    /// The file, in UTF-8; - for stdin
-    pub file: PathBuf,
-    /// The columns that make a row's key. Without them, keys keep the file's order
-    #[arg(long, value_name = "COLUMN[,…]")]
-    pub key: Option<String>,
-    /// The character between cells, or `tab` [default: found from the file]
-    #[arg(long, value_name = "CHAR", value_parser = parse_delimiter)]
-    pub delimiter: Option<u8>,
-    /// The number of lines above the header [default: found from the file]
-    #[arg(long, value_name = "LINES")]
-    pub skip: Option<usize>,
-}
-
-fn parse_delimiter(text: &str) -> Result<u8, &'static str> {
-    match text.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
-        _ => Err("give one ASCII character, or `tab`"),
-    }
 }
 
 /// How keys are spelt in arguments.

@@ -1,7 +1,7 @@
-//! `status`, `locate` and `leave`.
+//! `status`, `tables`, `locate` and `leave`.
 
-use indicatif::ProgressBar;
-use kruh_client::{Client, NodeStatus, Table};
+use indicatif::{HumanBytes, ProgressBar};
+use kruh_client::{Client, NodeStatus, Table, TableSize};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -56,6 +56,23 @@ pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure>
     };
     let mut grid = output.grid(["id", "address", "state", "records", "shards", "keeps", "zone"]);
     status.nodes.iter().try_for_each(|node| grid.push(&row(node)))?;
+    grid.finish()
+}
+
+pub async fn tables(client: &Client, output: &mut Output) -> Result<(), Failure> {
+    let tables = client.tables().await?;
+    if output.format == Format::Json {
+        return tables.iter().try_for_each(|table| output.json(&json!(table)));
+    }
+    if tables.is_empty() {
+        note("no tables");
+    }
+    let is_for_people = output.format == Format::Table;
+    let mut grid = output.grid(["table", "rows", "bytes"]);
+    for TableSize { table, rows, bytes, .. } in tables {
+        let bytes = if is_for_people { HumanBytes(bytes).to_string() } else { bytes.to_string() };
+        grid.push(&[table, rows.to_string(), bytes])?;
+    }
     grid.finish()
 }
 

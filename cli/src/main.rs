@@ -2,12 +2,14 @@
 
 mod args;
 mod cluster;
+mod export;
 mod failure;
 mod import;
 mod keys;
 mod output;
 mod queries;
 mod recover;
+mod select;
 
 use std::process::ExitCode;
 
@@ -52,6 +54,9 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Range(range) => queries::range(&table, keys, range, output).await,
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,
         Command::Import(import) => import::run(&table, import, output).await,
+        Command::Export(export) => export::run(&table, export, output).await,
+        Command::Query(select) => select::run(&client, select, output).await,
+        Command::Tables => cluster::tables(&client, output).await,
         Command::Status => cluster::status(&client, output).await,
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,

@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{
     client::{Answer, Operation},
+    limits,
     report::Json,
     text::format_duration,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, ErrorKind, Secret, Status, Table,
+    Error, ErrorKind, Secret, Status, Table, TableSize,
     session::{Session, unexpected},
 };
 
@@ -20,7 +21,7 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(50);
 /// A handle to a cluster. Clones share their connections, and requests may run concurrently.
 #[derive(Debug, Clone)]
 pub struct Client {
-    session: Arc<Session>,
+    pub(crate) session: Arc<Session>,
 }
 
 /// The settings of a [`Client`].
@@ -82,6 +83,24 @@ impl Client {
     /// The table of this name, which exists from its first write. Names ignore case.
     pub fn table(&self, name: &str) -> Result<Table, Error> {
         Ok(Table::new(self.session.clone(), name.parse()?))
+    }
+
+    /// The tables that have records, by name. Counting them takes a pass over all keys.
+    pub async fn tables(&self) -> Result<Vec<TableSize>, Error> {
+        let mut tables = Vec::<TableSize>::new();
+        loop {
+            let after = tables.last().map(|last| last.table.parse()).transpose()?;
+            match self.session.request(Operation::Tables { after }, None).await? {
+                Answer::Tables(Json(more)) => {
+                    let is_last = more.len() < limits::TABLES_IN_PAGE;
+                    tables.extend(more);
+                    if is_last {
+                        return Ok(tables);
+                    }
+                }
+                _ => return Err(unexpected()),
+            }
+        }
     }
 
     /// Asks every node how it is.

@@ -14,6 +14,7 @@
 
 mod client;
 mod query;
+mod select;
 mod session;
 mod shortcuts;
 mod table;
@@ -23,7 +24,8 @@ pub use client::{Builder, Client};
 pub use kruh_proto::{
     Condition, Error, ErrorKind, Version,
     link::Secret,
-    report::{Explain, Location, LostShard, NodeStatus, Status},
+    report::{Explain, Location, LostShard, NodeStatus, Status, TableSize},
 };
 pub use query::{Algorithm, Range, Rows, Score, TopK};
+pub use select::*;
 pub use table::{Record, Table};

@@ -10,6 +10,8 @@ mod node;
 mod overlay;
 mod query;
 mod replication;
+mod select;
+mod sql;
 mod storage;
 
 pub use node::{Config, Fatal, Node};

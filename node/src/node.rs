@@ -22,6 +22,7 @@ use crate::{
     query::Queries,
     replication::{self, Replication, Tuning},
     seam::{Env, Failure},
+    select::Selects,
     storage::{Membership, Profile, Snapshot, Transaction},
 };
 
@@ -57,6 +58,7 @@ pub struct Node {
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
     queries: Arc<Queries>,
+    selects: Arc<Selects>,
     api: Arc<Api>,
 }
 
@@ -86,13 +88,26 @@ impl Node {
             profile.attended,
         ));
         let queries = Arc::new(Queries::new(env.clone(), overlay.clone(), replication.clone()));
-        let api = Arc::new(Api::new(env, overlay.clone(), replication.clone(), queries.clone()));
+        let selects = Arc::new(Selects::new(
+            env.clone(),
+            overlay.clone(),
+            replication.clone(),
+            queries.clone(),
+        ));
+        let api = Arc::new(Api::new(
+            env,
+            overlay.clone(),
+            replication.clone(),
+            queries.clone(),
+            selects.clone(),
+        ));
         let node = Arc::new(Self {
             join: config.join,
             has_entered: false.into(),
             overlay,
             replication,
             queries,
+            selects,
             api,
         });
         node.overlay.set_handler(Arc::<Self>::downgrade(&node));
@@ -106,6 +121,7 @@ impl Node {
             let doubter = self.overlay.enter().await?;
             self.replication.start();
             self.queries.start();
+            self.selects.start();
             self.has_entered.store(true, Ordering::Relaxed);
             // A wrong advertised address ends a restart as it ends a join.
             let join = if self.join.is_empty() { doubter.as_slice() } else { &self.join };
@@ -177,6 +193,9 @@ impl Node {
             },
             Request::Replication(request) => self.replication.handle(from, request).await,
             Request::Query(request) => self.queries.handle(request).boxed().await,
+            Request::Select(request) => {
+                Ok(Response::Select(self.selects.handle(from, request).boxed().await?))
+            }
             Request::Broadcast { until, question: Question::Census } => {
                 Ok(Response::Census(self.api.census(until, None, Duration::MAX).boxed().await?))
             }

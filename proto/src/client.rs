@@ -8,7 +8,8 @@ use crate::{
     codec::list,
     link::Served,
     query::{Page, Query},
-    report::{Json, Location, Status},
+    report::{Json, Location, Status, TableSize},
+    select,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -53,6 +54,11 @@ pub enum Operation {
     },
     /// Rebuilds the lost shards, provided that they and the nodes are still as in this status.
     Recover(Json<Status>),
+    Select(select::Request),
+    /// The next tables by name.
+    Tables {
+        after: Option<TableName>,
+    },
 }
 
 impl Served for Request {
@@ -81,4 +87,7 @@ pub enum Answer {
     Leaving {
         shards: u64,
     },
+    Selected(select::Page),
+    /// A page that is not full is the last.
+    Tables(Json<Vec<TableSize>>),
 }

@@ -104,6 +104,12 @@ impl RecordKey {
         is_name_byte(self.0[0])
     }
 
+    /// The table and key of a user's record.
+    pub fn split(&self) -> Option<(TableName, Bytes)> {
+        let end = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
+        Some((std::str::from_utf8(&self.0[..end]).ok()?.parse().ok()?, self.0.slice(end + 1..)))
+    }
+
     /// The SHA-1 of the table and key. A plan lies at the start of its own shard.
     pub fn position(&self) -> Id {
         match self.0.strip_prefix(&[0]).and_then(Prefix::from_bytes) {

@@ -11,6 +11,7 @@ pub mod link;
 pub mod peer;
 pub mod query;
 pub mod report;
+pub mod select;
 pub mod text;
 
 mod error;

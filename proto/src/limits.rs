@@ -27,6 +27,8 @@ pub const BATCH_BYTES: usize = 4 << 20;
 pub const BATCH_RECORDS: usize = 8192;
 /// Keys in a request that has no values. This many of the longest fit a frame.
 pub const KEYS_IN_REQUEST: usize = 4096;
+/// Tables in one page of their list.
+pub const TABLES_IN_PAGE: usize = 4096;
 /// Bytes in a frame. A full page may end with a largest value, which is also the page's sort
 /// value and its cursor.
 pub const FRAME_BYTES: usize = 32 << 20;

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Epoch, Error, Id, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId, Stamp,
-    Version, Write,
+    TableName, Version, Write,
     codec::list,
     link::Served,
     query::{Batch, Place, Quota, Scan, Sort, Sorted},
+    select,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -24,6 +25,7 @@ pub enum Request {
         until: Id,
         question: Question,
     },
+    Select(select::PeerRequest),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -153,6 +155,20 @@ pub enum QueryRequest {
     ReadRun { run: u64, after: Option<Place>, quota: Quota },
     /// Answered by `Done`.
     ReleaseRun(u64),
+    /// Answered by `Scanned`, without rows: whether the table has these columns.
+    Describe {
+        #[serde(deserialize_with = "list")]
+        within: Vec<Prefix>,
+        table: TableName,
+        #[serde(deserialize_with = "list")]
+        names: Vec<String>,
+    },
+    /// Answered by `Tables`, for those parts of `within` that the receiver keeps.
+    Tables {
+        #[serde(deserialize_with = "list")]
+        within: Vec<Prefix>,
+        after: Option<TableName>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -200,6 +216,14 @@ pub enum Response {
     Sorted(Sorted),
     Batch(Batch),
     Census(#[serde(deserialize_with = "list")] Vec<NodeReport>),
+    Select(select::PeerResponse),
+    Tables {
+        #[serde(deserialize_with = "list")]
+        covered: Vec<Prefix>,
+        /// The first tables by name, each with its rows and their bytes.
+        #[serde(deserialize_with = "list")]
+        sizes: Vec<(TableName, u64, u64)>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -94,21 +94,40 @@ pub struct Location {
     pub routing: String,
 }
 
+/// A table that has records.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TableSize {
+    /// Its name.
+    pub table: String,
+    /// Its records.
+    pub rows: u64,
+    /// The bytes in their keys and values, for one copy.
+    pub bytes: u64,
+}
+
 /// How a query ran.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Explain {
-    /// The method: `scan`, `sort` or `fd`.
+    /// The method: `scan`, `sort`, `index`, `fd`, `ta`, `bpa` or `tput`; for SQL, its steps.
     pub plan: String,
     /// The nodes that worked on it.
     pub nodes: u64,
     /// The rounds of messages between the node that was asked and the others.
     pub rounds: u64,
-    /// The records that were examined.
+    /// The records and index entries that were examined.
     pub rows_read: u64,
     /// The bytes in the answers that the node that was asked received.
     pub bytes: u64,
+    /// For `ta` and `bpa`, the position in the lists at which the stop rule first held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<u64>,
+    /// For SQL, each step of the plan in words, with the rows that came out of it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<String>,
 }
 
 /// A report inside a binary message.

@@ -22,4 +22,5 @@ mod random_faults;
 mod recover;
 mod rules;
 mod scale;
+mod sql;
 mod stories;

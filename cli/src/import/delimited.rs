@@ -10,7 +10,7 @@ use super::{
     plan::{Row, find_column},
     source::{NOT_UTF8, Source},
 };
-use crate::{args::Import, failure::Failure};
+use crate::{failure::Failure, import::Import};
 
 pub struct Delimited {
     dialect: Dialect,

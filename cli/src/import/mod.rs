@@ -1,5 +1,6 @@
 //! `import`: checks a whole file, and only then writes it, in pipelined batches.
 
+mod args;
 mod delimited;
 mod dialect;
 mod json_lines;
@@ -15,9 +16,9 @@ use kruh_client::Table;
 use serde_json::Map;
 use tokio::sync::mpsc;
 
+pub use self::args::Import;
 use self::{plan::Plan, source::Source};
 use crate::{
-    args::Import,
     failure::{Exit, Failure},
     output::{Output, note, progress_bar},
 };

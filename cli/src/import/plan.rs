@@ -6,7 +6,7 @@ use kruh_proto::{Content, Key, limits};
 use sha2::{Digest, Sha256};
 
 use super::{delimited::Delimited, json_lines, source::Source};
-use crate::{args::Import, failure::Failure, output::printable};
+use crate::{failure::Failure, import::Import, output::printable};
 
 pub struct Row {
     /// Where it starts in the file.

@@ -1,7 +1,7 @@
 use std::io::Write;
 
 use super::{Plan, Source};
-use crate::args::Import;
+use crate::import::Import;
 
 fn plan(name: &str, text: impl AsRef<[u8]>, key: Option<&str>) -> Result<Plan, String> {
     let mut file = tempfile::tempfile().unwrap();

@@ -7,6 +7,7 @@ mod status;
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures::FutureExt;
 use kruh_proto::{
     Content, Error, ErrorKind, Key, Peer, RecordKey, TableName, Write,
     client::{Answer, Operation, Request, Response},
@@ -16,13 +17,20 @@ use kruh_proto::{
 };
 
 use self::leave::Departure;
-use crate::{overlay::Overlay, query::Queries, replication::Replication, seam::Env};
+use crate::{
+    overlay::Overlay,
+    query::{Queries, Work},
+    replication::Replication,
+    seam::Env,
+    select::Selects,
+};
 
 pub(crate) struct Api {
     env: Env,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
     queries: Arc<Queries>,
+    selects: Arc<Selects>,
     departure: Departure,
 }
 
@@ -32,8 +40,9 @@ impl Api {
         overlay: Arc<Overlay>,
         replication: Arc<Replication>,
         queries: Arc<Queries>,
+        selects: Arc<Selects>,
     ) -> Self {
-        Self { env, overlay, replication, queries, departure: Departure::default() }
+        Self { env, overlay, replication, queries, selects, departure: Departure::default() }
     }
 
     pub async fn serve(self: &Arc<Self>, request: Request) -> Response {
@@ -79,6 +88,12 @@ impl Api {
             Operation::Locate { table, key } => {
                 Answer::Location(Json(self.locate(&RecordKey::new(&table, &key), deadline).await?))
             }
+            Operation::Select(request) => {
+                Answer::Selected(self.selects.page(request, deadline).boxed().await?)
+            }
+            Operation::Tables { after } => Answer::Tables(Json(
+                self.queries.tables(after, &mut Work::new(deadline)).boxed().await?,
+            )),
             Operation::Status => Answer::Status(Json(self.status(deadline).await?)),
             Operation::Leave { force } => self.leave(force, deadline).await?,
             Operation::Recover(Json(accepted)) => {

@@ -11,9 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     Queries, Work, columns,
     merge::{merge, quota},
-    sql::Expression,
 };
-use crate::seam::Failure;
+use crate::{seam::Failure, sql::Expression};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cursor {

@@ -15,9 +15,11 @@ use super::{
     columns,
     merge::{merge, quota},
     runs::by_expression,
+};
+use crate::{
+    seam::{Backoff, Failure, answer},
     sql::{self, Expression, Fields},
 };
-use crate::seam::{Backoff, Failure, answer};
 
 const RETRY: Backoff = Backoff::millis(10, 500);
 

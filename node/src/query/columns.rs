@@ -2,7 +2,7 @@
 
 use kruh_proto::{Error, query::Examined};
 
-use super::sql::Fields;
+use crate::sql::Fields;
 
 const MOST_SAMPLED: usize = 256;
 const LONGEST_SAMPLED_BYTES: usize = 128;
@@ -10,7 +10,7 @@ const LONGEST_SAMPLED_BYTES: usize = 128;
 const SIMILAR_ENOUGH: f64 = 0.8;
 
 /// A keeper's notes on the rows that it examines.
-pub(super) struct Notes {
+pub(crate) struct Notes {
     unseen: Vec<String>,
     pub examined: Examined,
 }
@@ -20,20 +20,24 @@ impl Notes {
         Self { unseen: names, examined: Examined::default() }
     }
 
+    /// Whether there was a row, and each name has been seen.
+    pub fn is_complete(&self) -> bool {
+        self.examined.rows > 0 && self.unseen.is_empty()
+    }
+
     pub fn take(&mut self, row: &Fields) {
         self.examined.rows += 1;
-        if self.unseen.is_empty() {
-            return;
-        }
         self.examined.columns_found.extend(self.unseen.extract_if(.., |name| row.has(name)));
-        if self.examined.columns_sampled.is_empty() {
+        if self.examined.columns_sampled.is_empty()
+            && (self.examined.rows == 1 || !self.is_complete())
+        {
             let short = row.names().filter(|name| name.len() <= LONGEST_SAMPLED_BYTES);
             self.examined.columns_sampled = short.take(MOST_SAMPLED).map(str::to_owned).collect();
         }
     }
 }
 
-pub(super) fn combine(total: &mut Examined, more: Examined) {
+pub(crate) fn combine(total: &mut Examined, more: Examined) {
     total.rows = total.rows.saturating_add(more.rows);
     total.columns_found.extend(more.columns_found);
     total.columns_found.sort();
@@ -44,7 +48,7 @@ pub(super) fn combine(total: &mut Examined, more: Examined) {
 }
 
 /// Fails if there were rows, and one of `names` is a column of none of them.
-pub(super) fn check(names: &[String], examined: &Examined) -> Result<(), Error> {
+pub(crate) fn check(names: &[String], examined: &Examined) -> Result<(), Error> {
     let unknown = names.iter().find(|name| !examined.columns_found.contains(name));
     let Some(unknown) = unknown.filter(|_| examined.rows > 0) else { return Ok(()) };
     let shown: String = unknown.chars().take(LONGEST_SAMPLED_BYTES).collect();

@@ -6,12 +6,13 @@
 
 mod by_key;
 mod by_value;
-mod columns;
+pub(crate) mod columns;
+mod describe;
 mod fd;
 mod merge;
 mod runs;
 mod scan;
-mod sql;
+mod shortlist;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use self::runs::Runs;
+pub(crate) use self::{scan::live_value, shortlist::Leading};
 use crate::{
     overlay::Overlay,
     replication::{Coverage, Replication},
@@ -51,13 +53,13 @@ enum Cursor {
 }
 
 /// The work for one page.
-struct Work {
-    deadline: Duration,
+pub(crate) struct Work {
+    pub deadline: Duration,
     /// When to go on without the shards that have not answered.
     give_up: Duration,
     allow_partial: bool,
-    nodes: BTreeSet<Id>,
-    explain: Explain,
+    pub nodes: BTreeSet<Id>,
+    pub explain: Explain,
 }
 
 impl Queries {
@@ -76,13 +78,11 @@ impl Queries {
         Ok(match request {
             QueryRequest::Scan { within, scan } => {
                 let (snapshot, covered) = self.replication.current_snapshot(&within).await;
-                let permit = self.scanning.clone().acquire_owned().await;
                 let read = move || {
-                    let _permit = permit;
                     let batch = scan::next_batch(&snapshot, &covered, &scan)?;
                     Ok::<_, Failure>(Response::Scanned { covered, batch })
                 };
-                self.env.blocking(read).await?
+                self.scan_in_turn(read).await?
             }
             QueryRequest::Sort { within, sort } => {
                 Response::Sorted(self.sort_own(&within, &sort).await?)
@@ -94,7 +94,23 @@ impl Queries {
                 self.runs.release(run);
                 Response::Done
             }
+            QueryRequest::Describe { within, table, names } => {
+                self.describe_own(&within, table, names).await?
+            }
+            QueryRequest::Tables { within, after } => self.count_own(&within, after).await?,
         })
+    }
+
+    async fn scan_in_turn<T: Send + 'static>(
+        &self,
+        scan: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let permit = self.scanning.clone().acquire_owned().await;
+        let scan = move || {
+            let _permit = permit;
+            scan()
+        };
+        self.env.blocking(scan).await
     }
 
     /// The first page of `query`, or the one that `cursor` points at.
@@ -108,9 +124,7 @@ impl Queries {
         // A partial answer needs some of the time for itself.
         let give_up =
             if query.allow_partial { now + deadline.saturating_sub(now) / 2 } else { deadline };
-        let (nodes, explain) = Default::default();
-        let mut work =
-            Work { deadline, give_up, allow_partial: query.allow_partial, nodes, explain };
+        let mut work = Work { give_up, allow_partial: query.allow_partial, ..Work::new(deadline) };
         let cursor = cursor.map(|cursor| codec::decode(&cursor)).transpose();
         match (&query.kind, cursor.map_err(|_| Error::invalid("the cursor is damaged"))?) {
             (_, Some(Cursor::Runs(cursor))) => {
@@ -148,7 +162,12 @@ impl Queries {
 }
 
 impl Work {
-    fn received(&mut self, from: Id, answer: &impl Serialize) {
+    pub fn new(deadline: Duration) -> Self {
+        let (nodes, explain) = Default::default();
+        Self { deadline, give_up: deadline, allow_partial: false, nodes, explain }
+    }
+
+    pub fn received(&mut self, from: Id, answer: &impl Serialize) {
         self.nodes.insert(from);
         self.explain.bytes += codec::encoded_len(answer) as u64;
     }

@@ -14,14 +14,10 @@ use kruh_proto::{
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{
-    columns::Notes,
-    merge::is_full,
-    scan::live_value,
-    sql::{Expression, Fields},
-};
+use super::{columns::Notes, merge::is_full, scan::live_value};
 use crate::{
     seam::{Env, Failure},
+    sql::{Expression, Fields},
     storage::Snapshot,
 };
 

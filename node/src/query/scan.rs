@@ -8,13 +8,10 @@ use kruh_proto::{
     query::{Batch, Place, Row, Scan},
 };
 
-use super::{
-    columns::Notes,
-    merge::is_full,
-    sql::{Expression, Fields},
-};
+use super::{columns::Notes, merge::is_full};
 use crate::{
     seam::Failure,
+    sql::{Expression, Fields},
     storage::{Scanned, Snapshot},
 };
 
@@ -64,7 +61,7 @@ fn check_bounds(Scan { keys, after, .. }: &Scan) -> Result<(), Error> {
 }
 
 /// The record, unless it is a tombstone or outside `covered`, which is sorted.
-pub(super) fn live_value(
+pub(crate) fn live_value(
     scanned: &Scanned,
     covered: &[Prefix],
 ) -> io::Result<Option<(Version, Bytes)>> {

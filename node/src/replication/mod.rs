@@ -225,6 +225,11 @@ impl Replication {
         self.directory.learn(pointer);
     }
 
+    /// This node's replicas, which may be out of date.
+    pub fn own_snapshot(&self) -> Snapshot {
+        self.member.snapshot()
+    }
+
     /// A snapshot, and the parts of `within` in which each of its records was current at some
     /// moment during this call.
     pub async fn current_snapshot(&self, within: &[Prefix]) -> (Snapshot, Vec<Prefix>) {

@@ -8,11 +8,11 @@ mod tests;
 
 use kruh_proto::{Error, Scalar};
 
-pub(super) use self::{fields::Fields, parse::check_limits};
+pub(crate) use self::{fields::Fields, parse::check_limits};
 
 /// A parsed expression. It nests no deeper than the limit, so it is safe to walk recursively.
 #[derive(Debug, Clone)]
-pub(super) struct Expression {
+pub(crate) struct Expression {
     root: Node,
     columns: Vec<String>,
 }

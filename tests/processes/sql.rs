@@ -1,0 +1,1 @@
+//! `query` and `POST /v1/query`.
