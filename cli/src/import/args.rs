@@ -2,11 +2,16 @@
 
 use std::path::PathBuf;
 
-#[derive(Debug, clap::Args)]
+use encoding_rs::Encoding;
+
+use super::numbers::Decimal;
+
+#[derive(Debug, Default, clap::Args)]
 pub struct Import {
-    /// The file, in UTF-8; - for stdin
+    /// The file; - for stdin
     pub file: PathBuf,
-    /// The columns that make a row's key. Without them, keys keep the file's order
+    /// The columns that make a row's key. Without them, keys keep the file's order, and an export
+    /// keeps its own
     #[arg(long, value_name = "COLUMN[,…]")]
     pub key: Option<String>,
     /// The character between cells, or `tab` [default: found from the file]
@@ -14,13 +19,36 @@ pub struct Import {
     pub delimiter: Option<u8>,
     /// The number of lines above the header [default: found from the file]
     #[arg(long, value_name = "LINES")]
-    pub skip: Option<usize>,
+    pub skip: Option<u64>,
+    /// The first row is data too; the columns are called column_1, column_2 and so on
+    #[arg(long)]
+    pub no_header: bool,
+    /// Such as windows-1252 or utf-16le. A byte order mark wins over it [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = parse_encoding)]
+    pub encoding: Option<&'static Encoding>,
+    /// The decimal mark, which settles what 1,250 means [default: found from the file]
+    #[arg(long, value_name = "MARK", ignore_case = true)]
+    pub decimal: Option<Decimal>,
+    /// Check the file and say how it is understood, but write nothing
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 fn parse_delimiter(text: &str) -> Result<u8, &'static str> {
-    match text.as_bytes() {
+    match text.to_ascii_lowercase().as_bytes() {
         b"tab" | b"\\t" => Ok(b'\t'),
-        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
-        _ => Err("give one ASCII character, or `tab`"),
+        b"comma" => Ok(b','),
+        b"semicolon" => Ok(b';'),
+        b"space" => Ok(b' '),
+        &[byte] if !b"\"\r\n".contains(&byte) => Ok(text.as_bytes()[0]),
+        _ => Err("give one ASCII character other than a quote, or `tab`"),
     }
+}
+
+fn parse_encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    // People also write `latin-1` for `latin1`.
+    [name, &name.replace(['-', '_'], "")]
+        .iter()
+        .find_map(|label| Encoding::for_label_no_replacement(label.as_bytes()))
+        .ok_or("give an encoding such as utf-8, utf-16le, windows-1252, iso-8859-2 or shift_jis")
 }

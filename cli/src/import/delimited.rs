@@ -1,181 +1,200 @@
 //! CSV and TSV: a header, and rows that become JSON objects.
 
-use std::collections::BTreeSet;
-
-use csv::{ByteRecord, StringRecord};
-
 use super::{
-    dialect::{Dialect, filled},
-    numbers::{Evidence, as_json, is_missing},
-    plan::{Row, find_column},
-    source::{NOT_UTF8, Source},
+    Import,
+    column::{Column, Object},
+    exported::Exported,
+    keys,
+    layout::Layout,
+    names::{key_columns, unique_names},
+    numbers::is_number,
+    plan::Entry,
+    rows::{Row, Rows},
+    source::Source,
+    summary::{column_remarks, count, excerpt, list},
+    types::{Convention, Evidence, Type},
 };
-use crate::{failure::Failure, import::Import};
+use crate::{export::form, failure::Failure};
+
+const TOTALS: [&str; 5] = ["total", "totals", "grand total", "sum", "summe"];
 
 pub struct Delimited {
-    dialect: Dialect,
-    header_offset: u64,
-    names: Vec<String>,
-    /// Each name as JSON, with its colon.
-    labels: Vec<String>,
-    are_numbers: Vec<bool>,
-    key_columns: Vec<usize>,
-    pub remarks: Vec<String>,
+    layout: Layout,
+    columns: Vec<Column>,
+    key_places: Vec<usize>,
+    exported: Option<Exported>,
+    /// What was understood beyond the [form](Self::form), a line at a time.
+    pub details: Vec<String>,
+}
+
+/// What a pass over all rows has found.
+struct Survey {
+    evidence: Vec<Evidence>,
+    /// The line of the last row, if that calls itself a total.
+    total_line: Option<u64>,
 }
 
 impl Delimited {
-    /// Reads the whole file, to find its columns and their types.
+    /// Reads the whole file, to check its rows and find the types of its columns.
     pub fn survey(source: &Source, import: &Import) -> Result<Self, Failure> {
-        let skipped = source.offset_after(import.skip.unwrap_or(0))?;
-        let sample = source.sample.get((skipped - source.start) as usize..).unwrap_or_default();
-        let dialect = Dialect::detect(
-            sample,
-            import.delimiter.or(source.has_extension("tsv").then_some(b'\t')),
-        );
-        let header_offset =
-            skipped + if import.skip.is_none() { dialect.header_offset(sample) } else { 0 };
-        let dialect = dialect.confirm(source, header_offset)?;
+        let layout = Layout::detect(source, import)?;
+        let (exported, names) = match Exported::recognise(&layout.first) {
+            Some((exported, names)) if layout.has_header => (Some(exported), names),
+            _ if layout.has_header => (None, unique_names(layout.first.cells())),
+            _ => (None, unique_names(layout.first.cells().map(|_| ""))),
+        };
+        let key = import.key.as_deref();
+        let key_places = key.map(|key| key_columns(names.iter().map(String::as_str), key));
+        let key_places = key_places.transpose()?.unwrap_or_default();
+        let mut file = Self { layout, columns: vec![], key_places, exported, details: vec![] };
 
-        let (mut header, mut evidence) = (None, Vec::new());
-        read_rows(source, dialect, header_offset, |offset, cells| {
-            let (_, names) = header.get_or_insert_with(|| (offset, cells.clone()));
-            if evidence.is_empty() {
-                evidence = vec![Evidence::default(); names.len()];
-            } else {
-                evidence.iter_mut().zip(cells).for_each(|(column, cell)| column.note(cell));
+        let mut rows = file.layout.rows(source)?;
+        let survey = match file.read_through(source, &mut rows) {
+            Err(_) if rows.has_bad_quote && file.may_be_plain_tsv() => {
+                file.layout.dialect.has_quoting = false;
+                file.read_through(source, &mut file.layout.rows(source)?)?
             }
-            Ok(())
-        })?;
-        let behind = if skipped > source.start { " behind the skipped lines" } else { "" };
-        let (offset, header) =
-            header.ok_or_else(|| Failure::input(format!("{} is empty{behind}", source.name)))?;
-        if filled(header.as_byte_record()) * 2 < header.len() && import.skip.is_none() {
-            return Err(source
-                .error_at(offset, "most columns have no name; if this is no header, give --skip"));
-        }
-
-        let names = unique_names(&header);
-        let (are_numbers, verdicts): (_, Vec<_>) =
-            evidence.iter().map(|column| column.verdict(dialect.delimiter)).unzip();
-        let mut remarks = Vec::new();
-        let is_odd = |name: &str| name.trim().is_empty() || as_json(name).is_some();
-        if header_offset > skipped || (import.skip.is_none() && header.iter().any(is_odd)) {
-            remarks.push(format!(
-                "line {} is taken as the header; --skip chooses another",
-                source.line_of(offset)
-            ));
-        }
-        let remark = |(name, remark): (_, Option<_>)| Some(format!("column {name:?} {}", remark?));
-        remarks.extend(names.iter().zip(verdicts).filter_map(remark));
-        Ok(Self {
-            dialect,
-            header_offset,
-            labels: names
-                .iter()
-                .map(|name| format!("{}:", serde_json::Value::from(name.as_str())))
-                .collect(),
-            key_columns: key_columns(import.key.as_deref(), &names)?,
-            names,
-            are_numbers,
-            remarks,
-        })
+            survey => survey?,
+        };
+        file.details.push(file.header_remark(import));
+        file.choose_columns(names, &survey.evidence, import);
+        let total = |line| format!("line {line} looks like a total, and is imported as a row");
+        file.details.extend(survey.total_line.filter(|_| !file.is_export()).map(total));
+        Ok(file)
     }
 
-    pub fn for_each_row(
+    pub fn is_export(&self) -> bool {
+        self.exported.is_some()
+    }
+
+    pub fn form(&self) -> String {
+        let delimiter = match self.layout.dialect.delimiter {
+            b',' => "commas".to_owned(),
+            b';' => "semicolons".to_owned(),
+            b'\t' if self.layout.dialect.has_quoting => "tabs".to_owned(),
+            b'\t' => "tabs, with quotes as plain text".to_owned(),
+            other => format!("\"{}\"", char::from(other)),
+        };
+        match self.layout.first.width() {
+            1 => "in one column; --delimiter names a separator".to_owned(),
+            _ => format!("separated by {delimiter}"),
+        }
+    }
+
+    pub fn for_each_entry(
         &self,
         source: &Source,
-        mut take: impl FnMut(Row) -> Result<(), Failure>,
+        mut take: impl FnMut(Entry) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let mut is_header = true;
-        read_rows(source, self.dialect, self.header_offset, |offset, cells| {
-            if std::mem::take(&mut is_header) {
-                return Ok(());
-            }
-            if cells.len() != self.names.len() {
-                return Err(source.error_at(offset, "the file changed while it was read"));
-            }
-            let key_cells =
-                self.key_columns.iter().map(|&column| cells[column].to_owned()).collect();
-            take(Row { offset, key_cells, json: self.to_json(cells) })
-        })
+        let mut rows = self.layout.rows(source)?;
+        while let Some(row) = rows.next()? {
+            take(match &self.exported {
+                Some(exported) => (exported.entry(row, &self.columns, &self.key_places))
+                    .map_err(|cause| source.error_at(row.line, cause))?,
+                None => self.entry(row),
+            })?;
+        }
+        Ok(())
     }
 
-    fn to_json(&self, cells: &StringRecord) -> Vec<u8> {
-        let mut json = Vec::with_capacity(cells.as_slice().len() + 24 * cells.len());
-        for ((label, &is_number), cell) in self.labels.iter().zip(&self.are_numbers).zip(cells) {
-            json.push(if json.is_empty() { b'{' } else { b',' });
-            json.extend(label.as_bytes());
-            if cell.is_empty() || (is_number && is_missing(cell)) {
-                json.extend(b"null");
-            } else if let Some(number) = is_number.then(|| as_json(cell)).flatten() {
-                json.extend(number.as_bytes());
+    fn entry(&self, row: &Row) -> Entry {
+        let mut object = Object::with_capacity(row.bytes() + self.layout.first.bytes() * 2);
+        self.columns.iter().for_each(|column| object.cell(column, row.cell(column.place)));
+        let cells: Vec<_> = self.key_places.iter().map(|&place| row.cell(place)).collect();
+        let key = (!cells.is_empty()).then(|| keys::join(&cells));
+        Entry { line: row.line, key, value: object.finish() }
+    }
+
+    fn may_be_plain_tsv(&self) -> bool {
+        self.layout.dialect.delimiter == b'\t' && !self.is_export()
+    }
+
+    fn read_through(&self, source: &Source, rows: &mut Rows) -> Result<Survey, Failure> {
+        let mut evidence = vec![Evidence::default(); self.layout.first.width()];
+        let mut total_line = None;
+        while let Some(row) = rows.next()? {
+            if let Some(cause) = self.layout.raggedness(row) {
+                return Err(source.error_at(row.line, cause));
+            }
+            for (place, (column, cell)) in evidence.iter_mut().zip(row.cells()).enumerate() {
+                match &self.exported {
+                    Some(exported) if exported.is_text(row, place) => continue,
+                    Some(_) => column.note_literal(cell),
+                    None => {}
+                }
+                column.note(cell, row.line);
+            }
+            let label = row.cells().find(|cell| !cell.is_empty()).unwrap_or_default();
+            let label = label.trim().trim_end_matches(':');
+            total_line =
+                TOTALS.iter().any(|total| total.eq_ignore_ascii_case(label)).then_some(row.line);
+        }
+        Ok(Survey { evidence, total_line })
+    }
+
+    fn header_remark(&self, import: &Import) -> String {
+        let Layout { first, has_header, .. } = &self.layout;
+        let (line, above) = (first.line, first.line - 1);
+        let skipped = match above {
+            0 => String::new(),
+            _ => format!(", below {} (--skip)", count(above, "skipped line")),
+        };
+        let is_chosen = import.skip.is_some() || import.no_header;
+        match (has_header, is_chosen) {
+            (false, true) => format!("header: none; the data starts on line {line}{skipped}"),
+            (false, false) => format!(
+                "header: none, since line {line} looks like data; --skip {above} makes it the header"
+            ),
+            (true, false) if first.cells().any(is_number) => {
+                format!("header: line {line}{skipped}; if that is data, give --no-header")
+            }
+            (true, _) => format!("header: line {line}{skipped}"),
+        }
+    }
+
+    /// Gives the columns their types, and tells of them.
+    fn choose_columns(&mut self, names: Vec<String>, evidence: &[Evidence], import: &Import) {
+        let convention = Convention::of(evidence, import.decimal, self.layout.dialect.delimiter);
+        let (header, mut remarks) = (&self.layout.first, Vec::new());
+        for (place, (name, evidence)) in names.iter().zip(evidence).enumerate() {
+            let given = header.cell(place).trim();
+            let is_renamed = self.layout.has_header && !self.is_export() && given != name;
+            let mut remark = |text: String| remarks.push((name.as_str(), text));
+            let kind = if self.is_export() && form::is_reserved(name) {
+                continue;
+            } else if self.is_export() && evidence.are_literals() {
+                Type::Literal
+            } else if is_renamed && given.is_empty() && evidence.is_empty() {
+                remark("has neither a name nor a value, and is left out".to_owned());
+                continue;
             } else {
-                serde_json::to_writer(&mut json, cell).expect("memory takes any write");
-            }
+                match given {
+                    _ if !is_renamed => {}
+                    "" => remark("has no name in the file".to_owned()),
+                    _ => remark(format!("repeats the name {} in the file", excerpt(given))),
+                }
+                let (kind, reasons) = evidence.verdict(&convention);
+                reasons.into_iter().for_each(remark);
+                kind
+            };
+            self.columns.push(Column::new(name.clone(), place, kind));
         }
-        json.push(b'}');
-        json
+        self.details.extend(self.types(evidence));
+        self.details.extend(column_remarks(remarks.into_iter()));
     }
-}
 
-/// Gives each row that is not blank, with its offset. All have as many cells as the first.
-fn read_rows(
-    source: &Source,
-    dialect: Dialect,
-    start: u64,
-    mut take: impl FnMut(u64, &StringRecord) -> Result<(), Failure>,
-) -> Result<(), Failure> {
-    let mut reader = dialect.reader(source.read_from(start)?);
-    let (mut row, mut width) = (ByteRecord::new(), None);
-    while reader.read_byte_record(&mut row).map_err(|error| source.cannot_read(&error))? {
-        let offset = start + row.position().map_or(0, csv::Position::byte);
-        if filled(&row) == 0 {
-            continue;
-        }
-        let cells =
-            StringRecord::from_byte_record(row).map_err(|_| source.error_at(offset, NOT_UTF8))?;
-        let &mut (header_offset, width) = width.get_or_insert((offset, cells.len()));
-        if cells.len() != width {
-            let header = source.line_of(header_offset);
-            return Err(source.error_at(
-                offset,
-                format!(
-                    "the row has {} cells and the header on line {header} has {width}; \
-                 if the header or the separator was misread, give --skip or --delimiter",
-                    cells.len()
-                ),
-            ));
-        }
-        take(offset, &cells)?;
-        row = cells.into_byte_record();
+    fn types(&self, evidence: &[Evidence]) -> Vec<String> {
+        let title = |column: &Column| match column.kind {
+            Type::Literal => "as exported",
+            Type::Number(_) => "numbers",
+            Type::Text if evidence[column.place].is_empty() => "empty",
+            Type::Text => "text",
+        };
+        let line = |wanted| {
+            let columns = self.columns.iter().filter(|column| title(column) == wanted);
+            let mut names = columns.map(|column| column.name.as_str()).peekable();
+            names.peek().is_some().then(|| format!("{wanted}: {}", list(names)))
+        };
+        ["as exported", "numbers", "text", "empty"].into_iter().filter_map(line).collect()
     }
-    Ok(())
-}
-
-/// An unnamed column is called by its number, and a repeated name gets that number too.
-fn unique_names(header: &StringRecord) -> Vec<String> {
-    let (given, mut used): (BTreeSet<_>, _) =
-        (header.iter().map(str::trim).collect(), BTreeSet::new());
-    let name = |(index, cell): (usize, &str)| {
-        let own = cell.trim();
-        let mut name =
-            if own.is_empty() { format!("column_{}", index + 1) } else { own.to_owned() };
-        while (name != own && given.contains(name.as_str())) || !used.insert(name.clone()) {
-            name = format!("{name}_{}", index + 1);
-        }
-        name
-    };
-    header.iter().enumerate().map(name).collect()
-}
-
-fn key_columns(key: Option<&str>, names: &[String]) -> Result<Vec<usize>, Failure> {
-    let find = |wanted: &str| find_column(names.iter().map(String::as_str), wanted);
-    let Some(key) = key else { return Ok(Vec::new()) };
-    if let Some(column) = find(key) {
-        return Ok(vec![column]);
-    }
-    let unknown = |wanted: &str| {
-        Failure::input(format!("--key: there is no column {wanted:?} among {}", names.join(", ")))
-    };
-    key.split(',').map(|wanted| find(wanted).ok_or_else(|| unknown(wanted))).collect()
 }

@@ -1,19 +1,26 @@
 //! `import`: checks a whole file, and only then writes it, in pipelined batches.
 
 mod args;
+mod column;
+mod cursor;
 mod delimited;
-mod dialect;
+mod exported;
+mod header;
 mod json_lines;
+mod keys;
+mod layout;
+mod names;
 mod numbers;
 mod plan;
-mod quotes;
+mod rows;
 mod source;
+mod summary;
 #[cfg(test)]
 mod tests;
+mod types;
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_client::Table;
-use serde_json::Map;
 use tokio::sync::mpsc;
 
 pub use self::args::Import;
@@ -31,8 +38,11 @@ const BATCHES_IN_FLIGHT: usize = 4;
 type Batch = Vec<(Vec<u8>, Vec<u8>)>;
 
 pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(), Failure> {
-    let plan = Plan::check(Source::open(&import.file)?, &import)?;
-    plan.remarks().iter().for_each(note);
+    let plan = Plan::check(Source::open(&import.file, import.encoding)?, &import)?;
+    plan.summary().iter().for_each(note);
+    if import.dry_run {
+        return output.rows_done("would import", plan.rows);
+    }
     let (total, bar) = (plan.rows, progress_bar(plan.rows, "rows"));
 
     let (sender, mut batches) = mpsc::channel(1);
@@ -58,10 +68,7 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
     drop((batches, bar));
     let read = reader.await.expect("reading does not panic");
     match failure.or(read.err()) {
-        None => output.object(
-            Map::from_iter([("rows".to_owned(), written.into())]),
-            &[format!("imported {}", count_rows(written))],
-        ),
+        None => output.rows_done("imported", written),
         Some(failure) if written == 0 && failure.exit != Exit::OutcomeUnknown => Err(failure),
         Some(Failure { message, .. }) => Err(Failure::new(
             Exit::OutcomeUnknown,
@@ -85,8 +92,4 @@ fn read_batches(plan: &Plan, batches: &mpsc::Sender<Batch>) -> Result<(), Failur
         send(std::mem::take(&mut batch))
     })?;
     if batch.is_empty() { Ok(()) } else { send(batch) }
-}
-
-fn count_rows(rows: u64) -> String {
-    if rows == 1 { "1 row".to_owned() } else { format!("{rows} rows") }
 }

@@ -1,91 +1,105 @@
-//! Decides, column by column, whether cells are numbers.
+//! Numbers as people spell them. They reach JSON digit by digit, so nothing is rounded.
 
-use std::borrow::Cow;
+const SPACES: [char; 4] = [' ', '\u{a0}', '\u{2009}', '\u{202f}'];
+const APOSTROPHES: [char; 2] = ['\'', '’'];
+/// Every integer with fewer digits fits 64 bits, and every real with fewer is finite.
+const SAFE_INTEGER_DIGITS: usize = 19;
+const SAFE_REAL_DIGITS: usize = 300;
 
-/// How much of a cell a remark repeats.
-const QUOTED_CHARS: usize = 40;
-
-/// What the cells of a column have been so far.
-#[derive(Debug, Clone, Default)]
-pub struct Evidence {
-    numbers: u64,
-    texts: u64,
-    first_text: String,
-    points: Marks,
-    commas: Marks,
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Decimal {
+    /// 1,250.5
+    #[value(alias = ".")]
+    Point,
+    /// 1.250,5
+    #[value(alias = ",")]
+    Comma,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Marks {
-    #[default]
-    None,
-    /// As in `1,250`: each may be separating thousands.
-    Ambiguous,
-    Decimal,
+pub struct Number<'a> {
+    pub is_negative: bool,
+    pub has_plus: bool,
+    /// What separates its thousands.
+    pub grouping: Option<char>,
+    pub fraction: Option<&'a str>,
+    whole: &'a str,
+    exponent: &'a str,
 }
 
-impl Evidence {
-    pub fn note(&mut self, cell: &str) {
+impl<'a> Number<'a> {
+    /// Codes such as `007` are no numbers, and neither is an integer too long to compare exactly.
+    pub fn parse(cell: &'a str, decimal: Decimal) -> Option<Self> {
+        let (mark, other_mark) = if decimal == Decimal::Point { ('.', ',') } else { (',', '.') };
         let cell = cell.trim();
-        if is_missing(cell) {
-            return;
+        let unsigned = cell.strip_prefix(['-', '−', '+']).unwrap_or(cell);
+        if !unsigned.starts_with(|first: char| first.is_ascii_digit() || first == mark) {
+            return None;
         }
-        if as_json(cell).is_none() {
-            if self.texts == 0 {
-                self.first_text = cell.chars().take(QUOTED_CHARS).collect();
-            }
-            self.texts += 1;
-            return;
-        }
-        self.numbers += 1;
-        for (mark, marks) in [('.', &mut self.points), (',', &mut self.commas)] {
-            if let Some((whole, fraction)) = cell.trim_start_matches('-').split_once(mark) {
-                let is_decimal = fraction.len() != 3 || whole.len() > 3 || whole == "0";
-                *marks = (*marks).max(if is_decimal { Marks::Decimal } else { Marks::Ambiguous });
-            }
-        }
+        let has_plus = cell.starts_with('+');
+        let (digits, exponent) =
+            unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
+        let (whole, fraction) = match digits.split_once(mark) {
+            Some((whole, fraction)) => (whole, Some(fraction)),
+            None => (digits, None),
+        };
+        let grouping = whole.chars().find(|character| !character.is_ascii_digit());
+        let is_grouped_by = |by: char| {
+            let fits = |(place, group): (usize, &str)| {
+                are_digits(group) && (group.len() == 3 || (place == 0 && group.len() < 3))
+            };
+            (by == other_mark || SPACES.contains(&by) || APOSTROPHES.contains(&by))
+                && whole.split(by).enumerate().all(fits)
+        };
+        let is_exponent = |power: &str| are_digits(power.strip_prefix(['-', '+']).unwrap_or(power));
+        let is_well_formed = (whole == "0" || !whole.starts_with('0'))
+            && grouping.is_none_or(is_grouped_by)
+            && fraction.is_none_or(are_digits)
+            && exponent.get(1..).is_none_or(is_exponent);
+        let is_negative = unsigned.len() < cell.len() && !has_plus;
+        let number = Self { is_negative, has_plus, grouping, fraction, whole, exponent };
+        (is_well_formed && number.is_in_range()).then_some(number)
     }
 
-    /// Whether the column is numbers, and what to say if that may be a surprise. Where commas
-    /// separate cells, one inside a cell is never a decimal comma.
-    pub fn verdict(&self, delimiter: u8) -> (bool, Option<String>) {
-        let remark = |text: &str| Some(text.to_owned());
-        match (self.points, self.commas) {
-            _ if self.numbers <= self.texts => (false, None),
-            _ if self.texts > 0 => {
-                (false, Some(format!("is text because of cells such as {:?}", self.first_text)))
-            }
-            (Marks::Ambiguous, Marks::None) if delimiter == b';' => {
-                (true, remark("is read with decimal points, though they may separate thousands"))
-            }
-            (_, Marks::None) => (true, None),
-            (Marks::None, Marks::Decimal) if delimiter != b',' => {
-                (true, remark("is read as numbers with a decimal comma"))
-            }
-            _ => (false, remark("is text: its commas may be decimal or separate thousands")),
+    pub fn write_json(&self, json: &mut Vec<u8>) {
+        json.extend(self.is_negative.then_some(b'-'));
+        json.extend(self.whole.is_empty().then_some(b'0'));
+        json.extend(self.whole.bytes().filter(u8::is_ascii_digit));
+        if let Some(fraction) = self.fraction {
+            json.push(b'.');
+            json.extend_from_slice(fraction.as_bytes());
+        }
+        json.extend_from_slice(self.exponent.as_bytes());
+    }
+
+    fn is_in_range(&self) -> bool {
+        let spelt = || {
+            let mut json = Vec::new();
+            self.write_json(&mut json);
+            String::from_utf8(json).expect("a number is ASCII")
+        };
+        match (self.fraction, self.exponent) {
+            (None, "") => self.whole.len() < SAFE_INTEGER_DIGITS || spelt().parse::<i64>().is_ok(),
+            (_, "") if self.whole.len() < SAFE_REAL_DIGITS => true,
+            _ => spelt().parse().is_ok_and(f64::is_finite),
         }
     }
 }
 
-/// Among numbers, these are null.
-pub fn is_missing(cell: &str) -> bool {
-    matches!(cell.trim(), "" | "NA")
+pub fn is_number(cell: &str) -> bool {
+    [Decimal::Point, Decimal::Comma].into_iter().any(|mark| Number::parse(cell, mark).is_some())
 }
 
-/// The cell as a JSON number with all its digits. Codes such as `007` or `+420` are none, and
-/// neither is an integer too long to compare exactly.
-pub fn as_json(cell: &str) -> Option<Cow<'_, str>> {
-    let mut number = Cow::Borrowed(cell.trim());
-    if !number.starts_with(|first: char| first.is_ascii_digit() || "-.,".contains(first)) {
-        return None;
-    }
-    if number.contains(',') {
-        number = number.replacen(',', ".", 1).into();
-    }
-    let sign = usize::from(number.starts_with('-'));
-    if number[sign..].starts_with('.') {
-        number.to_mut().insert(sign, '0');
-    }
-    let parsed: serde_json::Number = number.parse().ok()?;
-    (parsed.is_i64() || number.contains(['.', 'e', 'E']) || number == "-0").then_some(number)
+/// Digits only. Those that are no number have leading zeros, or are too many.
+pub fn is_code(cell: &str) -> bool {
+    are_digits(cell.strip_prefix('-').unwrap_or(cell))
+}
+
+/// A number with something around it, such as `$12`, `12 %`, `(12)` or `12-`.
+pub fn is_dressed_number(cell: &str) -> bool {
+    let bare = cell.trim_matches(|character: char| !character.is_alphanumeric());
+    bare.len() < cell.len() && is_number(bare)
+}
+
+fn are_digits(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }

@@ -1,114 +1,145 @@
 //! A file that has been checked from end to end, and the records that it stands for.
 
-use std::collections::HashMap;
-
 use kruh_proto::{Content, Key, limits};
 use sha2::{Digest, Sha256};
 
-use super::{delimited::Delimited, json_lines, source::Source};
-use crate::{failure::Failure, import::Import, output::printable};
+use super::{
+    Import,
+    delimited::Delimited,
+    json_lines::JsonLines,
+    keys::{Repeat, SeenKeys, leading},
+    source::Source,
+    summary::{count, excerpt},
+};
+use crate::{export::form, failure::Failure};
 
-pub struct Row {
+pub struct Entry {
     /// Where it starts in the file.
-    pub offset: u64,
-    pub key_cells: Vec<String>,
-    pub json: Vec<u8>,
+    pub line: u64,
+    /// `None` if the file gives no keys.
+    pub key: Option<Vec<u8>>,
+    pub value: Vec<u8>,
+}
+
+enum Format {
+    Delimited(Box<Delimited>),
+    JsonLines(JsonLines),
 }
 
 pub struct Plan {
     pub rows: u64,
     source: Source,
-    /// `None` for JSON Lines.
-    delimited: Option<Delimited>,
+    format: Format,
+    /// The columns that keys come from, as the user would name them.
     key: Option<String>,
-    /// A hash of all rows. Without `--key` it starts every key, so that the same file again writes
-    /// the same keys and another file writes others.
+    /// A hash of all rows. It starts every key that the file does not give, so that the same file
+    /// again writes the same keys and another file writes others.
     fingerprint: u64,
 }
 
 impl Plan {
     /// Fails on anything that would stop the import half-way.
     pub fn check(source: Source, import: &Import) -> Result<Self, Failure> {
-        let delimited = (!json_lines::is_json(&source))
-            .then(|| Delimited::survey(&source, import))
-            .transpose()?;
-        let mut plan = Self { rows: 0, source, delimited, key: import.key.clone(), fingerprint: 0 };
-        // Keys are remembered by a hash, so that memory does not grow with their length.
-        let (mut rows, mut contents, mut seen) =
-            (0, Sha256::new(), HashMap::<[u8; 16], u64>::new());
-        plan.for_each_row(|row| {
-            let fail = |cause: &dyn std::fmt::Display| Err(plan.source.error_at(row.offset, cause));
+        let (format, is_export) = match JsonLines::recognise(&source, import)? {
+            Some(lines) => {
+                let is_export = lines.is_export;
+                (Format::JsonLines(lines), is_export)
+            }
+            None => {
+                let delimited = Delimited::survey(&source, import)?;
+                let is_export = delimited.is_export();
+                (Format::Delimited(Box::new(delimited)), is_export)
+            }
+        };
+        let key = import.key.clone().or(is_export.then(|| form::KEY.to_owned()));
+        let mut plan = Self { rows: 0, source, format, key, fingerprint: 0 };
+        let (mut rows, mut contents, mut seen) = (0, Sha256::new(), SeenKeys::default());
+        plan.for_each_entry(|entry| {
             rows += 1;
-            if row.json.len() > limits::VALUE_BYTES {
-                return fail(&Content::too_large());
+            plan.check_sizes(&entry)?;
+            match &entry.key {
+                Some(key) => seen.add(key, entry.line),
+                None => contents.update(&entry.value),
             }
-            if plan.key.is_none() {
-                contents.update(&row.json);
-                return Ok(());
-            }
-            let key = join_key(row.key_cells);
-            if let Err(error) = Key::new(&key) {
-                return fail(&format!("--key {}: {error}", plan.key.as_deref().unwrap_or("")));
-            }
-            match seen.insert(leading(&Sha256::digest(&key)), row.offset) {
-                None => Ok(()),
-                Some(first) => {
-                    let (key, line) = (printable(&key), plan.source.line_of(first));
-                    fail(&format!(
-                        "the key \"{key}\" is also that of line {line}; nothing was written"
-                    ))
-                }
-            }
+            Ok(())
         })?;
+        if let Some(repeat) = seen.first_repeat() {
+            return Err(plan.repeated(&repeat));
+        }
         (plan.rows, plan.fingerprint) = (rows, u64::from_be_bytes(leading(&contents.finalize())));
         Ok(plan)
     }
 
-    /// What was assumed about the file, where that may be a surprise.
-    pub fn remarks(&self) -> &[String] {
-        self.delimited.as_ref().map_or(&[], |delimited| &delimited.remarks)
+    /// What was understood, a line at a time.
+    pub fn summary(&self) -> Vec<String> {
+        let (form, details) = match &self.format {
+            Format::Delimited(delimited) => (delimited.form(), &delimited.details[..]),
+            Format::JsonLines(_) => ("JSON Lines".to_owned(), &[][..]),
+        };
+        let Source { name, encoding, .. } = &self.source;
+        let keys = match &self.key {
+            Some(columns) => format!("keys: from {columns}"),
+            None => "keys: numbered in the file's order; --key takes them from columns".to_owned(),
+        };
+        let rows = count(self.rows, "row");
+        let details = details.iter().chain([&keys]).map(|detail| format!("  {detail}"));
+        [format!("{name}: {rows} in {}, {form}", encoding.name())]
+            .into_iter()
+            .chain(details)
+            .collect()
     }
 
     pub fn for_each_record(
         &self,
         mut take: impl FnMut(Vec<u8>, Vec<u8>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let (digits, mut number) = (self.rows.to_string().len(), 0);
-        self.for_each_row(|row| {
+        let (digits, mut number) = (self.rows.to_string().len(), 0_u64);
+        self.for_each_entry(|Entry { key, value, .. }| {
             number += 1;
-            let key = match self.key {
-                Some(_) => join_key(row.key_cells),
-                None => format!("{:016x}-{number:0digits$}", self.fingerprint).into_bytes(),
-            };
-            take(key, row.json)
+            let numbered = || format!("{:016x}-{number:0digits$}", self.fingerprint).into_bytes();
+            take(key.unwrap_or_else(numbered), value)
         })
     }
 
-    fn for_each_row(&self, take: impl FnMut(Row) -> Result<(), Failure>) -> Result<(), Failure> {
-        match &self.delimited {
-            Some(delimited) => delimited.for_each_row(&self.source, take),
-            None => json_lines::for_each_row(&self.source, self.key.as_deref(), take),
-        }
+    fn for_each_entry(
+        &self,
+        take: impl FnMut(Entry) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        self.source.check_unchanged()?;
+        match &self.format {
+            Format::Delimited(delimited) => delimited.for_each_entry(&self.source, take),
+            Format::JsonLines(lines) => lines.for_each_entry(&self.source, take),
+        }?;
+        self.source.check_unchanged()
     }
-}
 
-/// The column of exactly this name, or else one that differs only in case or outer space.
-pub fn find_column<'a>(
-    mut names: impl Iterator<Item = &'a str> + Clone,
-    wanted: &str,
-) -> Option<usize> {
-    let exact = names.clone().position(|name| name == wanted);
-    exact.or_else(|| names.position(|name| name.to_lowercase() == wanted.trim().to_lowercase()))
-}
-
-/// One cell is the key as it is. Several are joined so that no two lists give the same key.
-fn join_key(mut cells: Vec<String>) -> Vec<u8> {
-    if cells.len() > 1 {
-        cells.iter_mut().for_each(|cell| *cell = cell.replace('%', "%25").replace('/', "%2F"));
+    fn check_sizes(&self, Entry { line, key, value }: &Entry) -> Result<(), Failure> {
+        let columns = self.key.as_deref().unwrap_or_default();
+        let cause = match key.as_deref().map(|key| (key, Key::new(key))) {
+            _ if value.len() > limits::VALUE_BYTES => Content::too_large().to_string(),
+            Some(([], _)) => format!("the key, from {columns}, is empty"),
+            Some((_, Err(error))) => format!("the key, from {columns}, is too long: {error}"),
+            _ => return Ok(()),
+        };
+        Err(self.source.error_at(*line, cause))
     }
-    cells.join("/").into_bytes()
-}
 
-fn leading<const N: usize>(hash: &[u8]) -> [u8; N] {
-    *hash.first_chunk().expect("SHA-256 has 32 bytes")
+    /// Only the key's hash was kept, so this reads up to its line again.
+    fn repeated(&self, &Repeat { line, first_line, rows }: &Repeat) -> Failure {
+        let others = match rows - 1 {
+            0 => String::new(),
+            more => format!(", and there are repeats in {}", count(more, "more row")),
+        };
+        let stop_at_line = |entry: Entry| {
+            let Some(key) = entry.key.filter(|_| entry.line == line) else { return Ok(()) };
+            let key = excerpt(&String::from_utf8_lossy(&key));
+            Err(self.source.error_at(
+                line,
+                format!(
+                    "the key {key} is also that of line {first_line}{others}; nothing was written"
+                ),
+            ))
+        };
+        self.for_each_entry(stop_at_line).err().unwrap_or_else(|| self.source.changed())
+    }
 }

@@ -2,6 +2,7 @@
 //! or becomes a spreadsheet's formula.
 
 mod escape;
+mod formulas;
 mod grid;
 mod records;
 
@@ -17,6 +18,7 @@ use serde_json::{Map, Value};
 use self::grid::Grid;
 pub use self::{
     escape::printable,
+    formulas::{guard_formulas, unguard_formulas},
     records::{RecordList, SortedBy},
 };
 use crate::failure::{Exit, Failure};
@@ -54,6 +56,12 @@ impl Output {
                 grid.finish()
             }
         }
+    }
+
+    /// The result of a command that has moved rows, such as `imported 3 rows`.
+    pub fn rows_done(&mut self, verb: &str, rows: u64) -> Result<(), Failure> {
+        let line = format!("{verb} {rows} {}", if rows == 1 { "row" } else { "rows" });
+        self.object(Map::from_iter([("rows".to_owned(), rows.into())]), &[line])
     }
 
     /// Rows under a header: CSV in that format, and aligned columns in any other.
@@ -118,5 +126,12 @@ pub fn progress_bar(total: u64, unit: &'static str) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}, {eta} left");
     let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+    bar.with_message(unit).with_finish(ProgressFinish::AndClear)
+}
+
+/// Like [`progress_bar`], where the total is not known.
+pub fn progress_count(unit: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{human_pos} {msg}");
+    let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
     bar.with_message(unit).with_finish(ProgressFinish::AndClear)
 }

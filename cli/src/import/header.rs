@@ -1,0 +1,212 @@
+//! Tells titles, the header and data apart. When in doubt, a row is kept: that ends in a ragged
+//! row or a remark, where skipping it would lose it.
+
+use std::collections::BTreeMap;
+
+use super::{Import, names::find_column, numbers, rows::Row, types};
+use crate::export::form;
+
+/// In a narrower table, a title cannot be told from a header that lacks a name.
+const NARROWEST_UNDER_TITLE: usize = 3;
+/// A blank line further down than this many rows is a part of the table.
+const MOST_TITLES_ABOVE_BLANK: usize = 30;
+const YEARS: std::ops::RangeInclusive<i64> = 1700..=2200;
+
+/// Where the table starts, as places among the sampled rows.
+pub struct Start {
+    pub row: usize,
+    pub has_header: bool,
+    /// Another row that could as well be the header.
+    pub rival: Option<usize>,
+}
+
+pub fn find(rows: &[Row], import: &Import) -> Start {
+    if import.skip.is_some() || rows.first().is_none_or(|first| first.cell(0) == form::KEY) {
+        return Start { row: 0, has_header: !import.no_header, rival: None };
+    }
+    let table = Table::new(rows);
+    let row = table.first_below_titles();
+    let names_key = |key: &str| find_column(rows[row].cells().map(str::trim), key).is_some();
+    let has_header = !import.no_header
+        && (table.role(row) != Role::Data
+            || import.key.as_deref().is_some_and(|key| key.split(',').all(names_key)));
+    Start { row, has_header, rival: table.rival_of(row).filter(|_| !import.no_header) }
+}
+
+/// The number of cells that most of the table has. Rows of one cell may all be titles.
+pub fn usual_width(rows: &[Row]) -> usize {
+    let mut counts = BTreeMap::new();
+    for row in rows.iter().filter(|row| row.width() > 1) {
+        *counts.entry(row.width()).or_insert(0) += 1;
+    }
+    let weight = |&(width, rows): &(usize, usize)| (rows > 1, rows * width);
+    counts.into_iter().max_by_key(weight).map_or(1, |(width, _)| width)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Number,
+    Date,
+    Text,
+}
+
+/// What a row is, going by the columns below it.
+#[derive(PartialEq)]
+enum Role {
+    Names,
+    Data,
+    /// Text above text.
+    Unknown,
+}
+
+struct Table<'a> {
+    rows: &'a [Row],
+    width: usize,
+    /// The columns that have anything in them.
+    used: usize,
+}
+
+impl<'a> Table<'a> {
+    fn new(rows: &'a [Row]) -> Self {
+        let width = usual_width(rows);
+        let is_used =
+            |&column: &usize| rows.iter().any(|row| row.width() == width && row.is_filled(column));
+        Self { rows, width, used: (0..width).filter(is_used).count() }
+    }
+
+    fn first_below_titles(&self) -> usize {
+        let Some(mut place) = self.first_below_blank().or_else(|| self.first_substantial()) else {
+            return 0;
+        };
+        let role = self.role(place);
+        if role == Role::Data {
+            // The thin rows right above data are sparse data, or a header with few names.
+            while place > 0 && !self.rows[place].follows_blank && self.fits(&self.rows[place - 1]) {
+                place -= 1;
+            }
+        }
+        let (above, row) = (&self.rows[..place], &self.rows[place]);
+        let are_single = above.iter().all(|title| title.filled() == 1);
+        let are_titles = match role {
+            _ if above.iter().all(is_comment) => true,
+            Role::Names => true,
+            Role::Data => are_single && row.follows_blank,
+            Role::Unknown if row.follows_blank => {
+                above.iter().all(|title| title.filled() < self.used)
+            }
+            Role::Unknown => {
+                self.used >= NARROWEST_UNDER_TITLE && are_single && place + 1 < self.rows.len()
+            }
+        };
+        if are_titles { place } else { 0 }
+    }
+
+    /// A full row under a blank line, with none that is full above it.
+    fn first_below_blank(&self) -> Option<usize> {
+        let place =
+            self.rows.iter().take(MOST_TITLES_ABOVE_BLANK).position(|row| self.is_full(row));
+        place.filter(|&place| {
+            self.rows[place].follows_blank
+                && self.rows[0].is_filled(0)
+                && self.role(place) != Role::Data
+                && !self.has_table_above(place)
+        })
+    }
+
+    /// Whether sparse rows above `place` already make a table with a header.
+    fn has_table_above(&self, place: usize) -> bool {
+        let first = self.first_substantial().filter(|&first| first + 1 < place);
+        first.is_some() && self.role(place) != Role::Names
+    }
+
+    /// The first row that fills more than half of the columns, or starts with unnamed ones.
+    fn first_substantial(&self) -> Option<usize> {
+        self.rows.iter().position(|row| {
+            let is_substantial =
+                row.filled() * 2 > self.used || (row.filled() > 1 && !row.is_filled(0));
+            self.fits(row) && is_substantial && (!is_comment(row) || self.is_full(row))
+        })
+    }
+
+    /// Lines such as `Source,World Bank` can be as wide as a narrow table below them.
+    fn rival_of(&self, place: usize) -> Option<usize> {
+        let mut near = place + 1..self.rows.len().min(MOST_TITLES_ABOVE_BLANK);
+        let rival = near.find(|&other| self.rows[other].follows_blank)?;
+        let row = &self.rows[rival];
+        let has_no_figures = |row: &Row| row.cells().all(|cell| kind(cell) == Some(Kind::Text));
+        let repeats_header = row.cells().eq(self.rows[place].cells());
+        let is_set_apart = self.rows.get(rival + 1).is_some_and(|next| !next.follows_blank);
+        (self.is_full(row) && has_no_figures(row) && !repeats_header && is_set_apart)
+            .then_some(rival)
+            .filter(|&rival| self.role(rival) == Role::Names)
+    }
+
+    fn fits(&self, row: &Row) -> bool {
+        row.width() == self.width || row.filled_width() + 1 == self.width && self.used < self.width
+    }
+
+    fn is_full(&self, row: &Row) -> bool {
+        self.fits(row) && row.filled() >= self.used
+    }
+
+    fn role(&self, place: usize) -> Role {
+        let (row, below) = (&self.rows[place], &self.rows[place + 1..]);
+        let mut figures = Vec::new();
+        for (column, cell) in row.cells().enumerate() {
+            match (kind(cell), usual_kind(below, column)) {
+                (None, _) | (Some(Kind::Text), None) | (_, Some(Kind::Text)) => {}
+                (Some(own), Some(usual)) if own != usual => return Role::Names,
+                (Some(_), _) => figures.push(column),
+            }
+        }
+        match &figures[..] {
+            [] => Role::Unknown,
+            _ if are_labels(row, below, &figures) => Role::Names,
+            _ => Role::Data,
+        }
+    }
+}
+
+fn is_comment(row: &Row) -> bool {
+    row.cell(0).starts_with('#')
+}
+
+fn kind(cell: &str) -> Option<Kind> {
+    match cell.trim() {
+        cell if types::is_missing(cell) => None,
+        cell if numbers::is_number(cell) || numbers::is_code(cell) => Some(Kind::Number),
+        cell if types::is_date(cell) => Some(Kind::Date),
+        _ => Some(Kind::Text),
+    }
+}
+
+/// The kind of nine in ten of the column's cells; text if there is none such.
+fn usual_kind(rows: &[Row], column: usize) -> Option<Kind> {
+    let kinds: Vec<_> = rows.iter().filter_map(|row| kind(row.cell(column))).collect();
+    let is_usual =
+        |usual: &Kind| kinds.iter().filter(|&kind| kind == usual).count() * 10 >= kinds.len() * 9;
+    let usual = [Kind::Number, Kind::Date].into_iter().find(is_usual).unwrap_or(Kind::Text);
+    (!kinds.is_empty()).then_some(usual)
+}
+
+/// Whether the numbers in these columns of `row` name them: as years, or by counting.
+fn are_labels(row: &Row, below: &[Row], columns: &[usize]) -> bool {
+    let integers = |row: &Row| -> Option<Vec<i64>> {
+        columns.iter().map(|&column| row.cell(column).trim().parse().ok()).collect()
+    };
+    let are_years = |numbers: &[i64]| numbers.iter().all(|number| YEARS.contains(number));
+    let are_counted = |numbers: &[i64]| {
+        numbers.len() > 1 && numbers.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1]))
+    };
+    let Some(labels) = integers(row) else { return false };
+    let all_below = |test: &dyn Fn(&[i64]) -> bool| {
+        !below.is_empty() && below.iter().all(|row| integers(row).is_some_and(|own| test(&own)))
+    };
+    let starts_a_count = labels[0] == 0 || (labels[0] == 1 && columns[0] > 0);
+    let is_series = are_counted(&labels) && !all_below(&are_counted);
+    if are_years(&labels) {
+        is_series || !all_below(&are_years)
+    } else {
+        is_series && starts_a_count
+    }
+}

@@ -1,0 +1,280 @@
+//! Decides the type of each column from all its cells, and says why where that may surprise.
+
+use serde_json::value::RawValue;
+
+use super::{
+    numbers::{self, Decimal, Number},
+    summary::{count, excerpt},
+};
+
+/// Among numbers, these are null, in any letter case.
+const MISSING: [&str; 6] = ["NA", "N/A", "#N/A", "NaN", "null", "\\N"];
+const MONTHS: [&str; 12] =
+    ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Type {
+    Text,
+    Number(Decimal),
+    /// In an export: numbers, `true` and `false`, spelt as in JSON.
+    Literal,
+}
+
+/// How many cells are of some sort, and the first of them.
+#[derive(Debug, Clone, Default)]
+struct Tally {
+    cells: u64,
+    first: String,
+}
+
+impl Tally {
+    fn add(&mut self, cell: &str, line: u64) {
+        if self.cells == 0 {
+            self.first = format!("{} on line {line}", excerpt(cell));
+        }
+        self.cells += 1;
+    }
+
+    fn any(&self) -> bool {
+        self.cells > 0
+    }
+}
+
+/// How a column's numbers read with one of the decimal marks.
+#[derive(Debug, Clone, Default)]
+struct Reading {
+    misfits: Tally,
+    has_fraction: bool,
+    grouping: Option<char>,
+}
+
+/// What the cells of a column have been so far.
+#[derive(Debug, Clone, Default)]
+pub struct Evidence {
+    numbers: u64,
+    with_point: Reading,
+    with_comma: Reading,
+    /// Numbers with a point, a comma or a space in them.
+    marked: Tally,
+    with_plus: Tally,
+    has_negative: bool,
+    missing: Tally,
+    texts: Tally,
+    /// Texts that someone may have meant as numbers.
+    near_numbers: u64,
+    /// Dates that are not spelt year first with leading zeros.
+    unsortable_dates: Tally,
+    has_non_literal: bool,
+}
+
+/// What the whole file says about decimal marks.
+pub struct Convention {
+    given: Option<Decimal>,
+    has_points: bool,
+    has_commas: bool,
+    delimiter: u8,
+}
+
+impl Convention {
+    pub fn of(columns: &[Evidence], given: Option<Decimal>, delimiter: u8) -> Self {
+        let any_shows = |mark| columns.iter().any(|column| column.shows(mark));
+        let (has_points, has_commas) = (any_shows(Decimal::Point), any_shows(Decimal::Comma));
+        Self { given, has_points, has_commas, delimiter }
+    }
+
+    /// The mark of the columns that leave no doubt. Between commas, a quoted `1,2` may be a list,
+    /// and says nothing of other columns.
+    fn shown(&self) -> Option<Decimal> {
+        match (self.has_points, self.has_commas) {
+            (true, false) => Some(Decimal::Point),
+            (false, true) if self.delimiter != b',' => Some(Decimal::Comma),
+            _ => None,
+        }
+    }
+}
+
+impl Evidence {
+    pub fn note(&mut self, cell: &str, line: u64) {
+        let cell = cell.trim();
+        if cell.is_empty() {
+            return;
+        }
+        let readings = [Decimal::Point, Decimal::Comma].map(|mark| Number::parse(cell, mark));
+        let Some(number) = readings.iter().flatten().next() else {
+            return self.note_text(cell, line);
+        };
+        self.numbers += 1;
+        self.has_negative |= number.is_negative;
+        if number.has_plus {
+            self.with_plus.add(cell, line);
+        }
+        if number.fraction.is_some() || number.grouping.is_some() {
+            self.marked.add(cell, line);
+        }
+        for (number, reading) in readings.iter().zip([&mut self.with_point, &mut self.with_comma]) {
+            match number {
+                None => reading.misfits.add(cell, line),
+                Some(number) => {
+                    reading.has_fraction |= number.fraction.is_some();
+                    reading.grouping = reading.grouping.or(number.grouping);
+                }
+            }
+        }
+    }
+
+    /// For the unquoted cells of an export.
+    pub fn note_literal(&mut self, cell: &str) {
+        let is_literal = |json: &RawValue| !json.get().starts_with(['"', '[', '{']);
+        self.has_non_literal = self.has_non_literal
+            || !(cell.is_empty() || serde_json::from_str(cell).is_ok_and(is_literal));
+    }
+
+    pub fn are_literals(&self) -> bool {
+        !self.has_non_literal
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.numbers == 0 && !self.texts.any() && !self.missing.any()
+    }
+
+    /// The column's type, and remarks that go on from its name.
+    pub fn verdict(&self, file: &Convention) -> (Type, Vec<String>) {
+        if self.texts.any() || self.numbers == 0 {
+            return (Type::Text, Vec::from_iter(self.why_text()));
+        }
+        let mark = match self.decimal_mark(file) {
+            Ok(mark) => mark,
+            Err(doubt) => return (Type::Text, vec![format!("is text: {doubt}")]),
+        };
+        let (reading, mut remarks) = (self.reading(mark), Vec::new());
+        if mark == Decimal::Comma && reading.has_fraction {
+            remarks.push("is read with a decimal comma".to_owned());
+        }
+        if let Some(grouping) = reading.grouping {
+            remarks.push(format!("is read with \"{grouping}\" between thousands"));
+        } else if self.is_ambiguous()
+            && file.given.or(file.shown()).is_none()
+            && (file.delimiter == b';' || file.has_commas)
+        {
+            let first = &self.marked.first;
+            remarks.push(format!(
+                "is read with a decimal point; if {first} means thousands, give --decimal comma"
+            ));
+        }
+        if self.missing.any() {
+            let Tally { cells, first } = &self.missing;
+            remarks.push(format!("has null for {} such as {first}", count(*cells, "cell")));
+        }
+        (Type::Number(mark), remarks)
+    }
+
+    fn note_text(&mut self, cell: &str, line: u64) {
+        if is_missing(cell) {
+            return self.missing.add(cell, line);
+        }
+        self.texts.add(cell, line);
+        if numbers::is_code(cell) || numbers::is_dressed_number(cell) {
+            self.near_numbers += 1;
+        } else if is_date(cell) && !is_sortable_date(cell) {
+            self.unsortable_dates.add(cell, line);
+        }
+    }
+
+    fn why_text(&self) -> Option<String> {
+        let others = self.texts.cells - self.near_numbers;
+        if self.texts.any() && self.numbers + self.near_numbers >= others {
+            let first = &self.texts.first;
+            Some(match self.texts.cells {
+                1 => format!("is text because of {first}"),
+                cells => format!("is text because of {cells} cells such as {first}"),
+            })
+        } else if self.unsortable_dates.any() && self.unsortable_dates.cells * 4 > others {
+            let first = &self.unsortable_dates.first;
+            Some(format!(
+                "has dates such as {first}, which stay text; only YYYY-MM-DD sorts by time"
+            ))
+        } else {
+            None
+        }
+    }
+
+    /// The mark to read the column's numbers with, or why they stay text.
+    fn decimal_mark(&self, file: &Convention) -> Result<Decimal, String> {
+        let (point, comma, first) = (&self.with_point, &self.with_comma, &self.marked.first);
+        let has_fraction = point.has_fraction || comma.has_fraction;
+        if self.with_plus.any() && !self.has_negative && !has_fraction {
+            return Err(format!("{} may be a phone number", self.with_plus.first));
+        }
+        if let Some(mark) = file.given {
+            let misfits = &self.reading(mark).misfits;
+            let misfit = || format!("{} does not go with --decimal", misfits.first);
+            return if misfits.any() { Err(misfit()) } else { Ok(mark) };
+        }
+        let doubt = |what: &str| Err(format!("{first} {what}; --decimal makes it a number"));
+        match (!point.misfits.any(), !comma.misfits.any()) {
+            (false, false) => Err(format!(
+                "{} and {} have different decimal marks",
+                point.misfits.first, comma.misfits.first
+            )),
+            (true, true) if !has_fraction && point.grouping == Some(' ') => doubt("may be a code"),
+            (true, true) if !has_fraction => Ok(Decimal::Point),
+            (true, true) => match file.shown() {
+                Some(mark) => Ok(mark),
+                None if !comma.has_fraction => Ok(Decimal::Point),
+                None => doubt("may have a decimal comma, or one between thousands"),
+            },
+            (true, false) => Ok(Decimal::Point),
+            (false, true) if !comma.has_fraction && file.shown() != Some(Decimal::Comma) => {
+                doubt("may be a code")
+            }
+            (false, true) if file.delimiter == b',' && file.has_points => doubt("may be a list"),
+            (false, true) => Ok(Decimal::Comma),
+        }
+    }
+
+    fn reading(&self, mark: Decimal) -> &Reading {
+        if mark == Decimal::Point { &self.with_point } else { &self.with_comma }
+    }
+
+    /// Whether the column is numbers with this decimal mark, and not with the other.
+    fn shows(&self, mark: Decimal) -> bool {
+        let reading = self.reading(mark);
+        !self.texts.any() && reading.has_fraction && !reading.misfits.any() && !self.is_ambiguous()
+    }
+
+    /// As a column of `1.250` and `980` is.
+    fn is_ambiguous(&self) -> bool {
+        self.marked.any() && !self.with_point.misfits.any() && !self.with_comma.misfits.any()
+    }
+}
+
+pub fn is_missing(cell: &str) -> bool {
+    let cell = cell.trim();
+    cell.is_empty() || MISSING.iter().any(|word| word.eq_ignore_ascii_case(cell))
+}
+
+/// A date such as `2024-01-31`, `31.1.2024`, `1/31/24` or `31 Jan 2024`, perhaps with a time.
+pub fn is_date(cell: &str) -> bool {
+    if !cell.ends_with(|last: char| last.is_ascii_digit() || matches!(last, 'Z' | 'M')) {
+        return false;
+    }
+    let mut parts = cell.split(['-', '/', '.', ' ', ',', 'T']).filter(|part| !part.is_empty());
+    let [Some(first), Some(second), Some(third)] = [(); 3].map(|()| parts.next()) else {
+        return false;
+    };
+    let is_day = |part: &str| part.len() <= 2 && part.parse().is_ok_and(|day: u8| day <= 31);
+    let is_month = |part: &str| {
+        let is_named = |start: &str| MONTHS.iter().any(|month| month.eq_ignore_ascii_case(start));
+        is_day(part) || part.get(..3).is_some_and(is_named)
+    };
+    let is_year = |part: &str| matches!(part.len(), 2 | 4) && numbers::is_code(part);
+    let only_time_follows = parts.next().is_none_or(|next| next.contains(':'));
+    only_time_follows
+        && is_month(second)
+        && ((is_year(first) && is_day(third)) || (is_month(first) && is_year(third)))
+}
+
+fn is_sortable_date(date: &str) -> bool {
+    let is_digits = |at: std::ops::Range<usize>| date.get(at).is_some_and(numbers::is_code);
+    is_digits(0..4) && is_digits(5..7) && is_digits(8..10)
+}
