@@ -113,10 +113,14 @@ impl<'a> Table<'a> {
         })
     }
 
-    /// Whether sparse rows above `place` already make a table with a header.
+    /// Whether a table has begun above `place`: sparse rows, or a header that lacks a name in its
+    /// middle, as a title would not.
     fn has_table_above(&self, place: usize) -> bool {
-        let first = self.first_substantial().filter(|&first| first + 1 < place);
-        first.is_some() && self.role(place) != Role::Names
+        let is_start = |first: usize| {
+            let row = &self.rows[first];
+            first + 1 < place || (first < place && row.filled() < row.filled_width())
+        };
+        self.first_substantial().is_some_and(is_start) && self.role(place) != Role::Names
     }
 
     /// The first row that fills more than half of the columns, or starts with unnamed ones.
@@ -136,13 +140,17 @@ impl<'a> Table<'a> {
         let has_no_figures = |row: &Row| row.cells().all(|cell| kind(cell) == Some(Kind::Text));
         let repeats_header = row.cells().eq(self.rows[place].cells());
         let is_set_apart = self.rows.get(rival + 1).is_some_and(|next| !next.follows_blank);
-        (self.is_full(row) && has_no_figures(row) && !repeats_header && is_set_apart)
-            .then_some(rival)
-            .filter(|&rival| self.role(rival) == Role::Names)
+        let is_candidate = self.is_full(row) && has_no_figures(row) && !repeats_header;
+        let is_first_full = !self.rows[place..rival].iter().any(|above| self.is_full(above));
+        let is_likely = self.role(rival) == Role::Names || (is_first_full && rival > place + 1);
+        (is_candidate && is_set_apart && is_likely).then_some(rival)
     }
 
+    /// Whether the row is as wide as the table, but for a delimiter at the end of either.
     fn fits(&self, row: &Row) -> bool {
-        row.width() == self.width || row.filled_width() + 1 == self.width && self.used < self.width
+        let lacks_last = row.filled_width() + 1 == self.width && self.used < self.width;
+        let has_one_more = row.width() == self.width + 1 && row.filled_width() == self.width;
+        row.width() == self.width || lacks_last || has_one_more
     }
 
     fn is_full(&self, row: &Row) -> bool {

@@ -49,7 +49,7 @@ impl Layout {
                 let samples = DELIMITERS.into_iter().rev().map(sample);
                 let best = (samples.collect::<Result<Vec<_>, _>>()?.into_iter())
                     .filter(Sample::is_table)
-                    .max_by_key(|sample| sample.fit(usual));
+                    .max_by_key(|sample| sample.fit(usual, import));
                 best.map_or_else(|| sample(usual), Ok)?
             }
         };
@@ -146,9 +146,9 @@ impl Sample {
             || (fitting > 1 && at_end >= fitting)
     }
 
-    /// The best dialect cuts the most rows into the same number of cells, and leaves the fewest
-    /// other delimiters in them, decimal commas aside.
-    fn fit(&self, usual: u8) -> impl Ord + use<> {
+    /// The best dialect cuts all rows, or else the most, into the same number of cells, and leaves
+    /// the fewest other delimiters in them, decimal commas aside.
+    fn fit(&self, usual: u8, import: &Import) -> impl Ord + use<> {
         let is_uncut = |&(row, column): &(&Row, usize)| {
             let cell = row.cell(column);
             !row.is_quoted(column)
@@ -157,11 +157,17 @@ impl Sample {
         };
         let cells = (self.rows_of_usual_width())
             .flat_map(|row| (0..row.width()).map(move |column| (row, column)));
+        let (table, width) =
+            (&self.rows[self.start(import).row..], header::usual_width(&self.rows));
+        let is_even = table.len() > 1 && width > 1 && table.iter().all(|row| row.width() == width);
+        // A dialect that makes titles of most rows has found a few that happen to agree.
+        let is_whole = self.failure.is_none() && table.len() * 2 > self.rows.len();
         (
+            is_even && is_whole && self.dialect.has_quoting,
             self.rows_of_usual_width().count(),
             self.dialect.delimiter == b'\t',
             Reverse(cells.filter(is_uncut).count()),
-            header::usual_width(&self.rows),
+            width,
             self.dialect.delimiter == usual,
         )
     }

@@ -57,6 +57,7 @@ fn what_looks_like_syntax_can_be_text() {
         ("a,b\n\"x\r\n\r\n\"\"y\"\"\",\"\"", r"{'a':'x\r\n\r\n\'y\'','b':null}"),
         ("note\none;two\nthree\nfour\n", "{'note':'one;two'} {'note':'three'} {'note':'four'}"),
         ("name;price, net\nx;1,5\n", "{'name':'x','price, net':1.5}"),
+        ("a,b\n\"x\ty\nx\ty\nx\ty\",1\n", r"{'a':'x\ty\nx\ty\nx\ty','b':1}"),
         ("{id},n\n{a},1\n", "{'{id}':'{a}','n':1}"),
     ] {
         assert_eq!(values(file, ""), wanted);
@@ -97,6 +98,8 @@ fn a_header_is_told_from_data_by_the_columns_below_it() {
         ("size,10,20\nS,5,7\n", "--skip 0", 1, "{'size':'S',"),
         ("size,10,20\nS,5,7\n", "--key size", 1, "{'size':'S',"),
         ("Title,\nname,n\nx,1\n", "", 1, "{'name':'x','n':1}"),
+        ("a,,c\n\nx,y,z\nu,v,w\n", "", 2, "{'a':'x','column_2':'y',"),
+        ("Title\n\na,b,\nx,1\ny,2\n", "", 2, "{'a':'x','b':1}"),
         ("Title\n\na,b\nx,y\n", "", 1, "{'a':'x','b':'y'}"),
         ("a,b,\nx,y,\nu,v,\n\np,q,r\n", "", 3, "{'a':'x',"),
         ("\"Big\" title\r\n\r\na,b\r\nx,y\r\n", "--skip 1", 1, "{'a':'x','b':'y'}"),

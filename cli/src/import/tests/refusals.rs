@@ -21,6 +21,7 @@ fn an_error_names_the_line_and_the_cause() {
         (b"a;b;c\n1;2\n", "", "line 2: the row has 2 cells"),
         (b"T\n\na;b;c\n1;2;3\n4;5\n", "", "line 5: the row has 2 cells and the header on line 3"),
         (b"By,Ann\n\nname,n\nx,1\ny,2\n", "", "line 3 is the header; give --skip 0 or --skip 2"),
+        (b"By,Ann,\nOn,Monday,\n,,\na,b,c\nx,y,z\n", "", "give --skip 0 or --skip 3"),
         (b"a,b\n1,\"open\n3,4\n", "", "line 2: a quote is opened and never closed"),
         (b"a,b\n1,\"open\n2,x\n3,\"fine\"\n", "", "line 2: a quoted cell goes on after"),
         (
