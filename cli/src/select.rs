@@ -1,12 +1,138 @@
 //! `query`.
 
-use kruh_client::Client;
+use std::{io::Read, time::Duration};
 
-use crate::{failure::Failure, output::Output};
+use clap::ValueEnum;
+use kruh_client::{Bytes, Client, Selection, Value};
+use kruh_proto::{
+    Scalar, limits,
+    select::row_json,
+    text::{parse_duration, parse_size},
+};
+
+use crate::{
+    failure::{Exit, Failure},
+    output::{Format, Output, note},
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  kruh query 'SELECT name, metres FROM summits ORDER BY metres DESC LIMIT 3'
+  kruh query 'SELECT range, count(*), avg(metres) FROM summits GROUP BY range' -o csv
+  kruh query - --explain < report.sql";
 
 #[derive(Debug, clap::Args)]
-pub struct Select {}
+#[command(after_help = EXAMPLES)]
+pub struct Select {
+    /// The statement; `-` reads it from stdin
+    sql: String,
+    /// After the results, tell on stderr how the statement ran
+    #[arg(long)]
+    explain: bool,
+    /// Print what can be reached even if shards are missing; the exit code is still 4
+    #[arg(long)]
+    allow_partial: bool,
+    /// How to join tables
+    #[arg(long, value_enum, default_value_t = Join::Auto)]
+    join: Join,
+    /// The most memory to hold at any one node [default and most: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// Fail after waiting this long for rows, in all [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    deadline: Option<Duration>,
+}
 
-pub async fn run(_: &Client, _: Select, _: &mut Output) -> Result<(), Failure> {
-    Err(Failure::input("SQL is not built"))
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Join {
+    /// By the tables' sizes and indexes
+    Auto,
+    /// Send all tables but one to every keeper
+    Broadcast,
+    /// Spread both sides over the nodes
+    Rehash,
+}
+
+pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(), Failure> {
+    let sql = if args.sql == "-" { read_stdin()? } else { args.sql };
+    let mut select = kruh_client::Select::new(sql).join(match args.join {
+        Join::Auto => kruh_client::Join::Auto,
+        Join::Broadcast => kruh_client::Join::Broadcast,
+        Join::Rehash => kruh_client::Join::Rehash,
+    });
+    if let Some(bytes) = args.memory {
+        select = select.memory_bytes(bytes);
+    }
+    if let Some(deadline) = args.deadline {
+        select = select.deadline(deadline);
+    }
+    if args.allow_partial {
+        select = select.allow_partial();
+    }
+    let mut selection = client.query(select);
+    let rows = match print(&mut selection, output).await {
+        Ok(rows) => rows,
+        Err(failure) => {
+            selection.close().await;
+            return Err(failure);
+        }
+    };
+    output.flush()?;
+    if args.explain {
+        note(serde_json::json!(selection.explain()));
+    } else if rows == 0 && output.format == Format::Table {
+        note("no rows");
+    }
+    match selection.missing() {
+        [] => Ok(()),
+        missing => Err(Failure::new(
+            Exit::Unavailable,
+            format!("the answer lacks the shards {}", missing.join(", ")),
+        )),
+    }
+}
+
+/// Reads no more than it takes to be past the limit.
+fn read_stdin() -> Result<String, Failure> {
+    let mut sql = Vec::new();
+    (std::io::stdin().take(limits::SQL_BYTES as u64 + 1).read_to_end(&mut sql))
+        .map_err(|error| Failure::input(format!("cannot read stdin: {error}")))?;
+    Ok(kruh_proto::select::sql_text(&sql)?.to_owned())
+}
+
+/// Returns the number of rows.
+async fn print(selection: &mut Selection, output: &mut Output) -> Result<u64, Failure> {
+    let (columns, mut rows) = (selection.columns().await?.to_vec(), 0);
+    if output.format == Format::Json {
+        while let Some(row) = selection.next().await? {
+            output.json(&row_json(&columns, row.values().iter().map(scalar)))?;
+            rows += 1;
+        }
+        return Ok(rows);
+    }
+    let null = if output.format == Format::Table { "NULL" } else { "" };
+    let mut grid = output.grid(&columns);
+    while let Some(row) = selection.next().await? {
+        grid.push(&row.values().iter().map(|value| cell(value, null)).collect::<Vec<_>>())?;
+        rows += 1;
+    }
+    grid.finish().map(|()| rows)
+}
+
+fn scalar(value: &Value) -> Scalar {
+    match value {
+        Value::Null => Scalar::Null,
+        Value::Integer(integer) => Scalar::Integer(*integer),
+        Value::Real(real) => Scalar::Real(*real),
+        Value::Text(text) => Scalar::Text(text.clone()),
+    }
+}
+
+fn cell(value: &Value, null: &'static str) -> Bytes {
+    match value {
+        Value::Null => null.into(),
+        Value::Integer(integer) => integer.to_string().into(),
+        Value::Real(real) => serde_json::Value::from(*real).to_string().into(),
+        Value::Text(text) => text.clone(),
+    }
 }

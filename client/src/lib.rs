@@ -27,5 +27,5 @@ pub use kruh_proto::{
     report::{Explain, Location, LostShard, NodeStatus, Status, TableSize},
 };
 pub use query::{Algorithm, Range, Rows, Score, TopK};
-pub use select::*;
+pub use select::{Join, Row, Select, Selection, Value};
 pub use table::{Record, Table};

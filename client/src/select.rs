@@ -1,1 +1,237 @@
-//! SQL queries, and their answers.
+//! SQL statements, and their answers.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use kruh_proto::{
+    Scalar,
+    client::{Answer, Operation},
+    select::{self, Cursor, Page, Request, Tuple},
+};
+
+use crate::{
+    Bytes, Client, Error, Explain,
+    session::{Session, unexpected},
+};
+
+/// A SQL `SELECT` with its settings, for [`Client::query`].
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Select(select::Select);
+
+/// How tables are joined. All ways give the same rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Join {
+    /// The cluster chooses, and fetches matches by key or index where that reads less.
+    Auto,
+    /// All tables but one are sent to every keeper. It fails if they are too large for that.
+    Broadcast,
+    /// Both sides are spread over the nodes by what they are joined on.
+    Rehash,
+}
+
+impl Select {
+    /// The statement, with the default settings.
+    pub fn new(sql: impl Into<String>) -> Self {
+        Self(select::Select { sql: sql.into(), ..Default::default() })
+    }
+
+    /// Joins in this way.
+    pub fn join(mut self, join: Join) -> Self {
+        self.0.join = match join {
+            Join::Auto => select::Join::Auto,
+            Join::Broadcast => select::Join::Broadcast,
+            Join::Rehash => select::Join::Rehash,
+        };
+        self
+    }
+
+    /// Holds at most this much at any one node. The default, which is also the most, is 256 MiB.
+    pub fn memory_bytes(mut self, bytes: u64) -> Self {
+        self.0.memory_bytes = Some(bytes);
+        self
+    }
+
+    /// Fails once it has kept its reader waiting for this long in all. The default is 10 minutes.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.0.deadline_ms = Some(deadline.as_millis().try_into().unwrap_or(u64::MAX));
+        self
+    }
+
+    /// Goes on without shards that cannot be reached. See [`Selection::missing`].
+    pub fn allow_partial(mut self) -> Self {
+        self.0.allow_partial = true;
+        self
+    }
+}
+
+impl<T: Into<String>> From<T> for Select {
+    fn from(sql: T) -> Self {
+        Self::new(sql)
+    }
+}
+
+/// A value in the answer to a [`Select`].
+#[derive(Debug, Clone, PartialEq)]
+pub enum Value {
+    /// No value.
+    Null,
+    /// An exact integer.
+    Integer(i64),
+    /// Any other finite number.
+    Real(f64),
+    /// It is UTF-8 unless it comes from a key or value that is not.
+    Text(Bytes),
+}
+
+/// One row of the answer to a [`Select`].
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    columns: Arc<[String]>,
+    values: Vec<Value>,
+}
+
+impl Row {
+    /// Its values, in the order selected.
+    pub fn values(&self) -> &[Value] {
+        &self.values
+    }
+
+    /// The value in the column of this name, or else of one that differs only in ASCII case.
+    pub fn get(&self, column: &str) -> Option<&Value> {
+        let names = || self.columns.iter();
+        let exact = names().position(|name| name == column);
+        self.values
+            .get(exact.or_else(|| names().position(|name| name.eq_ignore_ascii_case(column)))?)
+    }
+}
+
+/// The answer to a [`Select`], fetched a page at a time as it is read. Dropping it stops the work.
+///
+/// It is not a snapshot. Each record that goes into it was current at some moment during the
+/// statement, a row that nobody writes meanwhile is answered exactly, and none comes twice.
+#[derive(Debug)]
+#[must_use = "a statement runs only when its rows are read"]
+pub struct Selection {
+    session: Arc<Session>,
+    /// What to send for the next page.
+    next: Option<Request>,
+    columns: Arc<[String]>,
+    page: VecDeque<Tuple>,
+    missing: Vec<String>,
+    explain: Explain,
+}
+
+impl Client {
+    /// Runs a SQL `SELECT`, given as text or as a [`Select`].
+    ///
+    /// ```no_run
+    /// # async fn example(client: kruh_client::Client) -> Result<(), kruh_client::Error> {
+    /// let mut rows = client.query("SELECT range, max(metres) AS top FROM summits GROUP BY range");
+    /// while let Some(row) = rows.next().await? {
+    ///     println!("{:?}: {:?}", row.values()[0], row.get("top"));
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn query(&self, select: impl Into<Select>) -> Selection {
+        Selection {
+            session: self.session.clone(),
+            next: Some(Request::Start(select.into().0)),
+            columns: Arc::default(),
+            page: VecDeque::new(),
+            missing: Vec::new(),
+            explain: Explain::default(),
+        }
+    }
+}
+
+impl Selection {
+    /// The names of the columns, no two of which are the same. It waits for the first rows.
+    pub async fn columns(&mut self) -> Result<&[String], Error> {
+        while self.columns.is_empty() && self.fetch().await? {}
+        Ok(&self.columns)
+    }
+
+    /// The next row, or `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<Row>, Error> {
+        while self.page.is_empty() && self.fetch().await? {}
+        let Some(Tuple(packed)) = self.page.pop_front() else { return Ok(None) };
+        let values: Vec<_> = Tuple::unpack(&packed)?.into_iter().map(value).collect();
+        if values.len() != self.columns.len() {
+            return Err(unexpected());
+        }
+        Ok(Some(Row { columns: self.columns.clone(), values }))
+    }
+
+    /// All the rows that are left.
+    pub async fn collect(&mut self) -> Result<Vec<Row>, Error> {
+        let mut rows = Vec::new();
+        while let Some(row) = self.next().await? {
+            rows.push(row);
+        }
+        Ok(rows)
+    }
+
+    /// The shards that the answer lacks so far. There are none unless a partial one was allowed.
+    pub fn missing(&self) -> &[String] {
+        &self.missing
+    }
+
+    /// How the statement has run so far.
+    pub fn explain(&self) -> &Explain {
+        &self.explain
+    }
+
+    /// Stops the work, and waits until the node has been told. A program that is about to exit
+    /// needs this, since dropping tells it in the background.
+    pub async fn close(mut self) {
+        if let Some(Request::Next(cursor)) = self.next.take() {
+            close(self.session.clone(), cursor).await;
+        }
+    }
+
+    /// False if there are no more pages.
+    async fn fetch(&mut self) -> Result<bool, Error> {
+        let Some(request) = self.next.clone() else { return Ok(false) };
+        if let Request::Start(select) = &request {
+            select::check_length(select.sql.as_bytes())?;
+        }
+        let Answer::Selected(page) = self.session.request(Operation::Select(request), None).await?
+        else {
+            return Err(unexpected());
+        };
+        let Page { columns, rows, next, missing, explain } = page;
+        self.page.extend(rows);
+        (self.columns, self.next, self.explain) =
+            (columns.into(), next.map(Request::Next), explain.0);
+        self.missing = missing.iter().map(ToString::to_string).collect();
+        Ok(true)
+    }
+}
+
+impl Drop for Selection {
+    fn drop(&mut self) {
+        if let (Some(Request::Next(cursor)), Ok(runtime)) =
+            (&self.next, tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(close(self.session.clone(), *cursor));
+        }
+    }
+}
+
+/// If this fails, the node gives the statement up by itself, only later.
+async fn close(session: Arc<Session>, cursor: Cursor) {
+    /// Whoever has stopped reading does not want to wait for a node that is gone.
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let request = session.request(Operation::Select(Request::Close(cursor)), None);
+    let _ = tokio::time::timeout(PATIENCE, request).await;
+}
+
+fn value(scalar: Scalar) -> Value {
+    match scalar {
+        Scalar::Null => Value::Null,
+        Scalar::Integer(integer) => Value::Integer(integer),
+        Scalar::Real(real) => Value::Real(real),
+        Scalar::Text(text) => Value::Text(text),
+    }
+}

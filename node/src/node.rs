@@ -121,7 +121,6 @@ impl Node {
             let doubter = self.overlay.enter().await?;
             self.replication.start();
             self.queries.start();
-            self.selects.start();
             self.has_entered.store(true, Ordering::Relaxed);
             // A wrong advertised address ends a restart as it ends a join.
             let join = if self.join.is_empty() { doubter.as_slice() } else { &self.join };
@@ -194,7 +193,7 @@ impl Node {
             Request::Replication(request) => self.replication.handle(from, request).await,
             Request::Query(request) => self.queries.handle(request).boxed().await,
             Request::Select(request) => {
-                Ok(Response::Select(self.selects.handle(from, request).boxed().await?))
+                Ok(Response::Select(self.selects.handle(request).boxed().await?))
             }
             Request::Broadcast { until, question: Question::Census } => {
                 Ok(Response::Census(self.api.census(until, None, Duration::MAX).boxed().await?))

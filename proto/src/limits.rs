@@ -6,14 +6,20 @@ pub const KEY_BYTES: usize = 1024;
 pub const VALUE_BYTES: usize = 4 << 20;
 /// Characters in the name of a table or zone.
 pub const NAME_CHARS: usize = 64;
-/// Bytes in one SQL expression.
+/// Bytes in one SQL statement or expression.
 pub const SQL_BYTES: usize = 64 << 10;
 /// Levels of nesting in one SQL expression.
 pub const SQL_DEPTH: usize = 64;
-/// Operators in one SQL expression. A chain of them nests in the parser without any bracket.
-pub const SQL_OPERATORS: usize = 1000;
-/// Different columns in one SQL expression.
+/// Different columns in the filter or the order of a range or top-k query.
 pub const SQL_COLUMNS: usize = 256;
+/// Columns in a statement's answer, and also the terms, aggregates and columns that it uses.
+pub const SELECT_COLUMNS: usize = 2000;
+/// Tables in a statement.
+pub const SELECT_TABLES: usize = 64;
+/// Bytes in one row of a statement's answer or on the way there, with what it is sorted by.
+pub const SELECT_ROW_BYTES: usize = 20 << 20;
+/// The most memory that a statement may hold at any one node.
+pub const SELECT_MEMORY_BYTES: usize = 256 << 20;
 /// Bytes of text that the expressions of a query may look at in one row, however often each.
 pub const SQL_ROW_BYTES: usize = 256 << 20;
 /// The `k` of a top-k query.

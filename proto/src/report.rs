@@ -131,7 +131,7 @@ pub struct Explain {
 }
 
 /// A report inside a binary message.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Json<T>(pub T);
 
 impl<T: Serialize> Serialize for Json<T> {

@@ -27,6 +27,21 @@ pub fn format_duration(duration: Duration) -> String {
     humantime::format_duration(rounded).to_string()
 }
 
+/// Reads `512KiB`, `64MiB` or `1GiB`; the `iB` may be left out. A bare number is bytes.
+pub fn parse_size(text: &str) -> Result<u64, Error> {
+    let (digits, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
+    let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
+        "" | "b" => Some(0),
+        "k" | "kib" => Some(10),
+        "m" | "mib" => Some(20),
+        "g" | "gib" => Some(30),
+        _ => None,
+    };
+    (digits.parse().ok().zip(shift))
+        .and_then(|(number, shift): (u64, u32)| number.checked_mul(1 << shift))
+        .ok_or_else(|| Error::invalid("a size is a number and a unit, such as 512KiB or 64MiB"))
+}
+
 /// Adds `bytes` as the field `name`, or as `name_base64` if they are not UTF-8.
 pub fn insert_bytes(object: &mut Map<String, Value>, name: &str, bytes: &[u8]) {
     match std::str::from_utf8(bytes) {
@@ -47,6 +62,16 @@ pub fn record_json(key: &[u8], value: &[u8], version: Version) -> Map<String, Va
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes_take_a_unit_or_are_bytes() {
+        for (text, bytes) in [("7", 7), ("512KiB", 512 << 10), ("64 m", 64 << 20)] {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "-1", "1.5MiB", "MiB", "99999999999GiB"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn durations_take_a_unit_or_are_seconds() {

@@ -167,6 +167,11 @@ impl Work {
         Self { deadline, give_up: deadline, allow_partial: false, nodes, explain }
     }
 
+    /// It waits for a shard's keeper only until `give_up`.
+    pub fn giving_up(deadline: Duration, give_up: Duration, allow_partial: bool) -> Self {
+        Self { give_up, allow_partial, ..Self::new(deadline) }
+    }
+
     pub fn received(&mut self, from: Id, answer: &impl Serialize) {
         self.nodes.insert(from);
         self.explain.bytes += codec::encoded_len(answer) as u64;

@@ -1,60 +1,47 @@
 //! Evaluates expressions. Nothing fails: what has no value is null.
 
-use bytes::Bytes;
-use kruh_proto::{
-    Scalar::{self, Integer, Null, Real, Text},
-    limits,
+use std::cmp::Ordering;
+
+use kruh_proto::Scalar::{self, Integer, Null, Real, Text};
+
+use super::{
+    Function, Math, Node, Operator,
+    convert::{boolean, cast, finite, integer, number, real, strict_number, text, truth},
+    pattern,
+    row::Row,
+    strings,
 };
 
-use super::{Fields, Function, Node, Operator};
-
-/// Once the row's allowance of work is spent, all is null, and [`Fields::work`] fails.
-pub(super) fn evaluate(node: &Node, row: &Fields) -> Scalar {
-    if !row.spend(1) {
+/// Once the row's allowance of work is spent, all is null, and its meter fails.
+pub(super) fn evaluate(node: &Node, row: &dyn Row) -> Scalar {
+    let meter = row.meter();
+    if !meter.spend(1) {
         return Null;
     }
     let value = match node {
         Node::Literal(value) => value.clone(),
-        Node::Key => row.key(),
-        Node::Value => row.value(),
-        Node::Column(name) => row.column(name),
         Node::Chain(first, links) => {
-            links.iter().fold(evaluate(first, row), |left, (operator, right)| {
-                match (
-                    operator,
-                    matches!(operator, Operator::And | Operator::Or).then(|| truth(&left)),
-                ) {
-                    (Operator::And, Some(Some(false))) => Integer(0),
-                    (Operator::Or, Some(Some(true))) => Integer(1),
-                    _ if !row.spend(left.size()) => Null,
-                    _ => apply(*operator, &left, &evaluate(right, row)),
-                }
+            links.iter().fold(evaluate(first, row), |left, (operator, right)| match operator {
+                Operator::And if truth(&left) == Some(false) => Integer(0),
+                Operator::Or if truth(&left) == Some(true) => Integer(1),
+                _ if !meter.spend(left.size()) => Null,
+                _ => apply(*operator, &left, &evaluate(right, row)),
             })
         }
-        Node::Call(function, operands) => {
-            call(*function, &mut operands.iter().map(|operand| evaluate(operand, row)), row)
-        }
+        Node::Call(function, operands) => call(*function, operands, row).unwrap_or(Null),
         Node::Case(branches, otherwise) => {
             let branch = branches
                 .iter()
                 .find(|(condition, _)| truth(&evaluate(condition, row)) == Some(true));
             evaluate(branch.map_or(otherwise, |(_, result)| result), row)
         }
+        leaf => row.get(leaf),
     };
-    row.spend(value.size());
+    meter.spend(value.size());
     value
 }
 
-pub(super) fn truth(value: &Scalar) -> Option<bool> {
-    real(value).map(|number| number != 0.0)
-}
-
-fn boolean(truth: Option<bool>) -> Scalar {
-    truth.map_or(Null, |truth| Integer(truth.into()))
-}
-
 fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
-    use std::cmp::Ordering;
     let compare = |holds: fn(Ordering) -> bool| {
         boolean((*left != Null && *right != Null).then(|| holds(left.cmp(right))))
     };
@@ -71,14 +58,15 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
             let exactly = |a: i64, b: i64| a.checked_div(b).filter(|_| a % b == 0);
             arithmetic(left, right, exactly, |a, b| a / b)
         }
-        Operator::Remainder => {
-            let remainder = |a: i64, b: i64| (b != 0).then(|| a.wrapping_rem(b));
-            arithmetic(left, right, remainder, |a, b| a.trunc() % b.trunc())
-        }
+        Operator::Remainder => match (integer(left), integer(right)) {
+            (None, _) | (_, None | Some(0)) => Null,
+            (Some(a), Some(b)) => match (number(left), number(right)) {
+                (Integer(_), Integer(_)) => Integer(a.wrapping_rem(b)),
+                _ => Real(a.wrapping_rem(b) as f64),
+            },
+        },
         Operator::Concatenate => match (text(left), text(right)) {
-            (Some(a), Some(b)) if a.len() + b.len() <= limits::VALUE_BYTES => {
-                Text([a, b].concat().into())
-            }
+            (Some(a), Some(b)) => strings::join([a, b].iter(), b""),
             _ => Null,
         },
         Operator::Equal => compare(Ordering::is_eq),
@@ -92,52 +80,151 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
     }
 }
 
-/// Operands are evaluated as they are taken, so a long list is never held whole.
-fn call(function: Function, operands: &mut dyn Iterator<Item = Scalar>, row: &Fields) -> Scalar {
-    let mut next = || operands.next().unwrap_or(Null);
-    let first = next();
-    let map_text =
-        |change: fn(&[u8]) -> Vec<u8>| text(&first).map_or(Null, |text| Text(change(&text).into()));
-    match function {
+/// `None` is null. Operands are evaluated as they are needed, so a long list is never held whole.
+fn call(function: Function, operands: &[Node], row: &dyn Row) -> Option<Scalar> {
+    let value = |at: usize| operands.get(at).map_or(Null, |operand| evaluate(operand, row));
+    let rest = || (1..operands.len()).map(value);
+    let first = value(0);
+    Some(match function {
         Function::Negate => apply(Operator::Subtract, &Integer(0), &first),
         Function::Not => boolean(truth(&first).map(|truth| !truth)),
         Function::IsNull => boolean(Some(first == Null)),
+        Function::Is => boolean(Some(first == value(1))),
         Function::Between => {
-            let above = apply(Operator::GreaterOrEqual, &first, &next());
-            apply(Operator::And, &above, &apply(Operator::LessOrEqual, &first, &next()))
+            let above = apply(Operator::GreaterOrEqual, &first, &value(1));
+            apply(Operator::And, &above, &apply(Operator::LessOrEqual, &first, &value(2)))
         }
-        Function::In => operands.fold(Integer(0), |found, item| {
-            apply(Operator::Or, &found, &apply(Operator::Equal, &first, &item))
-        }),
-        Function::Like => {
-            let operands = text(&first).zip(text(&next()));
-            boolean(operands.map(|(text, pattern)| is_like(&text, &pattern, row)))
+        Function::In => membership(&first, operands.get(1..)?, row),
+        Function::Switch => {
+            let otherwise = operands.len() - 1;
+            let branch = (1..otherwise).step_by(2).find(|&at| first != Null && value(at) == first);
+            value(branch.map_or(otherwise, |at| at + 1))
         }
-        Function::Abs => match number(&first) {
-            negative if negative < Integer(0) => apply(Operator::Subtract, &Integer(0), &negative),
-            other => other,
-        },
-        Function::Coalesce => {
-            std::iter::once(first).chain(operands).find(|value| *value != Null).unwrap_or(Null)
-        }
-        Function::Length => text(&first).map_or(Null, |text| {
-            Integer(text.iter().filter(|byte| starts_char(byte)).count() as i64)
-        }),
-        Function::Lower => map_text(<[u8]>::to_ascii_lowercase),
-        Function::Upper => map_text(<[u8]>::to_ascii_uppercase),
+        Function::If => value(if truth(&first) == Some(true) { 1 } else { 2 }),
+        Function::NullIf => Some(first).filter(|first| *first != value(1))?,
+        Function::Coalesce => std::iter::once(first).chain(rest()).find(|value| *value != Null)?,
         Function::Max => {
-            operands.fold(first, |a, b| if a == Null || b == Null { Null } else { a.max(b) })
+            rest().fold(first, |a, b| if a == Null || b == Null { Null } else { b.max(a) })
         }
-        Function::Min => operands.fold(first, Ord::min),
+        Function::Min => rest().fold(first, |a, b| b.min(a)),
+        Function::Cast(to) => cast(&first, to),
+        Function::TypeOf => Text(type_name(&first).into()),
+        Function::Abs => match first {
+            Integer(0..) => first,
+            Integer(_) => apply(Operator::Subtract, &Integer(0), &first),
+            _ => Real(real(&first)?.abs()),
+        },
+        Function::Sign => match strict_number(&first) {
+            Null => Null,
+            number => Integer(number.cmp(&Integer(0)) as i64),
+        },
         Function::Round => {
-            match (real(&first), operands.next().map_or(Some(0.0), |digits| real(&digits))) {
-                (Some(value), Some(digits)) => Real(round(value, digits as i32)),
-                _ => Null,
-            }
+            let digits = rest().next().map_or(Some(0), |digits| integer(&digits))?;
+            Real(round(real(&first)?, digits))
         }
-        Function::Sqrt if matches!(&first, Text(text) if Scalar::number(text).is_none()) => Null,
-        Function::Sqrt => real(&first).map_or(Null, |value| finite(value.sqrt())),
+        Function::Sqrt => finite(real(&strict_number(&first))?.sqrt()),
+        Function::Math(function) => math(function, &first, rest().next())?,
+        Function::Char => {
+            let codes = operands.first().map(|_| first).into_iter().chain(rest());
+            strings::join(
+                codes.map(|code| strings::from_code_point(integer(&code).unwrap_or(0))),
+                b"",
+            )
+        }
+        Function::Concat => {
+            strings::join(std::iter::once(first).chain(rest()).filter_map(|part| text(&part)), b"")
+        }
+        Function::ConcatWith => {
+            strings::join(rest().filter_map(|part| text(&part)), &text(&first)?)
+        }
+        Function::Hex => strings::hex(&text(&first).unwrap_or_default()),
+        _ => call_on_text(function, &first, &mut rest(), row)?,
+    })
+}
+
+fn call_on_text(
+    function: Function,
+    first: &Scalar,
+    rest: &mut dyn Iterator<Item = Scalar>,
+    row: &dyn Row,
+) -> Option<Scalar> {
+    let (first, second, third) = (text(first)?, rest.next(), rest.next());
+    let text_of = |operand: &Option<Scalar>| text(operand.as_ref()?);
+    Some(match function {
+        Function::Like => {
+            let (pattern, escape) = (text_of(&second)?, text_of(&third));
+            boolean(Some(pattern::is_like(&first, &pattern, escape.as_deref(), row.meter())))
+        }
+        Function::Glob => boolean(Some(pattern::is_glob(&first, &text_of(&second)?, row.meter()))),
+        Function::Length => Integer(strings::length(&first)),
+        Function::OctetLength => Integer(first.len() as i64),
+        Function::Lower => Text(first.to_ascii_lowercase().into()),
+        Function::Upper => Text(first.to_ascii_uppercase().into()),
+        Function::Instr => Integer(strings::position(&first, &text_of(&second)?)),
+        Function::Replace => strings::replace(&first, &text_of(&second)?, &text_of(&third)?),
+        Function::Substr => {
+            let count = third.as_ref().map_or(Some(i64::MAX), integer)?;
+            Text(strings::substr(&first, integer(&second?)?, count))
+        }
+        Function::Trim | Function::TrimStart | Function::TrimEnd => {
+            let set = second.as_ref().map_or(Some(" ".into()), text)?;
+            let (at_start, at_end) =
+                (function != Function::TrimEnd, function != Function::TrimStart);
+            Text(strings::trim(&first, &set, at_start, at_end))
+        }
+        Function::Unicode => Integer(strings::code_point(&first)?),
+        _ => Null,
+    })
+}
+
+fn membership(value: &Scalar, list: &[Node], row: &dyn Row) -> Scalar {
+    let (computed, literals) = list.split_at(list.partition_point(|item| item.literal().is_none()));
+    let equal = literals.binary_search_by_key(&Some(value), Node::literal).ok();
+    // A null among the literals is the first of them.
+    let candidates = computed.iter().chain(literals.get(equal.unwrap_or(0)));
+    candidates.fold(Integer(0), |found, item| {
+        apply(Operator::Or, &found, &apply(Operator::Equal, value, &evaluate(item, row)))
+    })
+}
+
+fn type_name(value: &Scalar) -> &'static str {
+    match value {
+        Null => "null",
+        Integer(_) => "integer",
+        Real(_) => "real",
+        Text(_) => "text",
     }
+}
+
+fn math(function: Math, first: &Scalar, second: Option<Scalar>) -> Option<Scalar> {
+    let first = match (function, strict_number(first)) {
+        (Math::Pi, _) => Real(std::f64::consts::PI),
+        (Math::Ceil | Math::Floor | Math::Trunc, whole @ Integer(_)) => return Some(whole),
+        (_, number) => number,
+    };
+    let (x, y) = (real(&first)?, || real(&strict_number(second.as_ref()?)));
+    Some(finite(match function {
+        Math::Acos => x.acos(),
+        Math::Asin => x.asin(),
+        Math::Atan => x.atan(),
+        Math::Atan2 => x.atan2(y()?),
+        Math::Ceil => x.ceil(),
+        Math::Cos => x.cos(),
+        Math::Degrees => x.to_degrees(),
+        Math::Exp => x.exp(),
+        Math::Floor => x.floor(),
+        Math::Ln => x.ln(),
+        Math::Log if second.is_some() => y().filter(|_| x > 0.0)?.log(x),
+        Math::Log => x.log10(),
+        Math::Log2 => x.log2(),
+        Math::Mod => x % y()?,
+        Math::Pi => x,
+        Math::Pow => x.powf(y()?),
+        Math::Radians => x.to_radians(),
+        Math::Sin => x.sin(),
+        Math::Tan => x.tan(),
+        Math::Trunc => x.trunc(),
+    }))
 }
 
 /// Integers stay exact. Where they cannot, the result is a real.
@@ -156,67 +243,14 @@ fn arithmetic(
     real(&left).zip(real(&right)).map_or(Null, |(a, b)| finite(on_reals(a, b)))
 }
 
-fn finite(value: f64) -> Scalar {
-    if value.is_finite() { Real(value) } else { Null }
-}
-
-/// Halves round away from zero.
-fn round(value: f64, digits: i32) -> f64 {
-    let scale = 10_f64.powi(digits.clamp(0, 30));
-    Some((value * scale).round() / scale).filter(|rounded| rounded.is_finite()).unwrap_or(value)
-}
-
-/// Text counts as the number that it starts with, or as zero.
-fn number(value: &Scalar) -> Scalar {
-    let Text(text) = value else { return value.clone() };
-    let text = text.trim_ascii_start();
-    let skip = |from: usize, most: usize, set: &[u8]| {
-        from + text[from..].iter().take(most).take_while(|byte| set.contains(byte)).count()
-    };
-    let digits = |from| skip(from, usize::MAX, b"0123456789");
-    let mantissa = digits(skip(digits(skip(0, 1, b"+-")), 1, b"."));
-    let exponent = digits(skip(skip(mantissa, 1, b"eE"), 1, b"+-"));
-    Scalar::number(&text[..exponent])
-        .or_else(|| Scalar::number(&text[..mantissa]))
-        .unwrap_or(Integer(0))
-}
-
-fn real(value: &Scalar) -> Option<f64> {
-    match number(value) {
-        Integer(integer) => Some(integer as f64),
-        Real(real) => Some(real),
-        _ => None,
+/// Halves round away from zero. The point is moved in decimal, where 2.675 is exactly a half.
+fn round(value: f64, digits: i64) -> f64 {
+    let shift = |value: f64, places: i64| format!("{value}e{places}").parse().unwrap_or(value);
+    match digits.min(30) {
+        ..=0 => value.round(),
+        digits => match shift(value, digits) {
+            shifted if shifted.is_finite() => shift(shifted.round(), -digits),
+            _ => value,
+        },
     }
-}
-
-fn text(value: &Scalar) -> Option<Bytes> {
-    match value {
-        Null => None,
-        Integer(integer) => Some(integer.to_string().into()),
-        Real(real) => Some(format!("{real:?}").into()),
-        Text(text) => Some(text.clone()),
-    }
-}
-
-fn starts_char(byte: &u8) -> bool {
-    byte & 0xc0 != 0x80
-}
-
-/// On a mismatch only the last `%` takes one more character, which is all the backtracking needed.
-fn is_like(text: &[u8], pattern: &[u8], row: &Fields) -> bool {
-    let next_char =
-        |at: usize| at + 1 + text[at + 1..].iter().take_while(|byte| !starts_char(byte)).count();
-    let (mut at, mut place, mut retry) = (0, 0, None);
-    while at < text.len() {
-        (at, place) = match (pattern.get(place), retry) {
-            (Some(b'%'), _) => *retry.insert((at, place + 1)),
-            (Some(b'_'), _) => (next_char(at), place + 1),
-            (Some(byte), _) if byte.eq_ignore_ascii_case(&text[at]) => (at + 1, place + 1),
-            (_, Some((start, after_wildcard))) if row.spend(at - start) => {
-                *retry.insert((next_char(start), after_wildcard))
-            }
-            _ => return false,
-        };
-    }
-    pattern[place..].iter().all(|&byte| byte == b'%')
 }

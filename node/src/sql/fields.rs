@@ -1,22 +1,23 @@
 //! A record as an expression sees it.
 
-use std::{
-    borrow::Cow,
-    cell::{Cell, OnceCell},
-    fmt,
-};
+use std::{borrow::Cow, cell::OnceCell, fmt};
 
 use bytes::Bytes;
-use kruh_proto::{Error, Scalar, limits};
+use kruh_proto::{Error, Scalar};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
+
+use super::{
+    Node,
+    row::{Meter, Row},
+};
 
 /// The value is split into fields only when one is asked for, and only that one is decoded.
 pub(crate) struct Fields<'a> {
     key: &'a Bytes,
     value: &'a Bytes,
     object: OnceCell<Object<'a>>,
-    spent_bytes: Cell<usize>,
+    meter: Meter,
 }
 
 #[derive(Deserialize)]
@@ -27,24 +28,12 @@ struct Object<'a>(Vec<(Text<'a>, &'a RawValue)>);
 
 impl<'a> Fields<'a> {
     pub fn new(key: &'a Bytes, value: &'a Bytes) -> Self {
-        Self { key, value, object: OnceCell::new(), spent_bytes: Cell::new(0) }
+        Self { key, value, object: OnceCell::new(), meter: Meter::default() }
     }
 
     /// The bytes that expressions have looked at. If it fails, their results are void.
     pub fn work(&self) -> Result<usize, Error> {
-        if self.spend(0) {
-            return Ok(self.spent_bytes.get());
-        }
-        Err(Error::invalid(format!(
-            "the expressions look at more than {} MiB of text in one row",
-            limits::SQL_ROW_BYTES >> 20
-        )))
-    }
-
-    /// Counts work, and tells whether more is allowed.
-    pub(super) fn spend(&self, bytes: usize) -> bool {
-        self.spent_bytes.update(|spent| spent.saturating_add(bytes));
-        self.spent_bytes.get() <= limits::SQL_ROW_BYTES
+        self.meter.total()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -54,14 +43,6 @@ impl<'a> Fields<'a> {
     /// A field whose value is null is there too.
     pub fn has(&self, name: &str) -> bool {
         self.raw(name).is_some()
-    }
-
-    pub(super) fn key(&self) -> Scalar {
-        Scalar::Text(self.key.clone())
-    }
-
-    pub(super) fn value(&self) -> Scalar {
-        Scalar::number_or_text(self.value.clone())
     }
 
     /// Booleans are 1 and 0, and arrays and objects are their JSON text.
@@ -83,7 +64,7 @@ impl<'a> Fields<'a> {
 
     /// The field of exactly this name, or else one that differs only in ASCII case.
     fn raw(&self, name: &str) -> Option<&'a RawValue> {
-        self.spend(self.object().0.len());
+        self.meter.spend(self.object().0.len());
         let fields = || self.object().0.iter().rev();
         let exact = fields().find(|(field, _)| field.0 == name);
         exact
@@ -94,6 +75,21 @@ impl<'a> Fields<'a> {
     /// A value that is no JSON object has no fields.
     fn object(&self) -> &Object<'a> {
         self.object.get_or_init(|| serde_json::from_slice(self.value).unwrap_or_default())
+    }
+}
+
+impl Row for Fields<'_> {
+    fn get(&self, leaf: &Node) -> Scalar {
+        match leaf {
+            Node::Key => Scalar::Text(self.key.clone()),
+            Node::Value => Scalar::number_or_text(self.value.clone()),
+            Node::Column(name) => self.column(name),
+            _ => Scalar::Null,
+        }
+    }
+
+    fn meter(&self) -> &Meter {
+        &self.meter
     }
 }
 

@@ -1,14 +1,35 @@
-//! SQL expressions over a record, with SQLite's semantics. `docs/queries.md` lists the differences.
+//! The SQL language: statements and expressions as text, as trees, and their values for a row.
+//! The semantics are SQLite's, and `docs/sql.md` lists the differences.
 
+mod convert;
 mod eval;
 mod fields;
+mod functions;
+mod key_range;
 mod parse;
+mod pattern;
+mod print;
+mod row;
+mod statement;
+mod strings;
+mod suggest;
 #[cfg(test)]
 mod tests;
+mod tokens;
+mod tree;
 
-use kruh_proto::{Error, Scalar};
+use kruh_proto::{Error, Scalar, limits};
 
-pub(crate) use self::{fields::Fields, parse::check_limits};
+pub(crate) use self::{
+    convert::{real, text},
+    fields::Fields,
+    functions::Aggregate,
+    row::Slots,
+    statement::{Direction, Item, Link, Statement},
+    suggest::{quote, suggestion},
+    tokens::check_limits,
+};
+use self::{functions::Math, tokens::Tokens};
 
 /// A parsed expression. It nests no deeper than the limit, so it is safe to walk recursively.
 #[derive(Debug, Clone)]
@@ -17,21 +38,31 @@ pub(crate) struct Expression {
     columns: Vec<String>,
 }
 
-#[derive(Debug, Clone)]
-enum Node {
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Node {
     Literal(Scalar),
     Key,
     Value,
     Column(String),
-    /// `a + b - c` is one node, however long it grows.
+    /// `a + b - c` is one node, however long it grows. It is folded from the left.
     Chain(Box<Node>, Vec<(Operator, Node)>),
     Call(Function, Vec<Node>),
     /// The branches, and what to give if none applies.
     Case(Vec<(Node, Node)>, Box<Node>),
+    /// A table's name and its column's. Planning replaces it.
+    Qualified(String, String),
+    /// Planning replaces it.
+    Aggregate {
+        function: Aggregate,
+        is_distinct: bool,
+        operands: Vec<Node>,
+    },
+    /// A value that an earlier step of a plan has computed.
+    Slot(usize),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Operator {
+pub(crate) enum Operator {
     Add,
     Subtract,
     Multiply,
@@ -50,12 +81,14 @@ enum Operator {
 
 /// Functions, and the operators that do not chain.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Function {
+pub(crate) enum Function {
     Negate,
     Not,
     IsNull,
     Between,
+    /// The list ends with its literals, in order. See [`Node::call`].
     In,
+    /// The text, the pattern, and perhaps the escape.
     Like,
     Abs,
     Coalesce,
@@ -66,16 +99,64 @@ enum Function {
     Min,
     Round,
     Sqrt,
+    Is,
+    Glob,
+    /// `CASE x WHEN …`: the operand, each value with its result, and what to give otherwise.
+    Switch,
+    Cast(Type),
+    Math(Math),
+    Char,
+    Concat,
+    ConcatWith,
+    Hex,
+    If,
+    Instr,
+    NullIf,
+    OctetLength,
+    Replace,
+    Sign,
+    Substr,
+    Trim,
+    TrimEnd,
+    TrimStart,
+    TypeOf,
+    Unicode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Type {
+    Integer,
+    Real,
+    Numeric,
+    Text,
 }
 
 impl Expression {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        parse::parse(text)
+        let mut tokens = Tokens::new(text)?;
+        let root = tokens.expression()?;
+        tokens.expect_end("an operator or the end (a name with spaces needs \"quotes\")", &[])?;
+        let mut columns = Vec::new();
+        for node in root.descendants() {
+            match node {
+                Node::Column(name) if !columns.contains(name) => columns.push(name.clone()),
+                Node::Qualified(..) | Node::Aggregate { .. } => {
+                    return Err(Error::invalid(format!("{} works only in a SELECT", quote(node))));
+                }
+                _ => {}
+            }
+            if columns.len() > limits::SQL_COLUMNS {
+                let most = limits::SQL_COLUMNS;
+                return Err(Error::invalid(format!("an expression names at most {most} columns")));
+            }
+        }
+        Ok(Self { root, columns })
     }
 
     pub fn column(name: &str) -> Self {
-        let mut columns = Vec::new();
-        Self { root: Node::named(name, &mut columns), columns }
+        let root = Node::named(name);
+        let columns = matches!(root, Node::Column(_)).then(|| name.to_owned());
+        Self { root, columns: columns.into_iter().collect() }
     }
 
     /// The names of the fields that it reads.
@@ -89,42 +170,11 @@ impl Expression {
     }
 
     pub fn evaluate(&self, row: &Fields) -> Scalar {
-        eval::evaluate(&self.root, row)
+        self.root.evaluate(row)
     }
 
     /// Whether it is true, and so neither false nor null.
     pub fn holds(&self, row: &Fields) -> bool {
-        eval::truth(&self.evaluate(row)) == Some(true)
-    }
-}
-
-impl Node {
-    fn is_constant(&self) -> bool {
-        match self {
-            Self::Literal(_) => true,
-            Self::Key | Self::Value | Self::Column(_) => false,
-            Self::Chain(first, links) => {
-                first.is_constant() && links.iter().all(|(_, operand)| operand.is_constant())
-            }
-            Self::Call(_, operands) => operands.iter().all(Self::is_constant),
-            Self::Case(branches, otherwise) => {
-                let mut parts = branches.iter().flat_map(|(condition, result)| [condition, result]);
-                parts.all(Self::is_constant) && otherwise.is_constant()
-            }
-        }
-    }
-
-    /// `_key` and `_value` win over fields of those names.
-    fn named(name: &str, columns: &mut Vec<String>) -> Self {
-        if name.eq_ignore_ascii_case("_key") {
-            return Self::Key;
-        }
-        if name.eq_ignore_ascii_case("_value") {
-            return Self::Value;
-        }
-        if !columns.iter().any(|column| column == name) {
-            columns.push(name.to_owned());
-        }
-        Self::Column(name.to_owned())
+        self.root.holds(row)
     }
 }

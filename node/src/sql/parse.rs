@@ -1,307 +1,278 @@
-//! From text, through sqlparser's syntax tree, to an [`Expression`].
+//! From tokens to the tree of an expression, by precedence climbing.
 
 use kruh_proto::{Error, Scalar, limits};
-use sqlparser::{
-    ast::{
-        self, BinaryOperator, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, UnaryOperator,
-        Value,
-    },
-    dialect::SQLiteDialect,
-    keywords::Keyword,
-    parser::{Parser, ParserError},
-    tokenizer::{Token, TokenWithSpan, Tokenizer},
+use sqlparser::tokenizer::Token;
+
+use super::{
+    Function, Node, Operator, Type, functions, quote,
+    tokens::{Tokens, too_deep},
 };
 
-use super::{Expression, Function, Node, Operator};
+/// Tests such as `IS NULL` stack up without any bracket, so the tree below one is measured.
+const TALLEST_OPERAND: usize = 4 * limits::SQL_DEPTH;
 
-/// How much of a user's text an error repeats.
-const QUOTED_CHARS: usize = 60;
-/// Any other word is a name.
-const KEYWORDS: [Keyword; 15] = {
-    use Keyword::*;
-    [AND, OR, NOT, IS, NULL, BETWEEN, IN, LIKE, CASE, WHEN, THEN, ELSE, END, TRUE, FALSE]
-};
+/// How tightly an operator binds, as in SQLite.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Rank {
+    Or,
+    And,
+    Not,
+    Equality,
+    Comparison,
+    Sum,
+    Product,
+    Concatenation,
+    Operand,
+}
 
-/// Refuses text that is past a limit. It runs before the parser, which builds a chain of operators
-/// without recursion and would overflow the stack when it drops one.
-pub(crate) fn check_limits(text: &str) -> Result<(), Error> {
-    if text.len() > limits::SQL_BYTES {
-        return Err(Error::invalid(format!(
-            "an expression has at most {} KiB",
-            limits::SQL_BYTES >> 10
-        )));
-    }
-    let (mut depth, mut negations, mut operators) = (0_usize, 0, 0);
-    for TokenWithSpan { token, .. } in tokenize(text).unwrap_or_default() {
-        let keyword = match &token {
-            Token::Whitespace(_) => continue,
-            Token::Word(word) => word.keyword,
-            _ => Keyword::NoKeyword,
-        };
-        negations = if keyword == Keyword::NOT { negations + 1 } else { 0 };
-        match (token, keyword) {
-            (Token::LParen, _) | (_, Keyword::CASE) => depth += 1,
-            (Token::RParen, _) | (_, Keyword::END) => depth = depth.saturating_sub(1),
-            (Token::Word(_), Keyword::NoKeyword) => {}
-            (Token::Comma | Token::Number(..) | Token::SingleQuotedString(_), _) => {}
-            _ => operators += 1,
-        }
-        if depth + negations > limits::SQL_DEPTH {
-            return Err(too_deep());
-        }
-        if operators > limits::SQL_OPERATORS {
-            let most = limits::SQL_OPERATORS;
-            return Err(Error::invalid(format!(
-                "an expression has at most {most} operators and keywords"
-            )));
+impl Operator {
+    /// Its own rank, and the lowest that its right operand may have.
+    pub(super) fn ranks(self) -> (Rank, Rank) {
+        match self {
+            Self::Or => (Rank::Or, Rank::And),
+            Self::And => (Rank::And, Rank::Not),
+            Self::Equal | Self::NotEqual => (Rank::Equality, Rank::Comparison),
+            Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual => {
+                (Rank::Comparison, Rank::Sum)
+            }
+            Self::Add | Self::Subtract => (Rank::Sum, Rank::Product),
+            Self::Multiply | Self::Divide | Self::Remainder => (Rank::Product, Rank::Concatenation),
+            Self::Concatenate => (Rank::Concatenation, Rank::Operand),
         }
     }
-    Ok(())
 }
 
-fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>, ParserError> {
-    let mut tokens = Tokenizer::new(&SQLiteDialect {}, text).tokenize_with_location()?;
-    for token in &mut tokens {
-        if let Token::Word(word) = &mut token.token
-            && !KEYWORDS.contains(&word.keyword)
-        {
-            word.keyword = Keyword::NoKeyword;
-        }
-    }
-    Ok(tokens)
-}
-
-/// The parser is shown nothing else, since some syntax of other dialects takes it exponential time.
-fn is_supported(token: &Token) -> bool {
-    use Token::*;
-    matches!(token, Word(_) | Number(..) | SingleQuotedString(_) | Whitespace(_))
-        || matches!(token, Plus | Minus | Mul | Div | Mod | StringConcat | Comma | LParen | RParen)
-        || matches!(token, Eq | DoubleEq | Neq | Lt | LtEq | Gt | GtEq)
-}
-
-pub(super) fn parse(text: &str) -> Result<Expression, Error> {
-    check_limits(text)?;
-    let parse = || {
-        // The parser recurses for a bracket, and once more for each precedence inside it.
-        let parser = Parser::new(&SQLiteDialect {}).with_recursion_limit(4 * limits::SQL_DEPTH);
-        let tokens = tokenize(text)?;
-        if let Some(token) = tokens.iter().find(|token| !is_supported(&token.token)) {
-            return Err(ParserError::ParserError(unsupported(token).to_string()));
-        }
-        let mut parser = parser.with_tokens_with_locations(tokens);
-        let expr = parser.parse_expr()?;
-        match parser.next_token() {
-            end if end.token == Token::EOF => Ok(expr),
-            more => parser
-                .expected("an operator or the end (a name with spaces needs \"quotes\")", more),
-        }
-    };
-    let expr = parse().map_err(|error| match error {
-        ParserError::RecursionLimitExceeded => too_deep(),
-        ParserError::ParserError(cause) | ParserError::TokenizerError(cause) => Error::invalid(
-            format!("cannot parse {}: {}", quote(&text), cut(&cause, 4 * QUOTED_CHARS)),
-        ),
-    })?;
-    let mut compiler = Compiler { columns: Vec::new(), depth: 0 };
-    Ok(Expression { root: compiler.node(&expr)?, columns: compiler.columns })
-}
-
-struct Compiler {
-    columns: Vec<String>,
-    depth: usize,
-}
-
-impl Compiler {
-    fn node(&mut self, mut expr: &Expr) -> Result<Node, Error> {
-        while let Expr::Nested(inner) = expr {
-            expr = inner;
-        }
-        // The operands of the deepest allowed level are one further down.
-        if self.depth > limits::SQL_DEPTH + 1 {
-            return Err(too_deep());
-        }
-        self.depth += 1;
-        let node = self.translate(expr);
-        self.depth -= 1;
-        node
+impl Tokens<'_> {
+    pub fn expression(&mut self) -> Result<Node, Error> {
+        self.at_least(Rank::Or)
     }
 
-    fn translate(&mut self, expr: &Expr) -> Result<Node, Error> {
-        let negate_if = |negated: &bool, node| {
-            if *negated { Node::Call(Function::Not, vec![node]) } else { node }
-        };
-        Ok(match expr {
-            Expr::Identifier(name) => self.column(&name.value)?,
-            Expr::Value(value) => {
-                Node::Literal(literal(&value.value).ok_or_else(|| unsupported(expr))?)
+    /// An expression whose operators have this rank or a higher one.
+    fn at_least(&mut self, lowest: Rank) -> Result<Node, Error> {
+        let (mut first, mut links) = (self.operand()?, Vec::new());
+        loop {
+            if let Some(operator) = self.operator().filter(|next| next.ranks().0 >= lowest) {
+                self.skip(1);
+                links.push((operator, self.at_least(operator.ranks().1)?));
+            } else if lowest <= Rank::Equality && self.is_at_test() {
+                first = self.test(Node::chain(first, std::mem::take(&mut links)))?;
+            } else {
+                return Ok(Node::chain(first, links));
             }
-            Expr::BinaryOp { .. } => self.chain(expr)?,
-            Expr::UnaryOp { op: UnaryOperator::Plus, expr } => self.node(expr)?,
-            Expr::UnaryOp { op: UnaryOperator::Minus, expr } => self.negation(expr)?,
-            Expr::UnaryOp { op: UnaryOperator::Not, expr } => {
-                self.call(Function::Not, [&**expr])?
-            }
-            Expr::IsNull(operand) => self.call(Function::IsNull, [&**operand])?,
-            Expr::IsNotNull(operand) => {
-                negate_if(&true, self.call(Function::IsNull, [&**operand])?)
-            }
-            Expr::Between { expr, negated, low, high } => {
-                negate_if(negated, self.call(Function::Between, [&**expr, low, high])?)
-            }
-            Expr::In { expr, target: ast::InTarget::List(list), negated, global: false } => {
-                negate_if(negated, self.call(Function::In, std::iter::once(&**expr).chain(list))?)
-            }
-            Expr::Like { negated, any: false, expr, pattern, escape_char: None } => {
-                negate_if(negated, self.call(Function::Like, [&**expr, pattern])?)
-            }
-            Expr::Case { operand: None, conditions, else_result, .. } => {
-                let branches = conditions
-                    .iter()
-                    .map(|when| Ok((self.node(&when.condition)?, self.node(&when.result)?)));
-                let branches = branches.collect::<Result<_, Error>>()?;
-                let otherwise =
-                    else_result.as_deref().map(|result| self.node(result)).transpose()?;
-                Node::Case(branches, otherwise.unwrap_or(Node::Literal(Scalar::Null)).into())
-            }
-            Expr::Function(function) => self.function(function)?,
-            _ => return Err(unsupported(expr)),
+        }
+    }
+
+    fn operator(&self) -> Option<Operator> {
+        Some(match self.peek(0) {
+            Token::Plus => Operator::Add,
+            Token::Minus => Operator::Subtract,
+            Token::Mul => Operator::Multiply,
+            Token::Div => Operator::Divide,
+            Token::Mod => Operator::Remainder,
+            Token::StringConcat => Operator::Concatenate,
+            Token::Eq | Token::DoubleEq => Operator::Equal,
+            Token::Neq => Operator::NotEqual,
+            Token::Lt => Operator::Less,
+            Token::LtEq => Operator::LessOrEqual,
+            Token::Gt => Operator::Greater,
+            Token::GtEq => Operator::GreaterOrEqual,
+            _ if self.has_words("AND") => Operator::And,
+            _ if self.has_words("OR") => Operator::Or,
+            _ => return None,
         })
     }
 
-    fn column(&mut self, name: &str) -> Result<Node, Error> {
-        let node = Node::named(name, &mut self.columns);
-        if self.columns.len() > limits::SQL_COLUMNS {
-            let most = limits::SQL_COLUMNS;
-            return Err(Error::invalid(format!("an expression names at most {most} columns")));
-        }
-        Ok(node)
+    fn is_at_test(&self) -> bool {
+        let words = ["IS", "ISNULL", "NOTNULL", "NOT", "BETWEEN", "IN", "LIKE", "GLOB"];
+        words.iter().any(|word| self.has_words(word))
     }
 
-    /// Walks down the left side in a loop, since that is where a long chain nests.
-    fn chain(&mut self, mut expr: &Expr) -> Result<Node, Error> {
-        let mut links = Vec::new();
-        while let Expr::BinaryOp { left, op, right } = expr {
-            links.push((operator(op).ok_or_else(|| unsupported(op))?, right));
-            expr = left;
+    fn test(&mut self, subject: Node) -> Result<Node, Error> {
+        if subject.height() > TALLEST_OPERAND {
+            return Err(too_deep());
         }
-        let (first, mut chain) = (self.node(expr)?, Vec::new());
-        let mut links = links.into_iter().rev().peekable();
-        while let Some((operator, operand)) = links.next() {
-            let (operand, mut joined) = (self.node(operand)?, Vec::new());
-            // The parser ranks `||` with `*`, and SQLite above it.
-            while let Some((next, text)) = links.next_if(|(next, _)| *next == Operator::Concatenate)
-            {
-                joined.push((next, self.node(text)?));
-            }
-            let is_alone = joined.is_empty();
-            chain.push((
-                operator,
-                if is_alone { operand } else { Node::Chain(operand.into(), joined) },
-            ));
+        if self.take_words("IS") {
+            return self.identity(subject);
         }
-        Ok(Node::Chain(first.into(), chain))
-    }
-
-    /// The smallest integer has no positive twin, so a sign is read together with its digits.
-    fn negation(&mut self, operand: &Expr) -> Result<Node, Error> {
-        if let Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) = operand
-            && let Some(number) = Scalar::number(format!("-{digits}").as_bytes())
-        {
-            return Ok(Node::Literal(number));
-        }
-        self.call(Function::Negate, [operand])
-    }
-
-    fn call<'a>(
-        &mut self,
-        function: Function,
-        operands: impl IntoIterator<Item = &'a Expr>,
-    ) -> Result<Node, Error> {
-        let operands = operands.into_iter().map(|operand| self.node(operand));
-        Ok(Node::Call(function, operands.collect::<Result<_, _>>()?))
-    }
-
-    fn function(&mut self, call: &ast::Function) -> Result<Node, Error> {
-        let name = call.name.to_string().to_ascii_lowercase();
-        let (function, counts) = match name.as_str() {
-            "abs" => (Function::Abs, 1..=1),
-            "coalesce" => (Function::Coalesce, 2..=usize::MAX),
-            "ifnull" => (Function::Coalesce, 2..=2),
-            "length" => (Function::Length, 1..=1),
-            "lower" => (Function::Lower, 1..=1),
-            "max" => (Function::Max, 2..=usize::MAX),
-            "min" => (Function::Min, 2..=usize::MAX),
-            "round" => (Function::Round, 1..=2),
-            "sqrt" => (Function::Sqrt, 1..=1),
-            "upper" => (Function::Upper, 1..=1),
-            _ => return Err(Error::invalid(format!("there is no function {}", quote(&name)))),
+        let is_negated = self.take_words("NOT") || self.has_words("NOTNULL");
+        let mut operands = vec![subject];
+        let function = if ["NULL", "ISNULL", "NOTNULL"].iter().any(|word| self.take_words(word)) {
+            Function::IsNull
+        } else if self.take_words("BETWEEN") {
+            operands.push(self.at_least(Rank::Comparison)?);
+            self.expect_words("AND")?;
+            operands.push(self.at_least(Rank::Comparison)?);
+            Function::Between
+        } else if self.take_words("IN") {
+            self.expect(&Token::LParen)?;
+            operands.extend(self.arguments()?);
+            Function::In
+        } else if self.take_words("GLOB") {
+            operands.push(self.at_least(Rank::Comparison)?);
+            Function::Glob
+        } else if self.take_words("LIKE") {
+            operands.push(self.at_least(Rank::Comparison)?);
+            operands.extend(self.escape()?);
+            Function::Like
+        } else {
+            let keywords = ["BETWEEN", "IN", "LIKE", "GLOB", "NULL"];
+            return Err(self.unexpected("BETWEEN, IN, LIKE, GLOB or NULL", &keywords));
         };
-        let list = match &call.args {
-            FunctionArguments::List(list)
-                if list.duplicate_treatment.is_none()
-                    && list.clauses.is_empty()
-                    && call.filter.is_none()
-                    && call.over.is_none() =>
-            {
-                &list.args
+        Ok(negated_if(is_negated, Node::call(function, operands)))
+    }
+
+    /// What follows `IS`.
+    fn identity(&mut self, subject: Node) -> Result<Node, Error> {
+        let is_negated = self.take_words("NOT") != self.take_words("DISTINCT FROM");
+        let (is_true, is_false) = (self.has_words("TRUE"), self.has_words("FALSE"));
+        let test = match self.at_least(Rank::Comparison)? {
+            Node::Literal(Scalar::Null) => Node::call(Function::IsNull, vec![subject]),
+            // Any number but zero is true, so it is `NOT subject` that is compared.
+            Node::Literal(_) if is_true || is_false => {
+                let wanted = Node::Literal(Scalar::Integer(is_false.into()));
+                Node::call(Function::Is, vec![negated_if(true, subject), wanted])
             }
-            _ => return Err(unsupported(call)),
+            other => Node::call(Function::Is, vec![subject, other]),
         };
-        if !counts.contains(&list.len()) {
-            return Err(Error::invalid(format!("wrong number of arguments to {name}()")));
+        Ok(negated_if(is_negated, test))
+    }
+
+    fn escape(&mut self) -> Result<Option<Node>, Error> {
+        if !self.take_words("ESCAPE") {
+            return Ok(None);
         }
-        let arguments = list.iter().map(|argument| match argument {
-            FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Ok(expr),
-            _ => Err(unsupported(call)),
-        });
-        self.call(function, arguments.collect::<Result<Vec<_>, _>>()?)
+        match self.peek(0) {
+            Token::SingleQuotedString(text) if text.chars().count() == 1 => {
+                self.operand().map(Some)
+            }
+            _ => Err(self.unexpected("one character in 'quotes'", &[])),
+        }
+    }
+
+    fn operand(&mut self) -> Result<Node, Error> {
+        if let Some(literal) = self.literal()? {
+            return Ok(Node::Literal(literal));
+        }
+        if self.take(&Token::LParen) {
+            let inner = self.nested(Self::expression)?;
+            return self.expect(&Token::RParen).map(|()| inner);
+        }
+        if self.take(&Token::Plus) {
+            return self.nested(Self::operand);
+        }
+        if self.take(&Token::Minus) {
+            return Ok(Node::call(Function::Negate, vec![self.nested(Self::operand)?]));
+        }
+        if self.take_words("NOT") {
+            return Ok(negated_if(true, self.nested(|tokens| tokens.at_least(Rank::Not))?));
+        }
+        if self.take_words("CASE") {
+            return self.nested(Self::case);
+        }
+        self.column_or_call()
+    }
+
+    fn literal(&mut self) -> Result<Option<Scalar>, Error> {
+        let (value, tokens) = match (self.peek(0), self.peek(1)) {
+            (Token::Number(_, false), _) => return self.number("", 0).map(Some),
+            // The smallest integer has no positive twin, so a sign is read together with its digits.
+            (Token::Minus, Token::Number(_, false)) => return self.number("-", 1).map(Some),
+            (Token::SingleQuotedString(text), _) => (Scalar::Text(text.clone().into()), 1),
+            _ if self.has_words("NULL") => (Scalar::Null, 1),
+            _ if self.has_words("TRUE") => (Scalar::Integer(1), 1),
+            _ if self.has_words("FALSE") => (Scalar::Integer(0), 1),
+            _ => return Ok(None),
+        };
+        self.skip(tokens);
+        Ok(Some(value))
+    }
+
+    fn number(&mut self, sign: &str, ahead: usize) -> Result<Scalar, Error> {
+        let mut digits = format!("{sign}{}", self.peek(ahead));
+        self.skip(ahead + 1);
+        digits.push_str(self.word(0).filter(|_| self.is_attached()).unwrap_or_default());
+        Scalar::number(digits.as_bytes()).ok_or_else(|| {
+            Error::invalid(format!("{} is no number; as a name it needs \"quotes\"", quote(digits)))
+        })
+    }
+
+    fn column_or_call(&mut self) -> Result<Node, Error> {
+        let name = self.take_name().ok_or_else(|| self.unexpected("an expression", &[]))?;
+        if self.take(&Token::Period) {
+            let Token::Word(column) = self.peek(0).clone() else {
+                return Err(self.unexpected("a column", &[]));
+            };
+            self.skip(1);
+            return Ok(Node::Qualified(name, column.value));
+        }
+        if !self.take(&Token::LParen) {
+            return Ok(Node::named(&name));
+        }
+        let name = name.to_ascii_lowercase();
+        if name == "cast" {
+            return self.nested(Self::cast);
+        }
+        functions::check_name(&name)?;
+        let is_distinct = !self.take_words("ALL") && self.take_words("DISTINCT");
+        if name == "count" && *self.peek(1) == Token::RParen {
+            self.take(&Token::Mul);
+        }
+        functions::call(&name, is_distinct, self.arguments()?)
+    }
+
+    /// Expressions up to and with a closing bracket.
+    fn arguments(&mut self) -> Result<Vec<Node>, Error> {
+        if self.take(&Token::RParen) {
+            return Ok(Vec::new());
+        }
+        let arguments = self.nested(|tokens| tokens.list(Self::expression))?;
+        self.expect(&Token::RParen).map(|()| arguments)
+    }
+
+    fn case(&mut self) -> Result<Node, Error> {
+        let subject = if self.has_words("WHEN") { None } else { Some(self.expression()?) };
+        let mut branches = Vec::new();
+        while branches.is_empty() || self.has_words("WHEN") {
+            self.expect_words("WHEN")?;
+            let condition = self.expression()?;
+            self.expect_words("THEN")?;
+            branches.push((condition, self.expression()?));
+        }
+        let otherwise =
+            if self.take_words("ELSE") { self.expression()? } else { Node::Literal(Scalar::Null) };
+        self.expect_words("END")?;
+        let Some(subject) = subject else { return Ok(Node::Case(branches, otherwise.into())) };
+        let branches = branches.into_iter().flat_map(|(value, result)| [value, result]);
+        let operands = [subject].into_iter().chain(branches).chain([otherwise]);
+        Ok(Node::call(Function::Switch, operands.collect()))
+    }
+
+    fn cast(&mut self) -> Result<Node, Error> {
+        let operand = self.expression()?;
+        self.expect_words("AS")?;
+        let name = self.word(0).unwrap_or_default().to_ascii_uppercase();
+        let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+        let to = match () {
+            () if has(&["INT"]) => Type::Integer,
+            () if has(&["CHAR", "CLOB", "TEXT"]) => Type::Text,
+            () if has(&["REAL", "FLOA", "DOUB"]) => Type::Real,
+            () if has(&["NUMERIC", "DECIMAL", "BOOL"]) => Type::Numeric,
+            () => {
+                let types = ["INTEGER", "REAL", "NUMERIC", "TEXT"];
+                return Err(self.unexpected("INTEGER, REAL, NUMERIC or TEXT", &types));
+            }
+        };
+        self.skip(1);
+        // As in SQLite, the rest of `DOUBLE PRECISION` or `DECIMAL(5, 2)` has no effect.
+        self.take_words("PRECISION");
+        if self.take(&Token::LParen) {
+            self.arguments()?;
+        }
+        self.expect(&Token::RParen)?;
+        Ok(Node::call(Function::Cast(to), vec![operand]))
     }
 }
 
-fn literal(value: &Value) -> Option<Scalar> {
-    match value {
-        Value::Null => Some(Scalar::Null),
-        Value::Boolean(boolean) => Some(Scalar::Integer((*boolean).into())),
-        Value::Number(digits, _) => Scalar::number(digits.as_bytes()),
-        Value::SingleQuotedString(text) => Some(Scalar::Text(text.clone().into())),
-        _ => None,
-    }
-}
-
-fn operator(operator: &BinaryOperator) -> Option<Operator> {
-    Some(match operator {
-        BinaryOperator::Plus => Operator::Add,
-        BinaryOperator::Minus => Operator::Subtract,
-        BinaryOperator::Multiply => Operator::Multiply,
-        BinaryOperator::Divide => Operator::Divide,
-        BinaryOperator::Modulo => Operator::Remainder,
-        BinaryOperator::StringConcat => Operator::Concatenate,
-        BinaryOperator::Eq => Operator::Equal,
-        BinaryOperator::NotEq => Operator::NotEqual,
-        BinaryOperator::Lt => Operator::Less,
-        BinaryOperator::LtEq => Operator::LessOrEqual,
-        BinaryOperator::Gt => Operator::Greater,
-        BinaryOperator::GtEq => Operator::GreaterOrEqual,
-        BinaryOperator::And => Operator::And,
-        BinaryOperator::Or => Operator::Or,
-        _ => return None,
-    })
-}
-
-fn too_deep() -> Error {
-    Error::invalid(format!("an expression nests at most {} deep", limits::SQL_DEPTH))
-}
-
-fn unsupported(syntax: &impl ToString) -> Error {
-    Error::invalid(format!("{} is not supported in an expression", quote(syntax)))
-}
-
-fn quote(text: &impl ToString) -> String {
-    format!("`{}`", cut(&text.to_string(), QUOTED_CHARS))
-}
-
-fn cut(text: &str, most_chars: usize) -> String {
-    text.char_indices()
-        .nth(most_chars)
-        .map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+fn negated_if(is_negated: bool, node: Node) -> Node {
+    if is_negated { Node::call(Function::Not, vec![node]) } else { node }
 }

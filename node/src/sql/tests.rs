@@ -57,9 +57,35 @@ fn expressions_have_the_values_that_sql_gives_them() {
         ("sqrt(-1)", Null),
         ("coalesce(sqrt('4x'), sqrt('9'))", Real(3.0)),
         ("CASE WHEN none THEN 1 WHEN n > 5 THEN 2 ELSE 3 END", Integer(2)),
+        ("CASE n WHEN none THEN 1 WHEN 7.0 THEN 2 END", Integer(2)),
+        ("n IS TRUE AND none IS NOT FALSE AND none IS NOT DISTINCT FROM absent", Integer(1)),
+        ("0 = 1 < 0", Integer(1)),
+        ("(1 OR 0) + 1", Integer(2)),
+        ("n IN (9, x, 7, 'a') AND n NOT IN ()", Integer(1)),
+        ("'5%' LIKE '_!%' ESCAPE '!' AND '55' NOT LIKE '_!%' ESCAPE '!'", Integer(1)),
+        ("name GLOB '[Y-Ž]l?[^a]*' AND name NOT GLOB '?L*'", Integer(1)),
+        (
+            "CAST('12.9e1x' AS INT) || CAST(n AS REAL) || CAST('2.0' AS NUMERIC)",
+            Text("127.02".into()),
+        ),
+        ("(0.1 + 0.2) || ' ' || 1e15 || ' ' || 1.5e-5", Text("0.3 1.0e+15 1.5e-05".into())),
+        ("round(2.675, 2)", Real(2.68)),
+        (
+            "substr(name, 4, 2) || substr(name, -2, -3) || substr('ab', 0, 2)",
+            Text("ťo\"Kůa".into()),
+        ),
+        (
+            "trim(' a ') || ltrim('xya', 'yx') || replace('aXbX', 'X', '--')",
+            Text("aaa--b--".into()),
+        ),
+        ("instr(name, 'ou') + unicode(char(382)) + sign(-x)", Integer(386)),
+        ("concat_ws('-', n, none, hex('a'), typeof(x))", Text("7-61-real".into())),
+        ("iif(nullif(n, 7), 1, floor(-x) + pow(2, 3) + log(100))", Real(7.0)),
     ];
     for (text, wanted) in cases {
         assert_eq!(format!("{:?}", value_of(text)), format!("{wanted:?}"), "{text}");
+        let printed = Expression::parse(text).unwrap().root.to_string();
+        assert_eq!(format!("{:?}", value_of(&printed)), format!("{wanted:?}"), "{printed}");
     }
 }
 
@@ -80,9 +106,11 @@ fn errors_name_what_is_wrong() {
     assert!(error_of("n +").contains("cannot parse `n +`"));
     assert!(error_of("n x").contains("an operator or the end"));
     assert!(error_of("median(n)").contains("no function `median`"));
-    assert!(error_of("max(n)").contains("arguments to max()"));
+    assert!(error_of("abs(n, 1)").contains("arguments to abs()"));
+    assert!(error_of("lenght(n)").contains("did you mean `length`?"));
+    assert!(error_of("max(n)").contains("`max(n)` works only in a SELECT"));
     assert!(error_of("n & 1").contains("`&` is not supported"));
-    assert!(error_of("n GLOB 'a'").contains("found: GLOB"));
+    assert!(error_of("n REGEXP 'a'").contains("`REGEXP` is not supported"));
 }
 
 #[test]
@@ -94,8 +122,7 @@ fn input_up_to_each_limit_works_and_past_it_is_refused() {
     assert!(error_of(&format!("n{}", " IS NULL".repeat(400))).contains("64 deep"));
 
     let chain = |operators| format!("1{}", "+1".repeat(operators));
-    assert_eq!(value_of(&chain(1000)), Integer(1001));
-    assert!(error_of(&chain(30_000)).contains("1000 operators"));
+    assert_eq!(value_of(&chain(30_000)), Integer(30_001));
     assert!(error_of(&chain(100_000)).contains("64 KiB"));
     assert_eq!(value_of(&format!("n IN ({}7)", "1,".repeat(30_000))), Integer(1));
 }

@@ -124,7 +124,7 @@ fn condition(headers: &HeaderMap) -> Result<Option<Condition>, Error> {
     }
 }
 
-async fn read_value(
+pub(super) async fn read_value(
     shared: &Shared,
     headers: &HeaderMap,
     body: Body,

@@ -4,6 +4,7 @@ mod guard;
 mod keys;
 mod parameters;
 mod problem;
+mod query;
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +13,7 @@ use axum::{
     extract::State,
     http::{StatusCode, Uri},
     middleware,
-    routing::get,
+    routing::{get, post},
 };
 use bytes::Bytes;
 use hyper::{
@@ -76,6 +77,7 @@ fn router(guard: Guard, shared: Arc<Shared>) -> Router {
     Router::new()
         .route(PROBES[0], get("ok\n"))
         .route(PROBES[1], get(ready))
+        .route("/v1/query", post(query::post))
         .route("/v1/status", get(status))
         .route("/v1/tables/{table}/keys", one_key())
         .route("/v1/tables/{table}/keys/", one_key())

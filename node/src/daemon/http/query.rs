@@ -1,0 +1,140 @@
+//! `POST /v1/query`.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::State,
+    http::{HeaderMap, Uri, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use kruh_proto::{
+    Error, ErrorKind,
+    client::{Answer, Operation},
+    select::{Join, Page, Request, Select, Tuple, row_json, sql_text, too_long},
+    text::{parse_duration, parse_size},
+};
+use serde_json::json;
+
+use super::{Parameters, Problem, ask, charged, keys::read_value};
+use crate::shared::Shared;
+
+/// Every line repeats the columns' names, so a page is written out a little at a time.
+const CHUNK_BYTES: usize = 64 << 10;
+
+/// A statement's answer as lines. Dropping it, as when the client hangs up, stops the work.
+struct Lines {
+    shared: Arc<Shared>,
+    timeout: Duration,
+    explains: bool,
+    page: Page,
+    /// How many of the page's rows have been written.
+    written: usize,
+    has_ended: bool,
+}
+
+/// The first rows, or the end, decide the status.
+pub async fn post(
+    State(shared): State<Arc<Shared>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Problem> {
+    let (body, _) = read_value(&shared, &headers, body)
+        .await
+        .map_err(|error| if error.kind() == ErrorKind::TooLarge { too_long() } else { error })?;
+    let mut parameters = Parameters::parse(&uri)?;
+    let select = Select {
+        sql: sql_text(&body)?.to_owned(),
+        allow_partial: parameters.take_flag("allow_partial")?,
+        join: parameters.take_parsed("join", parse_join)?.unwrap_or_default(),
+        memory_bytes: parameters.take_parsed("memory", parse_size)?,
+        deadline_ms: parameters
+            .take_parsed("deadline", parse_duration)?
+            .map(|it| it.as_millis() as u64),
+    };
+    let (explains, timeout) = (parameters.take_flag("explain")?, parameters.finish()?);
+    let mut lines =
+        Lines { shared, timeout, explains, page: Page::default(), written: 0, has_ended: false };
+    lines.fetch(Request::Start(select)).await?;
+    let first = lines.chunk().await?;
+    let rest = stream::unfold(lines, async |mut lines| {
+        if lines.has_ended {
+            return None;
+        }
+        let chunk = lines.chunk().await;
+        lines.has_ended |= chunk.is_err();
+        Some((chunk.unwrap_or_else(|error| error_line(error).into()), lines))
+    });
+    let body = Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+}
+
+fn parse_join(text: &str) -> Result<Join, &'static str> {
+    match text {
+        "auto" => Ok(Join::Auto),
+        "broadcast" => Ok(Join::Broadcast),
+        "rehash" => Ok(Join::Rehash),
+        _ => Err("it is auto, broadcast or rehash"),
+    }
+}
+
+fn error_line(error: Error) -> String {
+    format!("{}\n", Problem::from(error).to_json())
+}
+
+impl Lines {
+    async fn fetch(&mut self, request: Request) -> Result<(), Error> {
+        match ask(&self.shared, Operation::Select(request), self.timeout).await? {
+            Answer::Selected(page) => (self.page, self.written) = (page, 0),
+            _ => unreachable!("a statement is answered by a page"),
+        }
+        Ok(())
+    }
+
+    async fn chunk(&mut self) -> Result<Bytes, Error> {
+        while let Some(cursor) = self.page.next.filter(|_| self.written == self.page.rows.len()) {
+            self.fetch(Request::Next(cursor)).await?;
+        }
+        let mut chunk = String::new();
+        while let Some(Tuple(row)) =
+            self.page.rows.get(self.written).filter(|_| chunk.len() < CHUNK_BYTES)
+        {
+            chunk += &format!("{}\n", row_json(&self.page.columns, Tuple::unpack(row)?));
+            self.written += 1;
+        }
+        if self.page.next.is_none() && self.written == self.page.rows.len() {
+            chunk += &self.last_lines();
+            self.has_ended = true;
+        }
+        charged(&self.shared, chunk.into())
+    }
+
+    fn last_lines(&self) -> String {
+        let mut lines = String::new();
+        if self.explains {
+            lines += &format!("{}\n", json!({"explain": self.page.explain.0}));
+        }
+        if !self.page.missing.is_empty() {
+            let shards: Vec<_> = self.page.missing.iter().map(ToString::to_string).collect();
+            lines += &error_line(Error::unavailable(format!(
+                "the answer lacks the shards {}",
+                shards.join(", ")
+            )));
+        }
+        lines
+    }
+}
+
+impl Drop for Lines {
+    fn drop(&mut self) {
+        if let Some(cursor) = self.page.next {
+            let (shared, timeout) = (self.shared.clone(), self.timeout);
+            tokio::spawn(async move {
+                ask(&shared, Operation::Select(Request::Close(cursor)), timeout).await
+            });
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! From a statement and its tables' columns to a plan. Every node does this alike.
+
+use std::collections::BTreeSet;
+
+use kruh_proto::{Error, Scalar, limits, select::Columns};
+
+use super::{
+    plan::{Call, Grouping, Plan, Source},
+    scope::Scope,
+};
+use crate::sql::{Aggregate, Direction, Item, Link, Node, Statement, quote};
+
+impl Plan {
+    /// A plan that has [unknown](Plan::unknown) names must not be run.
+    pub fn bind(statement: &Statement, columns: &[Columns]) -> Result<Self, Error> {
+        let mut scope = Scope::new(statement, columns)?;
+        let (names, outputs) = outputs(statement, columns, &mut scope)?;
+        let mut conditions = Vec::new();
+        let mut sources = Vec::new();
+        for (place, table) in statement.tables.iter().enumerate() {
+            let mut on = link(&table.link, place, &mut scope)?;
+            if !table.is_optional {
+                conditions.append(&mut on);
+            }
+            let selects_all = statement.selects_all_of(place);
+            sources.push(Source {
+                table: table.name.clone(),
+                label: table.label.clone(),
+                is_optional: table.is_optional,
+                filter: None,
+                on,
+                listed: columns.get(place).filter(|_| selects_all).map(|known| known.0.clone()),
+                presumed_absent: BTreeSet::new(),
+            });
+        }
+        if let Some(filter) = &statement.filter {
+            conditions.extend(without_aggregates(scope.bind(filter)?, "WHERE")?.into_conjuncts());
+        }
+        let mut groups = Vec::new();
+        for term in &statement.groups {
+            let bound = match by_number(term, &outputs, "GROUP BY")? {
+                Some(output) => scope.expand(output)?,
+                None => scope.bind(term)?,
+            };
+            groups.push(without_aggregates(bound, "GROUP BY")?);
+        }
+        let having = statement.having.as_ref().map(|having| scope.bind(having)).transpose()?;
+        let order = order(statement, &names, &outputs, &mut scope)?;
+
+        let computed = outputs.iter().chain(order.iter().map(|(term, _)| term));
+        let has_aggregates = computed.flat_map(Node::descendants).any(is_aggregate);
+        let is_grouped = has_aggregates || !groups.is_empty() || having.is_some();
+        let mut identity = Vec::new();
+        if !(order.is_empty() || is_grouped || statement.is_distinct) {
+            for table in 0..sources.len() {
+                identity.push(scope.slot(table, "_key")?);
+            }
+        }
+        for (source, names) in sources.iter_mut().zip(scope.presumed_absent) {
+            source.presumed_absent = names;
+        }
+        let mut plan = Self {
+            sources,
+            slots: scope.slots,
+            conditions,
+            grouping: None,
+            names: unique(names),
+            outputs,
+            order,
+            identity,
+            is_distinct: statement.is_distinct,
+            offset: statement.offset,
+            limit: statement.limit,
+            unknown: scope.unknown,
+        };
+        if is_grouped {
+            plan.group(groups, having)?;
+        }
+        plan.push_filters_down()?;
+        Ok(plan)
+    }
+
+    /// Restates the outputs and the order over a group's values and aggregates.
+    fn group(&mut self, terms: Vec<Node>, mut having: Option<Node>) -> Result<(), Error> {
+        let mut grouping =
+            Grouping { terms: terms.len(), values: terms, calls: Vec::new(), having: None };
+        let mut nodes: Vec<_> = self.order.iter_mut().map(|(term, _)| term).collect();
+        nodes.extend(self.outputs.iter_mut().chain(&mut having));
+
+        // A group's row has its aggregates first, so that their number is known before any value's.
+        let mut aggregates = Vec::<Node>::new();
+        for node in
+            nodes.iter().flat_map(|node| node.descendants()).filter(|node| is_aggregate(node))
+        {
+            place_in(&mut aggregates, node)?;
+        }
+        for node in nodes {
+            *node = node.rewrite(&mut |node| {
+                let is_term =
+                    || grouping.values[..grouping.terms].iter().any(|it| it.is_same(node));
+                Ok(if is_aggregate(node) {
+                    Some(Node::Slot(place_in(&mut aggregates, node)?))
+                } else if matches!(node, Node::Slot(_)) || is_term() && !node.is_constant() {
+                    Some(Node::Slot(aggregates.len() + place_in(&mut grouping.values, node)?))
+                } else {
+                    None
+                })
+            })?;
+        }
+        for aggregate in aggregates {
+            let Node::Aggregate { function, is_distinct, operands } = aggregate else { continue };
+            let mut operands = operands.into_iter();
+            let operand = operands.next().unwrap_or(Node::Literal(Scalar::Integer(1)));
+            grouping.calls.push(Call {
+                function,
+                is_distinct: is_distinct && !matches!(function, Aggregate::Min | Aggregate::Max),
+                operand: without_aggregates(operand, "another aggregate")?,
+                separator: operands.next().and_then(|second| second.literal().cloned()),
+            });
+        }
+        self.grouping = Some(Grouping { having, ..grouping });
+        Ok(())
+    }
+}
+
+fn outputs(
+    statement: &Statement,
+    columns: &[Columns],
+    scope: &mut Scope,
+) -> Result<(Vec<String>, Vec<Node>), Error> {
+    let mut outputs = Vec::new();
+    let mut aliases = Vec::new();
+    for item in &statement.items {
+        match item {
+            Item::All(None) if statement.tables.is_empty() => {
+                return Err(Error::invalid("`*` needs a table; add FROM"));
+            }
+            Item::All(label) => {
+                let only = label.as_ref().map(|label| scope.table(label)).transpose()?;
+                let tables = columns.iter().enumerate().take(statement.tables.len());
+                for (table, Columns(names)) in
+                    tables.filter(|(at, _)| only.is_none_or(|it| it == *at))
+                {
+                    for name in names {
+                        if only.is_some() || !scope.is_merged(table, name) {
+                            outputs.push((name.clone(), scope.slot(table, name)?));
+                        }
+                    }
+                }
+            }
+            Item::One { node, alias, text } => {
+                let bound = scope.bind(node)?;
+                let column = match bound {
+                    Node::Slot(slot) => scope.slots[slot].leaf.name(),
+                    _ => None,
+                };
+                aliases
+                    .extend(alias.iter().map(|alias| (alias.to_ascii_lowercase(), bound.clone())));
+                outputs.push((alias.as_deref().or(column).unwrap_or(text).to_owned(), bound));
+            }
+        }
+        if outputs.len() > limits::SELECT_COLUMNS {
+            let most = limits::SELECT_COLUMNS;
+            return Err(Error::invalid(format!("an answer has at most {most} columns")));
+        }
+    }
+    // Of two with the same name, the first counts.
+    scope.aliases = aliases.into_iter().rev().collect();
+    Ok(outputs.into_iter().unzip())
+}
+
+/// The conditions of a table's `ON` or `USING`.
+fn link(link: &Link, table: usize, scope: &mut Scope) -> Result<Vec<Node>, Error> {
+    match link {
+        Link::Always => Ok(Vec::new()),
+        Link::On(condition) => {
+            Ok(without_aggregates(scope.bind(condition)?, "ON")?.into_conjuncts())
+        }
+        Link::Using(names) => (names.iter())
+            .map(|name| {
+                let left = scope.column_among(0..table, name)?;
+                Ok(Node::equality(left, scope.column_among(table..table + 1, name)?))
+            })
+            .collect(),
+    }
+}
+
+/// A term that is only a name is an output column's if there is one, and a table's otherwise.
+fn order(
+    statement: &Statement,
+    names: &[String],
+    outputs: &[Node],
+    scope: &mut Scope,
+) -> Result<Vec<(Node, Direction)>, Error> {
+    let mut order = Vec::new();
+    for (term, direction) in &statement.order {
+        let by_name = term.name().and_then(|name| {
+            let alias = scope.aliases.get(&name.to_ascii_lowercase());
+            let place = || names.iter().position(|output| output.eq_ignore_ascii_case(name));
+            alias.or_else(|| outputs.get(place()?)).cloned()
+        });
+        let bound = match by_number(term, outputs, "ORDER BY")?.or(by_name.as_ref()) {
+            Some(output) => scope.expand(output)?,
+            None => scope.bind(term)?,
+        };
+        order.push((bound, *direction));
+    }
+    Ok(order)
+}
+
+fn by_number<'a>(
+    term: &Node,
+    outputs: &'a [Node],
+    clause: &str,
+) -> Result<Option<&'a Node>, Error> {
+    let Some(&Scalar::Integer(number)) = term.literal() else { return Ok(None) };
+    let output =
+        usize::try_from(number).ok().and_then(|number| outputs.get(number.checked_sub(1)?));
+    output.map(Some).ok_or_else(|| {
+        let last = outputs.len();
+        Error::invalid(format!("{clause} {number} is no column; they go from 1 to {last}"))
+    })
+}
+
+fn is_aggregate(node: &Node) -> bool {
+    matches!(node, Node::Aggregate { .. })
+}
+
+fn without_aggregates(node: Node, place: &str) -> Result<Node, Error> {
+    if let Some(Node::Aggregate { function, .. }) = node.descendants().find(|it| is_aggregate(it)) {
+        let hint = if place == "WHERE" { "; it can in HAVING" } else { "" };
+        let name = quote(format_args!("{}()", function.name()));
+        return Err(Error::invalid(format!(
+            "the aggregate {name} cannot be used in {place}{hint}"
+        )));
+    }
+    Ok(node)
+}
+
+/// Where `node` is in `list`, to which it is added if need be.
+fn place_in(list: &mut Vec<Node>, node: &Node) -> Result<usize, Error> {
+    if let Some(place) = list.iter().position(|other| other.is_same(node)) {
+        return Ok(place);
+    }
+    if list.len() >= limits::SELECT_COLUMNS {
+        let most = limits::SELECT_COLUMNS;
+        return Err(Error::invalid(format!(
+            "a group has at most {most} aggregates, and as many columns"
+        )));
+    }
+    list.push(node.clone());
+    Ok(list.len() - 1)
+}
+
+/// A repeated name gets its column's number, as in an import.
+fn unique(names: Vec<String>) -> Vec<String> {
+    let (given, mut used) = (BTreeSet::from_iter(&names), BTreeSet::new());
+    let rename = |(place, own): (usize, &String)| {
+        let mut name = own.clone();
+        while (name != *own && given.contains(&name)) || !used.insert(name.clone()) {
+            name = format!("{name}_{}", place + 1);
+        }
+        name
+    };
+    names.iter().enumerate().map(rename).collect()
+}

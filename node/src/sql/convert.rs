@@ -1,0 +1,103 @@
+//! Conversions between numbers, text and truth.
+
+use bytes::Bytes;
+use kruh_proto::Scalar::{self, Integer, Null, Real, Text};
+
+use super::Type;
+
+/// The digits of a real that its text shows.
+const SIGNIFICANT_DIGITS: usize = 15;
+
+pub(super) fn truth(value: &Scalar) -> Option<bool> {
+    real(value).map(|number| number != 0.0)
+}
+
+pub(super) fn boolean(truth: Option<bool>) -> Scalar {
+    truth.map_or(Null, |truth| Integer(truth.into()))
+}
+
+pub(super) fn finite(value: f64) -> Scalar {
+    if value.is_finite() { Real(value) } else { Null }
+}
+
+/// Text counts as the number that it starts with, or as zero.
+pub(super) fn number(value: &Scalar) -> Scalar {
+    let Text(text) = value else { return value.clone() };
+    let text = text.trim_ascii_start();
+    let digits = |from| skip(text, from, usize::MAX, b"0123456789");
+    let mantissa = digits(skip(text, digits(skip(text, 0, 1, b"+-")), 1, b"."));
+    let exponent = digits(skip(text, skip(text, mantissa, 1, b"eE"), 1, b"+-"));
+    Scalar::number(&text[..exponent])
+        .or_else(|| Scalar::number(&text[..mantissa]))
+        .unwrap_or(Integer(0))
+}
+
+/// A number, or text that is one as a whole. Anything else is null.
+pub(super) fn strict_number(value: &Scalar) -> Scalar {
+    match value {
+        Text(text) => Scalar::number(text).unwrap_or(Null),
+        other => other.clone(),
+    }
+}
+
+fn skip(text: &[u8], from: usize, most: usize, set: &[u8]) -> usize {
+    from + text[from..].iter().take(most).take_while(|byte| set.contains(byte)).count()
+}
+
+pub(crate) fn real(value: &Scalar) -> Option<f64> {
+    match number(value) {
+        Integer(integer) => Some(integer as f64),
+        Real(real) => Some(real),
+        _ => None,
+    }
+}
+
+/// Towards zero, and no further than 64 bits reach. Of text, only the leading digits count.
+pub(super) fn integer(value: &Scalar) -> Option<i64> {
+    match value {
+        Null => None,
+        Integer(integer) => Some(*integer),
+        Real(real) => Some(*real as i64),
+        Text(text) => {
+            let text = text.trim_ascii_start();
+            let end = skip(text, skip(text, 0, 1, b"+-"), usize::MAX, b"0123456789");
+            integer(&Scalar::number(&text[..end]).unwrap_or(Integer(0)))
+        }
+    }
+}
+
+pub(crate) fn text(value: &Scalar) -> Option<Bytes> {
+    match value {
+        Null => None,
+        Integer(integer) => Some(integer.to_string().into()),
+        Real(real) => Some(real_text(*real).into()),
+        Text(text) => Some(text.clone()),
+    }
+}
+
+/// Always with a point, so that it does not read as an integer.
+fn real_text(real: f64) -> String {
+    let scientific = format!("{:.*e}", SIGNIFICANT_DIGITS - 1, real + 0.0);
+    let Some((mantissa, exponent)) = scientific.split_once('e') else { return scientific };
+    let shortest = |text: &str| format!("{:?}", text.parse().unwrap_or(real));
+    match exponent.parse().unwrap_or(0) {
+        -4..15 => shortest(&scientific),
+        exponent => format!("{}e{exponent:+03}", shortest(mantissa)),
+    }
+}
+
+pub(super) fn cast(value: &Scalar, to: Type) -> Scalar {
+    /// Below this, a whole real that was read from text is taken for an integer.
+    const SURELY_EXACT: f64 = (1_u64 << 51) as f64;
+    match to {
+        Type::Integer => integer(value).map_or(Null, Integer),
+        Type::Real => real(value).map_or(Null, Real),
+        Type::Text => text(value).map_or(Null, Text),
+        Type::Numeric => match (value, number(value)) {
+            (Text(_), Real(real)) if real.fract() == 0.0 && real.abs() < SURELY_EXACT => {
+                Integer(real as i64)
+            }
+            (_, number) => number,
+        },
+    }
+}

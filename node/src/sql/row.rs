@@ -1,0 +1,66 @@
+//! What an expression is evaluated over.
+
+use std::cell::Cell;
+
+use kruh_proto::{Error, Scalar, limits};
+
+use super::Node;
+
+pub(crate) trait Row {
+    /// The value of a column or slot.
+    fn get(&self, leaf: &Node) -> Scalar;
+
+    fn meter(&self) -> &Meter;
+}
+
+/// Counts the bytes that expressions look at in one row.
+#[derive(Default)]
+pub(crate) struct Meter(Cell<usize>);
+
+impl Meter {
+    /// Counts work, and tells whether more is allowed.
+    pub fn spend(&self, bytes: usize) -> bool {
+        self.0.update(|spent| spent.saturating_add(bytes));
+        self.0.get() <= limits::SQL_ROW_BYTES
+    }
+
+    pub fn total(&self) -> Result<usize, Error> {
+        if self.spend(0) {
+            return Ok(self.0.get());
+        }
+        Err(Error::invalid(format!(
+            "the expressions look at more than {} MiB of text in one row",
+            limits::SQL_ROW_BYTES >> 20
+        )))
+    }
+}
+
+/// A row that a plan has put together, of joined tables or of a group.
+pub(crate) struct Slots<'a> {
+    values: &'a [Scalar],
+    meter: Meter,
+}
+
+impl<'a> Slots<'a> {
+    pub fn new(values: &'a [Scalar]) -> Self {
+        Self { values, meter: Meter::default() }
+    }
+
+    /// The bytes that expressions have looked at. If it fails, their results are void.
+    pub fn work(&self) -> Result<usize, Error> {
+        self.meter.total()
+    }
+}
+
+impl Row for Slots<'_> {
+    fn get(&self, leaf: &Node) -> Scalar {
+        match leaf {
+            Node::Slot(slot) => self.values.get(*slot).cloned().unwrap_or(Scalar::Null),
+            _ => Scalar::Null,
+        }
+    }
+
+    fn meter(&self) -> &Meter {
+        &self.meter
+    }
+}
