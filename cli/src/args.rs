@@ -12,7 +12,9 @@ use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use kruh_client::Version;
 use kruh_proto::{limits, text::parse_duration};
 
-use crate::{export::Export, failure::Failure, import::Import, output::Format, select::Select};
+use crate::{
+    export::Export, failure::Failure, import::Import, index::Index, output::Format, select::Select,
+};
 
 const EXIT_CODES: &str = "\
 Exit codes:
@@ -105,6 +107,10 @@ pub enum Command {
 
     /// Write the table out, in a form that `import` reads back
     Export(Export),
+
+    /// Create, drop or list indexes, which make ranges, rankings and SQL read less
+    #[command(subcommand)]
+    Index(Index),
 
     /// List the tables with their sizes
     Tables,
@@ -205,8 +211,16 @@ pub struct TopK {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Algorithm {
+    /// Whichever should read least
     Auto,
+    /// Each keeper ranks its own rows; for any score
     Fd,
+    /// The Threshold Algorithm; for a monotone score of indexed columns
+    Ta,
+    /// The Best Position Algorithm; like `ta`, and never deeper
+    Bpa,
+    /// Three phases with a uniform threshold; for a weighted sum of indexed columns
+    Tput,
 }
 
 #[derive(Debug, clap::Args)]

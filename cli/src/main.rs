@@ -5,6 +5,7 @@ mod cluster;
 mod export;
 mod failure;
 mod import;
+mod index;
 mod keys;
 mod output;
 mod queries;
@@ -56,6 +57,7 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Import(import) => import::run(&table, import, output).await,
         Command::Export(export) => export::run(&table, &args.table, export, output).await,
         Command::Query(select) => select::run(&client, select, output).await,
+        Command::Index(command) => index::run(&client, &table, command, output).await,
         Command::Tables => cluster::tables(&client, output).await,
         Command::Status => cluster::status(&client, output).await,
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),

@@ -39,6 +39,9 @@ pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Resu
     let algorithm = match args.algorithm {
         args::Algorithm::Auto => Algorithm::Auto,
         args::Algorithm::Fd => Algorithm::Fd,
+        args::Algorithm::Ta => Algorithm::Ta,
+        args::Algorithm::Bpa => Algorithm::Bpa,
+        args::Algorithm::Tput => Algorithm::Tput,
     };
     let top_k = (TopK::new(args.k).by(args.by).algorithm(algorithm))
         .with(args.query.filter.as_ref(), TopK::filter)

@@ -13,6 +13,7 @@
 #![warn(missing_docs)]
 
 mod client;
+mod index;
 mod query;
 mod select;
 mod session;
@@ -24,7 +25,7 @@ pub use client::{Builder, Client};
 pub use kruh_proto::{
     Condition, Error, ErrorKind, Version,
     link::Secret,
-    report::{Explain, Location, LostShard, NodeStatus, Status, TableSize},
+    report::{Explain, IndexStatus, Location, LostShard, NodeStatus, Status, TableSize},
 };
 pub use query::{Algorithm, Range, Rows, Score, TopK};
 pub use select::{Join, Row, Select, Selection, Value};

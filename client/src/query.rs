@@ -106,6 +106,12 @@ pub enum Algorithm {
     Auto,
     /// Each keeper ranks its own rows, and only the winners are fetched.
     Fd,
+    /// The Threshold Algorithm. It needs a monotone score, and an index on each of its columns.
+    Ta,
+    /// The Best Position Algorithm. It needs what `Ta` does, and never reads deeper.
+    Bpa,
+    /// The Three-Phase Uniform Threshold algorithm. It needs a weighted sum of indexed columns.
+    Tput,
 }
 
 /// Which records [`Table::top_k`] returns: highest scores first, and ties by key. Rows whose score
@@ -143,6 +149,9 @@ impl TopK {
         self.top_k.algorithm = match algorithm {
             Algorithm::Auto => query::Algorithm::Auto,
             Algorithm::Fd => query::Algorithm::Fd,
+            Algorithm::Ta => query::Algorithm::Ta,
+            Algorithm::Bpa => query::Algorithm::Bpa,
+            Algorithm::Tput => query::Algorithm::Tput,
         };
         self
     }
@@ -258,5 +267,7 @@ impl Rows {
         total.rounds += more.rounds;
         total.rows_read += more.rows_read;
         total.bytes += more.bytes;
+        total.depth = total.depth.max(more.depth);
+        total.steps.extend(more.steps);
     }
 }

@@ -6,6 +6,7 @@
 pub mod seam;
 
 mod api;
+mod index;
 mod node;
 mod overlay;
 mod query;

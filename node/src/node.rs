@@ -18,6 +18,7 @@ use kruh_proto::{
 
 use crate::{
     api::Api,
+    index::Indexes,
     overlay::{self, Handler, JoinError, Overlay},
     query::Queries,
     replication::{self, Replication, Tuning},
@@ -57,6 +58,7 @@ pub struct Node {
     has_entered: AtomicBool,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
+    indexes: Arc<Indexes>,
     queries: Arc<Queries>,
     selects: Arc<Selects>,
     api: Arc<Api>,
@@ -87,7 +89,13 @@ impl Node {
             stored,
             profile.attended,
         ));
-        let queries = Arc::new(Queries::new(env.clone(), overlay.clone(), replication.clone()));
+        let indexes = Arc::new(Indexes::new(env.clone(), overlay.clone(), replication.clone()));
+        let queries = Arc::new(Queries::new(
+            env.clone(),
+            overlay.clone(),
+            replication.clone(),
+            indexes.clone(),
+        ));
         let selects = Arc::new(Selects::new(
             env.clone(),
             overlay.clone(),
@@ -98,6 +106,7 @@ impl Node {
             env,
             overlay.clone(),
             replication.clone(),
+            indexes.clone(),
             queries.clone(),
             selects.clone(),
         ));
@@ -106,6 +115,7 @@ impl Node {
             has_entered: false.into(),
             overlay,
             replication,
+            indexes,
             queries,
             selects,
             api,
@@ -120,6 +130,7 @@ impl Node {
         let take_part = async {
             let doubter = self.overlay.enter().await?;
             self.replication.start();
+            self.indexes.start();
             self.queries.start();
             self.has_entered.store(true, Ordering::Relaxed);
             // A wrong advertised address ends a restart as it ends a join.
@@ -191,6 +202,11 @@ impl Node {
                 None => self.overlay.handle(from, request).boxed().await,
             },
             Request::Replication(request) => self.replication.handle(from, request).await,
+            Request::Write { writes, patience_ms } => {
+                let outcomes = self.indexes.write(writes, Duration::from_millis(patience_ms));
+                Ok(Response::Written(outcomes.boxed().await?))
+            }
+            Request::Index(request) => self.indexes.handle(request).boxed().await,
             Request::Query(request) => self.queries.handle(request).boxed().await,
             Request::Select(request) => {
                 Ok(Response::Select(self.selects.handle(request).boxed().await?))

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Condition, Content, Error, Key, Peer, Prefix, TableName, Version,
     codec::list,
+    index::IndexOperation,
     link::Served,
     query::{Page, Query},
-    report::{Json, Location, Status, TableSize},
+    report::{IndexStatus, Json, Location, Status, TableSize},
     select,
 };
 
@@ -59,12 +60,16 @@ pub enum Operation {
     Tables {
         after: Option<TableName>,
     },
+    Index(IndexOperation),
 }
 
 impl Served for Request {
     fn writes(&self) -> bool {
         use Operation::*;
-        matches!(self.operation, Write { .. } | PutMany { .. } | Recover(_))
+        matches!(
+            self.operation,
+            Write { .. } | PutMany { .. } | Recover(_) | Index(IndexOperation::Drop { .. })
+        )
     }
 }
 
@@ -90,4 +95,5 @@ pub enum Answer {
     Selected(select::Page),
     /// A page that is not full is the last.
     Tables(Json<Vec<TableSize>>),
+    Indexes(Json<Vec<IndexStatus>>),
 }

@@ -4,8 +4,13 @@ use std::{fmt, str::FromStr};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::{Error, Id, Prefix, limits};
+use crate::{
+    Error, Id, Prefix, codec,
+    index::{IndexId, Span},
+    limits,
+};
 
 /// A table's name, in lower case.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -82,8 +87,7 @@ impl TryFrom<Bytes> for Key {
 
 /// What replication knows a record by: its table, a zero byte, and its key.
 ///
-/// Kruh's own records use names that no user's table can have. The table with the empty name holds
-/// each shard's plan.
+/// Kruh's own records start with a byte that no table's name can, which tells their kind.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "Bytes")]
 pub struct RecordKey(Bytes);
@@ -92,12 +96,40 @@ impl RecordKey {
     /// Room for a user's longest table and key, and for internal keys that embed them.
     const MAX_BYTES: usize = 4 * limits::KEY_BYTES;
 
+    const PLAN: u8 = 0;
+    const REGISTRATION: u8 = 1;
+    const TRIE_NODE: u8 = 2;
+    const CATALOG: u8 = 3;
+
     pub fn new(table: &TableName, key: &Key) -> Self {
         Self(table.qualify(&key.0).into())
     }
 
     pub fn plan(prefix: Prefix) -> Self {
-        Self([&[0][..], &prefix.to_bytes()].concat().into())
+        Self([&[Self::PLAN][..], &prefix.to_bytes()].concat().into())
+    }
+
+    /// The record of the indexes that a shard maintains. Its first half has the same one.
+    pub fn registration(prefix: Prefix) -> Self {
+        Self([&[Self::REGISTRATION][..], &prefix.span().start().to_be_bytes()].concat().into())
+    }
+
+    /// Labels are long and follow from users' data, so their hash must resist collisions.
+    pub fn trie_node(index: IndexId, label: &Span) -> Self {
+        Self([&Self::trie(index).0, &Sha256::digest(codec::encode(label))[..]].concat().into())
+    }
+
+    /// What the keys of an index's nodes start with. They sort by the index.
+    pub fn trie(index: IndexId) -> Self {
+        Self([&[Self::TRIE_NODE][..], &index.to_be_bytes()].concat().into())
+    }
+
+    pub fn catalog() -> Self {
+        Self(Bytes::from_static(&[Self::CATALOG]))
+    }
+
+    pub fn is_plan(&self) -> bool {
+        self.0[0] == Self::PLAN
     }
 
     pub fn is_users(&self) -> bool {
@@ -110,11 +142,13 @@ impl RecordKey {
         Some((std::str::from_utf8(&self.0[..end]).ok()?.parse().ok()?, self.0.slice(end + 1..)))
     }
 
-    /// The SHA-1 of the table and key. A plan lies at the start of its own shard.
+    /// The SHA-1 of the table and key. A plan or registration lies at the start of its own shard.
     pub fn position(&self) -> Id {
-        match self.0.strip_prefix(&[0]).and_then(Prefix::from_bytes) {
-            Some(prefix) => prefix.start(),
-            None => Id::hash(&self.0),
+        match (self.0[0], self.0[1..].first_chunk()) {
+            (Self::PLAN | Self::REGISTRATION, Some(start)) => {
+                Id::from_top(u64::from_be_bytes(*start))
+            }
+            _ => Id::hash(&self.0),
         }
     }
 

@@ -6,6 +6,7 @@
 
 pub mod client;
 pub mod codec;
+pub mod index;
 pub mod limits;
 pub mod link;
 pub mod peer;

@@ -10,8 +10,9 @@ use crate::{
     Epoch, Error, Id, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId, Stamp,
     TableName, Version, Write,
     codec::list,
+    index::{IndexId, IndexRequest, Stepped},
     link::Served,
-    query::{Batch, Place, Quota, Scan, Sort, Sorted},
+    query::{Batch, Examined, Fetch, Fetched, Place, Quota, Scan, Sort, Sorted},
     select,
 };
 
@@ -26,6 +27,14 @@ pub enum Request {
         question: Question,
     },
     Select(select::PeerRequest),
+    /// To the keeper of all these keys. Answered by `Written`.
+    Write {
+        #[serde(deserialize_with = "list")]
+        writes: Vec<Write>,
+        /// How long it may take to add their index entries.
+        patience_ms: u64,
+    },
+    Index(IndexRequest),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -65,15 +74,13 @@ pub enum ReplicationRequest {
     Read { key: RecordKey, have: Option<Version> },
     /// To any member. Answered by `Value`.
     ReadStale(RecordKey),
-    /// To the keeper of all these keys. Answered by `Written`.
-    Write(#[serde(deserialize_with = "list")] Vec<Write>),
     /// Makes whatever records the receiver has in these shards their replicas. Answered by `Done`.
     Rebuild(#[serde(deserialize_with = "list")] Vec<Shard>),
 }
 
 impl Served for Request {
     fn writes(&self) -> bool {
-        matches!(self, Self::Replication(ReplicationRequest::Write(_)))
+        matches!(self, Self::Write { .. })
     }
 }
 
@@ -169,6 +176,8 @@ pub enum QueryRequest {
         within: Vec<Prefix>,
         after: Option<TableName>,
     },
+    /// Answered by `Fetched`.
+    Fetch(Box<Fetch>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -223,6 +232,21 @@ pub enum Response {
         /// The first tables by name, each with its rows and their bytes.
         #[serde(deserialize_with = "list")]
         sizes: Vec<(TableName, u64, u64)>,
+    },
+    /// For the first steps, in order; `None` where the receiver is not the keeper.
+    Stepped(#[serde(deserialize_with = "list")] Vec<Option<Stepped>>),
+    Registered {
+        #[serde(deserialize_with = "list")]
+        covered: Vec<Prefix>,
+        /// The indexes that lack rows of these parts, each with the share of the ring left to add.
+        #[serde(deserialize_with = "list")]
+        unbuilt: Vec<(IndexId, f64)>,
+    },
+    Fetched {
+        /// For the first keys, in order; `None` where the receiver is not the keeper.
+        #[serde(deserialize_with = "list")]
+        rows: Vec<Option<Fetched>>,
+        examined: Examined,
     },
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Id, Key, Prefix, Scalar, TableName, Version,
+    Id, Key, Prefix, Rank, Scalar, TableName, Version,
     codec::list,
     report::{Explain, Json},
 };
@@ -56,6 +56,9 @@ pub struct TopK {
 pub enum Algorithm {
     Auto,
     Fd,
+    Ta,
+    Bpa,
+    Tput,
 }
 
 /// Where a row stands in a query's order. In the order of keys, `value` is null.
@@ -213,4 +216,28 @@ pub struct Sorted {
     #[serde(deserialize_with = "list")]
     pub nodes: Vec<Id>,
     pub examined: Examined,
+}
+
+/// Asks a keeper for some rows by their keys.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fetch {
+    pub table: TableName,
+    #[serde(deserialize_with = "list")]
+    pub keys: Vec<Key>,
+    pub by: By,
+    pub filter: Option<String>,
+    /// The keeper stops once its answer has this size.
+    pub bytes: u32,
+}
+
+/// What a keeper has under one key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fetched {
+    pub shard: Prefix,
+    /// The last version that the keeper had given out. Any later write in the shard is above it.
+    pub issued: Version,
+    /// The row's rank, and what `by` is for it.
+    pub found: Option<(Rank, Scalar)>,
+    /// The row, if it passes the filter.
+    pub value: Option<Bytes>,
 }

@@ -107,6 +107,28 @@ pub struct TableSize {
     pub bytes: u64,
 }
 
+/// An index, and how far it is built.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct IndexStatus {
+    /// Its table.
+    pub table: String,
+    /// Its column.
+    pub column: String,
+    /// `building`, or `ready` once queries use it.
+    pub state: String,
+    /// The share of the table that has been added to it, from 0 to 1.
+    pub progress: f64,
+}
+
+impl IndexStatus {
+    /// Whether queries use it.
+    pub fn is_ready(&self) -> bool {
+        self.state == "ready"
+    }
+}
+
 /// How a query ran.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -125,7 +147,7 @@ pub struct Explain {
     /// For `ta` and `bpa`, the position in the lists at which the stop rule first held.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub depth: Option<u64>,
-    /// For SQL, each step of the plan in words, with the rows that came out of it.
+    /// The steps of the plan in words, with their counts.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<String>,
 }

@@ -35,6 +35,20 @@ impl Scalar {
         matches!(self, Self::Integer(_) | Self::Real(_))
     }
 
+    /// The nearest reals at or below a number, and at or above it.
+    pub fn enclosure(&self) -> Option<(f64, f64)> {
+        let near = match *self {
+            Self::Integer(integer) => integer as f64,
+            Self::Real(real) => real,
+            _ => return None,
+        };
+        Some(match self.cmp(&Self::Real(near)) {
+            Ordering::Less => (near.next_down(), near),
+            Ordering::Equal => (near, near),
+            Ordering::Greater => (near, near.next_up()),
+        })
+    }
+
     /// The bytes that it holds beyond its fixed size.
     pub fn size(&self) -> usize {
         match self {

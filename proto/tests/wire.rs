@@ -1,5 +1,8 @@
 //! The bytes of protocol version 1, and what the decoder makes of damaged ones.
 
+#[path = "wire/index.rs"]
+mod indexes;
+
 use std::fmt::Debug;
 
 use bytes::Bytes;
@@ -201,11 +204,6 @@ fn peer_requests() -> Vec<peer::Request> {
         Replication::Retire(shard().id),
         Replication::Read { key: record_key(), have: Some(VERSION) },
         Replication::ReadStale(record_key()),
-        Replication::Write(vec![Write {
-            key: record_key(),
-            content: Content::Tombstone,
-            condition: None,
-        }]),
         Replication::Rebuild(vec![shard()]),
     ];
     let (quota, [from, to, after]) =
@@ -358,7 +356,7 @@ proptest! {
 
     #[test]
     fn a_damaged_request_decodes_or_is_refused(
-        mut bytes in prop::sample::select([pinned("client requests"), pinned("peer requests")].concat()),
+        mut bytes in prop::sample::select(["client requests", "peer requests", "index requests"].map(pinned).concat()),
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);

@@ -261,7 +261,7 @@ impl World {
 }
 
 impl World {
-    fn chosen(&self, choice: u64) -> usize {
+    pub fn chosen(&self, choice: u64) -> usize {
         let hosts = self.hosts().end;
         let mut from_choice = (0..hosts).map(|step| (choice as usize % hosts + step) % hosts);
         let takes_requests = |&host: &usize| {

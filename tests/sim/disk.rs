@@ -42,9 +42,13 @@ pub struct Reads {
 struct FaultyView(Arc<dyn View>, Arc<Reads>);
 
 impl FaultyDisk {
-    /// The records in the store, whether or not any replica owns them.
+    /// Users' records in the store, whether or not any replica owns them.
     pub fn stored_records(&self) -> u64 {
-        self.memory.view().range(b"r".to_vec()..b"s".to_vec()).count() as u64
+        self.memory.view().range(b"r-".to_vec()..b"s".to_vec()).count() as u64
+    }
+
+    pub fn stored_trie_nodes(&self) -> usize {
+        self.memory.view().range(b"r\x02".to_vec()..b"r\x03".to_vec()).count()
     }
 }
 

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     client::{query, records},
+    index::by,
     script::Kind::*,
     world::{Settings, World, simulate},
 };
@@ -31,9 +32,10 @@ fn damage(world: &World, request: &Request) -> Option<Request> {
 #[test]
 fn damaged_requests_that_still_decode_panic_no_node() {
     for seed in 0..12 {
-        simulate(seed, 3, Settings::default(), async |world| {
+        simulate(seed, 3, Settings::default().small_leaves(), async |world| {
             let log = world.lose(|_, _, _| false);
             world.load(0, &records(40)).await;
+            world.create_index("_value").await;
             world.write(1, "key00001", None, None).await.unwrap();
             world.join();
             world.settle().await;
@@ -42,12 +44,13 @@ fn damaged_requests_that_still_decode_panic_no_node() {
             let top_k =
                 TopK { k: 3, by: "length(_key)".into(), ascending: true, algorithm: Algorithm::Fd };
             world.rows(2, &query(QueryKind::TopK(top_k))).await.unwrap();
+            world.rows(1, &by("_value")).await.unwrap();
             world.heal();
 
             let mut delivered = 0;
             for kind in [
-                Overlay, Survey, Compare, Pointer, Other, Other, Other, Accept, Purge, Open, Stage,
-                Install, Confirm, Promise, Retire,
+                Steps, Steps, Register, Overlay, Survey, Compare, Pointer, Other, Other, Other,
+                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire,
             ] {
                 let requests = log.requests(|_, _, sent| sent == kind);
                 for _ in 0..if requests.is_empty() { 0 } else { 100 } {

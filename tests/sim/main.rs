@@ -15,6 +15,7 @@ mod world;
 
 mod availability;
 mod hostile_peer;
+mod index;
 mod mishaps;
 mod overlay;
 mod queries;

@@ -190,7 +190,7 @@ fn top_k_moves_scores_and_winners_but_not_the_table() {
         let page = world.page(0, &top_k(3, "n", false), None).await.unwrap();
         assert_eq!(keys(&page.rows), ["key1999", "key1998", "key1997"]);
         let explain = page.explain.0;
-        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 2, 2000));
+        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 3, 2000));
         assert!((1500..3000).contains(&explain.bytes), "{explain:?}");
     });
 }

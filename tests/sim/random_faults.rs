@@ -1,5 +1,5 @@
-//! Clients work while faults strike at random. What they saw must be linearizable, and once the
-//! faults end the cluster must serve and tidy itself.
+//! Clients work while faults strike at random. What they saw must be linearizable, an index must
+//! lack no row, and once the faults end the cluster must serve and tidy itself.
 
 use std::{
     collections::BTreeSet,
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::{
+    index::Auditor,
     nemesis::{FAULTS, Fault, Nemesis},
     workload::Workload,
     world::{Settings, simulate},
@@ -29,12 +30,14 @@ const FAULTS_IN_SERIES: usize = 5;
 struct Run {
     trace: u64,
     acknowledged: usize,
+    indexed_rows: usize,
     struck: BTreeSet<Fault>,
 }
 
 fn run(seed: u64) -> Run {
     let replicas = [3, 3, 3, 5, 2, 3, 1][seed as usize % 7];
-    let mut settings = Settings { replicas, bad_clocks: true, ..Settings::default() }.one_shard();
+    let mut settings =
+        Settings { replicas, bad_clocks: true, ..Settings::default() }.one_shard().small_leaves();
     // Mostly so small that shards split as keys are written.
     settings.tuning.shard_bytes = [160, 320, 320, 1 << 20][seed as usize % 4];
     // Impatient clients go on writing while others wait at a node that is paused.
@@ -49,7 +52,12 @@ fn run(seed: u64) -> Run {
                 nemesis.strike(world.pick(&kinds)).await;
             }
         };
-        clients.during(world, CLIENTS, async { _ = join(series(), series()).await }).await;
+        let work = clients.during(world, CLIENTS, async { _ = join(series(), series()).await });
+        let auditor = (seed % 11 < 3).then(|| Auditor::new(world));
+        match &auditor {
+            Some(auditor) => auditor.during(work).await,
+            None => work.await,
+        }
 
         nemesis.revive_all();
         world.settle().await;
@@ -59,8 +67,12 @@ fn run(seed: u64) -> Run {
             world.until(async || world.write(host, "other", None, None).await).await;
             world.until(async || clients.scan(world, host as u64).await).await;
         }
+        if let Some(auditor) = &auditor {
+            auditor.finish().await;
+        }
+        let indexed_rows = auditor.map_or(0, |auditor| auditor.rows_checked.get());
         let trace = world.weather(|weather| weather.trace.finish());
-        Run { trace, acknowledged: clients.check(), struck: nemesis.struck.take() }
+        Run { trace, acknowledged: clients.check(), indexed_rows, struck: nemesis.struck.take() }
     })
 }
 
@@ -97,9 +109,14 @@ fn keys_stay_linearizable_and_the_cluster_heals() {
 
     let acknowledged: usize = runs.iter().map(|run| run.acknowledged).sum();
     let trace = runs.iter().fold(0, |all, run| all ^ run.trace);
-    println!("{} seeds, {acknowledged} acknowledged writes, trace {trace:016x}", runs.len());
+    let indexed_rows: usize = runs.iter().map(|run| run.indexed_rows).sum();
+    println!(
+        "{} seeds, {acknowledged} acknowledged writes, {indexed_rows} rows read by index, trace {trace:016x}",
+        runs.len()
+    );
     if runs.len() >= DEFAULT_SEEDS.count() {
         assert!(acknowledged > 100 * runs.len(), "so few writes prove little");
+        assert!(indexed_rows > 10 * runs.len(), "so few reads by index prove little");
         let struck: BTreeSet<_> = runs.into_iter().flat_map(|run| run.struck).collect();
         assert_eq!(struck, FAULTS.into());
     }

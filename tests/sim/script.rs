@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use kruh_proto::{
     ErrorKind,
+    index::IndexRequest,
     peer::{Fenced, ReplicationRequest, Request, Response, Transfer},
 };
 use parking_lot::Mutex;
@@ -28,6 +29,9 @@ pub enum Kind {
     Rebuild,
     /// Tells or asks where a shard is.
     Pointer,
+    /// Reads or changes nodes of an index.
+    Steps,
+    Register,
     Other,
 }
 
@@ -49,6 +53,8 @@ impl Kind {
             Request::Replication(R::Retire(_)) => Self::Retire,
             Request::Replication(R::Rebuild(_)) => Self::Rebuild,
             Request::Replication(R::Where(_) | R::Announce(_)) => Self::Pointer,
+            Request::Index(IndexRequest::Steps(..)) => Self::Steps,
+            Request::Index(IndexRequest::Register { .. }) => Self::Register,
             _ => Self::Other,
         }
     }

@@ -48,6 +48,12 @@ impl Settings {
         self
     }
 
+    /// So that a few rows make a deep index.
+    pub fn small_leaves(mut self) -> Self {
+        self.tuning.leaf_entries = 3;
+        self
+    }
+
     /// The whole ring is one shard, until that grows large.
     pub fn one_shard(mut self) -> Self {
         (self.tuning.first_depth, self.tuning.fewest_shards_a_node) = (0, 0);

@@ -1,5 +1,6 @@
 //! What a node does for a client, whichever way the request came.
 
+mod indexes;
 mod leave;
 mod recover;
 mod status;
@@ -18,6 +19,7 @@ use kruh_proto::{
 
 use self::leave::Departure;
 use crate::{
+    index::Indexes,
     overlay::Overlay,
     query::{Queries, Work},
     replication::Replication,
@@ -29,6 +31,7 @@ pub(crate) struct Api {
     env: Env,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
+    indexes: Arc<Indexes>,
     queries: Arc<Queries>,
     selects: Arc<Selects>,
     departure: Departure,
@@ -39,10 +42,19 @@ impl Api {
         env: Env,
         overlay: Arc<Overlay>,
         replication: Arc<Replication>,
+        indexes: Arc<Indexes>,
         queries: Arc<Queries>,
         selects: Arc<Selects>,
     ) -> Self {
-        Self { env, overlay, replication, queries, selects, departure: Departure::default() }
+        Self {
+            env,
+            overlay,
+            replication,
+            indexes,
+            queries,
+            selects,
+            departure: Departure::default(),
+        }
     }
 
     pub async fn serve(self: &Arc<Self>, request: Request) -> Response {
@@ -83,7 +95,7 @@ impl Api {
                 Answer::Done
             }
             Operation::Query { query, cursor } => {
-                Answer::Page(self.queries.page(&query, cursor, deadline).await?)
+                Answer::Page(self.queries.page(&query, cursor, deadline).boxed().await?)
             }
             Operation::Locate { table, key } => {
                 Answer::Location(Json(self.locate(&RecordKey::new(&table, &key), deadline).await?))
@@ -94,6 +106,9 @@ impl Api {
             Operation::Tables { after } => Answer::Tables(Json(
                 self.queries.tables(after, &mut Work::new(deadline)).boxed().await?,
             )),
+            Operation::Index(operation) => {
+                Answer::Indexes(Json(self.index(operation, deadline).boxed().await?))
+            }
             Operation::Status => Answer::Status(Json(self.status(deadline).await?)),
             Operation::Leave { force } => self.leave(force, deadline).await?,
             Operation::Recover(Json(accepted)) => {

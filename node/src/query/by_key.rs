@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, Prefix,
+    Error, Prefix, Scalar,
     peer::{QueryRequest, Request, Response},
-    query::{Bounds, Examined, Order, Page, Query, Range, Scan},
+    query::{Algorithm, Bounds, By, Examined, Order, Page, Place, Query, Range, Scan, Sort},
 };
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +25,7 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    pub fn start(query: &Query, range: &Range) -> Result<Self, Error> {
+    fn start(query: &Query, range: &Range) -> Result<Self, Error> {
         query.filter.as_deref().map(Expression::parse).transpose()?;
         check_order(range.from.as_ref(), range.to.as_ref())?;
         Ok(Self {
@@ -47,6 +47,42 @@ pub(super) fn check_order<T: Ord>(from: Option<&T>, to: Option<&T>) -> Result<()
 }
 
 impl Queries {
+    pub(super) async fn range_by_key(
+        &self,
+        query: &Query,
+        range: &Range,
+        mut work: Work,
+    ) -> Result<Page, Error> {
+        let cursor = Cursor::start(query, range)?;
+        if query.filter.is_some() || self.overlay.whole_ring().is_none() {
+            let text = |bound: &Option<Bytes>| bound.clone().map(Scalar::Text);
+            let sort = Sort {
+                table: query.table.clone(),
+                by: By::Column("_key".to_owned()),
+                values: Bounds {
+                    from: text(&range.from),
+                    to: text(&range.to),
+                    prefix: range.prefix.clone(),
+                },
+                filter: query.filter.clone(),
+                order: Order { values_descend: range.reverse, keys_descend: range.reverse },
+                after: cursor
+                    .after
+                    .clone()
+                    .map(|key| Place { value: Scalar::Text(key.clone()), key }),
+                limit: range.limit,
+                scored: false,
+                timeout_ms: 0,
+            };
+            if let Some(answer) =
+                self.through_indexes(&sort, (None, true), Algorithm::Auto, &mut work).await?
+            {
+                return Ok(answer.into_page(work));
+            }
+        }
+        self.scan_keys(query, range, cursor, work).await
+    }
+
     pub(super) async fn scan_keys(
         &self,
         query: &Query,

@@ -5,7 +5,9 @@ use futures::future::join_all;
 use kruh_proto::{
     Error, Key, Prefix, RecordKey, Scalar, limits,
     peer::{QueryRequest, Request},
-    query::{Batch, Bounds, By, Order, Page, Place, Query, Range, Run, Sort, Sorted, TopK},
+    query::{
+        Algorithm, Batch, Bounds, By, Order, Page, Place, Query, Range, Run, Sort, Sorted, TopK,
+    },
 };
 use serde::{Deserialize, Serialize};
 
@@ -34,12 +36,22 @@ pub(super) struct Cursor {
     scored: bool,
 }
 
+/// What `text` stands for, unless some row has a column of that very name.
+pub(super) fn resolve(text: &str) -> Result<By, Error> {
+    sql::check_limits(text)?;
+    // No order follows from a constant such as 2019, so it is meant as a name.
+    let is_name = |by: Expression| by.is_constant() || by.columns() == [text];
+    let kind =
+        if Expression::parse(text).map_or(true, is_name) { By::Column } else { By::Expression };
+    Ok(kind(text.to_owned()))
+}
+
 impl Queries {
     pub(super) async fn top_k(
         &self,
         query: &Query,
         top_k: &TopK,
-        work: Work,
+        mut work: Work,
     ) -> Result<Page, Error> {
         if top_k.k > limits::TOP_K {
             return Err(Error::invalid(format!("K is at most {}", limits::TOP_K)));
@@ -55,8 +67,14 @@ impl Queries {
             scored: true,
             timeout_ms: 0,
         };
+        if let Some(answer) =
+            self.through_indexes(&sort, (None, false), top_k.algorithm, &mut work).await?
+        {
+            return Ok(answer.into_page(work));
+        }
+        let read_before = work.explain.rows_read;
         let page = self.first_page(sort, None, work).await?;
-        if page.explain.0.rows_read == 0 && page.missing.is_empty() {
+        if page.explain.0.rows_read == read_before && page.missing.is_empty() {
             return Err(Error::invalid(format!("there is no table \"{}\"", query.table)));
         }
         Ok(page)
@@ -67,7 +85,7 @@ impl Queries {
         query: &Query,
         range: &Range,
         by: &str,
-        work: Work,
+        mut work: Work,
     ) -> Result<Page, Error> {
         let bound = |bound: &Option<Bytes>| {
             bound.clone().map(if range.text { Scalar::Text } else { Scalar::number_or_text })
@@ -86,7 +104,11 @@ impl Queries {
             scored: false,
             timeout_ms: 0,
         };
-        self.first_page(sort, range.after.as_ref(), work).await
+        let after = range.after.as_ref();
+        match self.through_indexes(&sort, (after, false), Algorithm::Auto, &mut work).await? {
+            Some(answer) => Ok(answer.into_page(work)),
+            None => self.first_page(sort, after, work).await,
+        }
     }
 
     /// Until a row has been returned, a run that is lost with its holder can be made again.
@@ -117,13 +139,7 @@ impl Queries {
     ) -> Result<Cursor, Error> {
         let (By::Column(text) | By::Expression(text)) = sort.by.clone();
         let filter = sort.filter.as_deref().map(Expression::parse).transpose()?;
-        sql::check_limits(&text)?;
-        let parsed = Expression::parse(&text);
-        // No order follows from a constant such as 2019, so it is meant as a name.
-        let is_name = |by: &Expression| by.is_constant() || by.columns() == [text.as_str()];
-        if parsed.as_ref().map_or(true, is_name) {
-            sort.by = By::Column(text.clone());
-        }
+        sort.by = resolve(&text)?;
         let (sorted, missing) = loop {
             sort.after = self.place_of(after, &sort, work).await?;
             let (sorted, missing) = self.sort_everywhere(&sort, work).await?;
@@ -139,7 +155,7 @@ impl Queries {
         names.extend(filter.iter().flat_map(Expression::columns));
         if let (Err(unknown), []) = (columns::check(&names, &examined), &missing[..]) {
             self.release(&runs).await;
-            return Err(match parsed {
+            return Err(match Expression::parse(&text) {
                 Err(syntax) if !examined.columns_found.contains(&text) => {
                     Error::invalid(format!("{unknown} (as an expression: {syntax})"))
                 }
@@ -160,7 +176,7 @@ impl Queries {
     }
 
     /// Where the row with this key stands now.
-    async fn place_of(
+    pub(super) async fn place_of(
         &self,
         key: Option<&Key>,
         sort: &Sort,

@@ -49,6 +49,15 @@ pub(crate) fn combine(total: &mut Examined, more: Examined) {
 
 /// Fails if there were rows, and one of `names` is a column of none of them.
 pub(crate) fn check(names: &[String], examined: &Examined) -> Result<(), Error> {
+    check_names(names, examined, "; text goes in 'single quotes', and a name in \"double\" ones")
+}
+
+/// Like [`check`], with what to advise if no column is similar.
+pub(crate) fn check_names(
+    names: &[String],
+    examined: &Examined,
+    advice: &str,
+) -> Result<(), Error> {
     let unknown = names.iter().find(|name| !examined.columns_found.contains(name));
     let Some(unknown) = unknown.filter(|_| examined.rows > 0) else { return Ok(()) };
     let shown: String = unknown.chars().take(LONGEST_SAMPLED_BYTES).collect();
@@ -59,7 +68,7 @@ pub(crate) fn check(names: &[String], examined: &Examined) -> Result<(), Error> 
         Some((similarity, name)) if similarity >= SIMILAR_ENOUGH => {
             format!("; did you mean {name:?}?")
         }
-        _ => "; text goes in 'single quotes', and a name in \"double\" ones".to_owned(),
+        _ => advice.to_owned(),
     };
     Err(Error::invalid(format!("no row has a column {shown:?}{hint}")))
 }

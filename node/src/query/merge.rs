@@ -6,7 +6,7 @@ use kruh_proto::{
 };
 
 /// Rows in a page. The first page arrives soon, and later ones cost few round trips.
-const PAGE_ROWS: u64 = 4096;
+pub(super) const PAGE_ROWS: u64 = 4096;
 /// Even with very many keepers, each is asked for enough to be worth the message.
 const FEWEST_BYTES: f64 = 64.0 * 1024.0;
 

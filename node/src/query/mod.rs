@@ -1,18 +1,26 @@
 //! Range and top-k queries. They run at the keepers, and the node that was asked merges pages.
 //!
 //! Each record in an answer was current at some moment during the query, a row that nobody writes
-//! meanwhile is answered exactly, and no row comes twice. The shards that answered must tile the
-//! ring. The merging node keeps nothing between pages: the client carries a cursor.
+//! meanwhile is answered exactly, and no row comes twice. Without an index, the shards that answered
+//! must tile the ring. The merging node keeps nothing between pages: the client carries a cursor.
 
+mod best;
 mod by_key;
 mod by_value;
 pub(crate) mod columns;
 mod describe;
 mod fd;
+mod fetch;
+mod gather;
+mod indexed;
+mod lists;
 mod merge;
+mod narrow;
+mod ordered;
 mod runs;
 mod scan;
 mod shortlist;
+mod top;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -20,7 +28,7 @@ use bytes::Bytes;
 use kruh_proto::{
     Error, Id, Prefix, codec,
     peer::{QueryRequest, Response},
-    query::{Page, Query, QueryKind, Row},
+    query::{Examined, Page, Query, QueryKind, Row},
     report::{Explain, Json},
 };
 use serde::{Deserialize, Serialize};
@@ -29,8 +37,9 @@ use tokio::sync::Semaphore;
 use self::runs::Runs;
 pub(crate) use self::{scan::live_value, shortlist::Leading};
 use crate::{
+    index::Indexes,
     overlay::Overlay,
-    replication::{Coverage, Replication},
+    replication::{Coverage, Replication, Traffic},
     seam::{Env, Failure},
 };
 
@@ -41,6 +50,7 @@ pub(crate) struct Queries {
     env: Env,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
+    indexes: Arc<Indexes>,
     runs: Runs,
     scanning: Arc<Semaphore>,
 }
@@ -50,6 +60,8 @@ pub(crate) struct Queries {
 enum Cursor {
     Keys(by_key::Cursor),
     Runs(by_value::Cursor),
+    Ordered(Box<ordered::Ordered>),
+    Ranked(Box<indexed::Rest>),
 }
 
 /// The work for one page.
@@ -60,12 +72,19 @@ pub(crate) struct Work {
     allow_partial: bool,
     pub nodes: BTreeSet<Id>,
     pub explain: Explain,
+    /// What keepers have seen in the rows that were fetched by key.
+    fetched: Examined,
 }
 
 impl Queries {
-    pub fn new(env: Env, overlay: Arc<Overlay>, replication: Arc<Replication>) -> Self {
+    pub fn new(
+        env: Env,
+        overlay: Arc<Overlay>,
+        replication: Arc<Replication>,
+        indexes: Arc<Indexes>,
+    ) -> Self {
         let scanning = Arc::new(Semaphore::new(CONCURRENT_SCANS));
-        Self { runs: Runs::new(env.clone()), scanning, env, overlay, replication }
+        Self { runs: Runs::new(env.clone()), scanning, env, overlay, replication, indexes }
     }
 
     pub fn start(self: &Arc<Self>) {
@@ -98,6 +117,7 @@ impl Queries {
                 self.describe_own(&within, table, names).await?
             }
             QueryRequest::Tables { within, after } => self.count_own(&within, after).await?,
+            QueryRequest::Fetch(fetch) => self.fetch_own(fetch).await?,
         })
     }
 
@@ -131,14 +151,18 @@ impl Queries {
                 let batches = self.read_runs(&cursor, &mut work).await?;
                 Ok(self.merge_runs(cursor, batches, work).await)
             }
+            (_, Some(Cursor::Ordered(ordered))) => {
+                Ok(self.next_in_order(*ordered, &mut work).await?.into_page(work))
+            }
+            (_, Some(Cursor::Ranked(rest))) => {
+                Ok(self.next_ranked(*rest, &mut work).await?.into_page(work))
+            }
             (QueryKind::Range(range), Some(Cursor::Keys(cursor))) => {
                 self.scan_keys(query, range, cursor, work).await
             }
             (QueryKind::Range(range), None) => match &range.by {
                 Some(by) => self.range_by_value(query, range, by, work).await,
-                None => {
-                    self.scan_keys(query, range, by_key::Cursor::start(query, range)?, work).await
-                }
+                None => self.range_by_key(query, range, work).await,
             },
             (QueryKind::TopK(top_k), None) => self.top_k(query, top_k, work).await,
             (QueryKind::TopK(_), Some(Cursor::Keys(_))) => {
@@ -163,8 +187,20 @@ impl Queries {
 
 impl Work {
     pub fn new(deadline: Duration) -> Self {
-        let (nodes, explain) = Default::default();
-        Self { deadline, give_up: deadline, allow_partial: false, nodes, explain }
+        let (nodes, explain, fetched) = Default::default();
+        Self { deadline, give_up: deadline, allow_partial: false, nodes, explain, fetched }
+    }
+
+    /// Counts requests that went on side by side.
+    fn spent(&mut self, traffic: impl IntoIterator<Item = Traffic>) {
+        let mut most_rounds = 0;
+        for Traffic { nodes, rounds, bytes, rows } in traffic {
+            self.nodes.extend(nodes);
+            most_rounds = most_rounds.max(rounds);
+            self.explain.bytes += bytes;
+            self.explain.rows_read = self.explain.rows_read.saturating_add(rows);
+        }
+        self.explain.rounds += most_rounds;
     }
 
     /// It waits for a shard's keeper only until `give_up`.

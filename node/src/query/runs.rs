@@ -6,7 +6,6 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use kruh_proto::{
     Content, Error, Id, Key, Prefix, RecordKey, Scalar, limits,
     query::{Batch, Bounds, By, Examined, Place, Quota, Row, Run, Sort},
@@ -14,7 +13,7 @@ use kruh_proto::{
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{columns::Notes, merge::is_full, scan::live_value};
+use super::{best::Best, columns::Notes, merge::is_full, scan::live_value};
 use crate::{
     seam::{Env, Failure},
     sql::{Expression, Fields},
@@ -66,6 +65,21 @@ pub(super) fn by_expression(by: &By) -> Result<Expression, Error> {
         By::Column(name) => Ok(Expression::column(name)),
         By::Expression(text) => Expression::parse(text),
     }
+}
+
+/// Whether a row with this value can be part of the answer.
+pub(super) fn counts(sort: &Sort, value: &Scalar) -> bool {
+    let Bounds { from, to, prefix } = &sort.values;
+    let is_of_kind = match value {
+        Scalar::Null => false,
+        Scalar::Text(text) => {
+            !sort.scored && prefix.as_ref().is_none_or(|prefix| text.starts_with(prefix))
+        }
+        Scalar::Integer(_) | Scalar::Real(_) => prefix.is_none(),
+    };
+    is_of_kind
+        && from.as_ref().is_none_or(|from| from <= value)
+        && to.as_ref().is_none_or(|to| value <= to)
 }
 
 impl Runs {
@@ -185,7 +199,9 @@ impl Source {
         let Sort { table, order, by: By::Column(by) | By::Expression(by), .. } = &self.sort;
         let mut names = self.by.columns();
         names.extend(self.filter.iter().flat_map(Expression::columns).chain([by.clone()]));
-        let (mut notes, mut best, mut matches) = (Notes::new(names), Best::new(&self.sort), 0);
+        let (mut notes, mut matches) = (Notes::new(names), 0);
+        let most_bytes = if self.sort.scored { usize::MAX } else { WINDOW_BYTES };
+        let mut best = Best::new(*order, self.sort.limit, most_bytes);
         let everything = Bounds { from: None, to: None, prefix: None };
         let records = self.snapshot.scan(table, &everything, None, false);
         for scanned in records.take_while(|_| !self.covered.is_empty()) {
@@ -209,22 +225,13 @@ impl Source {
         }
         best.trim();
         let window =
-            Window { after, places: best.places, bytes: best.bytes, has_more: best.is_short };
+            Window { after, places: best.items, bytes: best.bytes, has_more: best.is_short };
         Ok((window, matches, notes.examined))
     }
 
     fn sort_value(&self, row: &Fields) -> Option<Scalar> {
-        let (value, Bounds { from, to, prefix }) = (self.by.evaluate(row), &self.sort.values);
-        let counts = match &value {
-            Scalar::Null => false,
-            Scalar::Text(text) => {
-                !self.sort.scored && prefix.as_ref().is_none_or(|prefix| text.starts_with(prefix))
-            }
-            Scalar::Integer(_) | Scalar::Real(_) => prefix.is_none(),
-        };
-        let is_within = from.as_ref().is_none_or(|from| *from <= value)
-            && to.as_ref().is_none_or(|to| value <= *to);
-        (counts && is_within && self.filter.as_ref().is_none_or(|filter| filter.holds(row)))
+        let value = self.by.evaluate(row);
+        (counts(&self.sort, &value) && self.filter.as_ref().is_none_or(|filter| filter.holds(row)))
             .then_some(value)
     }
 
@@ -248,64 +255,4 @@ impl Source {
         }
         Ok(batch)
     }
-}
-
-/// The first places in an order, within a count and a size. It gathers twice that and then trims,
-/// which costs O(log n) a place like a heap.
-struct Best<'a> {
-    sort: &'a Sort,
-    most: usize,
-    most_bytes: usize,
-    places: Vec<Place>,
-    bytes: usize,
-    /// The first place that was trimmed away. No later one can be among the best.
-    cutoff: Option<Place>,
-    /// Size, and not the count, decided what was trimmed.
-    is_short: bool,
-}
-
-impl<'a> Best<'a> {
-    fn new(sort: &'a Sort) -> Self {
-        let most = sort.limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
-        let most_bytes = if sort.scored { usize::MAX } else { WINDOW_BYTES };
-        Self { sort, most, most_bytes, places: Vec::new(), bytes: 0, cutoff: None, is_short: false }
-    }
-
-    fn offer(&mut self, place: Place) {
-        if self
-            .cutoff
-            .as_ref()
-            .is_some_and(|cutoff| self.sort.order.compare(&place, cutoff).is_ge())
-        {
-            return;
-        }
-        // Copied, so that a short key or value does not keep a whole block of the store in memory.
-        let value = match place.value {
-            Scalar::Text(text) => Scalar::Text(Bytes::copy_from_slice(&text)),
-            other => other,
-        };
-        let place = Place { value, key: Bytes::copy_from_slice(&place.key) };
-        self.bytes += footprint(&place);
-        self.places.push(place);
-        if self.places.len() / 2 > self.most || self.bytes / 2 > self.most_bytes {
-            self.trim();
-        }
-    }
-
-    fn trim(&mut self) {
-        self.places.sort_by(|left, right| self.sort.order.compare(left, right));
-        let mut kept = 0;
-        self.bytes = 0;
-        while kept < self.places.len().min(self.most) && self.bytes < self.most_bytes {
-            self.bytes += footprint(&self.places[kept]);
-            kept += 1;
-        }
-        if let Some(cutoff) = self.places.drain(kept..).next() {
-            (self.cutoff, self.is_short) = (Some(cutoff), kept < self.most);
-        }
-    }
-}
-
-fn footprint(place: &Place) -> usize {
-    size_of::<Place>() + place.size()
 }

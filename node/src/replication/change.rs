@@ -42,8 +42,16 @@ impl Replication {
 
     /// Stops serving and has the plan chosen. From here on it cannot be cancelled.
     pub(super) async fn commit_to(&self, keeper: &Keeper, plan: &Plan) -> Result<(), Failure> {
-        let key = RecordKey::plan(keeper.term.shard.id.prefix);
-        Ok(keeper.close_with(key, Content::Value(codec::encode(plan))).await?)
+        let prefix = keeper.shard().id.prefix;
+        keeper.close().await?;
+        // Both halves must go on maintaining the shard's indexes.
+        if let (Plan::Split, Some([first, second])) = (plan, prefix.children())
+            && let Some(record) =
+                keeper.term.own_snapshot()?.record(&RecordKey::registration(first))?
+        {
+            keeper.close_with(RecordKey::registration(second), record.content).await?;
+        }
+        Ok(keeper.close_with(RecordKey::plan(prefix), Content::Value(codec::encode(plan))).await?)
     }
 
     /// Installs the next generation from this keeper's records. `plan` is chosen.

@@ -236,22 +236,32 @@ impl Replication {
         keeper: &Keeper,
         schedule: &mut Schedule,
     ) -> Result<Option<Exit<'_>>, Failure> {
-        let is_wanted = self.wanted_plan(&keeper.term, schedule).await?.is_some();
+        let is_wanted = self.wanted_plan(keeper, schedule).await?.is_some();
         keeper.set_changing(is_wanted);
         if !is_wanted {
             return Ok(None);
         }
         let permit = self.change_permits.acquire().await.map_err(Failure::unavailable)?;
-        let Some(plan) = self.wanted_plan(&keeper.term, schedule).await? else { return Ok(None) };
+        let Some(plan) = self.wanted_plan(keeper, schedule).await? else { return Ok(None) };
         let copies = self.copy_ahead(keeper, &plan).await?;
         // A chosen plan must be seen through, so it is dropped now if the nodes have changed.
-        if self.wanted_plan(&keeper.term, schedule).await?.as_ref() != Some(&plan) {
+        if self.wanted_plan(keeper, schedule).await?.as_ref() != Some(&plan) {
             return Err(Failure::unavailable("placement changed while the shard was copied"));
         }
         Ok(Some(Exit::Change(plan, copies, permit)))
     }
 
     async fn wanted_plan(
+        &self,
+        keeper: &Keeper,
+        schedule: &mut Schedule,
+    ) -> Result<Option<Plan>, Failure> {
+        let renewal =
+            || keeper.wants_generation().then(|| Plan::Move(keeper.shard().members.clone()));
+        Ok(self.placement_plan(&keeper.term, schedule).await?.or_else(renewal))
+    }
+
+    async fn placement_plan(
         &self,
         term: &Term,
         schedule: &mut Schedule,

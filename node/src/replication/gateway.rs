@@ -20,14 +20,14 @@ use crate::{
 };
 
 /// Between searches for a keeper. The longest pause is what a waiting request can lose.
-const RETRY: Backoff = Backoff::millis(2, 100);
+pub(super) const RETRY: Backoff = Backoff::millis(2, 100);
 /// A keeper that stops refuses new connections while its last answers are still on their way.
 const LAST_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
 pub(crate) struct Gateway {
-    env: Env,
+    pub(super) env: Env,
     overlay: Arc<Overlay>,
-    directory: Arc<Directory>,
+    pub(super) directory: Arc<Directory>,
     member: Arc<Member>,
 }
 
@@ -151,11 +151,13 @@ impl Gateway {
             return fail_all(group, self.unavailable(position));
         };
         let writes = group.iter().map(|(_, write)| write.clone()).collect();
+        // The rest of the time is for the answer, which is worth more than "unknown".
+        let patience_ms = (deadline.saturating_sub(self.env.now()) / 10 * 9).as_millis() as u64;
         let sent = self.send_once(
             &keeper,
             epoch,
             position,
-            request(ReplicationRequest::Write(writes)),
+            Request::Write { writes, patience_ms },
             deadline,
         );
         let unknown = |cause: &dyn std::fmt::Display| {
@@ -348,7 +350,7 @@ impl Gateway {
 }
 
 /// Names the node in an error that is its own, not the request's.
-fn at(node: &Peer, error: &Error) -> Error {
+pub(super) fn at(node: &Peer, error: &Error) -> Error {
     match error.kind() {
         ErrorKind::Unavailable => Error::unavailable(format!("{}: {error}", node.address)),
         _ => error.clone(),

@@ -2,8 +2,11 @@
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
+use bytes::Bytes;
 use futures::{FutureExt, future::Shared};
-use kruh_proto::{Content, Rank, Record, RecordKey, Stamp, Version, Write, peer::WriteOutcome};
+use kruh_proto::{
+    Content, Epoch, Rank, Record, RecordKey, Shard, Stamp, Version, Write, peer::WriteOutcome,
+};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -21,6 +24,7 @@ type Choice = Shared<oneshot::Receiver<()>>;
 struct State {
     is_closed: bool,
     is_changing: bool,
+    wants_generation: bool,
     /// The counter of the last write.
     counter: u64,
     /// The latest write of each key, until it is chosen. After that it is on this node's disk.
@@ -29,16 +33,82 @@ struct State {
     in_flight: BTreeMap<u64, Choice>,
 }
 
+/// Some of a shard's records at one moment, with the writes that were not chosen yet. None may be
+/// shown to anyone before [`Keeper::confirm`].
+pub(crate) struct Latest {
+    snapshot: Snapshot,
+    issued: BTreeMap<RecordKey, Record>,
+    /// Every later write in the shard has a higher version.
+    pub last_version: Version,
+}
+
+impl Latest {
+    pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
+        self.issued
+            .get(key)
+            .map_or_else(|| self.snapshot.record(key), |record| Ok(Some(record.clone())))
+    }
+
+    pub fn value(&self, key: &RecordKey) -> io::Result<Option<Bytes>> {
+        Ok(self.record(key)?.and_then(|record| record.content.value().cloned()))
+    }
+}
+
 /// It exists only after a takeover has ended.
-pub(super) struct Keeper {
-    pub term: Arc<Term>,
+pub(crate) struct Keeper {
+    pub(super) term: Arc<Term>,
     confirmer: Arc<Confirmer>,
     state: Mutex<State>,
 }
 
 impl Keeper {
-    pub fn new(term: Arc<Term>, confirmer: Arc<Confirmer>) -> Self {
+    pub(super) fn new(term: Arc<Term>, confirmer: Arc<Confirmer>) -> Self {
         Self { term, confirmer, state: Mutex::default() }
+    }
+
+    pub fn shard(&self) -> &Shard {
+        &self.term.shard
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.term.epoch()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.term.is_over()
+    }
+
+    /// Whether a write that an earlier keeper left in doubt can no longer be chosen.
+    pub fn has_settled_doubts(&self) -> bool {
+        self.term.has_repaired_all()
+    }
+
+    /// Doubts are settled by repairing every member. While one is down, only a new generation does.
+    pub fn settle_doubts(&self) {
+        let is_blocked = self.term.others().any(|other| self.term.overlay.is_down(other.id));
+        self.state.lock().wants_generation |= is_blocked;
+    }
+
+    pub(super) fn wants_generation(&self) -> bool {
+        self.state.lock().wants_generation
+    }
+
+    pub fn latest<'a>(
+        &self,
+        keys: impl IntoIterator<Item = &'a RecordKey>,
+    ) -> Result<Latest, Deposed> {
+        let state = self.state.lock();
+        let issued = |key: &RecordKey| Some((key.clone(), state.issued.get(key)?.0.clone()));
+        Ok(Latest {
+            snapshot: self.serving(&state)?,
+            issued: keys.into_iter().filter_map(issued).collect(),
+            last_version: Version::new(self.term.epoch(), state.counter),
+        })
+    }
+
+    /// Succeeds once all that has been issued is chosen, and a majority has confirmed this term.
+    pub async fn confirm(&self) -> Result<(), Deposed> {
+        self.chosen_snapshot().await.map(drop)
     }
 
     /// The key's latest record, once that is chosen and a majority has confirmed this term.
@@ -75,8 +145,12 @@ impl Keeper {
         self.vouch_for(&snapshot).await.map(|()| snapshot)
     }
 
-    /// Stamps those of `writes` whose conditions hold, in order. `Deposed` means that none was.
-    pub async fn write(self: &Arc<Self>, writes: Vec<Write>) -> Result<Vec<WriteOutcome>, Deposed> {
+    /// Stamps those of `writes` whose conditions hold, in order and at once. `Deposed` means that
+    /// none was. They go on whether or not their outcomes are awaited.
+    pub fn issue(
+        self: &Arc<Self>,
+        writes: Vec<Write>,
+    ) -> Result<impl Future<Output = Vec<WriteOutcome>> + use<>, Deposed> {
         let (chosen, choice) = oneshot::channel();
         let choice = choice.shared();
         let (mut outcomes, mut records, mut seen) = (Vec::new(), Vec::new(), Vec::new());
@@ -101,7 +175,15 @@ impl Keeper {
                 self.term.env.spawn(self.clone().replicate(batch, records, chosen));
             }
         }
+        Ok(self.clone().settle(outcomes, choice, seen))
+    }
 
+    async fn settle(
+        self: Arc<Self>,
+        outcomes: Vec<WriteOutcome>,
+        choice: Choice,
+        seen: Vec<Choice>,
+    ) -> Vec<WriteOutcome> {
         let has = |kind: fn(&WriteOutcome) -> bool| outcomes.iter().any(kind);
         let is_unknown =
             has(|outcome| matches!(outcome, WriteOutcome::Chosen(_))) && choice.await.is_err();
@@ -113,7 +195,7 @@ impl Keeper {
             WriteOutcome::ConditionFailed(_) if is_unconfirmed => WriteOutcome::NotStamped,
             outcome => outcome,
         };
-        Ok(outcomes.into_iter().map(settle).collect())
+        outcomes.into_iter().map(settle).collect()
     }
 
     /// Stops serving, and lets the writes in flight be chosen.
@@ -127,7 +209,7 @@ impl Keeper {
         self.term.own_snapshot().map(drop)
     }
 
-    /// Closes, and has one last record chosen.
+    /// Closes, and then has a record chosen.
     pub async fn close_with(&self, key: RecordKey, content: Content) -> Result<(), Deposed> {
         self.close().await?;
         let record = self.stamp(&mut self.state.lock(), content);
@@ -156,7 +238,7 @@ impl Keeper {
         write: &Write,
         seen: &mut Vec<Choice>,
     ) -> Option<WriteOutcome> {
-        if !write.key.is_users() || !self.term.shard.id.prefix.contains(write.key.position()) {
+        if write.key.is_plan() || !self.term.shard.id.prefix.contains(write.key.position()) {
             return Some(WriteOutcome::NotStamped);
         }
         let condition = write.condition?;

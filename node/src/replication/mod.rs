@@ -14,12 +14,14 @@ mod duties;
 mod election;
 mod gateway;
 mod keeper;
+mod kept;
 mod member;
 mod placement;
 mod recovery;
 mod repair;
 mod report;
 mod rules;
+mod scatter;
 mod seats;
 mod staging;
 mod takeover;
@@ -30,18 +32,21 @@ use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_proto::{
-    Content, Id, Peer, Pointer, Prefix, Shard, ShardId,
+    Id, Peer, Pointer, Prefix, Shard, ShardId,
     peer::{Refusal, ReplicationRequest, Request, Response, Standing},
 };
 use tokio::sync::Semaphore;
 
 use self::{
-    confirm::Confirmer, directory::Directory, keeper::Keeper, member::Member, recovery::Attendance,
-    seats::Seats, staging::Staging,
+    confirm::Confirmer, directory::Directory, member::Member, recovery::Attendance, seats::Seats,
+    staging::Staging,
 };
 pub(crate) use self::{
     gateway::{Coverage, Gateway},
+    keeper::{Keeper, Latest},
+    kept::Kept,
     placement::choose_members,
+    scatter::Traffic,
 };
 use crate::{
     overlay::Overlay,
@@ -67,6 +72,8 @@ pub struct Tuning {
     pub purge_after: Duration,
     /// Nodes that share a shard send no heartbeat until they have been silent for this long.
     pub heartbeat_pause: Duration,
+    /// A leaf of an index splits above this many entries.
+    pub leaf_entries: usize,
 }
 
 impl Default for Tuning {
@@ -84,6 +91,8 @@ impl Default for Tuning {
             purge_after: Duration::from_secs(60),
             // One at every tick, so that a keeper that freezes is replaced in about a second.
             heartbeat_pause: Duration::ZERO,
+            // An edit rewrites its leaf, and a range reads one for about every 40 rows.
+            leaf_entries: 64,
         }
     }
 }
@@ -196,20 +205,6 @@ impl Replication {
                 Some(held) => Ok(Response::Value(held)),
                 None => Err(self.not_keeper(key.position())),
             },
-            ReplicationRequest::Write(writes) => {
-                writes.iter().try_for_each(|write| write.content.check_size())?;
-                let position = writes.first().map_or(Id::ZERO, |write| write.key.position());
-                let keeper =
-                    self.seats.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
-                if writes.iter().any(|write| write.content != Content::Tombstone) {
-                    self.check_room(&keeper.term.shard)?;
-                }
-                keeper
-                    .write(writes)
-                    .await
-                    .map(Response::Written)
-                    .map_err(|_| self.not_keeper(position))
-            }
             ReplicationRequest::Rebuild(shards) => {
                 self.rebuild(shards).await.map(|()| Response::Done)
             }
@@ -223,6 +218,16 @@ impl Replication {
 
     pub fn learn(&self, pointer: Pointer) {
         self.directory.learn(pointer);
+    }
+
+    /// This node's office for `position`, if it believes that it is the keeper.
+    pub fn keeper_at(&self, position: Id) -> Option<Arc<Keeper>> {
+        self.seats.keeper_at(position)
+    }
+
+    /// Its offices for shards that overlap `within`, each with the part that it has of it.
+    pub fn keepers_within(&self, within: Prefix) -> Vec<(Arc<Keeper>, Prefix)> {
+        self.seats.keepers_within(within)
     }
 
     /// This node's replicas, which may be out of date.
@@ -251,7 +256,7 @@ impl Replication {
 
     /// A full disk takes its node out, so values are refused before that would cost the majority.
     /// Reads and deletes then go on.
-    fn check_room(&self, shard: &Shard) -> Result<(), Failure> {
+    pub fn check_room(&self, shard: &Shard) -> Result<(), Failure> {
         let up = || shard.members.iter().filter(|member| !self.overlay.is_down(member.id));
         let mut full = up().filter(|member| !self.overlay.has_room(member.id)).peekable();
         if full.peek().is_none() || up().count() - full.clone().count() >= shard.members.majority()
@@ -263,7 +268,7 @@ impl Replication {
         Err(Failure::unavailable(format!("the disk is nearly full at {}", full.join(", "))))
     }
 
-    fn not_keeper(&self, position: Id) -> Failure {
+    pub fn not_keeper(&self, position: Id) -> Failure {
         Refusal::NotKeeper(self.pointer(position)).into()
     }
 

@@ -1,6 +1,10 @@
 //! One node's claim to a shard in one round: how it speaks to the members, and when it is over.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use kruh_proto::{
     Epoch, Id, Peer, Pointer, Record, RecordKey, Shard,
@@ -22,7 +26,7 @@ const CHOICE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The term is over or could not be confirmed, or the keeper has stopped serving.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Deposed;
+pub(crate) struct Deposed;
 
 impl From<Deposed> for Failure {
     fn from(_: Deposed) -> Self {
@@ -35,6 +39,8 @@ struct State {
     is_over: bool,
     /// The members that may lack chosen records, each with a count of the reasons so far.
     lagging: BTreeMap<Id, u64>,
+    /// The members that may hold writes of earlier keepers which were never chosen.
+    unrepaired: BTreeSet<Id>,
 }
 
 pub(super) struct Term {
@@ -56,8 +62,10 @@ impl Term {
         overlay: Arc<Overlay>,
         member: Arc<Member>,
     ) -> Self {
-        let lagging = shard.members.others(overlay.me.id).map(|member| (member.id, 0)).collect();
-        let state = Mutex::new(State { is_over: false, lagging });
+        let unrepaired: BTreeSet<_> =
+            shard.members.others(overlay.me.id).map(|member| member.id).collect();
+        let lagging = unrepaired.iter().map(|&member| (member, 0)).collect();
+        let state = Mutex::new(State { is_over: false, lagging, unrepaired });
         Self { shard, round, env, overlay, changed: Signal::default(), member, state }
     }
 
@@ -206,7 +214,13 @@ impl Term {
 
     /// A repair that began at this count has ended. Anything missed since calls for another.
     pub fn mark_repaired(&self, member: Id, reasons: u64) {
-        self.state.lock().lagging.retain(|&id, &mut count| (id, count) != (member, reasons));
+        let mut state = self.state.lock();
+        state.lagging.retain(|&id, &mut count| (id, count) != (member, reasons));
+        state.unrepaired.remove(&member);
+    }
+
+    pub fn has_repaired_all(&self) -> bool {
+        self.state.lock().unrepaired.is_empty()
     }
 
     fn request(&self, fenced: Fenced) -> Request {

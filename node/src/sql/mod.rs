@@ -1,11 +1,13 @@
 //! The SQL language: statements and expressions as text, as trees, and their values for a row.
 //! The semantics are SQLite's, and `docs/sql.md` lists the differences.
 
+mod bounds;
 mod convert;
 mod eval;
 mod fields;
 mod functions;
 mod key_range;
+mod monotone;
 mod parse;
 mod pattern;
 mod print;
@@ -24,6 +26,7 @@ pub(crate) use self::{
     convert::{real, text},
     fields::Fields,
     functions::Aggregate,
+    monotone::Monotone,
     row::Slots,
     statement::{Direction, Item, Link, Statement},
     suggest::{quote, suggestion},

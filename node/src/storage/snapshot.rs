@@ -130,6 +130,22 @@ impl Snapshot {
         Ok(tally)
     }
 
+    /// The keys of the records with values, in all replicas, from `start` up to `end`.
+    pub fn live_keys<'a>(
+        &'a self,
+        start: &RecordKey,
+        end: &RecordKey,
+    ) -> impl Iterator<Item = io::Result<(Id, RecordKey)>> + use<'a> {
+        let live = |entry: io::Result<(Bytes, Bytes)>| {
+            let (key, stored) = entry?;
+            let (position, encoded) = layout::split_position(stored)?;
+            let key = layout::record_key(&key).try_into().map_err(layout::damaged)?;
+            Ok(layout::decode::<Record>(&encoded)?.content.value().map(|_| (position, key)))
+        };
+        let keys = layout::record(start.bytes())..layout::record(end.bytes());
+        layout::entries(&*self.view, keys).filter_map(move |entry| live(entry).transpose())
+    }
+
     /// A table's records in all replicas, in one pass by key, starting behind `after`.
     pub fn scan<'a>(
         &'a self,

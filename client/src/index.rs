@@ -1,0 +1,109 @@
+//! Creating, dropping and listing indexes.
+
+use std::time::Duration;
+
+use kruh_proto::{
+    client::{Answer, Operation},
+    index::IndexOperation,
+    text::format_duration,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Client, Error, IndexStatus, Table,
+    session::{Session, unexpected},
+};
+
+/// A small index is ready at once, and a large one is not worth asking about often.
+const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
+
+impl Client {
+    /// The indexes of all tables, in the order in which they were created.
+    pub async fn indexes(&self) -> Result<Vec<IndexStatus>, Error> {
+        ask(&self.session, IndexOperation::List).await
+    }
+}
+
+impl Table {
+    /// Indexes a column, `_key` or `_value`, and returns when queries use the index. `progress` is
+    /// told how far it is meanwhile. If there is such an index already, it only waits for that.
+    ///
+    /// Once begun, the index is built even if this call fails or is dropped.
+    pub async fn create_index(
+        &self,
+        column: &str,
+        progress: impl FnMut(&IndexStatus),
+    ) -> Result<IndexStatus, Error> {
+        self.build_index(column, false, progress).await
+    }
+
+    /// Like [`Self::create_index`], which refuses a column that none of the table's rows has.
+    pub async fn force_create_index(
+        &self,
+        column: &str,
+        progress: impl FnMut(&IndexStatus),
+    ) -> Result<IndexStatus, Error> {
+        self.build_index(column, true, progress).await
+    }
+
+    /// Removes the index on a column. Its space is freed in the background.
+    pub async fn drop_index(&self, column: &str) -> Result<(), Error> {
+        let operation =
+            IndexOperation::Drop { table: self.name.clone(), column: column.to_owned() };
+        ask(&self.session, operation).await.map(drop)
+    }
+
+    /// This table's indexes, in the order in which they were created.
+    pub async fn indexes(&self) -> Result<Vec<IndexStatus>, Error> {
+        self.own_indexes(IndexOperation::List).await
+    }
+
+    async fn build_index(
+        &self,
+        column: &str,
+        force: bool,
+        mut progress: impl FnMut(&IndexStatus),
+    ) -> Result<IndexStatus, Error> {
+        let mut operation =
+            IndexOperation::Create { table: self.name.clone(), column: column.to_owned(), force };
+        let (mut last, mut since, mut pause) = (0.0, Instant::now(), POLL_PAUSES.0);
+        loop {
+            let indexes =
+                self.own_indexes(std::mem::replace(&mut operation, IndexOperation::List)).await?;
+            let index = indexes.into_iter().find(|index| index.column.eq_ignore_ascii_case(column));
+            let index = index.ok_or_else(|| {
+                Error::unavailable("the index was dropped while it was being built")
+            })?;
+            if index.is_ready() {
+                return Ok(index);
+            }
+            progress(&index);
+            // It goes back when a node that was at work stops.
+            if index.progress != last {
+                (last, since) = (index.progress, Instant::now());
+            } else if since.elapsed() > self.session.timeout {
+                return Err(Error::unavailable(format!(
+                    "no progress for {}, with {:.0}% of the index built. The cluster keeps trying, \
+                     and its status shows what is wrong",
+                    format_duration(self.session.timeout),
+                    100.0 * last
+                )));
+            }
+            sleep(pause).await;
+            pause = (2 * pause).min(POLL_PAUSES.1);
+        }
+    }
+
+    async fn own_indexes(&self, operation: IndexOperation) -> Result<Vec<IndexStatus>, Error> {
+        let (mut indexes, name) = (ask(&self.session, operation).await?, self.name.to_string());
+        indexes.retain(|index| index.table == name);
+        Ok(indexes)
+    }
+}
+
+async fn ask(session: &Session, operation: IndexOperation) -> Result<Vec<IndexStatus>, Error> {
+    match session.request(Operation::Index(operation), None).await? {
+        Answer::Indexes(indexes) => Ok(indexes.0),
+        _ => Err(unexpected()),
+    }
+}

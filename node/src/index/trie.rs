@@ -1,0 +1,205 @@
+//! One trie as any node sees it: finds leaves, edits them, and finishes the splits that it meets.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use kruh_proto::{
+    Error, RecordKey,
+    index::{Edit, Entry, IndexId, IndexRequest, Span, Split, Step, Stepped, TrieNode},
+    limits,
+    peer::Request,
+};
+
+use super::{Indexes, pht};
+use crate::{replication::Traffic, seam::answer};
+
+/// The nodes that one round visits.
+pub(super) const MOST_LABELS: usize = 512;
+/// What one edit brings a leaf. The split that follows must fit a record, with all its cuts.
+const EDIT_ENTRIES: usize = 4096;
+const EDIT_BYTES: usize = 384 << 10;
+/// A trie that was built from a table is no deeper than this, so probing would be wasted.
+const STEPS_BEFORE_PROBING: u32 = 3;
+/// How many bits below a node its descendants are looked for.
+const PROBED_BITS: [usize; 5] = [2, 4, 8, 16, 32];
+
+pub(super) enum Lapse {
+    Dropped,
+    Failed(Error),
+}
+
+impl From<Error> for Lapse {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub(super) struct Trie<'a> {
+    indexes: &'a Indexes,
+    id: IndexId,
+    deadline: Duration,
+    pub traffic: Traffic,
+    /// How many rounds in a row have started at a node that was no leaf.
+    steps_down: u32,
+}
+
+impl<'a> Trie<'a> {
+    pub fn new(indexes: &'a Indexes, id: IndexId, deadline: Duration) -> Self {
+        Self { indexes, id, deadline, traffic: Traffic::default(), steps_down: 0 }
+    }
+
+    pub fn label_at(&self, point: &Bytes) -> Span {
+        self.indexes.chart.lock().label_at(self.id, point)
+    }
+
+    pub fn label_below(&self, point: &Bytes) -> Span {
+        self.indexes.chart.lock().label_below(self.id, point)
+    }
+
+    /// Edits `entries`, which are in order, and tells `progress` how many are done.
+    pub async fn edit(
+        mut self,
+        edit: Edit,
+        entries: Vec<Entry>,
+        progress: impl Fn(usize),
+    ) -> Result<(), Error> {
+        let (mut runs, mut done) = (vec![entries], 0);
+        loop {
+            let steps = self.plan(edit, &mut runs);
+            let Some((_, Step::Edit(_, first))) = steps.first() else { return Ok(()) };
+            let answers = match self.visit(first[0].bytes(), &steps).await {
+                Ok(answers) => answers,
+                Err(Lapse::Dropped) => return Ok(()),
+                Err(Lapse::Failed(error)) => return Err(error),
+            };
+            for ((_, step), answer) in steps.into_iter().zip(answers) {
+                let Step::Edit(_, entries) = step else { continue };
+                match answer {
+                    Some(Stepped::Done(_)) => done += entries.len(),
+                    _ => runs.push(entries),
+                }
+            }
+            progress(done);
+        }
+    }
+
+    /// Takes the edits for one round out of `runs`.
+    fn plan(&self, edit: Edit, runs: &mut Vec<Vec<Entry>>) -> Vec<(Span, Step)> {
+        let (mut steps, mut later, mut bytes) = (Vec::new(), Vec::new(), 0);
+        while steps.len() < MOST_LABELS && bytes < limits::BATCH_BYTES {
+            let Some(mut run) = runs.pop() else { break };
+            let Some(last) = run.last() else { continue };
+            let label = self.label_at(last.bytes());
+            let below = run.partition_point(|entry| *entry.bytes() < label.start);
+            let group = run.split_off(below.min(run.len() - 1));
+            // Of too many, an even sample goes first. It splits the leaf where the rest will fall.
+            let longest = group.iter().map(|entry| entry.bytes().len()).max().unwrap_or(1);
+            let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
+            let (mut sample, mut rest) = (Vec::new(), Vec::new());
+            for (at, entry) in group.into_iter().enumerate() {
+                if at % stride == 0 { &mut sample } else { &mut rest }.push(entry);
+            }
+            bytes += label.size() + sample.iter().map(|entry| entry.bytes().len()).sum::<usize>();
+            steps.push((label, Step::Edit(edit, sample)));
+            runs.push(run);
+            later.push(rest);
+        }
+        runs.extend(later);
+        steps
+    }
+
+    /// One round of `steps`, of which the first is on the way to `point`. The chart learns what they
+    /// find, so a step that met no leaf gets further the next time.
+    pub async fn visit(
+        &mut self,
+        point: &Bytes,
+        steps: &[(Span, Step)],
+    ) -> Result<Vec<Option<Stepped>>, Lapse> {
+        let probes = steps.first().map(|(label, _)| self.probes(label, point)).unwrap_or_default();
+        let all: Vec<_> = steps.iter().chain(&probes).collect();
+        let mut answers = self.send(&all).await?;
+        let mut splits = Vec::new();
+        for ((label, _), answer) in all.into_iter().zip(&answers) {
+            match answer {
+                Some(Stepped::Found(Some(TrieNode::Leaf(_)))) => {
+                    self.learn(std::slice::from_ref(label))
+                }
+                Some(Stepped::Found(Some(TrieNode::Inner(cuts)))) => {
+                    self.learn(&pht::children(label, cuts)?)
+                }
+                Some(
+                    Stepped::Found(Some(TrieNode::Splitting(split))) | Stepped::Done(Some(split)),
+                ) => {
+                    splits.push((label, split));
+                }
+                _ => {}
+            }
+        }
+        self.finish(&splits).await?;
+        let is_above =
+            matches!(answers.first(), Some(Some(Stepped::Found(Some(TrieNode::Inner(_))))));
+        self.steps_down = if is_above { self.steps_down + 1 } else { 0 };
+        answers.truncate(steps.len());
+        Ok(answers)
+    }
+
+    /// The paper's search on the length of the prefix. Here not every length has a node, so several
+    /// are tried at once, at doubling distances, beside the step down that is sure to advance.
+    fn probes(&self, label: &Span, point: &Bytes) -> Vec<(Span, Step)> {
+        if self.steps_down < STEPS_BEFORE_PROBING {
+            return Vec::new();
+        }
+        let depth = pht::depth_within(label, point);
+        PROBED_BITS.map(|bits| (Span::prefix(point, depth + bits), Step::Read)).into()
+    }
+
+    async fn finish(&mut self, splits: &[(&Span, &Split)]) -> Result<(), Lapse> {
+        let (mut creations, mut labels) = (Vec::new(), Vec::new());
+        for &(label, Split { entries, cuts }) in splits {
+            let mut entries = entries.iter().peekable();
+            for child in pht::children(label, cuts)? {
+                let own =
+                    std::iter::from_fn(|| entries.next_if(|(entry, _)| *entry.bytes() < child.end));
+                let own: Vec<_> = own.cloned().collect();
+                creations.extend((!own.is_empty()).then(|| (child.clone(), Step::Create(own))));
+                labels.push(child);
+            }
+        }
+        self.complete(creations).await?;
+        self.complete(splits.iter().map(|&(label, _)| (label.clone(), Step::Seal)).collect())
+            .await?;
+        // Only now does a child without a record mean an empty one.
+        self.learn(&labels);
+        Ok(())
+    }
+
+    async fn complete(&mut self, steps: Vec<(Span, Step)>) -> Result<(), Lapse> {
+        for batch in steps.chunks(MOST_LABELS) {
+            let mut left: Vec<_> = batch.iter().collect();
+            while !left.is_empty() {
+                let mut answers = self.send(&left).await?.into_iter();
+                left.retain(|_| answers.next().flatten().is_none());
+            }
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, steps: &[&(Span, Step)]) -> Result<Vec<Option<Stepped>>, Lapse> {
+        let (Indexes { overlay, replication, .. }, id) = (self.indexes, self.id);
+        let positions: Vec<_> =
+            steps.iter().map(|(label, _)| RecordKey::trie_node(id, label).position()).collect();
+        let ask = |keeper, places: &[usize]| {
+            let steps = places.iter().map(|&place| steps[place].clone()).collect();
+            let request = Request::Index(IndexRequest::Steps(id, steps));
+            async move { answer!(overlay.call(&keeper, &request).await, Stepped) }
+        };
+        let answers =
+            replication.gateway.scatter(&positions, self.deadline, &mut self.traffic, ask).await?;
+        if answers.contains(&Some(Stepped::Dropped)) { Err(Lapse::Dropped) } else { Ok(answers) }
+    }
+
+    fn learn(&self, labels: &[Span]) {
+        let mut chart = self.indexes.chart.lock();
+        labels.iter().for_each(|label| chart.learn(self.id, label));
+    }
+}

@@ -1,0 +1,170 @@
+//! Reads the entries in some spans of an index, in order, several leaves at a time.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use kruh_proto::{
+    Error,
+    index::{Entry, IndexId, Span, Step, Stepped, TrieNode},
+};
+
+use super::{
+    Indexes,
+    trie::{Lapse, MOST_LABELS, Trie},
+};
+use crate::replication::Traffic;
+
+/// The leaves of a walk's first round. It grows while all that are read are empty.
+const FIRST_LABELS: usize = 3;
+
+pub(crate) struct Walk<'a> {
+    trie: Trie<'a>,
+    is_backward: bool,
+    /// What a leaf is expected to hold.
+    entries_a_leaf: usize,
+    /// What is left to read, in the order of the walk.
+    spans: VecDeque<Span>,
+    /// Leaves that were read before their turn.
+    leaves: BTreeMap<Span, Vec<Entry>>,
+    entries: VecDeque<Entry>,
+}
+
+impl Indexes {
+    pub fn walk(
+        &self,
+        index: IndexId,
+        spans: Vec<Span>,
+        is_backward: bool,
+        deadline: Duration,
+    ) -> Walk<'_> {
+        let mut spans = Span::intersect(&Span::unite(spans), &[Span::all()]);
+        if is_backward {
+            spans.reverse();
+        }
+        let (trie, leaves, entries) =
+            (Trie::new(self, index, deadline), BTreeMap::new(), VecDeque::new());
+        let entries_a_leaf = self.replication.tuning.leaf_entries.div_ceil(2);
+        Walk { trie, is_backward, entries_a_leaf, spans: spans.into(), leaves, entries }
+    }
+}
+
+impl Walk<'_> {
+    /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
+    pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
+        let mut width = FIRST_LABELS;
+        while self.entries.len() < wanted && !self.spans.is_empty() {
+            let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
+            let (before, held) = (self.spans.front().cloned(), self.entries.len());
+            self.read(width.max(expected).min(MOST_LABELS)).await?;
+            self.advance();
+            if self.spans.front() != before.as_ref() && self.entries.len() == held {
+                width = (width + width / 2).min(MOST_LABELS);
+            }
+        }
+        Ok(self.entries.drain(..).collect())
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.spans.is_empty()
+    }
+
+    /// What it has cost since this was last called.
+    pub fn take_traffic(&mut self) -> Traffic {
+        std::mem::take(&mut self.trie.traffic)
+    }
+
+    async fn read(&mut self, width: usize) -> Result<(), Error> {
+        let mut steps: Vec<(Span, Step)> = Vec::new();
+        'planning: for mut span in self.spans.iter().cloned() {
+            while !span.is_empty() {
+                let label = self.first_label(&span);
+                self.pass(&mut span, &label);
+                if steps.len() == width {
+                    break 'planning;
+                }
+                if !self.leaves.contains_key(&label)
+                    && steps.last().is_none_or(|(last, _)| *last != label)
+                {
+                    steps.push((label, Step::Read));
+                }
+            }
+        }
+        let Some(Span { start, end }) = self.spans.front() else { return Ok(()) };
+        let point = if self.is_backward { just_below(end) } else { start.clone() };
+        let answers = self.trie.visit(&point, &steps).await.map_err(|lapse| match lapse {
+            Lapse::Dropped => Error::unavailable("the query's index was dropped; run it again"),
+            Lapse::Failed(error) => error,
+        })?;
+        for ((label, _), answer) in steps.into_iter().zip(answers) {
+            let entries = match answer {
+                Some(Stepped::Found(Some(TrieNode::Leaf(entries)))) => entries,
+                Some(Stepped::Found(None)) => Vec::new(),
+                _ => continue,
+            };
+            self.trie.traffic.rows += entries.len() as u64;
+            self.leaves.insert(label, entries.into_iter().map(|(entry, _)| entry).collect());
+        }
+        Ok(())
+    }
+
+    /// Takes the entries of the leaves whose turn has come.
+    fn advance(&mut self) {
+        while let Some(mut span) = self.spans.pop_front() {
+            // By its place and not by the chart, which may have learnt of a split meanwhile.
+            let is_behind = |label: &Span| {
+                if self.is_backward { label.start >= span.end } else { label.end <= span.start }
+            };
+            let next = loop {
+                let next = if self.is_backward {
+                    self.leaves.last_entry()
+                } else {
+                    self.leaves.first_entry()
+                };
+                match next {
+                    Some(leaf) if is_behind(leaf.key()) => _ = leaf.remove(),
+                    next => break next.map(|leaf| leaf.key().clone()),
+                }
+            };
+            let is_due = |label: &Span| {
+                if self.is_backward { label.end >= span.end } else { label.start <= span.start }
+            };
+            let Some(label) = next.filter(is_due) else { return self.spans.push_front(span) };
+            let within =
+                self.leaves[&label].iter().filter(|entry| span.contains(entry.bytes())).cloned();
+            if self.is_backward {
+                self.entries.extend(within.rev());
+            } else {
+                self.entries.extend(within);
+            }
+            self.pass(&mut span, &label);
+            if !span.is_empty() {
+                self.spans.push_front(span);
+            }
+        }
+    }
+
+    fn first_label(&self, span: &Span) -> Span {
+        if self.is_backward {
+            self.trie.label_below(&span.end)
+        } else {
+            self.trie.label_at(&span.start)
+        }
+    }
+
+    fn pass(&self, span: &mut Span, label: &Span) {
+        if self.is_backward {
+            span.end = label.start.clone();
+        } else {
+            span.start = label.end.clone();
+        }
+    }
+}
+
+/// A point that shares its leaf with the entries just below `end`, for all the probes' lengths.
+fn just_below(end: &[u8]) -> bytes::Bytes {
+    let last = end.iter().rposition(|&byte| byte != 0).unwrap_or(0);
+    let lowered = end.get(last).map_or(0, |byte| byte.saturating_sub(1));
+    [&end[..last], &[lowered], &[u8::MAX; 32]].concat().into()
+}

@@ -1,0 +1,193 @@
+//! DHTop (Akbarinia, Pacitti and Valduriez 2007): the indexes on a score's columns are the sorted
+//! lists of a top-k algorithm, and the rows' keepers answer its lookups.
+
+use std::ops::ControlFlow;
+
+use futures::future::try_join_all;
+use kruh_proto::{
+    Error, Key, Scalar,
+    index::{Entry, Index, Span},
+    query::Algorithm,
+};
+
+use super::{
+    Queries, Work,
+    gather::Gathering,
+    indexed::{index_on, spans_of},
+    top::{Item, Lists, Reader, bpa, ta, tput},
+};
+use crate::{
+    index::Walk,
+    sql::{Expression, Monotone},
+};
+
+/// What an algorithm may remember of the items that it has come across.
+const MOST_HELD_BYTES: usize = 256 << 20;
+const ITEM_OVERHEAD_BYTES: usize = 96;
+const UNSORTED_PAGE: usize = 1024;
+
+/// A score, and the index on each of its columns.
+pub(super) struct Scoring<'a> {
+    pub score: Monotone,
+    indexes: Vec<&'a Index>,
+}
+
+pub(super) enum Halt {
+    /// It has read as many rows as it was given, or holds too many.
+    Spent,
+    Failed(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+struct IndexLists<'a, 'b> {
+    queries: &'a Queries,
+    /// Each with whether its highest values come first.
+    walks: Vec<(Walk<'a>, bool)>,
+    gathering: &'a mut Gathering<'b>,
+    work: &'a mut Work,
+    most_rows: u64,
+    held_bytes: usize,
+}
+
+impl<'a> Scoring<'a> {
+    /// The error says why the indexes are no lists for this score.
+    pub fn new(by: &Expression, descends: bool, indexes: &'a [Index]) -> Result<Self, String> {
+        let score = by.monotone(descends).ok_or(
+            "the score is not monotone. It may add and subtract columns, multiply and divide them \
+             by constants, and use min, max and sqrt",
+        )?;
+        let index = |(column, _): &(String, f64)| {
+            index_on(indexes, column)
+                .ok_or_else(|| format!("there is no index on {column:?} that is ready"))
+        };
+        Ok(Self { indexes: score.columns.iter().map(index).collect::<Result<_, _>>()?, score })
+    }
+}
+
+impl Queries {
+    /// Gathers every row that can be among the best `k`, unless `work` comes to `most_rows` first.
+    pub(super) async fn gather_top(
+        &self,
+        (algorithm, k): (Algorithm, usize),
+        Scoring { score, indexes }: &Scoring<'_>,
+        most_rows: u64,
+        gathering: &mut Gathering<'_>,
+        work: &mut Work,
+    ) -> Result<(), Halt> {
+        let filter = gathering.sort.filter.as_deref().map(Expression::parse).transpose()?;
+        // Text counts as the number that it starts with, so its order says nothing of its score.
+        let mut unsorted = vec![Span::texts(b"")];
+        if gathering.takes_nulls {
+            unsorted.insert(0, Span::nulls());
+        }
+        let walks = |spans: &[Span]| -> Vec<_> {
+            let walk = |((column, weight), index): (&(String, f64), &&Index)| {
+                let (spans, rises) =
+                    (spans_of(filter.as_ref(), column, spans), weight.is_sign_positive());
+                (self.indexes.walk(index.id, spans, rises, work.deadline), rises)
+            };
+            score.columns.iter().zip(indexes).map(walk).collect()
+        };
+        let (sorted, walks) = (walks(&[Span::numbers()]), walks(&unsorted));
+        let lists = IndexLists { queries: self, walks, gathering, work, most_rows, held_bytes: 0 };
+        let mut reader = Reader::new(lists, k);
+        while !reader.lists.walks.iter().all(|(walk, _)| walk.is_over()) {
+            let pages = reader.lists.entries(&vec![UNSORTED_PAGE; indexes.len()]).await?;
+            reader.see(pages.iter().flatten().map(Entry::key).collect()).await?;
+        }
+
+        reader.lists.walks = sorted;
+        let ceiling = |values: &[f64]| score.ceiling(values);
+        let depth = match algorithm {
+            Algorithm::Ta => ta::run(&mut reader, &ceiling).await?,
+            Algorithm::Tput => {
+                let weights: Vec<_> =
+                    score.columns.iter().map(|(_, weight)| weight.abs()).collect();
+                let tput::Phases { top, candidates, looked_up } =
+                    tput::run(&mut reader, &ceiling, &weights).await?;
+                reader.lists.work.explain.steps = vec![
+                    format!("phase 1: the top {top} of each list"),
+                    format!("phase 2: {candidates} more rows above the threshold"),
+                    format!("phase 3: {looked_up} of them looked up"),
+                ];
+                return Ok(());
+            }
+            _ => bpa::run(&mut reader, &ceiling).await?,
+        };
+        reader.lists.work.explain.depth = Some(depth as u64);
+        Ok(())
+    }
+}
+
+impl IndexLists<'_, '_> {
+    async fn entries(&mut self, wanted: &[usize]) -> Result<Vec<Vec<Entry>>, Halt> {
+        self.spend(0, 0)?;
+        let reads: Vec<_> = self
+            .walks
+            .iter_mut()
+            .zip(wanted)
+            .map(|((walk, _), &wanted)| walk.next(wanted))
+            .collect();
+        let pages = try_join_all(reads).await?;
+        self.work.spent(self.walks.iter_mut().map(|(walk, _)| walk.take_traffic()));
+        self.held_bytes += pages
+            .iter()
+            .flatten()
+            .map(|entry| ITEM_OVERHEAD_BYTES + entry.bytes().len())
+            .sum::<usize>();
+        Ok(pages)
+    }
+
+    fn spend(&mut self, rows: usize, bytes: usize) -> Result<(), Halt> {
+        self.held_bytes += bytes;
+        let has_room = self.held_bytes <= MOST_HELD_BYTES
+            && self.work.explain.rows_read.saturating_add(rows as u64) <= self.most_rows;
+        has_room.then_some(()).ok_or(Halt::Spent)
+    }
+}
+
+impl Lists for IndexLists<'_, '_> {
+    type Error = Halt;
+
+    fn count(&self) -> usize {
+        self.walks.len()
+    }
+
+    async fn read(&mut self, wanted: &[usize]) -> Result<Vec<Vec<Item>>, Halt> {
+        let pages = self.entries(wanted).await?;
+        let items = |(page, &(_, rises)): (Vec<Entry>, &(Walk, bool))| {
+            let item = |entry: &Entry| {
+                let (floor, ceiling) = entry.number()?;
+                Some(Item { key: entry.key(), value: if rises { ceiling } else { -floor } })
+            };
+            page.iter().filter_map(item).collect()
+        };
+        Ok(pages.into_iter().zip(&self.walks).map(items).collect())
+    }
+
+    async fn look_up(&mut self, keys: &[Key]) -> Result<Vec<Option<f64>>, Halt> {
+        self.spend(
+            keys.len(),
+            keys.iter().map(|key| ITEM_OVERHEAD_BYTES + key.bytes().len()).sum(),
+        )?;
+        let (sort, mut scores) = (self.gathering.sort, Vec::new());
+        let take = |at: usize, fetched| {
+            let score = self.gathering.offer(&keys[at], fetched)?;
+            scores.push(score.and_then(|score| at_least(&score, sort.order.values_descend)));
+            Ok(ControlFlow::Continue(()))
+        };
+        self.queries.fetch(sort, keys, self.work, take).await?;
+        Ok(scores)
+    }
+}
+
+/// A real that is no better than `score`, turned so that higher is better.
+fn at_least(score: &Scalar, descends: bool) -> Option<f64> {
+    let (floor, ceiling) = score.enclosure()?;
+    Some(if descends { floor } else { -ceiling })
+}

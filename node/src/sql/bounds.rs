@@ -1,0 +1,158 @@
+//! Which part of an index, or which keys, a condition leaves to look at. It may name too much, since
+//! each row is tested again, but never too little.
+
+use bytes::Bytes;
+use kruh_proto::{Key, Scalar, index::Span};
+
+use super::{Expression, Fields, Function, Node, Operator};
+
+/// `LIKE` ignores case, so each letter of its prefix doubles the spans.
+const LIKE_LETTERS: u32 = 5;
+
+impl Expression {
+    /// Its name, if it is just a column.
+    pub fn as_column(&self) -> Option<&str> {
+        name(&self.root)
+    }
+
+    /// Where the entries of the rows for which it holds lie, in an index on `column`.
+    pub fn spans(&self, column: &str) -> Option<Vec<Span>> {
+        let column = Self::column(column);
+        let on_leaf = |test: Test| test.spans(column.as_column()).map(Span::unite);
+        let either = |left: Vec<Span>, right| Span::unite([left, right].concat());
+        limit(&self.root, &on_leaf, &|left, right| Span::intersect(&left, &right), &either)
+    }
+
+    /// The only keys for which it can hold.
+    pub fn keys(&self) -> Option<Vec<Key>> {
+        let key =
+            |value| if let Scalar::Text(key) = value { Key::try_from(key).ok() } else { None };
+        let on_key = |test: Test| {
+            Some(test.values(Some("_key"))?.into_iter().filter_map(key).collect::<Vec<_>>())
+        };
+        limit(&self.root, &on_key, &|left, _| left, &|left, right| [left, right].concat())
+    }
+}
+
+pub(super) fn name(leaf: &Node) -> Option<&str> {
+    match leaf {
+        Node::Key => Some("_key"),
+        Node::Value => Some("_value"),
+        Node::Column(name) => Some(name),
+        _ => None,
+    }
+}
+
+pub(super) fn constant(node: &Node) -> Option<Scalar> {
+    let nothing = Bytes::new();
+    let row = Fields::new(&nothing, &nothing);
+    node.is_constant().then(|| node.evaluate(&row)).filter(|_| row.work().is_ok())
+}
+
+/// A condition that has no `AND` or `OR` at its top.
+enum Test<'a> {
+    Compare(&'a Node, Operator, &'a Node),
+    Call(Function, &'a [Node]),
+}
+
+/// What the tests in `node` allow, or `None` if that is everything.
+fn limit<T>(
+    node: &Node,
+    test: &impl Fn(Test) -> Option<T>,
+    both: &impl Fn(T, T) -> T,
+    either: &impl Fn(T, T) -> T,
+) -> Option<T> {
+    let (first, links) = match node {
+        Node::Chain(first, links) => (first, links),
+        Node::Call(function, operands) => return test(Test::Call(*function, operands)),
+        _ => return None,
+    };
+    let (start, links) = match &links[..] {
+        [(operator, right), rest @ ..] if !matches!(operator, Operator::And | Operator::Or) => {
+            (test(Test::Compare(first, *operator, right)), rest)
+        }
+        links => (limit(first, test, both, either), links),
+    };
+    links.iter().fold(start, |left, (operator, right)| {
+        match (operator, left, limit(right, test, both, either)) {
+            (Operator::And, Some(left), Some(right)) => Some(both(left, right)),
+            (Operator::And, left, right) => left.or(right),
+            (Operator::Or, Some(left), Some(right)) => Some(either(left, right)),
+            _ => None,
+        }
+    })
+}
+
+impl Test<'_> {
+    /// The values that the column must be one of.
+    fn values(&self, column: Option<&str>) -> Option<Vec<Scalar>> {
+        match *self {
+            Self::Compare(left, Operator::Equal, right) if name(left) == column => {
+                Some(vec![constant(right)?])
+            }
+            Self::Compare(left, Operator::Equal, right) if name(right) == column => {
+                Some(vec![constant(left)?])
+            }
+            Self::Call(Function::In, [first, list @ ..]) if name(first) == column => {
+                list.iter().map(constant).collect()
+            }
+            _ => None,
+        }
+    }
+
+    fn spans(&self, column: Option<&str>) -> Option<Vec<Span>> {
+        let only = |value: &Scalar| Span::between(Some(value), Some(value));
+        if let Some(values) = self.values(column) {
+            return Some(values.iter().map(only).collect());
+        }
+        match *self {
+            Self::Compare(left, operator, right)
+                if name(left) == column || name(right) == column =>
+            {
+                let value = constant(if name(left) == column { right } else { left })?;
+                let ([below, above], equal) = (Span::around(&value), only(&value));
+                let (less, greater) =
+                    if name(left) == column { (below, above) } else { (above, below) };
+                match operator {
+                    Operator::Less => Some(vec![less]),
+                    Operator::LessOrEqual => Some(vec![less, equal]),
+                    Operator::Greater => Some(vec![greater]),
+                    Operator::GreaterOrEqual => Some(vec![greater, equal]),
+                    _ => None,
+                }
+            }
+            Self::Call(Function::Between, [first, from, to]) if name(first) == column => {
+                Some(vec![Span::between(Some(&constant(from)?), Some(&constant(to)?))])
+            }
+            Self::Call(Function::IsNull, [first]) if name(first) == column => {
+                Some(vec![Span::nulls()])
+            }
+            Self::Call(Function::Like, [first, Node::Literal(Scalar::Text(pattern))])
+                if name(first) == column =>
+            {
+                like(pattern)
+            }
+            _ => None,
+        }
+    }
+}
+
+fn like(pattern: &[u8]) -> Option<Vec<Span>> {
+    let mut prefixes = vec![Vec::new()];
+    for &byte in pattern.iter().take_while(|byte| !b"%_".contains(byte)) {
+        let is_letter = byte.is_ascii_alphabetic();
+        if is_letter && prefixes.len() == 1 << LIKE_LETTERS {
+            break;
+        }
+        let uppers: Vec<_> = prefixes
+            .iter()
+            .filter(|_| is_letter)
+            .map(|prefix| [&prefix[..], &[byte.to_ascii_uppercase()]].concat())
+            .collect();
+        prefixes.iter_mut().for_each(|prefix| prefix.push(byte.to_ascii_lowercase()));
+        prefixes.extend(uppers);
+    }
+    // A number is compared as its text.
+    let numbers = matches!(prefixes[0].first()?, b'-' | b'0'..=b'9').then(Span::numbers);
+    Some(prefixes.iter().map(|prefix| Span::texts(prefix)).chain(numbers).collect())
+}

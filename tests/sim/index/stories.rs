@@ -1,0 +1,266 @@
+//! One story for each rule in `docs/indexes.md`, and for an index's life.
+
+use std::time::Duration;
+
+use kruh_proto::{
+    ErrorKind, RecordKey,
+    client::Operation,
+    index::{Edit, IndexOperation, IndexRequest, Step},
+    peer::{Request, Response},
+    report::Json,
+};
+use tokio::time::sleep;
+
+use super::{by, creation};
+use crate::{
+    client::{key, records, table, text},
+    network::Fate,
+    script::Kind,
+    world::{Settings, World, simulate},
+};
+
+/// Longer than any sweep or chore waits.
+const A_WHILE: Duration = Duration::from_secs(5);
+
+fn one_shard() -> Settings {
+    Settings::default().one_shard().never_replacing()
+}
+
+fn has_step(request: &Request, is_wanted: fn(&Step) -> bool) -> bool {
+    matches!(request, Request::Index(IndexRequest::Steps(_, steps)) if steps.iter().any(|(_, step)| is_wanted(step)))
+}
+
+impl World {
+    /// The values that the index on `_value` gives, and the entries and rows that it took.
+    async fn by_index(&self, host: usize) -> (Vec<String>, u64) {
+        let page = self.until(async || self.page(host, &by("_value"), None).await).await;
+        assert_eq!(page.explain.0.plan, "index");
+        (page.rows.iter().map(|row| text(&row.value)).collect(), page.explain.0.rows_read)
+    }
+
+    /// Waits until the index has one entry for each row, and no other.
+    async fn until_swept(&self, host: usize) {
+        self.until(async || match self.by_index(host).await {
+            (values, read) if read == 2 * values.len() as u64 => Ok(()),
+            (values, read) => Err(format!("{read} read for {values:?}")),
+        })
+        .await;
+    }
+
+    /// A key whose keeper does not keep the root of the first index, so that its edits are sent.
+    async fn key_away_from_root(&self) -> String {
+        let root = RecordKey::trie_node(1, &kruh_proto::index::Span::all()).position();
+        let pointers = self.pointers().await;
+        let keeper = |position| {
+            pointers
+                .iter()
+                .find(|pointer| pointer.shard.id.prefix.contains(position))
+                .unwrap()
+                .keeper
+                .unwrap()
+                .1
+        };
+        let is_away =
+            |name: &String| keeper(RecordKey::new(&table(), &key(name)).position()) != keeper(root);
+        (0..100).map(|n| format!("k{n}")).find(is_away).unwrap()
+    }
+
+    fn decide(&self, mut fate: impl FnMut(&Request) -> Fate + Send + 'static) {
+        self.weather(|weather| weather.script = Some(Box::new(move |_, _, request| fate(request))));
+    }
+
+    fn trie_nodes(&self) -> usize {
+        self.running().into_iter().map(|host| self.disk(host).stored_trie_nodes()).sum()
+    }
+}
+
+#[test]
+fn a_row_is_not_written_without_its_entry() {
+    simulate(1, 4, Settings::default(), async |world| {
+        world.create_index("_value").await;
+        let name = world.key_away_from_root().await;
+        world.lose(|_, _, kind| kind == Kind::Steps);
+        assert_eq!(world.put(0, &name, "1").await.unwrap_err().kind(), ErrorKind::Unavailable);
+        world.heal();
+        assert_eq!(world.get(0, &name).await, Ok(None));
+    });
+}
+
+#[test]
+fn a_late_removal_spares_the_entry_of_a_value_that_came_back() {
+    simulate(2, 4, Settings::default(), async |world| {
+        world.create_index("_value").await;
+        let name = world.key_away_from_root().await;
+        world.put(0, &name, "1").await.unwrap();
+        let log = world.lose(|_, _, _| false);
+        world.put(0, &name, "2").await.unwrap();
+        let is_removal = |request: &Request| {
+            has_step(request, |step| matches!(step, Step::Edit(Edit::Remove(_), _)))
+        };
+        let removal = world
+            .until(async || {
+                log.requests(|_, _, _| true).into_iter().find(is_removal).ok_or("no removal")
+            })
+            .await;
+        world.put(0, &name, "1").await.unwrap();
+        let mut answers = Vec::new();
+        for host in world.running() {
+            answers.push(world.inspect(host, removal.clone()).await);
+        }
+        assert!(
+            answers.iter().any(
+                |answer| matches!(answer, Some(Response::Stepped(steps)) if steps[0].is_some())
+            )
+        );
+        assert_eq!(world.by_index(0).await.0, ["1"]);
+    });
+}
+
+#[test]
+fn the_entry_of_a_write_in_doubt_stays_while_that_can_be_chosen() {
+    simulate(3, 3, one_shard(), async |world| {
+        world.create_index("_value").await;
+        world.put(0, "k", "1").await.unwrap();
+        let [first, ..] = world.three_members("k").await;
+        let is_row = |request: &Request| {
+            Kind::of(request) == Kind::Accept && format!("{request:?}").contains("t\\0k")
+        };
+        world.decide(move |request| if is_row(request) { Fate::Lost } else { Fate::Delivered });
+        assert_eq!(world.put(first, "k", "2").await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+        world.crash(first);
+        world.heal();
+
+        // The reader reports the entry for "2".
+        let second = world.members("k").await[0];
+        assert_eq!(world.by_index(second).await, (vec!["1".to_owned()], 4));
+        sleep(A_WHILE).await;
+        world.crash(second);
+        world.restart(first);
+        let third = 3 - first - second;
+        assert_eq!(world.served(third, "k").await.as_deref(), Some("2"));
+        assert_eq!(world.by_index(third).await.0, ["2"]);
+    });
+}
+
+#[test]
+fn a_write_in_doubt_from_before_the_index_is_never_chosen() {
+    simulate(4, 3, one_shard(), async |world| {
+        world.put(0, "k", "1").await.unwrap();
+        let [first, ..] = world.three_members("k").await;
+        world.strand(first, "k", "2").await;
+        world.create_index("_value").await;
+        world.crash(world.members("k").await[0]);
+        world.restart(first);
+        assert_eq!(world.served(first, "k").await.as_deref(), Some("1"));
+        assert_eq!(world.by_index(first).await.0, ["1"]);
+    });
+}
+
+#[test]
+fn both_halves_of_a_shard_maintain_its_indexes() {
+    let mut settings = one_shard();
+    settings.tuning.shard_bytes = 2000;
+    simulate(5, 3, settings, async |world| {
+        world.create_index("_value").await;
+        world.load(0, &records(60)).await;
+        world
+            .until(async || (world.pointers().await.len() > 3).then_some(()).ok_or("no split"))
+            .await;
+        world.load(0, &records(120)).await;
+        assert_eq!(world.by_index(1).await.0.len(), 120);
+    });
+}
+
+#[test]
+fn a_reader_finishes_a_split_that_its_writer_left() {
+    simulate(6, 4, Settings::default().small_leaves(), async |world| {
+        world.create_index("_value").await;
+        let name = world.key_away_from_root().await;
+        world.load(0, &records(3)).await;
+        let is_seal = |request: &Request| has_step(request, |step| *step == Step::Seal);
+        world.decide(move |request| if is_seal(request) { Fate::Lost } else { Fate::Delivered });
+        assert_eq!(world.put(0, &name, "1").await.unwrap_err().kind(), ErrorKind::Unavailable);
+        world.heal();
+        assert_eq!(world.by_index(1).await.0, ["value 0", "value 1", "value 2"]);
+        world.until_swept(1).await;
+    });
+}
+
+#[test]
+fn old_entries_go_and_readers_report_those_that_a_crash_left() {
+    simulate(7, 4, Settings::default(), async |world| {
+        world.load(0, &records(20)).await;
+        world.create_index("_value").await;
+        world.write(0, "key00001", None, None).await.unwrap();
+        world.put(0, "key00002", "other").await.unwrap();
+        sleep(A_WHILE).await;
+        assert_eq!(world.by_index(0).await.1, 2 * 19);
+
+        let name = world.key_away_from_root().await;
+        world.put(0, &name, "1").await.unwrap();
+        let keeper = world.members(&name).await[0];
+        world.put(keeper, &name, "2").await.unwrap();
+        world.crash(keeper);
+        world.restart(keeper);
+        world.settle().await;
+        assert_eq!(world.by_index(0).await.1, 2 * 21);
+        world.until_swept(0).await;
+    });
+}
+
+#[test]
+fn an_index_is_built_and_cleared_away_without_its_client() {
+    simulate(8, 4, Settings::default().small_leaves(), async |world| {
+        world.load(0, &records(200)).await;
+        world.lose(|_, _, kind| kind == Kind::Register);
+        let begun = world.index(creation("_value")).await.unwrap();
+        assert!(begun[0].state == "building" && begun[0].progress < 1.0);
+        world.heal();
+        let plan = async || world.page(0, &by("_value"), None).await.unwrap().explain.0.plan;
+        world.until(async || (plan().await == "index").then_some(()).ok_or("not ready")).await;
+        assert_eq!(world.by_index(0).await.0.len(), 200);
+
+        assert!(world.trie_nodes() > 200);
+        world.drop_index("_VALUE").await.unwrap();
+        assert_eq!(
+            (plan().await, world.index(IndexOperation::List).await),
+            ("sort".to_owned(), Ok(Vec::new()))
+        );
+        assert_eq!(world.drop_index("_value").await.unwrap_err().kind(), ErrorKind::Invalid);
+        world
+            .until(async || Some(world.trie_nodes()).filter(|&nodes| nodes > 0).map_or(Ok(()), Err))
+            .await;
+    });
+}
+
+#[test]
+fn a_recovery_builds_every_index_again() {
+    simulate(9, 3, Settings::default().small_leaves().never_replacing(), async |world| {
+        world.load(0, &records(30)).await;
+        world.create_index("_value").await;
+        // Host 0 misses the entries of more rows, and then is all that is left.
+        world.lose(|_, to, kind| to == 0 && kind == Kind::Accept);
+        world.load(1, &records(60)).await;
+        world.crash(1);
+        world.crash(2);
+        world.heal();
+        let is_lost = async || {
+            world
+                .status(0)
+                .await
+                .filter(|status| status.shards == 0 && status.lost.len() == 8)
+                .ok_or("not lost")
+        };
+        world.ask(0, Operation::Recover(Json(world.until(is_lost).await))).await.unwrap();
+        world.settle().await;
+
+        let plan =
+            async || world.page(0, &by("_value"), None).await.map(|page| page.explain.0.plan);
+        world
+            .until(async || plan().await.ok().filter(|plan| plan == "index").ok_or("not ready"))
+            .await;
+        let rows = world.scan(0).await.unwrap().len();
+        assert!((31..60).contains(&rows), "{rows}");
+        assert_eq!(world.by_index(0).await.0.len(), rows);
+    });
+}
