@@ -1,9 +1,10 @@
 //! Measures the figures of real daemons that `docs/testing.md` gives. It reads `/proc`, so it needs
-//! Linux.
+//! Linux. The argument `queries` chooses those of indexes, rankings and joins.
 
 #[path = "../processes/cluster.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod cluster;
+mod queries;
 #[path = "../support.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod support;
@@ -30,6 +31,9 @@ const LOAD: Duration = Duration::from_secs(10);
 fn main() {
     support::binaries();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    if std::env::args().any(|argument| argument == "queries") {
+        return queries::measure(&runtime);
+    }
     small_cluster();
     outages(&runtime, "kill -9", Daemon::kill, |node| node.start(&[]));
     outages(

@@ -16,6 +16,7 @@ mod disk;
 mod faults;
 mod files;
 mod http;
+mod indexes;
 mod keys;
 mod membership;
 mod overload;

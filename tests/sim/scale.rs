@@ -1,18 +1,25 @@
 //! Large rings, built by real joins. `SCALE=full` takes the sizes of the published figures, and
 //! each test prints what it measured.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use kruh_node::Tuning;
 use kruh_proto::{
     Id, Prefix,
-    peer::{Errand, OverlayRequest, Request, Response, Route, Routing},
+    peer::{Errand, OverlayRequest, ReplicationRequest, Request, Response, Route, Routing},
+    query::{QueryKind, Range},
 };
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::{
-    client::records,
+    client::{query, records},
+    network::Fate,
     process::Process,
     workload::Workload,
     world::{Settings, World, simulate},
@@ -83,6 +90,26 @@ impl World {
             })
             .await;
         }
+    }
+
+    /// Gathers the hosts that get any request of the kinds that queries cause.
+    fn watch_queries(&self) -> Arc<Mutex<BTreeSet<usize>>> {
+        let reached = Arc::<Mutex<BTreeSet<_>>>::default();
+        let seen = reached.clone();
+        let watch = move |_, to, request: &Request| {
+            use ReplicationRequest::{Confirm, Read, Where};
+            let is_for_query = matches!(
+                request,
+                Request::Query(_)
+                    | Request::Index(_)
+                    | Request::Replication(Confirm(_) | Read { .. } | Where(_))
+                    | Request::Overlay(OverlayRequest::Route(Route { errand: Errand::Find, .. }))
+            );
+            seen.lock().extend(is_for_query.then_some(to));
+            Fate::Delivered
+        };
+        self.weather(|weather| weather.script = Some(Box::new(watch)));
+        reached
     }
 
     /// The parts of the ring that each node holds.
@@ -215,6 +242,47 @@ fn a_large_ring_spreads_data_evenly_and_moves_a_few_shares_for_a_joiner() {
     let size = sized(60, 1000);
     let Balance { fullest, moved, to_joiner } = balance(0, size, 100 * size);
     assert!(fullest <= 2.3 && (0.6..1.5).contains(&to_joiner) && moved <= to_joiner * 4.0);
+}
+
+/// Each range starts at a node that has not seen the index, or where any shard is.
+#[test]
+fn a_narrow_range_touches_few_nodes_however_many_there_are() {
+    const RANGES: u64 = 20;
+    simulate(4, 1, with_data(), async |world| {
+        let mut rows = 0_u64;
+        for &size in sized(&[50][..], &[100, 300, 1000]) {
+            world.grow_to(size).await;
+            world.settle().await;
+            let row = |n| (format!("key{n}"), n.to_string());
+            world.load(0, &(rows..20 * size as u64).map(row).collect::<Vec<_>>()).await;
+            rows = 20 * size as u64;
+            world.create_index("_value").await;
+            world.settle().await;
+            for &length in sized(&[5_u64][..], &[5, 50]) {
+                let (mut asked, mut touched) = (0, 0);
+                for _ in 0..RANGES {
+                    let start = world.random(0..rows - length);
+                    let [from, to] =
+                        [start, start + length - 1].map(|bound| Some(bound.to_string().into()));
+                    let range =
+                        Range { by: Some("_value".to_owned()), from, to, ..Range::default() };
+                    let (host, reached) =
+                        (world.random(1..size as u64) as usize, world.watch_queries());
+                    let page =
+                        world.page(host, &query(QueryKind::Range(range)), None).await.unwrap();
+                    assert_eq!((page.rows.len() as u64, &*page.explain.0.plan), (length, "index"));
+                    (asked, touched) =
+                        (asked + page.explain.0.nodes, touched + reached.lock().len() as u64);
+                }
+                let [asked, touched] = [asked, touched].map(|nodes| nodes as f64 / RANGES as f64);
+                println!(
+                    "{size} nodes, {length} rows: {asked:.1} keepers asked, {touched:.1} nodes with lookups and confirmations"
+                );
+                let (bits, length) = ((size as f64).log2(), length as f64);
+                assert!(asked <= length * 1.1 + bits && touched <= asked * (3.0 + bits / 4.0));
+            }
+        }
+    });
 }
 
 #[test]
