@@ -249,11 +249,11 @@ fn a_large_ring_spreads_data_evenly_and_moves_a_few_shares_for_a_joiner() {
 fn a_narrow_range_touches_few_nodes_however_many_there_are() {
     const RANGES: u64 = 20;
     simulate(4, 1, with_data(), async |world| {
-        let mut rows = 0_u64;
+        let mut rows = 0;
         for &size in sized(&[50][..], &[100, 300, 1000]) {
             world.grow_to(size).await;
             world.settle().await;
-            let row = |n| (format!("key{n}"), n.to_string());
+            let row = |n: u64| (format!("key{n}"), n.to_string());
             world.load(0, &(rows..20 * size as u64).map(row).collect::<Vec<_>>()).await;
             rows = 20 * size as u64;
             world.create_index("_value").await;
