@@ -25,6 +25,8 @@ const CHORE_INTERVAL: Duration = Duration::from_secs(1);
 /// each leaf is rewritten.
 const CHUNK_BYTES: usize = 24 << 20;
 const ENTRY_OVERHEAD_BYTES: usize = 48;
+/// How much of a shard's progress the reading of its rows counts for.
+const GATHERED_SHARE: f64 = 0.2;
 const CHUNK_PATIENCE: Duration = Duration::from_secs(600);
 
 impl Indexes {
@@ -100,6 +102,7 @@ impl Indexes {
             let more = self.env.blocking(move || gather(&snapshot, prefix, &own)).await?;
             bytes +=
                 more.iter().map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len()).sum::<usize>();
+            self.added.lock().insert((index.id, prefix), GATHERED_SHARE);
             shards.push(prefix);
             entries.extend(more);
             if bytes >= CHUNK_BYTES {
@@ -141,9 +144,10 @@ impl Indexes {
             |share| self.added.lock().extend(shards.iter().map(|&shard| ((index, shard), share)));
         let (trie, total) =
             (Trie::new(self, index, self.env.after(CHUNK_PATIENCE)), entries.len() + 1);
+        let progress =
+            |done| note(GATHERED_SHARE + (1.0 - GATHERED_SHARE) * done as f64 / total as f64);
         // A write that brings one of these entries back has a ticket of its own.
-        trie.edit(Edit::Insert(Ticket::ZERO), entries, |done| note(done as f64 / total as f64))
-            .await?;
+        trie.edit(Edit::Insert(Ticket::ZERO), entries, progress).await?;
         note(1.0);
         // The shards may have split meanwhile, or be in another term.
         for ward in self.all_wards() {
