@@ -55,7 +55,10 @@ impl Table {
 
     /// This table's indexes, in the order in which they were created.
     pub async fn indexes(&self) -> Result<Vec<IndexStatus>, Error> {
-        self.own_indexes(IndexOperation::List).await
+        let (mut indexes, name) =
+            (ask(&self.session, IndexOperation::List).await?, self.name.to_string());
+        indexes.retain(|index| index.table == name);
+        Ok(indexes)
     }
 
     async fn build_index(
@@ -66,38 +69,35 @@ impl Table {
     ) -> Result<IndexStatus, Error> {
         let mut operation =
             IndexOperation::Create { table: self.name.clone(), column: column.to_owned(), force };
-        let (mut last, mut since, mut pause) = (0.0, Instant::now(), POLL_PAUSES.0);
+        let (mut last, mut since, mut pause) = (Vec::new(), Instant::now(), POLL_PAUSES.0);
+        let table = self.name.to_string();
         loop {
-            let indexes =
-                self.own_indexes(std::mem::replace(&mut operation, IndexOperation::List)).await?;
-            let index = indexes.into_iter().find(|index| index.column.eq_ignore_ascii_case(column));
-            let index = index.ok_or_else(|| {
+            let all =
+                ask(&self.session, std::mem::replace(&mut operation, IndexOperation::List)).await?;
+            let index = all
+                .iter()
+                .find(|index| index.table == table && index.column.eq_ignore_ascii_case(column));
+            let index = index.cloned().ok_or_else(|| {
                 Error::unavailable("the index was dropped while it was being built")
             })?;
             if index.is_ready() {
                 return Ok(index);
             }
             progress(&index);
-            // It goes back when a node that was at work stops.
-            if index.progress != last {
-                (last, since) = (index.progress, Instant::now());
+            // Nodes build one index at a time, so the progress of any counts.
+            if all != last {
+                (last, since) = (all, Instant::now());
             } else if since.elapsed() > self.session.timeout {
                 return Err(Error::unavailable(format!(
                     "no progress for {}, with {:.0}% of the index built. The cluster keeps trying, \
                      and its status shows what is wrong",
                     format_duration(self.session.timeout),
-                    100.0 * last
+                    100.0 * index.progress
                 )));
             }
             sleep(pause).await;
             pause = (2 * pause).min(POLL_PAUSES.1);
         }
-    }
-
-    async fn own_indexes(&self, operation: IndexOperation) -> Result<Vec<IndexStatus>, Error> {
-        let (mut indexes, name) = (ask(&self.session, operation).await?, self.name.to_string());
-        indexes.retain(|index| index.table == name);
-        Ok(indexes)
     }
 }
 

@@ -52,7 +52,7 @@ pub fn decode_front<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), Dec
 }
 
 /// Deserializes a list of at most [`limits::LIST_ELEMENTS`].
-pub(crate) fn list<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
+pub fn list<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de>,

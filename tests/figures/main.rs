@@ -43,8 +43,9 @@ fn main() {
         |node| node.signal(Signal::CONT),
     );
     for (in_flight, value_bytes) in [(8192, 256), (256, 1 << 20), (256, 4 << 20)] {
-        overload(&runtime, in_flight, value_bytes);
+        overload(&runtime, in_flight, value_bytes, false);
     }
+    overload(&runtime, 8192, 256, true);
 }
 
 fn timed<T>(work: impl FnOnce() -> T) -> Duration {
@@ -127,9 +128,12 @@ fn outages(runtime: &Runtime, what: &str, strike: fn(&mut Daemon), undo: fn(&mut
 }
 
 /// Puts and gets, as many as three nodes take. A takeover shows as a new epoch in versions.
-fn overload(runtime: &Runtime, in_flight: usize, value_bytes: usize) {
+fn overload(runtime: &Runtime, in_flight: usize, value_bytes: usize, is_indexed: bool) {
     let cluster = Cluster::start(3, &[]);
     let (table, value) = (table(&cluster.nodes[0], PATIENCE), noise(value_bytes));
+    if is_indexed {
+        runtime.block_on(table.create_index("_value", |_| {})).unwrap();
+    }
     let epochs = || {
         let puts =
             runtime.block_on(join_all((0..1000).map(|n| table.put(format!("probe{n}"), ""))));
@@ -144,6 +148,7 @@ fn overload(runtime: &Runtime, in_flight: usize, value_bytes: usize) {
         let key = (n % 64).to_string();
         while started.elapsed() < LOAD {
             let is_served = match n % 3 {
+                0 if is_indexed => table.put(format!("{n}"), noise(value_bytes)).await.is_ok(),
                 0 => table.put(&key, value.clone()).await.is_ok(),
                 _ => table.get(&key).await.is_ok(),
             };
@@ -152,7 +157,7 @@ fn overload(runtime: &Runtime, in_flight: usize, value_bytes: usize) {
     };
     runtime.block_on(join_all((0..in_flight).map(client)));
     println!(
-        "{in_flight} in flight, {value_bytes} bytes: {:.0} a second, {} failed, {} shards taken over, at most {} MiB",
+        "{in_flight} in flight, {value_bytes} bytes, indexed {is_indexed}: {:.0} a second, {} failed, {} shards taken over, at most {} MiB",
         f64::from(served.get()) / started.elapsed().as_secs_f64(),
         failed.get(),
         epochs().difference(&before).count(),

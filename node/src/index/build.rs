@@ -1,26 +1,16 @@
-//! What keepers do when the catalog changes: add their rows to a new index, and delete the nodes of
-//! a dropped one. Both go by the shards' registrations, so whoever keeps a shard next goes on.
+//! Adds a node's rows to a new index. It goes by the shards' registrations, so whoever keeps a shard
+//! next goes on.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
-use futures::future::join_all;
 use kruh_proto::{
-    Content, Prefix, RecordKey, Write,
-    index::{Catalog, Edit, Entry, Index, IndexId, Ticket},
-    limits,
-    peer::Response,
+    Prefix,
+    index::{Edit, Entry, Index, IndexId, Ticket},
 };
 
-use super::{
-    Indexes,
-    catalog::check_size,
-    entries::entries_of,
-    trie::Trie,
-    ward::{Registration, Ward},
-};
+use super::{Indexes, entries::entries_of, trie::Trie, ward::Ward};
 use crate::{seam::Failure, storage::Snapshot};
 
-const CHORE_INTERVAL: Duration = Duration::from_secs(1);
 /// Shards are added together until their entries take this much. The more at once, the fewer times
 /// each leaf is rewritten.
 const CHUNK_BYTES: usize = 24 << 20;
@@ -30,67 +20,18 @@ const GATHERED_SHARE: f64 = 0.2;
 const CHUNK_PATIENCE: Duration = Duration::from_secs(600);
 
 impl Indexes {
-    pub(super) async fn register(
-        &self,
-        within: &[Prefix],
-        catalog: &Catalog,
-    ) -> Result<Response, Failure> {
-        check_size(catalog)?;
-        let mut wards = Vec::new();
-        for (keeper, part) in within.iter().flat_map(|&part| self.replication.keepers_within(part))
-        {
-            let Ok(ward) = self.ward(&keeper) else { continue };
-            let Ok(is_news) = ward.register(catalog) else { continue };
-            *self.registrations.lock() += u64::from(is_news);
-            wards.push((ward.registration(), keeper, part));
+    pub(super) async fn build_all(&self) {
+        let mut unbuilt = BTreeMap::new();
+        for registration in self.all_wards().iter().map(|ward| ward.registration()) {
+            let indexes = registration.unbuilt.keys().filter_map(|&id| registration.find(id));
+            unbuilt.extend(indexes.map(|index| (index.id, index.clone())));
         }
-        self.registered.notify();
-        let confirms: Vec<_> = wards.iter().map(|(_, keeper, _)| keeper.confirm()).collect();
-        let (mut covered, mut unbuilt) = (Vec::new(), BTreeMap::new());
-        for ((registration, _, part), confirmed) in wards.iter().zip(join_all(confirms).await) {
-            if confirmed.is_ok() {
-                covered.push(*part);
-                for &index in registration.unbuilt.keys() {
-                    *unbuilt.entry(index).or_default() +=
-                        part.share() * (1.0 - self.share_added(index, *part));
-                }
+        self.added.lock().retain(|(index, _), _| unbuilt.contains_key(index));
+        for index in unbuilt.values() {
+            if let Err(failure) = self.build(index).await {
+                tracing::debug!("building the index on {:?} pauses: {failure}", index.column);
             }
         }
-        Ok(Response::Registered { covered, unbuilt: unbuilt.into_iter().collect() })
-    }
-
-    pub(super) async fn follow_registrations(self: Arc<Self>) {
-        loop {
-            let registrations = *self.registrations.lock();
-            self.wards.lock().retain(|_, ward| !ward.keeper.is_over());
-            let wards = self.all_wards();
-            let mut unbuilt = BTreeMap::new();
-            for registration in wards.iter().map(|ward| ward.registration()) {
-                let indexes = registration.unbuilt.keys().filter_map(|&id| registration.find(id));
-                unbuilt.extend(indexes.map(|index| (index.id, index.clone())));
-            }
-            self.added.lock().retain(|(index, _), _| unbuilt.contains_key(index));
-            for index in unbuilt.values() {
-                if let Err(failure) = self.build(index).await {
-                    tracing::debug!("building the index on {:?} pauses: {failure}", index.column);
-                }
-            }
-            for ward in wards {
-                if let Err(failure) = self.clear(&ward).await {
-                    tracing::debug!("nodes of a dropped index stay for now: {failure}");
-                }
-            }
-            tokio::select! {
-                biased;
-                () = self.registered.until(|| *self.registrations.lock() != registrations) => {}
-                () = self.env.tick(CHORE_INTERVAL) => {}
-            }
-        }
-    }
-
-    fn all_wards(&self) -> Vec<Arc<Ward>> {
-        let keepers = self.replication.keepers_within(Prefix::RING);
-        keepers.iter().filter_map(|(keeper, _)| self.ward(keeper).ok()).collect()
     }
 
     async fn build(&self, index: &Index) -> Result<(), Failure> {
@@ -125,6 +66,7 @@ impl Indexes {
             keeper.settle_doubts();
             return None;
         }
+        // The writes that were stamped before the registration must be in the snapshot.
         keeper.confirm().await.ok()?;
         keeper.chosen_snapshot().await.ok()
     }
@@ -158,32 +100,10 @@ impl Indexes {
         Ok(())
     }
 
-    fn share_added(&self, index: IndexId, part: Prefix) -> f64 {
+    pub(super) fn share_added(&self, index: IndexId, part: Prefix) -> f64 {
         let added = self.added.lock();
         let shares = part.ancestors().chain([part]).filter_map(|shard| added.get(&(index, shard)));
         shares.copied().fold(0.0, f64::max)
-    }
-
-    async fn clear(&self, ward: &Ward) -> Result<(), Failure> {
-        let (keeper, registration) = (&ward.keeper, ward.registration());
-        if ward.state.lock().cleared == registration.revision || !keeper.has_settled_doubts() {
-            return Ok(());
-        }
-        keeper.confirm().await?;
-        let (snapshot, prefix) = (keeper.chosen_snapshot().await?, keeper.shard().id.prefix);
-        let revision = registration.revision;
-        let keys =
-            self.env.blocking(move || dropped_nodes(&snapshot, prefix, &registration)).await?;
-        for keys in keys.chunks(limits::KEYS_IN_REQUEST) {
-            let delete = |key: &RecordKey| Write {
-                key: key.clone(),
-                content: Content::Tombstone,
-                condition: None,
-            };
-            keeper.issue(keys.iter().map(delete).collect())?.await;
-        }
-        ward.state.lock().cleared = revision;
-        Ok(())
     }
 }
 
@@ -196,28 +116,9 @@ fn gather(snapshot: &Snapshot, shard: Prefix, index: &Index) -> io::Result<Vec<E
         else {
             continue;
         };
-        match entries_of([index], &key, record.content.value()) {
-            Ok(own) => entries.extend(own.into_iter().map(|(_, entry)| entry)),
-            Err(error) => tracing::warn!("{key:?} is left out of an index: {error}"),
-        }
+        entries.extend(
+            entries_of([index], &key, record.content.value()).into_iter().map(|(_, entry)| entry),
+        );
     }
     Ok(entries)
-}
-
-fn dropped_nodes(
-    snapshot: &Snapshot,
-    shard: Prefix,
-    registration: &Registration,
-) -> io::Result<Vec<RecordKey>> {
-    let mut live: Vec<_> = registration.indexes.iter().map(|index| index.id).collect();
-    live.sort();
-    let (mut keys, mut first) = (Vec::new(), 0);
-    for end in live.into_iter().chain([registration.revision.saturating_add(1)]) {
-        for node in snapshot.live_keys(&RecordKey::trie(first), &RecordKey::trie(end)) {
-            let (position, key) = node?;
-            keys.extend(shard.contains(position).then_some(key));
-        }
-        first = end.saturating_add(1);
-    }
-    Ok(keys)
 }

@@ -195,11 +195,15 @@ impl Indexes {
         Ok((stored, self.since_recovery(catalog)))
     }
 
+    /// Any lower one is from before the last recovery.
+    pub(super) fn first_revision(&self) -> u64 {
+        ShardId::rebuilt(Prefix::RING, self.overlay.recovery()).map_or(0, |shard| shard.generation)
+    }
+
     /// A recovery may lose entries, and bring back rows. So it replaces every index with a new one,
     /// under revisions above any that it may have lost.
     fn since_recovery(&self, mut catalog: Catalog) -> Catalog {
-        let first = ShardId::rebuilt(Prefix::RING, self.overlay.recovery())
-            .map_or(0, |shard| shard.generation);
+        let first = self.first_revision();
         if catalog.revision < first {
             catalog.revision = first;
             for index in &mut catalog.indexes {

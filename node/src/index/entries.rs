@@ -1,16 +1,15 @@
 //! Which entries a row has.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, Key, RecordKey,
+    Error, Key, RecordKey, Scalar,
     index::{Entry, Index, IndexId},
 };
 
 use crate::sql::{Expression, Fields};
 
-/// Fields of one row whose names differ from an indexed column's only in case.
 const MOST_SPELLINGS: usize = 16;
 
 pub(super) type Entries = BTreeSet<(IndexId, Entry)>;
@@ -21,25 +20,49 @@ pub(super) fn entries_of<'a>(
     indexes: impl IntoIterator<Item = &'a Index>,
     key: &RecordKey,
     value: Option<&Bytes>,
-) -> Result<Entries, Error> {
+) -> Entries {
     let mut entries = Entries::new();
-    let (Some(value), Some((table, key))) = (value, key.split()) else { return Ok(entries) };
-    let key = Key::try_from(key)?;
+    for_each_value(indexes, key, value, |index, value, key| {
+        _ = entries.insert((index.id, Entry::new(&value, key)))
+    });
+    entries
+}
+
+/// Each entry repeats the key, so a row must not have very many.
+pub(super) fn check_spellings(
+    indexes: &[Index],
+    key: &RecordKey,
+    value: Option<&Bytes>,
+) -> Result<(), Error> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for_each_value(indexes, key, value, |index, _, _| {
+        *counts.entry(&index.column).or_default() += 1
+    });
+    match counts.into_iter().find(|&(_, count)| count > MOST_SPELLINGS) {
+        Some((column, _)) => Err(Error::invalid(format!(
+            "a row has over {MOST_SPELLINGS} fields named like the indexed column {column:?}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn for_each_value<'a>(
+    indexes: impl IntoIterator<Item = &'a Index>,
+    key: &RecordKey,
+    value: Option<&Bytes>,
+    mut take: impl FnMut(&'a Index, Scalar, &Key),
+) {
+    let (Some(value), Some((table, key))) = (value, key.split()) else { return };
+    let Ok(key) = Key::try_from(key) else { return };
     let row = Fields::new(key.bytes(), value);
     for index in indexes.into_iter().filter(|index| index.table == table) {
-        let mut names: BTreeSet<_> =
-            row.names().filter(|name| name.eq_ignore_ascii_case(&index.column)).collect();
-        if names.len() > MOST_SPELLINGS {
-            return Err(Error::invalid(format!(
-                "a row has over {MOST_SPELLINGS} fields named like the indexed column {:?}",
-                index.column
-            )));
+        let column = Expression::column(&index.column);
+        if column.columns().is_empty() || !row.has(&index.column) {
+            take(index, column.evaluate(&row), &key);
+        } else {
+            row.spellings(&index.column).for_each(|value| take(index, value, &key));
         }
-        names.extend(names.is_empty().then_some(&*index.column));
-        let values = names.into_iter().map(|name| Expression::column(name).evaluate(&row));
-        entries.extend(values.map(|value| (index.id, Entry::new(&value, &key))));
     }
-    row.work().map(|_| entries)
 }
 
 /// Each index's entries, in order.

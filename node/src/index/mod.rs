@@ -8,9 +8,11 @@
 mod build;
 mod catalog;
 mod chart;
+mod clear;
 mod entries;
 mod nodes;
 mod pht;
+mod register;
 mod sweep;
 mod trie;
 mod walk;
@@ -56,7 +58,8 @@ impl Indexes {
     }
 
     pub fn start(self: &Arc<Self>) {
-        self.env.spawn(self.clone().follow_registrations());
+        self.env.spawn(self.clone().keep_building());
+        self.env.spawn(self.clone().keep_clearing());
         self.env.spawn(self.clone().tend_catalog());
     }
 

@@ -44,8 +44,9 @@ impl Indexes {
                 continue;
             };
             let (keeper, latest) = &kept.shards[place];
-            // Its nodes are being deleted, and a missing one would pass for an empty leaf.
-            if self.ward(keeper)?.registration().has_dropped(index) {
+            // Its nodes are being deleted or may be lost, and a missing one passes for an empty leaf.
+            if index < self.first_revision() || self.ward(keeper)?.registration().has_dropped(index)
+            {
                 answers.push(Some(Stepped::Dropped));
                 continue;
             }

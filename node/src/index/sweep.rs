@@ -1,5 +1,5 @@
 //! Removes entries that no row can have any more. That is never urgent: what a crash leaves behind,
-//! the next reader reports.
+//! the next range that meets it reports.
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
@@ -113,11 +113,14 @@ impl Indexes {
                 let record = latest.record(&row)?;
                 let value = record.as_ref().and_then(|record| record.content.value());
                 // An entry may be that of a write in doubt, which only this epoch's records outrank.
-                if (has_no_doubts
-                    || record.as_ref().is_some_and(|record| record.rank.accepted == epoch))
-                    && let Ok(live) = entries_of(&registration.indexes, &row, value)
+                if has_no_doubts
+                    || record.as_ref().is_some_and(|record| record.rank.accepted == epoch)
                 {
-                    stale.extend(suspects.difference(&live).cloned());
+                    stale.extend(
+                        suspects
+                            .difference(&entries_of(&registration.indexes, &row, value))
+                            .cloned(),
+                    );
                 }
             }
             io::Result::Ok(stale)

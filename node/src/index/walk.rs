@@ -76,6 +76,11 @@ impl Walk<'_> {
     }
 
     async fn read(&mut self, width: usize) -> Result<(), Error> {
+        // The first leaf was held and yet not due, so it has split since and a child is in its way.
+        if self.spans.front().is_some_and(|span| self.leaves.contains_key(&self.first_label(span)))
+        {
+            self.leaves.clear();
+        }
         let mut steps: Vec<(Span, Step)> = Vec::new();
         'planning: for mut span in self.spans.iter().cloned() {
             while !span.is_empty() {

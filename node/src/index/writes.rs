@@ -15,7 +15,7 @@ use kruh_proto::{
 
 use super::{
     Indexes,
-    entries::{Entries, by_index, entries_of},
+    entries::{Entries, by_index, check_spellings, entries_of},
     trie::Trie,
     ward::{Registration, Ward},
 };
@@ -106,10 +106,11 @@ impl<'a> Intent<'a> {
             };
             for Write { key, content, .. } in writes {
                 let value = content.value().filter(|_| prefix.contains(key.position()));
-                let new = entries_of(&registration.indexes, key, value)?;
+                check_spellings(&registration.indexes, key, value)?;
+                let new = entries_of(&registration.indexes, key, value);
                 if !new.is_empty() {
                     let present = entries_of(built(), key, latest.value(key)?.as_ref());
-                    missing.extend(new.difference(&present.unwrap_or_default()).cloned());
+                    missing.extend(new.difference(&present).cloned());
                 }
                 entries.push(new);
             }
@@ -139,7 +140,7 @@ impl<'a> Intent<'a> {
         for (Write { key, condition, .. }, new) in indexed {
             let old = match earlier.insert(key, new) {
                 Some(old) => old.clone(),
-                None => entries_of(indexes, key, latest.value(key)?.as_ref()).unwrap_or_default(),
+                None => entries_of(indexes, key, latest.value(key)?.as_ref()),
             };
             suspects.extend(old.difference(new).cloned());
             suspects.extend(new.difference(&old).filter(|_| condition.is_some()).cloned());

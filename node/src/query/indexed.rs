@@ -5,15 +5,14 @@ use kruh_proto::{
     index::{Index, Span},
     query::{Algorithm, Bounds, By, Page, Row, Sort},
 };
-use serde::{Deserialize, Serialize};
 
 use super::{
     Cursor, Queries, Work,
     by_value::resolve,
-    gather::{Gathering, Returned},
-    lists::{Halt, Scoring},
-    narrow::{WHOLE_ANSWER_BYTES, leads, worthwhile},
+    lists::Scoring,
+    narrow::{leads, worthwhile},
     ordered::Ordered,
+    ranked::Rest,
     runs::by_expression,
 };
 use crate::{replication::Traffic, sql::Expression};
@@ -24,23 +23,15 @@ const ROWS_IN_BOUNDS: u64 = 64;
 const FEWEST_ROWS_ALLOWED: u64 = 4096;
 
 pub(super) struct Answer {
-    plan: &'static str,
-    rows: Vec<Row>,
-    cursor: Option<Cursor>,
+    pub plan: &'static str,
+    pub rows: Vec<Row>,
+    pub cursor: Option<Cursor>,
 }
 
 impl Answer {
     pub fn into_page(self, work: Work) -> Page {
         work.into_page(self.plan, self.rows, self.cursor, Vec::new())
     }
-}
-
-/// A top-k answer that was too large for one page. The algorithm runs again for the rest.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Rest {
-    sort: Sort,
-    algorithm: Algorithm,
-    returned: Returned,
 }
 
 pub(super) fn index_on<'a>(indexes: &'a [Index], column: &str) -> Option<&'a Index> {
@@ -105,14 +96,7 @@ impl Queries {
                     answer => answer?,
                 }
             }
-            _ => Some(
-                self.run_forced(
-                    Rest { sort: sort.clone(), algorithm, returned: Returned::default() },
-                    &indexes,
-                    work,
-                )
-                .await?,
-            ),
+            _ => Some(self.run_forced(Rest::all(&sort, algorithm), &indexes, work).await?),
         };
         Ok(if answer.is_some() && self.has_columns(&sort, filter.as_ref(), work).await? {
             answer
@@ -173,13 +157,9 @@ impl Queries {
                 if k.saturating_mul(scoring.score.columns.len() as u64 + 1) > allowed {
                     return Ok(None);
                 }
-                let rest = Rest {
-                    sort: sort.clone(),
-                    algorithm: Algorithm::Bpa,
-                    returned: Returned::default(),
-                };
+                let rest = Rest::all(sort, Algorithm::Bpa);
                 let answer =
-                    self.rank(rest, &scoring, work.explain.rows_read + allowed, work).await?;
+                    self.rank(rest, &scoring, Some(work.explain.rows_read + allowed), work).await?;
                 if answer.is_none() {
                     work.explain
                         .steps
@@ -198,63 +178,6 @@ impl Queries {
     ) -> Result<Answer, Error> {
         let (rows, left) = self.read_ordered(ordered, work).await?;
         Ok(Answer { plan: "index", rows, cursor: left.map(|left| Cursor::Ordered(Box::new(left))) })
-    }
-
-    pub(super) async fn next_ranked(&self, rest: Rest, work: &mut Work) -> Result<Answer, Error> {
-        let indexes = self.ready_indexes(&rest.sort, work).await?;
-        self.run_forced(rest, &indexes, work).await
-    }
-
-    async fn run_forced(
-        &self,
-        rest: Rest,
-        indexes: &[Index],
-        work: &mut Work,
-    ) -> Result<Answer, Error> {
-        let Rest { sort, algorithm, .. } = &rest;
-        let name = name_of(*algorithm);
-        let cannot = |cause: &str| Error::invalid(format!("{name} cannot be used: {cause}"));
-        let scoring = Scoring::new(&by_expression(&sort.by)?, sort.order.values_descend, indexes)
-            .map_err(|cause| cannot(&cause))?;
-        if *algorithm == Algorithm::Tput && !scoring.score.is_linear {
-            return Err(cannot("the score is not a weighted sum; ta and bpa take it"));
-        }
-        let answer = self.rank(rest, &scoring, u64::MAX, work).await?;
-        answer.ok_or_else(|| cannot("it would hold too much of this table in memory; fd does not"))
-    }
-
-    async fn rank(
-        &self,
-        rest: Rest,
-        scoring: &Scoring<'_>,
-        most_rows: u64,
-        work: &mut Work,
-    ) -> Result<Option<Answer>, Error> {
-        let Rest { sort, algorithm, returned } = rest;
-        let k = sort.limit.unwrap_or(0).min(kruh_proto::limits::TOP_K.into());
-        let mut gathering = Gathering::new(&sort, WHOLE_ANSWER_BYTES, returned);
-        match self
-            .gather_top((algorithm, k as usize), scoring, most_rows, &mut gathering, work)
-            .await
-        {
-            Ok(()) => {}
-            Err(Halt::Spent) => return Ok(None),
-            Err(Halt::Failed(error)) => return Err(error),
-        }
-        let (rows, is_short) = gathering.finish();
-        let cursor = is_short.then(|| {
-            let (after, limit) = (
-                rows.last().map(|row| row.place.clone()),
-                Some(k.saturating_sub(rows.len() as u64)),
-            );
-            let returned = gathering.remember(&rows);
-            Cursor::Ranked(Box::new(Rest {
-                sort: Sort { after, limit, ..sort.clone() },
-                algorithm,
-                returned,
-            }))
-        });
-        Ok(Some(Answer { plan: name_of(algorithm), rows, cursor }))
     }
 
     /// Whether the table has the columns that were taken for granted, and `by` is not the name of one
@@ -289,12 +212,4 @@ fn spans(sort: &Sort) -> Vec<Span> {
         None => Span::all(),
     };
     Span::intersect(&Span::unite(vec![Span::between(from.as_ref(), to.as_ref())]), &[kind])
-}
-
-fn name_of(algorithm: Algorithm) -> &'static str {
-    match algorithm {
-        Algorithm::Ta => "ta",
-        Algorithm::Tput => "tput",
-        _ => "bpa",
-    }
 }

@@ -9,6 +9,7 @@ use kruh_proto::{
     index::{Entry, Index, Span},
     query::Algorithm,
 };
+use tokio::sync::SemaphorePermit;
 
 use super::{
     Queries, Work,
@@ -21,10 +22,10 @@ use crate::{
     sql::{Expression, Monotone},
 };
 
-/// What an algorithm may remember of the items that it has come across.
-const MOST_HELD_BYTES: usize = 256 << 20;
 const ITEM_OVERHEAD_BYTES: usize = 96;
 const UNSORTED_PAGE: usize = 1024;
+/// No sensible score overflows while its columns are within this.
+pub(super) const MODERATE: f64 = 1e100;
 
 /// A score, and the index on each of its columns.
 pub(super) struct Scoring<'a> {
@@ -50,8 +51,8 @@ struct IndexLists<'a, 'b> {
     walks: Vec<(Walk<'a>, bool)>,
     gathering: &'a mut Gathering<'b>,
     work: &'a mut Work,
-    most_rows: u64,
-    held_bytes: usize,
+    most_rows: Option<u64>,
+    held_bytes: Vec<SemaphorePermit<'a>>,
 }
 
 impl<'a> Scoring<'a> {
@@ -71,11 +72,12 @@ impl<'a> Scoring<'a> {
 
 impl Queries {
     /// Gathers every row that can be among the best `k`, unless `work` comes to `most_rows` first.
+    /// With such a limit it also gives up once the rows are too large for one page.
     pub(super) async fn gather_top(
         &self,
         (algorithm, k): (Algorithm, usize),
         Scoring { score, indexes }: &Scoring<'_>,
-        most_rows: u64,
+        most_rows: Option<u64>,
         gathering: &mut Gathering<'_>,
         work: &mut Work,
     ) -> Result<(), Halt> {
@@ -83,7 +85,10 @@ impl Queries {
         // Text counts as the number that it starts with, so its order says nothing of its score.
         let mut unsorted = vec![Span::texts(b"")];
         if gathering.takes_nulls {
-            unsorted.insert(0, Span::nulls());
+            // A score that overflows is null too.
+            let ([low, _], [_, high]) =
+                (Span::around(&Scalar::Real(-MODERATE)), Span::around(&Scalar::Real(MODERATE)));
+            unsorted = Span::unite(vec![Span::nulls(), low, high]);
         }
         let walks = |spans: &[Span]| -> Vec<_> {
             let walk = |((column, weight), index): (&(String, f64), &&Index)| {
@@ -94,7 +99,8 @@ impl Queries {
             score.columns.iter().zip(indexes).map(walk).collect()
         };
         let (sorted, walks) = (walks(&[Span::numbers()]), walks(&unsorted));
-        let lists = IndexLists { queries: self, walks, gathering, work, most_rows, held_bytes: 0 };
+        let lists =
+            IndexLists { queries: self, walks, gathering, work, most_rows, held_bytes: Vec::new() };
         let mut reader = Reader::new(lists, k);
         while !reader.lists.walks.iter().all(|(walk, _)| walk.is_over()) {
             let pages = reader.lists.entries(&vec![UNSORTED_PAGE; indexes.len()]).await?;
@@ -126,7 +132,6 @@ impl Queries {
 
 impl IndexLists<'_, '_> {
     async fn entries(&mut self, wanted: &[usize]) -> Result<Vec<Vec<Entry>>, Halt> {
-        self.spend(0, 0)?;
         let reads: Vec<_> = self
             .walks
             .iter_mut()
@@ -135,19 +140,19 @@ impl IndexLists<'_, '_> {
             .collect();
         let pages = try_join_all(reads).await?;
         self.work.spent(self.walks.iter_mut().map(|(walk, _)| walk.take_traffic()));
-        self.held_bytes += pages
-            .iter()
-            .flatten()
-            .map(|entry| ITEM_OVERHEAD_BYTES + entry.bytes().len())
-            .sum::<usize>();
+        self.spend(
+            0,
+            pages.iter().flatten().map(|entry| ITEM_OVERHEAD_BYTES + entry.bytes().len()).sum(),
+        )?;
         Ok(pages)
     }
 
     fn spend(&mut self, rows: usize, bytes: usize) -> Result<(), Halt> {
-        self.held_bytes += bytes;
-        let has_room = self.held_bytes <= MOST_HELD_BYTES
-            && self.work.explain.rows_read.saturating_add(rows as u64) <= self.most_rows;
-        has_room.then_some(()).ok_or(Halt::Spent)
+        let permit =
+            self.queries.listed_bytes.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
+        self.held_bytes.push(permit.map_err(|_| Halt::Spent)?);
+        let rows = self.work.explain.rows_read.saturating_add(rows as u64);
+        if self.most_rows.is_some_and(|most| rows > most) { Err(Halt::Spent) } else { Ok(()) }
     }
 }
 
@@ -179,10 +184,11 @@ impl Lists for IndexLists<'_, '_> {
         let take = |at: usize, fetched| {
             let score = self.gathering.offer(&keys[at], fetched)?;
             scores.push(score.and_then(|score| at_least(&score, sort.order.values_descend)));
-            Ok(ControlFlow::Continue(()))
+            let is_in_vain = self.most_rows.is_some() && self.gathering.best.is_short;
+            Ok(if is_in_vain { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         };
         self.queries.fetch(sort, keys, self.work, take).await?;
-        Ok(scores)
+        if scores.len() < keys.len() { Err(Halt::Spent) } else { Ok(scores) }
     }
 }
 

@@ -17,6 +17,7 @@ mod lists;
 mod merge;
 mod narrow;
 mod ordered;
+mod ranked;
 mod runs;
 mod scan;
 mod shortlist;
@@ -26,7 +27,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, Id, Prefix, codec,
+    Error, Id, Prefix, codec, limits,
     peer::{QueryRequest, Response},
     query::{Examined, Page, Query, QueryKind, Row},
     report::{Explain, Json},
@@ -45,6 +46,10 @@ use crate::{
 
 /// Each takes a thread, as commits do.
 const CONCURRENT_SCANS: usize = 8;
+/// A cursor holds the last value, and the spans of an index that are left.
+const CURSOR_BYTES: usize = 3 * limits::VALUE_BYTES;
+/// What all top-k algorithms together may remember of the items that they have come across.
+const LISTED_BYTES: usize = 384 << 20;
 
 pub(crate) struct Queries {
     env: Env,
@@ -53,6 +58,7 @@ pub(crate) struct Queries {
     indexes: Arc<Indexes>,
     runs: Runs,
     scanning: Arc<Semaphore>,
+    listed_bytes: Semaphore,
 }
 
 /// Where a query stands between two pages.
@@ -61,7 +67,7 @@ enum Cursor {
     Keys(by_key::Cursor),
     Runs(by_value::Cursor),
     Ordered(Box<ordered::Ordered>),
-    Ranked(Box<indexed::Rest>),
+    Ranked(Box<ranked::Rest>),
 }
 
 /// The work for one page.
@@ -84,7 +90,15 @@ impl Queries {
         indexes: Arc<Indexes>,
     ) -> Self {
         let scanning = Arc::new(Semaphore::new(CONCURRENT_SCANS));
-        Self { runs: Runs::new(env.clone()), scanning, env, overlay, replication, indexes }
+        Self {
+            runs: Runs::new(env.clone()),
+            scanning,
+            listed_bytes: Semaphore::new(LISTED_BYTES),
+            env,
+            overlay,
+            replication,
+            indexes,
+        }
     }
 
     pub fn start(self: &Arc<Self>) {
@@ -145,8 +159,11 @@ impl Queries {
         let give_up =
             if query.allow_partial { now + deadline.saturating_sub(now) / 2 } else { deadline };
         let mut work = Work { give_up, allow_partial: query.allow_partial, ..Work::new(deadline) };
-        let cursor = cursor.map(|cursor| codec::decode(&cursor)).transpose();
-        match (&query.kind, cursor.map_err(|_| Error::invalid("the cursor is damaged"))?) {
+        let decode = |cursor: Bytes| {
+            let decoded = (cursor.len() <= CURSOR_BYTES).then(|| codec::decode(&cursor).ok());
+            decoded.flatten().ok_or_else(|| Error::invalid("the cursor is damaged"))
+        };
+        match (&query.kind, cursor.map(decode).transpose()?) {
             (_, Some(Cursor::Runs(cursor))) => {
                 let batches = self.read_runs(&cursor, &mut work).await?;
                 Ok(self.merge_runs(cursor, batches, work).await)

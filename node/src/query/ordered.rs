@@ -26,6 +26,7 @@ pub(super) struct Ordered {
     /// Its `by` is the index's column, and its `after` and `limit` follow the pages.
     sort: Sort,
     /// What is left to read.
+    #[serde(deserialize_with = "kruh_proto::codec::list")]
     spans: Vec<Span>,
     pub takes_nulls: bool,
     returned: Returned,
@@ -84,6 +85,8 @@ impl Queries {
         work: &mut Work,
     ) -> Result<(Vec<Row>, Option<Ordered>), Error> {
         let Ordered { index, sort, spans, takes_nulls, returned } = ordered;
+        // They may come from a client's cursor.
+        let spans = Span::unite(spans);
         let mut gathering = Gathering::new(&sort, limits::BATCH_BYTES, returned);
         gathering.takes_nulls = takes_nulls;
         let unread = self.gather_in_order(&index, spans.clone(), &mut gathering, work).await?;
@@ -135,7 +138,7 @@ impl Queries {
                 if fetched.found.as_ref().is_some_and(|(_, value)| Entry::new(value, key) == entry)
                 {
                     page.rows += usize::from(gathering.offer(key, fetched)?.is_some());
-                } else {
+                } else if stale.len() < limits::KEYS_IN_REQUEST {
                     stale.push(entry.clone());
                 }
                 (page.steps, page.bytes, page.last) =

@@ -12,7 +12,7 @@ use super::{
     Queries, Work,
     gather::{Gathering, Returned},
     indexed::{index_on, spans_of},
-    lists::{Halt, Scoring},
+    lists::{Halt, MODERATE, Scoring},
     narrow::{WHOLE_ANSWER_BYTES, leads, worthwhile},
     ordered::Ordered,
 };
@@ -162,8 +162,9 @@ impl Queries {
     ) -> Result<Option<Vec<Row>>, Error> {
         let descends = sort.order.values_descend;
         // Any other score can be text, or null where its columns are not.
-        let scoring =
-            Scoring::new(by, descends, indexes).ok().filter(|scoring| scoring.score.is_linear);
+        let scoring = Scoring::new(by, descends, indexes)
+            .ok()
+            .filter(|scoring| scoring.score.is_linear && scoring.score.is_finite_within(MODERATE));
         let Some(scoring) = scoring else { return Ok(None) };
         let mut gathering = Gathering::new(&sort, WHOLE_ANSWER_BYTES, Returned::default());
         gathering.takes_nulls = !descends;
@@ -171,7 +172,7 @@ impl Queries {
             .gather_top(
                 (Algorithm::Bpa, wanted as usize),
                 &scoring,
-                most_rows,
+                Some(most_rows),
                 &mut gathering,
                 work,
             )

@@ -226,8 +226,12 @@ impl Replication {
     }
 
     /// Its offices for shards that overlap `within`, each with the part that it has of it.
-    pub fn keepers_within(&self, within: Prefix) -> Vec<(Arc<Keeper>, Prefix)> {
-        self.seats.keepers_within(within)
+    pub fn keepers_within(&self, within: &[Prefix]) -> Vec<(Arc<Keeper>, Prefix)> {
+        // A peer may name a part many times.
+        let mut parts = within.to_vec();
+        parts.sort();
+        parts.dedup_by(|part, earlier| earlier.covers(*part));
+        parts.into_iter().flat_map(|part| self.seats.keepers_within(part)).collect()
     }
 
     /// This node's replicas, which may be out of date.
@@ -238,8 +242,7 @@ impl Replication {
     /// A snapshot, and the parts of `within` in which each of its records was current at some
     /// moment during this call.
     pub async fn current_snapshot(&self, within: &[Prefix]) -> (Snapshot, Vec<Prefix>) {
-        let kept: Vec<_> =
-            within.iter().flat_map(|&part| self.seats.keepers_within(part)).collect();
+        let kept = self.keepers_within(within);
         // Taken after the keepers, so that each has finished its takeover in it.
         let snapshot = self.member.snapshot();
         let vouch = async |(keeper, part): (Arc<Keeper>, Prefix)| {

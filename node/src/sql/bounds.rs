@@ -6,8 +6,11 @@ use kruh_proto::{Key, Scalar, index::Span};
 
 use super::{Expression, Fields, Function, Node, Operator};
 
+/// A condition that names more is left to a scan.
+const MOST_SPANS: usize = 4096;
 /// `LIKE` ignores case, so each letter of its prefix doubles the spans.
 const LIKE_LETTERS: u32 = 5;
+const LIKE_BYTES: usize = 256;
 
 impl Expression {
     /// Its name, if it is just a column.
@@ -18,9 +21,10 @@ impl Expression {
     /// Where the entries of the rows for which it holds lie, in an index on `column`.
     pub fn spans(&self, column: &str) -> Option<Vec<Span>> {
         let column = Self::column(column);
-        let on_leaf = |test: Test| test.spans(column.as_column()).map(Span::unite);
-        let either = |left: Vec<Span>, right| Span::unite([left, right].concat());
-        limit(&self.root, &on_leaf, &|left, right| Span::intersect(&left, &right), &either)
+        let few = |spans: Vec<Span>| Some(spans).filter(|spans| spans.len() <= MOST_SPANS);
+        let both = |left, right| Span::intersect(&Span::unite(left), &Span::unite(right));
+        limit(&self.root, &|test| test.spans(column.as_column()).and_then(few), &both)
+            .map(Span::unite)
     }
 
     /// The only keys for which it can hold.
@@ -30,7 +34,7 @@ impl Expression {
         let on_key = |test: Test| {
             Some(test.values(Some("_key"))?.into_iter().filter_map(key).collect::<Vec<_>>())
         };
-        limit(&self.root, &on_key, &|left, _| left, &|left, right| [left, right].concat())
+        limit(&self.root, &on_key, &|left, _| left)
     }
 }
 
@@ -44,9 +48,22 @@ pub(super) fn name(leaf: &Node) -> Option<&str> {
 }
 
 pub(super) fn constant(node: &Node) -> Option<Scalar> {
+    // Planning is done on the protocol's thread, so nothing that can make text is evaluated.
+    let is_cheap = |node: &Node| match node {
+        Node::Chain(_, links) => {
+            links.iter().all(|(operator, _)| *operator != Operator::Concatenate)
+        }
+        node => matches!(
+            node,
+            Node::Literal(_)
+                | Node::Call(
+                    Function::Negate | Function::Abs | Function::Sqrt | Function::Math(_),
+                    _
+                )
+        ),
+    };
     let nothing = Bytes::new();
-    let row = Fields::new(&nothing, &nothing);
-    node.is_constant().then(|| node.evaluate(&row)).filter(|_| row.work().is_ok())
+    node.descendants().all(is_cheap).then(|| node.evaluate(&Fields::new(&nothing, &nothing)))
 }
 
 /// A condition that has no `AND` or `OR` at its top.
@@ -58,10 +75,9 @@ enum Test<'a> {
 /// What the tests in `node` allow, or `None` if that is everything.
 fn limit<T>(
     node: &Node,
-    test: &impl Fn(Test) -> Option<T>,
-    both: &impl Fn(T, T) -> T,
-    either: &impl Fn(T, T) -> T,
-) -> Option<T> {
+    test: &impl Fn(Test) -> Option<Vec<T>>,
+    both: &impl Fn(Vec<T>, Vec<T>) -> Vec<T>,
+) -> Option<Vec<T>> {
     let (first, links) = match node {
         Node::Chain(first, links) => (first, links),
         Node::Call(function, operands) => return test(Test::Call(*function, operands)),
@@ -71,13 +87,18 @@ fn limit<T>(
         [(operator, right), rest @ ..] if !matches!(operator, Operator::And | Operator::Or) => {
             (test(Test::Compare(first, *operator, right)), rest)
         }
-        links => (limit(first, test, both, either), links),
+        links => (limit(first, test, both), links),
     };
     links.iter().fold(start, |left, (operator, right)| {
-        match (operator, left, limit(right, test, both, either)) {
+        match (operator, left, limit(right, test, both)) {
             (Operator::And, Some(left), Some(right)) => Some(both(left, right)),
             (Operator::And, left, right) => left.or(right),
-            (Operator::Or, Some(left), Some(right)) => Some(either(left, right)),
+            (Operator::Or, Some(mut left), Some(right))
+                if left.len() + right.len() <= MOST_SPANS =>
+            {
+                left.extend(right);
+                Some(left)
+            }
             _ => None,
         }
     })
@@ -139,7 +160,7 @@ impl Test<'_> {
 
 fn like(pattern: &[u8]) -> Option<Vec<Span>> {
     let mut prefixes = vec![Vec::new()];
-    for &byte in pattern.iter().take_while(|byte| !b"%_".contains(byte)) {
+    for &byte in pattern.iter().take(LIKE_BYTES).take_while(|byte| !b"%_".contains(byte)) {
         let is_letter = byte.is_ascii_alphabetic();
         if is_letter && prefixes.len() == 1 << LIKE_LETTERS {
             break;

@@ -45,9 +45,19 @@ impl<'a> Fields<'a> {
         self.raw(name).is_some()
     }
 
-    /// Booleans are 1 and 0, and arrays and objects are their JSON text.
+    /// The values of all the fields whose names differ from this one at most in ASCII case.
+    pub fn spellings(&self, name: &str) -> impl Iterator<Item = Scalar> {
+        let fields = self.object().0.iter().filter(|(field, _)| field.0.eq_ignore_ascii_case(name));
+        fields.map(|(_, raw)| self.decode(raw))
+    }
+
     pub(super) fn column(&self, name: &str) -> Scalar {
-        let Some(json) = self.raw(name).map(RawValue::get) else { return Scalar::Null };
+        self.raw(name).map_or(Scalar::Null, |raw| self.decode(raw))
+    }
+
+    /// Booleans are 1 and 0, and arrays and objects are their JSON text.
+    fn decode(&self, raw: &RawValue) -> Scalar {
+        let json = raw.get();
         let in_place = |text: &str| Scalar::Text(self.value.slice_ref(text.as_bytes()));
         match json {
             "null" => Scalar::Null,

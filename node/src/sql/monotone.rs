@@ -52,6 +52,13 @@ impl Expression {
 }
 
 impl Monotone {
+    /// Whether nothing overflows while no column's magnitude is above `most`.
+    pub fn is_finite_within(&self, most: f64) -> bool {
+        let (low, high) = self.root.interval(&|_| (-most, most));
+        // A factor of zero would hide an overflow before it.
+        low.is_finite() && high.is_finite() && self.columns.iter().all(|(_, weight)| *weight != 0.0)
+    }
+
     /// The highest score of a row whose columns are at best `values`. Each is negated where the
     /// score falls with it.
     pub fn ceiling(&self, values: &[f64]) -> f64 {

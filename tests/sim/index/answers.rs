@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kruh_proto::{
-    ErrorKind,
+    ErrorKind, Scalar,
     query::{Algorithm, Query, QueryKind, Range, Row, TopK},
     report::Explain,
 };
@@ -259,5 +259,54 @@ fn large_rows_come_in_several_pages_by_any_plan() {
             }
             assert_eq!(found, keys(&world.rows(0, &scanned).await.unwrap()));
         }
+    });
+}
+
+#[test]
+fn a_row_with_many_spellings_of_a_column_is_indexed_but_not_written_again() {
+    simulate(5, 1, Settings::default(), async |world| {
+        let spelling = |n: usize| {
+            "spelt"
+                .char_indices()
+                .map(
+                    |(at, letter)| {
+                        if n >> at & 1 == 1 { letter.to_ascii_uppercase() } else { letter }
+                    },
+                )
+                .collect()
+        };
+        let row = Value::Object((0..32).map(|n| (spelling(n), json!(n))).collect()).to_string();
+        world.put(0, "k", &row).await.unwrap();
+        world.create_index("spelt").await;
+        let (found, explain) = world.explained(0, &by("SPELT")).await;
+        assert_eq!(
+            (&*explain.plan, found.len(), &found[0].place.value),
+            ("index", 1, &Scalar::Integer(31))
+        );
+        assert_eq!(world.put(0, "k", &row).await.unwrap_err().kind(), ErrorKind::Invalid);
+    });
+}
+
+#[test]
+fn a_damaged_cursor_is_answered_or_refused() {
+    simulate(6, 1, Settings::default(), async |world| {
+        let row = |n: usize| {
+            (format!("key{n}"), json!({"n": n % 2, "pad": "x".repeat(1 << 20)}).to_string())
+        };
+        world.load(0, &(0..9).map(row).collect::<Vec<_>>()).await;
+        world.create_index("n").await;
+        let asked = top_k(9, "n", false, Algorithm::Auto);
+        let cursor = world.page(0, &asked, None).await.unwrap().cursor.unwrap();
+        // All but the filter of keys, which fills the rest.
+        let mut refused = 0;
+        for at in 0..cursor.len() - (32 << 10) {
+            let mut damaged = cursor.to_vec();
+            damaged[at] = world.pick(&[0, 1, 0x40, 0xff]);
+            if let Err(error) = world.page(0, &asked, Some(damaged.into())).await {
+                assert!(error.kind() != ErrorKind::OutcomeUnknown, "byte {at}: {error}");
+                refused += 1;
+            }
+        }
+        assert!(refused > 10);
     });
 }

@@ -5,7 +5,7 @@ use std::{cell::Cell, collections::BTreeSet};
 use futures::future::{join_all, join3};
 use kruh_proto::{
     Error,
-    query::{Algorithm, QueryKind, Row, TopK},
+    query::{Algorithm, Order, QueryKind, Row, TopK},
 };
 use tokio::time::sleep;
 
@@ -85,6 +85,15 @@ impl<'a> Auditor<'a> {
 
         let keys: BTreeSet<_> = found.iter().map(|row| &row.place.key).collect();
         assert_eq!(keys.len(), found.len(), "a row came twice: {found:?}");
+        let order = Order { values_descend: is_top_k, keys_descend: false };
+        assert!(
+            found.is_sorted_by(|row, next| order.compare(&row.place, &next.place).is_lt()),
+            "{found:?}"
+        );
+        let is_old = |row: &Row| {
+            before.iter().any(|seen| seen.place.key == row.place.key && seen.version > row.version)
+        };
+        assert!(!found.iter().any(is_old), "{found:?} is older than {before:?}");
         let is_same = |row: &Row, other: &Row| {
             (&row.place.key, row.version) == (&other.place.key, other.version)
         };

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use futures::future::join;
 use kruh_proto::{
     ErrorKind, RecordKey,
     client::Operation,
-    index::{Edit, IndexOperation, IndexRequest, Step},
+    index::{Edit, IndexOperation, IndexRequest, Span, Step, Stepped},
     peer::{Request, Response},
     report::Json,
 };
@@ -49,7 +50,7 @@ impl World {
 
     /// A key whose keeper does not keep the root of the first index, so that its edits are sent.
     async fn key_away_from_root(&self) -> String {
-        let root = RecordKey::trie_node(1, &kruh_proto::index::Span::all()).position();
+        let root = RecordKey::trie_node(1, &Span::all()).position();
         let pointers = self.pointers().await;
         let keeper = |position| {
             pointers
@@ -67,6 +68,24 @@ impl World {
 
     fn decide(&self, mut fate: impl FnMut(&Request) -> Fate + Send + 'static) {
         self.weather(|weather| weather.script = Some(Box::new(move |_, _, request| fate(request))));
+    }
+
+    /// Holds back the insertions into the first index.
+    fn delay_insertions(&self, delay: Duration) {
+        self.decide(move |request| match request {
+            Request::Index(IndexRequest::Steps(1, _))
+                if has_step(request, |step| matches!(step, Step::Edit(Edit::Insert(_), _))) =>
+            {
+                Fate::Late(delay)
+            }
+            _ => Fate::Delivered,
+        });
+    }
+
+    async fn rows_by_index(&self, column: &str) -> usize {
+        let page = self.page(0, &by(column), None).await.unwrap();
+        assert_eq!(page.explain.0.plan, "index");
+        page.rows.len()
     }
 
     fn trie_nodes(&self) -> usize {
@@ -113,6 +132,36 @@ fn a_late_removal_spares_the_entry_of_a_value_that_came_back() {
             )
         );
         assert_eq!(world.by_index(0).await.0, ["1"]);
+    });
+}
+
+#[test]
+fn an_entry_stays_while_a_write_that_needs_it_waits() {
+    simulate(10, 4, Settings::default(), async |world| {
+        world.create_index("slow").await;
+        world.create_index("n").await;
+        let name = world.key_away_from_root().await;
+        let keeper = world.members(&name).await[0];
+        world.put(keeper, &name, r#"{"n": 1, "slow": 0}"#).await.unwrap();
+        world.delay_insertions(Duration::from_secs(1));
+        world.put(keeper, &name, r#"{"n": 2, "slow": 0}"#).await.unwrap();
+        world.put(keeper, &name, r#"{"n": 1, "slow": 1}"#).await.unwrap();
+        assert_eq!(world.rows_by_index("n").await, 1);
+    });
+}
+
+#[test]
+fn a_write_that_waited_heeds_an_index_that_came_meanwhile() {
+    simulate(11, 4, Settings::default(), async |world| {
+        world.create_index("slow").await;
+        let name = world.key_away_from_root().await;
+        world.delay_insertions(Duration::from_secs(1));
+        let create = async {
+            sleep(Duration::from_millis(100)).await;
+            world.create_index("n").await;
+        };
+        join(world.put(0, &name, r#"{"n": 1, "slow": 1}"#), create).await.0.unwrap();
+        assert_eq!(world.rows_by_index("n").await, 1);
     });
 }
 
@@ -252,6 +301,13 @@ fn a_recovery_builds_every_index_again() {
                 .ok_or("not lost")
         };
         world.ask(0, Operation::Recover(Json(world.until(is_lost).await))).await.unwrap();
+        // A query that is under way must not take what is left of the old index for all of it.
+        let read = Request::Index(IndexRequest::Steps(1, vec![(Span::all(), Step::Read)]));
+        let answer = async || match world.inspect(0, read.clone()).await {
+            Some(Response::Stepped(mut steps)) => steps.remove(0).ok_or("no keeper"),
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(world.until(answer).await, Stepped::Dropped);
         world.settle().await;
 
         let plan =

@@ -123,7 +123,7 @@ proptest! {
         let mut reader = Reader::new(Memory::new(&table, weights.len(), &sum, surplus), k);
         let Ok(phases) = block_on(tput::run(&mut reader, &sum, &weights));
         reader.lists.check(k);
-        prop_assert!(phases.looked_up <= phases.candidates);
+        prop_assert!(reader.lists.looked_up.len() <= weights.len() * phases.top + phases.looked_up);
     }
 }
 

@@ -27,6 +27,9 @@ pub(in super::super) async fn run<L: Lists>(
     weights: &[f64],
 ) -> Result<Phases, L::Error> {
     let top = find_lower_bound(reader).await?;
+    if has_seen_all(reader, top) {
+        return Ok(Phases { top, candidates: 0, looked_up: 0 });
+    }
     let candidates = read_to_threshold(reader, ceiling, weights, top).await?;
     Ok(Phases {
         top,
@@ -42,13 +45,16 @@ async fn find_lower_bound<L: Lists>(reader: &mut Reader<L>) -> Result<usize, L::
         reader.reach(&vec![top; lists]).await?;
         let items = (0..lists).flat_map(|list| reader.items(list).iter().take(top));
         reader.see(items.map(|item| item.key.clone()).collect()).await?;
-        if reader.kth_score() > f64::NEG_INFINITY
-            || (0..lists).any(|list| reader.items(list).len() < top)
-        {
+        if reader.kth_score() > f64::NEG_INFINITY || has_seen_all(reader, top) {
             return Ok(top);
         }
         top *= 2;
     }
+}
+
+/// Each list has every item with a score.
+fn has_seen_all<L: Lists>(reader: &Reader<L>, top: usize) -> bool {
+    (0..reader.lists.count()).any(|list| reader.items(list).len() < top)
 }
 
 /// Phase 2: every item that has at least λ1/m in some list; no other can reach λ1. Gives those not
