@@ -14,6 +14,7 @@
 
 mod client;
 mod index;
+mod pace;
 mod query;
 mod select;
 mod session;

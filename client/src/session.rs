@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 
-use crate::{Error, ErrorKind, Secret, shortcuts::Shortcuts};
+use crate::{Error, ErrorKind, Secret, pace::Pace, shortcuts::Shortcuts};
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
 const ANSWER_GRACE: Duration = Duration::from_millis(500);
@@ -69,6 +69,7 @@ impl Dialer {
 pub(crate) struct Session {
     pub nodes: Vec<Address>,
     pub timeout: Duration,
+    pub pace: Pace,
     dialer: Arc<Dialer>,
     /// The given node that is in use. It is locked while one is dialled.
     home: tokio::sync::Mutex<Option<Node>>,
@@ -90,7 +91,7 @@ impl Session {
         let dialer = Arc::new(Dialer { identity: Identity::generate(), secret, cluster });
         let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
         let (timeout, writing) = (timeout.min(LONGEST_TIMEOUT), Semaphore::new(WRITING_BYTES));
-        Self { nodes, timeout, dialer, home, preferred, shortcuts, writing }
+        Self { nodes, timeout, pace: Pace::default(), dialer, home, preferred, shortcuts, writing }
     }
 
     pub async fn connect(&self) -> Result<(), Error> {

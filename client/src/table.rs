@@ -7,6 +7,7 @@ use kruh_proto::{
     client::{Answer, Operation},
     limits,
 };
+use tokio::time::Instant;
 
 use crate::{
     Bytes, Condition, Error, ErrorKind, Location, Range, Rows, Score, TopK, Version,
@@ -108,11 +109,14 @@ impl Table {
             Ok((Key::new(key.as_ref())?, value))
         };
         let records = records.into_iter().map(checked).collect::<Result<Vec<_>, Error>>()?;
-        let batches: Vec<_> = limits::batches(records, record_size).collect();
-        for (index, records) in batches.into_iter().enumerate() {
+        let (Session { pace, timeout, .. }, mut left) = (&*self.session, records.into_iter());
+        for index in 0.. {
+            let next = limits::batches(left.by_ref().take(pace.records()), record_size).next();
+            let Some(records) = next else { break };
+            let (count, started) = (records.len(), Instant::now());
             let operation = Operation::PutMany { table: self.name.clone(), records };
             match self.session.request(operation, None).await {
-                Ok(Answer::Done) => {}
+                Ok(Answer::Done) => pace.learn(count, started.elapsed(), *timeout),
                 Ok(_) => return Err(Error::outcome_unknown(unexpected())),
                 Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
                     return Err(error);

@@ -6,7 +6,7 @@ use kruh_client::{Algorithm, Client, Explain, Join, Range, Rows, Select, Table, 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use tokio::runtime::Runtime;
 
-use crate::{RUNS, cluster::Cluster, memory, support::PATIENCE, timed};
+use crate::{RUNS, cluster::Cluster, memory, timed};
 
 const SIZES: [u64; 2] = [100_000, 1_000_000];
 const GROUPS: u64 = 10_000;
@@ -17,8 +17,7 @@ pub fn measure(runtime: &Runtime) {
     for rows in SIZES {
         println!("{rows} rows");
         let cluster = Cluster::start(5, &[]);
-        let client =
-            Client::builder().node(&cluster.nodes[0].address).timeout(PATIENCE).build().unwrap();
+        let client = Client::builder().node(&cluster.nodes[0].address).build().unwrap();
         let table = client.table("items").unwrap();
         let loading = timed(|| runtime.block_on(load(&table, 0..rows, rows)));
         println!("  written in {loading:.2?}");

@@ -79,7 +79,8 @@ impl Indexes {
     ) -> Result<(), Failure> {
         let sort = move || {
             entries.sort_unstable();
-            entries
+            // A write that brings one of these entries back has a ticket of its own.
+            entries.into_iter().map(|entry| (entry, Ticket::ZERO)).collect::<Vec<_>>()
         };
         let entries = self.env.blocking(sort).await;
         let note =
@@ -88,8 +89,7 @@ impl Indexes {
             (Trie::new(self, index, self.env.after(CHUNK_PATIENCE)), entries.len() + 1);
         let progress =
             |done| note(GATHERED_SHARE + (1.0 - GATHERED_SHARE) * done as f64 / total as f64);
-        // A write that brings one of these entries back has a ticket of its own.
-        trie.edit(Edit::Insert(Ticket::ZERO), entries, progress).await?;
+        trie.edit(Edit::Insert, entries, progress).await?;
         note(1.0);
         // The shards may have split meanwhile, or be in another term.
         for ward in self.all_wards() {

@@ -64,15 +64,3 @@ fn for_each_value<'a>(
         }
     }
 }
-
-/// Each index's entries, in order.
-pub(super) fn by_index(entries: Entries) -> Vec<(IndexId, Vec<Entry>)> {
-    let mut groups: Vec<(IndexId, Vec<Entry>)> = Vec::new();
-    for (index, entry) in entries {
-        match groups.last_mut() {
-            Some((last, group)) if *last == index => group.push(entry),
-            _ => groups.push((index, vec![entry])),
-        }
-    }
-    groups
-}

@@ -9,6 +9,7 @@ mod build;
 mod catalog;
 mod chart;
 mod clear;
+mod edits;
 mod entries;
 mod nodes;
 mod pht;
@@ -23,13 +24,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use kruh_proto::{
     Prefix,
-    index::{IndexId, IndexRequest},
+    index::{Edit, IndexId, IndexRequest},
     peer::Response,
 };
 use parking_lot::Mutex;
 
 pub(crate) use self::walk::Walk;
-use self::{chart::Chart, ward::Ward};
+use self::{chart::Chart, edits::Gathered, ward::Ward};
 use crate::{
     overlay::Overlay,
     replication::{Keeper, Replication},
@@ -42,6 +43,7 @@ pub(crate) struct Indexes {
     replication: Arc<Replication>,
     wards: Mutex<BTreeMap<Prefix, Arc<Ward>>>,
     chart: Mutex<Chart>,
+    gathered: Mutex<BTreeMap<(IndexId, Edit), Gathered>>,
     /// Held from reading trie nodes until their new states are stamped.
     stepping: Mutex<()>,
     /// The share of each shard's rows that this node has added to an index that is being built.
@@ -53,8 +55,20 @@ pub(crate) struct Indexes {
 
 impl Indexes {
     pub fn new(env: Env, overlay: Arc<Overlay>, replication: Arc<Replication>) -> Self {
-        let (wards, chart, stepping, added, registered, registrations) = Default::default();
-        Self { env, overlay, replication, wards, chart, stepping, added, registered, registrations }
+        let (wards, chart, gathered, stepping, added, registered, registrations) =
+            Default::default();
+        Self {
+            env,
+            overlay,
+            replication,
+            wards,
+            chart,
+            gathered,
+            stepping,
+            added,
+            registered,
+            registrations,
+        }
     }
 
     pub fn start(self: &Arc<Self>) {

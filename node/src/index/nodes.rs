@@ -50,7 +50,7 @@ impl Indexes {
                 answers.push(Some(Stepped::Dropped));
                 continue;
             }
-            if matches!(step, Step::Edit(Edit::Insert(_), _)) {
+            if matches!(step, Step::Edit(Edit::Insert, _)) {
                 self.replication.check_room(keeper.shard())?;
             }
             let stored = changes[place]

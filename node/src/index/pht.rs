@@ -31,7 +31,7 @@ pub(super) fn take_step(
         }
         (Step::Read | Step::Edit(..), node) => (Stepped::Found(node), None),
         (Step::Create(entries), None) => {
-            check_within(label, entries.iter().map(|(entry, _)| entry))?;
+            check_within(label, &entries)?;
             let entries: BTreeMap<_, _> = entries.into_iter().collect();
             (Stepped::Done(None), Some(TrieNode::Leaf(entries.into_iter().collect())))
         }
@@ -46,15 +46,15 @@ fn edit_leaf(
     label: &Span,
     held: Vec<(Entry, Ticket)>,
     edit: Edit,
-    entries: Vec<Entry>,
+    entries: Vec<(Entry, Ticket)>,
     capacity: usize,
 ) -> Result<(Stepped, Option<TrieNode>), Error> {
     check_within(label, &entries)?;
     let (mut held, mut is_changed): (BTreeMap<_, _>, _) = (held.into_iter().collect(), false);
-    for entry in entries {
+    for (entry, ticket) in entries {
         match (edit, held.get(&entry).copied()) {
-            (Edit::Insert(ticket), last) if last < Some(ticket) => _ = held.insert(entry, ticket),
-            (Edit::Remove(ticket), Some(last)) if last <= ticket => _ = held.remove(&entry),
+            (Edit::Insert, last) if last < Some(ticket) => _ = held.insert(entry, ticket),
+            (Edit::Remove, Some(last)) if last <= ticket => _ = held.remove(&entry),
             _ => continue,
         }
         is_changed = true;
@@ -67,11 +67,8 @@ fn edit_leaf(
     Ok((Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split))))
 }
 
-fn check_within<'a>(
-    label: &Span,
-    entries: impl IntoIterator<Item = &'a Entry>,
-) -> Result<(), Error> {
-    let is_within = entries.into_iter().all(|entry| label.contains(entry.bytes()));
+fn check_within(label: &Span, entries: &Listed) -> Result<(), Error> {
+    let is_within = entries.iter().all(|(entry, _)| label.contains(entry.bytes()));
     is_within.then_some(()).ok_or_else(|| Error::invalid("an index entry lies outside its leaf"))
 }
 
@@ -148,10 +145,6 @@ mod tests {
 
     const CAPACITY: usize = 64;
 
-    fn ticket(counter: u64) -> Ticket {
-        Ticket::new(Epoch::default(), counter)
-    }
-
     /// A whole trie, in which each split is finished at once.
     #[derive(Default)]
     struct Local(BTreeMap<Span, TrieNode>);
@@ -165,10 +158,13 @@ mod tests {
         }
 
         /// Returns how many nodes lie above the leaf.
-        fn edit(&mut self, edit: Edit, entry: &Entry) -> usize {
+        fn edit(&mut self, (edit, counter): (Edit, u64), entry: &Entry) -> usize {
             let (mut label, mut depth) = (Span::all(), 0);
             loop {
-                match self.step(&label, Step::Edit(edit, vec![entry.clone()])) {
+                match self.step(
+                    &label,
+                    Step::Edit(edit, vec![(entry.clone(), Ticket::new(Epoch::default(), counter))]),
+                ) {
                     Stepped::Found(Some(TrieNode::Inner(cuts))) => {
                         let mut children = children(&label, &cuts).unwrap().into_iter();
                         label = children.find(|child| child.contains(entry.bytes())).unwrap();
@@ -216,7 +212,7 @@ mod tests {
                 |n| Entry::new(&shape(n), &Key::new(format!("key{n:05}").as_bytes()).unwrap());
             let (mut trie, mut entries): (_, Vec<_>) =
                 (Local::default(), (0..4000).map(entry).collect());
-            let depth = entries.iter().map(|entry| trie.edit(Edit::Insert(ticket(1)), entry)).max();
+            let depth = entries.iter().map(|entry| trie.edit((Edit::Insert, 1), entry)).max();
             assert!(
                 depth < Some(20) && trie.0.len() < 400,
                 "{depth:?} deep, {} nodes",
@@ -231,11 +227,11 @@ mod tests {
     fn a_late_removal_spares_an_entry_that_was_inserted_again() {
         let (mut trie, entry) =
             (Local::default(), Entry::new(&Scalar::Null, &Key::new(b"k").unwrap()));
-        for edit in [Edit::Insert(ticket(3)), Edit::Insert(ticket(1)), Edit::Remove(ticket(2))] {
+        for edit in [(Edit::Insert, 3), (Edit::Insert, 1), (Edit::Remove, 2)] {
             trie.edit(edit, &entry);
         }
         assert_eq!(trie.entries(), std::slice::from_ref(&entry));
-        trie.edit(Edit::Remove(ticket(3)), &entry);
+        trie.edit((Edit::Remove, 3), &entry);
         assert_eq!(trie.entries(), []);
     }
 }

@@ -12,8 +12,7 @@ use kruh_proto::{
 
 use super::{
     Indexes,
-    entries::{Entries, by_index, entries_of},
-    trie::Trie,
+    entries::{Entries, entries_of},
     ward::Ward,
 };
 use crate::{
@@ -89,7 +88,7 @@ impl Indexes {
 
     /// A write that brings an entry back after the verdict has a later ticket, so the entry stays
     /// however late the removal comes.
-    async fn remove_stale(&self, ward: &Ward) -> Result<(), Failure> {
+    async fn remove_stale(self: &Arc<Self>, ward: &Ward) -> Result<(), Failure> {
         let (keeper, mut by_row) = (&ward.keeper, BTreeMap::<_, Entries>::new());
         let (registration, ticket, latest, has_no_doubts) = {
             let mut state = ward.state.lock();
@@ -125,12 +124,8 @@ impl Indexes {
             }
             io::Result::Ok(stale)
         };
-        for (index, entries) in by_index(self.env.blocking(judge).await?) {
-            Trie::new(self, index, self.env.after(PATIENCE))
-                .edit(Edit::Remove(ticket), entries, |_| {})
-                .await?;
-        }
-        Ok(())
+        let stale = self.env.blocking(judge).await?;
+        Ok(self.edit(Edit::Remove, ticket, stale, self.env.after(PATIENCE)).await?)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use kruh_proto::{
     Error, RecordKey,
-    index::{Edit, Entry, IndexId, IndexRequest, Span, Split, Step, Stepped, TrieNode},
+    index::{Edit, Entry, IndexId, IndexRequest, Span, Split, Step, Stepped, Ticket, TrieNode},
     limits,
     peer::Request,
 };
@@ -60,14 +60,14 @@ impl<'a> Trie<'a> {
     pub async fn edit(
         mut self,
         edit: Edit,
-        entries: Vec<Entry>,
+        entries: Vec<(Entry, Ticket)>,
         progress: impl Fn(usize),
     ) -> Result<(), Error> {
         let (mut runs, mut done) = (vec![entries], 0);
         loop {
             let steps = self.plan(edit, &mut runs);
             let Some((_, Step::Edit(_, first))) = steps.first() else { return Ok(()) };
-            let answers = match self.visit(first[0].bytes(), &steps).await {
+            let answers = match self.visit(first[0].0.bytes(), &steps).await {
                 Ok(answers) => answers,
                 Err(Lapse::Dropped) => return Ok(()),
                 Err(Lapse::Failed(error)) => return Err(error),
@@ -84,22 +84,23 @@ impl<'a> Trie<'a> {
     }
 
     /// Takes the edits for one round out of `runs`.
-    fn plan(&self, edit: Edit, runs: &mut Vec<Vec<Entry>>) -> Vec<(Span, Step)> {
+    fn plan(&self, edit: Edit, runs: &mut Vec<Vec<(Entry, Ticket)>>) -> Vec<(Span, Step)> {
         let (mut steps, mut later, mut bytes) = (Vec::new(), Vec::new(), 0);
         while steps.len() < MOST_LABELS && bytes < limits::BATCH_BYTES {
             let Some(mut run) = runs.pop() else { break };
-            let Some(last) = run.last() else { continue };
+            let Some((last, _)) = run.last() else { continue };
             let label = self.label_at(last.bytes());
-            let below = run.partition_point(|entry| *entry.bytes() < label.start);
+            let below = run.partition_point(|(entry, _)| *entry.bytes() < label.start);
             let group = run.split_off(below.min(run.len() - 1));
             // Of too many, an even sample goes first. It splits the leaf where the rest will fall.
-            let longest = group.iter().map(|entry| entry.bytes().len()).max().unwrap_or(1);
+            let longest = group.iter().map(|(entry, _)| entry.bytes().len()).max().unwrap_or(1);
             let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
             let (mut sample, mut rest) = (Vec::new(), Vec::new());
             for (at, entry) in group.into_iter().enumerate() {
                 if at % stride == 0 { &mut sample } else { &mut rest }.push(entry);
             }
-            bytes += label.size() + sample.iter().map(|entry| entry.bytes().len()).sum::<usize>();
+            bytes +=
+                label.size() + sample.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
             steps.push((label, Step::Edit(edit, sample)));
             runs.push(run);
             later.push(rest);

@@ -6,7 +6,6 @@ use std::{
     time::Duration,
 };
 
-use futures::future::try_join_all;
 use kruh_proto::{
     Content, Error, Id, RecordKey, Write,
     index::{Edit, Ticket},
@@ -15,8 +14,7 @@ use kruh_proto::{
 
 use super::{
     Indexes,
-    entries::{Entries, by_index, check_spellings, entries_of},
-    trie::Trie,
+    entries::{Entries, check_spellings, entries_of},
     ward::{Registration, Ward},
 };
 use crate::seam::Failure;
@@ -65,11 +63,7 @@ impl Indexes {
         }
         let outcomes = loop {
             let (mut intent, missing) = Intent::new(self, &ward, &writes)?;
-            let insert = |(index, entries)| {
-                Trie::new(self, index, deadline).edit(Edit::Insert(intent.ticket), entries, |_| {})
-            };
-            let inserts: Vec<_> = by_index(missing).into_iter().map(insert).collect();
-            try_join_all(inserts).await.map_err(|error| {
+            self.edit(Edit::Insert, intent.ticket, missing, deadline).await.map_err(|error| {
                 Error::new(
                     error.kind(),
                     format!("an index of the table cannot take the row: {error}"),

@@ -10,7 +10,7 @@ use super::{
     Cursor, Queries, Work,
     by_value::resolve,
     lists::Scoring,
-    narrow::{leads, worthwhile},
+    narrow::{LOOKUP_COST, leads, worthwhile},
     ordered::Ordered,
     ranked::Rest,
     runs::by_expression,
@@ -153,7 +153,7 @@ impl Queries {
             (None, Some(scoring)) => {
                 let (rows, k) =
                     (self.estimate_rows(&sort.table).await?, sort.limit.unwrap_or(u64::MAX));
-                let allowed = (rows / 4).max(FEWEST_ROWS_ALLOWED);
+                let allowed = (rows / LOOKUP_COST).max(FEWEST_ROWS_ALLOWED);
                 if k.saturating_mul(scoring.score.columns.len() as u64 + 1) > allowed {
                     return Ok(None);
                 }

@@ -18,6 +18,8 @@ use crate::{seam::Failure, sql::Expression, storage::Snapshot};
 
 /// The rows of an answer that is made whole in one node's memory. It fits a frame.
 pub(super) const WHOLE_ANSWER_BYTES: usize = 16 << 20;
+/// A row takes about this many times as long through an index as in a scan.
+pub(super) const LOOKUP_COST: u64 = 8;
 const MOST_ENTRIES: u64 = 100_000;
 /// So few cost less than the estimate may be off.
 const FEWEST_ENTRIES: u64 = 256;
@@ -36,12 +38,12 @@ pub(super) fn leads<'a>(filter: Option<&Expression>, indexes: &'a [Index]) -> Ve
         .collect()
 }
 
-/// How many entries are worth reading in a table of `rows`. A row costs about four times as much
-/// through an index as in a scan. If the first `k` can be had in order, that costs k / s for a
+/// How many entries are worth reading in a table of `rows`.
+/// If the first `k` can be had in order, that costs k / s for a
 /// filter that lets a share s pass, against s · rows here.
 pub(super) fn worthwhile(rows: u64, k: Option<u64>) -> u64 {
     let even = k.map_or(u64::MAX, |k| k.saturating_mul(rows).isqrt());
-    even.min(rows / 4).clamp(FEWEST_ENTRIES, MOST_ENTRIES)
+    even.min(rows / LOOKUP_COST).clamp(FEWEST_ENTRIES, MOST_ENTRIES)
 }
 
 impl Queries {

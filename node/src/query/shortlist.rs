@@ -18,6 +18,9 @@ use super::{
 };
 use crate::sql::Expression;
 
+/// An order is followed for this many rows even in a small table.
+const ROWS_ALWAYS_ALLOWED: u64 = 1024;
+
 /// Only the first `rows` by this expression are wanted, in SQL's order.
 pub(crate) struct Leading<'a> {
     pub by: &'a str,
@@ -63,7 +66,8 @@ impl Queries {
         let Some((leading, by)) = leading else { return Ok(None) };
         let order = Order { values_descend: leading.descends, keys_descend: leading.descends };
         let sort = Sort { by: By::Expression(leading.by.to_owned()), order, ..all };
-        let most_rows = work.explain.rows_read + 4 * worthwhile(rows, None);
+        let most_rows =
+            work.explain.rows_read + 2 * worthwhile(rows, None).max(ROWS_ALWAYS_ALLOWED);
         match by.as_column().and_then(|column| Some((column, index_on(&indexes, column)?))) {
             Some((column, index)) => {
                 let spans = spans_of(filter.as_ref(), column, &[Span::all()]);

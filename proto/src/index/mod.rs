@@ -59,18 +59,18 @@ pub struct Split {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Step {
     Read,
-    Edit(Edit, #[serde(deserialize_with = "list")] Vec<Entry>),
+    Edit(Edit, #[serde(deserialize_with = "list")] Vec<(Entry, Ticket)>),
     /// Makes a leaf, unless the node exists.
     Create(#[serde(deserialize_with = "list")] Vec<(Entry, Ticket)>),
     /// Ends a split whose children exist.
     Seal,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Edit {
-    Insert(Ticket),
+    Insert,
     /// Spares an entry that was inserted with a later ticket.
-    Remove(Ticket),
+    Remove,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -50,8 +50,8 @@ fn client_messages_keep_their_bytes() {
 fn peer_messages_keep_their_bytes() {
     let steps = [
         Step::Read,
-        Step::Edit(Edit::Insert(VERSION), vec![entry(Scalar::Real(-0.5))]),
-        Step::Edit(Edit::Remove(VERSION), Vec::new()),
+        Step::Edit(Edit::Insert, vec![(entry(Scalar::Real(-0.5)), VERSION)]),
+        Step::Edit(Edit::Remove, Vec::new()),
         Step::Create(split().entries),
         Step::Seal,
     ];

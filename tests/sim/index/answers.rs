@@ -183,7 +183,7 @@ fn a_query_reads_in_proportion_to_its_answer() {
         ] {
             let (found, explain) = world.explained(1, &asked).await;
             assert_eq!((&*explain.plan, found.len()), (plan, rows), "{asked:?}");
-            assert!(explain.rows_read < 600, "{asked:?}: {explain:?}");
+            assert!(explain.rows_read < 700, "{asked:?}: {explain:?}");
         }
         // Every row has the same sum, so the lists tell nothing.
         let (_, explain) =

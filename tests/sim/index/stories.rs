@@ -74,7 +74,7 @@ impl World {
     fn delay_insertions(&self, delay: Duration) {
         self.decide(move |request| match request {
             Request::Index(IndexRequest::Steps(1, _))
-                if has_step(request, |step| matches!(step, Step::Edit(Edit::Insert(_), _))) =>
+                if has_step(request, |step| matches!(step, Step::Edit(Edit::Insert, _))) =>
             {
                 Fate::Late(delay)
             }
@@ -114,7 +114,7 @@ fn a_late_removal_spares_the_entry_of_a_value_that_came_back() {
         let log = world.lose(|_, _, _| false);
         world.put(0, &name, "2").await.unwrap();
         let is_removal = |request: &Request| {
-            has_step(request, |step| matches!(step, Step::Edit(Edit::Remove(_), _)))
+            has_step(request, |step| matches!(step, Step::Edit(Edit::Remove, _)))
         };
         let removal = world
             .until(async || {
