@@ -10,7 +10,7 @@ use crate::{
 pub struct Reply {
     pub status: u16,
     etag: String,
-    body: Vec<u8>,
+    pub body: Vec<u8>,
 }
 
 impl Daemon {

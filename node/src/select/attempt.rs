@@ -12,6 +12,7 @@ use kruh_proto::{
     select::{Entry, Output, PeerRequest, PeerResponse, Pile, Recipe, Select},
 };
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::{
     Selects,
@@ -37,8 +38,10 @@ const RETRY: Backoff = Backoff::millis(50, 1000);
 /// The rows of a `*` are held back up to here. If there are more, the rest of the table is searched
 /// for columns first, since none can be added once the client has rows.
 const HELD_BACK_BYTES: usize = 4 << 20;
-/// A look for columns or through an index may pass over a whole table without a word.
-const LOOKUP_TIME: Duration = Duration::from_secs(600);
+/// Each is a message of up to 8 MiB, and every keeper may want one at the same moment.
+const CONCURRENT_HOLDS: usize = 4;
+/// A look for a column may pass over a whole table without a word.
+const CATALOG_TIME: Duration = Duration::from_secs(600);
 
 /// What lasts from one attempt to the next.
 pub(super) struct Run<'a> {
@@ -64,6 +67,7 @@ pub(super) struct Attempt<'r, 'a> {
     pub gathering: Charge,
     /// The nodes that may hold piles.
     holders: Mutex<BTreeMap<Id, Peer>>,
+    sending: Semaphore,
     /// By table, the columns that would have made a difference to the plan.
     surprises: BTreeMap<usize, Listing>,
     answer: Option<Arc<Mutex<Answer>>>,
@@ -140,8 +144,10 @@ impl<'a> Run<'a> {
         let (selects, plan) = (self.selects, self.plan(catalog).await?);
         let own = selects.replication.own_snapshot();
         let arrange = move || {
-            let estimates =
-                if plan.sources.len() > 1 { estimate(&plan, &own)? } else { Vec::new() };
+            // A point query should not pay for a sample.
+            let has_choices = plan.sources.len() > 1
+                || plan.limit.is_some() && plan.sources.iter().any(|it| it.filter.is_some());
+            let estimates = if has_choices { estimate(&plan, &own)? } else { Vec::new() };
             let order = join_order(&plan, &estimates);
             Ok::<_, Failure>((Program::new(plan, &order)?, order, estimates))
         };
@@ -171,6 +177,7 @@ impl<'a> Run<'a> {
                 gathered,
                 gathering,
                 holders,
+                sending: Semaphore::new(CONCURRENT_HOLDS),
                 surprises,
                 answer,
             },
@@ -187,9 +194,14 @@ impl<'a> Run<'a> {
         })
     }
 
-    pub fn lookup(&self) -> Work {
+    /// It leaves time for a scan to take over.
+    pub fn index_work(&self) -> Work {
+        Work::new(self.selects.env.after(self.patience / 2))
+    }
+
+    pub fn catalog_work(&self) -> Work {
         Work::giving_up(
-            self.selects.env.after(LOOKUP_TIME),
+            self.selects.env.after(CATALOG_TIME),
             self.give_up(),
             self.select.allow_partial,
         )
@@ -330,7 +342,9 @@ impl Attempt<'_, '_> {
         }
     }
 
-    pub async fn hold(&self, node: &Peer, pile: Pile, entries: Vec<Entry>) -> Result<(), Failure> {
+    pub async fn hold(&self, node: &Peer, pile: Pile, entries: &[Entry]) -> Result<(), Failure> {
+        let _turn = if entries.is_empty() { None } else { Some(self.sending.acquire().await) };
+        let entries = entries.to_vec();
         self.holders.lock().insert(node.id, node.clone());
         let (owner, memory_bytes) =
             (self.holding.owner.clone(), self.holding.budget.most_bytes as u64);

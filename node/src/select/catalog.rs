@@ -141,11 +141,11 @@ impl Run<'_> {
         place: usize,
         names: Vec<String>,
     ) -> Result<(), Error> {
-        let (table, mut work) = (catalog.statement.tables[place].name.clone(), self.lookup());
+        let (table, mut work) = (catalog.statement.tables[place].name.clone(), self.catalog_work());
         let examined = self.selects.queries.describe(&table, &names, &mut work).await?;
         self.report.absorb(work);
         if examined.rows == 0 {
-            let tables = self.selects.queries.tables(None, &mut self.lookup()).await?;
+            let tables = self.selects.queries.tables(None, &mut self.catalog_work()).await?;
             let hint = suggestion(&table.to_string(), tables.iter().map(|it| it.table.as_str()));
             return Err(Error::invalid(format!("there is no table {}{hint}", quote(table))));
         }

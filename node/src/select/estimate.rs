@@ -1,4 +1,4 @@
-//! Guesses the sizes of a join's tables, and chooses their order.
+//! Guesses how many rows of each table a statement needs, and chooses the order of its joins.
 //!
 //! Keys are hashed, so the records in any arc of the ring are a fair sample of every table, and a
 //! node needs to ask nobody. A wrong guess costs time, and never changes the answer.
@@ -11,6 +11,7 @@ use crate::{seam::Failure, storage::Snapshot};
 /// Records whose keys are counted, and of each table those whose values are read.
 const COUNTED_RECORDS: usize = 4096;
 const READ_RECORDS: usize = 128;
+const FIRM_RECORDS: u32 = 16;
 const READ_BYTES: usize = 1 << 20;
 /// What a row takes in a pile besides its text, and what each of its values does.
 const ROW_BYTES: usize = 12;
@@ -22,6 +23,8 @@ pub(super) struct Estimate {
     /// The rows that pass the table's filter, and the bytes of their needed columns.
     pub kept_rows: f64,
     pub kept_bytes: f64,
+    /// Enough of the sample passed the filter for that to be no accident.
+    pub is_firm: bool,
 }
 
 /// For each table in `FROM`.
@@ -52,11 +55,12 @@ pub(super) fn estimate(plan: &Plan, snapshot: &Snapshot) -> Result<Vec<Estimate>
         let rows = (own.len() as f64).max(0.5) / share;
         let scale = rows / f64::from(read.max(1));
         estimates.push(match read {
-            0 => Estimate { rows, kept_rows: rows, kept_bytes: rows },
+            0 => Estimate { rows, kept_rows: rows, kept_bytes: rows, is_firm: false },
             _ => Estimate {
                 rows,
                 kept_rows: f64::from(kept) * scale,
                 kept_bytes: bytes as f64 * scale,
+                is_firm: kept >= FIRM_RECORDS,
             },
         });
     }

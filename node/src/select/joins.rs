@@ -9,8 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use kruh_proto::{
-    Error, Peer, Prefix, Scalar,
-    query::Row,
+    Error, Peer, Prefix,
     select::{Entry, Join, Output, PeerRequest, Pile},
 };
 
@@ -18,39 +17,25 @@ use super::{
     attempt::{Attempt, Stop},
     budget::size_text,
     estimate::Estimate,
-    pass::load,
-    plan::{Lookup, Program},
-    reader::Reader,
-    report::{Part, Stage},
+    lookups::is_worth_fetching,
+    plan::Lookup,
     sink::Packer,
     sweep::Origin,
     worker::at,
 };
-use crate::{
-    query::Leading,
-    sql::{Expression, Node, Slots, quote},
-};
+use crate::sql::{Slots, quote};
 
 /// A broadcast is one message to each keeper.
-const BROADCAST_BYTES: usize = 8 << 20;
+pub(super) const BROADCAST_BYTES: usize = 8 << 20;
 const BROADCAST_ROWS: usize = 100_000;
 /// What an entry takes at the asked node besides its bytes.
 const ENTRY_BYTES: usize = 128;
-/// Fetching a row costs about as much as scanning this many.
-const FETCH_COST: f64 = 8.0;
-/// So few are fetched whatever the table's size seems to be, and more than the second never are.
-const FEW_VALUES: f64 = 64.0;
-const MOST_VALUES: f64 = 20_000.0;
 /// Every keeper sends to each of them, so more would make the messages small and many.
 const MOST_MEETING_NODES: usize = 32;
 
 /// The pile in which a step's own rows wait.
-fn pile_of(step: usize) -> Pile {
+pub(super) fn pile_of(step: usize) -> Pile {
     if step == 0 { Pile::Joined(1) } else { Pile::Table(step as u8) }
-}
-
-fn is_worth_fetching(values: f64, table: Estimate) -> bool {
-    values <= (table.rows / FETCH_COST).clamp(FEW_VALUES, MOST_VALUES)
 }
 
 impl Attempt<'_, '_> {
@@ -111,12 +96,15 @@ impl Attempt<'_, '_> {
         let lookups = if may_look_up { program.plan.lookups() } else { Vec::new() };
         let mut fetched = BTreeSet::new();
         for (turn, &(step, table)) in by_size.iter().enumerate() {
-            let mut entries = if may_look_up { self.shortlist(step).await? } else { None };
+            let mut entries = None;
             for lookup in lookups.iter().filter(|lookup| lookup.table == table) {
                 if entries.is_none() {
                     entries = self.fetch_matches(step, lookup, estimate(table)).await?;
                     fetched.extend(entries.is_some().then_some(step));
                 }
+            }
+            if entries.is_none() && may_look_up {
+                entries = self.shortlist(step, estimate(table)).await?;
             }
             let leads_to_matches = |lookup: &Lookup| {
                 lookup.other == table
@@ -157,7 +145,7 @@ impl Attempt<'_, '_> {
         BROADCAST_BYTES.min(self.holding.budget.left_bytes() / 4)
     }
 
-    fn fits_broadcast(&self, entries: &[Entry]) -> bool {
+    pub fn fits_broadcast(&self, entries: &[Entry]) -> bool {
         entries.len() <= BROADCAST_ROWS
             && entries.iter().map(Entry::size).sum::<usize>() <= self.broadcast_bytes()
             && footprint(entries) <= self.holding.budget.left_bytes() / 2
@@ -174,79 +162,6 @@ impl Attempt<'_, '_> {
                 return Ok(None);
             }
         }
-        Ok(Some(entries))
-    }
-
-    /// A table's rows by their keys or through an index, if its filter or the order allows that.
-    async fn shortlist(&mut self, step: usize) -> Result<Option<Vec<Entry>>, Stop> {
-        let program = self.program.clone();
-        let (source, first) = (program.source(step), program.leading_term());
-        let filter = source.filter.as_ref().and_then(as_text);
-        let by = first.as_ref().and_then(|(term, ..)| as_text(term));
-        // Without the whole filter, the leading rows would be the wrong ones.
-        let leading = (by.as_deref().zip(first))
-            .filter(|_| filter.is_some() == source.filter.is_some())
-            .map(|(by, (_, descends, rows))| Leading { by, descends, rows });
-        if filter.is_none() && leading.is_none() {
-            return Ok(None);
-        }
-        let (queries, mut work) = (&self.run.selects.queries, self.run.lookup());
-        let rows = queries.shortlist(&source.table, filter.as_deref(), leading, &mut work).await?;
-        self.run.report.absorb(work);
-        self.admit(step, rows, "index", "").await
-    }
-
-    async fn fetch_matches(
-        &mut self,
-        step: usize,
-        lookup: &Lookup,
-        size: Estimate,
-    ) -> Result<Option<Vec<Entry>>, Stop> {
-        let program = self.program.clone();
-        let other =
-            program.steps.iter().position(|step| step.table == lookup.other).unwrap_or(step);
-        let Some(entries) = self.gathered.get(&pile_of(other)).cloned() else { return Ok(None) };
-        let (shared, value) = (program.clone(), lookup.value.clone());
-        let values =
-            self.run.selects.work(move || shared.values_of(other, &entries, &value, size)).await?;
-        let Some(values) = values else { return Ok(None) };
-        let (source, mut work) = (program.source(step), self.run.lookup());
-        let filter = source.filter.as_ref().and_then(as_text);
-        let queries = &self.run.selects.queries;
-        let rows = match values[..] {
-            [] => Some(Vec::new()),
-            _ => {
-                queries
-                    .matches(&source.table, &lookup.column, &values, filter.as_deref(), &mut work)
-                    .await?
-            }
-        };
-        self.run.report.absorb(work);
-        let how = format!(" by {} values of {}", values.len(), Node::named(&lookup.column));
-        self.admit(step, rows, "index", &how).await
-    }
-
-    /// Makes a pile's entries of records that were looked up.
-    async fn admit(
-        &mut self,
-        step: usize,
-        rows: Option<Vec<Row>>,
-        method: &'static str,
-        how: &str,
-    ) -> Result<Option<Vec<Entry>>, Stop> {
-        let (program, Some(rows)) = (self.program.clone(), rows) else { return Ok(None) };
-        let (entries, surprises) =
-            self.run.selects.work(move || program.entries_of(step, rows)).await?;
-        let fits = match step {
-            0 => 2 * footprint(&entries) <= self.holding.budget.left_bytes() / 2,
-            _ => self.fits_broadcast(&entries),
-        };
-        if !fits {
-            return Ok(None);
-        }
-        self.note_surprises(step, surprises);
-        self.run.report.begin_read(&self.program, step, method, how);
-        self.run.report.count(Stage::Step(step, Part::Read), entries.len() as u64);
         Ok(Some(entries))
     }
 
@@ -271,7 +186,7 @@ impl Attempt<'_, '_> {
         for node in &nodes {
             for pile in [Pile::Table(step as u8), Pile::Joined(step as u8)] {
                 starts.push(async move {
-                    this.hold(node, pile, Vec::new()).await.map_err(|cause| at(node, cause))
+                    this.hold(node, pile, &[]).await.map_err(|cause| at(node, cause))
                 });
             }
         }
@@ -280,82 +195,6 @@ impl Attempt<'_, '_> {
     }
 }
 
-impl Program {
-    /// If the answer is the first table's rows in the order of their keys: whether that is reversed.
-    pub fn key_order(&self) -> Option<bool> {
-        let plan = &self.plan;
-        let [(Node::Slot(slot), direction), rest @ ..] = &plan.order[..] else { return None };
-        let is_plain = plan.grouping.is_none() && !plan.is_distinct;
-        let column = plan.slots.get(*slot).filter(|_| is_plain)?;
-        let is_key = column.leaf == Node::Key && column.table == self.steps.first()?.table;
-        (is_key && (rest.is_empty() || self.steps.len() == 1)).then_some(direction.descends)
-    }
-
-    /// If only the first rows of one table are wanted: by what, whether it descends, and how many.
-    fn leading_term(&self) -> Option<(Node, bool, u64)> {
-        let plan = &self.plan;
-        let (term, direction) = plan.order.first()?;
-        let is_plain = self.steps.len() == 1 && plan.grouping.is_none() && !plan.is_distinct;
-        // Keepers have their records in the order of keys anyway.
-        if !is_plain || direction.nulls_are_largest || self.key_order().is_some() {
-            return None;
-        }
-        Some((plan.over_columns(term), direction.descends, plan.rows_wanted()?))
-    }
-
-    /// The different values of an expression over a step's entries, unless they are too many to
-    /// fetch from a table of this size.
-    fn values_of(
-        &self,
-        step: usize,
-        entries: &[Entry],
-        value: &Node,
-        size: Estimate,
-    ) -> Result<Option<Vec<Scalar>>, Error> {
-        let (mut slots, mut values, mut bytes) =
-            (vec![Scalar::Null; self.plan.slots.len()], BTreeSet::new(), 0);
-        for entry in entries {
-            load(&mut slots, &self.steps[step].slots, &entry.row)?;
-            let row = Slots::new(&slots);
-            let value = value.evaluate(&row);
-            bytes += row.work()?;
-            values.extend(Some(value).filter(|value| *value != Scalar::Null));
-            if !is_worth_fetching(values.len() as f64, size) || bytes > BROADCAST_BYTES {
-                return Ok(None);
-            }
-        }
-        Ok(Some(values.into_iter().collect()))
-    }
-
-    /// The entries, in the order in which a scan would give them, and the reader's surprises.
-    fn entries_of(
-        &self,
-        step: usize,
-        mut rows: Vec<Row>,
-    ) -> Result<(Vec<Entry>, Vec<String>), Error> {
-        rows.sort_by(|left, right| left.place.key.cmp(&right.place.key));
-        if step == 0 && self.key_order() == Some(true) {
-            rows.reverse();
-        }
-        let mut reader = Reader::new(&self.plan, self.steps[step].table, &self.steps[step].slots)?;
-        let (mut packer, mut entries) = (Packer::new(self, pile_of(step)), Vec::new());
-        let mut values = vec![Scalar::Null; self.plan.slots.len()];
-        for record in rows {
-            if reader.read(&record.place.key, &record.value, &mut values)? {
-                let row = Slots::new(&values);
-                entries.extend(packer.pack(&row)?);
-                row.work()?;
-            }
-        }
-        Ok((entries, reader.surprises))
-    }
-}
-
-fn footprint(entries: &[Entry]) -> usize {
+pub(super) fn footprint(entries: &[Entry]) -> usize {
     entries.iter().map(|entry| ENTRY_BYTES + entry.size()).sum()
-}
-
-/// `None` if it is past the limits of an expression on its own.
-fn as_text(node: &Node) -> Option<String> {
-    Some(node.to_string()).filter(|text| Expression::parse(text).is_ok())
 }

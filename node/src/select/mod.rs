@@ -20,6 +20,7 @@ mod estimate;
 mod groups;
 mod joins;
 mod keys;
+mod lookups;
 mod pass;
 mod piles;
 mod plan;

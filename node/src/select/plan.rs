@@ -258,6 +258,16 @@ impl Program {
         &self.plan.sources[self.steps[step].table]
     }
 
+    /// If the answer is the first table's rows in the order of their keys: whether that is reversed.
+    pub fn key_order(&self) -> Option<bool> {
+        let plan = &self.plan;
+        let [(Node::Slot(slot), direction), rest @ ..] = &plan.order[..] else { return None };
+        let is_plain = plan.grouping.is_none() && !plan.is_distinct;
+        let column = plan.slots.get(*slot).filter(|_| is_plain)?;
+        let is_key = column.leaf == Node::Key && column.table == self.steps.first()?.table;
+        (is_key && (rest.is_empty() || self.steps.len() == 1)).then_some(direction.descends)
+    }
+
     /// The slots of a row that has been through the steps before this one.
     pub fn slots_before(&self, step: usize) -> Vec<usize> {
         self.steps.iter().take(step).flat_map(|step| &step.slots).copied().collect()

@@ -231,7 +231,7 @@ impl Attempt<'_, '_> {
                 PeerResponse::Ran(batch) => return Ok(batch),
                 PeerResponse::Lacks(pile) => {
                     let entries = self.gathered.get(&pile).ok_or_else(lost_rows)?;
-                    self.hold(node, pile, entries.clone()).await?;
+                    self.hold(node, pile, entries).await?;
                 }
                 _ => break,
             }

@@ -1,0 +1,143 @@
+//! A statement's memory and time are bounded, and it stops when its client leaves.
+
+use std::time::Duration;
+
+use kruh_proto::{
+    ErrorKind,
+    select::{Join, PeerRequest, Request, Select},
+};
+use tokio::time::sleep;
+
+use super::{Twins, joined, select, sent};
+use crate::{
+    script::Log,
+    world::{Settings, World, simulate},
+};
+
+fn within(kibibytes: u64, select: Select) -> Select {
+    Select { memory_bytes: Some(kibibytes << 10), ..select }
+}
+
+/// Each task then takes so long that a statement of a few rounds outlasts a client's timeout.
+fn slow_down(world: &World) {
+    world.weather(|weather| weather.delay = Duration::from_millis(150));
+}
+
+const SLOW: &str =
+    "SELECT count(*) FROM a JOIN a b USING (id) JOIN a c USING (id) JOIN a d USING (id)";
+
+fn count(log: &Log, is_counted: impl Fn(&PeerRequest) -> bool) -> usize {
+    sent(log).iter().filter(|request| is_counted(request)).count()
+}
+
+async fn until_released(world: &World, log: &Log) {
+    let is_release = |request: &_| matches!(request, PeerRequest::Release(_));
+    world
+        .until(async || (count(log, is_release) >= 2).then_some(()).ok_or("rows are still held"))
+        .await;
+}
+
+#[test]
+fn what_outgrows_its_budget_takes_another_way_or_fails_clearly() {
+    simulate(1, 4, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 3000)]).await;
+        let join = "SELECT count(*), sum(b.n) FROM a JOIN a b USING (id)";
+        assert!(twins.agree(0, select(join)).await.explain.plan.contains("broadcast"));
+        assert!(twins.agree(0, within(200, select(join))).await.explain.plan.contains("rehash"));
+        let sorted =
+            twins.agree(0, within(256, select("SELECT id FROM a ORDER BY m DESC, id"))).await;
+        assert!(sorted.explain.rows_read >= 3 * 3000, "{:?}", sorted.explain);
+
+        for (select, cause) in [
+            (select(join), "memory budget of 16 KiB at a node, for the rows of a join"),
+            (joined(join, Join::Broadcast), "is too large: a broadcast"),
+            (
+                select("SELECT id FROM a GROUP BY id"),
+                "memory budget of 16 KiB at a node, for its groups",
+            ),
+            (select("SELECT DISTINCT id FROM a"), "for its distinct rows"),
+        ] {
+            let error = world.sql(1, within(16, select)).await.map(drop).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+        let greedy = world.sql(1, within(1 << 20, select("SELECT 1"))).await.unwrap_err();
+        assert!(greedy.to_string().contains("at most 256 MiB"), "{greedy}");
+    });
+}
+
+#[test]
+fn a_long_statement_reports_progress_until_its_deadline() {
+    simulate(2, 3, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 20)]).await;
+        slow_down(world);
+        let started = world.now();
+        let answered = twins.agree(0, joined(SLOW, Join::Rehash)).await;
+        assert!(world.now() - started > world.settings().timeout && answered.empty_pages >= 3);
+
+        let log = world.lose(|_, _, _| false);
+        let hurried = Select { deadline_ms: Some(1500), ..joined(SLOW, Join::Rehash) };
+        let error = world.sql(0, hurried).await.unwrap_err();
+        assert!(error.to_string().contains("its deadline of 1s 500ms"), "{error}");
+        until_released(world, &log).await;
+    });
+}
+
+#[test]
+fn the_work_stops_when_the_client_closes_or_does_not_come_back() {
+    simulate(3, 3, Settings::default(), async |world| {
+        Twins::new(world, &[("a", 20)]).await;
+        slow_down(world);
+        let is_task = |request: &_| matches!(request, PeerRequest::Run(_));
+        let whole = world.lose(|_, _, _| false);
+        world.sql(0, joined(SLOW, Join::Rehash)).await.unwrap();
+        until_released(world, &whole).await;
+        for closes in [true, false] {
+            let log = world.lose(|_, _, _| false);
+            let start = Request::Start(joined(SLOW, Join::Rehash));
+            let cursor = world.sql_page(0, start).await.unwrap().next.unwrap();
+            if closes {
+                world.sql_page(0, Request::Close(cursor)).await.unwrap();
+            }
+            until_released(world, &log).await;
+            assert!(count(&log, is_task) <= count(&whole, is_task) / 2);
+            let error = world.sql_page(0, Request::Next(cursor)).await.unwrap_err();
+            assert!(error.to_string().contains("no longer runs"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn rows_are_held_for_a_slow_reader_and_not_for_a_node_that_has_died() {
+    simulate(4, 3, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 300)]).await;
+        let sql = format!("SELECT a.id, b.id, '{}' FROM a JOIN a b USING (n)", "-".repeat(4000));
+        let first = world.sql_start(0, joined(&sql, Join::Rehash)).await;
+        sleep(Duration::from_secs(60)).await;
+        twins.check(&sql, &world.sql_rest(0, first).await.unwrap());
+
+        world.sql_start(0, joined(&sql, Join::Rehash)).await;
+        world.crash(0);
+        world.restart(0);
+        let log = world.lose(|_, _, _| false);
+        sleep(Duration::from_secs(60)).await;
+        // A node asks about its rows for as long as it holds them.
+        let enquiries = count(&log, |request| matches!(request, PeerRequest::Enquire(_)));
+        assert!((2..=6).contains(&enquiries), "{enquiries}");
+    });
+}
+
+#[test]
+fn statements_that_nobody_reads_make_way_for_new_ones() {
+    simulate(5, 1, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 70)]).await;
+        let mut unread = Vec::new();
+        for _ in 0..64 {
+            unread.push(world.sql_start(0, select("SELECT a.id FROM a, a b")).await);
+        }
+        sleep(Duration::from_secs(10)).await;
+        twins.agree(0, select("SELECT count(*) FROM a")).await;
+        assert_eq!(world.sql_rest(0, unread.pop().unwrap()).await.unwrap().rows.len(), 4900);
+        assert!(world.sql_rest(0, unread.remove(0)).await.is_err());
+    });
+}
