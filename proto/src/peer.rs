@@ -81,6 +81,7 @@ pub enum ReplicationRequest {
 impl Served for Request {
     fn writes(&self) -> bool {
         matches!(self, Self::Write { .. })
+            || matches!(self, Self::Select(request) if request.changes_piles())
     }
 }
 

@@ -140,6 +140,17 @@ pub enum PeerRequest {
     Enquire(u64),
 }
 
+impl PeerRequest {
+    /// Whether rows would be lost or doubled if it arrived twice.
+    pub fn changes_piles(&self) -> bool {
+        match self {
+            Self::Run(task) => matches!(task.output, Output::Rehash(_)),
+            Self::Hold { .. } | Self::Add { .. } => true,
+            Self::Release(_) | Self::Enquire(_) => false,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum PeerResponse {
     Done,
@@ -211,8 +222,8 @@ pub enum Input {
         within: Vec<Prefix>,
         reverse: bool,
     },
-    /// The receiver's [`Pile::Joined`].
-    Joined(u8),
+    /// One of the receiver's piles: of joined rows, or of the first step's table.
+    Pile(Pile),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

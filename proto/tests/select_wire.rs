@@ -93,11 +93,11 @@ fn peer_requests_keep_their_bytes() {
     let window = Window { after: Some("a".into()), before: Some("b".into()), rows: Some(7) };
     let requests = [
         run(Input::Table { step: 1, within: vec![Prefix::RING], reverse: true }, Output::Nothing),
-        run(Input::Joined(1), Output::Pile),
-        run(Input::Joined(1), Output::Rehash(vec![peer()])),
-        run(Input::Joined(1), Output::Rows),
-        run(Input::Joined(1), Output::Sorted(window)),
-        run(Input::Joined(1), Output::Groups),
+        run(Input::Pile(Pile::Joined(1)), Output::Pile),
+        run(Input::Pile(Pile::Joined(1)), Output::Rehash(vec![peer()])),
+        run(Input::Pile(Pile::Joined(1)), Output::Rows),
+        run(Input::Pile(Pile::Joined(1)), Output::Sorted(window)),
+        run(Input::Pile(Pile::Joined(1)), Output::Groups),
         PeerRequest::Hold {
             attempt: 1,
             owner: peer(),

@@ -267,7 +267,7 @@ impl Attempt<'_, '_> {
         let (plan, report) = (&self.program.plan, &mut self.run.report);
         let keeps_key_order = match origin {
             Origin::Table { .. } => true,
-            Origin::Joined { .. } => self.program.steps.len() == 1,
+            Origin::Piles { .. } => self.program.steps.len() == 1,
         };
         let is_ordered =
             plan.order.is_empty() || keeps_key_order && self.program.key_order().is_some();

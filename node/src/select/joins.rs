@@ -35,7 +35,7 @@ const MOST_MEETING_NODES: usize = 32;
 
 /// The pile in which a step's own rows wait.
 pub(super) fn pile_of(step: usize) -> Pile {
-    if step == 0 { Pile::Joined(1) } else { Pile::Table(step as u8) }
+    Pile::Table(step as u8)
 }
 
 impl Attempt<'_, '_> {
@@ -47,13 +47,13 @@ impl Attempt<'_, '_> {
             let holds = program.plan.conditions.iter().all(|it| it.holds(&Slots::new(&[])));
             let row = Packer::new(&program, Pile::Joined(0)).pack(&Slots::new(&[]))?;
             self.holding.hold(Pile::Joined(0), row.filter(|_| holds).as_slice())?;
-            return Ok(Origin::Joined { step: 0, nodes: vec![me] });
+            return Ok(Origin::Piles { pile: Pile::Joined(0), nodes: vec![me] });
         }
         let fetched = self.gather_small_tables(estimates).await?;
         let mut origin = match self.gathered.remove(&pile_of(0)) {
             Some(entries) => {
                 self.holding.hold(pile_of(0), &entries)?;
-                Origin::Joined { step: 1, nodes: vec![me] }
+                Origin::Piles { pile: pile_of(0), nodes: vec![me] }
             }
             None => {
                 self.run.report.begin_read(&program, 0, "scan", "");
@@ -76,7 +76,7 @@ impl Attempt<'_, '_> {
             let rehash = Output::Rehash(nodes.clone());
             self.sweep_all(Origin::Table { step, reverse: false }, step, rehash.clone()).await?;
             self.sweep_all(origin, step, rehash).await?;
-            origin = Origin::Joined { step, nodes };
+            origin = Origin::Piles { pile: Pile::Joined(step as u8), nodes };
         }
         Ok(origin)
     }
@@ -184,7 +184,7 @@ impl Attempt<'_, '_> {
 
         let (this, mut starts) = (&*self, Vec::new());
         for node in &nodes {
-            for pile in [Pile::Table(step as u8), Pile::Joined(step as u8)] {
+            for pile in [pile_of(step), Pile::Joined(step as u8)] {
                 starts.push(async move {
                     this.hold(node, pile, &[]).await.map_err(|cause| at(node, cause))
                 });

@@ -105,6 +105,8 @@ impl<'a> Sink<'a> {
 
 impl<'a> Packer<'a> {
     pub fn new(program: &'a Program, pile: Pile) -> Self {
+        // The first table is joined to nothing, so its rows are ready for the second step.
+        let pile = if pile == Pile::Table(0) { Pile::Joined(1) } else { pile };
         let (Pile::Table(number) | Pile::Joined(number)) = pile;
         let (keys, slots, keeps_all) = match (pile, program.steps.get(usize::from(number))) {
             (Pile::Table(_), Some(step)) => (&step.own_keys[..], step.slots.clone(), false),

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use kruh_proto::{
     Error, Id, Peer, Prefix, codec,
     query::Quota,
-    select::{Batch, Entry, Input, Output, PeerRequest, PeerResponse, Position, Task},
+    select::{Batch, Entry, Input, Output, PeerRequest, PeerResponse, Pile, Position, Task},
 };
 
 use super::{
@@ -28,15 +28,8 @@ const LONGEST_SLICE_MS: u128 = 250;
 /// Where a sweep's rows are.
 #[derive(Clone)]
 pub(super) enum Origin {
-    Table {
-        step: usize,
-        reverse: bool,
-    },
-    /// In these nodes' piles, waiting for this step.
-    Joined {
-        step: usize,
-        nodes: Vec<Peer>,
-    },
+    Table { step: usize, reverse: bool },
+    Piles { pile: Pile, nodes: Vec<Peer> },
 }
 
 pub(super) struct Sweep {
@@ -109,7 +102,7 @@ impl Attempt<'_, '_> {
     pub fn sweep(&self, origin: Origin, until: usize, output: Output) -> Sweep {
         let sites = match &origin {
             Origin::Table { .. } => vec![Site::Shards(Prefix::RING.without(&self.run.missing))],
-            Origin::Joined { nodes, .. } => nodes.iter().cloned().map(Site::Node).collect(),
+            Origin::Piles { nodes, .. } => nodes.iter().cloned().map(Site::Node).collect(),
         };
         let strand = |site| Strand { site, next: Position::default(), last_start: Bytes::new() };
         let strands = sites.into_iter().map(strand).collect();
@@ -185,8 +178,8 @@ impl Attempt<'_, '_> {
                 };
                 self.ask_keepers(parts, task).await
             }
-            (Origin::Joined { step, nodes }, Site::Node(node)) => {
-                let task = task(Input::Joined(*step as u8), 1.0 / nodes.len() as f64);
+            (Origin::Piles { pile, nodes }, Site::Node(node)) => {
+                let task = task(Input::Pile(*pile), 1.0 / nodes.len() as f64);
                 let batch =
                     self.ask(node, task).await.map_err(|failure| Stop::lost(at(node, failure)))?;
                 Ok(Coverage { answers: vec![(node.id, batch)], missing: Vec::new(), rounds: 1 })

@@ -88,9 +88,11 @@ impl Selects {
 
     async fn run(&self, task: Task) -> Result<PeerResponse, Failure> {
         let (first_join, pile) = match task.input {
-            Input::Table { step: 0, .. } => (1, Pile::Joined(task.until)),
+            Input::Table { step: 0, .. } | Input::Pile(Pile::Table(_)) => {
+                (1, Pile::Joined(task.until))
+            }
             Input::Table { step, .. } => (task.until, Pile::Table(step)),
-            Input::Joined(step) => (step, Pile::Joined(task.until)),
+            Input::Pile(Pile::Joined(step)) => (step, Pile::Joined(task.until)),
         };
         let holding = self.holding(task.attempt);
         let held = |pile| holding.as_ref().and_then(|holding| holding.pile(pile)).ok_or(pile);
@@ -104,9 +106,7 @@ impl Selects {
             Input::Table { within, .. } => {
                 (Some(self.replication.current_snapshot(within).await), None)
             }
-            Input::Joined(step) => {
-                (None, Some(held(Pile::Joined(*step)).map_err(|_| lost_rows())?))
-            }
+            Input::Pile(pile) => (None, Some(held(*pile).map_err(|_| lost_rows())?)),
         };
 
         let (env, attempt, output) = (self.env.clone(), task.attempt, task.output.clone());
@@ -123,8 +123,8 @@ impl Selects {
                 {
                     pass.over_table(step.into(), table, &task.start, reverse)
                 }
-                (Input::Joined(step), _, Some(rows)) => {
-                    Ok(pass.over_pile(step.into(), &rows, &task.start)?)
+                (Input::Pile(_), _, Some(rows)) => {
+                    Ok(pass.over_pile(first_join.into(), &rows, &task.start)?)
                 }
                 _ => Err(misfit().into()),
             }

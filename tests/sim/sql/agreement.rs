@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kruh_proto::select::Join;
+use kruh_proto::select::{Join, Select};
 
 use super::{Twins, generate::Generator, joined, select};
 use crate::world::{Settings, simulate};
@@ -28,8 +28,20 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
                     _ => {}
                 }
                 let join = world.pick(&[Join::Auto, Join::Auto, Join::Broadcast, Join::Rehash]);
-                let statement = joined(&Generator::statement(world), join);
-                let answered = twins.agree(world.pick(&[0, 2]), statement).await;
+                // With little memory, the ways to join are mixed and sorts take several passes.
+                let memory_bytes = Some(world.random(4000..30_000)).filter(|_| turn % 3 == 0);
+                let sql = Generator::statement(world);
+                let statement = Select { memory_bytes, ..joined(&sql, join) };
+                let answered = match world.sql(world.pick(&[0, 2]), statement).await {
+                    Ok(answered) => answered,
+                    Err(error) => {
+                        let causes = ["memory budget", "too large: a broadcast"];
+                        let is_short = causes.iter().any(|it| error.to_string().contains(it));
+                        assert!(is_short && memory_bytes.is_some(), "{sql}: {error}");
+                        continue;
+                    }
+                };
+                twins.check(&sql, &answered);
                 methods.extend(answered.explain.plan.split(", ").map(str::to_owned));
                 with_rows += usize::from(!answered.rows.is_empty());
             }

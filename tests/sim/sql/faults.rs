@@ -42,7 +42,6 @@ fn a_broadcast_join_outlasts_a_crash_and_a_rehashed_one_says_that_it_did_not() {
 fn rows_that_may_have_been_rehashed_are_not_sent_twice() {
     simulate(2, 4, Settings::default(), async |world| {
         let twins = Twins::new(world, &[("a", 200), ("b", 50)]).await;
-        // `Busy` comes after the request has run.
         let mut troubles = vec![(false, Fate::Busy), (true, Fate::Lost), (true, Fate::Busy)];
         let attempts = Arc::new(Mutex::new(BTreeSet::new()));
         let seen = attempts.clone();

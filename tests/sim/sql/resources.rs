@@ -40,10 +40,13 @@ async fn until_released(world: &World, log: &Log) {
 #[test]
 fn what_outgrows_its_budget_takes_another_way_or_fails_clearly() {
     simulate(1, 4, Settings::default(), async |world| {
-        let twins = Twins::new(world, &[("a", 3000)]).await;
+        let twins = Twins::new(world, &[("a", 3000), ("few", 10)]).await;
         let join = "SELECT count(*), sum(b.n) FROM a JOIN a b USING (id)";
         assert!(twins.agree(0, select(join)).await.explain.plan.contains("broadcast"));
         assert!(twins.agree(0, within(200, select(join))).await.explain.plan.contains("rehash"));
+        // The few rows are first brought to the asked node, in the hope of an index.
+        let left = within(200, select("SELECT few.id, a.id, a.s FROM few LEFT JOIN a USING (n)"));
+        assert!(twins.agree(0, left).await.explain.plan.contains("rehash"));
         let sorted =
             twins.agree(0, within(256, select("SELECT id FROM a ORDER BY m DESC, id"))).await;
         assert!(sorted.explain.rows_read >= 3 * 3000, "{:?}", sorted.explain);
