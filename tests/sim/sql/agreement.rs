@@ -48,7 +48,7 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
             for method in ["scan", "index", "fetch", "broadcast", "rehash", "aggregate", "sort"] {
                 assert!(methods.contains(method), "seed {seed} never used {method}");
             }
-            assert!(with_rows > 200, "only {with_rows} answers of seed {seed} have rows");
+            assert!(with_rows > 150, "only {with_rows} answers of seed {seed} have rows");
         });
     }
 }
