@@ -10,7 +10,7 @@ use kruh_proto::{
 
 use crate::{
     Bytes, Client, Error, Explain,
-    session::{Session, unexpected},
+    session::{Node, Session, unexpected},
 };
 
 /// A SQL `SELECT` with its settings, for [`Client::query`].
@@ -114,6 +114,8 @@ impl Row {
 #[must_use = "a statement runs only when its rows are read"]
 pub struct Selection {
     session: Arc<Session>,
+    /// Where the statement runs. The client may turn to another node meanwhile.
+    node: Option<Node>,
     /// What to send for the next page.
     next: Option<Request>,
     columns: Arc<[String]>,
@@ -136,6 +138,7 @@ impl Client {
     pub fn query(&self, select: impl Into<Select>) -> Selection {
         Selection {
             session: self.session.clone(),
+            node: None,
             next: Some(Request::Start(select.into().0)),
             columns: Arc::default(),
             page: VecDeque::new(),
@@ -186,7 +189,7 @@ impl Selection {
     /// needs this, since dropping tells it in the background.
     pub async fn close(mut self) {
         if let Some(Request::Next(cursor)) = self.next.take() {
-            close(self.session.clone(), cursor).await;
+            close(self.session.clone(), self.node.take(), cursor).await;
         }
     }
 
@@ -196,10 +199,10 @@ impl Selection {
         if let Request::Start(select) = &request {
             select::check_length(select.sql.as_bytes())?;
         }
-        let Answer::Selected(page) = self.session.request(Operation::Select(request), None).await?
-        else {
-            return Err(unexpected());
-        };
+        let (answer, node) =
+            self.session.request_at(self.node.as_ref(), Operation::Select(request)).await?;
+        let Answer::Selected(page) = answer else { return Err(unexpected()) };
+        self.node = Some(node);
         let Page { columns, rows, next, missing, explain } = page;
         self.page.extend(rows);
         (self.columns, self.next, self.explain) =
@@ -214,16 +217,16 @@ impl Drop for Selection {
         if let (Some(Request::Next(cursor)), Ok(runtime)) =
             (&self.next, tokio::runtime::Handle::try_current())
         {
-            runtime.spawn(close(self.session.clone(), *cursor));
+            runtime.spawn(close(self.session.clone(), self.node.take(), *cursor));
         }
     }
 }
 
 /// If this fails, the node gives the statement up by itself, only later.
-async fn close(session: Arc<Session>, cursor: Cursor) {
+async fn close(session: Arc<Session>, node: Option<Node>, cursor: Cursor) {
     /// Whoever has stopped reading does not want to wait for a node that is gone.
     const PATIENCE: Duration = Duration::from_secs(1);
-    let request = session.request(Operation::Select(Request::Close(cursor)), None);
+    let request = session.request_at(node.as_ref(), Operation::Select(Request::Close(cursor)));
     let _ = tokio::time::timeout(PATIENCE, request).await;
 }
 

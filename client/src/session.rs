@@ -54,6 +54,12 @@ pub(crate) struct Node {
     pub connection: Arc<Connection>,
 }
 
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}
+
 impl Dialer {
     pub async fn dial(&self, address: &Address, expected: Option<Id>) -> Result<Node, DialError> {
         let secret = self.secret.as_ref();
@@ -104,6 +110,24 @@ impl Session {
         operation: Operation,
         position: Option<Id>,
     ) -> Result<Answer, Error> {
+        Ok(self.exchange(operation, position, None).await?.0)
+    }
+
+    /// Runs `operation` at `node` while the link to that is open, and tells which node answered.
+    pub async fn request_at(
+        &self,
+        node: Option<&Node>,
+        operation: Operation,
+    ) -> Result<(Answer, Node), Error> {
+        self.exchange(operation, None, node).await
+    }
+
+    async fn exchange(
+        &self,
+        operation: Operation,
+        position: Option<Id>,
+        pinned: Option<&Node>,
+    ) -> Result<(Answer, Node), Error> {
         let deadline = Instant::now() + self.timeout;
         let mut request = Request { timeout_ms: 0, operation };
         let (writes, mut pause) = (request.writes(), RETRY_PAUSES.0);
@@ -120,7 +144,10 @@ impl Session {
                     patience = Instant::now() + SHORTCUT_PATIENCE.min(self.timeout / 2);
                     keeper
                 }
-                None => self.home(deadline).await?,
+                None => match pinned.filter(|node| node.connection.is_open()) {
+                    Some(node) => node.clone(),
+                    None => self.home(deadline).await?,
+                },
             };
             let left = deadline.saturating_duration_since(Instant::now());
             request.timeout_ms = left.as_millis() as u64;
@@ -131,7 +158,7 @@ impl Session {
                     } else if let Some((prefix, keeper)) = shortcut {
                         self.shortcuts.learn(prefix, keeper);
                     }
-                    return outcome;
+                    return outcome.map(|answer| (answer, node));
                 }
                 Ok(Err(failure)) => failure,
                 Err(_) => {

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Epoch, Error, Id, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId, Stamp,
-    TableName, Version, Write,
+    Epoch, Error, Id, Key, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId,
+    Stamp, TableName, Version, Write,
     codec::list,
     index::{IndexId, IndexRequest, Stepped},
     link::Served,
@@ -170,6 +170,7 @@ pub enum QueryRequest {
         table: TableName,
         #[serde(deserialize_with = "list")]
         names: Vec<String>,
+        after: Option<Key>,
     },
     /// Answered by `Tables`, for those parts of `within` that the receiver keeps.
     Tables {

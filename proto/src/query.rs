@@ -164,7 +164,7 @@ pub struct Batch {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Examined {
     pub rows: u64,
-    /// Those of the names that the query uses which some row has as a column.
+    /// Those of the names that the query uses which some row has as a column, and that row's spelling.
     #[serde(deserialize_with = "list")]
     pub columns_found: Vec<String>,
     /// Some of the table's columns, to suggest in place of an unknown one.

@@ -30,15 +30,20 @@ impl Target {
         let finished = self.file.flush().and_then(|()| {
             let Some(draft) = self.draft else { return Ok(()) };
             self.file.get_ref().sync_all()?;
-            draft.persist(&self.path).map_err(|failed| failed.error)
+            draft.persist(&self.path).map_err(|failed| failed.error)?;
+            self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
         });
         finished.map_err(|error| cannot_write(&self.path, &error))
     }
 
     fn open(path: &Path) -> io::Result<Self> {
         let old = fs::metadata(path).ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            let file = BufWriter::new(File::create(path)?);
+        // Such a name stands for a file that the shell has opened, perhaps to append to it.
+        let is_open = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"]
+            .iter()
+            .any(|name| path.starts_with(name));
+        if is_open || old.as_ref().is_some_and(|old| !old.is_file()) {
+            let file = BufWriter::new(File::options().append(true).open(path)?);
             return Ok(Self { path: path.to_owned(), file, draft: None });
         }
         // A symbolic link stays, and the file behind it is replaced.

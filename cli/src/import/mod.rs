@@ -67,14 +67,16 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
     }
     drop((batches, bar));
     let read = reader.await.expect("reading does not panic");
+    let advice = match failure {
+        Some(_) => "the same import again finishes the job",
+        None => "without --key, a file that has changed is imported beside them",
+    };
     match failure.or(read.err()) {
         None => output.rows_done("imported", written),
         Some(failure) if written == 0 && failure.exit != Exit::OutcomeUnknown => Err(failure),
         Some(Failure { message, .. }) => Err(Failure::new(
             Exit::OutcomeUnknown,
-            format!(
-                "{message}. At least {written} of {total} rows are written; the same import again finishes the job"
-            ),
+            format!("{message}. At least {written} of {total} rows are written; {advice}"),
         )),
     }
 }

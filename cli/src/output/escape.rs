@@ -4,6 +4,8 @@ use std::fmt::Write;
 
 use kruh_proto::Scalar;
 
+use super::formulas::CELL_ENDS;
+
 /// Control characters, and those that reorder the text around them.
 fn steers(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -47,16 +49,17 @@ pub fn json_for_terminal(json: &str) -> String {
     text
 }
 
-/// Puts an apostrophe before text that a spreadsheet would run as a formula. In many locales it
-/// also starts a cell behind a semicolon, whatever the quotes.
+/// Puts an apostrophe before text that a spreadsheet would run as a formula.
 pub fn spreadsheet_cell(cell: &[u8]) -> Vec<u8> {
+    let is_end = |byte: &u8| CELL_ENDS.contains(&char::from(*byte));
     let guarded = |part: &[u8]| {
-        let is_formula =
-            part.trim_ascii_start().first().is_some_and(|first| b"=+-@".contains(first));
-        let guard: &[u8] = if is_formula && Scalar::number(part).is_none() { b"'" } else { b"" };
+        let text = part.split(is_end).next().unwrap_or(part);
+        let first = text.iter().find(|byte| **byte != b'"' && !byte.is_ascii_whitespace());
+        let is_formula = first.is_some_and(|first| b"=+-@".contains(first));
+        let guard: &[u8] = if is_formula && Scalar::number(text).is_none() { b"'" } else { b"" };
         [guard, part].concat()
     };
-    cell.split(|&byte| byte == b';').map(guarded).collect::<Vec<_>>().join(&b';')
+    cell.split_inclusive(is_end).flat_map(guarded).collect()
 }
 
 #[cfg(test)]
@@ -78,6 +81,7 @@ mod tests {
             ("-5", "-5"),
             ("-5+x", "'-5+x"),
             ("a=b", "a=b"),
+            ("a\n=1;\"@2", "a\n'=1;'\"@2"),
             ("x;=1+1;-2", "x;'=1+1;-2"),
         ] {
             assert_eq!(spreadsheet_cell(cell.as_bytes()), wanted.as_bytes());

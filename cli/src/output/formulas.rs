@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 
-/// Puts an apostrophe before text that starts like a formula. In many locales a spreadsheet also
-/// starts a cell behind a semicolon, whatever the quotes. Text that looks guarded gets one more.
+/// In many locales a spreadsheet starts a cell behind these, whatever the quotes.
+pub(super) const CELL_ENDS: [char; 3] = [';', '\n', '\r'];
+
+/// Puts an apostrophe before text that starts like a formula. Text that looks guarded gets one more.
 pub fn guard_formulas(text: &str) -> Cow<'_, str> {
     change_formulas(text, |part| format!("'{part}"))
 }
@@ -16,13 +18,15 @@ pub fn unguard_formulas(text: &str) -> Cow<'_, str> {
 fn change_formulas(text: &str, change: impl Fn(&str) -> String) -> Cow<'_, str> {
     let is_formula = |part: &str| {
         let bare = part.trim_start_matches('\'');
-        bare.starts_with(['\t', '\r']) || bare.trim_start().starts_with(['=', '+', '-', '@'])
+        let is_passed = |first: char| first == '"' || first.is_whitespace();
+        bare.starts_with('\t')
+            || bare.trim_start_matches(is_passed).starts_with(['=', '+', '-', '@'])
     };
-    if !text.split(';').any(is_formula) {
+    if !text.split(CELL_ENDS).any(is_formula) {
         return text.into();
     }
     let mut changed = String::with_capacity(text.len() + 1);
-    for part in text.split_inclusive(';') {
+    for part in text.split_inclusive(CELL_ENDS) {
         if is_formula(part) { changed += &change(part) } else { changed += part }
     }
     changed.into()
@@ -41,6 +45,7 @@ mod tests {
             ("\tx", "'\tx"),
             ("+420 123", "'+420 123"),
             ("x;=1;y;-2;", "x;'=1;y;'-2;"),
+            ("a\r\n=1;\"@2", "a\r\n'=1;'\"@2"),
             ("'tis a=b", "'tis a=b"),
         ] {
             assert_eq!(guard_formulas(text), guarded);

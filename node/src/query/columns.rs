@@ -27,7 +27,11 @@ impl Notes {
 
     pub fn take(&mut self, row: &Fields) {
         self.examined.rows += 1;
-        self.examined.columns_found.extend(self.unseen.extract_if(.., |name| row.has(name)));
+        for name in self.unseen.extract_if(.., |name| row.has(name)) {
+            let own =
+                row.names().find(|own| own.eq_ignore_ascii_case(&name)).filter(|own| *own != name);
+            self.examined.columns_found.extend(own.map(str::to_owned).into_iter().chain([name]));
+        }
         if self.examined.columns_sampled.is_empty()
             && (self.examined.rows == 1 || !self.is_complete())
         {

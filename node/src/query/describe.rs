@@ -4,16 +4,16 @@
 use std::collections::BTreeMap;
 
 use kruh_proto::{
-    Error, Prefix, TableName, limits,
+    Error, Key, Prefix, Scalar, TableName, limits,
     peer::{QueryRequest, Request, Response},
-    query::{Batch, Bounds, Examined},
+    query::{Batch, Bounds, Examined, Place},
     report::TableSize,
 };
 
 use super::{
     Queries, Work,
     columns::{self, Notes},
-    scan::live_value,
+    scan::{MOST_EXAMINED_BYTES, MOST_STEPS, live_value},
 };
 use crate::{seam::Failure, sql::Fields, storage::Snapshot};
 
@@ -29,41 +29,63 @@ impl Queries {
         names: &[String],
         work: &mut Work,
     ) -> Result<Examined, Error> {
-        let ask = |keeper, within| {
-            let (table, names, deadline) = (table.clone(), names.to_vec(), work.deadline);
-            let request = Request::Query(QueryRequest::Describe { within, table, names });
-            async move {
-                match self.overlay.call_until(deadline, &keeper, &request).await? {
-                    Response::Scanned { covered, batch } => Ok((covered, batch.examined)),
-                    _ => Err(Failure::misfit()),
-                }
-            }
+        let (own, own_table, own_names) =
+            (self.replication.own_snapshot(), table.clone(), names.to_vec());
+        let glance = move || {
+            take_notes(&own, &[Prefix::RING], (&own_table, None), own_names, GLANCED_RECORDS)
         };
-        let (own, table, names) = (self.replication.own_snapshot(), table.clone(), names.to_vec());
-        let glance = move || take_notes(&own, &[Prefix::RING], &table, names, GLANCED_RECORDS);
-        let glanced = self.env.blocking(glance).await?;
-        if glanced.is_complete() {
-            return Ok(glanced.examined);
+        let (mut unseen, mut after) = (names.to_vec(), None);
+        let glanced = self.env.blocking(glance).await?.examined;
+        let is_complete = |examined: &Examined| {
+            examined.rows > 0 && names.iter().all(|name| examined.columns_found.contains(name))
+        };
+        if is_complete(&glanced) {
+            return Ok(glanced);
         }
-        let coverage =
-            self.replication.gateway.cover(vec![Prefix::RING], work.give_up, ask).await?;
-        self.account(work, &coverage)?;
-        let mut examined = Examined::default();
-        coverage.answers.into_iter().for_each(|(_, more)| columns::combine(&mut examined, more));
-        Ok(examined)
+        // In rounds, so that the keepers stop when one has found a name, or nobody waits any more.
+        let (mut examined, mut parts) = (Examined::default(), vec![Prefix::RING]);
+        let patience = work.give_up.saturating_sub(self.env.now());
+        loop {
+            let ask = |keeper, within| {
+                let (table, names, after, deadline) =
+                    (table.clone(), unseen.clone(), after.clone(), work.deadline);
+                let request =
+                    Request::Query(QueryRequest::Describe { within, table, names, after });
+                async move {
+                    match self.overlay.call_until(deadline, &keeper, &request).await? {
+                        Response::Scanned { covered, batch } => Ok((covered, batch)),
+                        _ => Err(Failure::misfit()),
+                    }
+                }
+            };
+            let give_up = self.env.after(patience).min(work.deadline);
+            let coverage = self.replication.gateway.cover(parts.clone(), give_up, ask).await?;
+            self.account(work, &coverage)?;
+            parts = parts.iter().flat_map(|part| part.without(&coverage.missing)).collect();
+            let mut frontiers = Vec::new();
+            for (_, batch) in coverage.answers {
+                frontiers.extend(batch.frontier.map(|place| place.key));
+                columns::combine(&mut examined, batch.examined);
+            }
+            after = frontiers.into_iter().min().map(Key::try_from).transpose()?;
+            if after.is_none() || is_complete(&examined) {
+                return Ok(examined);
+            }
+            unseen.retain(|name| !examined.columns_found.contains(name));
+        }
     }
 
     pub(super) async fn describe_own(
         &self,
         within: &[Prefix],
-        table: TableName,
+        (table, after): (TableName, Option<Key>),
         names: Vec<String>,
     ) -> Result<Response, Failure> {
         let (snapshot, covered) = self.replication.current_snapshot(within).await;
         let look = move || {
-            let Notes { examined, .. } =
-                take_notes(&snapshot, &covered, &table, names, usize::MAX)?;
-            Ok(Response::Scanned { covered, batch: Batch { examined, ..Default::default() } })
+            let batch =
+                take_notes(&snapshot, &covered, (&table, after.as_ref()), names, MOST_STEPS)?;
+            Ok(Response::Scanned { covered, batch })
         };
         self.scan_in_turn(look).await
     }
@@ -126,24 +148,31 @@ impl Queries {
     }
 }
 
+/// A batch without rows. It has a frontier if it stopped before it had seen each name.
 fn take_notes(
     snapshot: &Snapshot,
     covered: &[Prefix],
-    table: &TableName,
+    (table, after): (&TableName, Option<&Key>),
     names: Vec<String>,
     most_records: usize,
-) -> Result<Notes, Failure> {
-    let (mut notes, everything) =
-        (Notes::new(names), Bounds { from: None, to: None, prefix: None });
-    let records = snapshot.scan(table, &everything, None, false).take(most_records);
-    for scanned in records.take_while(|_| !covered.is_empty()) {
+) -> Result<Batch, Failure> {
+    let everything = Bounds { from: None, to: None, prefix: None };
+    let (mut notes, mut frontier, mut examined_bytes) = (Notes::new(names), None, 0);
+    let records = snapshot.scan(table, &everything, after.map(Key::bytes), false);
+    for (step, scanned) in records.take_while(|_| !covered.is_empty()).enumerate() {
         let scanned = scanned?;
         if let Some((_, value)) = live_value(&scanned, covered)? {
-            notes.take(&Fields::new(&scanned.key, &value));
+            let row = Fields::new(&scanned.key, &value);
+            notes.take(&row);
+            examined_bytes += value.len() + row.work().unwrap_or(MOST_EXAMINED_BYTES);
         }
         if notes.is_complete() {
             break;
         }
+        if step >= most_records || examined_bytes >= MOST_EXAMINED_BYTES {
+            frontier = Some(Place { value: Scalar::Null, key: scanned.key });
+            break;
+        }
     }
-    Ok(notes)
+    Ok(Batch { rows: Vec::new(), frontier, examined: notes.examined })
 }

@@ -127,8 +127,8 @@ impl Queries {
                 self.runs.release(run);
                 Response::Done
             }
-            QueryRequest::Describe { within, table, names } => {
-                self.describe_own(&within, table, names).await?
+            QueryRequest::Describe { within, table, names, after } => {
+                self.describe_own(&within, (table, after), names).await?
             }
             QueryRequest::Tables { within, after } => self.count_own(&within, after).await?,
             QueryRequest::Fetch(fetch) => self.fetch_own(fetch).await?,

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A batch ends after this many records even if none matched, so that the client sees progress.
-const MOST_STEPS: usize = 50_000;
+pub(super) const MOST_STEPS: usize = 50_000;
 pub(super) const MOST_EXAMINED_BYTES: usize = 64 << 20;
 
 pub(super) fn next_batch(

@@ -24,6 +24,7 @@ const SEEN_BYTES: usize = 32;
 /// How much of the groups or sorted rows one call works through.
 const DRAINED_ROWS: usize = 8192;
 const DRAINED_BYTES: usize = 1 << 20;
+const DRAINED_WORK_BYTES: usize = 64 << 20;
 
 pub(super) struct Answer {
     program: Arc<Program>,
@@ -119,13 +120,13 @@ impl Answer {
     /// Once the input has ended, makes some rows ready. Tells whether there are more.
     pub fn drain(&mut self) -> Result<bool, Error> {
         let program = self.program.clone();
-        let ready_bytes = self.ready_bytes;
+        let (ready_bytes, mut work_bytes) = (self.ready_bytes, 0);
         for _ in 0..DRAINED_ROWS {
             if self.is_complete() {
                 return Ok(false);
             }
             let has_grouped = match &program.plan.grouping {
-                Some(grouping) => self.finish_group(grouping)?,
+                Some(grouping) => self.finish_group(grouping, &mut work_bytes)?,
                 None => false,
             };
             if !has_grouped || program.plan.order.is_empty() {
@@ -140,7 +141,7 @@ impl Answer {
                 }
             }
             self.account()?;
-            if self.ready_bytes - ready_bytes >= DRAINED_BYTES {
+            if self.ready_bytes - ready_bytes >= DRAINED_BYTES || work_bytes >= DRAINED_WORK_BYTES {
                 break;
             }
         }
@@ -168,7 +169,7 @@ impl Answer {
     }
 
     /// Moves the next group's row, if it passes `HAVING`, to the sorter. False if there is none.
-    fn finish_group(&mut self, grouping: &Grouping) -> Result<bool, Error> {
+    fn finish_group(&mut self, grouping: &Grouping, work_bytes: &mut usize) -> Result<bool, Error> {
         let values = match grouping.pop_row(&mut self.groups)? {
             Some(values) => values,
             None if grouping.terms == 0 && self.counts.grouped == 0 => grouping.empty_row(),
@@ -180,7 +181,8 @@ impl Answer {
             let rank = [Scalar::Integer(self.counts.grouped as i64)];
             self.program.plan.offer(&mut self.sorter, &row, &rank)?;
         }
-        row.work().map(|_| true)
+        *work_bytes += row.work()? + values.iter().map(Scalar::size).sum::<usize>();
+        Ok(true)
     }
 
     fn emit(&mut self, entry: Entry) {

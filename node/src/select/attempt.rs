@@ -52,7 +52,7 @@ pub(super) struct Run<'a> {
     pub patience: Duration,
     pub report: Report,
     pub missing: Vec<Prefix>,
-    /// The client has rows, or no attempt is left.
+    /// The client has rows, or no new plan may be made.
     is_final: bool,
 }
 
@@ -103,9 +103,10 @@ pub(super) async fn run(
     let mut run = Run { selects, select, session, patience, report, missing, is_final: false };
     let (sql, own) = (select.sql.clone(), selects.replication.own_snapshot());
     let mut catalog = selects.work(move || Catalog::glance(&sql, &own)).await?;
-    let mut backoff = RETRY;
-    for attempts in 1.. {
-        run.is_final = attempts == MOST_ATTEMPTS;
+    let (mut backoff, mut plans) = (RETRY, 1);
+    loop {
+        // Only rows that keep gaining columns while they are read can use the plans up.
+        run.is_final = plans == MOST_ATTEMPTS;
         let (mut attempt, estimates) =
             unless_abandoned(session, run.attempt(&mut catalog).boxed()).await??;
         let outcome = unless_abandoned(session, attempt.answer(&estimates).boxed()).await;
@@ -115,13 +116,13 @@ pub(super) async fn run(
         match outcome? {
             Ok(()) => break,
             Err(Stop::Failed(error)) => return Err(error),
-            Err(Stop::Lost(cause)) if run.is_final => {
+            Err(Stop::Lost(cause)) if run.is_final || backoff.tries() + 1 == MOST_ATTEMPTS => {
                 return Err(Error::unavailable(format!(
                     "the statement lost a node half-way ({cause}); run it again"
                 )));
             }
             Err(Stop::Lost(_)) => backoff.pause(&selects.env).await,
-            Err(Stop::Surprised) => {}
+            Err(Stop::Surprised) => plans += 1,
         }
     }
     session.report(run.report.explain(), &run.missing);

@@ -11,7 +11,7 @@ use kruh_proto::{
 
 use super::{attempt::Run, plan::Plan, reader::Listing};
 use crate::{
-    query::{columns, live_value},
+    query::{Work, columns, live_value},
     seam::Failure,
     sql::{Fields, Statement, quote, suggestion},
     storage::Snapshot,
@@ -131,7 +131,7 @@ impl Run<'_> {
 
     async fn bind(&self, catalog: &Catalog) -> Result<Plan, Error> {
         let (statement, columns) = (catalog.statement.clone(), catalog.columns());
-        self.selects.env.blocking(move || Plan::bind(&statement, &columns)).await
+        self.selects.work(move || Plan::bind(&statement, &columns)).await
     }
 
     /// Has the keepers look at rows until each of `names` has been seen.
@@ -145,14 +145,20 @@ impl Run<'_> {
         let examined = self.selects.queries.describe(&table, &names, &mut work).await?;
         self.report.absorb(work);
         if examined.rows == 0 {
-            let tables = self.selects.queries.tables(None, &mut self.catalog_work()).await?;
+            // Also where a partial answer is allowed: the rows may all be in the missing shards.
+            let mut work = Work::giving_up(self.catalog_work().deadline, self.give_up(), false);
+            let tables = self.selects.queries.tables(None, &mut work).await?;
             let hint = suggestion(&table.to_string(), tables.iter().map(|it| it.table.as_str()));
             return Err(Error::invalid(format!("there is no table {}{hint}", quote(table))));
         }
         catalog.tables[place].exists = true;
         let Examined { columns_sampled, mut columns_found, .. } = examined;
+        // A name that was asked for may be spelt otherwise in the rows.
+        let spelt =
+            columns_found.iter().filter(|found| !names.contains(found)).chain(&columns_sampled);
+        let spelt: BTreeSet<_> = spelt.map(|name| name.to_ascii_lowercase()).collect();
         columns_found
-            .retain(|found| !columns_sampled.iter().any(|it| it.eq_ignore_ascii_case(found)));
+            .retain(|found| !names.contains(found) || !spelt.contains(&found.to_ascii_lowercase()));
         columns_sampled
             .iter()
             .chain(&columns_found)

@@ -55,6 +55,8 @@ impl<'a> Partials<'a> {
             accumulators.push(Accumulator::Empty);
             let mut key = [&key[..], &aggregate.to_be_bytes()].concat();
             keys::push(&mut key, &value);
+            // 1 and 1.0 are equal, and yet read differently.
+            key.extend((!call.is_distinct).then_some(u8::from(matches!(value, Scalar::Real(_)))));
             member_bytes += key.len();
             check_size(member_bytes)?;
             self.add(key, Partial::Member { aggregate, value, rows: 1 });

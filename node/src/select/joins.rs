@@ -44,9 +44,14 @@ impl Attempt<'_, '_> {
         let (program, me) = (self.program.clone(), self.run.selects.overlay.me.clone());
         let steps = program.steps.len();
         if steps == 0 {
-            let holds = program.plan.conditions.iter().all(|it| it.holds(&Slots::new(&[])));
-            let row = Packer::new(&program, Pile::Joined(0)).pack(&Slots::new(&[]))?;
-            self.holding.hold(Pile::Joined(0), row.filter(|_| holds).as_slice())?;
+            let only_row = move || {
+                let row = Slots::new(&[]);
+                let holds = program.plan.conditions.iter().all(|it| it.holds(&row));
+                let packed = Packer::new(&program, Pile::Joined(0)).pack(&row)?;
+                row.work().map(|_| packed.filter(|_| holds))
+            };
+            let row = self.run.selects.work(only_row).await?;
+            self.holding.hold(Pile::Joined(0), row.as_slice())?;
             return Ok(Origin::Piles { pile: Pile::Joined(0), nodes: vec![me] });
         }
         let fetched = self.gather_small_tables(estimates).await?;

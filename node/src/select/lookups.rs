@@ -24,6 +24,11 @@ const FETCH_COST: f64 = 8.0;
 /// So few are fetched whatever the table's size seems to be, and more than the second never are.
 const FEW_VALUES: f64 = 64.0;
 const MOST_VALUES: f64 = 20_000.0;
+/// What the expressions over fetched rows may look at and make.
+const MOST_WORK_BYTES: usize = 64 << 20;
+
+/// Entries in the order in which a scan would give them, and the reader's surprises.
+type Made = (Vec<Entry>, Vec<String>);
 
 pub(super) fn is_worth_fetching(values: f64, table: Estimate) -> bool {
     values <= (table.rows / FETCH_COST).clamp(FEW_VALUES, MOST_VALUES)
@@ -96,8 +101,8 @@ impl Attempt<'_, '_> {
             // A scan reports progress however long it takes, and names a shard that is lost.
             _ => return Ok(None),
         };
-        let (entries, surprises) =
-            self.run.selects.work(move || program.entries_of(step, rows)).await?;
+        let made = self.run.selects.work(move || program.entries_of(step, rows)).await?;
+        let Some((entries, surprises)) = made else { return Ok(None) };
         let fits = match step {
             0 => 2 * footprint(&entries) <= self.holding.budget.left_bytes() / 2,
             _ => self.fits_broadcast(&entries),
@@ -161,12 +166,8 @@ impl Program {
         Ok(Some(values.into_iter().collect()))
     }
 
-    /// The entries, in the order in which a scan would give them, and the reader's surprises.
-    fn entries_of(
-        &self,
-        step: usize,
-        mut rows: Vec<Row>,
-    ) -> Result<(Vec<Entry>, Vec<String>), Error> {
+    /// `None` if making them is too much for one task.
+    fn entries_of(&self, step: usize, mut rows: Vec<Row>) -> Result<Option<Made>, Error> {
         rows.sort_by(|left, right| left.place.key.cmp(&right.place.key));
         if step == 0 && self.key_order() == Some(true) {
             rows.reverse();
@@ -174,14 +175,19 @@ impl Program {
         let mut reader = Reader::new(&self.plan, self.steps[step].table, &self.steps[step].slots)?;
         let (mut packer, mut entries) = (Packer::new(self, pile_of(step)), Vec::new());
         let mut values = vec![Scalar::Null; self.plan.slots.len()];
+        let mut bytes = 0;
         for record in rows {
             if reader.read(&record.place.key, &record.value, &mut values)? {
                 let row = Slots::new(&values);
-                entries.extend(packer.pack(&row)?);
-                row.work()?;
+                let entry = packer.pack(&row)?;
+                bytes += footprint(entry.as_slice()) + row.work()?;
+                entries.extend(entry);
+            }
+            if bytes + reader.work > MOST_WORK_BYTES {
+                return Ok(None);
             }
         }
-        Ok((entries, reader.surprises))
+        Ok(Some((entries, reader.surprises)))
     }
 }
 

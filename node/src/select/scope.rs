@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kruh_proto::{Error, limits, select::Columns};
+use kruh_proto::{Error, Scalar, limits, select::Columns};
 
 use crate::sql::{Link, Node, Statement, quote, suggestion};
 
-/// An alias stands for a whole expression, so a short statement could grow without end.
-const MOST_EXPANDED_NODES: usize = 200_000;
+/// An alias stands for a whole expression, and `*` for many names, so a short statement could grow
+/// without end.
+const MOST_EXPANDED_BYTES: usize = 8 << 20;
+const NODE_BYTES: usize = 40;
 
 /// A column of the table at this place in `FROM`.
 #[derive(Debug, Clone)]
@@ -21,7 +23,7 @@ pub(super) struct Scope<'a> {
     /// For each table, its known columns by their names in lower case.
     known: Vec<BTreeMap<String, Vec<&'a str>>>,
     slot_of: BTreeMap<(usize, String), usize>,
-    expanded_nodes: usize,
+    expanded_bytes: usize,
     pub slots: Vec<Column>,
     /// By their names in lower case.
     pub aliases: BTreeMap<String, Node>,
@@ -44,7 +46,7 @@ impl<'a> Scope<'a> {
             presumed_absent: vec![BTreeSet::new(); known.len()],
             known,
             slot_of: BTreeMap::new(),
-            expanded_nodes: 0,
+            expanded_bytes: 0,
             slots: Vec::new(),
             aliases: BTreeMap::new(),
             unknown: Vec::new(),
@@ -101,11 +103,27 @@ impl<'a> Scope<'a> {
 
     /// A copy of an output column's expression.
     pub fn expand(&mut self, node: &Node) -> Result<Node, Error> {
-        self.expanded_nodes += node.descendants().count();
-        if self.expanded_nodes > MOST_EXPANDED_NODES {
-            return Err(Error::invalid("the statement is too long with its aliases written out"));
-        }
+        let text_bytes = |node: &Node| match node {
+            Node::Slot(slot) => self.written_bytes(*slot),
+            _ => node.name().map(str::len).or(node.literal().map(Scalar::size)).unwrap_or(0),
+        };
+        self.grow(node.descendants().map(|node| NODE_BYTES + text_bytes(node)).sum())?;
         Ok(node.clone())
+    }
+
+    fn written_bytes(&self, slot: usize) -> usize {
+        let Column { table, leaf } = &self.slots[slot];
+        self.statement.tables[*table].label.len() + leaf.name().map_or(0, str::len)
+    }
+
+    fn grow(&mut self, bytes: usize) -> Result<(), Error> {
+        self.expanded_bytes += bytes;
+        if self.expanded_bytes > MOST_EXPANDED_BYTES {
+            return Err(Error::invalid(
+                "the statement is too long with its aliases and names written out",
+            ));
+        }
+        Ok(())
     }
 
     /// The slot for the one of `tables` that has this column.
@@ -133,7 +151,11 @@ impl<'a> Scope<'a> {
                 )))
             }
             (None, _) => {
-                self.unknown.push((name.to_owned(), tables));
+                let unknown = (name.to_owned(), tables);
+                if !self.unknown.contains(&unknown) {
+                    self.unknown.push(unknown);
+                }
+                self.check_columns()?;
                 Ok(Node::named(name))
             }
         }
@@ -150,12 +172,18 @@ impl<'a> Scope<'a> {
         if slot == self.slots.len() {
             self.slots.push(Column { table, leaf: Node::named(name) });
         }
+        self.grow(self.written_bytes(slot))?;
+        self.check_columns()?;
+        Ok(Node::Slot(slot))
+    }
+
+    fn check_columns(&self) -> Result<(), Error> {
         // Each table's key may be needed besides, to break ties.
-        if self.slots.len() > limits::SELECT_COLUMNS + self.known.len() {
+        if self.slots.len() + self.unknown.len() > limits::SELECT_COLUMNS + self.known.len() {
             let most = limits::SELECT_COLUMNS;
             return Err(Error::invalid(format!("a statement uses at most {most} columns")));
         }
-        Ok(Node::Slot(slot))
+        Ok(())
     }
 
     /// The name as the table's rows spell it.

@@ -73,6 +73,7 @@ fn peer_messages_keep_their_bytes() {
             within: vec![prefix()],
             table: table(),
             names: vec!["n".into()],
+            after: Some(key()),
         }),
         peer::Request::Query(QueryRequest::Tables { within: vec![prefix()], after: Some(table()) }),
         peer::Request::Query(QueryRequest::Fetch(fetch.into())),

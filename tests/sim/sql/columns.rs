@@ -127,11 +127,27 @@ fn statements_up_to_each_limit_run_and_past_it_are_refused() {
         }
         let aliases =
             format!("SELECT 1{} AS a FROM t WHERE a{}", "+1".repeat(9000), "+a".repeat(9000));
-        assert!(refusal(world, &aliases).await.contains("aliases written out"));
+        assert!(refusal(world, &aliases).await.contains("aliases and names written out"));
 
         world.load_table("wide", [("k".to_owned(), json!("-".repeat(4_000_000)))]).await;
         let copies = |count| format!("SELECT {} FROM wide", list(count, &|_| "_value".to_owned()));
         assert_eq!(world.sql(0, select(&copies(5))).await.unwrap().rows[0].len(), 5);
         assert!(refusal(world, &copies(6)).await.contains("at most 20 MiB"));
+    });
+}
+
+#[test]
+fn a_column_that_only_a_late_row_has_is_found_and_listed_once() {
+    simulate(40, 1, Settings::default(), async |world| {
+        let row = |n: u32| match n {
+            50_100 => serde_json::json!({"n": 1.0, "rare": 1}),
+            _ => serde_json::json!({"n": 1}),
+        };
+        world.load_table("t", (0..=50_100).map(|n| (format!("k{n:05}"), row(n)))).await;
+        let answered = world.sql(0, select("SELECT * FROM t WHERE RARE = 1")).await.unwrap();
+        assert_eq!((answered.columns, answered.rows.len()), (vec!["n".into(), "rare".into()], 1));
+        let both =
+            world.sql(0, select("SELECT group_concat(n) FROM t WHERE _key >= 'k50099'")).await;
+        assert_eq!(both.unwrap().rows, [[kruh_proto::Scalar::Text("1,1.0".into())]]);
     });
 }

@@ -102,7 +102,9 @@ fn the_work_stops_when_the_client_closes_or_does_not_come_back() {
             if closes {
                 world.sql_page(0, Request::Close(cursor)).await.unwrap();
             }
+            let left_at = world.now();
             until_released(world, &log).await;
+            assert_eq!(world.now() - left_at < Duration::from_secs(3), closes);
             assert!(count(&log, is_task) <= count(&whole, is_task) / 2);
             let error = world.sql_page(0, Request::Next(cursor)).await.unwrap_err();
             assert!(error.to_string().contains("no longer runs"), "{error}");
@@ -142,5 +144,29 @@ fn statements_that_nobody_reads_make_way_for_new_ones() {
         twins.agree(0, select("SELECT count(*) FROM a")).await;
         assert_eq!(world.sql_rest(0, unread.pop().unwrap()).await.unwrap().rows.len(), 4900);
         assert!(world.sql_rest(0, unread.remove(0)).await.is_err());
+    });
+}
+
+#[test]
+fn a_short_statement_cannot_grow_without_bound() {
+    simulate(6, 1, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 100)]).await;
+        let (long, uses) = ("x".repeat(20_000), vec!["v"; 5000].join(","));
+        let names = Vec::from_iter((0..3000).map(|n| format!("c{n}"))).join("+");
+        for (sql, cause) in [
+            (format!("SELECT '{long}' AS v FROM a WHERE n IN ({uses})"), "too long"),
+            (format!("SELECT {long} AS v FROM a WHERE n IN ({uses})"), "too long"),
+            (format!("SELECT n AS v FROM a {long} WHERE n IN ({uses})"), "too long"),
+            (format!("SELECT {names} FROM a"), "at most 2000 columns"),
+        ] {
+            let error = world.sql(0, select(&sql)).await.map(drop).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+        // The filter makes megabytes of each row, which is more than a look-up may do at once.
+        let large = format!("{}b.id{}", "hex(".repeat(20), ")".repeat(20));
+        let keys = Vec::from_iter((10..30).map(|n| format!("'k{n:05}'"))).join(",");
+        let sql =
+            format!("SELECT b._key FROM a b WHERE b._key IN ({keys}) AND length({large}) > 0");
+        assert!(twins.agree(0, select(&sql)).await.explain.plan.starts_with("scan"));
     });
 }
