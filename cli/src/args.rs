@@ -16,6 +16,7 @@ use crate::{
     export::Export, failure::Failure, import::Import, index::Index, output::Format, select::Select,
 };
 
+pub const DEFAULT_TABLE: &str = "default";
 const EXIT_CODES: &str = "\
 Exit codes:
   0  done                      3  condition not met          5  outcome of a write unknown
@@ -38,7 +39,7 @@ pub struct Args {
     pub node: Vec<String>,
 
     /// The table, which exists from its first write
-    #[arg(short, long, global = true, value_name = "NAME", default_value = "default")]
+    #[arg(short, long, global = true, value_name = "NAME", default_value = DEFAULT_TABLE)]
     pub table: String,
 
     /// How results are printed; `json` is one object a line

@@ -8,6 +8,7 @@ use serde_json::{Map, json};
 use crate::{
     failure::Failure,
     output::{Format, Output, note, progress_bar},
+    queries::has_records,
 };
 
 #[derive(Debug, Subcommand)]
@@ -53,6 +54,9 @@ pub async fn run(
                 table.create_index(&column, progress).await?
             };
             drop(bar);
+            if !force && has_records(table).await.is_ok_and(|has_records| !has_records) {
+                note(format_args!("the table {} has no rows yet", index.table));
+            }
             report(&index.column, &index.state, output)
         }
         Index::Drop { column } => {

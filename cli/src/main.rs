@@ -56,7 +56,7 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,
         Command::Import(import) => import::run(&table, import, output).await,
         Command::Export(export) => export::run(&table, &args.table, export, output).await,
-        Command::Query(select) => select::run(&client, select, output).await,
+        Command::Query(select) => select::run(&client, &args.table, select, output).await,
         Command::Index(command) => index::run(&client, &table, command, output).await,
         Command::Tables => cluster::tables(&client, output).await,
         Command::Status => cluster::status(&client, output).await,

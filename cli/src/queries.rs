@@ -32,7 +32,12 @@ pub async fn range(
         .when(args.text, Range::text)
         .when(args.reverse, Range::reverse)
         .when(args.query.allow_partial, Range::allow_partial);
-    print(table.range(range), args.by.map(SortedBy::Column), &args.query, output).await
+    let hint = match (&args.by, args.text) {
+        (None, _) => "",
+        (_, false) => "; a number never equals text, and --text makes bounds text",
+        (_, true) => "; a number never equals text, and with --text the bounds are text",
+    };
+    print(table.range(range), (args.by.map(SortedBy::Column), hint), &args.query, output).await
 }
 
 pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Result<(), Failure> {
@@ -47,20 +52,17 @@ pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Resu
         .with(args.query.filter.as_ref(), TopK::filter)
         .when(args.asc, TopK::ascending)
         .when(args.query.allow_partial, TopK::allow_partial);
-    print(table.top_k(top_k), Some(SortedBy::Score), &args.query, output).await
+    let hint = "; only numbers are scores, so text is left out. --by chooses the score";
+    print(table.top_k(top_k), (Some(SortedBy::Score), hint), &args.query, output).await
 }
 
+/// `hint` is for an answer that is empty though there are records.
 async fn print(
     mut rows: Rows,
-    by: Option<SortedBy>,
+    (by, hint): (Option<SortedBy>, &str),
     flags: &QueryFlags,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let hint = match by {
-        Some(SortedBy::Score) => "; a score must be a number, and --by chooses it",
-        Some(SortedBy::Column(_)) => "; a number never equals text, and --text makes bounds text",
-        None => "",
-    };
     let (is_for_people, mut is_empty) = (output.format == Format::Table, true);
     let mut list = RecordList::new(output, by);
     while let Some(record) = rows.next().await? {
@@ -84,6 +86,10 @@ async fn print(
             format!("the answer lacks the shards {}", missing.join(", ")),
         )),
     }
+}
+
+pub async fn has_records(table: &Table) -> Result<bool, Failure> {
+    Ok(table.range(Range::all().limit(1)).next().await?.is_some())
 }
 
 /// Applies a builder's setting only if its flag was given.

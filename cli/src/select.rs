@@ -11,6 +11,7 @@ use kruh_proto::{
 };
 
 use crate::{
+    args::DEFAULT_TABLE,
     failure::{Exit, Failure},
     output::{Format, Output, note},
 };
@@ -53,8 +54,16 @@ enum Join {
     Rehash,
 }
 
-pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(), Failure> {
+pub async fn run(
+    client: &Client,
+    table: &str,
+    args: Select,
+    output: &mut Output,
+) -> Result<(), Failure> {
     let sql = if args.sql == "-" { read_stdin()? } else { args.sql };
+    if table != DEFAULT_TABLE && !sql.to_lowercase().contains(&table.to_lowercase()) {
+        note("--table has no effect on a statement, which names its tables behind FROM");
+    }
     let mut select = kruh_client::Select::new(sql).join(match args.join {
         Join::Auto => kruh_client::Join::Auto,
         Join::Broadcast => kruh_client::Join::Broadcast,
@@ -80,8 +89,11 @@ pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(
     output.flush()?;
     if args.explain {
         note(serde_json::json!(selection.explain()));
-    } else if rows == 0 && output.format == Format::Table {
-        note("no rows");
+    } else {
+        if rows == 0 && output.format == Format::Table {
+            note("no rows");
+        }
+        selection.explain().warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
     }
     match selection.missing() {
         [] => Ok(()),

@@ -150,6 +150,9 @@ pub struct Explain {
     /// The steps of the plan in words, with their counts.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<String>,
+    /// What in a statement is likely a mistake, though it ran.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 /// A report inside a binary message.

@@ -60,6 +60,20 @@ fn the_command_prints_columns_in_the_order_selected_and_text_as_text() {
             "answer: 1 row"
         ])
     );
+    let warnings = |sql| node.kruh(&["query", sql, "-o", "json"]).expect(0).stderr;
+    assert_eq!(warnings(best), "");
+    for (mismatch, warning) in [
+        (
+            "SELECT 1 FROM patient WHERE id > 0 AND Height = '160'",
+            "Height is a number and '160' is",
+        ),
+        ("SELECT 1 FROM patient WHERE ward IN (1, 2)", "1 is a number and ward is text"),
+        ("SELECT 1 FROM patient p JOIN numbers n ON p.id = n._key", "p.id is a number and n._key"),
+    ] {
+        assert!(warnings(mismatch).contains(warning), "{mismatch}: {}", warnings(mismatch));
+    }
+    node.kruh(&["query", "SELECT 1 FROM numbers JOIN patient USING (ward)"])
+        .refused(2, "\"ward\" in `numbers`");
     node.kruh(&["query", "SELECT wieght FROM patient"]).refused(2, "did you mean \"weight\"?");
     node.kruh(&["query", "SELECT DISTINCT id FROM numbers", "--memory", "1KiB"])
         .refused(2, "memory budget");

@@ -29,6 +29,12 @@ pub struct Import {
     /// The decimal mark, which settles what 1,250 means [default: found from the file]
     #[arg(long, value_name = "MARK", ignore_case = true)]
     pub decimal: Option<Decimal>,
+    /// A cell that is null in any column, such as - or None; repeatable
+    #[arg(long, value_name = "CELL", allow_hyphen_values = true)]
+    pub null: Vec<String>,
+    /// Columns that stay text even if they look like numbers
+    #[arg(long, value_name = "COLUMN[,…]")]
+    pub text: Option<String>,
     /// Check the file and say how it is understood, but write nothing
     #[arg(long)]
     pub dry_run: bool,

@@ -6,13 +6,13 @@ use super::{
     exported::Exported,
     keys,
     layout::Layout,
-    names::{key_columns, unique_names},
+    names::{named_columns, unique_names},
     numbers::is_number,
     plan::Entry,
     rows::{Row, Rows},
     source::Source,
     summary::{column_remarks, count, excerpt, list},
-    types::{Convention, Evidence, Type},
+    types::{Convention, Evidence, Type, is_missing},
 };
 use crate::{export::form, failure::Failure};
 
@@ -22,6 +22,9 @@ pub struct Delimited {
     layout: Layout,
     columns: Vec<Column>,
     key_places: Vec<usize>,
+    text_places: Vec<usize>,
+    /// The cells that count as empty.
+    nulls: Vec<String>,
     exported: Option<Exported>,
     /// What was understood beyond the [form](Self::form), a line at a time.
     pub details: Vec<String>,
@@ -43,10 +46,19 @@ impl Delimited {
             _ if layout.has_header => (None, unique_names(layout.first.cells())),
             _ => (None, unique_names(layout.first.cells().map(|_| ""))),
         };
-        let key = import.key.as_deref();
-        let key_places = key.map(|key| key_columns(names.iter().map(String::as_str), key));
-        let key_places = key_places.transpose()?.unwrap_or_default();
-        let mut file = Self { layout, columns: vec![], key_places, exported, details: vec![] };
+        let places = |flag, value: &Option<String>| {
+            let names = names.iter().map(String::as_str);
+            value.as_deref().map_or(Ok(Vec::new()), |value| named_columns(names, (flag, value)))
+        };
+        let (key_places, text_places) =
+            (places("--key", &import.key)?, places("--text", &import.text)?);
+        if exported.is_some() && (import.text.is_some() || !import.null.is_empty()) {
+            return Err(Failure::input(
+                "an export has its types, so --null and --text do not apply",
+            ));
+        }
+        let (columns, details, nulls) = (vec![], vec![], import.null.clone());
+        let mut file = Self { layout, columns, key_places, text_places, nulls, exported, details };
 
         let mut rows = file.layout.rows(source)?;
         let survey = match file.read_through(source, &mut rows) {
@@ -99,10 +111,16 @@ impl Delimited {
 
     fn entry(&self, row: &Row) -> Entry {
         let mut object = Object::with_capacity(row.bytes() + self.layout.first.bytes() * 2);
-        self.columns.iter().for_each(|column| object.cell(column, row.cell(column.place)));
+        self.columns
+            .iter()
+            .for_each(|column| object.cell(column, self.unless_null(row.cell(column.place))));
         let cells: Vec<_> = self.key_places.iter().map(|&place| row.cell(place)).collect();
         let key = (!cells.is_empty()).then(|| keys::join(&cells));
         Entry { line: row.line, key, value: object.finish() }
+    }
+
+    fn unless_null<'a>(&self, cell: &'a str) -> &'a str {
+        if self.nulls.iter().any(|null| null == cell.trim()) { "" } else { cell }
     }
 
     fn may_be_plain_tsv(&self) -> bool {
@@ -122,7 +140,7 @@ impl Delimited {
                     Some(_) => column.note_literal(cell),
                     None => {}
                 }
-                column.note(cell, row.line);
+                column.note(self.unless_null(cell), row.line);
             }
             let label = row.cells().find(|cell| !cell.is_empty()).unwrap_or_default();
             let label = label.trim().trim_end_matches(':');
@@ -139,13 +157,15 @@ impl Delimited {
             0 => String::new(),
             _ => format!(", below {} (--skip)", count(above, "skipped line")),
         };
+        let looks_like_data =
+            |cell: &str| is_number(cell) || (!cell.is_empty() && is_missing(cell));
         let is_chosen = import.skip.is_some() || import.no_header;
         match (has_header, is_chosen) {
             (false, true) => format!("header: none; the data starts on line {line}{skipped}"),
             (false, false) => format!(
                 "header: none, since line {line} looks like data; --skip {above} makes it the header"
             ),
-            (true, false) if first.cells().any(is_number) => {
+            (true, false) if first.cells().any(looks_like_data) => {
                 format!("header: line {line}{skipped}; if that is data, give --no-header")
             }
             (true, _) => format!("header: line {line}{skipped}"),
@@ -173,7 +193,10 @@ impl Delimited {
                     "" => remark("has no name in the file".to_owned()),
                     _ => remark(format!("repeats the name {} in the file", excerpt(given))),
                 }
-                let (kind, reasons) = evidence.verdict(&convention);
+                let (kind, reasons) = match self.text_places.contains(&place) {
+                    true => (Type::Text, Vec::new()),
+                    false => evidence.verdict(&convention),
+                };
                 reasons.into_iter().for_each(remark);
                 kind
             };

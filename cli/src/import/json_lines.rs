@@ -4,7 +4,7 @@ use serde_json::value::RawValue;
 
 use super::{
     Import, keys,
-    names::key_columns,
+    names::named_columns,
     plan::Entry,
     source::{Source, not_text},
 };
@@ -41,6 +41,9 @@ impl JsonLines {
         }
         if first.contains('\0') {
             return Err(source.error_at(line, not_text(source.encoding)));
+        }
+        if import.text.is_some() || !import.null.is_empty() {
+            return Err(Failure::input("JSON has its types, so --null and --text do not apply"));
         }
         let is_export = form::fields(first).is_ok_and(|fields| own_key_place(&fields).is_some());
         let key = import.key.clone().filter(|key| !(is_export && key == form::KEY));
@@ -105,7 +108,7 @@ fn is_whole_value((name, json): &Field) -> bool {
 }
 
 fn chosen_key(fields: &[Field], key: &str) -> Result<Vec<u8>, String> {
-    let columns = key_columns(fields.iter().map(|(name, _)| name.as_str()), key);
+    let columns = named_columns(fields.iter().map(|(name, _)| name.as_str()), ("--key", key));
     let columns = columns.map_err(|failure| failure.message)?.into_iter();
     Ok(keys::join(&columns.map(|column| text(&fields[column])).collect::<Result<Vec<_>, _>>()?))
 }

@@ -76,9 +76,12 @@ impl Layout {
             (true, line) => (wanted, format!("the header on line {line} has")),
             (false, line) => (wanted, format!("line {line} has")),
         };
+        let advice = match row.width() {
+            1 if row.follows_blank => "if it is a note below the table, take it out of the file",
+            _ => "if the header or the separator was misread, give --skip or --delimiter",
+        };
         Some(format!(
-            "the row has {} and {model} {wanted}; \
-             if the header or the separator was misread, give --skip or --delimiter",
+            "the row has {} and {model} {wanted}; {advice}",
             super::summary::count(row.width() as u64, "cell")
         ))
     }

@@ -28,6 +28,7 @@ use self::{plan::Plan, source::Source};
 use crate::{
     failure::{Exit, Failure},
     output::{Output, note, progress_bar},
+    queries::has_records,
 };
 
 /// A batch gives each of 64 shards enough rows to be worth a message.
@@ -42,6 +43,11 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
     plan.summary().iter().for_each(note);
     if import.dry_run {
         return output.rows_done("would import", plan.rows);
+    }
+    if plan.numbers_its_keys() && has_records(table).await? {
+        note(
+            "  the table has rows already; those of another file, or version of it, stay beside these",
+        );
     }
     let (total, bar) = (plan.rows, progress_bar(plan.rows, "rows"));
 

@@ -34,19 +34,19 @@ pub fn find_column<'a>(
     })
 }
 
-/// The columns that `--key` names. A comma in it may also be a part of one name.
-pub fn key_columns<'a>(
+/// The columns that a flag names. A comma in its value may also be a part of one name.
+pub fn named_columns<'a>(
     names: impl Iterator<Item = &'a str> + Clone,
-    key: &str,
+    (flag, value): (&str, &str),
 ) -> Result<Vec<usize>, Failure> {
-    if let Some(column) = find_column(names.clone(), key) {
+    if let Some(column) = find_column(names.clone(), value) {
         return Ok(vec![column]);
     }
     let find = |wanted| {
         find_column(names.clone(), wanted).ok_or_else(|| {
             let names = list(names.clone());
-            Failure::input(format!("--key: there is no column {wanted:?} among {names}"))
+            Failure::input(format!("{flag}: there is no column {wanted:?} among {names}"))
         })
     };
-    key.split(',').map(find).collect()
+    value.split(',').map(find).collect()
 }

@@ -89,6 +89,10 @@ impl Plan {
             .collect()
     }
 
+    pub fn numbers_its_keys(&self) -> bool {
+        self.key.is_none()
+    }
+
     pub fn for_each_record(
         &self,
         mut take: impl FnMut(Vec<u8>, Vec<u8>) -> Result<(), Failure>,

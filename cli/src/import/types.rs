@@ -9,6 +9,10 @@ use super::{
 
 /// Among numbers, these are null, in any letter case.
 const MISSING: [&str; 6] = ["NA", "N/A", "#N/A", "NaN", "null", "\\N"];
+/// A column with no more different texts than this has placeholders among its numbers.
+const MOST_PLACEHOLDERS: usize = 3;
+/// Fewer than one cell in so many do not make thousands of all the others.
+const STRAY_SHARE: u64 = 10;
 const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 
@@ -46,6 +50,8 @@ struct Reading {
     misfits: Tally,
     has_fraction: bool,
     grouping: Option<char>,
+    /// Numbers that have thousands only with this mark, such as `1.234,5` and `1.000.000`.
+    shows_grouping: bool,
 }
 
 /// What the cells of a column have been so far.
@@ -56,10 +62,14 @@ pub struct Evidence {
     with_comma: Reading,
     /// Numbers with a point, a comma or a space in them.
     marked: Tally,
+    /// Those of them with a point.
+    dotted: Tally,
     with_plus: Tally,
     has_negative: bool,
     missing: Tally,
     texts: Tally,
+    /// The first different ones.
+    distinct_texts: Vec<String>,
     /// Texts that someone may have meant as numbers.
     near_numbers: u64,
     /// Dates that are not spelt year first with leading zeros.
@@ -111,12 +121,17 @@ impl Evidence {
         if number.fraction.is_some() || number.grouping.is_some() {
             self.marked.add(cell, line);
         }
+        if cell.contains('.') {
+            self.dotted.add(cell, line);
+        }
+        let has_one_reading = readings.iter().any(Option::is_none);
         for (number, reading) in readings.iter().zip([&mut self.with_point, &mut self.with_comma]) {
             match number {
                 None => reading.misfits.add(cell, line),
                 Some(number) => {
                     reading.has_fraction |= number.fraction.is_some();
                     reading.grouping = reading.grouping.or(number.grouping);
+                    reading.shows_grouping |= has_one_reading && number.grouping.is_some();
                 }
             }
         }
@@ -151,7 +166,10 @@ impl Evidence {
             remarks.push("is read with a decimal comma".to_owned());
         }
         if let Some(grouping) = reading.grouping {
-            remarks.push(format!("is read with \"{grouping}\" between thousands"));
+            let is_in_doubt = grouping == '.' && !reading.shows_grouping && file.given.is_none();
+            let doubt = format!("; if {} is a fraction, give --decimal point", self.dotted.first);
+            let doubt = if is_in_doubt { &doubt } else { "" };
+            remarks.push(format!("is read with \"{grouping}\" between thousands{doubt}"));
         } else if self.is_ambiguous()
             && file.given.or(file.shown()).is_none()
             && (file.delimiter == b';' || file.has_commas)
@@ -173,6 +191,12 @@ impl Evidence {
             return self.missing.add(cell, line);
         }
         self.texts.add(cell, line);
+        if self.distinct_texts.len() <= MOST_PLACEHOLDERS {
+            let text = excerpt(cell);
+            if !self.distinct_texts.contains(&text) {
+                self.distinct_texts.push(text);
+            }
+        }
         if numbers::is_code(cell) || numbers::is_dressed_number(cell) {
             self.near_numbers += 1;
         } else if is_date(cell) && !is_sortable_date(cell) {
@@ -182,11 +206,16 @@ impl Evidence {
 
     fn why_text(&self) -> Option<String> {
         let others = self.texts.cells - self.near_numbers;
-        if self.texts.any() && self.numbers + self.near_numbers >= others {
+        let has_placeholders = self.numbers > 0 && self.distinct_texts.len() <= MOST_PLACEHOLDERS;
+        if self.texts.any() && (has_placeholders || self.numbers + self.near_numbers >= others) {
             let first = &self.texts.first;
+            let advice = match has_placeholders && self.near_numbers == 0 {
+                true => "; --null names cells that stand for no value",
+                false => "",
+            };
             Some(match self.texts.cells {
-                1 => format!("is text because of {first}"),
-                cells => format!("is text because of {cells} cells such as {first}"),
+                1 => format!("is text because of {first}{advice}"),
+                cells => format!("is text because of {cells} cells such as {first}{advice}"),
             })
         } else if self.unsortable_dates.any() && self.unsortable_dates.cells * 4 > others {
             let first = &self.unsortable_dates.first;
@@ -207,8 +236,25 @@ impl Evidence {
         }
         if let Some(mark) = file.given {
             let misfits = &self.reading(mark).misfits;
-            let misfit = || format!("{} does not go with --decimal", misfits.first);
-            return if misfits.any() { Err(misfit()) } else { Ok(mark) };
+            let other = if mark == Decimal::Point { Decimal::Comma } else { Decimal::Point };
+            // Between commas, a quoted `1,2` may be a list.
+            let has_own = misfits.cells == self.marked.cells && file.delimiter != b',';
+            return match misfits.any() {
+                false => Ok(mark),
+                true if has_own && self.shows(other) => Ok(other),
+                true => Err(format!("{} does not go with --decimal", misfits.first)),
+            };
+        }
+        for (reading, other) in [(point, comma), (comma, point)] {
+            let (strays, has_marks) = (&other.misfits, matches!(reading.grouping, Some('.' | ',')));
+            if (!reading.misfits.any() && has_marks && !reading.shows_grouping)
+                && (1..self.marked.cells.div_ceil(STRAY_SHARE)).contains(&strays.cells)
+            {
+                let stray = &strays.first;
+                return Err(format!(
+                    "only {stray} suggests that {first} means thousands; --decimal confirms it"
+                ));
+            }
         }
         let doubt = |what: &str| Err(format!("{first} {what}; --decimal makes it a number"));
         match (!point.misfits.any(), !comma.misfits.any()) {

@@ -9,6 +9,9 @@ const LONGEST_SAMPLED_BYTES: usize = 128;
 /// A name must be this similar, from 0 to 1, to be suggested.
 const SIMILAR_ENOUGH: f64 = 0.8;
 
+pub(crate) const QUOTING_ADVICE: &str =
+    "; text goes in 'single quotes', and a name with spaces in \"double\" ones";
+
 /// A keeper's notes on the rows that it examines.
 pub(crate) struct Notes {
     unseen: Vec<String>,
@@ -53,7 +56,7 @@ pub(crate) fn combine(total: &mut Examined, more: Examined) {
 
 /// Fails if there were rows, and one of `names` is a column of none of them.
 pub(crate) fn check(names: &[String], examined: &Examined) -> Result<(), Error> {
-    check_names(names, examined, "; text goes in 'single quotes', and a name in \"double\" ones")
+    check_names(names, examined, QUOTING_ADVICE)
 }
 
 /// Like [`check`], with what to advise if no column is similar.

@@ -103,6 +103,7 @@ pub(super) async fn run(
     let mut run = Run { selects, select, session, patience, report, missing, is_final: false };
     let (sql, own) = (select.sql.clone(), selects.replication.own_snapshot());
     let mut catalog = selects.work(move || Catalog::glance(&sql, &own)).await?;
+    run.report.totals.warnings = catalog.comparisons.warnings();
     let (mut backoff, mut plans) = (RETRY, 1);
     loop {
         // Only rows that keep gaining columns while they are read can use the plans up.

@@ -9,7 +9,7 @@ use kruh_proto::{
     select::Columns,
 };
 
-use super::{attempt::Run, plan::Plan, reader::Listing};
+use super::{attempt::Run, mismatch::Comparisons, plan::Plan, reader::Listing};
 use crate::{
     query::{Work, columns, live_value},
     seam::Failure,
@@ -29,6 +29,7 @@ pub(super) struct Catalog {
     /// The names in the statement, in lower case.
     wanted: BTreeSet<String>,
     tables: Vec<Table>,
+    pub comparisons: Comparisons,
 }
 
 #[derive(Default)]
@@ -45,7 +46,8 @@ impl Catalog {
     pub fn glance(sql: &str, snapshot: &Snapshot) -> Result<Self, Failure> {
         let statement = Arc::new(Statement::parse(sql)?);
         let wanted = statement.names().into_iter().map(str::to_ascii_lowercase).collect();
-        let mut catalog = Self { statement: statement.clone(), wanted, tables: Vec::new() };
+        let (tables, comparisons) = (Vec::new(), Comparisons::of(&statement));
+        let mut catalog = Self { statement: statement.clone(), wanted, tables, comparisons };
         for (place, table) in statement.tables.iter().enumerate() {
             catalog
                 .tables
@@ -67,6 +69,7 @@ impl Catalog {
     }
 
     fn take(&mut self, place: usize, row: &Fields) -> Result<(), Error> {
+        self.comparisons.take(place, row);
         let table = &mut self.tables[place];
         table.exists = true;
         if table.is_listed {
@@ -95,11 +98,16 @@ impl Catalog {
     }
 
     fn unknown_column(&self, name: &str, tables: std::ops::Range<usize>) -> Error {
+        let advice = match &self.statement.tables[tables.clone()] {
+            [table] if self.tables.len() > 1 => format!(" in {}", quote(&table.name)),
+            _ => columns::QUOTING_ADVICE.to_owned(),
+        };
         let sampled = self.tables[tables].iter().flat_map(|table| &table.sampled).cloned();
         let aliases = self.statement.aliases().map(str::to_owned);
         let columns_sampled = sampled.chain(aliases.filter(|alias| alias != name)).collect();
         let examined = Examined { rows: 1, columns_found: Vec::new(), columns_sampled };
-        columns::check(&[name.to_owned()], &examined).expect_err("the column was not found")
+        columns::check_names(&[name.to_owned()], &examined, &advice)
+            .expect_err("the column was not found")
     }
 }
 

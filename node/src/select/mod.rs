@@ -21,6 +21,7 @@ mod groups;
 mod joins;
 mod keys;
 mod lookups;
+mod mismatch;
 mod pass;
 mod piles;
 mod plan;

@@ -123,6 +123,15 @@ impl Tokens<'_> {
         if let Some(word) = OTHER_STATEMENTS.iter().find(|word| self.has_words(word)) {
             return Err(Error::invalid(format!("`{word}` is not supported; only SELECT is")));
         }
+        if let Some(word) = ["DESCRIBE", "SHOW"].iter().find(|word| self.has_words(word)) {
+            return Err(Error::invalid(format!(
+                "`{word}` is not supported; `kruh tables` lists the tables, and a SELECT * with \
+                 LIMIT 1 shows the columns of one"
+            )));
+        }
+        if *self.peek(0) == Token::LBrace {
+            return Err(Error::invalid("a statement is plain SQL, and this looks like JSON"));
+        }
         if self.has_words("EXPLAIN") {
             return Err(Error::invalid(
                 "`EXPLAIN` is not supported; run the SELECT with --explain",

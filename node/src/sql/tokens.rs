@@ -229,9 +229,16 @@ impl<'a> Tokens<'a> {
         match (last_two.filter_map(near).find(|hint| !hint.is_empty()), self.word(0)) {
             (Some(hint), _) => hint,
             (None, Some(word)) if is_reserved(word) => "; as a name it needs \"quotes\"".to_owned(),
+            _ if self.at > 1 && self.tokens[self.at - 2..self.at].iter().all(is_word) => {
+                "; a name with spaces needs \"quotes\"".to_owned()
+            }
             _ => String::new(),
         }
     }
+}
+
+fn is_word<T>((token, _): &(Token, T)) -> bool {
+    matches!(token, Token::Word(word) if !is_reserved(&word.value))
 }
 
 fn is_supported(token: &Token) -> bool {

@@ -99,6 +99,23 @@ impl Node {
         Some([Self::chain((**first).clone(), left.to_vec()), right.clone()])
     }
 
+    /// The first two operands, if it starts with a comparison.
+    pub fn compared(&self) -> Option<[&Node; 2]> {
+        use Operator::{Equal, Greater, GreaterOrEqual, Less, LessOrEqual, NotEqual};
+        match self {
+            Self::Chain(left, links) => match links.first()? {
+                (Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual, right) => {
+                    Some([left, right])
+                }
+                _ => None,
+            },
+            Self::Call(Function::Between | Function::In, operands) => {
+                Some(operands.first_chunk::<2>()?.each_ref())
+            }
+            _ => None,
+        }
+    }
+
     /// This node and all below it, in the order in which they are written.
     pub fn descendants(&self) -> impl Iterator<Item = &Node> {
         let mut stack = vec![self];

@@ -59,7 +59,9 @@ fn a_decimal_mark_comes_from_the_column_the_file_or_the_flag() {
         (';', &["1,250", "980"], "--decimal .", "1250 980"),
         (';', &["1.250", "980"], "", "1.250 980"),
         (';', &["1,5", "2.5"], "", "'1,5' '2.5'"),
-        (';', &["2.5"], "--decimal ,", "'2.5'"),
+        (';', &["2.5"], "--decimal ,", "2.5"),
+        (';', &["2.5", "1.250"], "--decimal ,", "'2.5' '1.250'"),
+        (',', &["1,5"], "--decimal .", "'1,5'"),
     ] {
         assert_eq!(first_column(delimiter, cells, flags), wanted, "{cells:?} {flags}");
     }
@@ -72,6 +74,9 @@ fn a_reading_that_may_surprise_is_remarked_on() {
         ("a,b\nx,$10\ny,(12)\n", "\"b\" is text because of 2 cells such as \"$10\" on line 2"),
         ("a;b\nx;1.250\ny;980\n", "if \"1.250\" on line 2 means thousands, give --decimal comma"),
         ("a;b\nx;1,250\n", "\"1,250\" on line 2 may have a decimal comma, or one between"),
+        ("a;b\n50.087;1,5\n", "if \"50.087\" on line 2 is a fraction, give --decimal point"),
+        ("a,b\nx,-\ny,-\nz,5\n", "because of 2 cells such as \"-\" on line 2; --null"),
+        ("Ann,NA\nBob,1\nCid,2\n", "if that is data, give --no-header"),
         ("a;b\nx;1,5\ny;2.5\n", "have different decimal marks"),
         ("a;b;c\n1,2;3,4;x\n", "each of a, b is read with a decimal comma"),
         ("a,b\nx,\"1,234.5\"\n", "is read with \",\" between thousands"),
@@ -81,4 +86,23 @@ fn a_reading_that_may_surprise_is_remarked_on() {
         assert_says(file, "", wanted);
     }
     assert_says("a,b,c\nx,1.250,2024-01-31\n", "", "numbers: b\n  text: a, c\n  keys:");
+}
+
+#[test]
+fn one_stray_cell_does_not_make_thousands_of_a_column() {
+    for (usual, stray, flag) in [("9.297", "1,5", "comma"), ("9,297", "1.5", "point")] {
+        let file = format!("id;kg\n{}x;{stray}\n", format!("x;{usual}\n").repeat(20));
+        assert_says(&file, "", &format!("is text: only \"{stray}\" on line 22 suggests"));
+        assert!(values(&file, &format!("--decimal {flag}")).starts_with("{'id':'x','kg':9297}"));
+    }
+}
+
+#[test]
+fn flags_name_nulls_and_columns_that_stay_text() {
+    let file = "code,n\n12E3,-\n1.10,5\n-,None\n";
+    assert_eq!(
+        values(file, "--null - --null None --text CODE"),
+        "{'code':'12E3','n':null} {'code':'1.10','n':5} {'code':null,'n':null}"
+    );
+    assert_eq!(values("lat;price\n50.087;1,5\n", "--decimal point"), "{'lat':50.087,'price':1.5}");
 }

@@ -84,7 +84,10 @@ fn router(guard: Guard, shared: Arc<Shared>) -> Router {
         .route("/v1/tables/{table}/keys/{*key}", one_key())
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route"))
         .method_not_allowed_fallback(async || {
-            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
+            Problem::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this route takes only the methods in `Allow`",
+            )
         })
         .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
         .with_state(shared)
