@@ -1,6 +1,6 @@
 //! One trie as any node sees it: finds leaves, edits them, and finishes the splits that it meets.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
@@ -20,8 +20,9 @@ const EDIT_ENTRIES: usize = 4096;
 const EDIT_BYTES: usize = 384 << 10;
 /// A trie that was built from a table is no deeper than this, so probing would be wasted.
 const STEPS_BEFORE_PROBING: u32 = 3;
-/// How many bits below a node its descendants are looked for.
-const PROBED_BITS: [usize; 5] = [2, 4, 8, 16, 32];
+/// How many bits below a node a descendant is looked for.
+const PROBED_BITS: RangeInclusive<usize> = 2..=32;
+const FIRST_PROBED_BITS: usize = 4;
 
 pub(super) enum Lapse {
     Dropped,
@@ -41,11 +42,13 @@ pub(super) struct Trie<'a> {
     pub traffic: Traffic,
     /// How many rounds in a row have started at a node that was no leaf.
     steps_down: u32,
+    probed_bits: usize,
 }
 
 impl<'a> Trie<'a> {
     pub fn new(indexes: &'a Indexes, id: IndexId, deadline: Duration) -> Self {
-        Self { indexes, id, deadline, traffic: Traffic::default(), steps_down: 0 }
+        let traffic = Traffic::default();
+        Self { indexes, id, deadline, traffic, steps_down: 0, probed_bits: FIRST_PROBED_BITS }
     }
 
     pub fn label_at(&self, point: &Bytes) -> Span {
@@ -116,9 +119,15 @@ impl<'a> Trie<'a> {
         point: &Bytes,
         steps: &[(Span, Step)],
     ) -> Result<Vec<Option<Stepped>>, Lapse> {
-        let probes = steps.first().map(|(label, _)| self.probes(label, point)).unwrap_or_default();
-        let all: Vec<_> = steps.iter().chain(&probes).collect();
+        let probe = steps.first().and_then(|(label, _)| self.probe(label, point));
+        let all: Vec<_> = steps.iter().chain(&probe).collect();
         let mut answers = self.send(&all).await?;
+        let bits = match answers.get(steps.len()) {
+            Some(Some(Stepped::Found(Some(_)))) => self.probed_bits * 2,
+            Some(_) => self.probed_bits / 2,
+            None => self.probed_bits,
+        };
+        self.probed_bits = bits.clamp(*PROBED_BITS.start(), *PROBED_BITS.end());
         let mut splits = Vec::new();
         for ((label, _), answer) in all.into_iter().zip(&answers) {
             match answer {
@@ -144,14 +153,11 @@ impl<'a> Trie<'a> {
         Ok(answers)
     }
 
-    /// The paper's search on the length of the prefix. Here not every length has a node, so several
-    /// are tried at once, at doubling distances, beside the step down that is sure to advance.
-    fn probes(&self, label: &Span, point: &Bytes) -> Vec<(Span, Step)> {
-        if self.steps_down < STEPS_BEFORE_PROBING {
-            return Vec::new();
-        }
-        let depth = pht::depth_within(label, point);
-        PROBED_BITS.map(|bits| (Span::prefix(point, depth + bits), Step::Read)).into()
+    /// The paper's search on the length of the prefix: further after a hit, and nearer after a miss.
+    /// Here not every length has a node, so it goes beside the step down that is sure to advance.
+    fn probe(&self, label: &Span, point: &Bytes) -> Option<(Span, Step)> {
+        let depth = || pht::depth_within(label, point) + self.probed_bits;
+        (self.steps_down >= STEPS_BEFORE_PROBING).then(|| (Span::prefix(point, depth()), Step::Read))
     }
 
     async fn finish(&mut self, splits: &[(&Span, &Split)]) -> Result<(), Lapse> {

@@ -1,6 +1,6 @@
 //! Types go by column.
 
-use super::{assert_says, import};
+use super::{assert_says, import, values};
 
 /// The first column of a file whose rows are `rows`, as JSON with `'` for each quote.
 fn first_column(delimiter: char, rows: &[&str], flags: &str) -> String {
