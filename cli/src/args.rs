@@ -13,7 +13,8 @@ use kruh_client::Version;
 use kruh_proto::{limits, text::parse_duration};
 
 use crate::{
-    export::Export, failure::Failure, import::Import, index::Index, output::Format, select::Select,
+    bench::Bench, export::Export, failure::Failure, import::Import, index::Index, output::Format,
+    select::Select,
 };
 
 pub const DEFAULT_TABLE: &str = "default";
@@ -136,6 +137,12 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+
+    /// Measure the cluster's speed with a mix of requests, and check what it answers
+    ///
+    /// It writes only to a new table of its own, and deletes those keys afterwards. It exits with 7
+    /// if an answer is wrong.
+    Bench(Bench),
 
     /// Rebuild the shards whose majority is gone for good, from what is left
     ///

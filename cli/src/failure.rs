@@ -16,6 +16,10 @@ pub enum Exit {
     Unavailable = 4,
     OutcomeUnknown = 5,
     NotAllowed = 6,
+    /// Only `bench` can tell.
+    WrongAnswer = 7,
+    /// As a shell reports SIGINT.
+    Interrupted = 130,
 }
 
 #[derive(Debug)]

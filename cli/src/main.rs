@@ -1,6 +1,7 @@
 //! `kruh`: the command line. Results go to stdout; progress and errors go to stderr.
 
 mod args;
+mod bench;
 mod cluster;
 mod export;
 mod failure;
@@ -63,6 +64,7 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
         Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
+        Command::Bench(bench) => bench::run(&client, &args.table, bench, output).await,
         Command::Recover { yes } => recover::run(&client, yes, output).await,
     }
 }

@@ -18,7 +18,7 @@ use kruh_proto::{
     text::format_duration,
 };
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, SemaphorePermit},
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 
@@ -131,10 +131,7 @@ impl Session {
         let deadline = Instant::now() + self.timeout;
         let mut request = Request { timeout_ms: 0, operation };
         let (writes, mut pause) = (request.writes(), RETRY_PAUSES.0);
-        let bytes = if writes { codec::encoded_len(&request).min(WRITING_BYTES) } else { 0 };
-        let _turn = timeout_at(deadline, self.writing.acquire_many(bytes as u32))
-            .await
-            .map_err(|_| Error::unavailable("this client's earlier writes did not end in time"))?;
+        let _turn = if writes { Some(self.turn_to_write(&request, deadline).await?) } else { None };
         let mut shortcut = position.and_then(|position| self.shortcuts.keeper_of(position));
         loop {
             let mut patience = deadline + ANSWER_GRACE;
@@ -146,7 +143,7 @@ impl Session {
                 }
                 None => match pinned.filter(|node| node.connection.is_open()) {
                     Some(node) => node.clone(),
-                    None => self.home(deadline).await?,
+                    None => Box::pin(self.home(deadline)).await?,
                 },
             };
             let left = deadline.saturating_duration_since(Instant::now());
@@ -175,6 +172,17 @@ impl Session {
             }
             pause = RETRY_PAUSES.1.min(2 * pause);
         }
+    }
+
+    async fn turn_to_write(
+        &self,
+        write: &Request,
+        deadline: Instant,
+    ) -> Result<SemaphorePermit<'_>, Error> {
+        let bytes = codec::encoded_len(write).min(WRITING_BYTES) as u32;
+        let turn =
+            timeout_at(deadline, self.writing.acquire_many(bytes)).await.ok().and_then(Result::ok);
+        turn.ok_or_else(|| Error::unavailable("this client's earlier writes did not end in time"))
     }
 
     /// Turns to other nodes, since this one may be frozen or cut off from its peers. The requests

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kruh_proto::{
-    Content, Key, RecordKey, Scalar, TableName,
+    Content, Id, Key, RecordKey, Scalar, TableName,
     client::{Answer, Operation},
     limits,
 };
@@ -150,7 +150,9 @@ impl Table {
     async fn read(&self, key: &[u8], stale: bool) -> Result<Option<Record>, Error> {
         let key = Key::new(key)?;
         let operation = Operation::Get { table: self.name.clone(), key: key.clone(), stale };
-        match self.at_keeper(&key, operation).await? {
+        // Stale reads go to the given node, whose replicas and copies take them off the keepers.
+        let position = (!stale).then(|| self.position(&key));
+        match self.session.request(operation, position).await? {
             Answer::Value(found) => Ok(found.map(|(version, value)| Record {
                 key: key.bytes().clone(),
                 value,
@@ -172,14 +174,14 @@ impl Table {
         content.check_size()?;
         let table = self.name.clone();
         let operation = Operation::Write { table, key: key.clone(), content, condition };
-        match self.at_keeper(&key, operation).await? {
+        match self.session.request(operation, Some(self.position(&key))).await? {
             Answer::Written(version) => Ok(version),
             _ => Err(Error::outcome_unknown(unexpected())),
         }
     }
 
-    async fn at_keeper(&self, key: &Key, operation: Operation) -> Result<Answer, Error> {
-        self.session.request(operation, Some(RecordKey::new(&self.name, key).position())).await
+    fn position(&self, key: &Key) -> Id {
+        RecordKey::new(&self.name, key).position()
     }
 }
 

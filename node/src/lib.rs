@@ -18,4 +18,4 @@ mod storage;
 pub use node::{Config, Fatal, Node};
 pub use overlay::JoinError;
 pub use replication::Tuning;
-pub use storage::identity;
+pub use storage::{identity, is_record};

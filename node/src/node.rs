@@ -185,8 +185,8 @@ impl Node {
         self.overlay.probe(peer);
     }
 
-    pub async fn serve_client(&self, request: client::Request) -> client::Response {
-        self.api.serve(request).await
+    pub fn serve_client(&self, request: client::Request) -> impl Future<Output = client::Response> {
+        self.api.serve(request)
     }
 
     pub async fn serve_peer(&self, from: Id, request: Request) -> Response {

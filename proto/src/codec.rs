@@ -23,9 +23,16 @@ const DECODED_BYTES: usize = 2 * limits::FRAME_BYTES;
 pub struct DecodeError(String);
 
 pub fn encode<T: Serialize>(value: &T) -> Bytes {
-    bincode::serde::encode_to_vec(value, config::standard())
-        .expect("Kruh's types encode without error")
-        .into()
+    // Measuring first is cheaper than growing, and `Bytes` takes a full vector as it is.
+    encode_measured(value, encoded_len(value))
+}
+
+/// [`encode`], for a caller that has its length already.
+pub fn encode_measured<T: Serialize>(value: &T, length: usize) -> Bytes {
+    let mut bytes = Vec::with_capacity(length);
+    bincode::serde::encode_into_std_write(value, &mut bytes, config::standard())
+        .expect("Kruh's types encode without error");
+    bytes.into()
 }
 
 /// The length of `encode(value)`, without building it.

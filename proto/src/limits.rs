@@ -38,6 +38,8 @@ pub const TABLES_IN_PAGE: usize = 4096;
 /// Bytes in a frame. A full page may end with a largest value, which is also the page's sort
 /// value and its cursor.
 pub const FRAME_BYTES: usize = 32 << 20;
+/// Frames up to this size have a lane of their own, where no large one delays them.
+pub const SMALL_FRAME_BYTES: usize = 32 << 10;
 /// Elements in any list of a message, so that a small frame cannot decode into a huge one.
 pub const LIST_ELEMENTS: usize = 1 << 18;
 

@@ -1,7 +1,7 @@
 //! Messages between nodes. Each request names the answers that it can get; any of them can also
 //! get [`Response::Refused`].
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,19 @@ pub enum ReplicationRequest {
     ReadStale(RecordKey),
     /// Makes whatever records the receiver has in these shards their replicas. Answered by `Done`.
     Rebuild(#[serde(deserialize_with = "list")] Vec<Shard>),
+    /// [`Fenced::Accept`] for many shards. Answered by `Confirmed`.
+    Propose(#[serde(deserialize_with = "list")] Vec<Arc<Proposal>>),
+    /// To a keeper: whether its shards now have these digests. Answered by `Vouched`.
+    Vouch(#[serde(deserialize_with = "list")] Vec<(Prefix, Digest)>),
+}
+
+/// Records that the keeper of `round` wants accepted.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Proposal {
+    pub shard: ShardId,
+    pub round: u64,
+    #[serde(deserialize_with = "list")]
+    pub records: Vec<(RecordKey, Record)>,
 }
 
 impl Served for Request {
@@ -250,6 +263,8 @@ pub enum Response {
         rows: Vec<Option<Fetched>>,
         examined: Examined,
     },
+    /// The shards whose current records have the digests that were named.
+    Vouched(#[serde(deserialize_with = "list")] Vec<Prefix>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]

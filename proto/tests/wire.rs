@@ -205,6 +205,11 @@ fn peer_requests() -> Vec<peer::Request> {
         Replication::Read { key: record_key(), have: Some(VERSION) },
         Replication::ReadStale(record_key()),
         Replication::Rebuild(vec![shard()]),
+        Replication::Propose(vec![
+            peer::Proposal { shard: shard().id, round: 3, records: vec![(record_key(), record())] }
+                .into(),
+        ]),
+        Replication::Vouch(vec![(prefix(), 1 << 100)]),
     ];
     let (quota, [from, to, after]) =
         (Quota { rows: 1, bytes: 2 }, ["a", "b", "c"].map(|text| Some(text.into())));
@@ -284,6 +289,7 @@ fn peer_responses() -> Vec<peer::Response> {
         R::Sorted(Sorted { runs: vec![run], covered: vec![prefix()], nodes: vec![ID], examined }),
         R::Batch(batch),
         R::Census(vec![report]),
+        R::Vouched(vec![prefix()]),
     ]
 }
 

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, Daemon},
-    support::{column, items, json_lines},
+    support::{column, eventually, items, json_lines},
 };
 
 pub struct Reply {
@@ -62,7 +62,9 @@ fn keys_are_bytes_and_conditions_are_etags() {
     );
     let second = b.http("PUT", path, &[("If-Match", &first.etag)], b"two");
     assert_eq!(c.http("DELETE", path, &[("If-Match", &first.etag)], b"").status, 412);
-    assert_eq!(c.http("GET", &format!("{path}?stale=true"), &[], b"").status, 200);
+    eventually("every replica has the key", || {
+        (c.http("GET", &format!("{path}?stale=true"), &[], b"").status == 200).then_some(())
+    });
     assert_eq!(c.http("DELETE", path, &[("If-Match", &second.etag)], b"").status, 200);
     assert_eq!(a.http("GET", path, &[], b"").error(), (404, "not_found".into()));
     assert_eq!(a.http("PUT", path, &[("If-Match", "*")], b"").status, 412);

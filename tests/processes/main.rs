@@ -10,6 +10,7 @@ mod support;
 #[path = "../workload.rs"]
 mod workload;
 
+mod bench;
 mod client;
 mod daemon;
 mod disk;

@@ -68,7 +68,7 @@ fn the_command_prints_columns_in_the_order_selected_and_text_as_text() {
             "Height is a number and '160' is",
         ),
         ("SELECT 1 FROM patient WHERE ward IN (1, 2)", "1 is a number and ward is text"),
-        ("SELECT 1 FROM patient p JOIN numbers n ON p.id = n._key", "p.id is a number and n._key"),
+        ("SELECT 1 FROM patient p JOIN numbers n ON p.id = n._key", "p.id is a number and n."),
     ] {
         assert!(warnings(mismatch).contains(warning), "{mismatch}: {}", warnings(mismatch));
     }

@@ -37,6 +37,7 @@ fn damaged_requests_that_still_decode_panic_no_node() {
             world.load(0, &records(40)).await;
             world.create_index("_value").await;
             world.write(1, "key00001", None, None).await.unwrap();
+            world.scan(2).await.unwrap();
             world.join();
             world.settle().await;
             world.until_tidy().await;
@@ -50,7 +51,7 @@ fn damaged_requests_that_still_decode_panic_no_node() {
             let mut delivered = 0;
             for kind in [
                 Steps, Steps, Register, Overlay, Survey, Compare, Pointer, Other, Other, Other,
-                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire,
+                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire, Vouch, Scan,
             ] {
                 let requests = log.requests(|_, _, sent| sent == kind);
                 for _ in 0..if requests.is_empty() { 0 } else { 100 } {

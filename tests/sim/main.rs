@@ -23,5 +23,6 @@ mod random_faults;
 mod recover;
 mod rules;
 mod scale;
+mod shortcuts;
 mod sql;
 mod stories;

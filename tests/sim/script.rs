@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kruh_proto::{
     ErrorKind,
     index::IndexRequest,
-    peer::{Fenced, ReplicationRequest, Request, Response, Transfer},
+    peer::{Fenced, QueryRequest, ReplicationRequest, Request, Response, Transfer},
 };
 use parking_lot::Mutex;
 
@@ -22,6 +22,10 @@ pub enum Kind {
     Accept,
     Purge,
     Confirm,
+    Vouch,
+    /// Of one key, current or stale.
+    Read,
+    Scan,
     Open,
     Stage,
     Install,
@@ -45,8 +49,12 @@ impl Kind {
             Request::Replication(R::Fenced { request: Fenced::Digest, .. }) => Self::Digest,
             Request::Replication(R::Fenced { request: Fenced::Compare(_), .. }) => Self::Compare,
             Request::Replication(R::Fenced { request: Fenced::Accept(_), .. }) => Self::Accept,
+            Request::Replication(R::Propose(_)) => Self::Accept,
             Request::Replication(R::Fenced { request: Fenced::Purge(_), .. }) => Self::Purge,
             Request::Replication(R::Confirm(_)) => Self::Confirm,
+            Request::Replication(R::Vouch(_)) => Self::Vouch,
+            Request::Replication(R::Read { .. } | R::ReadStale(_)) => Self::Read,
+            Request::Query(QueryRequest::Scan { .. }) => Self::Scan,
             Request::Replication(R::Transfer(_, Transfer::Open { .. })) => Self::Open,
             Request::Replication(R::Transfer(_, Transfer::Stage(_))) => Self::Stage,
             Request::Replication(R::Transfer(_, Transfer::Install(_))) => Self::Install,

@@ -99,7 +99,7 @@ impl Output {
     }
 }
 
-fn cell_text(value: &Value) -> String {
+pub fn cell_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),

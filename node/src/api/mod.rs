@@ -72,6 +72,7 @@ impl Api {
         }
     }
 
+    /// All but the most frequent operation are boxed, or it would carry the largest one's state.
     async fn run(
         self: &Arc<Self>,
         operation: Operation,
@@ -80,39 +81,40 @@ impl Api {
         let gateway = &self.replication.gateway;
         Ok(match operation {
             Operation::Get { table, key, stale: false } => {
-                Answer::Value(gateway.read(&RecordKey::new(&table, &key), deadline).await?)
+                Answer::Value(self.replication.read(&RecordKey::new(&table, &key), deadline).await?)
             }
-            Operation::Get { table, key, stale: true } => {
-                Answer::Value(gateway.read_stale(&RecordKey::new(&table, &key), deadline).await?)
-            }
+            Operation::Get { table, key, stale: true } => Answer::Value(
+                gateway.read_stale(&RecordKey::new(&table, &key), deadline).boxed().await?,
+            ),
             Operation::Write { table, key, content, condition } => {
                 content.check_size()?;
                 let write = Write { key: RecordKey::new(&table, &key), content, condition };
-                Answer::Written(gateway.write(vec![write], deadline).await.remove(0)?)
+                Answer::Written(gateway.write(vec![write], deadline).boxed().await.remove(0)?)
             }
             Operation::PutMany { table, records } => {
-                self.put_many(&table, records, deadline).await?;
+                self.put_many(&table, records, deadline).boxed().await?;
                 Answer::Done
             }
             Operation::Query { query, cursor } => {
                 Answer::Page(self.queries.page(&query, cursor, deadline).boxed().await?)
             }
-            Operation::Locate { table, key } => {
-                Answer::Location(Json(self.locate(&RecordKey::new(&table, &key), deadline).await?))
-            }
+            Operation::Locate { table, key } => Answer::Location(Json(
+                self.locate(&RecordKey::new(&table, &key), deadline).boxed().await?,
+            )),
             Operation::Select(request) => {
                 Answer::Selected(self.selects.page(request, deadline).boxed().await?)
             }
-            Operation::Tables { after } => Answer::Tables(Json(
-                self.queries.tables(after, &mut Work::new(deadline)).boxed().await?,
-            )),
+            Operation::Tables { after } => {
+                let tables = async { self.queries.tables(after, &mut Work::new(deadline)).await };
+                Answer::Tables(Json(tables.boxed().await?))
+            }
             Operation::Index(operation) => {
                 Answer::Indexes(Json(self.index(operation, deadline).boxed().await?))
             }
-            Operation::Status => Answer::Status(Json(self.status(deadline).await?)),
-            Operation::Leave { force } => self.leave(force, deadline).await?,
+            Operation::Status => Answer::Status(Json(self.status(deadline).boxed().await?)),
+            Operation::Leave { force } => self.leave(force, deadline).boxed().await?,
             Operation::Recover(Json(accepted)) => {
-                self.recover(&accepted, deadline).await?;
+                self.recover(&accepted, deadline).boxed().await?;
                 Answer::Done
             }
         })

@@ -3,7 +3,11 @@
 use std::{fmt::Display, net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Parser, ValueEnum, builder::FalseyValueParser, value_parser};
-use kruh_proto::{Address, Error, Zone, limits, peer::Routing, text::parse_duration};
+use kruh_proto::{
+    Address, Error, Zone, limits,
+    peer::Routing,
+    text::{parse_duration, parse_size},
+};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// A node of Kruh, a self-organising key-value and table store.
@@ -60,6 +64,14 @@ pub struct Args {
     /// How long a node may be down before its replicas are rebuilt elsewhere
     #[arg(long, env = "KRUH_REPLACE_AFTER", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
     pub replace_after: Duration,
+
+    /// Memory for the parts of the store that were read last
+    #[arg(long, env = "KRUH_CACHE_SIZE", value_name = "SIZE", default_value = "48MiB", value_parser = parse_size)]
+    pub cache_size: u64,
+
+    /// Memory for copies of often read keys of which this node has no replica; 0 keeps none
+    #[arg(long, env = "KRUH_HOT_CACHE_SIZE", value_name = "SIZE", default_value = "32MiB", value_parser = parse_size)]
+    pub hot_cache_size: u64,
 
     /// What to log: a level such as `debug`, or directives such as `warn,kruh_node=debug`
     #[arg(

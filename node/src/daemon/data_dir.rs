@@ -1,22 +1,16 @@
-//! The data directory, with fjall as the seam's disk.
+//! The data directory, and whether what it holds can be trusted.
 //!
 //! | Entry | Holds |
 //! |---|---|
 //! | `format` | the version of the data format; also the lock against a second daemon |
-//! | `store/` | fjall's files, with one keyspace |
-//! | `commits` | how many commits the store has had, at least |
+//! | `store/` | fjall's files |
+//! | `commits` | how many commits the store has had, at least; it tells if the store has lost its last ones |
 //! | `store.damaged/` | the store as it was before the first start that found it damaged |
 //! | `given-up` | exists if `kruh recover` has given this node up |
-//!
-//! Fjall cuts its journal short at a damaged block without saying so. A member that has forgotten
-//! a write must not vote, so the store counts its commits and the count is also kept outside it.
-//! Each commit also removes the link that the one before it left, so a gap in an older journal
-//! leaves two.
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read, Write},
-    ops::Range,
     os::unix::fs::{DirBuilderExt, FileExt},
     panic,
     path::Path,
@@ -24,31 +18,25 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use bytes::Bytes;
-use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
+use fjall::PersistMode;
 use kruh_node::{
     Fatal,
-    seam::{Changes, Disk, Entries, View},
+    seam::{Changes, Disk, View},
 };
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use crate::safety_copy::SafetyCopy;
+use crate::{
+    safety_copy::SafetyCopy,
+    store::{Store, number},
+};
 
 const FORMAT: u32 = 1;
 const GIVEN_UP: &str = "given-up";
-/// The node's own keys all start with a letter.
-const COMMITS_KEY: &[u8] = b"#commits";
-const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
-/// More commits than a memtable holds. Reusing the keys bounds their tombstones.
-const LINK_KEYS: u64 = 1 << 18;
-const CACHE_BYTES: u64 = 32 << 20;
-const MEMTABLE_BYTES: u64 = 32 << 20;
 const DAMAGE_ADVICE: &str = "If other nodes hold its shards, move it away and join as a new node";
 
 pub struct DataDir {
-    database: Database,
-    keyspace: Keyspace,
+    store: Store,
     /// The count, and the file that trails it. Locked for the whole of a commit.
     commits: Mutex<(u64, File)>,
     failure: Arc<FirstFailure>,
@@ -56,10 +44,10 @@ pub struct DataDir {
 }
 
 /// A store that has failed once, even to read, is not trusted again.
-struct FirstFailure(SetOnce<(io::ErrorKind, String)>);
+pub struct FirstFailure(SetOnce<(io::ErrorKind, String)>);
 
 impl DataDir {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, cache_bytes: u64) -> Result<Self> {
         create_private(path).context("cannot create it")?;
         let lock = claim(path)?;
         if fs::exists(path.join(GIVEN_UP))? {
@@ -72,18 +60,18 @@ impl DataDir {
         if outside.is_empty() && !fs::exists(&store)? {
             create_store(&store).context("cannot create its store")?;
         }
-        let (database, keyspace, inside) = open_store(&store, count(&outside))?;
-        if count(&outside) == 0 && inside > 0 {
+        let (store, inside) = open_store(&store, cache_bytes, number(&outside))?;
+        if number(&outside) == 0 && inside > 0 {
             tracing::warn!("the file `commits` is missing or empty, so lost writes go unnoticed");
         }
         // A process that was killed may have left a commit that can be read but was never synced.
-        database.persist(PersistMode::SyncAll).map_err(io_error)?;
+        store.persist(PersistMode::SyncAll).map_err(io_error)?;
         for directory in [path, &path.join("..")] {
             // A parent that cannot be read was not made by this process.
             File::open(directory).map_or(Ok(()), |directory| directory.sync_all())?;
         }
         let (commits, failure) = (Mutex::new((inside, file)), FirstFailure(SetOnce::new()).into());
-        let opened = Self { database, keyspace, commits, failure, _lock: lock };
+        let opened = Self { store, commits, failure, _lock: lock };
         // A node that cannot write had better find out before it takes part.
         opened.commit(Changes::new())?;
         Ok(opened)
@@ -91,12 +79,12 @@ impl DataDir {
 
     /// What the store may need on top of what it has, to write out and merge its files.
     pub fn working_bytes(&self) -> u64 {
-        self.keyspace.disk_space() + 2 * self.database.write_buffer_size()
+        self.store.working_bytes()
     }
 
     /// A commit can wait for ever for work in the background that has failed, so this asks.
     pub fn check(&self) {
-        if let Err(error) = self.database.persist(PersistMode::Buffer) {
+        if let Err(error) = self.store.persist(PersistMode::Buffer) {
             self.failure.note_store(error);
         }
     }
@@ -126,39 +114,33 @@ fn create_store(path: &Path) -> io::Result<()> {
         fs::remove_dir_all(&draft)?;
     }
     create_private(&draft)?;
-    open_keyspace(&draft).map_err(io_error)?;
+    Store::open(&draft, 0).map_err(io_error)?;
     fs::rename(draft, path)
 }
 
-fn open_keyspace(path: &Path) -> fjall::Result<(Database, Keyspace)> {
-    let database = Database::builder(path).cache_size(CACHE_BYTES).open()?;
-    let options = || KeyspaceCreateOptions::default().max_memtable_size(MEMTABLE_BYTES);
-    let keyspace = database.keyspace("kruh", options)?;
-    Ok((database, keyspace))
-}
-
 /// Also gives the number of commits in it.
-fn open_store(path: &Path, expected_commits: u64) -> Result<(Database, Keyspace, u64)> {
+fn open_store(path: &Path, cache_bytes: u64, expected_commits: u64) -> Result<(Store, u64)> {
     let open = || {
         // Without this file, fjall would start a new store among the files of the old one.
         fs::metadata(path.join("version"))?;
         open_or_create(&path.join("lock"))?;
-        let (database, keyspace) = open_keyspace(path)?;
-        let commits = count(&keyspace.get(COMMITS_KEY)?.unwrap_or_default());
-        let links = keyspace.range(LINKS).map(|link| link.key()).collect::<Result<Vec<_>, _>>()?;
-        fjall::Result::Ok((database, keyspace, commits, links.len()))
+        let store = Store::open(path, cache_bytes)?;
+        fjall::Result::Ok((store.last_commit()?, store))
     };
     let copy = SafetyCopy::make(path);
     let damage = match refusing_on_panic(&copy, open).map_err(io_error) {
-        Ok((_, _, commits, _)) if commits < expected_commits => {
+        Ok((Some(commits), store)) if commits >= expected_commits => {
+            copy.discard();
+            return Ok((store, commits));
+        }
+        Ok((Some(commits), _)) => {
             format!("its store has {commits} commits, and should have {expected_commits}")
         }
-        Ok((.., 2..)) => "its store has lost some commits".to_owned(),
+        Ok((None, _)) => "its store has lost some commits".to_owned(),
         Err(error) if is_damage(&error) => format!("its store cannot be read: {error}"),
-        opened => {
+        Err(error) => {
             copy.discard();
-            let (database, keyspace, commits, _) = opened.context("cannot open its store")?;
-            return Ok((database, keyspace, commits));
+            return Err(error).context("cannot open its store");
         }
     };
     copy.keep();
@@ -184,10 +166,6 @@ fn refusing_on_panic<T>(copy: &SafetyCopy, open: impl FnOnce() -> T) -> T {
 fn is_damage(error: &io::Error) -> bool {
     use io::ErrorKind::{AlreadyExists, InvalidData, InvalidInput, NotFound, UnexpectedEof};
     matches!(error.kind(), AlreadyExists | InvalidData | InvalidInput | NotFound | UnexpectedEof)
-}
-
-fn link(commit: u64) -> Vec<u8> {
-    [LINKS.start, &(commit % LINK_KEYS).to_be_bytes()].concat()
 }
 
 /// Locks the directory, and checks or sets its format.
@@ -217,10 +195,6 @@ fn open_or_create(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(false).open(path)
 }
 
-fn count(bytes: &[u8]) -> u64 {
-    bytes.first_chunk().map_or(0, |count| u64::from_be_bytes(*count))
-}
-
 fn io_error(error: fjall::Error) -> io::Error {
     match error {
         fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => error,
@@ -241,55 +215,22 @@ impl FirstFailure {
         error
     }
 
-    fn note_store(&self, error: fjall::Error) -> io::Error {
+    pub fn note_store(&self, error: fjall::Error) -> io::Error {
         self.note(io_error(error))
     }
 }
 
 impl Disk for DataDir {
     fn view(&self) -> Arc<dyn View> {
-        let (keyspace, failure) = (self.keyspace.clone(), self.failure.clone());
-        Arc::new(StoreView { snapshot: self.database.snapshot(), keyspace, failure })
+        self.store.view(self.failure.clone())
     }
 
     fn commit(&self, changes: Changes) -> io::Result<()> {
-        // Fjall does not sync unless it is asked to.
-        let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
-        for (key, value) in changes {
-            match value {
-                Some(value) => batch.insert(&self.keyspace, key, value),
-                None => batch.remove(&self.keyspace, key),
-            }
-        }
         let (count, file) = &mut *self.commits.lock();
-        batch.remove(&self.keyspace, link(*count));
         *count += 1;
-        batch.insert(&self.keyspace, link(*count), []);
-        batch.insert(&self.keyspace, COMMITS_KEY, count.to_be_bytes());
-        batch.commit().map_err(|error| self.failure.note_store(error))?;
+        self.store.commit(changes, *count).map_err(|error| self.failure.note_store(error))?;
         // Not synced: after a power cut it can only be behind, which raises no false alarm.
         file.write_all_at(&count.to_be_bytes(), 0).map_err(|error| self.failure.note(error))
-    }
-}
-
-struct StoreView {
-    snapshot: fjall::Snapshot,
-    keyspace: Keyspace,
-    failure: Arc<FirstFailure>,
-}
-
-impl View for StoreView {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        let value = self.snapshot.get(&self.keyspace, key);
-        Ok(value.map_err(|error| self.failure.note_store(error))?.map(Bytes::from))
-    }
-
-    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
-        Box::new(self.snapshot.range(&self.keyspace, keys).map(|entry| {
-            let (key, value) =
-                entry.into_inner().map_err(|error| self.failure.note_store(error))?;
-            Ok((key.into(), value.into()))
-        }))
     }
 }
 
@@ -302,18 +243,18 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("store.new")).unwrap();
         fs::write(folder.path().join("store.new/0.jnl"), "").unwrap();
-        DataDir::open(folder.path()).unwrap();
+        DataDir::open(folder.path(), 0).unwrap();
     }
 
     #[test]
     fn a_gap_among_the_commits_is_damage() {
         let folder = tempfile::tempdir().unwrap();
-        let data_dir = DataDir::open(folder.path()).unwrap();
+        let data_dir = DataDir::open(folder.path(), 0).unwrap();
         // As if the commits in between had been cut from an older journal.
         data_dir.commits.lock().0 += 3;
         data_dir.commit(Changes::new()).unwrap();
         drop(data_dir);
-        let refusal = DataDir::open(folder.path()).err().unwrap();
+        let refusal = DataDir::open(folder.path(), 0).err().unwrap();
         assert!(refusal.to_string().contains("lost some commits"), "{refusal}");
     }
 }

@@ -11,6 +11,7 @@ mod room;
 mod safety_copy;
 mod shared;
 mod sockets;
+mod store;
 mod system;
 
 use std::{
@@ -31,6 +32,9 @@ use tokio::{
 };
 
 use self::{args::Args, data_dir::DataDir, network::Links, shared::Shared, system::System};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long the requests in progress get to finish once the node has handed its shards over.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -91,7 +95,7 @@ async fn run(args: &Args) -> Result<()> {
 
     let in_data_dir = || format!("data directory {}", args.data_dir.display());
     let open = async {
-        let disk = Arc::new(room::open(&args.data_dir, &shared).await.with_context(in_data_dir)?);
+        let disk = Arc::new(room::open(args, &shared).await.with_context(in_data_dir)?);
         abort_on_panic();
         anyhow::Ok((open_node(args, advertised, disk.clone(), &shared).await?, disk))
     };
@@ -137,7 +141,7 @@ async fn open_node(
     disk: Arc<DataDir>,
     shared: &Arc<Shared>,
 ) -> Result<Arc<Node>> {
-    let system = Arc::new(System::new());
+    let system = Arc::new(System::new()?);
     let identity = kruh_node::identity(&*disk, &*system).context("the data directory failed")?;
     let me = Peer { id: identity.id(), address: advertised, zone: args.zone.clone() };
     tracing::info!("this is node {:.8}, advertised as {}", me.id, me.address);
@@ -147,7 +151,11 @@ async fn open_node(
         join: args.join.clone(),
         replicas: args.replicas.unwrap_or(DEFAULT_REPLICAS),
         routing: args.routing.into(),
-        tuning: Tuning { replace_after: args.replace_after, ..Tuning::default() },
+        tuning: Tuning {
+            replace_after: args.replace_after,
+            hot_cache_bytes: args.hot_cache_size as usize,
+            ..Tuning::default()
+        },
     };
     let network = Arc::new(Links::new(shared.clone()));
     let env = Env { network, disk, scheduler: system.clone(), entropy: system };

@@ -16,7 +16,7 @@ use anyhow::Result;
 use kruh_node::Node;
 use tokio::{task::spawn_blocking, time::sleep};
 
-use crate::{data_dir::DataDir, shared::Shared};
+use crate::{args::Args, data_dir::DataDir, shared::Shared};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a process that has been started again waits before it opens its store.
@@ -42,7 +42,8 @@ pub fn is_full(error: &anyhow::Error, data_dir: &Path) -> bool {
 }
 
 /// Opens the data directory, as soon as its disk has room.
-pub async fn open(path: &Path, shared: &Shared) -> Result<DataDir> {
+pub async fn open(args: &Args, shared: &Shared) -> Result<DataDir> {
+    let (path, cache_bytes) = (&args.data_dir, args.cache_size);
     if let Some(pause) = pause() {
         shared.is_disk_full.store(true, Ordering::Relaxed);
         sleep(pause).await;
@@ -50,7 +51,7 @@ pub async fn open(path: &Path, shared: &Shared) -> Result<DataDir> {
     loop {
         let owned = path.to_owned();
         let open = move || match has_free(&owned, 0, STARTING_BYTES) {
-            true => DataDir::open(&owned),
+            true => DataDir::open(&owned, cache_bytes),
             false => Err(io::Error::from(io::ErrorKind::StorageFull).into()),
         };
         match spawn_blocking(open).await? {

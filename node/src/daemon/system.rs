@@ -1,19 +1,25 @@
 //! Real time, tasks and randomness.
 
-use std::time::Duration;
+use std::{io, sync::mpsc, thread, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use kruh_node::seam::{Entropy, Scheduler};
+use kruh_node::seam::{Entropy, Job, Scheduler};
 use tokio::{runtime::Handle, time::Instant};
 
 pub struct System {
     runtime: Handle,
     started: Instant,
+    /// To a thread that does nothing else, and so keeps its memory warm.
+    commits: mpsc::Sender<Job>,
 }
 
 impl System {
-    pub fn new() -> Self {
-        Self { runtime: Handle::current(), started: Instant::now() }
+    pub fn new() -> io::Result<Self> {
+        let (commits, jobs) = mpsc::channel::<Job>();
+        thread::Builder::new()
+            .name("commits".into())
+            .spawn(|| jobs.into_iter().for_each(|job| job()))?;
+        Ok(Self { runtime: Handle::current(), started: Instant::now(), commits })
     }
 }
 
@@ -31,8 +37,12 @@ impl Scheduler for System {
         self.runtime.spawn(task);
     }
 
-    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) {
+    fn spawn_blocking(&self, job: Job) {
         self.runtime.spawn_blocking(job);
+    }
+
+    fn spawn_commit(&self, job: Job) {
+        self.commits.send(job).expect("a panic of that thread ends the process");
     }
 }
 

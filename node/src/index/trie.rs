@@ -157,7 +157,8 @@ impl<'a> Trie<'a> {
     /// Here not every length has a node, so it goes beside the step down that is sure to advance.
     fn probe(&self, label: &Span, point: &Bytes) -> Option<(Span, Step)> {
         let depth = || pht::depth_within(label, point) + self.probed_bits;
-        (self.steps_down >= STEPS_BEFORE_PROBING).then(|| (Span::prefix(point, depth()), Step::Read))
+        (self.steps_down >= STEPS_BEFORE_PROBING)
+            .then(|| (Span::prefix(point, depth()), Step::Read))
     }
 
     async fn finish(&mut self, splits: &[(&Span, &Split)]) -> Result<(), Lapse> {

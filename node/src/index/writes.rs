@@ -63,12 +63,15 @@ impl Indexes {
         }
         let outcomes = loop {
             let (mut intent, missing) = Intent::new(self, &ward, &writes)?;
-            self.edit(Edit::Insert, intent.ticket, missing, deadline).await.map_err(|error| {
-                Error::new(
-                    error.kind(),
-                    format!("an index of the table cannot take the row: {error}"),
-                )
-            })?;
+            if !missing.is_empty() {
+                let inserted = Box::pin(self.edit(Edit::Insert, intent.ticket, missing, deadline));
+                inserted.await.map_err(|error| {
+                    Error::new(
+                        error.kind(),
+                        format!("an index of the table cannot take the row: {error}"),
+                    )
+                })?;
+            }
             let state = ward.state.lock();
             // An index that was registered meanwhile may have taken its snapshot already.
             if state.registration.revision == intent.registration.revision {
@@ -119,6 +122,9 @@ impl<'a> Intent<'a> {
     /// The entries that stamping `writes` now may leave without a row.
     fn replaced(&self, writes: &[Write]) -> Result<Entries, Failure> {
         let (mut suspects, indexes) = (Entries::new(), &self.registration.indexes);
+        if indexes.is_empty() {
+            return Ok(suspects);
+        }
         let is_indexed = |(write, _): &(&Write, _)| {
             write
                 .key

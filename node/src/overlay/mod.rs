@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 use self::contacts::Contacts;
 pub use self::join::JoinError;
 pub(crate) use self::{join::find_cluster, tables::LEAVES_EACH_SIDE};
-use crate::seam::{Claims, Env, Failure, Signal};
+use crate::seam::{Claims, Env, Failure, Signal, unless};
 
 /// A peer that answers heartbeats gets this long for any other request: enough for a slow disk.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -79,8 +79,12 @@ impl Overlay {
     }
 
     /// Sends a request, and gives up when the peer is found down.
-    pub async fn call(&self, peer: &Peer, request: &Request) -> Result<Response, Failure> {
-        self.call_until(self.env.after(CALL_TIMEOUT), peer, request).await
+    pub fn call(
+        &self,
+        peer: &Peer,
+        request: &Request,
+    ) -> impl Future<Output = Result<Response, Failure>> {
+        self.call_until(self.env.after(CALL_TIMEOUT), peer, request)
     }
 
     /// Like [`Self::call`], with a deadline of the caller's choice.
@@ -90,13 +94,7 @@ impl Overlay {
         peer: &Peer,
         request: &Request,
     ) -> Result<Response, Failure> {
-        let call = async {
-            tokio::select! {
-                biased;
-                result = self.send(peer, request) => Some(result),
-                () = self.until_down(peer.id) => None,
-            }
-        };
+        let call = unless(self.until_down(peer.id), self.send(peer, request));
         let result = self.env.before(deadline, call).await.flatten();
         result.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
     }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Queries, Work, columns,
     merge::{merge, quota},
+    scan::next_batch,
 };
 use crate::{seam::Failure, sql::Expression};
 
@@ -91,8 +92,8 @@ impl Queries {
         mut work: Work,
     ) -> Result<Page, Error> {
         let deadline = work.deadline;
-        let ask = |keeper, within: Vec<Prefix>| {
-            let scan = Box::new(Scan {
+        let scan_of = |within: &[Prefix]| {
+            Box::new(Scan {
                 table: query.table.clone(),
                 keys: Bounds {
                     from: range.from.clone(),
@@ -103,7 +104,29 @@ impl Queries {
                 reverse: range.reverse,
                 filter: query.filter.clone(),
                 quota: quota(cursor.remaining, within.iter().map(|part| part.share()).sum()),
-            });
+            })
+        };
+        let mut parts = Prefix::RING.without(&cursor.missing);
+        // A filter is better spread over all keepers, since most of what it reads is not sent.
+        let own = match query.filter.is_none() && cursor.missing.is_empty() {
+            true => {
+                self.env.before(work.give_up, self.replication.vouched_replicas()).await.flatten()
+            }
+            false => None,
+        };
+        let mut batches = Vec::new();
+        if let Some(own) = own.filter(|own| !own.current.is_empty()) {
+            work.nodes.extend(&own.keepers);
+            work.explain.rounds += 1;
+            parts = own.unsure.clone();
+            let scan = scan_of(&own.current);
+            let batch =
+                self.scan_in_turn(move || next_batch(&own.snapshot, &own.current, &scan)).await?;
+            work.received(self.overlay.me.id, &batch);
+            batches.push(batch);
+        }
+        let ask = |keeper, within: Vec<Prefix>| {
+            let scan = scan_of(&within);
             async move {
                 let request = Request::Query(QueryRequest::Scan { within, scan });
                 match self.overlay.call_until(deadline, &keeper, &request).await? {
@@ -112,12 +135,11 @@ impl Queries {
                 }
             }
         };
-        let parts = Prefix::RING.without(&cursor.missing);
         let coverage = self.replication.gateway.cover(parts, work.give_up, ask).await?;
         self.account(&mut work, &coverage)?;
         cursor.missing.extend(coverage.missing);
 
-        let mut batches: Vec<_> = coverage.answers.into_iter().map(|(_, batch)| batch).collect();
+        batches.extend(coverage.answers.into_iter().map(|(_, batch)| batch));
         for examined in batches.iter_mut().map(|batch| std::mem::take(&mut batch.examined)) {
             work.explain.rows_read = work.explain.rows_read.saturating_add(examined.rows);
             columns::combine(&mut cursor.examined, examined);

@@ -39,7 +39,7 @@ pub(super) fn next_batch(
             examined_bytes += value.len() + row.work()?;
             if holds {
                 bytes += scanned.key.len() + value.len();
-                batch.rows.push(Row { place: place(), value: value.clone(), version });
+                batch.rows.push(Row { place: place(), value, version });
             }
         }
         if is_full(scan.quota, batch.rows.len(), bytes)

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::request;
 use crate::{
     overlay::Overlay,
-    seam::{Backoff, Claims, Env, Signal, answer},
+    seam::{Backoff, Claims, Env, Signal, answer, unless},
 };
 
 /// Enough for 2 TiB of shards. Past it, a neighbouring pointer makes room.
@@ -108,11 +108,8 @@ impl Directory {
                 backoff.pause(&self.env).await;
             }
         };
-        tokio::select! {
-            biased;
-            () = self.until_newer(position, stale) => {}
-            () = search => {}
-        }
+        // It is large and rare, and would be carried along by every request.
+        Box::pin(unless(search, self.until_newer(position, stale))).await;
     }
 
     /// Asks the shard's last known members, and then the ring if they know nothing or `thorough`.

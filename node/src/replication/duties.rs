@@ -8,10 +8,12 @@ use kruh_proto::{
     Peer, Plan,
     peer::{Errand, Mode, ReplicationRequest},
 };
+use tokio::sync::SemaphorePermit;
 
 use super::{
     Replication,
     keeper::Keeper,
+    pacing::Turn,
     placement::{Incumbent, Situation},
     repair::{purge, repair},
     request, rules,
@@ -37,7 +39,7 @@ enum Exit<'a> {
     Stop,
     /// Its own tombstones can be purged only in a later epoch.
     Renew,
-    Change(Plan, Vec<Transfer>, tokio::sync::SemaphorePermit<'a>),
+    Change(Plan, Vec<Transfer>, (SemaphorePermit<'a>, Option<Turn<'a>>)),
 }
 
 /// When the chores that go by the clock are due.
@@ -70,9 +72,7 @@ impl Replication {
     pub(super) async fn lead(self: &Arc<Self>, seat: &Seat, mut round: u64) -> bool {
         let (mut is_renewal, mut has_served) = (false, false);
         loop {
-            let (env, overlay) = (self.env.clone(), self.overlay.clone());
-            let term =
-                Arc::new(Term::new(seat.shard.clone(), round, env, overlay, self.member.clone()));
+            let term = Arc::new(Term::new(seat.shard.clone(), round, self));
             let _tenure = Tenure(seat, term.clone());
             *seat.office.lock() = Office::Candidate;
             let renews = tokio::select! {
@@ -236,11 +236,14 @@ impl Replication {
         keeper: &Keeper,
         schedule: &mut Schedule,
     ) -> Result<Option<Exit<'_>>, Failure> {
-        let is_wanted = self.wanted_plan(keeper, schedule).await?.is_some();
-        keeper.set_changing(is_wanted);
-        if !is_wanted {
-            return Ok(None);
-        }
+        let plan = self.wanted_plan(keeper, schedule).await?;
+        keeper.set_changing(plan.is_some());
+        let Some(plan) = plan else { return Ok(None) };
+        let turn = match self.only_balances(keeper, &plan) {
+            true => self.pacing.try_turn(),
+            false => Ok(None),
+        };
+        let Ok(turn) = turn else { return Ok(None) };
         let permit = self.change_permits.acquire().await.map_err(Failure::unavailable)?;
         let Some(plan) = self.wanted_plan(keeper, schedule).await? else { return Ok(None) };
         let copies = self.copy_ahead(keeper, &plan).await?;
@@ -248,7 +251,15 @@ impl Replication {
         if self.wanted_plan(keeper, schedule).await?.as_ref() != Some(&plan) {
             return Err(Failure::unavailable("placement changed while the shard was copied"));
         }
-        Ok(Some(Exit::Change(plan, copies, permit)))
+        Ok(Some(Exit::Change(plan, copies, (permit, turn))))
+    }
+
+    /// Whether the shard has all its copies, on nodes that mean to stay, and the plan moves one.
+    fn only_balances(&self, keeper: &Keeper, plan: &Plan) -> bool {
+        let members = &keeper.shard().members;
+        let stays = |id| !self.overlay.is_down(id) && self.overlay.mode(id) != Mode::Leaving;
+        matches!(plan, Plan::Move(next) if next.len() == members.len())
+            && members.iter().all(|member| stays(member.id))
     }
 
     async fn wanted_plan(

@@ -6,17 +6,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use kruh_proto::{
     Epoch, Error, ErrorKind, Id, Peer, Pointer, Prefix, RecordKey, Version, Write,
-    peer::{Refusal, ReplicationRequest, Request, Response, WriteOutcome},
+    peer::{Refusal, Request, Response, WriteOutcome},
 };
 
-use super::{
-    directory::Directory,
-    member::{Found, Member, found},
-    request,
-};
+use super::{Tuning, copies::Copies, directory::Directory, member::Member};
 use crate::{
     overlay::Overlay,
-    seam::{Backoff, Env, Failure, answer},
+    seam::{Backoff, Env, Failure, answer, unless},
 };
 
 /// Between searches for a keeper. The longest pause is what a waiting request can lose.
@@ -26,9 +22,10 @@ const LAST_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
 pub(crate) struct Gateway {
     pub(super) env: Env,
-    overlay: Arc<Overlay>,
+    pub(super) overlay: Arc<Overlay>,
     pub(super) directory: Arc<Directory>,
-    member: Arc<Member>,
+    pub(super) member: Arc<Member>,
+    pub(super) copies: Copies,
 }
 
 /// Writes that have no outcome yet, each with its place in the request.
@@ -49,60 +46,9 @@ impl Gateway {
         overlay: Arc<Overlay>,
         directory: Arc<Directory>,
         member: Arc<Member>,
+        tuning: &Tuning,
     ) -> Self {
-        Self { env, overlay, directory, member }
-    }
-
-    /// UMS's `retrieve`: with a replica here, only the version travels unless it differs.
-    pub async fn read(&self, key: &RecordKey, deadline: Duration) -> Result<Found, Error> {
-        let (position, mut backoff) = (key.position(), RETRY);
-        let read = async {
-            loop {
-                let (keeper, epoch) = self.keeper(position, &mut backoff).await;
-                let own = self.member.snapshot();
-                let is_held = keeper.id != self.overlay.me.id && own.replica_at(position).is_some();
-                let have = is_held.then(|| own.stamp(key).ok()??.live_version()).flatten();
-                match self
-                    .overlay
-                    .call(&keeper, &request(ReplicationRequest::Read { key: key.clone(), have }))
-                    .await
-                {
-                    Ok(Response::Unchanged) if have.is_some() => {
-                        return Ok(found(own.record(key).map_err(Failure::from)?.as_ref()));
-                    }
-                    Ok(Response::Value(current)) => return Ok(current),
-                    Err(Failure::Refused(Refusal::Failed(error))) => {
-                        return Err(at(&keeper, &error));
-                    }
-                    other => self.redirect(position, epoch, other.err(), &mut backoff).await,
-                }
-            }
-        };
-        self.env.before(deadline, read).await.unwrap_or_else(|| Err(self.unavailable(position)))
-    }
-
-    /// The key as any replica has it, this node's own if there is one.
-    pub async fn read_stale(&self, key: &RecordKey, deadline: Duration) -> Result<Found, Error> {
-        let (position, mut backoff) = (key.position(), RETRY);
-        let request = request(ReplicationRequest::ReadStale(key.clone()));
-        let read = async {
-            loop {
-                let pointer = self.directory.find(position);
-                let members =
-                    pointer.iter().flat_map(|pointer| pointer.shard.members.iter().cloned());
-                for holder in
-                    std::iter::once(self.overlay.me.clone()).chain(members).collect::<Vec<_>>()
-                {
-                    if let Ok(found) = answer!(self.overlay.call(&holder, &request).await, Value) {
-                        return found;
-                    }
-                }
-                self.directory
-                    .refresh(position, pointer.as_ref().map(Pointer::epoch), &mut backoff)
-                    .await;
-            }
-        };
-        self.env.before(deadline, read).await.ok_or_else(|| self.unavailable(position))
+        Self { env, overlay, directory, member, copies: Copies::new(tuning.hot_cache_bytes) }
     }
 
     /// The outcome of each write, in order. Those for one shard travel together.
@@ -175,6 +121,7 @@ impl Gateway {
 
         let (mut outcomes, mut left) = (Vec::new(), Vec::new());
         for ((index, write), answer) in group.into_iter().zip(answers) {
+            self.copies.forget(&write.key);
             match answer {
                 WriteOutcome::Chosen(version) => outcomes.push((index, Ok(version))),
                 WriteOutcome::ConditionFailed(current) => {
@@ -212,11 +159,8 @@ impl Gateway {
                 self.directory.refresh(position, Some(epoch), &mut backoff).await;
             }
         };
-        tokio::select! {
-            biased;
-            result = self.overlay.send(keeper, &request) => result,
-            _ = self.env.before(deadline, replaced) => Err(Failure::lost("it does not answer")),
-        }
+        let sent = unless(self.env.before(deadline, replaced), self.overlay.send(keeper, &request));
+        sent.await.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
     }
 
     /// Has `parts` answered by their keepers. `ask` gives the parts that a keeper did answer for,
@@ -322,7 +266,7 @@ impl Gateway {
     }
 
     /// Waits until some keeper is known.
-    async fn keeper(&self, position: Id, backoff: &mut Backoff) -> (Peer, Epoch) {
+    pub(super) async fn keeper(&self, position: Id, backoff: &mut Backoff) -> (Peer, Epoch) {
         loop {
             let pointer = self.directory.find(position);
             if let Some(pointer) = &pointer
@@ -335,7 +279,7 @@ impl Gateway {
     }
 
     /// The keeper of `epoch` did not serve. Returns when it is worth trying again.
-    async fn redirect(
+    pub(super) async fn redirect(
         &self,
         position: Id,
         epoch: Epoch,

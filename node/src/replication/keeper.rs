@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
-use futures::{FutureExt, future::Shared};
+use futures::{
+    FutureExt, TryFutureExt,
+    future::{Shared, try_join},
+};
 use kruh_proto::{
     Content, Epoch, Rank, Record, RecordKey, Shard, Stamp, Version, Write, peer::WriteOutcome,
 };
@@ -52,6 +55,13 @@ impl Latest {
     pub fn value(&self, key: &RecordKey) -> io::Result<Option<Bytes>> {
         Ok(self.record(key)?.and_then(|record| record.content.value().cloned()))
     }
+}
+
+pub(super) enum Read {
+    Value(Found),
+    /// The key is at the version that the reader has.
+    Unchanged,
+    Deposed,
 }
 
 /// It exists only after a takeover has ended.
@@ -112,31 +122,37 @@ impl Keeper {
     }
 
     /// The key's latest record, once that is chosen and a majority has confirmed this term.
-    pub async fn read(&self, key: &RecordKey) -> io::Result<Result<Found, Deposed>> {
+    pub(super) async fn read(&self, key: &RecordKey, have: Option<Version>) -> io::Result<Read> {
         let (snapshot, issued) = {
             let state = self.state.lock();
-            let Ok(snapshot) = self.serving(&state) else { return Ok(Err(Deposed)) };
+            let Ok(snapshot) = self.serving(&state) else { return Ok(Read::Deposed) };
             (snapshot, state.issued.get(key).cloned())
         };
         let (record, choice) = issued.unzip();
         if self.confirm_after(choice).await.is_err() {
-            return Ok(Err(Deposed));
+            return Ok(Read::Deposed);
         }
         // Read last, so that waiting reads hold no values.
+        let stamp =
+            || record.as_ref().map_or_else(|| snapshot.stamp(key), |it| Ok(Some(it.stamp())));
+        if have.is_some() && stamp()?.and_then(Stamp::live_version) == have {
+            return Ok(Read::Unchanged);
+        }
         let record = if record.is_some() { record } else { snapshot.record(key)? };
-        Ok(Ok(found(record.as_ref())))
+        Ok(Read::Value(found(record.as_ref())))
     }
 
     /// Succeeds if this shard's records in `snapshot`, which the caller has just taken, are all
-    /// chosen and none was out of date when it was taken.
-    pub async fn vouch_for(&self, snapshot: &Snapshot) -> Result<(), Deposed> {
-        let in_flight: Vec<_> = {
-            let state = self.state.lock();
-            self.serving(&state)?;
-            state.in_flight.values().cloned().collect()
-        };
-        self.term.check(snapshot)?;
-        self.confirm_after(in_flight).await
+    /// chosen and none was out of date when it was taken. It asks the members at once.
+    pub fn vouch_for(
+        &self,
+        snapshot: &Snapshot,
+    ) -> impl Future<Output = Result<(), Deposed>> + use<> {
+        let state = self.state.lock();
+        let is_serving = self.serving(&state).and_then(|_| self.term.check(snapshot));
+        let in_flight: Vec<_> = state.in_flight.values().cloned().collect();
+        let confirmed = is_serving.map(|()| self.confirm_after(in_flight));
+        async { confirmed?.await }
     }
 
     /// This node's records, all of them chosen.
@@ -286,18 +302,15 @@ impl Keeper {
         }
     }
 
-    async fn confirm_after(
+    fn confirm_after<C: IntoIterator<Item = Choice>>(
         &self,
-        choices: impl IntoIterator<Item = Choice>,
-    ) -> Result<(), Deposed> {
-        let choices = choices.into_iter().collect();
-        futures::future::try_join(self.confirmer.confirm(&self.term), all_chosen(choices))
-            .await
-            .map(drop)
+        choices: C,
+    ) -> impl Future<Output = Result<(), Deposed>> + use<C> {
+        try_join(self.confirmer.confirm(&self.term), all_chosen(choices)).map_ok(drop)
     }
 }
 
-async fn all_chosen(choices: Vec<Choice>) -> Result<(), Deposed> {
+async fn all_chosen(choices: impl IntoIterator<Item = Choice>) -> Result<(), Deposed> {
     for choice in choices {
         choice.await.map_err(|_| Deposed)?;
     }

@@ -1,13 +1,13 @@
 //! A node as a member of its shards: one group commit for all of them, and no answer before what it
 //! says is on disk.
 
-use std::{collections::VecDeque, io, time::Duration};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::future::join_all;
 use kruh_proto::{
     Error, Record, RecordKey, ShardId, Version, limits,
-    peer::{Fenced, Refusal, Response},
+    peer::{Fenced, Proposal, Refusal, Response},
 };
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -35,13 +35,24 @@ pub(super) fn found(record: Option<&Record>) -> Found {
     Some((record.rank.version, record.content.value()?.clone()))
 }
 
-type Rule = Box<dyn FnOnce(&mut Transaction) -> Decision + Send>;
+/// One for each rule that was applied.
+type Refusals = Vec<Option<Refusal>>;
+type Rules = Box<dyn FnOnce(&mut Transaction) -> io::Result<Refusals> + Send>;
+/// Used only once the rules' changes, and all before them, are durable and published.
+type Reply = oneshot::Sender<(Refusals, Snapshot)>;
 
 struct Pending {
-    rule: Rule,
+    rules: Rules,
     bytes: usize,
-    /// Used only once the rule's changes, and all before them, are durable and published.
-    reply: oneshot::Sender<Result<Snapshot, Refusal>>,
+    reply: Reply,
+}
+
+fn refusal(decision: Decision) -> io::Result<Option<Refusal>> {
+    match decision {
+        Ok(()) => Ok(None),
+        Err(Denial::Refused(refusal)) => Ok(Some(refusal)),
+        Err(Denial::Disk(error)) => Err(error),
+    }
 }
 
 pub(super) struct Member {
@@ -107,10 +118,12 @@ impl Member {
                 Ok(Response::Stamps(self.env.blocking(read).await?))
             }
             Fenced::Accept(records) => {
-                records.iter().try_for_each(|(_, record)| record.content.check_size())?;
-                let bytes = records.iter().map(record_bytes).sum();
-                self.decide(bytes, move |t| rules::accept(t, shard, round, &records)).await?;
-                Ok(Response::Done)
+                let refusals = self.accept(vec![Proposal { shard, round, records }.into()]).await?;
+                refusals
+                    .into_iter()
+                    .flatten()
+                    .next()
+                    .map_or(Ok(Response::Done), |it| Err(it.into()))
             }
             Fenced::Purge(tombstones) => {
                 self.decide(0, move |t| rules::purge(t, shard, round, &tombstones)).await?;
@@ -119,10 +132,33 @@ impl Member {
         }
     }
 
+    /// For each proposal, why it was not accepted, if so.
+    pub async fn accept(
+        &self,
+        proposals: Vec<Arc<Proposal>>,
+    ) -> Result<Vec<Option<Refusal>>, Failure> {
+        let records = || proposals.iter().flat_map(|proposal| &proposal.records);
+        records().try_for_each(|(_, record)| record.content.check_size())?;
+        let bytes = records().map(record_bytes).sum();
+        let accept_each = move |t: &mut Transaction| {
+            let accept =
+                |it: &Arc<Proposal>| refusal(rules::accept(t, it.shard, it.round, &it.records));
+            proposals.iter().map(accept).collect()
+        };
+        Ok(self.commit(bytes, accept_each).await?.0)
+    }
+
     /// For each term, why it is over, if it is.
     pub async fn confirm(&self, terms: Vec<(ShardId, u64)>) -> Vec<Option<Refusal>> {
-        let checks = terms.into_iter().map(|(shard, round)| self.fenced(shard, round));
-        join_all(checks).await.into_iter().map(Result::err).collect()
+        let (snapshot, mut refusals) = (self.snapshot(), vec![None; terms.len()]);
+        let mut doubts = Vec::new();
+        for ((shard, round), refusal) in terms.into_iter().zip(&mut refusals) {
+            if rules::promised_to(&snapshot, shard, round).is_err() {
+                doubts.push(async move { *refusal = self.fenced(shard, round).await.err() });
+            }
+        }
+        join_all(doubts).await;
+        refusals
     }
 
     pub async fn install(&self, install: Install) -> Result<(), Refusal> {
@@ -150,15 +186,24 @@ impl Member {
         bytes: usize,
         rule: impl FnOnce(&mut Transaction) -> Decision + Send + 'static,
     ) -> Result<Snapshot, Refusal> {
+        let (refusals, snapshot) = self.commit(bytes, |t| Ok(vec![refusal(rule(t))?])).await?;
+        refusals.into_iter().flatten().next().map_or(Ok(snapshot), Err)
+    }
+
+    async fn commit(
+        &self,
+        bytes: usize,
+        rules: impl FnOnce(&mut Transaction) -> io::Result<Refusals> + Send + 'static,
+    ) -> Result<(Refusals, Snapshot), Refusal> {
         // Callers give up and try again, so the queue would grow for as long as the stall lasts.
         if self.is_stalled() {
             return Err(Refusal::Failed(Error::unavailable("its disk has stalled")));
         }
         let (reply, decided) = oneshot::channel();
-        self.queue.lock().push_back(Pending { rule: Box::new(rule), bytes, reply });
+        self.queue.lock().push_back(Pending { rules: Box::new(rules), bytes, reply });
         self.queued.notify();
         match decided.await {
-            Ok(decided) => decided,
+            Ok(decided) => Ok(decided),
             // The commit failed, so the node is about to exit. What reached the disk is unknown,
             // and silence is the only answer that is true either way.
             Err(_) => std::future::pending().await,
@@ -173,17 +218,13 @@ impl Member {
             let (disk, base) = (self.env.disk.clone(), self.snapshot());
             let commit = move || {
                 let mut transaction = Transaction::new(base);
-                let apply = |rule: Rule| match rule(&mut transaction) {
-                    Ok(()) => Ok(Ok(())),
-                    Err(Denial::Refused(refusal)) => Ok(Err(refusal)),
-                    Err(Denial::Disk(error)) => Err(error),
-                };
+                let apply = |rules: Rules| rules(&mut transaction);
                 let decisions = rules.into_iter().map(apply).collect::<io::Result<Vec<_>>>()?;
                 let is_reshaped = transaction.is_reshaped();
                 Ok((decisions, is_reshaped, transaction.commit(&*disk, Changes::new())?))
             };
             let (decisions, is_reshaped, snapshot) =
-                match self.watch(self.env.blocking(commit)).await {
+                match self.watch(self.env.committing(commit)).await {
                     Ok(committed) => committed,
                     Err(error) => return error,
                 };
@@ -191,8 +232,8 @@ impl Member {
             if is_reshaped {
                 self.changed.notify();
             }
-            for (reply, decision) in replies.into_iter().zip(decisions) {
-                let _ = reply.send(decision.map(|()| snapshot.clone()));
+            for (reply, refusals) in replies.into_iter().zip(decisions) {
+                let _ = reply.send((refusals, snapshot.clone()));
             }
         }
     }
@@ -214,12 +255,12 @@ impl Member {
         self.changed.notify();
     }
 
-    fn take_group(&self) -> (Vec<Rule>, Vec<oneshot::Sender<Result<Snapshot, Refusal>>>) {
+    fn take_group(&self) -> (Vec<Rules>, Vec<Reply>) {
         let (mut queue, mut bytes) = (self.queue.lock(), 0);
         let next = || {
             let pending = (bytes < GROUP_BYTES).then(|| queue.pop_front())??;
             bytes += pending.bytes;
-            Some((pending.rule, pending.reply))
+            Some((pending.rules, pending.reply))
         };
         std::iter::from_fn(next).unzip()
     }

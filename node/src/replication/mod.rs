@@ -6,17 +6,23 @@
 //! clock or a failure detector. `docs/replication.md` states the protocol. It cannot detect a data
 //! directory that was rolled back.
 
+mod ballot;
 mod change;
 mod compare;
 mod confirm;
+mod copies;
+mod courier;
 mod directory;
 mod duties;
 mod election;
 mod gateway;
 mod keeper;
 mod kept;
+mod lines;
 mod member;
+mod pacing;
 mod placement;
+mod reads;
 mod recovery;
 mod repair;
 mod report;
@@ -24,13 +30,15 @@ mod rules;
 mod scatter;
 mod seats;
 mod staging;
+mod standby;
 mod takeover;
 mod term;
 mod transfer;
+mod vouch;
 
 use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
-use futures::future::join_all;
+use futures::future::join;
 use kruh_proto::{
     Id, Peer, Pointer, Prefix, Shard, ShardId,
     peer::{Refusal, ReplicationRequest, Request, Response, Standing},
@@ -38,8 +46,8 @@ use kruh_proto::{
 use tokio::sync::Semaphore;
 
 use self::{
-    confirm::Confirmer, directory::Directory, member::Member, recovery::Attendance, seats::Seats,
-    staging::Staging,
+    confirm::Confirmer, courier::Courier, directory::Directory, keeper::Read, member::Member,
+    pacing::Pacing, recovery::Attendance, seats::Seats, staging::Staging,
 };
 pub(crate) use self::{
     gateway::{Coverage, Gateway},
@@ -74,6 +82,8 @@ pub struct Tuning {
     pub heartbeat_pause: Duration,
     /// A leaf of an index splits above this many entries.
     pub leaf_entries: usize,
+    /// The room for copies of hot keys.
+    pub hot_cache_bytes: usize,
 }
 
 impl Default for Tuning {
@@ -93,6 +103,8 @@ impl Default for Tuning {
             heartbeat_pause: Duration::ZERO,
             // An edit rewrites its leaf, and a range reads one for about every 40 rows.
             leaf_entries: 64,
+            // Room for a few of the largest values.
+            hot_cache_bytes: 32 << 20,
         }
     }
 }
@@ -105,10 +117,13 @@ pub(crate) struct Replication {
     member: Arc<Member>,
     directory: Arc<Directory>,
     confirmer: Arc<Confirmer>,
+    courier: Arc<Courier>,
+    vouching: vouch::Waiting,
     staging: Staging,
     seats: Seats,
     attendance: Attendance,
     change_permits: Semaphore,
+    pacing: Pacing,
     /// By the fellow, and the parent of the shard that it lacks.
     fellow_installs: Claims<(Id, Option<Prefix>)>,
 }
@@ -136,12 +151,21 @@ impl Replication {
         let member = Arc::new(Member::new(env.clone(), stored));
         let directory = Arc::new(Directory::new(env.clone(), overlay.clone()));
         Self {
-            gateway: Gateway::new(env.clone(), overlay.clone(), directory.clone(), member.clone()),
+            gateway: Gateway::new(
+                env.clone(),
+                overlay.clone(),
+                directory.clone(),
+                member.clone(),
+                &tuning,
+            ),
             confirmer: Arc::new(Confirmer::new(env.clone(), overlay.clone())),
+            courier: Arc::new(Courier::new(env.clone(), overlay.clone())),
+            vouching: Default::default(),
             staging: Staging::new(env.clone(), overlay.clone(), member.clone()),
             seats: Seats::default(),
             attendance: Attendance::new(attended),
             change_permits: Semaphore::new(CONCURRENT_CHANGES),
+            pacing: Pacing::new(env.clone()),
             fellow_installs: Claims::default(),
             env,
             tuning,
@@ -160,7 +184,9 @@ impl Replication {
     pub fn start(self: &Arc<Self>) {
         self.env.spawn(self.clone().fill_seats());
         let this = self.clone();
-        self.env.spawn(async move { this.staging.expire_transfers().await });
+        self.env.spawn(async move {
+            join(this.staging.expire_transfers(), this.pacing.watch_load()).await;
+        });
     }
 
     pub async fn handle(&self, from: Id, request: ReplicationRequest) -> Result<Response, Failure> {
@@ -180,33 +206,38 @@ impl Replication {
                 Ok(Response::Standing(Standing { promised_round, role: self.role(shard) }))
             }
             ReplicationRequest::Fenced { shard, round, request } => {
-                self.member.answer(shard, round, request).await
+                Box::pin(self.member.answer(shard, round, request)).await
             }
             ReplicationRequest::Confirm(terms) => {
                 Ok(Response::Confirmed(self.member.confirm(terms).await))
             }
+            ReplicationRequest::Propose(proposals) => {
+                Ok(Response::Confirmed(self.member.accept(proposals).await?))
+            }
+            ReplicationRequest::Vouch(digests) => {
+                Ok(Response::Vouched(Box::pin(self.vouch(digests)).await))
+            }
             ReplicationRequest::Transfer(number, step) => {
-                self.staging.answer(from, number, step).await
+                Box::pin(self.staging.answer(from, number, step)).await
             }
             ReplicationRequest::Retire(successor) => {
-                self.retire(successor).await.map(|()| Response::Done)
+                Box::pin(self.retire(successor)).await.map(|()| Response::Done)
             }
             ReplicationRequest::Read { key, have } => {
                 let position = key.position();
-                let keeper =
-                    self.seats.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
-                let current = keeper.read(&key).await?.map_err(|_| self.not_keeper(position))?;
-                Ok(match current {
-                    Some((version, _)) if have == Some(version) => Response::Unchanged,
-                    current => Response::Value(current),
-                })
+                let keeper = self.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
+                match keeper.read(&key, have).await? {
+                    Read::Value(current) => Ok(Response::Value(current)),
+                    Read::Unchanged => Ok(Response::Unchanged),
+                    Read::Deposed => Err(self.not_keeper(position)),
+                }
             }
             ReplicationRequest::ReadStale(key) => match self.member.read_own(&key)? {
                 Some(held) => Ok(Response::Value(held)),
                 None => Err(self.not_keeper(key.position())),
             },
             ReplicationRequest::Rebuild(shards) => {
-                self.rebuild(shards).await.map(|()| Response::Done)
+                Box::pin(self.rebuild(shards)).await.map(|()| Response::Done)
             }
         }
     }
@@ -222,6 +253,7 @@ impl Replication {
 
     /// This node's office for `position`, if it believes that it is the keeper.
     pub fn keeper_at(&self, position: Id) -> Option<Arc<Keeper>> {
+        self.pacing.count_request();
         self.seats.keeper_at(position)
     }
 
@@ -245,14 +277,11 @@ impl Replication {
         let kept = self.keepers_within(within);
         // Taken after the keepers, so that each has finished its takeover in it.
         let snapshot = self.member.snapshot();
-        let vouch = async |(keeper, part): (Arc<Keeper>, Prefix)| {
-            keeper.vouch_for(&snapshot).await.ok().map(|()| part)
-        };
-        let mut vouched = Vec::new();
-        for kept in kept {
-            vouched.push(vouch(kept));
+        let vouch = |(keeper, part): (Arc<Keeper>, _)| (keeper.vouch_for(&snapshot), part);
+        let mut covered = Vec::new();
+        for (vouched, part) in kept.into_iter().map(vouch).collect::<Vec<_>>() {
+            covered.extend(vouched.await.ok().map(|()| part));
         }
-        let mut covered: Vec<_> = join_all(vouched).await.into_iter().flatten().collect();
         covered.sort();
         (snapshot, covered)
     }

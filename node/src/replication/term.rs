@@ -3,26 +3,20 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use kruh_proto::{
-    Epoch, Id, Peer, Pointer, Record, RecordKey, Shard,
-    peer::{Fenced, Refusal, ReplicationRequest, Request, Response},
+    Epoch, Id, Peer, Pointer, Shard,
+    peer::{Fenced, Refusal, ReplicationRequest, Response},
 };
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 
-use super::{member::Member, request, rules};
+use super::{Replication, courier::Courier, member::Member, request, rules, standby::Standby};
 use crate::{
     overlay::Overlay,
-    seam::{Backoff, Env, Failure, Signal, done},
+    seam::{Env, Failure, Signal},
     storage::Snapshot,
 };
-
-const ACCEPT_RETRY: Backoff = Backoff::millis(10, 200);
-/// A keeper whose members are up but do not accept steps down after this, so another can try.
-const CHOICE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The term is over or could not be confirmed, or the keeper has stopped serving.
 #[derive(Debug, Clone, Copy)]
@@ -48,6 +42,8 @@ pub(super) struct Term {
     pub round: u64,
     pub env: Env,
     pub overlay: Arc<Overlay>,
+    pub courier: Arc<Courier>,
+    pub standby: Standby,
     /// Fires when the term ends, or a member starts to lag.
     pub changed: Signal,
     member: Arc<Member>,
@@ -55,18 +51,25 @@ pub(super) struct Term {
 }
 
 impl Term {
-    pub fn new(
-        shard: Shard,
-        round: u64,
-        env: Env,
-        overlay: Arc<Overlay>,
-        member: Arc<Member>,
-    ) -> Self {
+    pub fn new(shard: Shard, round: u64, node: &Replication) -> Self {
+        let (env, overlay) = (node.env.clone(), node.overlay.clone());
+        let (courier, member) = (node.courier.clone(), node.member.clone());
         let unrepaired: BTreeSet<_> =
             shard.members.others(overlay.me.id).map(|member| member.id).collect();
         let lagging = unrepaired.iter().map(|&member| (member, 0)).collect();
         let state = Mutex::new(State { is_over: false, lagging, unrepaired });
-        Self { shard, round, env, overlay, changed: Signal::default(), member, state }
+        let standby = Standby::new(overlay.me.id, &shard.members);
+        Self {
+            shard,
+            round,
+            env,
+            overlay,
+            courier,
+            standby,
+            changed: Signal::default(),
+            member,
+            state,
+        }
     }
 
     pub fn epoch(&self) -> Epoch {
@@ -140,7 +143,13 @@ impl Term {
     }
 
     pub async fn ask(&self, member: &Peer, fenced: Fenced) -> Result<Response, Failure> {
-        self.send(member, &self.request(fenced)).await
+        let (shard, round) = (self.shard.id, self.round);
+        let request = request(ReplicationRequest::Fenced { shard, round, request: fenced });
+        let result = self.overlay.call(member, &request).await;
+        if let Err(Failure::Refused(refusal)) = &result {
+            self.heed(refusal);
+        }
+        result
     }
 
     /// Ends the term if `refusal` tells of a later one.
@@ -150,51 +159,6 @@ impl Term {
             Refusal::Mark(generation) if generation >= self.shard.id.generation => self.end(),
             _ => {}
         }
-    }
-
-    /// Sends `records` to all members, and returns when a majority that includes this node has them
-    /// on disk. Otherwise the term ends, and it stays open whether they will ever be chosen.
-    pub async fn choose(
-        self: &Arc<Self>,
-        records: Vec<(RecordKey, Record)>,
-    ) -> Result<(), Deposed> {
-        let request = Arc::new(self.request(Fenced::Accept(records)));
-        let (accepted, mut accepts) = mpsc::channel(self.shard.members.len());
-        for member in self.shard.members.iter() {
-            self.env.spawn(self.clone().deliver(member.clone(), request.clone(), accepted.clone()));
-        }
-        let majority = async {
-            let (mut count, mut includes_me) = (0, false);
-            while count < self.shard.members.majority() || !includes_me {
-                includes_me |= accepts.recv().await? == self.me();
-                count += 1;
-            }
-            Some(())
-        };
-        let chosen = tokio::select! {
-            biased;
-            chosen = self.env.before(self.env.after(CHOICE_TIMEOUT), majority) => chosen.flatten(),
-            () = self.until_over() => None,
-        };
-        chosen.ok_or(Deposed).inspect_err(|_| self.end())
-    }
-
-    /// Tries until the member accepts or the matter is settled. Repair does the rest.
-    async fn deliver(
-        self: Arc<Self>,
-        member: Peer,
-        request: Arc<Request>,
-        accepted: mpsc::Sender<Id>,
-    ) {
-        let mut backoff = ACCEPT_RETRY;
-        while done(self.send(&member, &request).await).is_err() {
-            self.mark_lagging(member.id);
-            let retry_at = self.env.after(backoff.next(&self.env));
-            if self.env.before(retry_at, accepted.closed()).await.is_some() {
-                return;
-            }
-        }
-        let _ = accepted.try_send(member.id);
     }
 
     pub fn lagging(&self) -> BTreeMap<Id, u64> {
@@ -221,21 +185,5 @@ impl Term {
 
     pub fn has_repaired_all(&self) -> bool {
         self.state.lock().unrepaired.is_empty()
-    }
-
-    fn request(&self, fenced: Fenced) -> Request {
-        request(ReplicationRequest::Fenced {
-            shard: self.shard.id,
-            round: self.round,
-            request: fenced,
-        })
-    }
-
-    async fn send(&self, member: &Peer, request: &Request) -> Result<Response, Failure> {
-        let result = self.overlay.call(member, request).await;
-        if let Err(Failure::Refused(refusal)) = &result {
-            self.heed(refusal);
-        }
-        result
     }
 }

@@ -7,6 +7,7 @@ mod backoff;
 mod claims;
 mod failure;
 mod memory;
+mod race;
 mod signal;
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
@@ -25,6 +26,7 @@ pub(crate) use claims::Claims;
 pub use failure::Failure;
 pub(crate) use failure::{answer, done};
 pub use memory::MemoryDisk;
+pub(crate) use race::unless;
 pub(crate) use signal::Signal;
 
 /// Requests may be lost, late or reordered, but each arrives at most once.
@@ -62,9 +64,11 @@ pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(Bytes, Byt
 pub trait View: Send + Sync {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
 
-    /// `keys` is never empty or reversed.
+    /// `keys` is never empty or reversed, and has only [records](crate::is_record) or none.
     fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_>;
 }
+
+pub type Job = Box<dyn FnOnce() + Send>;
 
 /// Time and tasks. A crash drops every task, so any await may be the last.
 pub trait Scheduler: Send + Sync {
@@ -76,7 +80,12 @@ pub trait Scheduler: Send + Sync {
     fn spawn(&self, task: BoxFuture<'static, ()>);
 
     /// Runs `job` where it cannot delay other tasks.
-    fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>);
+    fn spawn_blocking(&self, job: Job);
+
+    /// Like [`Self::spawn_blocking`], for the group commits, which follow one another.
+    fn spawn_commit(&self, job: Job) {
+        self.spawn_blocking(job);
+    }
 }
 
 pub trait Entropy: Send + Sync {
@@ -113,16 +122,12 @@ impl Env {
     }
 
     /// The result of `work`, or `None` if `deadline` comes first.
-    pub(crate) async fn before<T>(
+    pub(crate) fn before<W: Future>(
         &self,
         deadline: Duration,
-        work: impl Future<Output = T>,
-    ) -> Option<T> {
-        tokio::select! {
-            biased;
-            result = work => Some(result),
-            () = async { self.scheduler.sleep_until(deadline).await } => None,
-        }
+        work: W,
+    ) -> impl Future<Output = Option<W::Output>> {
+        unless(async move { self.scheduler.sleep_until(deadline).await }, work)
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -135,7 +140,7 @@ impl Env {
         work: F,
     ) -> impl Future<Output = T> + use<T, F> {
         let (sender, result) = oneshot::channel();
-        self.spawn(async move { drop(sender.send(work.await)) });
+        self.spawn(work.map(|result| drop(sender.send(result))));
         outcome(result)
     }
 
@@ -144,8 +149,17 @@ impl Env {
         &self,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        let (sender, result) = oneshot::channel();
-        self.scheduler.spawn_blocking(Box::new(move || drop(sender.send(job()))));
+        let (job, result) = with_result(job);
+        self.scheduler.spawn_blocking(job);
+        outcome(result).await
+    }
+
+    pub(crate) async fn committing<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (job, result) = with_result(job);
+        self.scheduler.spawn_commit(job);
         outcome(result).await
     }
 
@@ -156,6 +170,13 @@ impl Env {
     pub(crate) fn pick<'a, T>(&self, items: &'a [T]) -> Option<&'a T> {
         items.get(self.random().checked_rem(items.len() as u64)? as usize)
     }
+}
+
+fn with_result<T: Send + 'static>(
+    job: impl FnOnce() -> T + Send + 'static,
+) -> (Job, oneshot::Receiver<T>) {
+    let (sender, result) = oneshot::channel();
+    (Box::new(move || drop(sender.send(job()))), result)
 }
 
 /// Work is dropped unfinished only when the process ends, and then so is whoever waits for it.

@@ -7,7 +7,8 @@
 //! | `n` | remembered peers |
 //! | `a` | the recoveries attended |
 //! | `s` prefix | a replica's shard and promised round |
-//! | `t` prefix bucket | the bucket's sums; absent when it is empty |
+//! | `t` prefix bucket | the bucket's sums, unless the trail has later ones; absent when it is empty |
+//! | `u` slot | a step of the [trail](super::trail) |
 //! | `m` prefix | the mark: the last generation installed |
 //! | `p` position key | the record's stamp |
 //! | `r` key | its position (not encoded), then the record |
@@ -29,6 +30,7 @@ pub const PEERS: &[u8] = b"n";
 pub const ATTENDED: &[u8] = b"a";
 pub const REPLICAS: &[u8] = b"s";
 pub const BUCKETS: &[u8] = b"t";
+pub const TRAIL: &[u8] = b"u";
 pub const MARKS: &[u8] = b"m";
 const STAMPS: &[u8] = b"p";
 const RECORDS: &[u8] = b"r";
@@ -73,6 +75,11 @@ pub fn parse_stamp(key: &Bytes) -> io::Result<(Id, RecordKey)> {
 /// `key` is a record's key, or a bound on such keys.
 pub fn record(key: &[u8]) -> Vec<u8> {
     [RECORDS, key].concat()
+}
+
+/// Whether a key of the disk is that of a record. All others have small values.
+pub fn is_record(key: &[u8]) -> bool {
+    key.starts_with(RECORDS)
 }
 
 pub fn record_key(key: &Bytes) -> Bytes {

@@ -8,8 +8,10 @@ mod layout;
 mod profile;
 mod snapshot;
 mod tally;
+mod trail;
 mod transaction;
 
+pub use layout::is_record;
 pub use profile::identity;
 pub(crate) use profile::{Membership, Profile};
 pub(crate) use snapshot::{Replica, Scanned, Snapshot};

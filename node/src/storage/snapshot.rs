@@ -6,7 +6,7 @@ use bytes::Bytes;
 use kruh_proto::{Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, TableName, query::Bounds};
 use rpds::RedBlackTreeMapSync as Map;
 
-use super::{Tally, layout};
+use super::{Tally, layout, trail};
 use crate::seam::{Disk, View};
 
 /// A node's copy of one generation of a shard. It is what gives the node a vote.
@@ -24,6 +24,8 @@ pub(crate) struct Snapshot {
     /// No two of these overlap.
     pub(super) replicas: Map<Prefix, Replica>,
     pub(super) marks: Map<Prefix, u64>,
+    /// The number of the trail's next step.
+    pub(super) next_step: u64,
 }
 
 /// A record met in a scan, decoded only if it is wanted.
@@ -48,7 +50,7 @@ impl Snapshot {
             let mut tally = Tally::new(shard.id.prefix);
             for entry in view.range(layout::starting_with(&layout::buckets(shard.id.prefix))) {
                 let (key, sums) = entry?;
-                tally.add(key[key.len() - 1], layout::decode(&sums)?);
+                tally.set(key[key.len() - 1], layout::decode(&sums)?);
             }
             replicas.insert_mut(shard.id.prefix, Replica { shard, promised_round, tally });
         }
@@ -56,7 +58,15 @@ impl Snapshot {
             let (key, generation) = entry?;
             marks.insert_mut(layout::parse_mark(&key)?, layout::decode(&generation)?);
         }
-        Ok(Self { view, replicas, marks })
+        let mut next_step = 0;
+        for step in trail::load(&*view)? {
+            next_step = step.number + 1;
+            for (shard, bucket, sums) in step.buckets {
+                let replica = replicas.get_mut(&shard.prefix).filter(|it| it.shard.id == shard);
+                replica.into_iter().for_each(|replica| replica.tally.set(bucket, sums));
+            }
+        }
+        Ok(Self { view, replicas, marks, next_step })
     }
 
     pub fn replicas(&self) -> impl Iterator<Item = &Replica> {

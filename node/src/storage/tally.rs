@@ -1,6 +1,6 @@
 //! A replica's digests and counts, kept up to date record by record.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use kruh_proto::{Id, Prefix, RecordKey, Stamp, peer::Digest};
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,8 @@ use xxhash_rust::xxh3::xxh3_128;
 /// The bits after a shard's prefix that choose a bucket. A full shard of small records has a few
 /// hundred in each, which is what one difference costs to find.
 const BUCKET_BITS: u32 = 8;
+/// Snapshots share the groups of buckets that a commit leaves alone.
+const GROUP: usize = 1 << (BUCKET_BITS / 2);
 /// What a record is taken to cost besides its key and value.
 const RECORD_OVERHEAD_BYTES: u64 = 64;
 
@@ -57,13 +59,13 @@ impl Sums {
 pub(crate) struct Tally {
     prefix: Prefix,
     total: Sums,
-    buckets: Box<[Sums]>,
+    groups: [Arc<[Sums; GROUP]>; GROUP],
 }
 
 impl Tally {
     pub fn new(prefix: Prefix) -> Self {
-        let buckets = vec![Sums::default(); 1 << BUCKET_BITS].into();
-        Self { prefix, total: Sums::default(), buckets }
+        let empty = Arc::default();
+        Self { prefix, total: Sums::default(), groups: std::array::from_fn(|_| Arc::clone(&empty)) }
     }
 
     pub fn prefix(&self) -> Prefix {
@@ -75,7 +77,7 @@ impl Tally {
     }
 
     pub fn buckets(&self) -> impl Iterator<Item = (u8, Sums)> {
-        (0..=u8::MAX).zip(self.buckets.iter().copied())
+        (0..=u8::MAX).zip(self.groups.iter().flat_map(|group| group.iter()).copied())
     }
 
     /// The leading 64 bits of the positions in these buckets.
@@ -92,17 +94,27 @@ impl Tally {
         key: &RecordKey,
         old: Option<Stamp>,
         new: Option<Stamp>,
-    ) -> (u8, Sums) {
+    ) -> u8 {
         let bucket = (position.top() >> self.shift()) as u8;
         let mut change = new.map(|stamp| Sums::of(key, stamp)).unwrap_or_default();
         change.add(old.map(|stamp| Sums::of(key, stamp).negated()).unwrap_or_default());
         self.add(bucket, change);
-        (bucket, self.buckets[usize::from(bucket)])
+        bucket
     }
 
-    pub(super) fn add(&mut self, bucket: u8, sums: Sums) {
+    pub(super) fn bucket(&self, bucket: u8) -> Sums {
+        self.groups[usize::from(bucket) / GROUP][usize::from(bucket) % GROUP]
+    }
+
+    pub(super) fn set(&mut self, bucket: u8, mut sums: Sums) {
+        sums.add(self.bucket(bucket).negated());
+        self.add(bucket, sums);
+    }
+
+    fn add(&mut self, bucket: u8, sums: Sums) {
         self.total.add(sums);
-        self.buckets[usize::from(bucket)].add(sums);
+        let group = Arc::make_mut(&mut self.groups[usize::from(bucket) / GROUP]);
+        group[usize::from(bucket) % GROUP].add(sums);
     }
 
     fn shift(&self) -> u32 {

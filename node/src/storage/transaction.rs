@@ -1,11 +1,16 @@
 //! Changes to a snapshot that reach the disk together or not at all.
 
-use std::io;
+use std::{io, ops::Range};
 
 use bytes::Bytes;
 use kruh_proto::{Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, codec};
+use serde::de::DeserializeOwned;
 
-use super::{Replica, Snapshot, Tally, layout, tally::Sums};
+use super::{
+    Replica, Snapshot, Tally, layout,
+    tally::Sums,
+    trail::{self, Step},
+};
 use crate::seam::{Changes, Disk};
 
 /// It reads its own changes.
@@ -13,17 +18,20 @@ pub(crate) struct Transaction {
     /// Its replicas and marks are up to date; its view lacks `changes`.
     state: Snapshot,
     changes: Changes,
+    /// The buckets whose sums have changed, perhaps more than once each.
+    touched: Vec<(ShardId, u8)>,
     is_reshaped: bool,
 }
 
 impl Transaction {
     pub fn new(base: Snapshot) -> Self {
-        Self { state: base, changes: Changes::new(), is_reshaped: false }
+        Self { state: base, changes: Changes::new(), touched: Vec::new(), is_reshaped: false }
     }
 
     /// Returns once the changes, and `more` beside them, are durable.
     pub fn commit(mut self, disk: &dyn Disk, more: Changes) -> io::Result<Snapshot> {
         self.changes.extend(more);
+        self.extend_trail()?;
         if !self.changes.is_empty() {
             disk.commit(self.changes)?;
             self.state.view = disk.view();
@@ -53,11 +61,7 @@ impl Transaction {
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        let key = layout::stamp(position, key);
-        match self.changes.get(&key) {
-            Some(changed) => changed.as_deref().map(layout::decode).transpose(),
-            None => layout::read(&*self.state.view, &key),
-        }
+        self.read(&layout::stamp(position, key))
     }
 
     pub fn set_promised_round(&mut self, prefix: Prefix, round: u64) {
@@ -76,9 +80,9 @@ impl Transaction {
         old: Option<Stamp>,
         new: Option<&Record>,
     ) {
-        let tally = &mut self.replica_mut(prefix).tally;
-        let (bucket, sums) = tally.replace(position, key, old, new.map(Record::stamp));
-        self.write_bucket(prefix, bucket, sums);
+        let Replica { shard, tally, .. } = self.replica_mut(prefix);
+        let touched = (shard.id, tally.replace(position, key, old, new.map(Record::stamp)));
+        self.touched.push(touched);
         self.write_record(position, key, new);
     }
 
@@ -104,25 +108,59 @@ impl Transaction {
 
     /// Removes the replica of `prefix`, and its records outside `spared`. Its mark stays.
     pub fn remove_replica(&mut self, prefix: Prefix, spared: &[Prefix]) -> io::Result<()> {
-        let tally = self.replica_mut(prefix).tally.clone();
-        for (bucket, _) in tally.buckets().filter(|(_, sums)| *sums != Sums::default()) {
-            self.write_bucket(prefix, bucket, Sums::default());
+        for key in self.keys(layout::starting_with(&layout::buckets(prefix)))? {
+            self.changes.insert(key.into(), None);
         }
         self.state.replicas.remove_mut(&prefix);
         self.changes.insert(layout::replica(prefix), None);
         self.is_reshaped = true;
 
         for part in prefix.without(spared) {
-            let keys = layout::stamps(*part.span().start(), *part.span().end());
-            let changed = self.changes.range(keys.clone());
-            let changed = changed.map(|(key, _)| Ok(Bytes::copy_from_slice(key)));
-            let stored = self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key));
-            for key in changed.chain(stored).collect::<io::Result<Vec<_>>>()? {
+            for key in self.keys(layout::stamps(*part.span().start(), *part.span().end()))? {
                 let (position, key) = layout::parse_stamp(&key)?;
                 self.write_record(position, &key, None);
             }
         }
         Ok(())
+    }
+
+    fn extend_trail(&mut self) -> io::Result<()> {
+        let mut touched = std::mem::take(&mut self.touched);
+        touched.sort_unstable();
+        touched.dedup();
+        for touched in touched.chunks(trail::BUCKETS_IN_STEP) {
+            let (number, key) = (self.state.next_step, trail::key(self.state.next_step));
+            for (shard, bucket, sums) in
+                self.read(&key)?.into_iter().flat_map(|it: Step| it.buckets)
+            {
+                if self.sums(shard, bucket) == Some(sums) {
+                    self.write_bucket(shard.prefix, bucket, sums);
+                }
+            }
+            let current = |&(shard, bucket): &_| Some((shard, bucket, self.sums(shard, bucket)?));
+            let step = Step { number, buckets: touched.iter().filter_map(current).collect() };
+            self.changes.insert(key, Some(codec::encode(&step)));
+            self.state.next_step += 1;
+        }
+        Ok(())
+    }
+
+    fn sums(&self, shard: ShardId, bucket: u8) -> Option<Sums> {
+        self.replica(shard).map(|replica| replica.tally.bucket(bucket))
+    }
+
+    fn read<T: DeserializeOwned>(&self, key: &[u8]) -> io::Result<Option<T>> {
+        match self.changes.get(key) {
+            Some(changed) => changed.as_deref().map(layout::decode).transpose(),
+            None => layout::read(&*self.state.view, key),
+        }
+    }
+
+    /// Those that are stored or changed; some may come twice.
+    fn keys(&self, keys: Range<Vec<u8>>) -> io::Result<Vec<Bytes>> {
+        let changed =
+            self.changes.range(keys.clone()).map(|(key, _)| Ok(Bytes::copy_from_slice(key)));
+        changed.chain(self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key))).collect()
     }
 
     fn write_bucket(&mut self, prefix: Prefix, bucket: u8, sums: Sums) {

@@ -17,7 +17,7 @@ use super::{
 use crate::limits;
 
 /// The largest payload on each lane.
-const PAYLOAD_BYTES: [usize; 2] = [32 << 10, limits::FRAME_BYTES];
+const PAYLOAD_BYTES: [usize; 2] = [limits::SMALL_FRAME_BYTES, limits::FRAME_BYTES];
 /// The bytes that may wait for each lane.
 const QUEUE_BYTES: [usize; 2] = [4 << 20, 2 * limits::FRAME_BYTES];
 /// What a queued frame costs besides its payload.

@@ -11,9 +11,10 @@ use std::{
     },
 };
 
+use futures::FutureExt as _;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{future::FutureExt as _, sync::CancellationToken};
 
 use super::{
     Budget, Caller, Share,
@@ -74,17 +75,21 @@ impl Incoming {
             let request: Request = codec::decode(&payload).map_err(|_| Kind::Unreadable)?;
             let (writes, answer) = (request.writes(), handle(request));
             let (outbox, allowance) = (outbox.clone(), allowance.clone());
-            tokio::spawn(abandoned.clone().run_until_cancelled_owned(async move {
-                let answer = answer.await;
-                let more = allowance.extend(shared_bytes, codec::encoded_len(&answer));
+            let reply = move |answer| {
+                let length = codec::encoded_len(&answer);
+                let more = allowance.extend(shared_bytes, length);
                 let frame = if more.is_some() || writes {
-                    Frame { kind: Kind::Response, id, payload: codec::encode(&answer) }
+                    Frame {
+                        kind: Kind::Response,
+                        id,
+                        payload: codec::encode_measured(&answer, length),
+                    }
                 } else {
                     Frame::empty(Kind::Busy, id)
                 };
-                drop(answer);
-                outbox.send(frame, share.and(more.unwrap_or_default())).await;
-            }));
+                async move { outbox.send(frame, share.and(more.unwrap_or_default())).await }
+            };
+            tokio::spawn(answer.then(reply).with_cancellation_token_owned(abandoned.clone()));
             Ok(())
         };
         let receive = |frame: Frame, admitted| {

@@ -15,12 +15,13 @@ use libp2p::{
     noise, yamux,
 };
 use multistream_select::{Negotiated, Version, dialer_select_proto, listener_select_proto};
-use tokio::sync::mpsc;
+use tokio::{io::BufReader, sync::mpsc};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
 use super::Identity;
 
 const STREAMS: usize = 2;
+const READ_BYTES: usize = 32 << 10;
 
 pub(super) type Stream = Compat<yamux::Stream>;
 
@@ -37,7 +38,7 @@ pub(super) async fn outbound(
     socket: impl Socket,
     identity: &Identity,
 ) -> io::Result<(PeerId, Driver, [Stream; STREAMS])> {
-    let (remote, secured) = propose(socket.compat(), noise_config(identity)?).await?;
+    let (remote, secured) = propose(buffered(socket), noise_config(identity)?).await?;
     let mut muxer = propose(secured, yamux_config()).await?;
     let first = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
     let second = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
@@ -53,7 +54,7 @@ pub(super) async fn inbound(
     socket: impl Socket,
     identity: &Identity,
 ) -> io::Result<(PeerId, Driver, mpsc::Receiver<Stream>)> {
-    let (remote, secured) = agree(socket.compat(), noise_config(identity)?).await?;
+    let (remote, secured) = agree(buffered(socket), noise_config(identity)?).await?;
     let mut muxer = agree(secured, yamux_config()).await?;
     let (opened, streams) = mpsc::channel(STREAMS);
     let driver = async move {
@@ -66,6 +67,11 @@ pub(super) async fn inbound(
         std::future::pending().await
     };
     Ok((remote, driver.boxed(), streams))
+}
+
+/// Noise asks for 8 KiB at a time, which would be a system call each.
+fn buffered<S: Socket>(socket: S) -> Compat<BufReader<S>> {
+    BufReader::with_capacity(READ_BYTES, socket).compat()
 }
 
 fn noise_config(identity: &Identity) -> io::Result<noise::Config> {

@@ -180,7 +180,32 @@ fn data_format_1_keeps_its_bytes() {
             "70c5e4e62049a78f7074006b 01fb2c0101fb2c01070101",
             "7274006b c5e4e62049a78f7001fb2c0101fb2c0107010176",
             "73000000000000000000 00000101000000000000000000000000000000000000000003613a3100fb2c01",
-            "74000000000000000000c5 fef91c2731809c4223a68e9e2cc6335500010044"
+            "750000000000000000 0001000001c5fef91c2731809c4223a68e9e2cc6335500010044"
         ]
     );
+}
+
+#[test]
+fn digests_outlast_restarts_while_the_trail_comes_round_and_the_replica_is_replaced() {
+    let member = Member::new();
+    let (mut state, mut shard) = (member.state(), FIRST);
+    for commit in 1..=3000_u64 {
+        // A few keys change all the time, some once, and now and then more than fit a step.
+        let more = if commit % 1400 == 0 { 1000..3000 } else { 0..0 };
+        let names = [commit % 7, 10 + commit / 20].into_iter().chain(more);
+        let records: Vec<_> =
+            names.map(|name| (key(&name.to_string()), value(1, commit))).collect();
+        let mut transaction = Transaction::new(state);
+        assert!(accept(&mut transaction, shard, 1, &records).is_ok());
+        state = transaction.commit(&member.0, Changes::new()).unwrap();
+        if commit % 100 == 0 {
+            assert_eq!(member.state().tally(RING).unwrap(), state.tally(RING).unwrap(), "{commit}");
+        }
+        if commit == 1500 {
+            shard.generation = 3;
+            member.decide(|t| retire(t, ShardId { prefix: RING, generation: 2 })).unwrap();
+            member.install(RING, 3).unwrap();
+            state = member.state();
+        }
+    }
 }

@@ -1,0 +1,67 @@
+//! `growth`: how Kruh's costs follow its data, its nodes, its disk and its keys' popularity.
+
+mod hot_keys;
+mod keys;
+mod nodes;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde_json::json;
+
+use crate::{Format, Settings};
+
+#[derive(clap::Args)]
+pub struct Growth {
+    #[command(flatten)]
+    settings: Settings,
+
+    /// What to measure [default: all]
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Ten times the keys: speed, memory, pages of a range, rest and a restart
+    Keys,
+    /// CPU time for a request at three nodes and at nine
+    Nodes,
+    /// Speed while a fourth node is filled
+    Join,
+    /// How many cores one node uses
+    Cores,
+    /// Puts with 5 ms added to each sync; it needs strace
+    SlowDisk,
+    /// Zipf reads through nodes without a replica, with and without their copies
+    HotKeys,
+    /// One `kruh get` process
+    Cli,
+}
+
+impl Growth {
+    pub async fn run(self) -> Result<()> {
+        let settings = &self.settings;
+        for part in if self.parts.is_empty() { Part::value_variants() } else { &self.parts } {
+            match part {
+                Part::Keys => keys::measure(settings).await?,
+                Part::Nodes => nodes::cpu_time(settings).await?,
+                Part::Join => nodes::join(settings).await?,
+                Part::Cores => nodes::cores(settings).await?,
+                Part::SlowDisk => nodes::slow_disk(settings).await?,
+                Part::HotKeys => hot_keys::measure(settings).await?,
+                Part::Cli => nodes::cli(settings).await?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Settings {
+    fn report(&self, measure: &str, value: f64, unit: &str) {
+        match self.output {
+            Format::Json => {
+                println!("{}", json!({"measure": measure, "value": value, "unit": unit}))
+            }
+            Format::Table => println!("{measure:68}{value:>10.2} {unit}"),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! `bench`: loads a table of its own, runs a mix of requests on it, and checks all that it reads.
+
+mod args;
+mod ledger;
+mod requests;
+mod timings;
+
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
+
+use futures::future::try_join_all;
+use kruh_client::Client;
+
+pub use self::args::Bench;
+use self::{
+    requests::{Operation, Requests},
+    timings::Timings,
+};
+use crate::{
+    args::DEFAULT_TABLE,
+    failure::{Exit, Failure},
+    output::{Output, note, progress_bar},
+};
+
+const BATCH_KEYS: usize = 1024;
+const BATCH_BYTES: usize = 1 << 20;
+const BATCHES_IN_FLIGHT: usize = 4;
+const DELETES_IN_FLIGHT: usize = 256;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+
+pub async fn run(
+    client: &Client,
+    table: &str,
+    args: Bench,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    if table != DEFAULT_TABLE {
+        return Err(Failure::input("bench makes a table of its own, so it takes no --table"));
+    }
+    args.check()?;
+    let nodes = client.status().await?.nodes_up();
+    let name = format!("bench-{:016x}", rand::random::<u64>());
+    note(format_args!("{args}, in the table {name}; nodes up: {nodes}"));
+    let (requests, timings) = (Requests::new(client.table(&name)?, &args), Timings::default());
+    let loaded = Cell::new(0);
+    let measure = async {
+        load(&requests, &args, &timings, &loaded).await?;
+        mix(&requests, &args, &timings).await
+    };
+    let outcome = unless_interrupted(measure).await;
+    let printed = timings.print(output).and_then(|()| output.flush());
+    if outcome.as_ref().is_err_and(|failure| failure.exit == Exit::WrongAnswer) || args.keep {
+        note(format_args!("the table {name} is kept"));
+    } else if let Err(failure) = unless_interrupted(clear(&requests, loaded.get())).await {
+        let message = format!("some keys are left in the table {name}: {}", failure.message);
+        if outcome.is_ok() {
+            return Err(Failure::new(failure.exit, message));
+        }
+        note(message);
+    }
+    outcome.and(printed)
+}
+
+async fn unless_interrupted(
+    work: impl Future<Output = Result<(), Failure>>,
+) -> Result<(), Failure> {
+    tokio::select! {
+        outcome = work => outcome,
+        Ok(()) = tokio::signal::ctrl_c() => Err(Failure::new(Exit::Interrupted, "interrupted")),
+    }
+}
+
+/// Runs `worker` so many times side by side.
+async fn in_parallel(
+    workers: usize,
+    worker: impl AsyncFn() -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let tasks = tokio::task::unconstrained(try_join_all((0..workers).map(|_| worker())));
+    tasks.await.map(drop)
+}
+
+/// `loaded` counts the keys that may have been written.
+async fn load(
+    requests: &Requests,
+    args: &Bench,
+    timings: &Timings,
+    loaded: &Cell<usize>,
+) -> Result<(), Failure> {
+    let (bar, started) = (progress_bar(args.keys as u64, "keys loaded"), Instant::now());
+    let batch_keys = (BATCH_BYTES / args.value_size).clamp(1, BATCH_KEYS);
+    let worker = async || {
+        while loaded.get() < args.keys {
+            let keys = loaded.get()..args.keys.min(loaded.get() + batch_keys);
+            loaded.set(keys.end);
+            let (count, sent) = (keys.len() as u64, Instant::now());
+            requests.load(keys).await?;
+            timings.succeeded(Operation::Load, count, sent, started);
+            bar.inc(count);
+        }
+        Ok(())
+    };
+    in_parallel(BATCHES_IN_FLIGHT, worker).await
+}
+
+/// A request that fails is counted, and the rest go on. A wrong answer ends them all.
+async fn mix(requests: &Requests, args: &Bench, timings: &Timings) -> Result<(), Failure> {
+    let (started, first_failure) = (Instant::now(), Cell::new(None));
+    let worker = async || {
+        while started.elapsed() < args.duration {
+            let (operation, sent) = (args.workload.pick(), Instant::now());
+            match requests.run(operation).await {
+                Ok(()) => timings.succeeded(operation, 1, sent, started),
+                Err(wrong) if wrong.exit == Exit::WrongAnswer => return Err(wrong),
+                Err(failure) => {
+                    timings.failed(operation, started);
+                    first_failure.set(first_failure.take().or(Some(failure)));
+                    // A client that cannot connect fails at once.
+                    tokio::time::sleep(PROGRESS_INTERVAL).await;
+                }
+            }
+        }
+        Ok(())
+    };
+    let bar = progress_bar(args.duration.as_secs(), "s");
+    let show_progress = async {
+        loop {
+            let before = timings.requests();
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            let rate = (timings.requests() - before) as f64 / PROGRESS_INTERVAL.as_secs_f64();
+            bar.set_message(format!("s, {rate:.0} requests a second"));
+            bar.set_position(started.elapsed().as_secs());
+        }
+    };
+    tokio::select! {
+        outcome = in_parallel(args.concurrency, worker) => outcome?,
+        never = show_progress => never,
+    }
+    drop(bar);
+    match first_failure.take() {
+        Some(Failure { exit, message }) => {
+            Err(Failure::new(exit, format!("some requests failed, the first with: {message}")))
+        }
+        None => Ok(()),
+    }
+}
+
+async fn clear(requests: &Requests, keys: usize) -> Result<(), Failure> {
+    let (bar, next) = (progress_bar(keys as u64, "keys deleted"), Cell::new(0));
+    let worker = async || {
+        while next.get() < keys {
+            requests.delete(next.replace(next.get() + 1)).await?;
+            bar.inc(1);
+        }
+        Ok(())
+    };
+    in_parallel(DELETES_IN_FLIGHT, worker).await
+}

@@ -1,0 +1,147 @@
+//! Fjall as the seam's disk.
+//!
+//! Records have a keyspace of their own. The rest is small and changes with every write, so apart
+//! from the values it stays in the cache, and merging it rewrites none of them.
+//!
+//! Fjall cuts its journal short at a damaged block without saying so, and a member that has forgotten
+//! a write must not vote. So each commit leaves a link with its number, and removes the one before.
+//! A lost end then shows as a number that is too low, and a gap as two links. Keyspaces are written
+//! out at different times, so each has its own links.
+
+use std::{io, ops::Range, path::Path, sync::Arc};
+
+use bytes::Bytes;
+use fjall::{
+    Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable,
+    config::{HashRatioPolicy, PartitioningPolicy, PinningPolicy, RestartIntervalPolicy},
+};
+use kruh_node::{
+    is_record,
+    seam::{Changes, Entries, View},
+};
+
+use crate::data_dir::FirstFailure;
+
+/// The node's own keys all start with a letter.
+const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
+/// More commits than a memtable holds. Reusing the keys bounds their tombstones.
+const LINK_KEYS: u64 = 1 << 18;
+/// Of the records and of the rest. Larger ones are slower to search, and smaller ones merged more often.
+const MEMTABLE_BYTES: [u64; 2] = [16 << 20, 8 << 20];
+/// The least that fjall allows. A start reads the journals through.
+const JOURNAL_BYTES: u64 = 64 << 20;
+/// The first only writes memtables out, and spins while all others merge.
+const WORKERS: usize = 4;
+
+#[derive(Clone)]
+pub struct Store {
+    database: Database,
+    records: Keyspace,
+    rest: Keyspace,
+}
+
+impl Store {
+    pub fn open(path: &Path, cache_bytes: u64) -> fjall::Result<Self> {
+        let builder = Database::builder(path).cache_size(cache_bytes).worker_threads(WORKERS);
+        let database = builder.max_journaling_size(JOURNAL_BYTES).open()?;
+        let records = database.keyspace("records", || options(MEMTABLE_BYTES[0]))?;
+        let rest = database.keyspace("rest", || options(MEMTABLE_BYTES[1]))?;
+        Ok(Self { database, records, rest })
+    }
+
+    /// The number of the last commit, or `None` if some are missing before it.
+    pub fn last_commit(&self) -> fjall::Result<Option<u64>> {
+        let links = |keyspace: &Keyspace| {
+            let number = |link: fjall::Guard| Ok(number(&link.value()?));
+            keyspace.range(LINKS).map(number).collect::<fjall::Result<Vec<_>>>()
+        };
+        Ok(match (&links(&self.records)?[..], &links(&self.rest)?[..]) {
+            ([], []) => Some(0),
+            ([last], [same]) if last == same => Some(*last),
+            _ => None,
+        })
+    }
+
+    /// `number` is one above that of the last commit.
+    pub fn commit(&self, changes: Changes, number: u64) -> fjall::Result<()> {
+        // Fjall does not sync unless it is asked to.
+        let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
+        for (key, value) in changes {
+            let keyspace = self.keyspace(&key);
+            match value {
+                Some(value) => batch.insert(keyspace, key, &*value),
+                None => batch.remove(keyspace, key),
+            }
+        }
+        for keyspace in [&self.records, &self.rest] {
+            batch.remove(keyspace, link(number - 1));
+            batch.insert(keyspace, link(number), number.to_be_bytes());
+        }
+        batch.commit()
+    }
+
+    pub fn persist(&self, mode: PersistMode) -> fjall::Result<()> {
+        self.database.persist(mode)
+    }
+
+    /// What it may need on top of what it has, to write out and merge its files.
+    pub fn working_bytes(&self) -> u64 {
+        self.records.disk_space() + self.rest.disk_space() + 2 * self.database.write_buffer_size()
+    }
+
+    pub fn view(&self, failure: Arc<FirstFailure>) -> Arc<dyn View> {
+        Arc::new(StoreView { snapshot: self.database.snapshot(), store: self.clone(), failure })
+    }
+
+    fn keyspace(&self, key: &[u8]) -> &Keyspace {
+        if is_record(key) { &self.records } else { &self.rest }
+    }
+}
+
+/// They are fixed when a store is created.
+fn options(memtable_bytes: u64) -> KeyspaceCreateOptions {
+    let (only_at_top, below_top) = ([true, false], [false, true]);
+    KeyspaceCreateOptions::default()
+        .max_memtable_size(memtable_bytes)
+        // Keys are stored whole, so that a lookup goes straight to its own.
+        .data_block_restart_interval_policy(RestartIntervalPolicy::all(1))
+        .data_block_hash_ratio_policy(HashRatioPolicy::all(1.33))
+        // Below the newest tables, indexes and filters go through the cache in small parts, so that
+        // memory does not grow with the data.
+        .index_block_pinning_policy(PinningPolicy::new(only_at_top))
+        .filter_block_pinning_policy(PinningPolicy::new(only_at_top))
+        .index_block_partitioning_policy(PartitioningPolicy::new(below_top))
+        .filter_block_partitioning_policy(PartitioningPolicy::new(below_top))
+        // Most lookups find their key, so a filter at the last level would only be in their way.
+        .expect_point_read_hits(true)
+}
+
+fn link(commit: u64) -> Vec<u8> {
+    [LINKS.start, &(commit % LINK_KEYS).to_be_bytes()].concat()
+}
+
+/// A commit's number, as a link or a file has it.
+pub fn number(bytes: &[u8]) -> u64 {
+    bytes.first_chunk().map_or(0, |number| u64::from_be_bytes(*number))
+}
+
+struct StoreView {
+    snapshot: fjall::Snapshot,
+    store: Store,
+    failure: Arc<FirstFailure>,
+}
+
+impl View for StoreView {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        let value = self.snapshot.get(self.store.keyspace(key), key);
+        Ok(value.map_err(|error| self.failure.note_store(error))?.map(Bytes::from_owner))
+    }
+
+    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
+        Box::new(self.snapshot.range(self.store.keyspace(&keys.start), keys).map(|entry| {
+            let (key, value) =
+                entry.into_inner().map_err(|error| self.failure.note_store(error))?;
+            Ok((Bytes::from_owner(key), Bytes::from_owner(value)))
+        }))
+    }
+}

@@ -1,0 +1,75 @@
+//! Keeps moves that only even out the load from taking the time that clients need.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::seam::Env;
+
+/// With more requests a second than this, a node makes one such move at a time, and rests after each.
+const BUSY: f64 = 200.0;
+/// A rest is this many times as long as its move. Several keepers fill a joining node at once.
+const REST: u32 = 6;
+const LONGEST_REST: Duration = Duration::from_secs(10);
+const SAMPLE: Duration = Duration::from_secs(1);
+
+pub(super) struct Pacing {
+    env: Env,
+    requests: AtomicU64,
+    turn: Semaphore,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    was_busy: bool,
+    rest_until: Duration,
+}
+
+/// Dropping it starts the rest.
+pub(super) struct Turn<'a> {
+    pacing: &'a Pacing,
+    began: Duration,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Pacing {
+    pub fn new(env: Env) -> Self {
+        Self { env, requests: AtomicU64::new(0), turn: Semaphore::new(1), state: Mutex::default() }
+    }
+
+    pub fn count_request(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+
+    pub async fn watch_load(&self) {
+        loop {
+            self.env.tick(SAMPLE).await;
+            let requests = self.requests.swap(0, Relaxed);
+            self.state.lock().was_busy = requests as f64 > BUSY * SAMPLE.as_secs_f64();
+        }
+    }
+
+    /// `Ok(None)` if the node is not busy, and an error if it is and the move must wait.
+    pub fn try_turn(&self) -> Result<Option<Turn<'_>>, NotNow> {
+        let (state, began) = (self.state.lock(), self.env.now());
+        if !state.was_busy {
+            return Ok(None);
+        }
+        let permit = self.turn.try_acquire().ok().filter(|_| began >= state.rest_until);
+        permit.map(|_permit| Some(Turn { pacing: self, began, _permit })).ok_or(NotNow)
+    }
+}
+
+pub(super) struct NotNow;
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let now = self.pacing.env.now();
+        self.pacing.state.lock().rest_until = now + (REST * (now - self.began)).min(LONGEST_REST);
+    }
+}
