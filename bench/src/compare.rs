@@ -192,3 +192,11 @@ fn print(rows: &[Row], format: Format) -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_ratio_is_of_medians_and_above_1_where_kruh_is_better() {
+    let run = |value| Run::from([LOAD, MEMORY].map(|name| (name, Figure { value, p99_ms: None })));
+    let (ours, theirs) = ([90.0, 20.0, 10.0].map(run), [1.0, 40.0, 50.0].map(run));
+    let ratio = |workload| Row::new(workload, Peer::Etcd, &ours, &theirs).map(|row| row.ratio);
+    assert_eq!([LOAD, MEMORY, "scan-64"].map(ratio), [Some(0.5), Some(2.0), None]);
+}
