@@ -17,12 +17,12 @@ pub fn draw(rows: &[Row], path: &Path) -> Result<()> {
     let rows: Vec<_> = rows.iter().filter(|row| row.peer == Peer::Etcd).rev().collect();
     ensure!(!rows.is_empty(), "the chart needs etcd among --peers");
     let longest = rows.iter().map(|row| row.ratio).fold(1.0, f64::max);
-    let area = SVGBackend::new(path, (720, 340)).into_drawing_area();
+    let area = SVGBackend::new(path, (720, 380)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
         .margin(12)
         .x_label_area_size(44)
-        .y_label_area_size(80)
+        .y_label_area_size(110)
         .build_cartesian_2d(0.0..1.1 * longest, (0..rows.len() - 1).into_segmented())?;
     let workload = |at: &SegmentValue<usize>| match at {
         SegmentValue::CenterOf(at) => rows[*at].workload.to_owned(),

@@ -15,13 +15,16 @@ use crate::{
 
 const LOAD: &str = "load";
 const MEMORY: &str = "memory";
+/// After all workloads, and without mapped files, which only etcd's resident memory counts.
+const HEAP: &str = "heap";
 /// In the order in which they run, after the load. So reads meet keys that were overwritten.
-const WORKLOADS: [(&str, (Operation, usize)); 5] = [
+const WORKLOADS: [(&str, (Operation, usize)); 6] = [
     ("put-1", (Operation::Put, 1)),
     ("put-256", (Operation::Put, 256)),
     ("get-1", (Operation::Get, 1)),
     ("get-256", (Operation::Get, 256)),
     ("scan-64", (Operation::Scan, 64)),
+    ("scan-put-64", (Operation::ScanOrPut, 64)),
 ];
 
 #[derive(clap::Args)]
@@ -103,7 +106,7 @@ impl Compare {
                 });
             }
         }
-        let workloads = WORKLOADS.map(|(name, _)| name).into_iter().chain([LOAD, MEMORY]);
+        let workloads = WORKLOADS.map(|(name, _)| name).into_iter().chain([LOAD, MEMORY, HEAP]);
         let mut rows = Vec::new();
         for (&peer, runs) in &theirs {
             rows.extend(workloads.clone().filter_map(|name| Row::new(name, peer, &ours, runs)));
@@ -130,19 +133,20 @@ impl Compare {
         note(MEMORY, servers.memory_mib()?, None);
         for (name, workload @ (operation, _)) in WORKLOADS {
             let is_wanted = self.only.is_empty() || self.only.iter().any(|only| only == name);
-            if is_wanted && (has_ranges || operation != Operation::Scan) {
+            if is_wanted && (has_ranges || matches!(operation, Operation::Put | Operation::Get)) {
                 let speed = driver::run(&store, workload, *keys, *duration).await;
                 let speed = speed.with_context(|| failed(name))?;
                 note(name, speed.per_second, Some(speed.p99_ms));
             }
         }
+        note(HEAP, servers.heap_mib()?, None);
         Ok(run)
     }
 }
 
 fn unit(workload: &str) -> &'static str {
     match workload {
-        MEMORY => "MiB",
+        MEMORY | HEAP => "MiB",
         LOAD => "keys/s",
         _ => "requests/s",
     }
@@ -158,8 +162,11 @@ impl Row {
         };
         let ((kruh_value, kruh_p99_ms), (peer_value, peer_p99_ms)) =
             (middle(ours)?, middle(theirs)?);
-        let ratio =
-            if workload == MEMORY { peer_value / kruh_value } else { kruh_value / peer_value };
+        let ratio = if [MEMORY, HEAP].contains(&workload) {
+            peer_value / kruh_value
+        } else {
+            kruh_value / peer_value
+        };
         let unit = unit(workload);
         Some(Self { workload, peer, ratio, unit, kruh_value, peer_value, kruh_p99_ms, peer_p99_ms })
     }
@@ -168,7 +175,7 @@ impl Row {
 fn print(rows: &[Row], format: Format) -> Result<()> {
     let line = |[workload, peer, ratio, ours, theirs, unit, our_p99, their_p99]: [&str; 8]| {
         println!(
-            "{workload:9}{peer:12}{ratio:>7}{ours:>9}{theirs:>9}  {unit:11}{our_p99:>12}{their_p99:>13}"
+            "{workload:12}{peer:12}{ratio:>7}{ours:>9}{theirs:>9}  {unit:11}{our_p99:>12}{their_p99:>13}"
         );
     };
     if format == Format::Table {

@@ -34,6 +34,8 @@ pub enum Operation {
     Put,
     Get,
     Scan,
+    /// One in twenty is a put, as in YCSB's workload E.
+    ScanOrPut,
 }
 
 #[derive(Clone, Copy)]
@@ -88,10 +90,12 @@ pub async fn run(
 }
 
 pub async fn request(store: &impl Store, operation: Operation, number: u64) -> Result<()> {
+    let put = async || store.put(&key(number), value(number, VALUE_BYTES)).await;
     match operation {
-        Operation::Put => store.put(&key(number), value(number, VALUE_BYTES)).await,
+        Operation::Put => put().await,
+        Operation::ScanOrPut if rand::random_ratio(1, 20) => put().await,
         Operation::Get => check(number, store.get(&key(number)).await?.as_ref()),
-        Operation::Scan => {
+        Operation::Scan | Operation::ScanOrPut => {
             let values = store.scan(&key(number), &key(number + SCAN_KEYS - 1)).await?;
             ensure!(values.len() as u64 == SCAN_KEYS, "a scan gave {} keys", values.len());
             (number..).zip(&values).try_for_each(|(number, value)| check(number, Some(value)))

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use procfs::process::Process;
+use procfs::process::{Process, Status};
 use tempfile::TempDir;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -72,13 +72,22 @@ impl Servers {
 
     /// The resident memory of the largest server.
     pub fn memory_mib(&self) -> Result<f64> {
-        let kib = self.read(|process| Ok(process.status()?.vmrss.unwrap_or(0) as f64))?;
-        Ok(kib.into_iter().fold(0.0, f64::max) / 1024.0)
+        self.most_mib(|status| status.vmrss)
+    }
+
+    /// The same without mapped files.
+    pub fn heap_mib(&self) -> Result<f64> {
+        self.most_mib(|status| status.rssanon)
     }
 
     /// The most that any server has ever had resident.
     pub fn peak_memory_mib(&self) -> Result<f64> {
-        let kib = self.read(|process| Ok(process.status()?.vmhwm.unwrap_or(0) as f64))?;
+        self.most_mib(|status| status.vmhwm)
+    }
+
+    fn most_mib(&self, kib: fn(Status) -> Option<u64>) -> Result<f64> {
+        let kib =
+            self.read(|process| Ok(kib(process.status()?).context("no such figure")? as f64))?;
         Ok(kib.into_iter().fold(0.0, f64::max) / 1024.0)
     }
 

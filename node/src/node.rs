@@ -13,7 +13,10 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_proto::{
     Address, Cluster, Id, Peer, client,
     link::Welcome,
-    peer::{Errand, Mode, OverlayRequest, Question, Request, Response, Route, Routed, Routing},
+    peer::{
+        Errand, Mode, OverlayRequest, Question, ReplicationRequest, Request, Response, Route,
+        Routed, Routing,
+    },
 };
 
 use crate::{
@@ -186,6 +189,7 @@ impl Node {
     }
 
     pub fn serve_client(&self, request: client::Request) -> impl Future<Output = client::Response> {
+        self.replication.count_request();
         self.api.serve(request)
     }
 
@@ -196,6 +200,16 @@ impl Node {
     }
 
     async fn dispatch(&self, from: Id, request: Request) -> Result<Response, Failure> {
+        let is_for_client = matches!(
+            request,
+            Request::Write { .. }
+                | Request::Query(_)
+                | Request::Select(_)
+                | Request::Replication(ReplicationRequest::Read { .. })
+        );
+        if is_for_client && from != self.overlay.me.id {
+            self.replication.count_request();
+        }
         match request {
             Request::Overlay(request) => match self.run_errand(&request) {
                 Some(routed) => Ok(Response::Routed(routed)),

@@ -16,7 +16,7 @@ fn each_workload_reports_its_requests_and_leaves_nothing_behind() {
         ("--workload a --distribution zipf", &["load", "get", "put"][..]),
         ("--workload read --stale --value-size 20KiB", &["load", "get"]),
         ("--workload scan", &["load", "put", "scan"]),
-        ("--workload modify --distribution zipf", &["load", "get", "modify"]),
+        ("--workload modify --distribution zipf", &["load", "get", "modify", "conflict"]),
     ] {
         // Each client sends at least one request, so even the rare kind comes up.
         let command = format!("bench --keys 150 --duration 200ms --concurrency 500 {flags}");
@@ -43,7 +43,7 @@ fn a_value_that_it_did_not_write_ends_it_and_keeps_the_evidence() {
     let node = &cluster.nodes[0];
     let table = std::thread::scope(|scope| {
         let bench =
-            scope.spawn(|| node.kruh(&["bench", "--workload=read", "--keys=5", "--duration=90"]));
+            scope.spawn(|| node.kruh(&["bench", "--workload=read", "--keys=5", "--duration=1h"]));
         let table = eventually("the table is loaded", || {
             let loaded = node.json(&["tables"]).pop().filter(|table| table["rows"] == 5)?;
             loaded["table"].as_str().map(str::to_owned)

@@ -8,10 +8,10 @@ use kruh_proto::{
     text::{format_duration, parse_duration, parse_size},
 };
 
-use super::{ledger::HEADER_BYTES, requests::Operation};
+use super::{ledger::HEADER_BYTES, requests::Request};
 use crate::failure::Failure;
 
-/// The ledger takes 40 bytes a key.
+/// The ledger takes 72 bytes a key.
 const MOST_KEYS: u64 = 10_000_000;
 const MOST_IN_FLIGHT: u64 = 65_536;
 /// What the values of all requests in flight may take of this process.
@@ -121,14 +121,14 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 impl Workload {
-    pub fn pick(self) -> Operation {
+    pub fn pick(self) -> Request {
         let (usual, share, other) = match self {
-            Self::Mixed => (Operation::Get, 0.5, Operation::Put),
-            Self::ReadMostly => (Operation::Get, 0.95, Operation::Put),
-            Self::Read => return Operation::Get,
-            Self::Write => return Operation::Put,
-            Self::Scan => (Operation::Scan, 0.95, Operation::Put),
-            Self::Modify => (Operation::Get, 0.5, Operation::Modify),
+            Self::Mixed => (Request::Get, 0.5, Request::Put),
+            Self::ReadMostly => (Request::Get, 0.95, Request::Put),
+            Self::Read => return Request::Get,
+            Self::Write => return Request::Put,
+            Self::Scan => (Request::Scan, 0.95, Request::Put),
+            Self::Modify => (Request::Get, 0.5, Request::Modify),
         };
         if rand::random_bool(share) { usual } else { other }
     }

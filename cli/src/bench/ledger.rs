@@ -16,11 +16,14 @@ pub struct Ledger {
     /// The load is write 0.
     last_write: Cell<u64>,
     floors: Vec<Cell<Floor>>,
+    /// The version that each key's last conditional write replaced.
+    won_on: Vec<Cell<Option<Version>>>,
 }
 
 impl Ledger {
     pub fn new(keys: usize, value_bytes: usize) -> Self {
-        Self { value_bytes, last_write: Cell::new(0), floors: vec![Cell::new(None); keys] }
+        let (floors, won_on) = (vec![Cell::new(None); keys], vec![Cell::new(None); keys]);
+        Self { value_bytes, last_write: Cell::new(0), floors, won_on }
     }
 
     pub fn next_write(&self) -> u64 {
@@ -57,6 +60,24 @@ impl Ledger {
                 self.raise(key, written);
                 Ok(())
             }
+        }
+    }
+
+    /// A conditional write on `read` has won, so no other may lie between the two, or have won on it.
+    pub fn check_successor(
+        &self,
+        key: usize,
+        read: Version,
+        written: Version,
+    ) -> Result<(), String> {
+        let rival = self
+            .floor(key)
+            .map(|(known, _)| known)
+            .filter(|known| read < *known && *known < written);
+        let last_won_on = self.won_on[key].replace(Some(read));
+        match rival.is_some() || last_won_on == Some(read) {
+            true => Err(format!("took a put on version {read}, which another write had replaced")),
+            false => Ok(()),
         }
     }
 
@@ -117,4 +138,16 @@ fn it_notices_a_read_that_is_old_damaged_misplaced_or_missing() {
     }
     assert!(ledger.check_read(0, floor, None).is_err());
     assert!(ledger.check_write(0, floor, (new, 2)).is_err());
+}
+
+#[test]
+fn it_notices_a_lost_update_whichever_answer_comes_first() {
+    let [read, first, second] =
+        ["1.1.1", "1.1.2", "1.1.3"].map(|it| it.parse::<Version>().unwrap());
+    for [early, late] in [[first, second], [second, first]] {
+        let ledger = Ledger::new(1, 16);
+        assert_eq!(ledger.check_successor(0, read, early), Ok(()));
+        ledger.check_write(0, None, (early, 1)).unwrap();
+        assert!(ledger.check_successor(0, read, late).is_err());
+    }
 }

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::try_join_all;
+use futures::{TryStreamExt, stream::FuturesUnordered};
 use kruh_client::Client;
 
 pub use self::args::Bench;
@@ -72,13 +72,14 @@ async fn unless_interrupted(
     }
 }
 
-/// Runs `worker` so many times side by side.
+/// Runs `worker` so many times side by side, until the first failure.
 async fn in_parallel(
     workers: usize,
     worker: impl AsyncFn() -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let tasks = tokio::task::unconstrained(try_join_all((0..workers).map(|_| worker())));
-    tasks.await.map(drop)
+    let workers: FuturesUnordered<_> = (0..workers).map(|_| worker()).collect();
+    // Tokio's budget would have this one task pay for all workers, and poll them in vain.
+    tokio::task::unconstrained(workers.try_collect()).await
 }
 
 /// `loaded` counts the keys that may have been written.
@@ -109,12 +110,12 @@ async fn mix(requests: &Requests, args: &Bench, timings: &Timings) -> Result<(),
     let (started, first_failure) = (Instant::now(), Cell::new(None));
     let worker = async || {
         while started.elapsed() < args.duration {
-            let (operation, sent) = (args.workload.pick(), Instant::now());
-            match requests.run(operation).await {
-                Ok(()) => timings.succeeded(operation, 1, sent, started),
+            let (request, sent) = (args.workload.pick(), Instant::now());
+            match requests.run(request).await {
+                Ok(operation) => timings.succeeded(operation, 1, sent, started),
                 Err(wrong) if wrong.exit == Exit::WrongAnswer => return Err(wrong),
                 Err(failure) => {
-                    timings.failed(operation, started);
+                    timings.failed(request.into(), started);
                     first_failure.set(first_failure.take().or(Some(failure)));
                     // A client that cannot connect fails at once.
                     tokio::time::sleep(PROGRESS_INTERVAL).await;

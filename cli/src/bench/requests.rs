@@ -11,6 +11,26 @@ use crate::failure::{Exit, Failure};
 
 const ZIPF_EXPONENT: f64 = 0.99;
 
+#[derive(Clone, Copy)]
+pub enum Request {
+    Get,
+    Put,
+    Scan,
+    Modify,
+}
+
+impl From<Request> for Operation {
+    fn from(request: Request) -> Self {
+        match request {
+            Request::Get => Self::Get,
+            Request::Put => Self::Put,
+            Request::Scan => Self::Scan,
+            Request::Modify => Self::Modify,
+        }
+    }
+}
+
+/// A row of the results.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Operation {
     Load,
@@ -18,6 +38,8 @@ pub enum Operation {
     Put,
     Scan,
     Modify,
+    /// A modification that another client got in ahead of.
+    Conflict,
 }
 
 pub struct Requests {
@@ -56,18 +78,21 @@ impl Requests {
         Ok(self.table.delete(name(key)).await?)
     }
 
-    pub async fn run(&self, operation: Operation) -> Result<(), Failure> {
+    /// Tells what the request is to be counted as.
+    pub async fn run(&self, request: Request) -> Result<Operation, Failure> {
         let key = match &self.zipf {
             Some(zipf) => zipf.sample(&mut rand::rng()) as usize - 1,
             None => rand::random_range(0..self.keys),
         };
-        match operation {
-            Operation::Load => self.load(key..key + 1).await,
-            Operation::Get if self.is_stale => self.get_stale(key).await,
-            Operation::Get => self.get(key).await.map(drop),
-            Operation::Put => self.put(key, None).await,
-            Operation::Scan => self.scan(key.min(self.keys.saturating_sub(SCAN_KEYS))).await,
-            Operation::Modify => self.put(key, Some(self.get(key).await?)).await,
+        match request {
+            Request::Get if self.is_stale => self.get_stale(key).await.map(|()| Operation::Get),
+            Request::Get => self.get(key).await.map(|_| Operation::Get),
+            Request::Put => self.put(key).await.map(|()| Operation::Put),
+            Request::Scan => self
+                .scan(key.min(self.keys.saturating_sub(SCAN_KEYS)))
+                .await
+                .map(|()| Operation::Scan),
+            Request::Modify => self.modify(key).await,
         }
     }
 
@@ -82,23 +107,25 @@ impl Requests {
         self.ledger.check_value(key, &record.value).map(drop).map_err(wrong(key))
     }
 
-    /// Losing the race for the key is an answer like any other.
-    async fn put(&self, key: usize, if_version: Option<Version>) -> Result<(), Failure> {
+    async fn put(&self, key: usize) -> Result<(), Failure> {
+        let (floor, write) = (self.ledger.floor(key), self.ledger.next_write());
+        let version = self.table.put(name(key), self.ledger.value(key, write)).await?;
+        self.ledger.check_write(key, floor, (version, write)).map_err(wrong(key))
+    }
+
+    async fn modify(&self, key: usize) -> Result<Operation, Failure> {
+        let read = self.get(key).await?;
         let (floor, write) = (self.ledger.floor(key), self.ledger.next_write());
         let value = self.ledger.value(key, write);
-        let written = match if_version {
-            Some(version) => self.table.put_if(name(key), value, Condition::Version(version)).await,
-            None => self.table.put(name(key), value).await,
+        let version = match self.table.put_if(name(key), value, Condition::Version(read)).await {
+            Err(error) if error.kind() == ErrorKind::ConditionFailed => {
+                return Ok(Operation::Conflict);
+            }
+            written => written?,
         };
-        match (written, if_version.zip(floor)) {
-            (Err(error), _) if error.kind() == ErrorKind::ConditionFailed => Ok(()),
-            (Ok(_), Some((expected, (known, _)))) if expected < known => {
-                Err(wrong(key)(format!("took a put on version {expected}, after {known}")))
-            }
-            (written, _) => {
-                self.ledger.check_write(key, floor, (written?, write)).map_err(wrong(key))
-            }
-        }
+        self.ledger.check_successor(key, read, version).map_err(wrong(key))?;
+        self.ledger.check_write(key, floor, (version, write)).map_err(wrong(key))?;
+        Ok(Operation::Modify)
     }
 
     async fn scan(&self, first: usize) -> Result<(), Failure> {

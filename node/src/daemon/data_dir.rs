@@ -247,6 +247,14 @@ mod tests {
     }
 
     #[test]
+    fn a_store_that_lacks_its_first_commits_is_damaged() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), 0).unwrap();
+        store.commit(Changes::new(), 7).unwrap();
+        assert_eq!(store.last_commit().unwrap(), None);
+    }
+
+    #[test]
     fn a_gap_among_the_commits_is_damage() {
         let folder = tempfile::tempdir().unwrap();
         let data_dir = DataDir::open(folder.path(), 0).unwrap();

@@ -5,8 +5,8 @@
 //!
 //! Fjall cuts its journal short at a damaged block without saying so, and a member that has forgotten
 //! a write must not vote. So each commit leaves a link with its number, and removes the one before.
-//! A lost end then shows as a number that is too low, and a gap as two links. Keyspaces are written
-//! out at different times, so each has its own links.
+//! A lost end then shows as a number that is too low, a gap as two links, and a lost start by the
+//! first commit's key. Keyspaces are written out at different times, so each has its own of these.
 
 use std::{io, ops::Range, path::Path, sync::Arc};
 
@@ -24,6 +24,7 @@ use crate::data_dir::FirstFailure;
 
 /// The node's own keys all start with a letter.
 const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
+const FIRST_COMMIT: &[u8] = b"#first";
 /// More commits than a memtable holds. Reusing the keys bounds their tombstones.
 const LINK_KEYS: u64 = 1 << 18;
 /// Of the records and of the rest. Larger ones are slower to search, and smaller ones merged more often.
@@ -55,9 +56,11 @@ impl Store {
             let number = |link: fjall::Guard| Ok(number(&link.value()?));
             keyspace.range(LINKS).map(number).collect::<fjall::Result<Vec<_>>>()
         };
+        let has_start =
+            self.records.contains_key(FIRST_COMMIT)? && self.rest.contains_key(FIRST_COMMIT)?;
         Ok(match (&links(&self.records)?[..], &links(&self.rest)?[..]) {
             ([], []) => Some(0),
-            ([last], [same]) if last == same => Some(*last),
+            ([last], [same]) if last == same && has_start => Some(*last),
             _ => None,
         })
     }
@@ -74,7 +77,10 @@ impl Store {
             }
         }
         for keyspace in [&self.records, &self.rest] {
-            batch.remove(keyspace, link(number - 1));
+            match number {
+                1 => batch.insert(keyspace, FIRST_COMMIT, []),
+                _ => batch.remove(keyspace, link(number - 1)),
+            }
             batch.insert(keyspace, link(number), number.to_be_bytes());
         }
         batch.commit()

@@ -12,7 +12,7 @@ use super::member::Found;
 
 /// How much older than its source a stale read from a copy can be.
 const FRESH: Duration = Duration::from_secs(1);
-/// A key is hot if it is read again within one or two of these.
+/// A key is hot if it is read again in the same period or the next. Only a read ends one.
 const PERIOD: Duration = Duration::from_secs(5);
 const ENTRY_OVERHEAD_BYTES: usize = 200;
 
@@ -76,7 +76,7 @@ impl Copies {
         periods.current.keys.insert(key.clone(), copy);
     }
 
-    /// So that a client which writes through this node does not then read its old value here.
+    /// A write has passed through this node, so the copy is most likely out of date.
     pub fn forget(&self, key: &RecordKey) {
         self.periods.lock().remove(key);
     }

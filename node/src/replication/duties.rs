@@ -53,6 +53,7 @@ struct Schedule {
     around: Option<(Vec<Peer>, u64)>,
     /// The last situation, if it called for no plan. Planning is most of an idle keeper's work.
     at_rest: Option<Situation>,
+    last_turn: Option<Duration>,
 }
 
 /// Ends the term and vacates the office however leading ends, also when its task is dropped.
@@ -138,6 +139,7 @@ impl Replication {
             is_renewal,
             around: None,
             at_rest: None,
+            last_turn: None,
         };
         let mut backoff = CHORE_RETRY;
         loop {
@@ -240,7 +242,7 @@ impl Replication {
         keeper.set_changing(plan.is_some());
         let Some(plan) = plan else { return Ok(None) };
         let turn = match self.only_balances(keeper, &plan) {
-            true => self.pacing.try_turn(),
+            true => self.pacing.try_turn(&mut schedule.last_turn),
             false => Ok(None),
         };
         let Ok(turn) = turn else { return Ok(None) };

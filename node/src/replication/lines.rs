@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use crate::seam::{Env, Signal};
 
-/// A line gathers while its last message is unanswered, but no longer than this. So a lone request
-/// never waits, and a slow or distant peer adds little.
+/// A line gathers while its last message is unanswered, but no longer than this. So little
+/// waits under a light load, and a slow or distant peer adds little.
 pub(super) const LONGEST_GATHERING: Duration = Duration::from_millis(4);
 /// How long that which is not urgent waits for a message to go with.
 pub(super) const STANDBY_WAIT: Duration = Duration::from_millis(4);

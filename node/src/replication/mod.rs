@@ -251,9 +251,13 @@ impl Replication {
         self.directory.learn(pointer);
     }
 
+    /// Notes a client's request, or a part of one that a peer passes on. Some moves give way to them.
+    pub fn count_request(&self) {
+        self.pacing.count_request();
+    }
+
     /// This node's office for `position`, if it believes that it is the keeper.
     pub fn keeper_at(&self, position: Id) -> Option<Arc<Keeper>> {
-        self.pacing.count_request();
         self.seats.keeper_at(position)
     }
 

@@ -54,14 +54,20 @@ impl Pacing {
         }
     }
 
-    /// `Ok(None)` if the node is not busy, and an error if it is and the move must wait.
-    pub fn try_turn(&self) -> Result<Option<Turn<'_>>, NotNow> {
+    /// `Ok(None)` if the node is not busy, and an error if it is and the move must wait. A shard that
+    /// asks again has failed, so `last_turn` lets the others go first.
+    pub fn try_turn(&self, last_turn: &mut Option<Duration>) -> Result<Option<Turn<'_>>, NotNow> {
         let (state, began) = (self.state.lock(), self.env.now());
         if !state.was_busy {
             return Ok(None);
         }
-        let permit = self.turn.try_acquire().ok().filter(|_| began >= state.rest_until);
-        permit.map(|_permit| Some(Turn { pacing: self, began, _permit })).ok_or(NotNow)
+        if began < state.rest_until || last_turn.is_some_and(|last| began < last + 2 * LONGEST_REST)
+        {
+            return Err(NotNow);
+        }
+        let _permit = self.turn.try_acquire().map_err(|_| NotNow)?;
+        *last_turn = Some(began);
+        Ok(Some(Turn { pacing: self, began, _permit }))
     }
 }
 

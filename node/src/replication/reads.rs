@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kruh_proto::{
-    Error, Pointer, RecordKey,
+    Error, Peer, Pointer, RecordKey,
     peer::{Refusal, ReplicationRequest, Response},
 };
 
@@ -103,7 +103,7 @@ impl Gateway {
 }
 
 /// The members from a random one on. The keeper has enough to do.
-fn keeper_last(pointer: &Pointer, random: u64) -> Vec<&kruh_proto::Peer> {
+fn keeper_last(pointer: &Pointer, random: u64) -> Vec<&Peer> {
     let keeper = pointer.keeper();
     let mut members: Vec<_> =
         pointer.shard.members.iter().filter(|it| Some(*it) != keeper).collect();

@@ -1,7 +1,11 @@
 //! Lets a node that holds every shard answer a range from its own replicas. The keepers only say
 //! whether its digests are their own, and one such round serves all the ranges that waited for it.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use kruh_proto::{
@@ -75,16 +79,17 @@ impl Replication {
         let (mut asks, deadline) = (Vec::new(), self.env.after(PATIENCE));
         for (keeper, digests) in by_keeper.into_values() {
             asks.push(async move {
+                let mut asked: Vec<_> = digests.iter().map(|&(prefix, _)| prefix).collect();
                 let request = request(ReplicationRequest::Vouch(digests));
-                (
-                    keeper.id,
-                    answer!(self.overlay.call_until(deadline, &keeper, &request).await, Vouched),
-                )
+                let answer = self.overlay.call_until(deadline, &keeper, &request).await;
+                let equal = BTreeSet::from_iter(answer!(answer, Vouched).unwrap_or_default());
+                asked.retain(|prefix| equal.contains(prefix));
+                (keeper.id, asked)
             });
         }
         let (mut current, mut keepers) = (Vec::new(), Vec::new());
         for (keeper, equal) in join_all(asks).await {
-            current.extend(equal.into_iter().flatten());
+            current.extend(equal);
             keepers.push(keeper);
         }
         let unsure = Prefix::RING.without(&current);
