@@ -64,7 +64,9 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
         Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
-        Command::Bench(bench) => bench::run(&client, &args.table, bench, output).await,
+        Command::Bench(bench) => {
+            bench::run(&client, (&args.table, args.timeout), bench, output).await
+        }
         Command::Recover { yes } => recover::run(&client, yes, output).await,
     }
 }

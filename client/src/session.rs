@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    pin::pin,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
@@ -33,7 +34,7 @@ const WRITING_BYTES: usize = limits::FRAME_BYTES;
 const STARTING_PAUSE: Duration = Duration::from_millis(20);
 /// The head start that each given node has over the next one.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
-/// How long a read waits for a keeper before it asks the home node, which knows who is up.
+/// How long a keeper may be silent before requests go to the home node, which knows who is up.
 const SHORTCUT_PATIENCE: Duration = Duration::from_secs(1);
 /// Keeps deadlines within what a clock can hold.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -135,8 +136,12 @@ impl Session {
         let mut shortcut = position.and_then(|position| self.shortcuts.keeper_of(position));
         loop {
             let mut patience = deadline + ANSWER_GRACE;
+            let mut doubt_at = patience;
             let node = match shortcut.take() {
-                Some(keeper) if writes => keeper,
+                Some(keeper) if writes => {
+                    doubt_at = Instant::now() + SHORTCUT_PATIENCE;
+                    keeper
+                }
                 Some(keeper) => {
                     patience = Instant::now() + SHORTCUT_PATIENCE.min(self.timeout / 2);
                     keeper
@@ -148,14 +153,21 @@ impl Session {
             };
             let left = deadline.saturating_duration_since(Instant::now());
             request.timeout_ms = left.as_millis() as u64;
-            let failure = match timeout_at(patience, node.connection.call(&request)).await {
+            let mut call = pin!(node.connection.call(&request));
+            let mut answer = timeout_at(patience.min(doubt_at), &mut call).await;
+            if answer.is_err() && doubt_at < patience {
+                // This write cannot be sent again, but later ones need not follow it.
+                self.shortcuts.forget(node.id);
+                answer = timeout_at(patience, call).await;
+            }
+            let failure = match answer {
                 Ok(Ok(Response { outcome, shortcut })) => {
                     if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
                         self.distrust(&node);
                     } else if let Some((prefix, keeper)) = shortcut {
                         self.shortcuts.learn(prefix, keeper);
                     }
-                    return outcome.map(|answer| (answer, node));
+                    return outcome.map(|answer| (answer, node.clone()));
                 }
                 Ok(Err(failure)) => failure,
                 Err(_) => {

@@ -39,7 +39,9 @@ pub fn parse_size(text: &str) -> Result<u64, Error> {
     };
     (digits.parse().ok().zip(shift))
         .and_then(|(number, shift): (u64, u32)| number.checked_mul(1 << shift))
-        .ok_or_else(|| Error::invalid("a size is a number and a unit, such as 512KiB or 64MiB"))
+        .ok_or_else(|| {
+            Error::invalid("a size is a whole number of bytes, KiB, MiB or GiB, such as 64MiB")
+        })
 }
 
 /// Adds `bytes` as the field `name`, or as `name_base64` if they are not UTF-8.

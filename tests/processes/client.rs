@@ -1,8 +1,10 @@
 //! The client crate.
 
-use std::process::Command;
+use std::{pin::pin, process::Command, time::Duration};
 
 use kruh_client::{Client, Condition, ErrorKind, Range, Table};
+use rustix::process::Signal;
+use tokio::time::timeout;
 
 use crate::{
     cluster::Cluster,
@@ -111,4 +113,32 @@ async fn a_shard_that_outgrows_its_limit_splits() {
             .map(|record| &record.value[..])
             .eq(records.iter().map(|(_, value)| &value[..]))
     );
+}
+
+#[tokio::test]
+async fn writes_turn_away_from_a_frozen_keeper_before_the_first_has_timed_out() {
+    let (cluster, a_moment) = (Cluster::start(3, &[]), Duration::from_millis(300));
+    let keeper = table(&cluster, &[0]).locate("k").await.unwrap().keeper;
+    let keeper = cluster.nodes.iter().position(|node| node.address == keeper).unwrap();
+    let home = (keeper + 1) % 3;
+    let table = table(&cluster, &[home]);
+    // A put that needs no home node shows that the client goes straight to the keeper.
+    let mut is_direct = false;
+    while !is_direct {
+        table.put("k", "v").await.unwrap();
+        cluster.nodes[home].signal(Signal::STOP);
+        is_direct = timeout(a_moment, table.put("k", "v")).await.is_ok();
+        cluster.nodes[home].signal(Signal::CONT);
+    }
+
+    cluster.nodes[keeper].signal(Signal::STOP);
+    let stuck = pin!(table.put("k", "stuck"));
+    let later = async {
+        while !matches!(timeout(10 * a_moment, table.put("k", "later")).await, Ok(Ok(_))) {}
+    };
+    tokio::select! {
+        biased;
+        outcome = stuck => panic!("the first put ended with {outcome:?} before a later one got through"),
+        () = later => {}
+    }
 }

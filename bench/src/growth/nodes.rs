@@ -48,7 +48,9 @@ pub async fn join(settings: &Settings) -> Result<()> {
         let operation = if rand::random() { Operation::Put } else { Operation::Get };
         driver::request(&table, operation, rand::random_range(0..keys)).await
     };
-    let before = driver::drive_for(2 * settings.duration, 256, &request).await?;
+    // The store is still merging the load at first, which would flatter the join.
+    driver::drive_for(4 * settings.duration, 256, &request).await?;
+    let before = driver::drive_for(3 * settings.duration, 256, &request).await?;
 
     let (started, is_filled) = (Instant::now(), Cell::new(false));
     let fill = async {

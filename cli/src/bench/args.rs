@@ -97,6 +97,9 @@ impl Bench {
                 "over 1 GiB of values would be in flight; lower --concurrency or --value-size",
             ));
         }
+        if self.stale && matches!(self.workload, Workload::Write | Workload::Scan) {
+            return Err(Failure::input("--stale is for gets, and this workload has none"));
+        }
         if self.duration.is_zero() {
             return Err(Failure::input("--duration must be above zero"));
         }
@@ -108,10 +111,11 @@ impl fmt::Display for Bench {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { keys, value_size, concurrency, .. } = self;
         let (workload, distribution) = (name(self.workload), name(self.distribution));
+        let stale = if self.stale { " with stale gets" } else { "" };
         let duration = format_duration(self.duration);
         write!(
             f,
-            "{workload} for {duration}, {concurrency} in flight, {distribution} over {keys} keys of {value_size} bytes"
+            "{workload}{stale} for {duration}, {concurrency} in flight, {distribution} over {keys} keys of {value_size} bytes"
         )
     }
 }

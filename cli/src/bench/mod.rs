@@ -12,11 +12,12 @@ use std::{
 
 use futures::{TryStreamExt, stream::FuturesUnordered};
 use kruh_client::Client;
+use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::args::Bench;
 use self::{
     requests::{Operation, Requests},
-    timings::Timings,
+    timings::Phase,
 };
 use crate::{
     args::DEFAULT_TABLE,
@@ -28,11 +29,13 @@ const BATCH_KEYS: usize = 1024;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_IN_FLIGHT: usize = 4;
 const DELETES_IN_FLIGHT: usize = 256;
+/// A client that cannot connect fails at once.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub async fn run(
     client: &Client,
-    table: &str,
+    (table, timeout): (&str, Duration),
     args: Bench,
     output: &mut Output,
 ) -> Result<(), Failure> {
@@ -43,14 +46,16 @@ pub async fn run(
     let nodes = client.status().await?.nodes_up();
     let name = format!("bench-{:016x}", rand::random::<u64>());
     note(format_args!("{args}, in the table {name}; nodes up: {nodes}"));
-    let (requests, timings) = (Requests::new(client.table(&name)?, &args), Timings::default());
-    let loaded = Cell::new(0);
-    let measure = async {
-        load(&requests, &args, &timings, &loaded).await?;
-        mix(&requests, &args, &timings).await
-    };
-    let outcome = unless_interrupted(measure).await;
-    let printed = timings.print(output).and_then(|()| output.flush());
+    let (requests, loaded) = (Requests::new(client.table(&name)?, &args), Cell::new(0));
+    let phase = Phase::start();
+    let mut outcome = unless_interrupted(load(&requests, &args, &phase, &loaded)).await;
+    let mut rows = phase.end();
+    if outcome.is_ok() {
+        let phase = Phase::start();
+        outcome = unless_interrupted(mix(&requests, &args, &phase, timeout)).await;
+        rows.extend(phase.end());
+    }
+    let printed = timings::print(rows, output).and_then(|()| output.flush());
     if outcome.as_ref().is_err_and(|failure| failure.exit == Exit::WrongAnswer) || args.keep {
         note(format_args!("the table {name} is kept"));
     } else if let Err(failure) = unless_interrupted(clear(&requests, loaded.get())).await {
@@ -66,10 +71,15 @@ pub async fn run(
 async fn unless_interrupted(
     work: impl Future<Output = Result<(), Failure>>,
 ) -> Result<(), Failure> {
+    let listen = |kind| signal(kind).map_err(Failure::input);
+    let (mut interrupt, mut terminate) =
+        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
     tokio::select! {
-        outcome = work => outcome,
-        Ok(()) = tokio::signal::ctrl_c() => Err(Failure::new(Exit::Interrupted, "interrupted")),
+        outcome = work => return outcome,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
     }
+    Err(Failure::new(Exit::Interrupted, "interrupted"))
 }
 
 /// Runs `worker` so many times side by side, until the first failure.
@@ -86,10 +96,10 @@ async fn in_parallel(
 async fn load(
     requests: &Requests,
     args: &Bench,
-    timings: &Timings,
+    phase: &Phase,
     loaded: &Cell<usize>,
 ) -> Result<(), Failure> {
-    let (bar, started) = (progress_bar(args.keys as u64, "keys loaded"), Instant::now());
+    let bar = progress_bar(args.keys as u64, "keys loaded");
     let batch_keys = (BATCH_BYTES / args.value_size).clamp(1, BATCH_KEYS);
     let worker = async || {
         while loaded.get() < args.keys {
@@ -97,7 +107,7 @@ async fn load(
             loaded.set(keys.end);
             let (count, sent) = (keys.len() as u64, Instant::now());
             requests.load(keys).await?;
-            timings.succeeded(Operation::Load, count, sent, started);
+            phase.succeeded(Operation::Load, count, sent);
             bar.inc(count);
         }
         Ok(())
@@ -105,33 +115,42 @@ async fn load(
     in_parallel(BATCHES_IN_FLIGHT, worker).await
 }
 
-/// A request that fails is counted, and the rest go on. A wrong answer ends them all.
-async fn mix(requests: &Requests, args: &Bench, timings: &Timings) -> Result<(), Failure> {
-    let (started, first_failure) = (Instant::now(), Cell::new(None));
+/// A request that fails is counted, and the rest go on unless none has succeeded for `timeout`. A wrong
+/// answer ends them all.
+async fn mix(
+    requests: &Requests,
+    args: &Bench,
+    phase: &Phase,
+    timeout: Duration,
+) -> Result<(), Failure> {
+    let first_failure = Cell::new(None);
     let worker = async || {
-        while started.elapsed() < args.duration {
+        while phase.started.elapsed() < args.duration {
             let (request, sent) = (args.workload.pick(), Instant::now());
             match requests.run(request).await {
-                Ok(operation) => timings.succeeded(operation, 1, sent, started),
-                Err(wrong) if wrong.exit == Exit::WrongAnswer => return Err(wrong),
+                Ok(operation) => phase.succeeded(operation, 1, sent),
                 Err(failure) => {
-                    timings.failed(request.into(), started);
+                    phase.failed(request.into(), sent);
+                    if failure.exit == Exit::WrongAnswer || phase.without_success() >= timeout {
+                        return Err(failure);
+                    }
                     first_failure.set(first_failure.take().or(Some(failure)));
-                    // A client that cannot connect fails at once.
-                    tokio::time::sleep(PROGRESS_INTERVAL).await;
+                    tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
                 }
             }
         }
         Ok(())
     };
-    let bar = progress_bar(args.duration.as_secs(), "s");
+    let bar = progress_bar(100, "%");
     let show_progress = async {
         loop {
-            let before = timings.requests();
+            let before = phase.requests();
             tokio::time::sleep(PROGRESS_INTERVAL).await;
-            let rate = (timings.requests() - before) as f64 / PROGRESS_INTERVAL.as_secs_f64();
-            bar.set_message(format!("s, {rate:.0} requests a second"));
-            bar.set_position(started.elapsed().as_secs());
+            let rate = (phase.requests() - before) as f64 / PROGRESS_INTERVAL.as_secs_f64();
+            bar.set_message(format!("%, {rate:.0} requests a second"));
+            bar.set_position(
+                (100.0 * phase.started.elapsed().div_duration_f64(args.duration)) as u64,
+            );
         }
     };
     tokio::select! {
