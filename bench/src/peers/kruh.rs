@@ -14,7 +14,7 @@ use crate::{
 
 pub const TABLE: &str = "default";
 /// Filling a node with a million keys takes a while.
-const TIMEOUT: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Cluster {
     pub servers: Servers,
