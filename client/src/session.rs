@@ -192,6 +192,9 @@ impl Session {
         deadline: Instant,
     ) -> Result<SemaphorePermit<'_>, Error> {
         let bytes = codec::encoded_len(write).min(WRITING_BYTES) as u32;
+        if let Ok(turn) = self.writing.try_acquire_many(bytes) {
+            return Ok(turn);
+        }
         let turn =
             timeout_at(deadline, self.writing.acquire_many(bytes)).await.ok().and_then(Result::ok);
         turn.ok_or_else(|| Error::unavailable("this client's earlier writes did not end in time"))

@@ -7,10 +7,7 @@ use std::{fmt, marker::PhantomData};
 
 use bincode::{config, enc::write::SizeWriter};
 use bytes::Bytes;
-use serde::{
-    Deserialize, Deserializer, Serialize,
-    de::{self, DeserializeOwned},
-};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::limits;
 
@@ -43,7 +40,7 @@ pub fn encoded_len<T: Serialize>(value: &T) -> usize {
     writer.bytes_written
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, DecodeError> {
     match decode_front(bytes)? {
         (value, length) if length == bytes.len() => Ok(value),
         (_, length) => Err(DecodeError(format!("{} bytes left over", bytes.len() - length))),
@@ -51,7 +48,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
 }
 
 /// Decodes a value from the front of `bytes`, and tells how many of them it took.
-pub fn decode_front<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), DecodeError> {
+pub fn decode_front<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, usize), DecodeError> {
     // Borrowing checks a claimed length against the input before anything is allocated for it.
     let config = config::standard().with_limit::<DECODED_BYTES>();
     bincode::serde::borrow_decode_from_slice(bytes, config)

@@ -10,8 +10,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use kruh_node::seam::{Changes, Disk, Entries, MemoryDisk, View};
+use kruh_node::seam::{ByteView, Changes, Disk, Entries, MemoryDisk, View};
 use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -79,7 +78,7 @@ impl Reads {
 }
 
 impl View for FaultyView {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>> {
         self.1.next().and_then(|()| self.0.get(key))
     }
 

@@ -89,7 +89,7 @@ impl Api {
             Operation::Write { table, key, content, condition } => {
                 content.check_size()?;
                 let write = Write { key: RecordKey::new(&table, &key), content, condition };
-                Answer::Written(gateway.write(vec![write], deadline).boxed().await.remove(0)?)
+                Answer::Written(gateway.write_one(write, deadline).boxed().await?)
             }
             Operation::PutMany { table, records } => {
                 self.put_many(&table, records, deadline).boxed().await?;

@@ -10,14 +10,13 @@
 
 use std::{io, ops::Range, path::Path, sync::Arc};
 
-use bytes::Bytes;
 use fjall::{
     Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable,
     config::{HashRatioPolicy, PartitioningPolicy, PinningPolicy, RestartIntervalPolicy},
 };
 use kruh_node::{
     is_record,
-    seam::{Changes, Entries, View},
+    seam::{ByteView, Changes, Entries, View},
 };
 
 use crate::data_dir::FirstFailure;
@@ -138,16 +137,16 @@ struct StoreView {
 }
 
 impl View for StoreView {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>> {
         let value = self.snapshot.get(self.store.keyspace(key), key);
-        Ok(value.map_err(|error| self.failure.note_store(error))?.map(Bytes::from_owner))
+        Ok(value.map_err(|error| self.failure.note_store(error))?.map(Into::into))
     }
 
     fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
         Box::new(self.snapshot.range(self.store.keyspace(&keys.start), keys).map(|entry| {
             let (key, value) =
                 entry.into_inner().map_err(|error| self.failure.note_store(error))?;
-            Ok((Bytes::from_owner(key), Bytes::from_owner(value)))
+            Ok((key.into(), value.into()))
         }))
     }
 }

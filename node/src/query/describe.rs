@@ -13,7 +13,7 @@ use kruh_proto::{
 use super::{
     Queries, Work,
     columns::{self, Notes},
-    scan::{MOST_EXAMINED_BYTES, MOST_STEPS, live_value},
+    scan::{MOST_EXAMINED_BYTES, MOST_STEPS},
 };
 use crate::{seam::Failure, sql::Fields, storage::Snapshot};
 
@@ -161,8 +161,8 @@ fn take_notes(
     let records = snapshot.scan(table, &everything, after.map(Key::bytes), false);
     for (step, scanned) in records.take_while(|_| !covered.is_empty()).enumerate() {
         let scanned = scanned?;
-        if let Some((_, value)) = live_value(&scanned, covered)? {
-            let row = Fields::new(&scanned.key, &value);
+        if let Some((key, value)) = scanned.to_row(covered)? {
+            let row = Fields::new(&key, &value);
             notes.take(&row);
             examined_bytes += value.len() + row.work().unwrap_or(MOST_EXAMINED_BYTES);
         }
@@ -170,7 +170,7 @@ fn take_notes(
             break;
         }
         if step >= most_records || examined_bytes >= MOST_EXAMINED_BYTES {
-            frontier = Some(Place { value: Scalar::Null, key: scanned.key });
+            frontier = Some(Place { value: Scalar::Null, key: scanned.to_key() });
             break;
         }
     }

@@ -36,7 +36,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use self::runs::Runs;
-pub(crate) use self::{scan::live_value, shortlist::Leading};
+pub(crate) use self::shortlist::Leading;
 use crate::{
     index::Indexes,
     overlay::Overlay,

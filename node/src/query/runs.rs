@@ -13,7 +13,7 @@ use kruh_proto::{
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{best::Best, columns::Notes, merge::is_full, scan::live_value};
+use super::{best::Best, columns::Notes, merge::is_full};
 use crate::{
     seam::{Env, Failure},
     sql::{Expression, Fields},
@@ -208,12 +208,10 @@ impl Source {
             if is_late() {
                 return Err(Failure::unavailable("sorting its rows takes longer than the timeout"));
             }
-            let scanned = scanned?;
-            let Some((_, value)) = live_value(&scanned, &self.covered)? else { continue };
-            let row = Fields::new(&scanned.key, &value);
+            let Some((key, value)) = scanned?.to_row(&self.covered)? else { continue };
+            let row = Fields::new(&key, &value);
             notes.take(&row);
-            let place =
-                self.sort_value(&row).map(|value| Place { value, key: scanned.key.clone() });
+            let place = self.sort_value(&row).map(|value| Place { value, key: key.clone() });
             row.work()?;
             let is_ahead = |place: &Place| {
                 after.as_ref().is_none_or(|after| order.compare(place, after).is_gt())

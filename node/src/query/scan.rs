@@ -1,10 +1,8 @@
 //! A keeper's part of a range of keys: one pass over its store, for all its shards together.
 
-use std::io;
-
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use kruh_proto::{
-    Content, Error, Id, Key, Prefix, Scalar, Version,
+    Error, Key, Prefix, Scalar,
     query::{Batch, Place, Row, Scan},
 };
 
@@ -12,12 +10,33 @@ use super::{columns::Notes, merge::is_full};
 use crate::{
     seam::Failure,
     sql::{Expression, Fields},
-    storage::{Scanned, Snapshot},
+    storage::Snapshot,
 };
 
 /// A batch ends after this many records even if none matched, so that the client sees progress.
 pub(super) const MOST_STEPS: usize = 50_000;
 pub(super) const MOST_EXAMINED_BYTES: usize = 64 << 20;
+const CHUNK_BYTES: usize = 8 << 10;
+
+/// Copies rows into shared chunks, which saves two allocations for each.
+struct Copies {
+    chunk: BytesMut,
+    chunk_bytes: usize,
+}
+
+impl Copies {
+    fn make(&mut self, key: &[u8], value: &[u8]) -> (Bytes, Bytes) {
+        let bytes = key.len() + value.len();
+        if self.chunk.capacity() < bytes {
+            self.chunk = BytesMut::with_capacity(bytes.max(self.chunk_bytes));
+        }
+        let mut copy = |part| {
+            self.chunk.extend_from_slice(part);
+            self.chunk.split().freeze()
+        };
+        (copy(key), copy(value))
+    }
+}
 
 pub(super) fn next_batch(
     snapshot: &Snapshot,
@@ -28,25 +47,28 @@ pub(super) fn next_batch(
     let filter = scan.filter.as_deref().map(Expression::parse).transpose()?;
     let mut notes = Notes::new(filter.iter().flat_map(Expression::columns).collect());
     let (mut batch, mut bytes, mut examined_bytes) = (Batch::default(), 0, 0);
+    // A row that a filter lets through must not keep those that it rejects in memory.
+    let chunk_bytes = if filter.is_some() { 0 } else { CHUNK_BYTES };
+    let mut copies = Copies { chunk: BytesMut::new(), chunk_bytes };
     let records = snapshot.scan(&scan.table, &scan.keys, scan.after.as_ref(), scan.reverse);
     for (step, scanned) in records.take_while(|_| !covered.is_empty()).enumerate() {
         let scanned = scanned?;
-        let place = || Place { value: Scalar::Null, key: scanned.key.clone() };
-        if let Some((version, value)) = live_value(&scanned, covered)? {
-            let row = Fields::new(&scanned.key, &value);
+        if let Some((version, value)) = scanned.live(covered)? {
+            let (key, value) = copies.make(scanned.key(), value);
+            let row = Fields::new(&key, &value);
             notes.take(&row);
             let holds = filter.as_ref().is_none_or(|filter| filter.holds(&row));
             examined_bytes += value.len() + row.work()?;
             if holds {
-                bytes += scanned.key.len() + value.len();
-                batch.rows.push(Row { place: place(), value, version });
+                bytes += key.len() + value.len();
+                batch.rows.push(Row { place: Place { value: Scalar::Null, key }, value, version });
             }
         }
         if is_full(scan.quota, batch.rows.len(), bytes)
             || step >= MOST_STEPS
             || examined_bytes >= MOST_EXAMINED_BYTES
         {
-            batch.frontier = Some(place());
+            batch.frontier = Some(Place { value: Scalar::Null, key: scanned.to_key() });
             break;
         }
     }
@@ -58,24 +80,4 @@ pub(super) fn next_batch(
 fn check_bounds(Scan { keys, after, .. }: &Scan) -> Result<(), Error> {
     let bounds = [&keys.from, &keys.to, &keys.prefix, after].into_iter().flatten();
     bounds.filter(|bound| !bound.is_empty()).try_for_each(|bound| Key::new(bound).map(drop))
-}
-
-/// The record, unless it is a tombstone or outside `covered`, which is sorted.
-pub(crate) fn live_value(
-    scanned: &Scanned,
-    covered: &[Prefix],
-) -> io::Result<Option<(Version, Bytes)>> {
-    if !is_covered(covered, scanned.position) {
-        return Ok(None);
-    }
-    let record = scanned.record()?;
-    Ok(match record.content {
-        Content::Value(value) => Some((record.rank.version, value)),
-        Content::Tombstone => None,
-    })
-}
-
-fn is_covered(covered: &[Prefix], position: Id) -> bool {
-    let before = covered.partition_point(|prefix| *prefix.span().start() <= position.top());
-    covered[..before].last().is_some_and(|prefix| prefix.contains(position))
 }

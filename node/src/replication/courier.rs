@@ -65,5 +65,5 @@ fn fill(waiting: &mut VecDeque<Arc<Ballot>>) -> (Vec<Arc<Ballot>>, bool) {
         bytes <= MESSAGE_BYTES
     });
     let count = fitting.count().max(1);
-    (waiting.drain(..count).collect(), !waiting.is_empty() || bytes > MESSAGE_BYTES)
+    (waiting.drain(..count).collect(), bytes > MESSAGE_BYTES)
 }

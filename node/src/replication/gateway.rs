@@ -51,6 +51,18 @@ impl Gateway {
         Self { env, overlay, directory, member, copies: Copies::new(tuning.hot_cache_bytes) }
     }
 
+    /// [`Self::write`] for the frequent case, without the cost of grouping.
+    pub async fn write_one(&self, write: Write, deadline: Duration) -> Result<Version, Error> {
+        let mut unsent = (vec![(0, write)], RETRY);
+        loop {
+            let (mut decided, left) = self.try_writes(unsent.0, unsent.1, deadline).await;
+            match decided.pop() {
+                Some((_, outcome)) => return outcome,
+                None => unsent = left,
+            }
+        }
+    }
+
     /// The outcome of each write, in order. Those for one shard travel together.
     pub async fn write(
         &self,

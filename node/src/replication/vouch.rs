@@ -15,7 +15,7 @@ use kruh_proto::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{Replication, request};
+use super::{Replication, lines::LONGEST_GATHERING, request};
 use crate::{seam::answer, storage::Snapshot};
 
 /// After this, the keeper is left to scan its shards itself.
@@ -32,6 +32,8 @@ pub(crate) struct Vouched {
     /// The rest of the ring.
     pub unsure: Vec<Prefix>,
     pub keepers: Vec<Id>,
+    /// Dropped when all who waited for the round have done their scans.
+    _in_use: oneshot::Sender<()>,
 }
 
 impl Replication {
@@ -51,7 +53,8 @@ impl Replication {
         vouched.await.ok()
     }
 
-    /// Whoever comes while a round is on its way waits for the next.
+    /// Whoever comes while a round is on its way waits for the next. That gathers more while the
+    /// last one's scans run, since a round costs as much as several scans.
     async fn run_vouching_rounds(self: Arc<Self>) {
         let next = || {
             let mut waiting = self.vouching.lock();
@@ -60,12 +63,14 @@ impl Replication {
             Some(waiters)
         };
         while let Some(waiters) = next() {
-            let vouched = Arc::new(self.ask_keepers().await);
-            waiters.into_iter().for_each(|waiter| drop(waiter.send(vouched.clone())));
+            let (in_use, scanned) = oneshot::channel();
+            let vouched = Arc::new(self.ask_keepers(in_use).await);
+            waiters.into_iter().for_each(move |waiter| drop(waiter.send(vouched.clone())));
+            self.env.before(self.env.after(LONGEST_GATHERING), scanned).await;
         }
     }
 
-    async fn ask_keepers(&self) -> Vouched {
+    async fn ask_keepers(&self, _in_use: oneshot::Sender<()>) -> Vouched {
         let snapshot = self.own_snapshot();
         let mut by_keeper = BTreeMap::<Id, (Peer, Vec<_>)>::new();
         for own in snapshot.replicas() {
@@ -93,7 +98,7 @@ impl Replication {
             keepers.push(keeper);
         }
         let unsure = Prefix::RING.without(&current);
-        Vouched { snapshot, current: Prefix::RING.without(&unsure), unsure, keepers }
+        Vouched { snapshot, current: Prefix::RING.without(&unsure), unsure, keepers, _in_use }
     }
 
     /// Those of the shards that this node keeps whose current records have these digests.

@@ -2,14 +2,13 @@
 
 use std::{io, ops::Range, sync::Arc};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use rpds::RedBlackTreeMapSync;
 
-use super::{Changes, Disk, Entries, View};
+use super::{ByteView, Changes, Disk, Entries, View};
 
 #[derive(Default, Clone)]
-struct Map(RedBlackTreeMapSync<Vec<u8>, Bytes>);
+struct Map(RedBlackTreeMapSync<Vec<u8>, ByteView>);
 
 #[derive(Default)]
 pub struct MemoryDisk(Mutex<Map>);
@@ -23,7 +22,7 @@ impl Disk for MemoryDisk {
         let Map(map) = &mut *self.0.lock();
         for (key, value) in changes {
             match value {
-                Some(value) => map.insert_mut(key, value),
+                Some(value) => map.insert_mut(key, ByteView::new(&value)),
                 None => _ = map.remove_mut(&key),
             }
         }
@@ -32,12 +31,12 @@ impl Disk for MemoryDisk {
 }
 
 impl View for Map {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>> {
         Ok(self.0.get(key).cloned())
     }
 
     fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
         assert!(keys.start < keys.end, "the seam promises ranges that are not empty");
-        Box::new(self.0.range(keys).map(|(key, value)| Ok((key.clone().into(), value.clone()))))
+        Box::new(self.0.range(keys).map(|(key, value)| Ok((ByteView::new(key), value.clone()))))
     }
 }

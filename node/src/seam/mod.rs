@@ -13,6 +13,7 @@ mod signal;
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+pub use byteview::ByteView;
 use futures::{FutureExt, future::BoxFuture};
 use kruh_proto::{
     Address, Cluster, Id, Peer,
@@ -59,10 +60,11 @@ pub trait Disk: Send + Sync {
     fn commit(&self, changes: Changes) -> io::Result<()>;
 }
 
-pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(Bytes, Bytes)>> + 'a>;
+pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(ByteView, ByteView)>> + 'a>;
 
+/// What it gives may be part of a whole block of the store, so copy what is to be kept.
 pub trait View: Send + Sync {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
+    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>>;
 
     /// `keys` is never empty or reversed, and has only [records](crate::is_record) or none.
     fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_>;

@@ -11,7 +11,7 @@ use kruh_proto::{
 
 use super::{attempt::Run, mismatch::Comparisons, plan::Plan, reader::Listing};
 use crate::{
-    query::{Work, columns, live_value},
+    query::{Work, columns},
     seam::Failure,
     sql::{Fields, Statement, quote, suggestion},
     storage::Snapshot,
@@ -56,9 +56,8 @@ impl Catalog {
             for scanned in
                 snapshot.scan(&table.name, &everything, None, false).take(GLANCED_RECORDS)
             {
-                let scanned = scanned?;
-                let Some((_, value)) = live_value(&scanned, &[Prefix::RING])? else { continue };
-                catalog.take(place, &Fields::new(&scanned.key, &value))?;
+                let Some((key, value)) = scanned?.to_row(&[Prefix::RING])? else { continue };
+                catalog.take(place, &Fields::new(&key, &value))?;
                 bytes += value.len();
                 if bytes >= GLANCED_BYTES {
                     break;

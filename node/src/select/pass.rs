@@ -17,7 +17,6 @@ use super::{
     sink::{Sink, join_key},
 };
 use crate::{
-    query::live_value,
     seam::Failure,
     sql::{Node, Slots},
     storage::Snapshot,
@@ -77,19 +76,19 @@ impl<'a> Pass<'a> {
             let mut stop = (self.work > 0 && self.is_full()).then(Vec::new);
             self.work += ROW_WORK + std::mem::take(&mut reader.work);
             if stop.is_none()
-                && let Some((_, value)) = live_value(&scanned, &covered)?
+                && let Some((key, value)) = scanned.to_row(&covered)?
             {
-                let resumed = if scanned.key == start.key { &start.matches[..] } else { &[] };
+                let resumed = if key == start.key { &start.matches[..] } else { &[] };
                 let is_new = u64::from(resumed.is_empty());
                 self.batch.rows_read += is_new;
-                if reader.read(&scanned.key, &value, &mut self.values)? {
+                if reader.read(&key, &value, &mut self.values)? {
                     self.batch.rows_kept += is_new;
-                    self.origin = scanned.key.clone();
+                    self.origin = key;
                     stop = self.join(0, resumed)?;
                 }
             }
             if let Some(matches) = stop {
-                self.batch.next = Some(Position { key: scanned.key, matches });
+                self.batch.next = Some(Position { key: scanned.to_key(), matches });
                 break;
             }
         }

@@ -19,7 +19,7 @@
 use std::{io, ops::Range};
 
 use bytes::Bytes;
-use kruh_proto::{Id, Prefix, Record, RecordKey, codec};
+use kruh_proto::{Id, Prefix, Rank, Record, RecordKey, codec};
 use serde::de::DeserializeOwned;
 
 use crate::seam::{Entries, View};
@@ -34,8 +34,6 @@ pub const TRAIL: &[u8] = b"u";
 pub const MARKS: &[u8] = b"m";
 const STAMPS: &[u8] = b"p";
 const RECORDS: &[u8] = b"r";
-
-const POSITION_BYTES: usize = 8;
 
 pub fn replica(prefix: Prefix) -> Vec<u8> {
     [REPLICAS, &prefix.to_bytes()].concat()
@@ -67,9 +65,9 @@ pub fn stamps(first: u64, last: u64) -> Range<Vec<u8>> {
     at(first)..starting_with(&at(last)).end
 }
 
-pub fn parse_stamp(key: &Bytes) -> io::Result<(Id, RecordKey)> {
-    let (position, key) = split_position(key.slice(STAMPS.len()..))?;
-    Ok((position, key.try_into().map_err(damaged)?))
+pub fn parse_stamp(key: &[u8]) -> io::Result<(Id, RecordKey)> {
+    let (position, key) = split_position(&key[STAMPS.len()..])?;
+    Ok((position, Bytes::copy_from_slice(key).try_into().map_err(damaged)?))
 }
 
 /// `key` is a record's key, or a bound on such keys.
@@ -82,8 +80,8 @@ pub fn is_record(key: &[u8]) -> bool {
     key.starts_with(RECORDS)
 }
 
-pub fn record_key(key: &Bytes) -> Bytes {
-    key.slice(RECORDS.len()..)
+pub fn parse_record(key: &[u8]) -> io::Result<RecordKey> {
+    Bytes::copy_from_slice(&key[RECORDS.len()..]).try_into().map_err(damaged)
 }
 
 pub fn record_value(position: Id, record: &Record) -> Bytes {
@@ -91,9 +89,14 @@ pub fn record_value(position: Id, record: &Record) -> Bytes {
 }
 
 /// Takes a position off the front. Only its leading 64 bits are kept, which decide the shard.
-pub fn split_position(bytes: Bytes) -> io::Result<(Id, Bytes)> {
-    let top = bytes.first_chunk().ok_or_else(|| damaged("a position"))?;
-    Ok((Id::from_top(u64::from_be_bytes(*top)), bytes.slice(POSITION_BYTES..)))
+pub fn split_position(bytes: &[u8]) -> io::Result<(Id, &[u8])> {
+    let (top, rest) = bytes.split_first_chunk().ok_or_else(|| damaged("a position"))?;
+    Ok((Id::from_top(u64::from_be_bytes(*top)), rest))
+}
+
+/// The rank and value of an encoded record, without a copy. Content is encoded as an option is.
+pub fn parse_in_place(record: &[u8]) -> io::Result<(Rank, Option<&[u8]>)> {
+    codec::decode(record).map_err(damaged)
 }
 
 /// The keys that start with `prefix`, which has some byte below 0xff.

@@ -14,6 +14,6 @@ mod transaction;
 pub use layout::is_record;
 pub use profile::identity;
 pub(crate) use profile::{Membership, Profile};
-pub(crate) use snapshot::{Replica, Scanned, Snapshot};
+pub(crate) use snapshot::{Replica, Snapshot};
 pub(crate) use tally::Tally;
 pub(crate) use transaction::Transaction;

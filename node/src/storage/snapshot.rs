@@ -3,11 +3,13 @@
 use std::{io, ops::RangeInclusive, sync::Arc};
 
 use bytes::Bytes;
-use kruh_proto::{Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, TableName, query::Bounds};
+use kruh_proto::{
+    Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, TableName, Version, query::Bounds,
+};
 use rpds::RedBlackTreeMapSync as Map;
 
 use super::{Tally, layout, trail};
-use crate::seam::{Disk, View};
+use crate::seam::{ByteView, Disk, View};
 
 /// A node's copy of one generation of a shard. It is what gives the node a vote.
 #[derive(Debug, Clone)]
@@ -28,16 +30,37 @@ pub(crate) struct Snapshot {
     pub(super) next_step: u64,
 }
 
-/// A record met in a scan, decoded only if it is wanted.
+/// A record met in a scan. It is decoded, and copied out of the store, only as far as it is wanted.
 pub(crate) struct Scanned {
-    pub key: Bytes,
-    pub position: Id,
-    encoded: Bytes,
+    key: ByteView,
+    /// Where the user's key begins in it.
+    key_start: usize,
+    stored: ByteView,
 }
 
 impl Scanned {
-    pub fn record(&self) -> io::Result<Record> {
-        layout::decode(&self.encoded)
+    pub fn key(&self) -> &[u8] {
+        &self.key[self.key_start..]
+    }
+
+    pub fn to_key(&self) -> Bytes {
+        Bytes::copy_from_slice(self.key())
+    }
+
+    /// The value, unless it is a tombstone or outside `covered`, which is sorted.
+    pub fn live(&self, covered: &[Prefix]) -> io::Result<Option<(Version, &[u8])>> {
+        let (position, record) = layout::split_position(&self.stored)?;
+        let before = covered.partition_point(|prefix| *prefix.span().start() <= position.top());
+        if !covered[..before].last().is_some_and(|prefix| prefix.contains(position)) {
+            return Ok(None);
+        }
+        let (rank, value) = layout::parse_in_place(record)?;
+        Ok(value.map(|value| (rank.version, value)))
+    }
+
+    /// Copies of the key and of the [live](Self::live) value.
+    pub fn to_row(&self, covered: &[Prefix]) -> io::Result<Option<(Bytes, Bytes)>> {
+        Ok(self.live(covered)?.map(|(_, value)| (self.to_key(), Bytes::copy_from_slice(value))))
     }
 }
 
@@ -103,7 +126,7 @@ impl Snapshot {
 
     pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
         let stored = self.view.get(&layout::record(key.bytes()))?;
-        stored.map(|stored| layout::decode(&layout::split_position(stored)?.1)).transpose()
+        stored.map(|stored| layout::decode(layout::split_position(&stored)?.1)).transpose()
     }
 
     pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
@@ -146,11 +169,11 @@ impl Snapshot {
         start: &RecordKey,
         end: &RecordKey,
     ) -> impl Iterator<Item = io::Result<(Id, RecordKey)>> + use<'a> {
-        let live = |entry: io::Result<(Bytes, Bytes)>| {
+        let live = |entry: io::Result<(ByteView, ByteView)>| {
             let (key, stored) = entry?;
-            let (position, encoded) = layout::split_position(stored)?;
-            let key = layout::record_key(&key).try_into().map_err(layout::damaged)?;
-            Ok(layout::decode::<Record>(&encoded)?.content.value().map(|_| (position, key)))
+            let (position, record) = layout::split_position(&stored)?;
+            let key = layout::parse_record(&key)?;
+            Ok(layout::parse_in_place(record)?.1.map(|_| (position, key)))
         };
         let keys = layout::record(start.bytes())..layout::record(end.bytes());
         layout::entries(&*self.view, keys).filter_map(move |entry| live(entry).transpose())
@@ -172,19 +195,9 @@ impl Snapshot {
         keys.start = starts.into_iter().flatten().fold(keys.start, Ord::max);
         keys.end = ends.into_iter().flatten().fold(keys.end, Ord::min);
 
-        let table_bytes = table.qualify(b"").len();
-        let mut entries = layout::entries(&*self.view, keys);
-        std::iter::from_fn(move || if reverse { entries.next_back() } else { entries.next() }).map(
-            move |entry| {
-                let (key, stored) = entry?;
-                let (position, encoded) = layout::split_position(stored)?;
-                Ok(Scanned {
-                    key: layout::record_key(&key).slice(table_bytes..),
-                    position,
-                    encoded,
-                })
-            },
-        )
+        let (key_start, mut entries) = (at(b"").len(), layout::entries(&*self.view, keys));
+        std::iter::from_fn(move || if reverse { entries.next_back() } else { entries.next() })
+            .map(move |entry| entry.map(|(key, stored)| Scanned { key, key_start, stored }))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{io, ops::Range};
 
-use bytes::Bytes;
 use kruh_proto::{Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, codec};
 use serde::de::DeserializeOwned;
 
@@ -11,7 +10,7 @@ use super::{
     tally::Sums,
     trail::{self, Step},
 };
-use crate::seam::{Changes, Disk};
+use crate::seam::{ByteView, Changes, Disk};
 
 /// It reads its own changes.
 pub(crate) struct Transaction {
@@ -109,7 +108,7 @@ impl Transaction {
     /// Removes the replica of `prefix`, and its records outside `spared`. Its mark stays.
     pub fn remove_replica(&mut self, prefix: Prefix, spared: &[Prefix]) -> io::Result<()> {
         for key in self.keys(layout::starting_with(&layout::buckets(prefix)))? {
-            self.changes.insert(key.into(), None);
+            self.changes.insert(key.to_vec(), None);
         }
         self.state.replicas.remove_mut(&prefix);
         self.changes.insert(layout::replica(prefix), None);
@@ -157,9 +156,8 @@ impl Transaction {
     }
 
     /// Those that are stored or changed; some may come twice.
-    fn keys(&self, keys: Range<Vec<u8>>) -> io::Result<Vec<Bytes>> {
-        let changed =
-            self.changes.range(keys.clone()).map(|(key, _)| Ok(Bytes::copy_from_slice(key)));
+    fn keys(&self, keys: Range<Vec<u8>>) -> io::Result<Vec<ByteView>> {
+        let changed = self.changes.range(keys.clone()).map(|(key, _)| Ok(ByteView::new(key)));
         changed.chain(self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key))).collect()
     }
 

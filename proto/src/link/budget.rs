@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use smallvec::{SmallVec, smallvec};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The least that a request counts for. A caller's only request may always take this much.
@@ -17,7 +18,7 @@ pub struct Budget {
 
 /// Dropping it gives the bytes back.
 #[derive(Default)]
-pub struct Share(Vec<OwnedSemaphorePermit>);
+pub struct Share(SmallVec<[OwnedSemaphorePermit; 3]>);
 
 impl Budget {
     pub fn new(bytes: usize) -> Self {
@@ -40,7 +41,7 @@ impl Budget {
 
 impl From<OwnedSemaphorePermit> for Share {
     fn from(permit: OwnedSemaphorePermit) -> Self {
-        Self(vec![permit])
+        Self(smallvec![permit])
     }
 }
 
@@ -50,8 +51,8 @@ impl Share {
         permit.ok().map(Self::from)
     }
 
-    pub fn and(mut self, mut more: Self) -> Self {
-        self.0.append(&mut more.0);
+    pub fn and(mut self, more: Self) -> Self {
+        self.0.extend(more.0);
         self
     }
 }

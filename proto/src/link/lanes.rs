@@ -1,8 +1,8 @@
 //! The two streams of a link, and the bounded queues in front of them.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, pin::pin, sync::Arc, time::Duration};
 
-use futures::future::try_join;
+use futures::future::{poll_immediate, try_join};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     sync::{Semaphore, mpsc},
@@ -36,7 +36,7 @@ pub(super) struct Link {
 
 /// The sending side of a link.
 #[derive(Clone)]
-pub(super) struct Outbox([(mpsc::UnboundedSender<Queued>, Arc<Semaphore>); 2]);
+pub(super) struct Outbox(Arc<[(mpsc::UnboundedSender<Queued>, Arc<Semaphore>); 2]>);
 
 pub(super) struct Queues([mpsc::UnboundedReceiver<Queued>; 2]);
 
@@ -46,7 +46,7 @@ impl Outbox {
             let (sender, queue) = mpsc::unbounded_channel();
             ((sender, Arc::new(Semaphore::new(bytes))), queue)
         });
-        (Self([small, bulk]), Queues([small_queue, bulk_queue]))
+        (Self(Arc::new([small, bulk])), Queues([small_queue, bulk_queue]))
     }
 
     /// Queues a frame once there is room, and holds `share` until it is written. `false` means that
@@ -115,7 +115,7 @@ async fn read<T, F: Future<Output = io::Result<()>>>(
         };
         let admitted = admit(&header);
         let frame = match admitted {
-            Some(_) => timeout(FRAME_TIMEOUT, header.with_payload(&mut stream)).await??,
+            Some(_) => in_time(header.with_payload(&mut stream)).await?,
             None => header.without_payload(&mut stream).await?,
         };
         receive(frame, admitted).await?;
@@ -128,10 +128,19 @@ async fn write(
 ) -> io::Result<()> {
     let mut stream = BufWriter::new(stream);
     while let Some((frame, _share)) = queue.recv().await {
-        timeout(FRAME_TIMEOUT, frame.write(&mut stream)).await??;
+        in_time(frame.write(&mut stream)).await?;
         if queue.is_empty() {
-            timeout(FRAME_TIMEOUT, stream.flush()).await??;
+            in_time(stream.flush()).await?;
         }
     }
     Ok(())
+}
+
+/// Most frames only pass to or from a buffer, which takes less time than setting a timer.
+async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let mut step = pin!(step);
+    match poll_immediate(&mut step).await {
+        Some(result) => result,
+        None => timeout(FRAME_TIMEOUT, step).await?,
+    }
 }

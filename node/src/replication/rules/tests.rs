@@ -172,7 +172,8 @@ fn data_format_1_keeps_its_bytes() {
     member.accept(300, "k", value(300, 7)).unwrap();
     let view = crate::seam::Disk::view(&member.0);
     let entries = view.range(vec![0]..vec![u8::MAX]).map(Result::unwrap);
-    let stored: Vec<_> = entries.map(|(key, value)| format!("{key:x} {value:x}")).collect();
+    let hex = |bytes| format!("{:x}", bytes::Bytes::from_owner(bytes));
+    let stored: Vec<_> = entries.map(|(key, value)| [key, value].map(hex).join(" ")).collect();
     assert_eq!(
         stored,
         [
