@@ -13,7 +13,14 @@ use kruh_client::Version;
 use kruh_proto::{limits, text::parse_duration};
 
 use crate::{
-    bench::Bench, export::Export, failure::Failure, import::Import, index::Index, output::Format,
+    access::{SecretCommand, TokenCommand},
+    backup::Restore,
+    bench::Bench,
+    export::Export,
+    failure::Failure,
+    import::Import,
+    index::Index,
+    output::Format,
     select::Select,
 };
 
@@ -62,6 +69,10 @@ pub struct Args {
     #[arg(long, global = true, env = "KRUH_SECRET_FILE", value_name = "FILE")]
     pub secret_file: Option<PathBuf>,
 
+    /// A token, which is then used in place of the secret
+    #[arg(long, global = true, env = "KRUH_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
     /// Keys in arguments are base64
     #[arg(long, global = true)]
     pub key_base64: bool,
@@ -85,13 +96,18 @@ pub enum Command {
         stale: bool,
     },
 
-    /// Remove a key; it succeeds also when the key is absent
+    /// Remove a key, or all keys with a prefix; it succeeds also when there is none
     #[command(allow_negative_numbers = true)]
-    Delete {
-        key: OsString,
-        /// Only if the key is at this version
-        #[arg(long, value_name = "VERSION")]
-        if_version: Option<Version>,
+    Delete(Delete),
+
+    /// Print the current records, and then their changes as they happen
+    ///
+    /// Each key's changes come in order. A value that was overwritten may be skipped, but never the
+    /// last one. It runs until it is interrupted, or a shard has been out of reach for --timeout.
+    Watch {
+        /// Only keys that start with this
+        #[arg(long, value_name = "TEXT")]
+        prefix: Option<OsString>,
     },
 
     /// List records in the order of their keys, or of a column
@@ -116,6 +132,27 @@ pub enum Command {
 
     /// List the tables with their sizes
     Tables,
+
+    /// Remove a table, with its records and indexes
+    Drop {
+        /// The table [default: the one given by --table]
+        #[arg(value_name = "TABLE")]
+        name: Option<String>,
+        /// Go ahead without asking
+        #[arg(long)]
+        yes: bool,
+    },
+
+    /// Write every table, with its indexes and expiries, to one file while the cluster serves
+    ///
+    /// Each record is as it was at some moment during the backup, which is not a snapshot.
+    Backup {
+        /// It is replaced only by a complete backup; - is stdout
+        file: PathBuf,
+    },
+
+    /// Load a backup into this cluster, after checking all of it
+    Restore(Restore),
 
     /// Show the nodes and the cluster's health
     Status,
@@ -153,6 +190,24 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
+
+    /// Make a secret for a cluster
+    #[command(subcommand)]
+    Secret(SecretCommand),
+
+    /// Create, list or revoke tokens, which let clients in with one role
+    #[command(subcommand)]
+    Token(TokenCommand),
+
+    /// Print the script that completes commands in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
 }
 
 #[derive(Debug, clap::Args)]
@@ -169,6 +224,24 @@ pub struct Put {
     /// Only if the key has no value
     #[arg(long)]
     pub if_absent: bool,
+    /// Delete the key after this long; a put without it clears any expiry
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub ttl: Option<Duration>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Delete {
+    #[arg(required_unless_present = "prefix")]
+    pub key: Option<OsString>,
+    /// Only if the key is at this version
+    #[arg(long, value_name = "VERSION")]
+    pub if_version: Option<Version>,
+    /// All keys that start with this; it asks first
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["key", "if_version"])]
+    pub prefix: Option<OsString>,
+    /// Go ahead without asking
+    #[arg(long)]
+    pub yes: bool,
 }
 
 #[derive(Debug, clap::Args)]

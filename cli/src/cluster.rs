@@ -1,7 +1,7 @@
 //! `status`, `tables`, `locate` and `leave`.
 
 use indicatif::{HumanBytes, ProgressBar};
-use kruh_client::{Client, NodeStatus, Table, TableSize};
+use kruh_client::{Client, NodeStatus, ReplicaStatus, Table, TableSize, ZoneStatus};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -30,6 +30,16 @@ pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure>
             status.replicas
         ))?;
         status.problems.iter().try_for_each(|problem| output.line(&format!("  - {problem}")))?;
+        for work in &status.work {
+            output.line(&format!("  - in progress, {}", work.description))?;
+        }
+        for ZoneStatus { zone, nodes, up, needed_by, .. } in &status.zones {
+            let risk = match needed_by {
+                0 => "every serving shard has a majority without it".to_owned(),
+                shards => format!("{shards} shards would have no majority without it"),
+            };
+            output.line(&format!("zone {zone}: {up} of {nodes} nodes up; {risk}"))?;
+        }
         output.line("")?;
     }
     let row = |node: &NodeStatus| {
@@ -52,9 +62,11 @@ pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure>
             count(node.shards),
             count(node.keeps),
             zone,
+            node.release.clone().unwrap_or_default(),
         ]
     };
-    let mut grid = output.grid(["id", "address", "state", "records", "shards", "keeps", "zone"]);
+    let mut grid =
+        output.grid(["id", "address", "state", "records", "shards", "keeps", "zone", "release"]);
     status.nodes.iter().try_for_each(|node| grid.push(&row(node)))?;
     grid.finish()
 }
@@ -82,12 +94,19 @@ pub async fn locate(table: &Table, key: &[u8], output: &mut Output) -> Result<()
         [] => "no hops: the node that was asked is at the position".to_owned(),
         hops => format!("{} ({})", hops.join(" -> "), location.routing),
     };
+    let copy = |ReplicaStatus { node, up, version, .. }: &ReplicaStatus| match (up, version) {
+        (false, _) => format!("{node} is down"),
+        (true, None) => format!("{node} has none"),
+        (true, Some(version)) => format!("{node} has {version}"),
+    };
+    let copies: Vec<_> = location.replicas.iter().map(copy).collect();
     let lines = [
         format!("position  {}", location.position),
         format!("route     {route}"),
         format!("shard     {}", location.shard),
         format!("keeper    {}", location.keeper),
         format!("members   {}", location.members.join(", ")),
+        format!("versions  {}", copies.join(", ")),
     ];
     let object = if let Value::Object(object) = json!(location) { object } else { Map::new() };
     output.object(object, &lines)

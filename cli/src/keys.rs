@@ -26,6 +26,7 @@ pub async fn put(
     let key = keys.decode(&put.key)?;
     // Checked before stdin is waited for.
     Key::new(&key)?;
+    let table = put.ttl.map_or(Ok(table.clone()), |ttl| table.with_ttl(ttl))?;
     let value = put.value.map_or_else(read_stdin, |value| Ok(value.into_encoded_bytes()))?;
     let condition =
         put.if_version.map(Condition::Version).or(put.if_absent.then_some(Condition::Absent));

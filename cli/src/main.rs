@@ -1,8 +1,11 @@
 //! `kruh`: the command line. Results go to stdout; progress and errors go to stderr.
 
+mod access;
 mod args;
+mod backup;
 mod bench;
 mod cluster;
+mod confirm;
 mod export;
 mod failure;
 mod import;
@@ -11,15 +14,18 @@ mod keys;
 mod output;
 mod queries;
 mod recover;
+mod remove;
 mod select;
+mod target;
+mod watch;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-use kruh_client::{Client, Secret};
+use clap::{CommandFactory, Parser};
+use kruh_client::{Client, Secret, Token};
 
 use self::{
-    args::{Args, Command},
+    args::{Args, Command, DEFAULT_TABLE, Delete},
     failure::Failure,
     output::Output,
 };
@@ -39,20 +45,63 @@ async fn main() -> ExitCode {
     }
 }
 
-async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
-    let mut builder =
+fn client(args: &Args) -> Result<Client, Failure> {
+    let builder =
         args.node.iter().fold(Client::builder(), |builder, node| builder.node(node.trim()));
-    if let Some(path) = &args.secret_file {
-        builder = builder.secret(Secret::read(path)?);
+    let builder = match (&args.token_file, &args.secret_file) {
+        (Some(path), _) => builder.token(Token::read(path)?),
+        (None, Some(path)) => builder.secret(Secret::read(path)?),
+        (None, None) => builder,
+    };
+    Ok(builder.timeout(args.timeout).build()?)
+}
+
+/// Some commands need no cluster, and work before the files that the environment names exist.
+async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
+    match args.command {
+        Command::Secret(command) => access::secret(command, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "kruh", &mut script);
+            output.value(&script)
+        }
+        Command::ManPages { folder } => clap_mangen::generate_to(Args::command(), &folder)
+            .map_err(|error| target::cannot_write(&folder, &error)),
+        _ => run_with_cluster(args, output).await,
     }
-    let client = builder.timeout(args.timeout).build()?;
+}
+
+async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure> {
+    let client = client(&args)?;
     let (table, keys) = (client.table(&args.table)?, args::KeyFormat { base64: args.key_base64 });
+    let names_table = args.table != DEFAULT_TABLE;
     match args.command {
         Command::Put(put) => keys::put(&table, keys, put, output).await,
         Command::Get { key, stale } => keys::get(&table, &keys.decode(&key)?, stale, output).await,
-        Command::Delete { key, if_version } => {
+        Command::Delete(Delete { key: Some(key), if_version, .. }) => {
             keys::delete(&table, &keys.decode(&key)?, if_version, output).await
         }
+        Command::Delete(Delete { prefix, yes, .. }) => {
+            let prefix = keys.decode(&prefix.unwrap_or_default())?;
+            remove::delete_prefix((&table, &args.table), &prefix, yes, output).await
+        }
+        Command::Watch { prefix } => {
+            watch::run(&table, &keys.decode(&prefix.unwrap_or_default())?, output).await
+        }
+        Command::Drop { name: Some(name), .. }
+            if names_table && !name.eq_ignore_ascii_case(&args.table) =>
+        {
+            Err(Failure::input(format!("two tables are named: {name} and {}", args.table)))
+        }
+        Command::Drop { name, yes } => {
+            let name = name.unwrap_or(args.table);
+            remove::drop_table((&client.table(&name)?, &name), yes, output).await
+        }
+        Command::Backup { .. } | Command::Restore(_) if names_table => Err(Failure::input(
+            "a backup has every table, so --table does not apply; `export` and `import` move one",
+        )),
+        Command::Backup { file } => backup::backup(&client, &file, output).await,
+        Command::Restore(restore) => backup::restore(&client, args.timeout, restore, output).await,
         Command::Range(range) => queries::range(&table, keys, range, output).await,
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,
         Command::Import(import) => import::run(&table, import, output).await,
@@ -68,5 +117,9 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
             bench::run(&client, (&args.table, args.timeout), bench, output).await
         }
         Command::Recover { yes } => recover::run(&client, yes, output).await,
+        Command::Token(command) => access::token(&client, command, output).await,
+        Command::Secret(_) | Command::Completions { .. } | Command::ManPages { .. } => {
+            unreachable!("`run` has taken these")
+        }
     }
 }

@@ -1,11 +1,10 @@
 //! `recover`: shows what a lost majority costs, and rebuilds once that is accepted.
 
-use std::io::{self, IsTerminal};
-
 use kruh_client::{Client, LostShard, Status};
 use serde_json::json;
 
 use crate::{
+    confirm::confirm,
     failure::Failure,
     output::{Format, Output, note},
 };
@@ -20,7 +19,7 @@ pub async fn run(client: &Client, yes: bool, output: &mut Output) -> Result<(), 
     output.flush()?;
     warn(&status);
     if !yes {
-        confirm()?;
+        confirm("Rebuild them?", "recover")?;
     }
     client.recover(&status).await?;
     let (shards, nodes) = (status.lost.len(), status.nodes_up());
@@ -64,15 +63,4 @@ fn warn(status: &Status) {
     ));
     note("- They must be off. If they are only cut off, they take writes until they meet these");
     note("  nodes again. Then they all exit, and those writes are lost too.");
-}
-
-fn confirm() -> Result<(), Failure> {
-    if !io::stdin().is_terminal() {
-        return Err(Failure::input("nothing was changed; give --yes to go ahead"));
-    }
-    note("Type `recover` to go ahead.");
-    match io::stdin().lines().next() {
-        Some(Ok(line)) if line.trim() == "recover" => Ok(()),
-        _ => Err(Failure::input("nothing was changed")),
-    }
 }

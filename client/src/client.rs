@@ -3,15 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{
+    access::TokenOperation,
     client::{Answer, Operation},
     limits,
+    link::Pass,
     report::Json,
     text::format_duration,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, ErrorKind, Secret, Status, Table, TableSize,
+    Error, ErrorKind, Secret, Status, Table, TableSize, Token,
     session::{Session, unexpected},
 };
 
@@ -28,7 +30,7 @@ pub struct Client {
 #[derive(Debug, Clone)]
 pub struct Builder {
     nodes: Vec<String>,
-    secret: Option<Secret>,
+    pass: Option<Pass>,
     timeout: Duration,
 }
 
@@ -41,7 +43,13 @@ impl Builder {
 
     /// Sets the secret, for a cluster that has one.
     pub fn secret(mut self, secret: Secret) -> Self {
-        self.secret = Some(secret);
+        self.pass = Some(secret.into());
+        self
+    }
+
+    /// Sets a token, in place of the secret.
+    pub fn token(mut self, token: Token) -> Self {
+        self.pass = Some(token.into());
         self
     }
 
@@ -63,7 +71,7 @@ impl Builder {
         if self.timeout < Duration::from_millis(1) {
             return Err(Error::invalid("the timeout must be at least 1ms"));
         }
-        Ok(Client { session: Arc::new(Session::new(nodes, self.secret, self.timeout)) })
+        Ok(Client { session: Arc::new(Session::new(nodes, self.pass, self.timeout)) })
     }
 }
 
@@ -77,7 +85,7 @@ impl Client {
 
     /// Starts from the default settings and no node.
     pub fn builder() -> Builder {
-        Builder { nodes: Vec::new(), secret: None, timeout: DEFAULT_TIMEOUT }
+        Builder { nodes: Vec::new(), pass: None, timeout: DEFAULT_TIMEOUT }
     }
 
     /// The table of this name, which exists from its first write. Names ignore case.
@@ -111,6 +119,12 @@ impl Client {
         }
     }
 
+    /// For Kruh's own CLI.
+    #[doc(hidden)]
+    pub async fn manage_tokens(&self, operation: TokenOperation) -> Result<Answer, Error> {
+        self.session.request(Operation::Token(operation), None).await
+    }
+
     /// Waits until the cluster is [settled](Status::settled) with exactly `nodes` nodes up, for at
     /// most the timeout. It also waits for a node that is not listening yet.
     pub async fn wait_for_nodes(&self, nodes: usize) -> Result<Status, Error> {
@@ -122,7 +136,7 @@ impl Client {
                         format!("{} up, and {nodes} wanted", count_nodes(status.nodes_up()))
                     }
                     Ok(status) if status.settled => return Ok(status),
-                    Ok(status) => status.problems.join("; "),
+                    Ok(status) => status.summary(),
                     Err(error) if error.kind() == ErrorKind::Unavailable => error.to_string(),
                     Err(error) => return Err(error),
                 };

@@ -12,6 +12,7 @@
 
 #![warn(missing_docs)]
 
+mod bulk;
 mod client;
 mod index;
 mod pace;
@@ -20,14 +21,19 @@ mod select;
 mod session;
 mod shortcuts;
 mod table;
+mod watch;
 
 pub use bytes::Bytes;
 pub use client::{Builder, Client};
 pub use kruh_proto::{
     Condition, Error, ErrorKind, Version,
-    link::Secret,
-    report::{Explain, IndexStatus, Location, LostShard, NodeStatus, Status, TableSize},
+    link::{Secret, Token},
+    report::{
+        Explain, IndexStatus, Location, LostShard, NodeStatus, ReplicaStatus, Status, TableSize,
+        Work, ZoneStatus,
+    },
 };
 pub use query::{Algorithm, Range, Rows, Score, TopK};
 pub use select::{Join, Row, Select, Selection, Value};
 pub use table::{Record, Table};
+pub use watch::{Event, Watch};

@@ -251,6 +251,7 @@ impl Rows {
             key: row.place.key,
             value: row.value,
             version: row.version,
+            expires: row.expires_ms.map(kruh_proto::text::time_at),
             score: match row.place.value {
                 Scalar::Integer(score) if scored => Some(Score::Integer(score)),
                 Scalar::Real(score) if scored => Some(Score::Real(score)),

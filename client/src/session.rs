@@ -15,7 +15,7 @@ use kruh_proto::{
     Address, Cluster, Id,
     client::{Answer, Operation, Request, Response},
     codec, limits,
-    link::{self, CallError, Caller, Connection, DialError, Identity, Rejection, Served},
+    link::{self, CallError, Caller, Connection, DialError, Identity, Pass, Rejection, Served},
     text::format_duration,
 };
 use tokio::{
@@ -23,7 +23,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 
-use crate::{Error, ErrorKind, Secret, pace::Pace, shortcuts::Shortcuts};
+use crate::{Error, ErrorKind, pace::Pace, shortcuts::Shortcuts};
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
 const ANSWER_GRACE: Duration = Duration::from_millis(500);
@@ -42,7 +42,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// What it takes to open a link.
 pub(crate) struct Dialer {
     identity: Identity,
-    secret: Option<Secret>,
+    pass: Option<Pass>,
     /// That of the first node to answer. A node of another would say that keys do not exist.
     cluster: OnceLock<Cluster>,
 }
@@ -63,9 +63,9 @@ impl fmt::Debug for Node {
 
 impl Dialer {
     pub async fn dial(&self, address: &Address, expected: Option<Id>) -> Result<Node, DialError> {
-        let secret = self.secret.as_ref();
+        let pass = self.pass.as_ref();
         let (connection, welcome) =
-            link::dial(address, expected, &self.identity, secret, Caller::Client).await?;
+            link::dial(address, expected, &self.identity, pass, Caller::Client).await?;
         if *self.cluster.get_or_init(|| welcome.cluster) != welcome.cluster {
             return Err(Rejection::OtherCluster(welcome.cluster).into());
         }
@@ -93,9 +93,9 @@ impl fmt::Debug for Session {
 }
 
 impl Session {
-    pub fn new(nodes: Vec<Address>, secret: Option<Secret>, timeout: Duration) -> Self {
+    pub fn new(nodes: Vec<Address>, pass: Option<Pass>, timeout: Duration) -> Self {
         let (cluster, home, preferred) = Default::default();
-        let dialer = Arc::new(Dialer { identity: Identity::generate(), secret, cluster });
+        let dialer = Arc::new(Dialer { identity: Identity::generate(), pass, cluster });
         let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
         let (timeout, writing) = (timeout.min(LONGEST_TIMEOUT), Semaphore::new(WRITING_BYTES));
         Self { nodes, timeout, pace: Pace::default(), dialer, home, preferred, shortcuts, writing }
@@ -258,10 +258,10 @@ impl Session {
     }
 
     fn explain(&self, failures: &[(&Address, DialError)]) -> Error {
-        use Rejection::{NoSecret, SecretNeeded, WrongSecret};
+        use Rejection::{NoSecret, SecretNeeded, WrongSecret, WrongToken};
         for (address, error) in failures {
-            if let DialError::Rejected(SecretNeeded | WrongSecret | NoSecret) = error {
-                return Error::new(ErrorKind::Denied, format!("{address} refused: {error}"));
+            if let DialError::Rejected(SecretNeeded | WrongSecret | WrongToken | NoSecret) = error {
+                return Error::denied(format!("{address} refused: {error}"));
             }
         }
         let causes: Vec<_> = if failures.is_empty() {

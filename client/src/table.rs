@@ -1,16 +1,18 @@
 //! Requests that concern one table.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use kruh_proto::{
-    Content, Id, Key, RecordKey, Scalar, TableName,
+    Content, Expiry, Id, Key, Live, RecordKey, Scalar, TableName,
     client::{Answer, Operation},
-    limits,
+    text::time_at,
 };
-use tokio::time::Instant;
 
 use crate::{
-    Bytes, Condition, Error, ErrorKind, Location, Range, Rows, Score, TopK, Version,
+    Bytes, Condition, Error, Location, Range, Rows, Score, TopK, Version,
     session::{Session, unexpected},
 };
 
@@ -24,12 +26,19 @@ pub struct Record {
     pub value: Bytes,
     /// The version of the write that gave it this value.
     pub version: Version,
+    /// When it expires, by its keeper's clock.
+    pub expires: Option<SystemTime>,
     /// Its score, in the answer to a top-k query.
     pub score: Option<Score>,
     pub(crate) sorted_by: Scalar,
 }
 
 impl Record {
+    pub(crate) fn new(key: Bytes, Live { version, value, expires_ms }: Live) -> Self {
+        let expires = expires_ms.map(time_at);
+        Self { key, value, version, expires, score: None, sorted_by: Scalar::Null }
+    }
+
     /// For Kruh's own CLI.
     #[doc(hidden)]
     pub fn sorted_by(&self) -> &Scalar {
@@ -42,11 +51,18 @@ impl Record {
 pub struct Table {
     pub(crate) session: Arc<Session>,
     pub(crate) name: TableName,
+    pub(crate) expiry: Option<Expiry>,
 }
 
 impl Table {
     pub(crate) fn new(session: Arc<Session>, name: TableName) -> Self {
-        Self { session, name }
+        Self { session, name, expiry: None }
+    }
+
+    /// The same table, through which every put expires after `ttl`. Any other put clears a key's
+    /// expiry.
+    pub fn with_ttl(&self, ttl: Duration) -> Result<Self, Error> {
+        Ok(Self { expiry: Some(Expiry::after(ttl)?), ..self.clone() })
     }
 
     /// The key's current record.
@@ -93,40 +109,6 @@ impl Table {
         self.write(key.as_ref(), Content::Tombstone, Some(condition)).await.map(drop)
     }
 
-    /// Puts many records, much faster than one by one. Each is atomic, but the whole is not: after
-    /// [`ErrorKind::OutcomeUnknown`], any of them may have been written.
-    pub async fn put_many<K, V>(
-        &self,
-        records: impl IntoIterator<Item = (K, V)>,
-    ) -> Result<(), Error>
-    where
-        K: AsRef<[u8]>,
-        V: Into<Bytes>,
-    {
-        let checked = |(key, value): (K, V)| {
-            let value = value.into();
-            Content::Value(value.clone()).check_size()?;
-            Ok((Key::new(key.as_ref())?, value))
-        };
-        let records = records.into_iter().map(checked).collect::<Result<Vec<_>, Error>>()?;
-        let (Session { pace, timeout, .. }, mut left) = (&*self.session, records.into_iter());
-        for index in 0.. {
-            let next = limits::batches(left.by_ref().take(pace.records()), record_size).next();
-            let Some(records) = next else { break };
-            let (count, started) = (records.len(), Instant::now());
-            let operation = Operation::PutMany { table: self.name.clone(), records };
-            match self.session.request(operation, None).await {
-                Ok(Answer::Done) => pace.learn(count, started.elapsed(), *timeout),
-                Ok(_) => return Err(Error::outcome_unknown(unexpected())),
-                Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
-                    return Err(error);
-                }
-                Err(error) => return Err(Error::outcome_unknown(error)),
-            }
-        }
-        Ok(())
-    }
-
     /// The records in a range. A table that does not exist is empty.
     pub fn range(&self, range: Range) -> Rows {
         Rows::new(self, range.into_query(&self.name))
@@ -153,13 +135,7 @@ impl Table {
         // Stale reads go to the given node, whose replicas and copies take them off the keepers.
         let position = (!stale).then(|| self.position(&key));
         match self.session.request(operation, position).await? {
-            Answer::Value(found) => Ok(found.map(|(version, value)| Record {
-                key: key.bytes().clone(),
-                value,
-                version,
-                score: None,
-                sorted_by: Scalar::Null,
-            })),
+            Answer::Value(found) => Ok(found.map(|live| Record::new(key.bytes().clone(), live))),
             _ => Err(unexpected()),
         }
     }
@@ -172,8 +148,8 @@ impl Table {
     ) -> Result<Version, Error> {
         let key = Key::new(key)?;
         content.check_size()?;
-        let table = self.name.clone();
-        let operation = Operation::Write { table, key: key.clone(), content, condition };
+        let (table, expiry) = (self.name.clone(), self.expiry);
+        let operation = Operation::Write { table, key: key.clone(), content, condition, expiry };
         match self.session.request(operation, Some(self.position(&key))).await? {
             Answer::Written(version) => Ok(version),
             _ => Err(Error::outcome_unknown(unexpected())),
@@ -183,8 +159,4 @@ impl Table {
     fn position(&self, key: &Key) -> Id {
         RecordKey::new(&self.name, key).position()
     }
-}
-
-fn record_size((key, value): &(Key, Bytes)) -> usize {
-    key.bytes().len() + value.len()
 }

@@ -14,6 +14,7 @@ mod replication;
 mod select;
 mod sql;
 mod storage;
+mod watch;
 
 pub use node::{Config, Fatal, Node};
 pub use overlay::JoinError;

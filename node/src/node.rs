@@ -11,8 +11,10 @@ use std::{
 
 use futures::{FutureExt, future::BoxFuture};
 use kruh_proto::{
-    Address, Cluster, Id, Peer, client,
-    link::Welcome,
+    Address, Cluster, Error, Id, Peer,
+    access::{Role, TokenId},
+    client,
+    link::{Secret, Welcome},
     peer::{
         Errand, Mode, OverlayRequest, Question, ReplicationRequest, Request, Response, Route,
         Routed, Routing,
@@ -28,6 +30,7 @@ use crate::{
     seam::{Env, Failure},
     select::Selects,
     storage::{Membership, Profile, Snapshot, Transaction},
+    watch::Watches,
 };
 
 #[derive(Debug, Clone)]
@@ -39,6 +42,8 @@ pub struct Config {
     pub replicas: u8,
     pub routing: Routing,
     pub tuning: Tuning,
+    /// What tokens are made from.
+    pub secret: Option<Secret>,
 }
 
 /// Why a node cannot go on.
@@ -57,6 +62,7 @@ pub enum Fatal {
 }
 
 pub struct Node {
+    env: Env,
     join: Vec<Address>,
     has_entered: AtomicBool,
     overlay: Arc<Overlay>,
@@ -64,6 +70,7 @@ pub struct Node {
     indexes: Arc<Indexes>,
     queries: Arc<Queries>,
     selects: Arc<Selects>,
+    watches: Arc<Watches>,
     api: Arc<Api>,
 }
 
@@ -105,15 +112,16 @@ impl Node {
             replication.clone(),
             queries.clone(),
         ));
+        let watches = Arc::new(Watches::new(env.clone(), overlay.clone(), replication.clone()));
+        replication.set_expiry_listener(Arc::<Indexes>::downgrade(&indexes));
         let api = Arc::new(Api::new(
-            env,
-            overlay.clone(),
-            replication.clone(),
-            indexes.clone(),
-            queries.clone(),
-            selects.clone(),
+            env.clone(),
+            config.secret,
+            (overlay.clone(), replication.clone(), indexes.clone()),
+            (queries.clone(), selects.clone(), watches.clone()),
         ));
         let node = Arc::new(Self {
+            env,
             join: config.join,
             has_entered: false.into(),
             overlay,
@@ -121,6 +129,7 @@ impl Node {
             indexes,
             queries,
             selects,
+            watches,
             api,
         });
         node.overlay.set_handler(Arc::<Self>::downgrade(&node));
@@ -188,9 +197,26 @@ impl Node {
         self.overlay.probe(peer);
     }
 
-    pub fn serve_client(&self, request: client::Request) -> impl Future<Output = client::Response> {
+    /// Brings the metrics that describe a state up to date.
+    pub fn update_gauges(&self) {
+        self.replication.update_gauges();
+        self.env.metrics.ready.set(self.readiness().is_ok().into());
+        self.env.metrics.watches.set(self.watches.count() as i64);
+    }
+
+    /// Serves a client that has proved the key of `token`, or without one may do anything.
+    pub fn serve_client(
+        &self,
+        request: client::Request,
+        token: Option<TokenId>,
+    ) -> impl Future<Output = client::Response> {
         self.replication.count_request();
-        self.api.serve(request)
+        self.api.serve(request, token)
+    }
+
+    /// Fails with `Denied` if the token is no longer valid.
+    pub async fn role_of(&self, token: TokenId, timeout: Duration) -> Result<Role, Error> {
+        self.api.role_of(token, self.env.after(timeout)).await
     }
 
     pub async fn serve_peer(&self, from: Id, request: Request) -> Response {
@@ -221,6 +247,7 @@ impl Node {
                 Ok(Response::Written(outcomes.boxed().await?))
             }
             Request::Index(request) => self.indexes.handle(request).boxed().await,
+            Request::Watch(request) => self.watches.handle(from, request).boxed().await,
             Request::Query(request) => self.queries.handle(request).boxed().await,
             Request::Select(request) => {
                 Ok(Response::Select(self.selects.handle(request).boxed().await?))

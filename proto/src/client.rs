@@ -4,13 +4,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Condition, Content, Error, Key, Peer, Prefix, TableName, Version,
+    Condition, Content, Error, Expiry, Key, Live, Peer, Prefix, TableName, Version,
+    access::{Grant, Role, TokenOperation},
     codec::list,
     index::IndexOperation,
     link::Served,
-    query::{Page, Query},
-    report::{IndexStatus, Json, Location, Status, TableSize},
-    select,
+    query::{Page, Query, QueryKind},
+    report::{IndexStatus, Json, Location, Ring, Status, TableSize},
+    select, watch,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -32,12 +33,13 @@ pub enum Operation {
         key: Key,
         content: Content,
         condition: Option<Condition>,
+        expiry: Option<Expiry>,
     },
     /// Independent puts. They are not atomic together.
     PutMany {
         table: TableName,
         #[serde(deserialize_with = "list")]
-        records: Vec<(Key, Bytes)>,
+        records: Vec<(Key, Bytes, Option<Expiry>)>,
     },
     Query {
         query: Box<Query>,
@@ -61,6 +63,43 @@ pub enum Operation {
         after: Option<TableName>,
     },
     Index(IndexOperation),
+    Watch(watch::Poll),
+    /// Deletes the next page of the keys that start with `prefix`. It may be repeated.
+    DeletePrefix {
+        table: TableName,
+        prefix: Bytes,
+        cursor: Option<Bytes>,
+    },
+    /// The status, with every shard.
+    Ring,
+    Token(TokenOperation),
+}
+
+impl Operation {
+    /// Its name in metrics and messages, and the least role that may ask for it.
+    pub fn kind(&self) -> (&'static str, Role) {
+        match self {
+            Self::Get { .. } => ("get", Role::Read),
+            Self::Write { content: Content::Value(_), .. } => ("put", Role::Write),
+            Self::Write { content: Content::Tombstone, .. } => ("delete", Role::Write),
+            Self::PutMany { .. } => ("put_many", Role::Write),
+            Self::DeletePrefix { .. } => ("delete_prefix", Role::Write),
+            Self::Query { query, .. } => match query.kind {
+                QueryKind::Range(_) => ("range", Role::Read),
+                QueryKind::TopK(_) => ("topk", Role::Read),
+            },
+            Self::Select(_) => ("query", Role::Read),
+            Self::Watch(_) => ("watch", Role::Read),
+            Self::Locate { .. } => ("locate", Role::Read),
+            Self::Status | Self::Ring => ("status", Role::Read),
+            Self::Tables { .. } => ("tables", Role::Read),
+            Self::Index(IndexOperation::List) => ("index", Role::Read),
+            Self::Index(_) => ("index", Role::Write),
+            Self::Leave { .. } => ("leave", Role::Admin),
+            Self::Recover(_) => ("recover", Role::Admin),
+            Self::Token(_) => ("token", Role::Admin),
+        }
+    }
 }
 
 impl Served for Request {
@@ -68,7 +107,12 @@ impl Served for Request {
         use Operation::*;
         matches!(
             self.operation,
-            Write { .. } | PutMany { .. } | Recover(_) | Index(IndexOperation::Drop { .. })
+            Write { .. }
+                | PutMany { .. }
+                | DeletePrefix { .. }
+                | Recover(_)
+                | Index(IndexOperation::Drop { .. })
+                | Token(TokenOperation::Create { .. } | TokenOperation::Revoke(_))
         )
     }
 }
@@ -82,7 +126,7 @@ pub struct Response {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    Value(Option<(Version, Bytes)>),
+    Value(Option<Live>),
     Written(Version),
     Done,
     Page(Page),
@@ -96,4 +140,14 @@ pub enum Answer {
     /// A page that is not full is the last.
     Tables(Json<Vec<TableSize>>),
     Indexes(Json<Vec<IndexStatus>>),
+    News(watch::News),
+    /// Without a cursor, that was the last page.
+    Deleted {
+        keys: u64,
+        cursor: Option<Bytes>,
+    },
+    Ring(Json<Ring>),
+    /// A new token's text, which is stored nowhere.
+    Token(String, Grant),
+    Grants(#[serde(deserialize_with = "list")] Vec<Grant>),
 }

@@ -49,6 +49,11 @@ impl Error {
     }
 
     #[doc(hidden)]
+    pub fn denied(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Denied, message)
+    }
+
+    #[doc(hidden)]
     pub fn outcome_unknown(cause: impl std::fmt::Display) -> Self {
         let message = format!("the write may or may not have taken effect: {cause}");
         Self::new(ErrorKind::OutcomeUnknown, message)

@@ -100,6 +100,7 @@ impl RecordKey {
     const REGISTRATION: u8 = 1;
     const TRIE_NODE: u8 = 2;
     const CATALOG: u8 = 3;
+    const GRANTS: u8 = 4;
 
     pub fn new(table: &TableName, key: &Key) -> Self {
         Self(table.qualify(&key.0).into())
@@ -126,6 +127,16 @@ impl RecordKey {
 
     pub fn catalog() -> Self {
         Self(Bytes::from_static(&[Self::CATALOG]))
+    }
+
+    /// The record that lists the valid tokens.
+    pub fn grants() -> Self {
+        Self(Bytes::from_static(&[Self::GRANTS]))
+    }
+
+    /// Whether it is one of Kruh's own records that any node may change.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.0[..], [Self::CATALOG | Self::GRANTS])
     }
 
     pub fn is_plan(&self) -> bool {

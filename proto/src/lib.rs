@@ -4,6 +4,7 @@
 //! This crate is internal to Kruh: its bytes are stable, its Rust API is not. Programs use
 //! `kruh-client`.
 
+pub mod access;
 pub mod client;
 pub mod codec;
 pub mod index;
@@ -14,6 +15,7 @@ pub mod query;
 pub mod report;
 pub mod select;
 pub mod text;
+pub mod watch;
 
 mod error;
 mod key;
@@ -26,7 +28,7 @@ mod shard;
 pub use error::{Error, ErrorKind};
 pub use key::{Key, RecordKey, TableName};
 pub use node::{Address, Cluster, Peer, Zone};
-pub use record::{Condition, Content, Epoch, Rank, Record, Stamp, Version, Write};
+pub use record::{Condition, Content, Epoch, Expiry, Live, Rank, Record, Stamp, Version, Write};
 pub use ring::{Id, Prefix};
 pub use scalar::Scalar;
 pub use shard::{Members, Plan, Pointer, Shard, ShardId};

@@ -26,6 +26,8 @@ pub const SQL_ROW_BYTES: usize = 256 << 20;
 pub const TOP_K: u32 = 100_000;
 /// Members of a shard. Placement chooses among 16 nodes, so this leaves it a choice.
 pub const REPLICAS: u8 = 9;
+/// The last moment of the year 9999. Nothing expires later, since dates end there.
+pub const LATEST_UNIX_MS: u64 = 253_402_300_799_999;
 
 /// A batch or page is closed once it has this many bytes, so it can exceed them by one record.
 pub const BATCH_BYTES: usize = 4 << 20;

@@ -3,17 +3,16 @@
 
 use std::{fmt, sync::Arc};
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Epoch, Error, Id, Key, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId,
+    Epoch, Error, Id, Key, Live, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId,
     Stamp, TableName, Version, Write,
     codec::list,
     index::{IndexId, IndexRequest, Stepped},
     link::Served,
     query::{Batch, Examined, Fetch, Fetched, Place, Quota, Scan, Sort, Sorted},
-    select,
+    select, watch,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -35,6 +34,7 @@ pub enum Request {
         patience_ms: u64,
     },
     Index(IndexRequest),
+    Watch(watch::PeerRequest),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -229,7 +229,7 @@ pub enum Response {
     /// The prefixes that the receiver can install. It is past the others.
     Opened(#[serde(deserialize_with = "list")] Vec<Prefix>),
     Unchanged,
-    Value(Option<(Version, Bytes)>),
+    Value(Option<Live>),
     /// For each write, in order.
     Written(#[serde(deserialize_with = "list")] Vec<WriteOutcome>),
     Scanned {
@@ -265,6 +265,8 @@ pub enum Response {
     },
     /// The shards whose current records have the digests that were named.
     Vouched(#[serde(deserialize_with = "list")] Vec<Prefix>),
+    /// For the parts that the receiver keeps.
+    Updates(#[serde(deserialize_with = "list")] Vec<watch::Update>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -412,6 +414,8 @@ pub struct NodeReport {
     /// The nodes with which it shares a shard and which it finds down, each with the cause.
     #[serde(deserialize_with = "list")]
     pub down: Vec<(Peer, String)>,
+    /// The version of its program.
+    pub release: String,
 }
 
 /// One of a node's replicas.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Id, Key, Prefix, Rank, Scalar, TableName, Version,
+    Id, Key, Live, Prefix, Rank, Scalar, TableName, Version,
     codec::list,
     report::{Explain, Json},
 };
@@ -101,9 +101,14 @@ pub struct Row {
     pub place: Place,
     pub value: Bytes,
     pub version: Version,
+    pub expires_ms: Option<u64>,
 }
 
 impl Row {
+    pub fn new(place: Place, Live { version, value, expires_ms }: Live) -> Self {
+        Self { place, value, version, expires_ms }
+    }
+
     pub fn size(&self) -> usize {
         self.place.size() + self.value.len()
     }
@@ -240,4 +245,5 @@ pub struct Fetched {
     pub found: Option<(Rank, Scalar)>,
     /// The row, if it passes the filter.
     pub value: Option<Bytes>,
+    pub expires_ms: Option<u64>,
 }

@@ -1,6 +1,6 @@
 //! Records, and the timestamps that order them.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -33,6 +33,11 @@ impl Version {
     #[doc(hidden)]
     pub const fn new(epoch: Epoch, counter: u64) -> Self {
         Self { epoch, counter }
+    }
+
+    #[doc(hidden)]
+    pub const fn parts(self) -> (Epoch, u64) {
+        (self.epoch, self.counter)
     }
 }
 
@@ -127,11 +132,27 @@ impl Content {
 pub struct Record {
     pub rank: Rank,
     pub content: Content,
+    /// When its keeper is to delete it, in Unix time.
+    pub expires_ms: Option<u64>,
+}
+
+/// What a reader sees of a key that has a value.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Live {
+    pub version: Version,
+    pub value: Bytes,
+    pub expires_ms: Option<u64>,
 }
 
 impl Record {
     pub fn stamp(&self) -> Stamp {
-        Stamp { rank: self.rank, value_bytes: self.content.value().map(|value| value.len() as u32) }
+        let value_bytes = self.content.value().map(|value| value.len() as u32);
+        Stamp { rank: self.rank, value_bytes, expires_ms: self.expires_ms }
+    }
+
+    pub fn into_live(self) -> Option<Live> {
+        let Content::Value(value) = self.content else { return None };
+        Some(Live { version: self.rank.version, value, expires_ms: self.expires_ms })
     }
 
     /// The same write, as the keeper of `epoch` has it accepted again.
@@ -147,6 +168,7 @@ pub struct Stamp {
     pub rank: Rank,
     /// `None` for a tombstone.
     pub value_bytes: Option<u32>,
+    pub expires_ms: Option<u64>,
 }
 
 impl Stamp {
@@ -185,4 +207,42 @@ pub struct Write {
     pub key: RecordKey,
     pub content: Content,
     pub condition: Option<Condition>,
+    pub expiry: Option<Expiry>,
+}
+
+impl Write {
+    /// Without a condition or an expiry.
+    pub fn new(key: RecordKey, content: Content) -> Self {
+        Self { key, content, condition: None, expiry: None }
+    }
+
+    pub fn only_if(self, condition: Condition) -> Self {
+        Self { condition: Some(condition), ..self }
+    }
+}
+
+/// When a value expires. Only the keeper's clock is asked, so the client's does not matter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Expiry {
+    AfterMs(u64),
+    /// In Unix time.
+    AtMs(u64),
+}
+
+impl Expiry {
+    pub fn after(ttl: Duration) -> Result<Self, Error> {
+        match u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX) {
+            0 => Err(Error::invalid("a time to live is at least 1ms")),
+            ttl_ms => Ok(Self::AfterMs(ttl_ms)),
+        }
+    }
+
+    /// Its Unix time, unless that has passed.
+    pub fn ahead_of(self, now_ms: u64) -> Option<u64> {
+        let at_ms = match self {
+            Self::AfterMs(ttl_ms) => now_ms.saturating_add(ttl_ms),
+            Self::AtMs(at_ms) => at_ms,
+        };
+        (at_ms > now_ms).then_some(at_ms.min(limits::LATEST_UNIX_MS))
+    }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The nodes of a cluster and the health of its shards.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Status {
@@ -23,8 +24,12 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
     /// The shards that cannot serve until more of their members return, or they are rebuilt.
     pub lost: Vec<LostShard>,
-    /// What keeps the cluster from being healthy, in words.
+    /// What is wrong and what to do about it, in words.
     pub problems: Vec<String>,
+    /// What the cluster is doing by itself. All but the building of indexes keeps it from being settled.
+    pub work: Vec<Work>,
+    /// The zones that nodes were given, by name.
+    pub zones: Vec<ZoneStatus>,
 }
 
 impl Status {
@@ -32,10 +37,82 @@ impl Status {
     pub fn nodes_up(&self) -> usize {
         self.nodes.iter().filter(|node| node.up).count()
     }
+
+    /// The problems and the work, in one line.
+    pub fn summary(&self) -> String {
+        let work = self.work.iter().map(|work| work.description.as_str());
+        self.problems.iter().map(String::as_str).chain(work).collect::<Vec<_>>().join("; ")
+    }
+}
+
+/// One kind of background work in a [`Status`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Work {
+    /// `moving`, `waiting`, `repairing`, `cleaning` or `indexing`.
+    pub kind: String,
+    /// How many shards, replicas or indexes are left.
+    pub count: u64,
+    /// The same in words.
+    pub description: String,
+}
+
+/// One zone in a [`Status`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ZoneStatus {
+    /// Its name.
+    pub zone: String,
+    /// Its nodes.
+    pub nodes: u64,
+    /// Those of them that answered.
+    pub up: u64,
+    /// The serving shards that would have no majority without this zone.
+    pub needed_by: u64,
+}
+
+/// The status, with every shard.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Ring {
+    /// The nodes and the health. A node's id is its position.
+    pub status: Status,
+    /// In the order of their positions. They cover the ring.
+    pub shards: Vec<ShardStatus>,
+}
+
+/// One shard in a [`Ring`]. Nodes are given by their ids.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ShardStatus {
+    /// Its prefix.
+    pub shard: String,
+    /// Where it begins, as a share of the ring from 0 to 1.
+    pub start: f64,
+    /// Its share of the ring.
+    pub share: f64,
+    /// `healthy`, `moving`, `repairing`, `waiting` for a member that is down, `degraded` with no
+    /// node to replace that one, `no_keeper` or `lost`.
+    pub state: String,
+    /// The node that orders its writes.
+    pub keeper: Option<String>,
+    /// The nodes that hold it. They are known only if it has a keeper.
+    pub members: Vec<String>,
+    /// Users' records in its keeper's replica.
+    pub records: u64,
 }
 
 /// One node in a [`Status`]. The counts of a node that is down are zero.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct NodeStatus {
@@ -55,10 +132,13 @@ pub struct NodeStatus {
     pub zone: Option<String>,
     /// Whether it is handing its data over in order to exit.
     pub leaving: bool,
+    /// The version of Kruh that it runs, if it answered.
+    pub release: Option<String>,
 }
 
 /// A shard that has no majority, and what is left of it. Nodes are given by their addresses.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct LostShard {
@@ -76,6 +156,7 @@ pub struct LostShard {
 
 /// Where a key lives, and how a lookup got there. Nodes are given by their advertised addresses.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Location {
@@ -92,10 +173,29 @@ pub struct Location {
     pub shard: String,
     /// The table by which the hops were chosen: `pastry` or `chord`.
     pub routing: String,
+    /// The node that was asked, where the lookup began.
+    pub start: String,
+    /// What each member holds for the key.
+    pub replicas: Vec<ReplicaStatus>,
+}
+
+/// One member's copy of a key, in a [`Location`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ReplicaStatus {
+    /// The member's address.
+    pub node: String,
+    /// Whether it answered.
+    pub up: bool,
+    /// The version of its copy, if it has a value for the key.
+    pub version: Option<String>,
 }
 
 /// A table that has records.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct TableSize {
@@ -109,6 +209,7 @@ pub struct TableSize {
 
 /// An index, and how far it is built.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct IndexStatus {
@@ -131,6 +232,7 @@ impl IndexStatus {
 
 /// How a query ran.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Explain {

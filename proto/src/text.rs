@@ -1,11 +1,11 @@
 //! The text forms that the CLI, the daemon's flags and the HTTP API share.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Map, Value};
 
-use crate::{Error, Version};
+use crate::{Error, Version, limits};
 
 /// Longer than anyone waits, and short enough to add to any clock.
 const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -53,12 +53,43 @@ pub fn insert_bytes(object: &mut Map<String, Value>, name: &str, bytes: &[u8]) {
 }
 
 /// A record as JSON output shows it.
-pub fn record_json(key: &[u8], value: &[u8], version: Version) -> Map<String, Value> {
+pub fn record_json(
+    key: &[u8],
+    value: &[u8],
+    version: Version,
+    expires: Option<SystemTime>,
+) -> Map<String, Value> {
     let mut object = Map::new();
     insert_bytes(&mut object, "key", key);
     insert_bytes(&mut object, "value", value);
     object.insert("version".to_owned(), version.to_string().into());
+    object.extend(expires.map(|time| ("expires".to_owned(), format_time(time).into())));
     object
+}
+
+/// A delete as the JSON output of a watch shows it.
+pub fn deletion_json(key: &[u8], version: Version) -> Map<String, Value> {
+    let mut object = Map::new();
+    insert_bytes(&mut object, "key", key);
+    object.insert("version".to_owned(), version.to_string().into());
+    object.insert("deleted".to_owned(), true.into());
+    object
+}
+
+/// The moment that a number in a message stands for.
+pub fn time_at(unix_ms: u64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(unix_ms.min(limits::LATEST_UNIX_MS))
+}
+
+/// The reverse of [`time_at`].
+pub fn unix_ms(time: SystemTime) -> u64 {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_millis().min(limits::LATEST_UNIX_MS.into()) as u64
+}
+
+/// RFC 3339 in UTC, to the millisecond.
+pub fn format_time(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
 #[cfg(test)]

@@ -1,7 +1,11 @@
 //! The bytes of protocol version 1, and what the decoder makes of damaged ones.
 
+#[path = "wire/access.rs"]
+mod access_control;
 #[path = "wire/index.rs"]
 mod indexes;
+#[path = "wire/watch.rs"]
+mod watches;
 
 use std::fmt::Debug;
 
@@ -70,7 +74,11 @@ fn record_key() -> RecordKey {
 }
 
 fn record() -> Record {
-    Record { rank: Rank { accepted: EPOCH, version: VERSION }, content: Content::Value("v".into()) }
+    Record {
+        rank: Rank { accepted: EPOCH, version: VERSION },
+        content: Content::Value("v".into()),
+        expires_ms: Some(8),
+    }
 }
 
 fn place() -> Place {
@@ -78,7 +86,7 @@ fn place() -> Place {
 }
 
 fn row() -> Row {
-    Row { place: place(), value: "v".into(), version: VERSION }
+    Row { place: place(), value: "v".into(), version: VERSION, expires_ms: Some(8) }
 }
 
 fn sort(by: By) -> Box<Sort> {
@@ -105,6 +113,7 @@ fn client_requests() -> Vec<client::Request> {
         key: key(),
         content,
         condition: Some(condition),
+        expiry: Some(Expiry::AfterMs(8)),
     };
     let query = |kind| Operation::Query {
         query: Query { table: table(), filter: Some("f".into()), allow_partial: true, kind }.into(),
@@ -128,7 +137,10 @@ fn client_requests() -> Vec<client::Request> {
         write(record().content, Condition::Absent),
         write(Content::Tombstone, Condition::Present),
         write(Content::Tombstone, Condition::Version(VERSION)),
-        Operation::PutMany { table: table(), records: vec![(key(), "v".into())] },
+        Operation::PutMany {
+            table: table(),
+            records: vec![(key(), "v".into(), Some(Expiry::AtMs(8)))],
+        },
         query(QueryKind::Range(range)),
         query(top_k(Algorithm::Auto)),
         query(top_k(Algorithm::Fd)),
@@ -149,7 +161,7 @@ fn client_responses() -> Vec<client::Response> {
         explain: Json(Default::default()),
     };
     let answers = [
-        Answer::Value(Some((VERSION, "v".into()))),
+        Answer::Value(record().into_live()),
         Answer::Written(VERSION),
         Answer::Done,
         Answer::Page(page),
@@ -244,6 +256,7 @@ fn peer_responses() -> Vec<peer::Response> {
     let run = Run { holder: ID, id: 1, rows: 2, scores: vec![(Scalar::Integer(3), 4)] };
     let keeps = vec![KeeperReport { pointer: pointer(), lagging: vec![ID], changing: true }];
     let report = NodeReport {
+        release: "1".into(),
         peer: peer(),
         mode: Mode::Serving,
         has_room: true,
@@ -283,7 +296,7 @@ fn peer_responses() -> Vec<peer::Response> {
         R::Confirmed(vec![None, Some(Refusal::Mark(2))]),
         R::Opened(vec![prefix()]),
         R::Unchanged,
-        R::Value(Some((VERSION, "v".into()))),
+        R::Value(record().into_live()),
         R::Written(vec![Chosen(VERSION), ConditionFailed(None), NotStamped, Unknown]),
         R::Scanned { covered: vec![prefix()], batch: batch.clone() },
         R::Sorted(Sorted { runs: vec![run], covered: vec![prefix()], nodes: vec![ID], examined }),
@@ -310,9 +323,13 @@ fn assert_pinned<T: Serialize + DeserializeOwned + PartialEq + Debug>(
     messages: &[T],
 ) {
     let hex = |message| format!("{:x}\n", codec::encode(message));
-    let decoded: Vec<T> =
-        pinned(section).iter().map(|bytes| codec::decode(bytes).unwrap()).collect();
-    assert!(decoded == messages, "{section}\n{}", messages.iter().map(hex).collect::<String>());
+    let decoded: Result<Vec<T>, _> =
+        pinned(section).iter().map(|bytes| codec::decode(bytes)).collect();
+    assert!(
+        decoded.is_ok_and(|decoded| decoded == messages),
+        "{section}\n{}",
+        messages.iter().map(hex).collect::<String>()
+    );
 }
 
 #[test]
@@ -362,7 +379,7 @@ proptest! {
 
     #[test]
     fn a_damaged_request_decodes_or_is_refused(
-        mut bytes in prop::sample::select(["client requests", "peer requests", "index requests"].map(pinned).concat()),
+        mut bytes in prop::sample::select(["client requests", "peer requests", "index requests", "watch operations", "watch requests"].map(pinned).concat()),
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);

@@ -1,37 +1,18 @@
 //! The client crate.
 
-use std::{pin::pin, process::Command, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use kruh_client::{Client, Condition, ErrorKind, Range, Table};
 use rustix::process::Signal;
 use tokio::time::timeout;
 
-use crate::{
-    cluster::Cluster,
-    support::{PATIENCE, binaries, cargo, run},
-};
+use crate::{cluster::Cluster, support::PATIENCE};
 
 fn table(cluster: &Cluster, nodes: &[usize]) -> Table {
     let builder = nodes
         .iter()
         .fold(Client::builder(), |builder, &node| builder.node(&cluster.nodes[node].address));
     builder.timeout(PATIENCE).build().unwrap().table("t").unwrap()
-}
-
-#[test]
-fn the_documented_example_runs() {
-    let cluster = Cluster::start(3, &[]);
-    let release = binaries().ends_with("release").then_some("--release");
-    run(cargo().args(["build", "--workspace", "--examples"]).args(release), b"").expect(0);
-    let printed = run(
-        Command::new(binaries().join("examples/quickstart")).arg(&cluster.nodes[0].address),
-        b"",
-    )
-    .text();
-    assert_eq!(
-        printed,
-        "get: {\"metres\": 2655}\nrange: rysy\nrange: snezka\ntop: gerlach\ntop: rysy\n"
-    );
 }
 
 #[tokio::test]

@@ -71,6 +71,11 @@ impl Cluster {
         self.nodes.push(node);
     }
 
+    /// Of a file in the cluster's temporary folder.
+    pub fn path(&self, name: &str) -> String {
+        self.folder.path().join(name).to_str().unwrap().to_owned()
+    }
+
     pub fn running(&self) -> impl Iterator<Item = &Daemon> {
         self.nodes.iter().filter(|node| node.child.is_some())
     }
@@ -103,7 +108,7 @@ impl Daemon {
             let log = self.log();
             let addresses = log
                 .split_once("listening at ")
-                .and_then(|(_, rest)| rest.split_once('\n')?.0.split_once(", HTTP "));
+                .and_then(|(_, rest)| rest.split_once(['\n', '"'])?.0.split_once(", HTTP "));
             assert!(addresses.is_some() || !has_ended, "the daemon ended: {log}");
             addresses.map(|(address, http)| (address.to_owned(), http.to_owned()))
         });
@@ -167,12 +172,17 @@ impl Daemon {
         self.kruh_with_input(args, b"")
     }
 
-    /// The timeout is long unless `args` set one, so that a busy machine fails no test.
     pub fn kruh_with_input(&self, args: &[&str], stdin: impl AsRef<[u8]>) -> Ran {
+        run(&mut self.cli(args), stdin.as_ref())
+    }
+
+    /// The timeout is long unless `args` set one, so that a busy machine fails no test.
+    pub fn cli(&self, args: &[&str]) -> Command {
         let mut command = binary("kruh");
         command.args(["--node", &self.address, "--timeout", &PATIENCE.as_secs().to_string()]);
         command.args(self.flags.iter().filter(|flag| flag.starts_with("--secret-file=")));
-        run(command.args(args), stdin.as_ref())
+        command.args(args);
+        command
     }
 
     #[track_caller]

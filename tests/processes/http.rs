@@ -1,10 +1,11 @@
 //! The HTTP API.
 
 use serde_json::Value;
+use ureq::{Body, http::Response};
 
 use crate::{
     cluster::{Cluster, Daemon},
-    support::{column, eventually, items, json_lines},
+    support::{PATIENCE, column, eventually, items, json_lines},
 };
 
 pub struct Reply {
@@ -14,10 +15,18 @@ pub struct Reply {
 }
 
 impl Daemon {
-    pub fn http(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+    /// The body is not read yet.
+    pub fn request(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> Response<Body> {
         let agent = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
+            .timeout_global(Some(PATIENCE))
             .build()
             .new_agent();
         let request = ureq::http::Request::builder()
@@ -25,19 +34,20 @@ impl Daemon {
             .uri(format!("http://{}{path}", self.http));
         let request =
             headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
-        let mut response = agent.run(request.body(body).unwrap()).unwrap();
+        agent.run(request.body(body).unwrap()).unwrap()
+    }
+
+    pub fn http(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        let mut response = self.request(method, path, headers, body);
         let etag =
             response.headers().get("etag").map_or("", |etag| etag.to_str().unwrap()).to_owned();
-        Reply {
-            status: response.status().as_u16(),
-            etag,
-            body: response.body_mut().read_to_vec().unwrap(),
-        }
+        let status = response.status().as_u16();
+        Reply { status, etag, body: response.body_mut().read_to_vec().unwrap() }
     }
 }
 
 impl Reply {
-    fn error(&self) -> (u16, String) {
+    pub fn error(&self) -> (u16, String) {
         let body: Value = serde_json::from_slice(&self.body).unwrap();
         assert!(body["error"]["message"].is_string());
         (self.status, body["error"]["code"].as_str().unwrap().to_owned())

@@ -10,16 +10,23 @@ mod support;
 #[path = "../workload.rs"]
 mod workload;
 
+mod access;
+mod backup;
 mod bench;
 mod client;
 mod daemon;
 mod disk;
+mod examples;
 mod faults;
 mod files;
 mod http;
 mod indexes;
 mod keys;
 mod membership;
+mod monitoring;
+mod openapi;
 mod overload;
 mod queries;
+mod removal;
 mod sql;
+mod watch;

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use bytes::Bytes;
 use kruh_proto::{
     Condition, Content, Error, Key, Pointer, RecordKey, Stamp, TableName, Version,
+    access::TokenId,
     client::{Answer, Operation, Request},
     peer::{self, Compare, Fenced, NodeReport, Question, ReplicationRequest, Response},
     query::{Page, Query, QueryKind, Row},
@@ -37,6 +38,15 @@ pub fn query(kind: QueryKind) -> Query {
 
 impl World {
     pub async fn ask(&self, host: usize, operation: Operation) -> Result<Answer, Error> {
+        self.ask_with(host, operation, None).await
+    }
+
+    pub async fn ask_with(
+        &self,
+        host: usize,
+        operation: Operation,
+        token: Option<TokenId>,
+    ) -> Result<Answer, Error> {
         if self
             .process(host)
             .is_none_or(|process| process.node().is_none() || process.requests.is_closed())
@@ -51,7 +61,8 @@ impl World {
             SHORTEST_TIMEOUT
         });
         let request = Request { timeout_ms: timeout.as_millis() as u64, operation };
-        let response = self.on_node(host, async |node| node.serve_client(request).await);
+        let response =
+            self.on_node(host, async move |node| node.serve_client(request, token).await);
         let response = tokio::time::timeout(2 * timeout, response).await.ok().flatten();
         response
             .map_or_else(|| Err(Error::outcome_unknown("no answer")), |response| response.outcome)
@@ -67,10 +78,9 @@ impl World {
     ) -> Result<Version, Error> {
         let content =
             value.map_or(Content::Tombstone, |value| Content::Value(value.to_owned().into()));
-        match self
-            .ask(host, Operation::Write { table: table(), key: key(name), content, condition })
-            .await?
-        {
+        let write =
+            Operation::Write { table: table(), key: key(name), content, condition, expiry: None };
+        match self.ask(host, write).await? {
             Answer::Written(version) => Ok(version),
             other => panic!("{other:?}"),
         }
@@ -83,7 +93,7 @@ impl World {
     pub async fn load(&self, host: usize, records: &[(String, String)]) {
         for batch in records.chunks(4096) {
             let records =
-                batch.iter().map(|(name, value)| (key(name), value.clone().into())).collect();
+                batch.iter().map(|(name, value)| (key(name), value.clone().into(), None)).collect();
             self.ask(host, Operation::PutMany { table: table(), records }).await.unwrap();
         }
     }
@@ -95,7 +105,7 @@ impl World {
         stale: bool,
     ) -> Result<Option<(Version, String)>, Error> {
         match self.ask(host, Operation::Get { table: table(), key: key(name), stale }).await? {
-            Answer::Value(found) => Ok(found.map(|(version, value)| (version, text(&value)))),
+            Answer::Value(found) => Ok(found.map(|live| (live.version, text(&live.value)))),
             other => panic!("{other:?}"),
         }
     }

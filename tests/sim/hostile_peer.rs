@@ -14,6 +14,7 @@ use crate::{
     client::{query, records},
     index::by,
     script::Kind::*,
+    watch::Watcher,
     world::{Settings, World, simulate},
 };
 
@@ -35,6 +36,10 @@ fn damaged_requests_that_still_decode_panic_no_node() {
         simulate(seed, 3, Settings::default().small_leaves(), async |world| {
             let log = world.lose(|_, _, _| false);
             world.load(0, &records(40)).await;
+            let mut watcher = Watcher::new(world, "key");
+            watcher.until_current().await;
+            world.put_for(0, "key00002", "brief", Duration::from_secs(1)).await.unwrap();
+            watcher.until_current().await;
             world.create_index("_value").await;
             world.write(1, "key00001", None, None).await.unwrap();
             world.scan(2).await.unwrap();
@@ -51,7 +56,7 @@ fn damaged_requests_that_still_decode_panic_no_node() {
             let mut delivered = 0;
             for kind in [
                 Steps, Steps, Register, Overlay, Survey, Compare, Pointer, Other, Other, Other,
-                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire, Vouch, Scan,
+                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire, Vouch, Scan, Ring,
             ] {
                 let requests = log.requests(|_, _, sent| sent == kind);
                 for _ in 0..if requests.is_empty() { 0 } else { 100 } {

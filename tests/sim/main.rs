@@ -14,6 +14,7 @@ mod workload;
 mod world;
 
 mod availability;
+mod expiry;
 mod hostile_peer;
 mod index;
 mod mishaps;
@@ -26,3 +27,6 @@ mod scale;
 mod shortcuts;
 mod sql;
 mod stories;
+mod tokens;
+mod watch;
+mod zones;

@@ -31,7 +31,7 @@ fn survives(seed: u64, story: impl AsyncFnOnce(&World)) {
 impl World {
     async fn until_status_says(&self, host: usize, wanted: &str) {
         self.until(async || {
-            let problems = self.status(host).await.ok_or("no status")?.problems.join("; ");
+            let problems = self.status(host).await.ok_or("no status")?.summary();
             problems.contains(wanted).then_some(()).ok_or(problems)
         })
         .await;

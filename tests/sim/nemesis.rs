@@ -150,6 +150,7 @@ impl<'a> Nemesis<'a> {
             ClockJump => {
                 let Some(process) = world.process(victim) else { return };
                 process.jump_clock(Duration::from_secs(world.pick(&[1, 10, 3600])));
+                process.set_time_wrong(world.pick(&[-3_600_000, -2000, 0, 2000, 3_600_000]));
             }
             Join if world.hosts().end < MOST_HOSTS => _ = world.add(Some(SPONSOR), None),
             Leave if self.can_spare(victim, 4) && !self.is_fragile.get() => {

@@ -45,6 +45,8 @@ pub struct State {
     /// `None` for a clock that keeps time and never jumps.
     clock_percent: Option<u32>,
     clock_jumped: Notify,
+    /// How far its time of day is set wrong.
+    time_error_ms: Mutex<i64>,
     span: tracing::Span,
 }
 
@@ -58,7 +60,7 @@ impl Deref for Process {
 
 impl Process {
     pub fn new(world: World, host: usize, disk: Arc<FaultyDisk>) -> Self {
-        let (node, requests, ended, paused, clock_jumped) = Default::default();
+        let (node, requests, ended, paused, clock_jumped, time_error_ms) = Default::default();
         Self(Arc::new(State {
             clock_offset: world.millis(0..1000).into(),
             clock_percent: world.settings().bad_clocks.then(|| world.random(70..140) as u32),
@@ -71,6 +73,7 @@ impl Process {
             ended,
             paused,
             clock_jumped,
+            time_error_ms,
         }))
     }
 
@@ -134,7 +137,11 @@ impl Process {
         self.paused.lock().take().into_iter().flatten().for_each(Waker::wake);
     }
 
-    /// Nodes read only a monotonic clock, so it can jump only forward.
+    pub fn set_time_wrong(&self, by_ms: i64) {
+        *self.time_error_ms.lock() = by_ms;
+    }
+
+    /// The monotonic clock can jump only forward.
     pub fn jump_clock(&self, by: Duration) {
         *self.clock_offset.lock() += by;
         self.clock_jumped.notify_waiters();
@@ -156,6 +163,10 @@ impl Scheduler for Process {
     fn now(&self) -> Duration {
         let now = self.world.now();
         self.clock_percent.map_or(now, |percent| now * percent / 100) + *self.clock_offset.lock()
+    }
+
+    fn unix_ms(&self) -> u64 {
+        self.world.unix_ms().saturating_add_signed(*self.time_error_ms.lock())
     }
 
     fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()> {

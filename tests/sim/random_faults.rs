@@ -1,7 +1,9 @@
 //! Clients work while faults strike at random. What they saw must be linearizable, an index must
-//! lack no row, and once the faults end the cluster must serve and tidy itself.
+//! lack no row, a watch no last change, and an expired key must stay gone. Once the faults end, the
+//! cluster must serve and tidy itself.
 
 use std::{
+    cell::Cell,
     collections::BTreeSet,
     hash::Hasher,
     ops::Range,
@@ -10,13 +12,15 @@ use std::{
     time::Duration,
 };
 
-use futures::future::join;
+use futures::future::{join, join3};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::{
+    expiry::Leases,
     index::Auditor,
     nemesis::{FAULTS, Fault, Nemesis},
+    watch::Watcher,
     workload::Workload,
     world::{Settings, simulate},
 };
@@ -31,6 +35,8 @@ struct Run {
     trace: u64,
     acknowledged: usize,
     indexed_rows: usize,
+    watched: usize,
+    expired_reads: usize,
     struck: BTreeSet<Fault>,
 }
 
@@ -53,6 +59,13 @@ fn run(seed: u64) -> Run {
             }
         };
         let work = clients.during(world, CLIENTS, async { _ = join(series(), series()).await });
+        let (mut watcher, leases) = (Watcher::new(world, ""), Leases::new(world));
+        let is_watched = seed % 13 < 5;
+        let is_over = Cell::new(!is_watched);
+        let work = async {
+            let work = async { (work.await, is_over.set(true)) };
+            join3(work, watcher.follow_until(&is_over), leases.take_until(&is_over)).await;
+        };
         let auditor = (seed % 11 < 3).then(|| Auditor::new(world));
         match &auditor {
             Some(auditor) => auditor.during(work).await,
@@ -70,9 +83,15 @@ fn run(seed: u64) -> Run {
         if let Some(auditor) = &auditor {
             auditor.finish().await;
         }
+        if is_watched {
+            leases.finish().await;
+            watcher.until_current().await;
+        }
+        let (watched, expired_reads) = (watcher.changes, leases.rechecked.get());
         let indexed_rows = auditor.map_or(0, |auditor| auditor.rows_checked.get());
         let trace = world.weather(|weather| weather.trace.finish());
-        Run { trace, acknowledged: clients.check(), indexed_rows, struck: nemesis.struck.take() }
+        let (acknowledged, struck) = (clients.check(), nemesis.struck.take());
+        Run { trace, acknowledged, indexed_rows, watched, expired_reads, struck }
     })
 }
 
@@ -110,13 +129,17 @@ fn keys_stay_linearizable_and_the_cluster_heals() {
     let acknowledged: usize = runs.iter().map(|run| run.acknowledged).sum();
     let trace = runs.iter().fold(0, |all, run| all ^ run.trace);
     let indexed_rows: usize = runs.iter().map(|run| run.indexed_rows).sum();
+    let watched: usize = runs.iter().map(|run| run.watched).sum();
+    let expired_reads: usize = runs.iter().map(|run| run.expired_reads).sum();
     println!(
-        "{} seeds, {acknowledged} acknowledged writes, {indexed_rows} rows read by index, trace {trace:016x}",
+        "{} seeds, {acknowledged} acknowledged writes, {indexed_rows} rows read by index, \
+         {watched} changes watched, {expired_reads} reads of expired keys, trace {trace:016x}",
         runs.len()
     );
     if runs.len() >= DEFAULT_SEEDS.count() {
         assert!(acknowledged > 100 * runs.len(), "so few writes prove little");
         assert!(indexed_rows > 10 * runs.len(), "so few reads by index prove little");
+        assert!(watched.min(expired_reads) > 10 * runs.len(), "so few changes prove little");
         let struck: BTreeSet<_> = runs.into_iter().flat_map(|run| run.struck).collect();
         assert_eq!(struck, FAULTS.into());
     }

@@ -183,7 +183,7 @@ fn a_keeper_that_has_promised_a_rival_steps_down() {
         });
         // A rival's write reaches this node alone, so the others would still confirm it.
         let rank = Rank { accepted: shard.epoch(9), version: Version::new(shard.epoch(9), 1) };
-        let record = Record { rank, content: Content::Value("unchosen".into()) };
+        let record = Record { rank, content: Content::Value("unchosen".into()), expires_ms: None };
         let request = Fenced::Accept(vec![(RecordKey::new(&table(), &key("k")), record)]);
         let accept = ReplicationRequest::Fenced { shard: shard.id, round: 9, request };
         assert_eq!(world.deliver(keeper, accept).await, Response::Done);

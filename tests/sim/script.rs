@@ -6,6 +6,7 @@ use kruh_proto::{
     ErrorKind,
     index::IndexRequest,
     peer::{Fenced, QueryRequest, ReplicationRequest, Request, Response, Transfer},
+    watch,
 };
 use parking_lot::Mutex;
 
@@ -36,6 +37,8 @@ pub enum Kind {
     /// Reads or changes nodes of an index.
     Steps,
     Register,
+    /// Tells a watch of news.
+    Ring,
     Other,
 }
 
@@ -63,6 +66,7 @@ impl Kind {
             Request::Replication(R::Where(_) | R::Announce(_)) => Self::Pointer,
             Request::Index(IndexRequest::Steps(..)) => Self::Steps,
             Request::Index(IndexRequest::Register { .. }) => Self::Register,
+            Request::Watch(watch::PeerRequest::Ring { .. }) => Self::Ring,
             _ => Self::Other,
         }
     }

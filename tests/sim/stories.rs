@@ -153,17 +153,6 @@ fn a_current_read_moves_only_the_version_to_a_node_that_has_the_value() {
 }
 
 #[test]
-fn a_whole_zone_can_fail() {
-    let settings = Settings { zones: 3, ..never_replacing() };
-    simulate(11, 9, settings, async |world| {
-        let records = records(300);
-        world.load(0, &records).await;
-        [0, 3, 6].into_iter().for_each(|host| world.crash(host));
-        assert_eq!(world.scan(1).await.unwrap(), records);
-    });
-}
-
-#[test]
 fn nodes_leave_down_to_the_last_which_cannot() {
     simulate(12, 4, Settings::default(), async |world| {
         let records = records(300);

@@ -3,7 +3,7 @@
 use std::{fmt::Display, ops::Range, sync::Arc, time::Duration};
 
 use kruh_node::{Config, Fatal, JoinError, Node, Tuning, seam::Env};
-use kruh_proto::{Address, Id, Peer, peer::Routing};
+use kruh_proto::{Address, Id, Peer, link::Secret, peer::Routing};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use tokio::time::{Instant, sleep};
@@ -152,6 +152,11 @@ impl World {
         self.0.started.elapsed()
     }
 
+    /// The true time of day.
+    pub fn unix_ms(&self) -> u64 {
+        1_800_000_000_000 + self.now().as_millis() as u64
+    }
+
     pub fn random(&self, range: Range<u64>) -> u64 {
         self.0.rng.lock().random_range(range)
     }
@@ -259,9 +264,11 @@ impl World {
         let zone = host.checked_rem(zones).map(|zone| format!("zone{zone}").parse().unwrap());
         let me = Peer { id: self.id(host), address: self.address(host), zone };
         let join = sponsor.map(|sponsor| self.address(sponsor)).into_iter().collect();
-        let config = Config { me, join, replicas, routing, tuning };
+        let secret = Some(Secret::new("only tokens are made from it").unwrap());
+        let config = Config { me, join, replicas, routing, tuning, secret };
         let (seam, disk) = (Arc::new(process.clone()), process.disk.clone());
-        let env = Env { network: seam.clone(), disk, scheduler: seam.clone(), entropy: seam };
+        let (network, scheduler, metrics) = (seam.clone(), seam.clone(), Arc::default());
+        let env = Env { network, disk, scheduler, entropy: seam, metrics };
         process.clone().run(async move {
             let run = async {
                 let node = Node::open(env, config).await?;
@@ -351,7 +358,7 @@ impl World {
                     self.status(host).await.ok_or(format!("host {host} does not answer"))?;
                 let is_leaving = status.nodes.iter().any(|node| node.leaving);
                 if !status.settled || status.nodes_up() != hosts.len() || is_leaving {
-                    let (up, all, problems) = (status.nodes_up(), hosts.len(), status.problems);
+                    let (up, all, problems) = (status.nodes_up(), hosts.len(), status.summary());
                     return Err(format!("host {host} sees {up} of {all} up: {problems:?}"));
                 }
             }

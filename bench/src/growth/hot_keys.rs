@@ -78,7 +78,7 @@ async fn get(link: &Connection, number: u64, stale: bool) -> Result<()> {
     let (table, key) = (TABLE.parse()?, Key::new(key(number).as_bytes())?);
     let request = Request { timeout_ms: 10_000, operation: Operation::Get { table, key, stale } };
     match link.call::<Response>(&request).await?.outcome? {
-        Answer::Value(found) => check(number, found.map(|(_, value)| value).as_ref()),
+        Answer::Value(found) => check(number, found.map(|live| live.value).as_ref()),
         other => bail!("a get was answered by {other:?}"),
     }
 }

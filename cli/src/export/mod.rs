@@ -3,16 +3,16 @@
 pub mod form;
 pub mod json_lines;
 pub mod sheet;
-mod target;
 
 use std::path::{Path, PathBuf};
 
 use kruh_client::{Range, Table};
 
-use self::{sheet::Sheet, target::Target};
+use self::sheet::Sheet;
 use crate::{
     failure::Failure,
     output::{Format, Output, note, progress_count},
+    target::Target,
 };
 
 #[derive(Debug, clap::Args)]
@@ -40,7 +40,7 @@ pub async fn run(
     // A count would be drawn among lines that go to the same terminal.
     let progress = path.map(|_| progress_count("rows"));
     let mut write = |text: &str| match &mut target {
-        Some(target) => target.write(text),
+        Some(target) => target.write(text.as_bytes()),
         None => output.value(text.as_bytes()),
     };
 

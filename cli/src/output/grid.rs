@@ -14,7 +14,7 @@ const WIDEST_COLUMN: usize = 48;
 const NARROWEST_LAST_COLUMN: usize = 24;
 
 pub struct Grid<'a> {
-    pub(super) output: &'a mut Output,
+    pub output: &'a mut Output,
     /// It is printed with the first row.
     header: Option<Vec<String>>,
     held: Vec<Vec<String>>,
@@ -52,6 +52,14 @@ impl<'a> Grid<'a> {
             self.write_held()?;
         }
         Ok(())
+    }
+
+    /// Prints the rows so far, which then settle the widths.
+    pub fn flush(&mut self) -> Result<(), Failure> {
+        if !self.held.is_empty() {
+            self.write_held()?;
+        }
+        self.output.flush()
     }
 
     /// Without rows, CSV still has its header, and a table prints nothing.

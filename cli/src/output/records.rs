@@ -40,7 +40,7 @@ impl<'a> RecordList<'a> {
             (&record.key[..], &record.value[..], record.version.to_string());
         match self.grid.output.format {
             Format::Json => {
-                let mut object = record_json(key, value, record.version);
+                let mut object = record_json(key, value, record.version, record.expires);
                 object.extend(score.map(|score| ("score".to_owned(), score)));
                 self.grid.output.json(&object.into())
             }

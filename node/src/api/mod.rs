@@ -1,23 +1,25 @@
 //! What a node does for a client, whichever way the request came.
 
+mod bulk;
 mod indexes;
 mod leave;
+mod locate;
 mod recover;
 mod status;
+mod tokens;
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use futures::FutureExt;
 use kruh_proto::{
-    Content, Error, ErrorKind, Key, Peer, RecordKey, TableName, Write,
+    Error, RecordKey, Write,
+    access::TokenId,
     client::{Answer, Operation, Request, Response},
-    limits,
-    peer::Errand,
-    report::{Json, Location},
+    link::Secret,
+    report::Json,
 };
 
-use self::leave::Departure;
+use self::{leave::Departure, tokens::Grants};
 use crate::{
     index::Indexes,
     overlay::Overlay,
@@ -25,6 +27,7 @@ use crate::{
     replication::Replication,
     seam::Env,
     select::Selects,
+    watch::Watches,
 };
 
 pub(crate) struct Api {
@@ -34,18 +37,20 @@ pub(crate) struct Api {
     indexes: Arc<Indexes>,
     queries: Arc<Queries>,
     selects: Arc<Selects>,
+    watches: Arc<Watches>,
+    secret: Option<Secret>,
     departure: Departure,
+    grants: Grants,
 }
 
 impl Api {
     pub fn new(
         env: Env,
-        overlay: Arc<Overlay>,
-        replication: Arc<Replication>,
-        indexes: Arc<Indexes>,
-        queries: Arc<Queries>,
-        selects: Arc<Selects>,
+        secret: Option<Secret>,
+        (overlay, replication, indexes): (Arc<Overlay>, Arc<Replication>, Arc<Indexes>),
+        (queries, selects, watches): (Arc<Queries>, Arc<Selects>, Arc<Watches>),
     ) -> Self {
+        let (departure, grants) = Default::default();
         Self {
             env,
             overlay,
@@ -53,19 +58,36 @@ impl Api {
             indexes,
             queries,
             selects,
-            departure: Departure::default(),
+            watches,
+            secret,
+            departure,
+            grants,
         }
     }
 
-    pub async fn serve(self: &Arc<Self>, request: Request) -> Response {
+    /// A caller without a `token` may do anything.
+    pub async fn serve(self: &Arc<Self>, request: Request, token: Option<TokenId>) -> Response {
         let position = match &request.operation {
             Operation::Get { table, key, stale: false } | Operation::Write { table, key, .. } => {
                 Some(RecordKey::new(table, key).position())
             }
             _ => None,
         };
-        let deadline = self.env.after(Duration::from_millis(request.timeout_ms));
-        let outcome = self.run(request.operation, deadline).await;
+        let ((name, needed), began) = (request.operation.kind(), self.env.now());
+        let deadline = began.saturating_add(Duration::from_millis(request.timeout_ms));
+        let role = match token {
+            Some(token) => self.role_of(token, deadline).await,
+            None => Ok(needed),
+        };
+        let outcome = match role {
+            Ok(role) if role >= needed => self.run(request.operation, deadline).await,
+            Ok(role) => Err(Error::denied(format!(
+                "this needs the role {needed}, and the token has the role {role}"
+            ))),
+            Err(error) => Err(error),
+        };
+        let failure = outcome.as_ref().err().map(Error::kind);
+        self.env.metrics.count_request(name, failure, self.env.now() - began);
         Response {
             outcome,
             shortcut: position.and_then(|position| self.replication.gateway.shortcut(position)),
@@ -86,9 +108,9 @@ impl Api {
             Operation::Get { table, key, stale: true } => Answer::Value(
                 gateway.read_stale(&RecordKey::new(&table, &key), deadline).boxed().await?,
             ),
-            Operation::Write { table, key, content, condition } => {
+            Operation::Write { table, key, content, condition, expiry } => {
                 content.check_size()?;
-                let write = Write { key: RecordKey::new(&table, &key), content, condition };
+                let write = Write { key: RecordKey::new(&table, &key), content, condition, expiry };
                 Answer::Written(gateway.write_one(write, deadline).boxed().await?)
             }
             Operation::PutMany { table, records } => {
@@ -111,63 +133,20 @@ impl Api {
             Operation::Index(operation) => {
                 Answer::Indexes(Json(self.index(operation, deadline).boxed().await?))
             }
-            Operation::Status => Answer::Status(Json(self.status(deadline).boxed().await?)),
+            Operation::Watch(poll) => {
+                Answer::News(self.watches.poll(poll, deadline).boxed().await?)
+            }
+            Operation::DeletePrefix { table, prefix, cursor } => {
+                self.delete_prefix(table, prefix, cursor, deadline).boxed().await?
+            }
+            Operation::Status => Answer::Status(Json(self.ring(deadline).boxed().await?.status)),
+            Operation::Ring => Answer::Ring(Json(self.ring(deadline).boxed().await?)),
+            Operation::Token(operation) => self.token(operation, deadline).boxed().await?,
             Operation::Leave { force } => self.leave(force, deadline).boxed().await?,
             Operation::Recover(Json(accepted)) => {
                 self.recover(&accepted, deadline).boxed().await?;
                 Answer::Done
             }
         })
-    }
-
-    async fn put_many(
-        &self,
-        table: &TableName,
-        records: Vec<(Key, Bytes)>,
-        deadline: Duration,
-    ) -> Result<(), Error> {
-        let put = |(key, value)| Write {
-            key: RecordKey::new(table, &key),
-            content: Content::Value(value),
-            condition: None,
-        };
-        let writes: Vec<_> = records.into_iter().map(put).collect();
-        writes.iter().try_for_each(|write| write.content.check_size())?;
-        // What a keeper sends on is larger than what came in, and must still fit a frame.
-        let bytes: usize =
-            writes.iter().map(|write| write.key.bytes().len() + write.content.size()).sum();
-        if writes.len() > limits::BATCH_RECORDS || bytes > limits::FRAME_BYTES / 2 {
-            return Err(Error::new(ErrorKind::TooLarge, "the batch is too large"));
-        }
-        let outcomes = self.replication.gateway.write(writes, deadline).await;
-        let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        let in_doubt = errors().find(|error| error.kind() == ErrorKind::OutcomeUnknown);
-        match in_doubt.or(errors().next()) {
-            None => Ok(()),
-            Some(error) if in_doubt.is_some() || outcomes.iter().all(Result::is_err) => {
-                Err(error.clone())
-            }
-            Some(error) => Err(Error::new(
-                ErrorKind::OutcomeUnknown,
-                format!("only some records were written: {error}"),
-            )),
-        }
-    }
-
-    async fn locate(&self, key: &RecordKey, deadline: Duration) -> Result<Location, Error> {
-        let pointer = self.replication.gateway.locate(key, deadline).await?;
-        let lookup =
-            self.env.before(deadline, self.overlay.route(key.position(), Errand::Nothing)).await;
-        let routed =
-            lookup.ok_or_else(|| Error::unavailable("the lookup did not end in time"))??;
-        let address = |peer: &Peer| self.overlay.latest(peer).address.to_string();
-        let mut location = Location::default();
-        location.position = key.position().to_string();
-        location.hops = routed.path.iter().skip(1).map(address).collect();
-        location.keeper = pointer.keeper().map(address).unwrap_or_default();
-        location.members = pointer.shard.members.iter().map(address).collect();
-        location.shard = pointer.shard.id.prefix.to_string();
-        location.routing = self.overlay.routing.to_string();
-        Ok(location)
     }
 }

@@ -1,11 +1,15 @@
 //! The cluster's status, judged from what each node says about itself in one broadcast.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
+use futures::future::join;
 use kruh_proto::{
     Cluster, Id, Peer, Prefix,
     peer::{KeeperReport, Mode, NodeReport, Question, Response},
-    report::{NodeStatus, Status},
+    report::{NodeStatus, Ring, ShardStatus, Status, Work, ZoneStatus},
 };
 
 use super::{Api, recover::Loss};
@@ -13,6 +17,8 @@ use crate::{overlay::LEAVES_EACH_SIDE, replication::choose_members, seam::Failur
 
 /// A node that takes longer than this to report is left out.
 const CENSUS_TIMEOUT: Duration = Duration::from_secs(5);
+/// The status does not wait for a catalog that is out of reach.
+const CATALOG_PATIENCE: Duration = Duration::from_millis(250);
 const MOST_SHARDS_NAMED: usize = 8;
 
 impl Api {
@@ -38,9 +44,17 @@ impl Api {
         Ok(reports)
     }
 
-    pub(super) async fn status(&self, deadline: Duration) -> Result<Status, Failure> {
-        let reports = self.census(self.overlay.me.id, None, deadline).await?;
-        Ok(judge(self.overlay.cluster, &reports, self.losses(&reports)))
+    pub(super) async fn ring(&self, deadline: Duration) -> Result<Ring, Failure> {
+        let building = self.indexes.building(deadline.min(self.env.after(CATALOG_PATIENCE)));
+        let (reports, building) =
+            join(self.census(self.overlay.me.id, None, deadline), building).await;
+        let (reports, building) = (reports?, building.unwrap_or_default());
+        let mut ring = judge(self.overlay.cluster, &reports, self.losses(&reports));
+        let names: Vec<_> =
+            building.iter().map(|it| format!("{}.{}", it.table, it.column)).collect();
+        let indexing = format!("indexes being built ({})", names.join(", "));
+        ring.status.work.extend(work("indexing", names.len(), &indexing));
+        Ok(ring)
     }
 }
 
@@ -57,8 +71,10 @@ pub(super) fn keepers(reports: &[NodeReport]) -> Vec<&KeeperReport> {
     newest
 }
 
-fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Status {
-    let up: BTreeMap<_, _> = reports.iter().map(|report| (report.peer.id, report)).collect();
+type Up<'a> = BTreeMap<Id, &'a NodeReport>;
+
+fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
+    let up: Up = reports.iter().map(|report| (report.peer.id, report)).collect();
     let keepers = keepers(reports);
     let members = keepers.iter().flat_map(|keeper| keeper.pointer.shard.members.iter());
     let causes =
@@ -68,95 +84,157 @@ fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Status 
         .filter(|(peer, _)| !up.contains_key(&peer.id))
         .map(|down| (down.0.id, down))
         .collect();
+    let lost: Vec<_> = losses.iter().map(|loss| loss.prefix).collect();
+    let kept = keepers.iter().map(|keeper| keeper.pointer.shard.id.prefix);
+    let gaps = Prefix::RING.without(&kept.chain(lost.iter().copied()).collect::<Vec<_>>());
+
+    let mut shards = kept_shards(cluster, &up, &keepers);
+    shards.extend(lost.iter().map(|&prefix| shard_status(prefix, "lost")));
+    shards.extend(gaps.iter().map(|&prefix| shard_status(prefix, "no_keeper")));
+    shards.sort_by(|left, right| left.start.total_cmp(&right.start));
 
     let mut status = Status::default();
-    status.problems = unsettled(cluster, &up, &keepers, &losses);
-    status.settled = status.problems.is_empty();
-    let is_down = |(peer, cause): &(&Peer, &str)| {
-        format!("node {:.8} at {} is down: {cause}", peer.id, peer.address)
-    };
-    status.problems.extend(down.values().map(is_down));
-    let full = reports.iter().filter(|report| !report.has_room).map(|report| &report.peer.address);
-    status.problems.extend(full.map(|address| format!("the disk of {address} is nearly full")));
+    status.problems = unserved(&lost, &gaps);
+    status.work = shard_work(&shards, &up, &keepers);
+    status.settled = status.problems.is_empty() && status.work.is_empty();
+    status.problems.extend(down.values().map(|(peer, cause)| {
+        format!(
+            "node {:.8} at {} is down: {cause}. Start it again, or join a new node to take its place",
+            peer.id, peer.address
+        )
+    }));
+    status.problems.extend(reports.iter().filter(|report| !report.has_room).map(|report| {
+        let address = &report.peer.address;
+        format!(
+            "the disk of {address} is nearly full. Give it room, delete keys, or join more nodes"
+        )
+    }));
     status.lost = losses.into_iter().map(|loss| loss.report).collect();
-    status.healthy = status.problems.is_empty();
+    status.healthy = status.settled && status.problems.is_empty();
     status.cluster = cluster.to_string();
     status.replicas = cluster.replicas;
-    let copies = |keeper: &&KeeperReport| {
-        keeper.pointer.shard.members.iter().filter(|member| up.contains_key(&member.id)).count()
-    };
-    status.copies = keepers.iter().map(copies).min().unwrap_or(0) as u8;
+    let copies = keepers.iter().map(|keeper| live_members(keeper, &up).count());
+    status.copies = copies.min().unwrap_or(0) as u8;
     status.shards = keepers.len() as u64;
     status.nodes = up.values().map(|report| node_status(&report.peer, Some(report))).collect();
     status.nodes.extend(down.values().map(|(peer, _)| node_status(peer, None)));
     status.nodes.sort_by(|left, right| left.address.cmp(&right.address));
-    status
+    status.zones = zones(&status.nodes, &up, &keepers);
+    let mut ring = Ring::default();
+    (ring.status, ring.shards) = (status, shards);
+    ring
 }
 
-/// What still has to happen before the shards are as placement wants them, given who is up.
-fn unsettled(
-    cluster: Cluster,
-    up: &BTreeMap<Id, &NodeReport>,
-    keepers: &[&KeeperReport],
-    losses: &[Loss],
-) -> Vec<String> {
+/// As they describe themselves now.
+fn live_members<'a>(keeper: &'a KeeperReport, up: &'a Up) -> impl Iterator<Item = &'a Peer> {
+    keeper.pointer.shard.members.iter().filter_map(|member| Some(&up.get(&member.id)?.peer))
+}
+
+/// Each shard's state says what has to happen before it is as placement wants it, given who is up.
+fn kept_shards(cluster: Cluster, up: &Up, keepers: &[&KeeperReport]) -> Vec<ShardStatus> {
     let staying: Vec<_> = up
         .values()
         .filter(|report| report.mode != Mode::Leaving)
         .map(|report| report.peer.clone())
         .collect();
-    let (mut misplaced, mut waiting, mut lagging) = (0, 0, 0);
-    for keeper in keepers {
+    let judge = |keeper: &&KeeperReport| {
         let shard = &keeper.pointer.shard;
         let wanted =
             choose_members(shard.id.prefix, cluster.replicas, &around(shard.id.prefix, &staying));
-        let live = shard.members.iter().filter(|member| up.contains_key(&member.id)).count();
+        let live = live_members(keeper, up).count();
         let is_placed =
             live == wanted.len() && wanted.iter().all(|node| shard.members.includes(node.id));
-        if !is_placed && !keeper.changing && live < shard.members.len() {
-            waiting += 1;
+        let state = if !is_placed && !keeper.changing && live < shard.members.len() {
+            "waiting"
         } else if !is_placed || keeper.changing {
-            misplaced += 1;
+            "moving"
         } else if keeper.lagging.iter().any(|member| up.contains_key(member)) {
-            lagging += 1;
-        }
-    }
+            "repairing"
+        } else if live < shard.members.len() {
+            "degraded"
+        } else {
+            "healthy"
+        };
+        let leader = keeper.pointer.keeper().and_then(|peer| up.get(&peer.id));
+        let held = leader.and_then(|it| it.holds.iter().find(|held| held.shard.id == shard.id));
+        let mut status = shard_status(shard.id.prefix, state);
+        status.keeper = leader.map(|report| report.peer.id.to_string());
+        status.members = shard.members.iter().map(|member| member.id.to_string()).collect();
+        status.records = held.map_or(0, |held| held.records);
+        status
+    };
+    keepers.iter().map(judge).collect()
+}
 
+fn shard_status(prefix: Prefix, state: &str) -> ShardStatus {
+    let mut status = ShardStatus::default();
+    (status.shard, status.state) = (prefix.to_string(), state.to_owned());
+    (status.start, status.share) =
+        (*prefix.span().start() as f64 / u64::MAX as f64, prefix.share());
+    status
+}
+
+fn unserved(lost: &[Prefix], gaps: &[Prefix]) -> Vec<String> {
+    let mut problems = Vec::new();
+    if !lost.is_empty() {
+        problems.push(format!(
+            "no majority for {}; bring the nodes back, or if they are gone for good, run `kruh recover`",
+            describe(lost)
+        ));
+    }
+    if !gaps.is_empty() {
+        problems.push(format!(
+            "no keeper yet for {}. If that lasts, check that the nodes reach each other",
+            describe(gaps)
+        ));
+    }
+    problems
+}
+
+fn shard_work(shards: &[ShardStatus], up: &Up, keepers: &[&KeeperReport]) -> Vec<Work> {
     let current: BTreeMap<_, _> = keepers
         .iter()
         .map(|keeper| keeper.pointer.shard.id)
         .map(|id| (id.prefix, id.generation))
         .collect();
-    let held = || up.values().flat_map(|report| &report.holds).map(|held| held.shard.id);
-    let outdated = held().filter(|held| {
+    let held = up.values().flat_map(|report| &report.holds).map(|held| held.shard.id);
+    let outdated = held.filter(|held| {
         current.range(held.prefix.subtree()).any(|(_, &generation)| generation > held.generation)
     });
-    let lost: Vec<_> = losses.iter().map(|loss| loss.prefix).collect();
-    let gaps = Prefix::RING.without(&current.keys().chain(&lost).copied().collect::<Vec<_>>());
-
-    let mut problems = Vec::new();
-    if !lost.is_empty() {
-        problems.push(format!(
-            "no majority for {}; bring the nodes back, or if they are gone for good, run `kruh recover`",
-            describe(&lost)
-        ));
-    }
-    if !gaps.is_empty() {
-        problems.push(format!("no keeper yet for {}", describe(&gaps)));
-    }
-    let counts = [
-        (misplaced, "shards yet to be moved, split or rebuilt"),
-        (waiting, "shards that wait out --replace-after for a member that is down"),
-        (lagging, "shards with a member that is catching up"),
-        (outdated.count(), "old replicas yet to be replaced or deleted"),
+    let in_state =
+        |state, what| work(state, shards.iter().filter(|shard| shard.state == state).count(), what);
+    let all = [
+        in_state("moving", "shards yet to be moved, split or rebuilt"),
+        in_state("waiting", "shards that wait out --replace-after for a member that is down"),
+        in_state("repairing", "shards with a member that is catching up"),
+        work("cleaning", outdated.count(), "old replicas yet to be replaced or deleted"),
     ];
-    problems.extend(
-        counts
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, what)| format!("{what}: {count}")),
-    );
-    problems
+    all.into_iter().flatten().collect()
+}
+
+fn work(kind: &str, count: usize, what: &str) -> Option<Work> {
+    let mut work = Work::default();
+    (work.kind, work.count) = (kind.to_owned(), count as u64);
+    work.description = format!("{what}: {count}");
+    (count > 0).then_some(work)
+}
+
+fn zones(nodes: &[NodeStatus], up: &Up, keepers: &[&KeeperReport]) -> Vec<ZoneStatus> {
+    let mut zones: BTreeMap<String, ZoneStatus> = BTreeMap::new();
+    for (name, node) in nodes.iter().filter_map(|node| Some((node.zone.as_ref()?, node))) {
+        let zone = zones.entry(name.clone()).or_default();
+        (zone.zone, zone.nodes, zone.up) =
+            (name.clone(), zone.nodes + 1, zone.up + u64::from(node.up));
+    }
+    for keeper in keepers {
+        let live: Vec<_> = live_members(keeper, up).map(|member| &member.zone).collect();
+        for name in live.iter().copied().flatten().collect::<BTreeSet<_>>() {
+            let others = live.iter().filter(|other| other.as_ref() != Some(name)).count();
+            let is_needed = others < keeper.pointer.shard.members.majority();
+            zones.entry(name.to_string()).and_modify(|zone| zone.needed_by += u64::from(is_needed));
+        }
+    }
+    zones.into_values().collect()
 }
 
 /// The nodes that placement looks at, out of all of them in the order of their ids.
@@ -186,7 +264,7 @@ fn node_status(peer: &Peer, report: Option<&NodeReport>) -> NodeStatus {
     node.address = peer.address.to_string();
     node.zone = peer.zone.as_ref().map(ToString::to_string);
     if let Some(report) = report {
-        node.up = true;
+        (node.up, node.release) = (true, Some(report.release.clone()));
         node.leaving = report.mode == Mode::Leaving;
         node.records = report.holds.iter().fold(0, |sum, held| held.records.saturating_add(sum));
         node.shards = report.holds.len() as u64;

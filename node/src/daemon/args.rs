@@ -1,8 +1,14 @@
 //! The daemon's flags.
 
-use std::{fmt::Display, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    net::SocketAddr,
+    path::PathBuf,
+    time::Duration,
+};
 
-use clap::{Parser, ValueEnum, builder::FalseyValueParser, value_parser};
+use clap::{CommandFactory, Parser, ValueEnum, builder::FalseyValueParser, value_parser};
 use kruh_proto::{
     Address, Error, Zone, limits,
     peer::Routing,
@@ -37,11 +43,19 @@ pub struct Args {
     #[arg(long, env = "KRUH_HTTP_HOST", value_name = "NAME", value_delimiter = ',')]
     pub http_host: Vec<String>,
 
+    /// Serve HTTPS with this chain of certificates, in PEM
+    #[arg(long, env = "KRUH_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// The private key for --tls-cert, in PEM
+    #[arg(long, env = "KRUH_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+
     /// Any running node of the cluster, tried until it answers; repeatable
     #[arg(long, env = "KRUH_JOIN", value_name = "HOST:PORT", value_delimiter = ',')]
     pub join: Vec<Address>,
 
-    /// The cluster secret; only its holders get in, as peers or as clients
+    /// The cluster secret; peers need it, and clients need it or a token
     #[arg(long, env = "KRUH_SECRET_FILE", value_name = "FILE")]
     pub secret_file: Option<PathBuf>,
 
@@ -82,6 +96,30 @@ pub struct Args {
         value_parser = parse_log
     )]
     pub log: String,
+
+    /// How to log; `json` is one object a line
+    #[arg(
+        long,
+        env = "KRUH_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
+    pub log_format: LogFormat,
+
+    /// Print the script that completes these flags in a shell, and exit
+    #[arg(long, value_name = "SHELL", ignore_case = true)]
+    pub completions: Option<clap_complete::Shell>,
+
+    /// Write the manual page into this folder, and exit
+    #[arg(long, value_name = "DIR", hide = true)]
+    pub man_pages: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 /// The filter itself would take a misspelt level for a module's name, and log nothing.
@@ -115,6 +153,16 @@ impl From<RoutingName> for Routing {
 }
 
 impl Args {
+    /// Writes what --completions or --man-pages asks for, if either is given.
+    pub fn describe(&self) -> Option<io::Result<()>> {
+        if let Some(shell) = self.completions {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Self::command(), "kruhd", &mut script);
+            return Some(io::stdout().write_all(&script));
+        }
+        self.man_pages.as_ref().map(|folder| clap_mangen::generate_to(Self::command(), folder))
+    }
+
     /// `bound` stands in for a listen address whose port was left to the system.
     pub fn advertised(&self, bound: SocketAddr) -> Address {
         let address = match &self.advertise {

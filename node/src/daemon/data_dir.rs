@@ -77,6 +77,10 @@ impl DataDir {
         Ok(opened)
     }
 
+    pub fn used_bytes(&self) -> u64 {
+        self.store.used_bytes()
+    }
+
     /// What the store may need on top of what it has, to write out and merge its files.
     pub fn working_bytes(&self) -> u64 {
         self.store.working_bytes()

@@ -55,11 +55,11 @@ impl Door {
         let (remote, Shared { closing, link_budget, .. }) = (incoming.remote, &*self.shared);
         let ended = match incoming.caller {
             Caller::Client => {
-                let place = self.clients.enter();
+                let (place, token) = (self.clients.enter(), incoming.token);
                 let serve = |request| {
                     place.mark_active();
                     let node = node.clone();
-                    async move { node.serve_client(request).await }
+                    async move { node.serve_client(request, token).await }
                 };
                 place
                     .unless_evicted(incoming.serve(closing, link_budget, serve))
@@ -86,6 +86,8 @@ impl Door {
             Rejection::SecretNeeded => "it gave no secret",
             Rejection::WrongSecret => "it has a different secret",
             Rejection::NoSecret => "it expects a secret, and this node has none",
+            Rejection::WrongToken => "its token was not made with this cluster's secret",
+            Rejection::TokenOfPeer => "it came as a peer, and has only a token",
             Rejection::OtherCluster(_) => {
                 "it belongs to another cluster, which expects a node here. If this one was meant \
                  to be it, start it with an empty directory and --join"

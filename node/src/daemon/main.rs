@@ -16,6 +16,9 @@ mod system;
 
 use std::{
     io::{IsTerminal, Write},
+    net::SocketAddr,
+    os::unix::fs::MetadataExt,
+    path::Path,
     process::ExitCode,
     sync::Arc,
     time::{Duration, Instant},
@@ -31,7 +34,13 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use self::{args::Args, data_dir::DataDir, network::Links, shared::Shared, system::System};
+use self::{
+    args::{Args, LogFormat},
+    data_dir::DataDir,
+    network::Links,
+    shared::Shared,
+    system::System,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -42,9 +51,18 @@ const DEFAULT_REPLICAS: u8 = 3;
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let is_terminal = std::io::stderr().is_terminal();
+    if let Some(written) = args.describe() {
+        written.unwrap_or_else(|error| args::usage_error(error));
+        return ExitCode::SUCCESS;
+    }
     let logs = tracing_subscriber::fmt().with_env_filter(&args.log).with_writer(std::io::stderr);
-    logs.with_ansi(is_terminal).with_target(false).log_internal_errors(false).init();
+    let logs = logs.log_internal_errors(false);
+    match args.log_format {
+        LogFormat::Text => {
+            logs.with_ansi(std::io::stderr().is_terminal()).with_target(false).init()
+        }
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
 
     sockets::raise_file_limit();
     let (started, program) = (Instant::now(), std::env::current_exe());
@@ -69,8 +87,11 @@ fn main() -> ExitCode {
     {
         tracing::error!("cannot mark the data directory: {cause}");
     }
-    // Unlike `eprintln`, this does not panic if the log is on the full disk.
-    let _ = writeln!(std::io::stderr(), "kruhd: {error:#}");
+    match args.log_format {
+        // Unlike `eprintln`, this does not panic if the log is on the full disk.
+        LogFormat::Text => drop(writeln!(std::io::stderr(), "kruhd: {error:#}")),
+        LogFormat::Json => tracing::error!("{error:#}"),
+    }
     ExitCode::FAILURE
 }
 
@@ -78,6 +99,10 @@ async fn run(args: &Args) -> Result<()> {
     let mut stop_requested = std::pin::pin!(stop_signal()?);
     let secret = args.secret_file.as_ref().map(Secret::read).transpose();
     let shared = Arc::new(Shared::new(secret.unwrap_or_else(|error| args::usage_error(error))));
+    let tls =
+        args.tls_cert.as_deref().zip(args.tls_key.as_deref()).map(http::tls::load).transpose();
+    let tls = tls.unwrap_or_else(|error| args::usage_error(format!("{error:#}")));
+    [&args.secret_file, &args.tls_key].into_iter().flatten().for_each(|path| warn_if_public(path));
     let links = bind(&args.listen, "--listen", args).await?;
     let advertised = args.advertised(links.local_addr()?);
     let web = match &args.http.0 {
@@ -85,12 +110,17 @@ async fn run(args: &Args) -> Result<()> {
         None => None,
     };
     let http_address = web.as_ref().map(TcpListener::local_addr).transpose()?;
+    if tls.is_none() && shared.secret.is_some() && http_address.as_ref().is_some_and(is_exposed) {
+        tracing::warn!(
+            "without --tls-cert, tokens and data cross the network in the clear by HTTP"
+        );
+    }
     let http_address = http_address.map_or("off".to_owned(), |address| address.to_string());
     tracing::info!("listening at {}, HTTP {http_address}", links.local_addr()?);
-    let guard = http::Guard::new(shared.secret.is_some(), &advertised, &args.http_host);
+    let guard = http::Guard::new(shared.clone(), &advertised, &args.http_host);
     let servers = [
         Some(tokio::spawn(listener::serve(links, shared.clone()))),
-        web.map(|web| tokio::spawn(http::serve(web, guard, shared.clone()))),
+        web.map(|web| tokio::spawn(http::serve(web, tls, guard, shared.clone()))),
     ];
 
     let in_data_dir = || format!("data directory {}", args.data_dir.display());
@@ -103,7 +133,12 @@ async fn run(args: &Args) -> Result<()> {
         opened = open => opened?,
         () = &mut stop_requested => return Ok(()),
     };
-    tokio::spawn(room::watch(args.data_dir.clone(), disk.clone(), node.clone()));
+    tokio::spawn(room::watch(
+        args.data_dir.clone(),
+        disk.clone(),
+        node.clone(),
+        shared.metrics.clone(),
+    ));
 
     let drain = async || {
         shared.closing.cancel();
@@ -156,9 +191,10 @@ async fn open_node(
             hot_cache_bytes: args.hot_cache_size as usize,
             ..Tuning::default()
         },
+        secret: shared.secret.clone(),
     };
-    let network = Arc::new(Links::new(shared.clone()));
-    let env = Env { network, disk, scheduler: system.clone(), entropy: system };
+    let (network, metrics) = (Arc::new(Links::new(shared.clone())), shared.metrics.clone());
+    let env = Env { network, disk, scheduler: system.clone(), entropy: system, metrics };
     let node = Node::open(env, config).await?;
     let replicas = node.welcome().cluster.replicas;
     if args.replicas.is_some_and(|asked| asked != replicas) {
@@ -180,13 +216,23 @@ async fn bind(address: &Address, flag: &str, args: &Args) -> Result<TcpListener>
     let cannot_listen = || format!("cannot listen at {address} ({flag})");
     let resolved: Vec<_> =
         tokio::net::lookup_host(address.as_str()).await.with_context(cannot_listen)?.collect();
-    let is_exposed = resolved.iter().any(|socket| !socket.ip().to_canonical().is_loopback());
-    if is_exposed && args.secret_file.is_none() && !args.insecure {
+    if resolved.iter().any(is_exposed) && args.secret_file.is_none() && !args.insecure {
         args::usage_error(format!(
             "{flag} {address} can be reached from other machines; give --secret-file, or --insecure to let anyone in"
         ));
     }
     TcpListener::bind(&resolved[..]).await.with_context(cannot_listen)
+}
+
+fn is_exposed(socket: &SocketAddr) -> bool {
+    !socket.ip().to_canonical().is_loopback()
+}
+
+/// Only a warning, since a container's secrets are mounted readable by all.
+fn warn_if_public(key_file: &Path) {
+    if key_file.metadata().is_ok_and(|file| file.mode() & 0o004 != 0) {
+        tracing::warn!("any user here can read {0}; run `chmod o-r {0}`", key_file.display());
+    }
 }
 
 /// The handlers are installed at once, so that a signal during start-up is not fatal.

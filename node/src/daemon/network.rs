@@ -9,7 +9,7 @@ use futures::{
 use kruh_node::seam::{Failure, Network};
 use kruh_proto::{
     Address, Cluster, Id, Peer,
-    link::{self, Caller, Connection, DialError, Welcome},
+    link::{self, Caller, Connection, DialError, Pass, Welcome},
     peer::{Request, Response},
 };
 use parking_lot::Mutex;
@@ -22,12 +22,13 @@ type Pool = Mutex<BTreeMap<(Id, Address), Dial>>;
 
 pub struct Links {
     shared: Arc<Shared>,
+    pass: Option<Pass>,
     pool: Arc<Pool>,
 }
 
 impl Links {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, pool: Arc::default() }
+        Self { pass: shared.secret.clone().map(Pass::from), shared, pool: Arc::default() }
     }
 
     fn link(&self, cluster: Cluster, peer: &Peer) -> Dial {
@@ -36,13 +37,13 @@ impl Links {
         if let Some(dial) = pool.get(&key).filter(|dial| is_usable(dial)) {
             return dial.clone();
         }
-        let (shared, peer) = (self.shared.clone(), peer.clone());
+        let (shared, pass, peer) = (self.shared.clone(), self.pass.clone(), peer.clone());
         let dial = async move {
             let dialled = link::dial(
                 &peer.address,
                 Some(peer.id),
                 shared.identity(),
-                shared.secret.as_ref(),
+                pass.as_ref(),
                 Caller::Peer(cluster),
             );
             dialled.await.map(|(connection, _)| Arc::new(connection))
@@ -73,13 +74,8 @@ async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, shared: Arc<Shar
 
 impl Network for Links {
     fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
-        let dial = link::dial(
-            address,
-            None,
-            self.shared.identity(),
-            self.shared.secret.as_ref(),
-            Caller::Client,
-        );
+        let dial =
+            link::dial(address, None, self.shared.identity(), self.pass.as_ref(), Caller::Client);
         dial.map(|dialled| dialled.map(|(_, welcome)| welcome)).boxed()
     }
 

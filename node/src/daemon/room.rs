@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kruh_node::Node;
+use kruh_node::{Node, seam::Metrics};
 use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{args::Args, data_dir::DataDir, shared::Shared};
@@ -71,11 +71,13 @@ pub async fn open(args: &Args, shared: &Shared) -> Result<DataDir> {
     }
 }
 
-pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>) {
+pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>, metrics: Arc<Metrics>) {
     loop {
-        let (path, disk) = (path.clone(), disk.clone());
+        let (path, disk, metrics) = (path.clone(), disk.clone(), metrics.clone());
         let check = move || {
             disk.check();
+            metrics.disk_used_bytes.set(disk.used_bytes() as i64);
+            metrics.disk_free_bytes.set(space(&path).map_or(0, |[free, _]| free as i64));
             has_free(&path, disk.working_bytes().min(MOST_WORKING_BYTES), RESERVE_BYTES)
         };
         node.set_room(spawn_blocking(check).await.unwrap_or(true));
@@ -110,9 +112,11 @@ fn takes_a_file(data_dir: &Path) -> bool {
 
 /// The margin is at most a tenth of the disk. One that does not tell is left to fail by itself.
 fn has_free(path: &Path, bytes: u64, margin_bytes: u64) -> bool {
-    rustix::fs::statvfs(path).map_or(true, |disk| {
-        let [free, size] =
-            [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        free >= bytes + margin_bytes.min(size / 10)
-    })
+    space(path).is_none_or(|[free, size]| free >= bytes + margin_bytes.min(size / 10))
+}
+
+/// The free bytes and all bytes of the disk that `path` is on.
+fn space(path: &Path) -> Option<[u64; 2]> {
+    let disk = rustix::fs::statvfs(path).ok()?;
+    Some([disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)))
 }

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use kruh_node::Node;
+use kruh_node::{Node, seam::Metrics};
 use kruh_proto::link::{Budget, Identity, Rejection, Secret};
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +14,7 @@ const CLIENT_BYTES: usize = 192 << 20;
 
 pub struct Shared {
     pub secret: Option<Secret>,
+    pub metrics: Arc<Metrics>,
     pub link_budget: Budget,
     pub http_budget: Budget,
     /// Cancelled when no more requests are to be taken.
@@ -27,10 +28,20 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(secret: Option<Secret>) -> Self {
-        let (closing, identity, node, is_disk_full) = Default::default();
+        let (metrics, closing, identity, node, is_disk_full) = Default::default();
         let [link_budget, http_budget] = [CLIENT_BYTES; 2].map(Budget::new);
         let stand_in = Identity::generate();
-        Self { secret, link_budget, http_budget, closing, identity, node, is_disk_full, stand_in }
+        Self {
+            secret,
+            metrics,
+            link_budget,
+            http_budget,
+            closing,
+            identity,
+            node,
+            is_disk_full,
+            stand_in,
+        }
     }
 
     pub fn identity(&self) -> &Identity {

@@ -89,6 +89,10 @@ impl Store {
         self.database.persist(mode)
     }
 
+    pub fn used_bytes(&self) -> u64 {
+        self.database.disk_space().unwrap_or(0)
+    }
+
     /// What it may need on top of what it has, to write out and merge its files.
     pub fn working_bytes(&self) -> u64 {
         self.records.disk_space() + self.rest.disk_space() + 2 * self.database.write_buffer_size()

@@ -1,6 +1,11 @@
 //! Real time, tasks and randomness.
 
-use std::{io, sync::mpsc, thread, time::Duration};
+use std::{
+    io,
+    sync::mpsc,
+    thread,
+    time::{Duration, SystemTime},
+};
 
 use futures::{FutureExt, future::BoxFuture};
 use kruh_node::seam::{Entropy, Job, Scheduler};
@@ -26,6 +31,10 @@ impl System {
 impl Scheduler for System {
     fn now(&self) -> Duration {
         self.started.elapsed()
+    }
+
+    fn unix_ms(&self) -> u64 {
+        kruh_proto::text::unix_ms(SystemTime::now())
     }
 
     fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()> {

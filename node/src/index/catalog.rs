@@ -3,19 +3,16 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use kruh_proto::{
-    Condition, Content, Error, ErrorKind, Prefix, RecordKey, ShardId, TableName, Version, Write,
-    codec,
+    Error, Prefix, RecordKey, ShardId, TableName, codec,
     index::{Catalog, Index, IndexId, IndexRequest},
     peer::{Request, Response},
     report::IndexStatus,
 };
 
 use super::Indexes;
-use crate::{
-    replication::Traffic,
-    seam::{Backoff, Failure},
-};
+use crate::{replication::Traffic, seam::Failure};
 
 /// Each shard stores the list.
 const MOST_INDEXES: usize = 256;
@@ -25,7 +22,6 @@ const COLUMN_BYTES: usize = 256;
 
 const TENDING_INTERVAL: Duration = Duration::from_secs(1);
 const TENDING_PATIENCE: Duration = Duration::from_secs(30);
-const CONFLICT_RETRY: Backoff = Backoff::millis(2, 200);
 
 impl Indexes {
     /// The indexes that queries of `table` can use.
@@ -35,7 +31,7 @@ impl Indexes {
         deadline: Duration,
         traffic: &mut Traffic,
     ) -> Result<Vec<Index>, Error> {
-        let (_, Catalog { mut indexes, building, .. }) = self.read_catalog(deadline).await?;
+        let Catalog { mut indexes, building, .. } = self.read_catalog(deadline).await?;
         let pointer = self.replication.pointer(RecordKey::catalog().position());
         traffic.nodes.extend(pointer.and_then(|pointer| Some(pointer.keeper?.1)));
         traffic.rounds += 1;
@@ -49,7 +45,7 @@ impl Indexes {
         column: &str,
         deadline: Duration,
     ) -> Result<Option<IndexId>, Error> {
-        Ok(find(&self.read_catalog(deadline).await?.1, table, column))
+        Ok(find(&self.read_catalog(deadline).await?, table, column))
     }
 
     /// Does nothing if there is such an index.
@@ -137,7 +133,7 @@ impl Indexes {
                 .keeper_at(key.position())
                 .and_then(|keeper| keeper.latest([&key]).ok());
             let Some(Ok(stored)) = latest.map(|latest| latest.value(&key)) else { continue };
-            let catalog = stored.and_then(|stored| codec::decode(&stored).ok()).unwrap_or_default();
+            let catalog = catalog_in(stored.as_ref()).unwrap_or_default();
             if !is_settled(&self.since_recovery(catalog))
                 && let Err(error) = self.advance(self.env.after(TENDING_PATIENCE)).await
             {
@@ -152,47 +148,30 @@ impl Indexes {
         deadline: Duration,
         change: impl Fn(&mut Catalog),
     ) -> Result<Catalog, Error> {
-        let (mut backoff, mut doubt) = (CONFLICT_RETRY, None);
-        loop {
-            let (stored, mut catalog) = self
-                .read_catalog(deadline)
-                .await
-                .map_err(|error| doubt.clone().unwrap_or(error))?;
+        let next = |stored: Option<&Bytes>| {
+            let stored = catalog_in(stored)?;
+            let mut catalog = self.since_recovery(stored.clone());
             change(&mut catalog);
-            if stored.as_ref().map_or(&Catalog::default(), |(_, stored)| stored) == &catalog {
-                return Ok(catalog);
+            if catalog == stored {
+                return Ok((None, catalog));
             }
-            check_size(&catalog)?;
-            let write = Write {
-                key: RecordKey::catalog(),
-                content: Content::Value(codec::encode(&catalog)),
-                condition: Some(
-                    stored.map_or(Condition::Absent, |(version, _)| Condition::Version(version)),
-                ),
-            };
-            match self.replication.gateway.write(vec![write], deadline).await.remove(0) {
-                Ok(_) => return Ok(catalog),
-                Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
-                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => doubt = Some(error),
-                Err(error) => return Err(doubt.unwrap_or(error)),
-            }
-            backoff.pause(&self.env).await;
-        }
+            check_size(&catalog).map(|()| (Some(codec::encode(&catalog)), catalog))
+        };
+        self.replication.gateway.update(RecordKey::catalog(), deadline, next).await
     }
 
-    /// The catalog as it is stored, and as it holds now.
-    async fn read_catalog(
-        &self,
-        deadline: Duration,
-    ) -> Result<(Option<(Version, Catalog)>, Catalog), Error> {
+    async fn read_catalog(&self, deadline: Duration) -> Result<Catalog, Error> {
         let found = self.replication.gateway.read(&RecordKey::catalog(), deadline).await?;
-        let decode = |(version, stored): (_, bytes::Bytes)| {
-            codec::decode(&stored).map(|catalog| (version, catalog))
-        };
-        let stored: Option<(_, Catalog)> =
-            found.map(decode).transpose().map_err(Error::unavailable)?;
-        let catalog = stored.as_ref().map(|(_, catalog)| catalog.clone()).unwrap_or_default();
-        Ok((stored, self.since_recovery(catalog)))
+        Ok(self.since_recovery(catalog_in(found.as_ref().map(|live| &live.value))?))
+    }
+
+    /// The indexes that are being built, as any copy of the catalog has them.
+    pub async fn building(&self, deadline: Duration) -> Result<Vec<Index>, Error> {
+        let found = self.replication.gateway.read_stale(&RecordKey::catalog(), deadline).await?;
+        let Catalog { mut indexes, building, .. } =
+            self.since_recovery(catalog_in(found.as_ref().map(|live| &live.value))?);
+        indexes.retain(|index| building.contains(&index.id));
+        Ok(indexes)
     }
 
     /// Any lower one is from before the last recovery.
@@ -214,6 +193,11 @@ impl Indexes {
         }
         catalog
     }
+}
+
+fn catalog_in(stored: Option<&Bytes>) -> Result<Catalog, Error> {
+    stored
+        .map_or(Ok(Catalog::default()), |stored| codec::decode(stored).map_err(Error::unavailable))
 }
 
 fn is_settled(catalog: &Catalog) -> bool {

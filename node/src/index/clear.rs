@@ -32,11 +32,7 @@ impl Indexes {
             self.env.blocking(move || dropped_nodes(&snapshot, &shards, &registration)).await?;
         for (ward, keys) in wards.iter().zip(dropped) {
             for keys in keys.chunks(limits::KEYS_IN_REQUEST) {
-                let delete = |key: &RecordKey| Write {
-                    key: key.clone(),
-                    content: Content::Tombstone,
-                    condition: None,
-                };
+                let delete = |key: &RecordKey| Write::new(key.clone(), Content::Tombstone);
                 ward.keeper.issue(keys.iter().map(delete).collect())?.await;
             }
             ward.state.lock().cleared = revision;

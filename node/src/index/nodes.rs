@@ -70,7 +70,7 @@ impl Indexes {
             answers.push(Some(answer));
         }
         for ((keeper, _), changes) in kept.shards.iter().zip(changes) {
-            let write = |(key, node)| Write { key, content: Content::Value(node), condition: None };
+            let write = |(key, node)| Write::new(key, Content::Value(node));
             // Whether they were chosen shows when the term is confirmed.
             drop(keeper.issue(changes.into_iter().map(write).collect()));
         }

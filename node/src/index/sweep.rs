@@ -16,7 +16,7 @@ use super::{
     ward::Ward,
 };
 use crate::{
-    replication::Traffic,
+    replication::{ExpiryListener, Keeper, Latest, Traffic},
     seam::{Failure, done},
 };
 
@@ -126,6 +126,23 @@ impl Indexes {
         };
         let stale = self.env.blocking(judge).await?;
         Ok(self.edit(Edit::Remove, ticket, stale, self.env.after(PATIENCE)).await?)
+    }
+}
+
+impl ExpiryListener for Indexes {
+    fn expired(self: Arc<Self>, keeper: &Arc<Keeper>, keys: Vec<RecordKey>, before: Latest) {
+        let Ok(ward) = self.ward(keeper) else { return };
+        let registration = ward.registration();
+        if registration.indexes.is_empty() {
+            return;
+        }
+        let list = move || {
+            let entries = |key| {
+                entries_of(&registration.indexes, key, before.value(key).ok().flatten().as_ref())
+            };
+            keys.iter().flat_map(entries).collect()
+        };
+        self.env.clone().spawn(async move { self.suspect(&ward, self.env.blocking(list).await) });
     }
 }
 

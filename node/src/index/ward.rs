@@ -97,7 +97,7 @@ impl Ward {
         let key = RecordKey::registration(self.keeper.shard().id.prefix);
         let content = Content::Value(codec::encode(&registration));
         // Unless it is chosen the term ends, and the ward with it.
-        drop(self.keeper.issue(vec![Write { key, content, condition: None }])?);
+        drop(self.keeper.issue(vec![Write::new(key, content)])?);
         state.registration = Arc::new(registration);
         Ok(())
     }

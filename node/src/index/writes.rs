@@ -7,7 +7,7 @@ use std::{
 };
 
 use kruh_proto::{
-    Content, Error, Id, RecordKey, Write,
+    Content, Error, Id, Write,
     index::{Edit, Ticket},
     peer::{Refusal, WriteOutcome},
 };
@@ -38,7 +38,7 @@ impl Indexes {
         patience: Duration,
     ) -> Result<Vec<WriteOutcome>, Failure> {
         writes.iter().try_for_each(|write| write.content.check_size())?;
-        if !writes.iter().all(|write| write.key.is_users() || write.key == RecordKey::catalog()) {
+        if !writes.iter().all(|write| write.key.is_users() || write.key.is_shared()) {
             return Err(Error::invalid("only its keeper writes such a record").into());
         }
         let position = writes.first().map_or(Id::ZERO, |write| write.key.position());

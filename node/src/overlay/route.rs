@@ -14,7 +14,10 @@ const MOST_VISITED: usize = 64;
 impl Overlay {
     /// Carries `errand` from here to the first node at or after `target`.
     pub async fn route(&self, target: Id, errand: Errand) -> Result<Routed, Failure> {
-        self.forward(Route { target, routing: self.routing, visited: Vec::new(), errand }).await
+        let route = Route { target, routing: self.routing, visited: Vec::new(), errand };
+        let routed = self.forward(route).await?;
+        self.env.metrics.lookup_hops.observe(routed.path.len().saturating_sub(1) as f64);
+        Ok(routed)
     }
 
     /// The node with this id, if it is up.

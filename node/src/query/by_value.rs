@@ -185,10 +185,10 @@ impl Queries {
         let Some(key) = key else { return Ok(None) };
         let found =
             self.replication.gateway.read(&RecordKey::new(&sort.table, key), work.deadline).await?;
-        let (_, value) = found.ok_or_else(|| {
+        let live = found.ok_or_else(|| {
             Error::invalid("the key to start after does not exist, so its place is unknown")
         })?;
-        let value = by_expression(&sort.by)?.evaluate(&Fields::new(key.bytes(), &value));
+        let value = by_expression(&sort.by)?.evaluate(&Fields::new(key.bytes(), &live.value));
         Ok(Some(Place { value, key: key.bytes().clone() }))
     }
 

@@ -110,7 +110,13 @@ fn read(fetch: &Fetch, keys: &[RecordKey], kept: &Kept) -> Result<Response, Fail
             continue;
         };
         let shard = keeper.shard().id.prefix;
-        let mut fetched = Fetched { shard, issued: latest.last_version, found: None, value: None };
+        let mut fetched = Fetched {
+            shard,
+            issued: latest.last_version,
+            found: None,
+            value: None,
+            expires_ms: None,
+        };
         if let Some(record) = latest.record(record_key)?
             && let Some(value) = record.content.value()
         {
@@ -122,6 +128,7 @@ fn read(fetch: &Fetch, keys: &[RecordKey], kept: &Kept) -> Result<Response, Fail
             bytes += sorted_by.size() + if holds { value.len() } else { 0 };
             (fetched.found, fetched.value) =
                 (Some((record.rank, sorted_by)), holds.then(|| value.clone()));
+            fetched.expires_ms = record.expires_ms;
         }
         rows.push(Some(fetched));
     }

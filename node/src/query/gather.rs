@@ -45,7 +45,13 @@ impl<'a> Gathering<'a> {
 
     /// Gives the row's value, if the row can be part of the answer.
     pub fn offer(&mut self, key: &Key, fetched: Fetched) -> Result<Option<Scalar>, Error> {
-        let Fetched { shard, issued, found: Some((rank, sorted_by)), value: Some(value) } = fetched
+        let Fetched {
+            shard,
+            issued,
+            found: Some((rank, sorted_by)),
+            value: Some(value),
+            expires_ms,
+        } = fetched
         else {
             return Ok(None);
         };
@@ -61,7 +67,7 @@ impl<'a> Gathering<'a> {
         }
         self.returned.versions.entry(shard).or_insert(issued);
         let sorted_by = place.value.clone();
-        self.best.offer(Row { place, value, version: rank.version });
+        self.best.offer(Row { place, value, version: rank.version, expires_ms });
         Ok(Some(sorted_by))
     }
 

@@ -7,7 +7,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kruh_proto::{
-    Content, Error, Id, Key, Prefix, RecordKey, Scalar, limits,
+    Error, Id, Key, Prefix, Record, RecordKey, Scalar, limits,
     query::{Batch, Bounds, By, Examined, Place, Quota, Row, Run, Sort},
 };
 use parking_lot::Mutex;
@@ -237,13 +237,11 @@ impl Source {
         let (mut batch, mut bytes) = (Batch::default(), 0);
         for place in &window.places[start..] {
             let key = RecordKey::new(&self.sort.table, &Key::try_from(place.key.clone())?);
-            let record =
-                self.snapshot.record(&key)?.map(|record| (record.rank.version, record.content));
-            let Some((version, Content::Value(value))) = record else {
+            let Some(live) = self.snapshot.record(&key)?.and_then(Record::into_live) else {
                 return Err(Failure::unavailable("a row is gone from its snapshot"));
             };
-            bytes += place.size() + value.len();
-            batch.rows.push(Row { place: place.clone(), value, version });
+            bytes += place.size() + live.value.len();
+            batch.rows.push(Row::new(place.clone(), live));
             if is_full(quota, batch.rows.len(), bytes) {
                 break;
             }

@@ -53,15 +53,21 @@ pub(super) fn next_batch(
     let records = snapshot.scan(&scan.table, &scan.keys, scan.after.as_ref(), scan.reverse);
     for (step, scanned) in records.take_while(|_| !covered.is_empty()).enumerate() {
         let scanned = scanned?;
-        if let Some((version, value)) = scanned.live(covered)? {
-            let (key, value) = copies.make(scanned.key(), value);
+        if let Some(live) = scanned.live(covered)? {
+            let (key, value) = copies.make(scanned.key(), live.value);
             let row = Fields::new(&key, &value);
             notes.take(&row);
             let holds = filter.as_ref().is_none_or(|filter| filter.holds(&row));
             examined_bytes += value.len() + row.work()?;
             if holds {
                 bytes += key.len() + value.len();
-                batch.rows.push(Row { place: Place { value: Scalar::Null, key }, value, version });
+                let place = Place { value: Scalar::Null, key };
+                batch.rows.push(Row {
+                    place,
+                    value,
+                    version: live.version,
+                    expires_ms: live.expires_ms,
+                });
             }
         }
         if is_full(scan.quota, batch.rows.len(), bytes)

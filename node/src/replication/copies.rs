@@ -4,8 +4,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use bytes::Bytes;
-use kruh_proto::{RecordKey, Version};
+use kruh_proto::{Live, RecordKey};
 use parking_lot::Mutex;
 
 use super::member::Found;
@@ -38,7 +37,7 @@ struct Period {
 
 #[derive(Clone)]
 pub(super) struct HotCopy {
-    pub record: (Version, Bytes),
+    pub record: Live,
     /// When the read that gave or confirmed it began.
     as_of: Duration,
 }
@@ -91,12 +90,18 @@ impl Periods {
 }
 
 fn size(key: &RecordKey, copy: &Option<HotCopy>) -> usize {
-    ENTRY_OVERHEAD_BYTES + key.bytes().len() + copy.as_ref().map_or(0, |copy| copy.record.1.len())
+    ENTRY_OVERHEAD_BYTES
+        + key.bytes().len()
+        + copy.as_ref().map_or(0, |copy| copy.record.value.len())
 }
 
 #[test]
 fn a_key_is_copied_at_its_second_read_and_makes_room_when_it_cools() {
-    let (copies, found) = (Copies::new(30_000), Some((Version::ZERO, Bytes::from(vec![0; 4000]))));
+    use {bytes::Bytes, kruh_proto::Version};
+
+    let found =
+        Some(Live { version: Version::ZERO, value: vec![0; 4000].into(), expires_ms: None });
+    let copies = Copies::new(30_000);
     let key = |number: u8| RecordKey::try_from(Bytes::from(vec![b't', 0, number])).unwrap();
     let read = |number| copies.note(&key(number), &found, Duration::ZERO);
     read(0);

@@ -81,7 +81,10 @@ impl Replication {
                 () = term.watch() => Ok(false),
                 renews = self.run_term(seat, &term, is_renewal) => renews,
             };
-            has_served |= seat.keeper().is_some();
+            if let Some(keeper) = seat.keeper() {
+                keeper.journal.close();
+                has_served = true;
+            }
             match renews {
                 Ok(true) => (round, is_renewal) = (round.saturating_add(1), true),
                 Ok(false) => break,
@@ -106,7 +109,9 @@ impl Replication {
             return self.finish(term, &plan, Vec::new()).await.map(|()| false);
         }
         tracing::debug!(shard = ?term.shard.id, round = term.round, "took over");
+        self.env.metrics.takeovers.inc_by((!is_renewal).into());
         let keeper = Arc::new(Keeper::new(term.clone(), self.confirmer.clone()));
+        self.expire_overdue(&keeper).await?;
         *seat.office.lock() = Office::Keeper(keeper.clone());
         let pointer = term.pointer();
         self.learn(pointer.clone());
@@ -118,12 +123,14 @@ impl Replication {
             biased;
             () = self.overlay.changed.until(|| self.is_stopping()) => Exit::Stop,
             exit = self.serve(&keeper, is_renewal) => exit,
+            never = self.keep_expiring(&keeper) => never,
         };
         match exit {
             Exit::Stop => keeper.close().await.map(|()| false).map_err(Failure::from),
             Exit::Renew => keeper.close().await.map(|()| true).map_err(Failure::from),
             Exit::Change(plan, copies, _permit) => {
                 tracing::debug!(shard = ?term.shard.id, "changing by {plan:?}");
+                self.env.metrics.shard_changes.inc();
                 self.commit_to(&keeper, &plan).await?;
                 self.finish(term, &plan, copies).await.map(|()| false)
             }
@@ -144,6 +151,7 @@ impl Replication {
         let mut backoff = CHORE_RETRY;
         loop {
             let membership = self.overlay.membership();
+            keeper.journal.forget_idle();
             // Each chore gets its turn even if another fails: a move may be the cure for that.
             let repaired = self.repair_members(keeper, &mut schedule).await;
             let exit = match self.prepare_change(keeper, &mut schedule).await {

@@ -8,14 +8,17 @@ use futures::{
     future::{Shared, try_join},
 };
 use kruh_proto::{
-    Content, Epoch, Rank, Record, RecordKey, Shard, Stamp, Version, Write, peer::WriteOutcome,
+    Content, Epoch, Expiry, Rank, Record, RecordKey, Shard, Stamp, Version, Write,
+    peer::WriteOutcome,
 };
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
     confirm::Confirmer,
-    member::{Found, found},
+    expiry::Timetable,
+    journal::Journal,
+    member::Found,
     term::{Deposed, Term},
 };
 use crate::storage::Snapshot;
@@ -52,6 +55,10 @@ impl Latest {
             .map_or_else(|| self.snapshot.record(key), |record| Ok(Some(record.clone())))
     }
 
+    pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
+        self.issued.get(key).map_or_else(|| self.snapshot.stamp(key), |it| Ok(Some(it.stamp())))
+    }
+
     pub fn value(&self, key: &RecordKey) -> io::Result<Option<Bytes>> {
         Ok(self.record(key)?.and_then(|record| record.content.value().cloned()))
     }
@@ -67,13 +74,16 @@ pub(super) enum Read {
 /// It exists only after a takeover has ended.
 pub(crate) struct Keeper {
     pub(super) term: Arc<Term>,
+    pub(super) timetable: Timetable,
+    pub journal: Journal,
     confirmer: Arc<Confirmer>,
     state: Mutex<State>,
 }
 
 impl Keeper {
     pub(super) fn new(term: Arc<Term>, confirmer: Arc<Confirmer>) -> Self {
-        Self { term, confirmer, state: Mutex::default() }
+        let (timetable, journal) = (Timetable::default(), Journal::new(term.clone()));
+        Self { term, timetable, journal, confirmer, state: Mutex::default() }
     }
 
     pub fn shard(&self) -> &Shard {
@@ -139,7 +149,7 @@ impl Keeper {
             return Ok(Read::Unchanged);
         }
         let record = if record.is_some() { record } else { snapshot.record(key)? };
-        Ok(Read::Value(found(record.as_ref())))
+        Ok(Read::Value(record.and_then(Record::into_live)))
     }
 
     /// Succeeds if this shard's records in `snapshot`, which the caller has just taken, are all
@@ -176,7 +186,8 @@ impl Keeper {
             for write in writes {
                 let outcome =
                     self.judge(&state, &snapshot, &write, &mut seen).unwrap_or_else(|| {
-                        let record = self.stamp(&mut state, write.content);
+                        let record =
+                            self.stamp(&mut state, &write.key, write.content, write.expiry);
                         state.issued.insert(write.key.clone(), (record.clone(), choice.clone()));
                         let version = record.rank.version;
                         records.push((write.key, record));
@@ -214,21 +225,23 @@ impl Keeper {
         outcomes.into_iter().map(settle).collect()
     }
 
+    /// Succeeds once all that has been issued is chosen, and so on this node's disk.
+    pub async fn until_chosen(&self) -> Result<(), Deposed> {
+        let in_flight: Vec<_> = self.state.lock().in_flight.values().cloned().collect();
+        all_chosen(in_flight).await
+    }
+
     /// Stops serving, and lets the writes in flight be chosen.
     pub async fn close(&self) -> Result<(), Deposed> {
-        let in_flight: Vec<_> = {
-            let mut state = self.state.lock();
-            state.is_closed = true;
-            state.in_flight.values().cloned().collect()
-        };
-        all_chosen(in_flight).await?;
+        self.state.lock().is_closed = true;
+        self.until_chosen().await?;
         self.term.own_snapshot().map(drop)
     }
 
     /// Closes, and then has a record chosen.
     pub async fn close_with(&self, key: RecordKey, content: Content) -> Result<(), Deposed> {
         self.close().await?;
-        let record = self.stamp(&mut self.state.lock(), content);
+        let record = self.stamp(&mut self.state.lock(), &key, content, None);
         self.term.choose(vec![(key, record)]).await
     }
 
@@ -274,13 +287,26 @@ impl Keeper {
     }
 
     /// UMS's `gen_ts`.
-    fn stamp(&self, state: &mut State, content: Content) -> Record {
+    fn stamp(
+        &self,
+        state: &mut State,
+        key: &RecordKey,
+        content: Content,
+        expiry: Option<Expiry>,
+    ) -> Record {
         state.counter += 1;
         let epoch = self.term.epoch();
-        Record {
-            rank: Rank { accepted: epoch, version: Version::new(epoch, state.counter) },
-            content,
-        }
+        let (content, expires_ms) = match expiry.filter(|_| content != Content::Tombstone) {
+            Some(expiry) => match expiry.ahead_of(self.term.env.unix_ms()) {
+                Some(at_ms) => (content, Some(at_ms)),
+                None => (Content::Tombstone, None),
+            },
+            None => (content, None),
+        };
+        expires_ms.into_iter().for_each(|at_ms| self.timetable.note(at_ms, key));
+        self.journal.note(state.counter, key);
+        let rank = Rank { accepted: epoch, version: Version::new(epoch, state.counter) };
+        Record { rank, content, expires_ms }
     }
 
     async fn replicate(

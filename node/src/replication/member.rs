@@ -3,10 +3,9 @@
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use futures::future::join_all;
 use kruh_proto::{
-    Error, Record, RecordKey, ShardId, Version, limits,
+    Error, Live, Record, RecordKey, ShardId, limits,
     peer::{Fenced, Proposal, Refusal, Response},
 };
 use parking_lot::Mutex;
@@ -28,12 +27,7 @@ const GROUP_BYTES: usize = 16 << 20;
 const STALL: Duration = Duration::from_secs(4);
 
 /// What a reader sees of a key.
-pub(crate) type Found = Option<(Version, Bytes)>;
-
-pub(super) fn found(record: Option<&Record>) -> Found {
-    let record = record?;
-    Some((record.rank.version, record.content.value()?.clone()))
-}
+pub(crate) type Found = Option<Live>;
 
 /// One for each rule that was applied.
 type Refusals = Vec<Option<Refusal>>;
@@ -85,7 +79,7 @@ impl Member {
         let snapshot = self.snapshot();
         let record =
             snapshot.replica_at(key.position()).map(|_| snapshot.record(key)).transpose()?;
-        Ok(record.map(|record| found(record.as_ref())))
+        Ok(record.map(|record| record.and_then(Record::into_live)))
     }
 
     pub async fn answer(
@@ -223,11 +217,13 @@ impl Member {
                 let is_reshaped = transaction.is_reshaped();
                 Ok((decisions, is_reshaped, transaction.commit(&*disk, Changes::new())?))
             };
+            let began = self.env.now();
             let (decisions, is_reshaped, snapshot) =
                 match self.watch(self.env.committing(commit)).await {
                     Ok(committed) => committed,
                     Err(error) => return error,
                 };
+            self.env.metrics.commit_seconds.observe((self.env.now() - began).as_secs_f64());
             *self.durable.lock() = snapshot.clone();
             if is_reshaped {
                 self.changed.notify();

@@ -15,7 +15,9 @@ mod courier;
 mod directory;
 mod duties;
 mod election;
+mod expiry;
 mod gateway;
+mod journal;
 mod keeper;
 mod kept;
 mod lines;
@@ -34,9 +36,15 @@ mod standby;
 mod takeover;
 mod term;
 mod transfer;
+mod update;
 mod vouch;
 
-use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    io,
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
 
 use futures::future::join;
 use kruh_proto::{
@@ -50,7 +58,9 @@ use self::{
     pacing::Pacing, recovery::Attendance, seats::Seats, staging::Staging,
 };
 pub(crate) use self::{
+    expiry::ExpiryListener,
     gateway::{Coverage, Gateway},
+    journal::Excerpt,
     keeper::{Keeper, Latest},
     kept::Kept,
     placement::choose_members,
@@ -126,6 +136,7 @@ pub(crate) struct Replication {
     pacing: Pacing,
     /// By the fellow, and the parent of the shard that it lacks.
     fellow_installs: Claims<(Id, Option<Prefix>)>,
+    expiry_listener: OnceLock<Weak<dyn ExpiryListener>>,
 }
 
 /// Makes `founder` the one member of a new cluster's shards.
@@ -167,12 +178,17 @@ impl Replication {
             change_permits: Semaphore::new(CONCURRENT_CHANGES),
             pacing: Pacing::new(env.clone()),
             fellow_installs: Claims::default(),
+            expiry_listener: OnceLock::new(),
             env,
             tuning,
             overlay,
             member,
             directory,
         }
+    }
+
+    pub fn set_expiry_listener(&self, listener: Weak<dyn ExpiryListener>) {
+        let _ = self.expiry_listener.set(listener);
     }
 
     /// Commits what this node decides as a member. It ends only if the disk fails.

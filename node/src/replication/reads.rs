@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kruh_proto::{
-    Error, Peer, Pointer, RecordKey,
+    Error, Peer, Pointer, Record, RecordKey,
     peer::{Refusal, ReplicationRequest, Response},
 };
 
@@ -11,7 +11,7 @@ use super::{
     Replication,
     gateway::{Gateway, RETRY, at},
     keeper::Read,
-    member::{Found, found},
+    member::Found,
     request,
 };
 use crate::seam::{Failure, answer};
@@ -40,7 +40,7 @@ impl Gateway {
                 let is_held = own.replica_at(position).is_some();
                 let copy = self.copies.get(key).filter(|_| !is_held).map(|copy| copy.record);
                 let have = match &copy {
-                    Some((version, _)) => Some(*version),
+                    Some(copy) => Some(copy.version),
                     None if is_held && keeper.id != self.overlay.me.id => own
                         .stamp(key)
                         .map_err(Failure::from)?
@@ -51,7 +51,7 @@ impl Gateway {
                 let current = match self.overlay.call(&keeper, &request).await {
                     Ok(Response::Unchanged) if copy.is_some() => copy,
                     Ok(Response::Unchanged) if have.is_some() => {
-                        found(own.record(key).map_err(Failure::from)?.as_ref())
+                        own.record(key).map_err(Failure::from)?.and_then(Record::into_live)
                     }
                     Ok(Response::Value(current)) => current,
                     Err(Failure::Refused(Refusal::Failed(error))) => {
@@ -98,7 +98,10 @@ impl Gateway {
                     .await;
             }
         };
-        self.env.before(deadline, read).await.ok_or_else(|| self.unavailable(position))
+        let found =
+            self.env.before(deadline, read).await.ok_or_else(|| self.unavailable(position))?;
+        // Without a keeper, nobody would delete it.
+        Ok(found.filter(|live| live.expires_ms.is_none_or(|at_ms| self.env.unix_ms() < at_ms)))
     }
 }
 

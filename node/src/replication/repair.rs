@@ -32,6 +32,7 @@ pub(super) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
         }
     }
 
+    let mended = (behind.len() + astray.len()) as u64;
     let mut batches = Batches::new(&ours.snapshot, behind);
     while let Some(batch) = batches.next(&term.env).await? {
         let records = batch.into_iter().filter_map(|(key, record)| Some((key, record?)));
@@ -42,6 +43,7 @@ pub(super) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
     let absent = Record {
         rank: Rank { accepted: term.epoch(), version: Version::ZERO },
         content: Content::Tombstone,
+        expires_ms: None,
     };
     let mut batches = Batches::new(&ours.snapshot, astray);
     while let Some(batch) = batches.next(&term.env).await? {
@@ -50,6 +52,8 @@ pub(super) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
         };
         term.choose(batch.into_iter().map(again).collect()).await?;
     }
+    term.env.metrics.repairs.inc_by((mended > 0).into());
+    term.env.metrics.repaired_records.inc_by(mended);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! What a node says about its shards in a census.
+//! What a node says about its shards, in a census and in its metrics.
 
 use std::collections::BTreeMap;
 
@@ -44,6 +44,27 @@ impl Replication {
             keeps: keeps.collect(),
             down: fellows.into_values().filter_map(if_down).collect(),
             holds,
+            release: env!("CARGO_PKG_VERSION").to_owned(),
         }
+    }
+
+    pub fn update_gauges(&self) {
+        let (NodeReport { holds, keeps, down, .. }, metrics) = (self.report(), &self.env.metrics);
+        let is_up = |member: &&Peer| !self.overlay.is_down(member.id);
+        let lacks_majority = |held: &&Holding| {
+            let members = &held.shard.members;
+            !held.is_superseded && members.iter().filter(is_up).count() < members.majority()
+        };
+        let lacking = |kept: &KeeperReport| {
+            let members = kept.pointer.shard.members.iter().filter(is_up);
+            let whole = members.filter(|member| !kept.lagging.contains(&member.id)).count();
+            usize::from(self.overlay.cluster.replicas).saturating_sub(whole) as i64
+        };
+        metrics.records.set(holds.iter().map(|held| held.records as i64).sum());
+        metrics.shards_held.set(holds.len() as i64);
+        metrics.shards_kept.set(keeps.len() as i64);
+        metrics.shards_without_majority.set(holds.iter().filter(lacks_majority).count() as i64);
+        metrics.replicas_lacking.set(keeps.iter().map(lacking).sum());
+        metrics.peers_down.set(down.len() as i64);
     }
 }

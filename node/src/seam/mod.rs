@@ -7,6 +7,7 @@ mod backoff;
 mod claims;
 mod failure;
 mod memory;
+mod metrics;
 mod race;
 mod signal;
 
@@ -27,6 +28,7 @@ pub(crate) use claims::Claims;
 pub use failure::Failure;
 pub(crate) use failure::{answer, done};
 pub use memory::MemoryDisk;
+pub use metrics::Metrics;
 pub(crate) use race::unless;
 pub(crate) use signal::Signal;
 
@@ -77,6 +79,9 @@ pub trait Scheduler: Send + Sync {
     /// The time since some moment before this process started. It never goes back.
     fn now(&self) -> Duration;
 
+    /// The time of day, in milliseconds of Unix time. It may be wrong, and may jump either way.
+    fn unix_ms(&self) -> u64;
+
     fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()>;
 
     fn spawn(&self, task: BoxFuture<'static, ()>);
@@ -101,11 +106,16 @@ pub struct Env {
     pub disk: Arc<dyn Disk>,
     pub scheduler: Arc<dyn Scheduler>,
     pub entropy: Arc<dyn Entropy>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Env {
     pub(crate) fn now(&self) -> Duration {
         self.scheduler.now()
+    }
+
+    pub(crate) fn unix_ms(&self) -> u64 {
+        self.scheduler.unix_ms()
     }
 
     /// The time that is `duration` from now.

@@ -20,7 +20,7 @@ use std::{io, ops::Range};
 
 use bytes::Bytes;
 use kruh_proto::{Id, Prefix, Rank, Record, RecordKey, codec};
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::seam::{Entries, View};
 
@@ -94,8 +94,15 @@ pub fn split_position(bytes: &[u8]) -> io::Result<(Id, &[u8])> {
     Ok((Id::from_top(u64::from_be_bytes(*top)), rest))
 }
 
-/// The rank and value of an encoded record, without a copy. Content is encoded as an option is.
-pub fn parse_in_place(record: &[u8]) -> io::Result<(Rank, Option<&[u8]>)> {
+/// An encoded record whose value is not copied. Content is encoded as an option is.
+#[derive(Deserialize)]
+pub struct InPlace<'a> {
+    pub rank: Rank,
+    pub value: Option<&'a [u8]>,
+    pub expires_ms: Option<u64>,
+}
+
+pub fn parse_in_place(record: &[u8]) -> io::Result<InPlace<'_>> {
     codec::decode(record).map_err(damaged)
 }
 

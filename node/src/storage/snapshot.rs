@@ -38,6 +38,12 @@ pub(crate) struct Scanned {
     stored: ByteView,
 }
 
+pub(crate) struct LiveInPlace<'a> {
+    pub version: Version,
+    pub value: &'a [u8],
+    pub expires_ms: Option<u64>,
+}
+
 impl Scanned {
     pub fn key(&self) -> &[u8] {
         &self.key[self.key_start..]
@@ -47,20 +53,24 @@ impl Scanned {
         Bytes::copy_from_slice(self.key())
     }
 
+    pub fn stored_bytes(&self) -> usize {
+        self.stored.len()
+    }
+
     /// The value, unless it is a tombstone or outside `covered`, which is sorted.
-    pub fn live(&self, covered: &[Prefix]) -> io::Result<Option<(Version, &[u8])>> {
+    pub fn live(&self, covered: &[Prefix]) -> io::Result<Option<LiveInPlace<'_>>> {
         let (position, record) = layout::split_position(&self.stored)?;
         let before = covered.partition_point(|prefix| *prefix.span().start() <= position.top());
         if !covered[..before].last().is_some_and(|prefix| prefix.contains(position)) {
             return Ok(None);
         }
-        let (rank, value) = layout::parse_in_place(record)?;
-        Ok(value.map(|value| (rank.version, value)))
+        let layout::InPlace { rank, value, expires_ms } = layout::parse_in_place(record)?;
+        Ok(value.map(|value| LiveInPlace { version: rank.version, value, expires_ms }))
     }
 
     /// Copies of the key and of the [live](Self::live) value.
     pub fn to_row(&self, covered: &[Prefix]) -> io::Result<Option<(Bytes, Bytes)>> {
-        Ok(self.live(covered)?.map(|(_, value)| (self.to_key(), Bytes::copy_from_slice(value))))
+        Ok(self.live(covered)?.map(|live| (self.to_key(), Bytes::copy_from_slice(live.value))))
     }
 }
 
@@ -173,7 +183,7 @@ impl Snapshot {
             let (key, stored) = entry?;
             let (position, record) = layout::split_position(&stored)?;
             let key = layout::parse_record(&key)?;
-            Ok(layout::parse_in_place(record)?.1.map(|_| (position, key)))
+            Ok(layout::parse_in_place(record)?.value.map(|_| (position, key)))
         };
         let keys = layout::record(start.bytes())..layout::record(end.bytes());
         layout::entries(&*self.view, keys).filter_map(move |entry| live(entry).transpose())

@@ -21,6 +21,8 @@ pub(crate) struct Sums {
     pub records: u64,
     pub tombstones: u64,
     pub bytes: u64,
+    /// Records that have an expiry.
+    pub expiring: u64,
 }
 
 impl Sums {
@@ -34,6 +36,7 @@ impl Sums {
             bytes: RECORD_OVERHEAD_BYTES
                 + key.bytes().len() as u64
                 + u64::from(stamp.value_bytes.unwrap_or(0)),
+            expiring: stamp.expires_ms.is_some().into(),
         }
     }
 
@@ -42,6 +45,7 @@ impl Sums {
         self.records = self.records.wrapping_add(other.records);
         self.tombstones = self.tombstones.wrapping_add(other.tombstones);
         self.bytes = self.bytes.wrapping_add(other.bytes);
+        self.expiring = self.expiring.wrapping_add(other.expiring);
     }
 
     fn negated(self) -> Self {
@@ -50,6 +54,7 @@ impl Sums {
             records: self.records.wrapping_neg(),
             tombstones: self.tombstones.wrapping_neg(),
             bytes: self.bytes.wrapping_neg(),
+            expiring: self.expiring.wrapping_neg(),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! What the two ends of a link prove to each other.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{fmt, io::Read, path::Path, str::FromStr, sync::Arc};
 
 use hmac::{Hmac, KeyInit, Mac};
 use libp2p::{PeerId, identity::Keypair};
 use sha2::Sha256;
 
-use crate::{Error, Id};
+use crate::{Error, Id, access::TokenId};
 
 /// The key pair by which Noise authenticates one end.
 #[derive(Clone)]
@@ -50,11 +50,14 @@ impl Secret {
     /// Takes a secret of 16 to 4,096 bytes. Space and line ends around it are ignored.
     pub fn new(secret: impl AsRef<[u8]>) -> Result<Self, Error> {
         let secret = secret.as_ref().trim_ascii();
+        if String::from_utf8_lossy(secret).parse::<Token>().is_ok() {
+            return Err(Error::denied("this is a token (--token-file), and not the secret"));
+        }
         if (Self::SHORTEST_BYTES..=Self::LONGEST_BYTES).contains(&secret.len()) {
             return Ok(Self(secret.into()));
         }
         Err(Error::invalid(format!(
-            "a secret has {} to {} bytes; `openssl rand -hex 32` makes one",
+            "a secret has {} to {} bytes; `kruh secret create FILE` makes one",
             Self::SHORTEST_BYTES,
             Self::LONGEST_BYTES
         )))
@@ -62,17 +65,20 @@ impl Secret {
 
     /// Reads the secret from a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
-        use std::io::Read;
+        read_file("secret", path.as_ref(), |bytes| Self::new(bytes))
+    }
 
-        let path = path.as_ref();
-        let in_file = |cause: &dyn fmt::Display| {
-            Error::invalid(format!("secret file {}: {cause}", path.display()))
-        };
-        let mut secret = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(2 * Self::LONGEST_BYTES as u64).read_to_end(&mut secret))
-            .map_err(|error| in_file(&error))?;
-        Self::new(secret).map_err(|error| in_file(&error))
+    /// The token with this id. It tells nothing of the secret.
+    #[doc(hidden)]
+    pub fn token(&self, id: TokenId) -> Token {
+        let key = self.token_mac(id).finalize().into_bytes();
+        Token { id, key: Self(key[..].into()) }
+    }
+
+    /// Whether `token` was made from this secret. It may have been revoked since.
+    #[doc(hidden)]
+    pub fn has_made(&self, token: &Token) -> bool {
+        self.token_mac(token.id).verify_slice(&token.key.0).is_ok()
     }
 
     /// Proves to `verifier` that `prover` holds the secret. It is of no use to anyone else, since
@@ -92,11 +98,16 @@ impl Secret {
     }
 
     fn mac(&self, side: &str, prover: PeerId, verifier: PeerId) -> Hmac<Sha256> {
-        Hmac::<Sha256>::new_from_slice(&self.0)
-            .expect("HMAC takes a key of any length")
-            .chain_update(side)
-            .chain_update(prover.to_bytes())
-            .chain_update(verifier.to_bytes())
+        self.begin_mac(side).chain_update(prover.to_bytes()).chain_update(verifier.to_bytes())
+    }
+
+    fn token_mac(&self, id: TokenId) -> Hmac<Sha256> {
+        self.begin_mac("kruh token").chain_update(id.0.to_be_bytes())
+    }
+
+    fn begin_mac(&self, purpose: &str) -> Hmac<Sha256> {
+        let mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        mac.chain_update(purpose)
     }
 }
 
@@ -104,4 +115,88 @@ impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("Secret(..)")
     }
+}
+
+/// Lets a client in with one role. `kruh token create` makes one.
+#[derive(Debug, Clone)]
+pub struct Token {
+    id: TokenId,
+    key: Secret,
+}
+
+impl Token {
+    /// Lets a scanner for leaked secrets recognise one.
+    const MARK: &str = "kruh_";
+    const KEY_BYTES: usize = 32;
+
+    /// Reads the token from a file.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
+        read_file("token", path.as_ref(), |bytes| String::from_utf8_lossy(bytes).parse())
+    }
+
+    #[doc(hidden)]
+    pub fn id(&self) -> TokenId {
+        self.id
+    }
+
+    /// The text for its holder. It is not `Display`, so that it gets into no log by accident.
+    #[doc(hidden)]
+    pub fn reveal(&self) -> String {
+        format!("{}{}_{}", Self::MARK, self.id, hex::encode(&self.key.0))
+    }
+}
+
+/// Space and line ends around it are ignored.
+impl FromStr for Token {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = |text: &str| {
+            let (id, key) = text.strip_prefix(Self::MARK)?.split_once('_')?;
+            let key = hex::decode(key).ok().filter(|key| key.len() == Self::KEY_BYTES)?;
+            let token = Self { id: id.parse().ok()?, key: Secret(key.into()) };
+            (token.reveal() == text).then_some(token)
+        };
+        parse(text.trim())
+            .ok_or_else(|| Error::denied("this is not a token; `kruh token create` makes one"))
+    }
+}
+
+/// What one end of a link proves that it holds.
+#[derive(Debug, Clone)]
+pub struct Pass {
+    pub(super) key: Secret,
+    /// `None` if the key is the cluster secret itself.
+    pub(super) token: Option<TokenId>,
+}
+
+impl From<Secret> for Pass {
+    fn from(key: Secret) -> Self {
+        Self { key, token: None }
+    }
+}
+
+impl From<Token> for Pass {
+    fn from(Token { id, key }: Token) -> Self {
+        Self { key, token: Some(id) }
+    }
+}
+
+fn read_file<T>(
+    what: &str,
+    path: &Path,
+    parse: impl FnOnce(&[u8]) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(2 * Secret::LONGEST_BYTES as u64).read_to_end(&mut bytes))
+        .map_err(Error::invalid)
+        .and_then(|_| parse(&bytes))
+        .map_err(|error| {
+            // A token given in place of its file's name must not be printed.
+            let name = path.display().to_string();
+            let name =
+                if name.parse::<Token>().is_ok() { "(give the name of a file)" } else { &name };
+            Error::new(error.kind(), format!("{what} file {name}: {error}"))
+        })
 }

@@ -1,5 +1,5 @@
 //! The first exchange on a link. It settles the protocol version and the cluster, and each side
-//! proves that it holds the secret.
+//! proves that it holds the secret, or the key of a token, which a node derives from the secret.
 
 use std::{io, time::Duration};
 
@@ -12,13 +12,13 @@ use tokio::{
 };
 
 use super::{
-    Connection, Identity, Incoming, Secret,
+    Connection, Identity, Incoming, Pass, Secret,
     credentials::{Proof, node_id},
     frame::{Frame, Header, Kind},
     lanes::Link,
     transport::{self, Socket, Stream},
 };
-use crate::{Address, Cluster, Id, Peer, codec};
+use crate::{Address, Cluster, Id, Peer, access::TokenId, codec};
 
 /// The oldest and the newest version of the protocol that this release speaks.
 const VERSIONS: (u16, u16) = (1, 1);
@@ -41,6 +41,7 @@ pub enum Caller {
 enum Credential {
     None,
     Secret(Proof),
+    Token(TokenId, Proof),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,11 +71,11 @@ enum Verdict {
 pub enum Rejection {
     #[error("it speaks protocol versions {0} to {1}, and this release speaks none of them")]
     Version(u16, u16),
-    #[error("it needs the cluster secret (--secret-file)")]
+    #[error("it needs the cluster secret (--secret-file), or from a client a token (--token-file)")]
     SecretNeeded,
     #[error("it has a different secret")]
     WrongSecret,
-    #[error("it runs without a secret, and one was given here")]
+    #[error("it runs without a secret, and a secret or token was given here")]
     NoSecret,
     #[error("it belongs to another cluster, {0}")]
     OtherCluster(Cluster),
@@ -82,6 +83,10 @@ pub enum Rejection {
     Starting,
     #[error("its disk is full, and it waits for room")]
     DiskFull,
+    #[error("the token was not made with its secret")]
+    WrongToken,
+    #[error("a token lets in only clients")]
+    TokenOfPeer,
 }
 
 impl Rejection {
@@ -117,7 +122,7 @@ pub async fn dial(
     address: &Address,
     expected: Option<Id>,
     identity: &Identity,
-    secret: Option<&Secret>,
+    pass: Option<&Pass>,
     caller: Caller,
 ) -> Result<(Connection, Welcome), DialError> {
     let dial = async {
@@ -126,11 +131,11 @@ pub async fn dial(
         let (remote, mut driver, mut lanes) = transport::outbound(socket, identity)
             .await
             .map_err(|error| io::Error::other(format!("no Kruh node answers there ({error})")))?;
-        let ends = Ends { secret, local: identity.peer_id(), remote };
+        let ends = Ends { local: identity.peer_id(), remote };
         let welcome = tokio::select! {
             biased;
             error = &mut driver => Err(error.into()),
-            welcome = ends.greet(&mut lanes, caller) => welcome,
+            welcome = ends.greet(&mut lanes, pass, caller) => welcome,
         };
         // A stranger is greeted too, so that both sides can log what is wrong. A node that cannot
         // open its store yet has a stand-in key.
@@ -156,14 +161,14 @@ pub async fn accept(
 ) -> io::Result<Result<Incoming, Rejection>> {
     let accept = async {
         let (remote, mut driver, mut streams) = transport::inbound(socket, identity).await?;
-        let ends = Ends { secret, local: identity.peer_id(), remote };
+        let ends = Ends { local: identity.peer_id(), remote };
         let mut next_lane = async || streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof);
         let exchange = async {
             let mut first = next_lane().await?;
-            match ends.judge(&receive(&mut first).await?, welcome)? {
-                Ok((caller, verdict)) => {
+            match ends.judge(&receive(&mut first).await?, secret, welcome)? {
+                Ok((caller, token, verdict)) => {
                     send(&mut first, &verdict).await?;
-                    io::Result::Ok(Ok((caller, [first, next_lane().await?])))
+                    io::Result::Ok(Ok((caller, token, [first, next_lane().await?])))
                 }
                 Err(rejection) => {
                     send(&mut first, &Verdict::Rejected(rejection.clone())).await?;
@@ -179,30 +184,37 @@ pub async fn accept(
             admitted = exchange => admitted,
         }?;
         let remote = node_id(remote);
-        Ok(admitted.map(|(caller, lanes)| Incoming {
+        Ok(admitted.map(|(caller, token, lanes)| Incoming {
             remote,
             caller,
+            token,
             link: Link { driver, lanes },
         }))
     };
     in_time(accept).await?
 }
 
-struct Ends<'a> {
-    secret: Option<&'a Secret>,
+struct Ends {
     local: PeerId,
     remote: PeerId,
 }
 
-impl Ends<'_> {
-    async fn greet(&self, lanes: &mut [Stream; 2], caller: Caller) -> Result<Welcome, DialError> {
-        let hello = Hello { versions: VERSIONS, caller, credential: self.credential(DIALER) };
+type Admission = (Caller, Option<TokenId>, Verdict);
+
+impl Ends {
+    async fn greet(
+        &self,
+        lanes: &mut [Stream; 2],
+        pass: Option<&Pass>,
+        caller: Caller,
+    ) -> Result<Welcome, DialError> {
+        let hello = Hello { versions: VERSIONS, caller, credential: self.credential(pass, DIALER) };
         send(&mut lanes[0], &hello).await?;
         match decode(&receive(&mut lanes[0]).await?)? {
             Verdict::Rejected(rejection) => Err(rejection.into()),
             Verdict::Welcome { version, welcome, credential } => {
                 common_version((version, version)).ok_or(Rejection::Version(version, version))?;
-                self.check(LISTENER, &credential).map_err(|_| Rejection::WrongSecret)?;
+                self.check(pass, LISTENER, &credential).map_err(|_| Rejection::WrongSecret)?;
                 if welcome.node.id != node_id(self.remote) {
                     return Err(DialError::OtherNode);
                 }
@@ -216,40 +228,54 @@ impl Ends<'_> {
     fn judge(
         &self,
         hello: &[u8],
+        secret: Option<&Secret>,
         welcome: Result<Welcome, Rejection>,
-    ) -> io::Result<Result<(Caller, Verdict), Rejection>> {
+    ) -> io::Result<Result<Admission, Rejection>> {
         let Some(version) = common_version(decode(hello)?) else {
             return Ok(Err(Rejection::Version(VERSIONS.0, VERSIONS.1)));
         };
         let Hello { caller, credential, .. } = decode(hello)?;
-        Ok(self.check(DIALER, &credential).and_then(|()| {
+        let token = if let Credential::Token(id, _) = credential { Some(id) } else { None };
+        let pass = secret.map(|secret| match token {
+            Some(id) => Pass::from(secret.token(id)),
+            None => secret.clone().into(),
+        });
+        Ok(self.check(pass.as_ref(), DIALER, &credential).and_then(|()| {
             let welcome = welcome?;
-            if matches!(caller, Caller::Peer(cluster) if cluster != welcome.cluster) {
-                return Err(Rejection::OtherCluster(welcome.cluster));
+            match caller {
+                Caller::Peer(_) if token.is_some() => Err(Rejection::TokenOfPeer),
+                Caller::Peer(cluster) if cluster != welcome.cluster => {
+                    Err(Rejection::OtherCluster(welcome.cluster))
+                }
+                _ => {
+                    let credential = self.credential(pass.as_ref(), LISTENER);
+                    Ok((caller, token, Verdict::Welcome { version, welcome, credential }))
+                }
             }
-            Ok((
-                caller,
-                Verdict::Welcome { version, welcome, credential: self.credential(LISTENER) },
-            ))
         }))
     }
 
-    fn credential(&self, side: &str) -> Credential {
-        let prove =
-            |secret: &Secret| Credential::Secret(secret.prove(side, self.local, self.remote));
-        self.secret.map_or(Credential::None, prove)
+    fn credential(&self, pass: Option<&Pass>, side: &str) -> Credential {
+        let Some(Pass { key, token }) = pass else { return Credential::None };
+        let proof = key.prove(side, self.local, self.remote);
+        token.map_or(Credential::Secret(proof), |id| Credential::Token(id, proof))
     }
 
-    fn check(&self, side: &str, credential: &Credential) -> Result<(), Rejection> {
-        match (self.secret, credential) {
-            (None, Credential::None) => Ok(()),
-            (None, Credential::Secret(_)) => Err(Rejection::NoSecret),
-            (Some(_), Credential::None) => Err(Rejection::SecretNeeded),
-            (Some(secret), Credential::Secret(proof)) => secret
-                .verify(side, self.remote, self.local, proof)
-                .then_some(())
-                .ok_or(Rejection::WrongSecret),
-        }
+    /// The other end must hold the key of `pass`, whatever kind of key it claims.
+    fn check(
+        &self,
+        pass: Option<&Pass>,
+        side: &str,
+        credential: &Credential,
+    ) -> Result<(), Rejection> {
+        let (pass, proof, wrong) = match (pass, credential) {
+            (None, Credential::None) => return Ok(()),
+            (None, _) => return Err(Rejection::NoSecret),
+            (Some(_), Credential::None) => return Err(Rejection::SecretNeeded),
+            (Some(pass), Credential::Secret(proof)) => (pass, proof, Rejection::WrongSecret),
+            (Some(pass), Credential::Token(_, proof)) => (pass, proof, Rejection::WrongToken),
+        };
+        pass.key.verify(side, self.remote, self.local, proof).then_some(()).ok_or(wrong)
     }
 }
 
@@ -278,3 +304,6 @@ async fn in_time<T>(handshake: impl Future<Output = T>) -> io::Result<T> {
         .await
         .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer"))
 }
+
+#[cfg(test)]
+mod tests;

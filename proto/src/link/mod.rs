@@ -17,6 +17,6 @@ mod transport;
 
 pub use budget::{Budget, Share};
 pub use caller::{CallError, Connection};
-pub use credentials::{Identity, Secret};
+pub use credentials::{Identity, Pass, Secret, Token};
 pub use handshake::{Caller, DialError, Rejection, Welcome, accept, dial};
 pub use server::{Incoming, Served};

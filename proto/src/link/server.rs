@@ -22,7 +22,7 @@ use super::{
     frame::{Frame, Header, Kind},
     lanes::{Link, Outbox},
 };
-use crate::{Id, codec, limits};
+use crate::{Id, access::TokenId, codec, limits};
 
 /// What one link's requests and answers may take. It allows 4,096 small ones.
 const CLIENT_BYTES: usize = 2 * limits::FRAME_BYTES;
@@ -40,6 +40,8 @@ pub trait Served: DeserializeOwned {
 pub struct Incoming {
     pub remote: Id,
     pub caller: Caller,
+    /// A client that has proved only this may do only what its grant allows.
+    pub token: Option<TokenId>,
     pub(super) link: Link,
 }
 

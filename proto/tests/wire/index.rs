@@ -63,7 +63,7 @@ fn peer_messages_keep_their_bytes() {
         filter: Some("f".into()),
         bytes: 9,
     };
-    let write = Write { key: record_key(), content: Content::Tombstone, condition: None };
+    let write = Write::new(record_key(), Content::Tombstone);
     let requests = [
         peer::Request::Write { writes: vec![write], patience_ms: 9 },
         peer::Request::Index(IndexRequest::Steps(5, steps.map(|step| (Span::all(), step)).into())),
@@ -88,7 +88,13 @@ fn peer_messages_keep_their_bytes() {
         Stepped::Dropped,
     ];
     let found = Some((record().rank, Scalar::Integer(1)));
-    let fetched = Fetched { shard: prefix(), issued: VERSION, found, value: Some("v".into()) };
+    let fetched = Fetched {
+        shard: prefix(),
+        issued: VERSION,
+        found,
+        value: Some("v".into()),
+        expires_ms: Some(8),
+    };
     let responses = [
         peer::Response::Tables { covered: vec![prefix()], sizes: vec![(table(), 1, 2)] },
         peer::Response::Stepped(stepped.map(Some).into()),

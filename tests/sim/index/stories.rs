@@ -40,7 +40,7 @@ impl World {
     }
 
     /// Waits until the index has one entry for each row, and no other.
-    async fn until_swept(&self, host: usize) {
+    pub async fn until_swept(&self, host: usize) {
         self.until(async || match self.by_index(host).await {
             (values, read) if read == 2 * values.len() as u64 => Ok(()),
             (values, read) => Err(format!("{read} read for {values:?}")),

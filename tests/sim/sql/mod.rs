@@ -103,7 +103,8 @@ impl World {
     }
 
     async fn load_table(&self, table: &str, records: impl IntoIterator<Item = (String, Value)>) {
-        let records = records.into_iter().map(|(name, row)| (key(&name), row.to_string().into()));
+        let records =
+            records.into_iter().map(|(name, row)| (key(&name), row.to_string().into(), None));
         for batch in records.collect::<Vec<_>>().chunks(4096) {
             let put = Operation::PutMany { table: table.parse().unwrap(), records: batch.to_vec() };
             self.ask(0, put).await.unwrap();

@@ -1,5 +1,8 @@
 //! Decides who may use the HTTP API.
 //!
+//! With a secret, the holders of tokens may. The secret itself is not taken, so that it is never
+//! sent anywhere.
+//!
 //! Without a secret anyone who can connect may, and that includes every page in a local browser.
 //! The checks of `Origin` and `Host` keep those out, also when they rebind a name to this address.
 
@@ -9,34 +12,57 @@ use axum::{
     extract::{Request, State},
     http::{
         HeaderMap, HeaderValue, StatusCode,
-        header::{HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS},
+        header::{AUTHORIZATION, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS},
         uri::Authority,
     },
     middleware::Next,
-    response::Response,
+    response::{IntoResponse, Response},
 };
-use kruh_proto::Address;
+use kruh_proto::{
+    Address, Error, ErrorKind,
+    access::TokenId,
+    link::{Secret, Token},
+};
 
-use super::{PROBES, Problem};
+use super::{
+    Problem, Visitor, dashboard, parameters::DEFAULT_TIMEOUT, probes::PROBES, visitor::node,
+};
+use crate::shared::Shared;
 
 pub struct Guard {
-    has_secret: bool,
+    shared: Arc<Shared>,
     names: Vec<String>,
 }
 
 impl Guard {
-    pub fn new(has_secret: bool, advertised: &Address, more_names: &[String]) -> Self {
+    pub fn new(shared: Arc<Shared>, advertised: &Address, more_names: &[String]) -> Self {
         let given = more_names.iter().map(|name| {
             name.parse::<Address>().map_or(name.clone(), |with_port| with_port.host().to_owned())
         });
         Self {
-            has_secret,
+            shared,
             names: ["localhost", advertised.host()]
                 .map(str::to_owned)
                 .into_iter()
                 .chain(given)
                 .collect(),
         }
+    }
+
+    async fn check_token(&self, secret: &Secret, headers: &HeaderMap) -> Result<TokenId, Error> {
+        let given =
+            headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let Some((_, text)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        else {
+            return Err(Error::denied(
+                "this needs `Authorization: Bearer TOKEN`; `kruh token create` makes a token",
+            ));
+        };
+        let token: Token = text.parse()?;
+        if !secret.has_made(&token) {
+            return Err(Error::denied("the token was not made with this cluster's secret"));
+        }
+        node(&self.shared)?.role_of(token.id(), DEFAULT_TIMEOUT).await.map(|_| token.id())
     }
 
     fn check_browser(&self, headers: &HeaderMap) -> Result<(), Problem> {
@@ -65,15 +91,24 @@ impl Guard {
 
 pub async fn check(
     State(guard): State<Arc<Guard>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    if !guard.has_secret {
-        guard.check_browser(request.headers())?;
-    } else if !PROBES.contains(&request.uri().path()) {
-        let cause = "this cluster has a secret, so HTTP answers only the probes; use the CLI or the client crate";
-        return Err(Problem::new(StatusCode::UNAUTHORIZED, cause));
+    let mut visitor = Visitor { shared: guard.shared.clone(), token: None };
+    match &guard.shared.secret {
+        None => guard.check_browser(request.headers())?,
+        // They get no visitor, so their handlers can ask the node nothing.
+        Some(_) if PROBES.contains(&request.uri().path()) => return Ok(next.run(request).await),
+        Some(secret) => match guard.check_token(secret, request.headers()).await {
+            Ok(token) => visitor.token = Some(token),
+            Err(error) if error.kind() == ErrorKind::Denied => {
+                let refusal = Problem::new(StatusCode::UNAUTHORIZED, error).into_response();
+                return Ok(dashboard::as_login(&request, refusal));
+            }
+            Err(error) => return Err(error.into()),
+        },
     }
+    request.extensions_mut().insert(visitor);
     let mut response = next.run(request).await;
     // A stored value must never be taken for a page or a script.
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));

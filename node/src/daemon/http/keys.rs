@@ -1,108 +1,116 @@
-//! The routes under `/v1/tables/{table}/keys`.
-
-use std::{convert::Infallible, sync::Arc, time::Duration};
+//! The routes for one key.
 
 use axum::{
-    Json,
+    Extension, Json,
     body::Body,
-    extract::{FromRequestParts, State},
     http::{
         HeaderMap, HeaderName, StatusCode,
-        header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG, IF_MATCH, IF_NONE_MATCH},
-        request::Parts,
+        header::{ETAG, IF_MATCH, IF_NONE_MATCH},
     },
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
-use futures::{StreamExt, stream};
 use kruh_proto::{
-    Condition, Content, Error, Key, TableName, Version,
+    Condition, Content, Error, Expiry, Live, Version,
     client::{Answer, Operation},
-    limits,
-    link::Share,
-    query::{Page, Query, QueryKind, Range},
-    text::{insert_bytes, record_json},
+    text::{format_time, insert_bytes, parse_duration, time_at},
 };
 use serde_json::{Map, Value};
-use tokio::time::{Instant, timeout_at};
 
-use super::{Parameters, Problem, ask, charged, parameters::decode, take_share};
-use crate::shared::Shared;
+use super::{
+    Problem, Visitor,
+    body::read_value,
+    openapi::{Binary, KeyPath, Written},
+    target::Target,
+};
 
-/// A body that is refused is read up to here, since many clients look for an answer only after
-/// they have sent it all.
-const DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-const CHARGE_STEP_BYTES: usize = 32 << 10;
+const EXPIRES: HeaderName = HeaderName::from_static("kruh-expires");
 
-/// What the path and the query string name. Axum's own extractors would insist on UTF-8.
-pub struct Target {
-    table: TableName,
-    key: Option<Key>,
-    parameters: Parameters,
-}
-
-impl<S: Sync> FromRequestParts<S> for Target {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        // "", "v1", "tables", the table, "keys", the key
-        let mut segments = parts.uri.path().splitn(6, '/').map(decode);
-        let table = String::from_utf8_lossy(&segments.nth(3).unwrap_or_default()).parse()?;
-        let mut parameters = Parameters::parse(&parts.uri)?;
-        let key = match (segments.nth(1), parameters.take("key")) {
-            (Some(in_path), Some(_)) if !in_path.is_empty() => {
-                return Err(Error::invalid("the key is given both in the path and as ?key=").into());
-            }
-            (in_path, as_parameter) => as_parameter.or(in_path).map(Key::try_from).transpose()?,
-        };
-        Ok(Self { table, key, parameters })
-    }
-}
-
-pub async fn get(State(shared): State<Arc<Shared>>, target: Target) -> Result<Response, Problem> {
-    let Target { table, key, mut parameters } = target;
-    let Some(key) = key else { return range(shared, table, parameters).await };
-    let stale = parameters.take_flag("stale")?;
-    match ask(&shared, Operation::Get { table, key, stale }, parameters.finish()?).await? {
-        Answer::Value(Some((version, value))) => {
-            Ok((etag(version), charged(&shared, value)?).into_response())
+/// Read a key's value
+#[utoipa::path(get, path = "/v1/tables/{table}/keys/{key}", tag = "records",
+    params(KeyPath, ("stale" = Option<bool>, Query, description = "Take any replica's value: it needs no majority, but may be out of date")),
+    responses(
+        (status = 200, description = "The value", content_type = "application/octet-stream", body = Binary, headers(
+            ("ETag" = String, description = "The version, quoted"),
+            ("Kruh-Expires" = String, description = "When the key expires, if it does"),
+        )),
+        (status = 404, description = "No such key"),
+    ))]
+pub async fn get(
+    Extension(visitor): Extension<Visitor>,
+    mut target: Target,
+) -> Result<Response, Problem> {
+    let (key, stale) = (target.take_key()?, target.parameters.take_flag("stale")?);
+    let operation = Operation::Get { table: target.table, key, stale };
+    match visitor.ask(operation, target.parameters.finish()?).await? {
+        Answer::Value(Some(Live { version, value, expires_ms })) => {
+            let expires = expires_ms.map(|at_ms| [(EXPIRES, format_time(time_at(at_ms)))]);
+            Ok((etag(version), expires, visitor.charged(value)?).into_response())
         }
         _ => Err(Problem::new(StatusCode::NOT_FOUND, "no such key")),
     }
 }
 
+/// Set a key's value
+#[utoipa::path(put, path = "/v1/tables/{table}/keys/{key}", tag = "records",
+    params(
+        KeyPath,
+        ("ttl" = Option<String>, Query, description = "Delete the key after this long; a put without it clears any expiry", example = "30s"),
+        ("If-Match" = Option<String>, Header, nullable = false, description = "Only if the key is at this version, or with `*` has any value"),
+        ("If-None-Match" = Option<String>, Header, nullable = false, description = "`*`: only if the key has no value"),
+    ),
+    request_body(content = Binary, content_type = "application/octet-stream", description = "0 to 4 MiB"),
+    responses(
+        (status = 200, description = "On disk at a majority", body = Written, headers(("ETag" = String, description = "The new version, quoted"))),
+        (status = 412, description = "The condition is not met"),
+        (status = 413, description = "The value is too large"),
+        (status = 504, description = "It may or may not have been written"),
+    ))]
 pub async fn put(
-    State(shared): State<Arc<Shared>>,
+    Extension(visitor): Extension<Visitor>,
     target: Target,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (value, _share) = read_value(&shared, &headers, body).await?;
-    let (version, mut answer) = write(&shared, target, &headers, Content::Value(value)).await?;
+    let (value, _share) = read_value(&visitor, &headers, body).await?;
+    let (version, mut answer) = write(&visitor, target, &headers, Content::Value(value)).await?;
     answer.insert("version".to_owned(), version.to_string().into());
     Ok((etag(version), Json(answer)).into_response())
 }
 
+/// Remove a key
+#[utoipa::path(delete, path = "/v1/tables/{table}/keys/{key}", tag = "records",
+    params(KeyPath, ("If-Match" = Option<String>, Header, nullable = false, description = "Only if the key is at this version, or with `*` has any value")),
+    responses(
+        (status = 200, description = "Also when the key was absent", body = Written),
+        (status = 412, description = "The condition is not met"),
+        (status = 504, description = "It may or may not have been removed"),
+    ))]
 pub async fn delete(
-    State(shared): State<Arc<Shared>>,
+    Extension(visitor): Extension<Visitor>,
     target: Target,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
-    Ok(Json(write(&shared, target, &headers, Content::Tombstone).await?.1).into_response())
+    Ok(Json(write(&visitor, target, &headers, Content::Tombstone).await?.1).into_response())
 }
 
 async fn write(
-    shared: &Shared,
-    Target { table, key, parameters }: Target,
+    visitor: &Visitor,
+    mut target: Target,
     headers: &HeaderMap,
     content: Content,
 ) -> Result<(Version, Map<String, Value>), Error> {
-    let key = key.ok_or_else(|| Error::invalid("no key is given"))?;
+    let (key, Target { table, mut parameters, .. }) = (target.take_key()?, target);
     let mut answer = Map::new();
     insert_bytes(&mut answer, "key", key.bytes());
-    let operation = Operation::Write { table, key, content, condition: condition(headers)? };
-    match ask(shared, operation, parameters.finish()?).await? {
+    let expiry = match content {
+        Content::Value(_) => {
+            parameters.take_parsed("ttl", |ttl| Expiry::after(parse_duration(ttl)?))?
+        }
+        Content::Tombstone => None,
+    };
+    let operation =
+        Operation::Write { table, key, content, condition: condition(headers)?, expiry };
+    match visitor.ask(operation, parameters.finish()?).await? {
         Answer::Written(version) => Ok((version, answer)),
         _ => unreachable!("a write is answered by its version"),
     }
@@ -124,92 +132,6 @@ fn condition(headers: &HeaderMap) -> Result<Option<Condition>, Error> {
     }
 }
 
-pub(super) async fn read_value(
-    shared: &Shared,
-    headers: &HeaderMap,
-    body: Body,
-) -> Result<(Bytes, Share), Error> {
-    let announced =
-        headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    let (mut chunks, mut value, mut received) = (body.into_data_stream(), Vec::new(), 0);
-    let (mut share, deadline) = (Ok(Share::default()), Instant::now() + BODY_TIMEOUT);
-    while announced.unwrap_or(received) <= DISCARDED_BYTES {
-        let chunk = timeout_at(deadline, chunks.next()).await;
-        let chunk = match chunk.map_err(|_| Error::invalid("the body did not come in time"))? {
-            Some(chunk) => {
-                chunk.map_err(|error| Error::invalid(format!("cannot read the body: {error}")))?
-            }
-            None if received <= limits::VALUE_BYTES => return Ok((value.into(), share?)),
-            None => break,
-        };
-        // Charged as it comes, so that announcing a body costs nobody else anything.
-        let steps = (received + chunk.len()) / CHARGE_STEP_BYTES - received / CHARGE_STEP_BYTES;
-        received += chunk.len();
-        share = share.and_then(|held| match received {
-            ..=limits::VALUE_BYTES => Ok(held.and(take_share(shared, steps * CHARGE_STEP_BYTES)?)),
-            _ => Err(Content::too_large()),
-        });
-        if share.is_ok() { value.extend_from_slice(&chunk) } else { value = Vec::new() }
-    }
-    Err(Content::too_large())
-}
-
 fn etag(version: Version) -> [(HeaderName, String); 1] {
     [(ETAG, format!("\"{version}\""))]
-}
-
-/// The first page decides the status. Each later one is fetched when the client has room for it.
-async fn range(
-    shared: Arc<Shared>,
-    table: TableName,
-    mut parameters: Parameters,
-) -> Result<Response, Problem> {
-    let text = |text: &str| Ok::<_, Infallible>(text.to_owned());
-    let range = Range {
-        by: parameters.take_parsed("by", text)?,
-        from: parameters.take_filled("from"),
-        to: parameters.take_filled("to"),
-        prefix: parameters.take_filled("prefix"),
-        text: parameters.take_flag("text")?,
-        after: parameters.take_filled("after").map(Key::try_from).transpose()?,
-        limit: parameters.take_parsed("limit", str::parse)?,
-        reverse: parameters.take_flag("reverse")?,
-    };
-    let filter = parameters.take_parsed("where", text)?;
-    let query =
-        Box::new(Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) });
-    let timeout = parameters.finish()?;
-    let fetch = move |cursor| {
-        let (shared, operation) =
-            (shared.clone(), Operation::Query { query: query.clone(), cursor });
-        async move {
-            match ask(&shared, operation, timeout).await? {
-                Answer::Page(page) => {
-                    Ok::<_, Problem>((charged(&shared, lines(&page).into())?, page.cursor))
-                }
-                _ => unreachable!("a query is answered by a page"),
-            }
-        }
-    };
-    let (first, cursor) = fetch(None).await?;
-    let rest = stream::unfold(cursor, move |cursor: Option<Bytes>| {
-        let page = cursor.map(|cursor| fetch(Some(cursor)));
-        async move {
-            Some(
-                page?
-                    .await
-                    .unwrap_or_else(|problem| (format!("{}\n", problem.to_json()).into(), None)),
-            )
-        }
-    });
-    let body = Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], body).into_response())
-}
-
-fn lines(page: &Page) -> String {
-    let records = page
-        .rows
-        .iter()
-        .map(|row| Value::from(record_json(&row.place.key, &row.value, row.version)));
-    records.map(|record| record.to_string() + "\n").collect()
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use kruh_proto::{Error, text::parse_duration};
 use percent_encoding::percent_decode_str;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The parameters that have not been taken yet.
 pub struct Parameters(BTreeMap<String, Bytes>);

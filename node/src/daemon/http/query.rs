@@ -1,10 +1,10 @@
 //! `POST /v1/query`.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use axum::{
+    Extension,
     body::Body,
-    extract::State,
     http::{HeaderMap, Uri, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
@@ -18,15 +18,14 @@ use kruh_proto::{
 };
 use serde_json::json;
 
-use super::{Parameters, Problem, ask, charged, keys::read_value};
-use crate::shared::Shared;
+use super::{Parameters, Problem, Visitor, body::read_value};
 
 /// Every line repeats the columns' names, so a page is written out a little at a time.
 const CHUNK_BYTES: usize = 64 << 10;
 
 /// A statement's answer as lines. Dropping it, as when the client hangs up, stops the work.
 struct Lines {
-    shared: Arc<Shared>,
+    visitor: Visitor,
     timeout: Duration,
     explains: bool,
     page: Page,
@@ -35,14 +34,26 @@ struct Lines {
     has_ended: bool,
 }
 
-/// The first rows, or the end, decide the status.
+/// Run a SQL SELECT
+///
+/// A failure after the first rows ends the answer with a line that is an `Error`.
+#[utoipa::path(post, path = "/v1/query", operation_id = "query", tag = "records",
+    params(
+        ("explain" = Option<bool>, Query, description = "End with a line `{\"explain\": …}` that tells how it ran"),
+        ("allow_partial" = Option<bool>, Query, description = "Give the rows that can be reached even if shards are missing"),
+        ("join" = Option<String>, Query, description = "`auto`, `broadcast` or `rehash`", example = "auto"),
+        ("memory" = Option<String>, Query, description = "The most that it may take at each node", example = "64MiB"),
+        ("deadline" = Option<String>, Query, description = "The longest that it may run", example = "1m"),
+    ),
+    request_body(content = String, content_type = "text/plain", example = "SELECT count(*) FROM default"),
+    responses((status = 200, description = "One row a line", content_type = "application/x-ndjson", body = Object)))]
 pub async fn post(
-    State(shared): State<Arc<Shared>>,
+    Extension(visitor): Extension<Visitor>,
     uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_value(&shared, &headers, body)
+    let (body, _) = read_value(&visitor, &headers, body)
         .await
         .map_err(|error| if error.kind() == ErrorKind::TooLarge { too_long() } else { error })?;
     let mut parameters = Parameters::parse(&uri)?;
@@ -57,7 +68,7 @@ pub async fn post(
     };
     let (explains, timeout) = (parameters.take_flag("explain")?, parameters.finish()?);
     let mut lines =
-        Lines { shared, timeout, explains, page: Page::default(), written: 0, has_ended: false };
+        Lines { visitor, timeout, explains, page: Page::default(), written: 0, has_ended: false };
     lines.fetch(Request::Start(select)).await?;
     let first = lines.chunk().await?;
     let rest = stream::unfold(lines, async |mut lines| {
@@ -87,7 +98,7 @@ fn error_line(error: Error) -> String {
 
 impl Lines {
     async fn fetch(&mut self, request: Request) -> Result<(), Error> {
-        match ask(&self.shared, Operation::Select(request), self.timeout).await? {
+        match self.visitor.ask(Operation::Select(request), self.timeout).await? {
             Answer::Selected(page) => (self.page, self.written) = (page, 0),
             _ => unreachable!("a statement is answered by a page"),
         }
@@ -109,7 +120,7 @@ impl Lines {
             chunk += &self.last_lines();
             self.has_ended = true;
         }
-        charged(&self.shared, chunk.into())
+        self.visitor.charged(chunk.into())
     }
 
     fn last_lines(&self) -> String {
@@ -131,9 +142,9 @@ impl Lines {
 impl Drop for Lines {
     fn drop(&mut self) {
         if let Some(cursor) = self.page.next {
-            let (shared, timeout) = (self.shared.clone(), self.timeout);
+            let (visitor, timeout) = (self.visitor.clone(), self.timeout);
             tokio::spawn(async move {
-                ask(&shared, Operation::Select(Request::Close(cursor)), timeout).await
+                visitor.ask(Operation::Select(Request::Close(cursor)), timeout).await
             });
         }
     }

@@ -18,7 +18,11 @@ fn key(name: &str) -> RecordKey {
 
 fn record(round: u64, counter: u64, content: Content) -> Record {
     let epoch = Epoch { generation: 1, round };
-    Record { rank: Rank { accepted: epoch, version: Version::new(epoch, counter) }, content }
+    Record {
+        rank: Rank { accepted: epoch, version: Version::new(epoch, counter) },
+        content,
+        expires_ms: None,
+    }
 }
 
 fn value(round: u64, counter: u64) -> Record {
@@ -178,10 +182,10 @@ fn data_format_1_keeps_its_bytes() {
         stored,
         [
             "6d000000000000000000 01",
-            "70c5e4e62049a78f7074006b 01fb2c0101fb2c01070101",
-            "7274006b c5e4e62049a78f7001fb2c0101fb2c0107010176",
+            "70c5e4e62049a78f7074006b 01fb2c0101fb2c0107010100",
+            "7274006b c5e4e62049a78f7001fb2c0101fb2c010701017600",
             "73000000000000000000 00000101000000000000000000000000000000000000000003613a3100fb2c01",
-            "750000000000000000 0001000001c5fef91c2731809c4223a68e9e2cc6335500010044"
+            "750000000000000000 0001000001c5fef91c2731809c4223a68e9e2cc633550001004400"
         ]
     );
 }

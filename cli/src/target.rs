@@ -1,8 +1,9 @@
-//! The file that an export goes to. An old one is replaced only by a complete export.
+//! The file that an export, a backup or a token goes to. An old one is replaced only by a complete one.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions},
     io::{self, BufWriter, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -19,11 +20,16 @@ pub struct Target {
 
 impl Target {
     pub fn create(path: &Path) -> Result<Self, Failure> {
-        Self::open(path).map_err(|error| cannot_write(path, &error))
+        Self::open(path, 0o666).map_err(|error| cannot_write(path, &error))
     }
 
-    pub fn write(&mut self, text: &str) -> Result<(), Failure> {
-        self.file.write_all(text.as_bytes()).map_err(|error| cannot_write(&self.path, &error))
+    /// Only its owner can read it, also if it replaces another.
+    pub fn create_private(path: &Path) -> Result<Self, Failure> {
+        Self::open(path, 0o600).map_err(|error| cannot_write(path, &error))
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
     }
 
     pub fn finish(mut self) -> Result<(), Failure> {
@@ -36,7 +42,7 @@ impl Target {
         finished.map_err(|error| cannot_write(&self.path, &error))
     }
 
-    fn open(path: &Path) -> io::Result<Self> {
+    fn open(path: &Path, mode: u32) -> io::Result<Self> {
         let old = fs::metadata(path).ok();
         // Such a name stands for a file that the shell has opened, perhaps to append to it.
         let is_open = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"]
@@ -49,16 +55,18 @@ impl Target {
         // A symbolic link stays, and the file behind it is replaced.
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
-        let draft =
-            Builder::new().prefix(".kruh-export-").make_in(folder, |at| File::create_new(at));
+        let create = |at: &Path| File::options().write(true).create_new(true).mode(mode).open(at);
+        let draft = Builder::new().prefix(".kruh-draft-").make_in(folder, create);
         let (file, draft) = draft?.into_parts();
         if let Some(old) = old {
-            file.set_permissions(old.permissions())?;
+            file.set_permissions(Permissions::from_mode(
+                old.permissions().mode() & (mode | 0o111),
+            ))?;
         }
         Ok(Self { path, file: BufWriter::new(file), draft: Some(draft) })
     }
 }
 
-fn cannot_write(path: &Path, error: &io::Error) -> Failure {
+pub fn cannot_write(path: &Path, error: &io::Error) -> Failure {
     Failure::input(format!("cannot write {}: {error}", path.display()))
 }

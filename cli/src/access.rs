@@ -1,0 +1,168 @@
+//! `secret` and `token`.
+
+use std::{
+    fs::File,
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use clap::{Subcommand, ValueEnum};
+use kruh_client::{Client, Token};
+use kruh_proto::{
+    access::{Grant, Role, TokenId, TokenOperation},
+    client::Answer,
+    text::{format_time, parse_duration, time_at, unix_ms},
+};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    failure::{Exit, Failure},
+    output::{Format, Output, cell_text, note},
+    target::{Target, cannot_write},
+};
+
+#[derive(Debug, Subcommand)]
+pub enum SecretCommand {
+    /// Make a random secret for a cluster
+    Create {
+        /// A new file that only you can read [default: stdout]
+        file: Option<PathBuf>,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum TokenCommand {
+    /// Make a token. It is shown once, and stored nowhere
+    Create {
+        /// What its holder may do
+        #[arg(long, ignore_case = true)]
+        role: RoleName,
+        /// Let it expire after this long [default: never]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        ttl: Option<Duration>,
+        /// Whose it is, for `token list`
+        #[arg(long, value_name = "TEXT")]
+        name: Option<String>,
+        /// A file that only you can read [default: stdout]
+        file: Option<PathBuf>,
+    },
+    /// List the tokens that are valid, without their secret part
+    List,
+    /// End a token. When this returns, no node that reaches a majority takes it
+    Revoke {
+        /// From `token list`; it is also the middle part of the token
+        id: String,
+    },
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum RoleName {
+    /// Get, range, query, watch, back up, and see the status and metrics
+    Read,
+    /// Also change records and indexes
+    Write,
+    /// Also manage tokens, and have nodes leave or recover
+    Admin,
+}
+
+pub fn secret(
+    SecretCommand::Create { file }: SecretCommand,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let secret = hex::encode(rand::random::<[u8; 32]>());
+    let Some(path) = file else { return output.line(&secret) };
+    // Never over an old one, which may be a running cluster's only copy.
+    let created = File::options().write(true).create_new(true).mode(0o600).open(&path);
+    let written =
+        created.and_then(|mut file| writeln!(file, "{secret}").and_then(|()| file.sync_all()));
+    written.map_err(|error| cannot_write(&path, &error))
+}
+
+pub async fn token(
+    client: &Client,
+    command: TokenCommand,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    match command {
+        TokenCommand::Create { ttl: Some(ttl), .. } if ttl.as_millis() == 0 => {
+            Err(Failure::input("a token's --ttl is at least 1ms; without it, it never expires"))
+        }
+        TokenCommand::Create { role, ttl, name, file } => {
+            let role = match role {
+                RoleName::Read => Role::Read,
+                RoleName::Write => Role::Write,
+                RoleName::Admin => Role::Admin,
+            };
+            let (name, ttl_ms) = (name.unwrap_or_default(), ttl.map(|ttl| ttl.as_millis() as u64));
+            create(client, TokenOperation::Create { role, name, ttl_ms }, file.as_deref(), output)
+                .await
+        }
+        TokenCommand::List => list(client, output).await,
+        TokenCommand::Revoke { id } => {
+            // Parsed here, since clap's message would repeat a token that is given by mistake.
+            let id: TokenId =
+                id.parse::<Token>().map(|token| token.id()).or_else(|_| id.parse())?;
+            client.manage_tokens(TokenOperation::Revoke(id)).await?;
+            let object = Map::from_iter([("id".to_owned(), id.to_string().into())]);
+            output.object(object, &[format!("revoked token {id}")])
+        }
+    }
+}
+
+async fn create(
+    client: &Client,
+    operation: TokenOperation,
+    file: Option<&Path>,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let target = file.map(Target::create_private).transpose()?;
+    let Answer::Token(token, grant) = client.manage_tokens(operation).await? else {
+        return Err(misfit());
+    };
+    let mut object = describe(&grant);
+    let Some(mut target) = target else {
+        object.insert("token".to_owned(), token.clone().into());
+        return output.object(object, &[token]);
+    };
+    target.write(format!("{token}\n").as_bytes())?;
+    target.finish()?;
+    output.object(object, &[format!("created token {} with the role {}", grant.id, grant.role)])
+}
+
+async fn list(client: &Client, output: &mut Output) -> Result<(), Failure> {
+    let Answer::Grants(mut grants) = client.manage_tokens(TokenOperation::List).await? else {
+        return Err(misfit());
+    };
+    grants.retain(|grant| !grant.has_expired(unix_ms(SystemTime::now())));
+    if output.format == Format::Json {
+        return grants.iter().try_for_each(|grant| output.json(&describe(grant).into()));
+    }
+    if grants.is_empty() {
+        note("no tokens");
+    }
+    let mut grid = output.grid(FIELDS);
+    for grant in &grants {
+        grid.push(&describe(grant).values().map(cell_text).collect::<Vec<_>>())?;
+    }
+    grid.finish()
+}
+
+const FIELDS: [&str; 5] = ["id", "role", "created", "expires", "name"];
+
+fn describe(Grant { id, role, name, created_ms, expires_ms }: &Grant) -> Map<String, Value> {
+    let time = |at_ms| format_time(time_at(at_ms));
+    let values = [
+        json!(id.to_string()),
+        json!(role.to_string()),
+        json!(time(*created_ms)),
+        json!(expires_ms.map(time)),
+        json!(name),
+    ];
+    FIELDS.map(str::to_owned).into_iter().zip(values).collect()
+}
+
+fn misfit() -> Failure {
+    Failure::new(Exit::Unavailable, "the node's answer does not fit the request")
+}

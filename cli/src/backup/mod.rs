@@ -1,0 +1,109 @@
+//! `backup`: reads every table as a range does, and streams it into a file.
+
+mod format;
+mod restore;
+
+use std::{
+    collections::BTreeMap,
+    io::{self, IsTerminal},
+    path::Path,
+    time::SystemTime,
+};
+
+use kruh_client::{Client, Range};
+use kruh_proto::{Key, limits, text::unix_ms};
+use serde_json::Map;
+
+use self::format::{BLOCK_BYTES, Block, Encoder};
+pub use self::restore::{Restore, restore};
+use crate::{
+    failure::Failure,
+    output::{Output, note, progress_bar},
+    target::Target,
+};
+
+/// What a backup holds.
+#[derive(Default)]
+struct Totals {
+    tables: u64,
+    rows: u64,
+    indexes: u64,
+}
+
+pub async fn backup(client: &Client, path: &Path, output: &mut Output) -> Result<(), Failure> {
+    let is_piped = path == "-";
+    if is_piped && io::stdout().is_terminal() {
+        return Err(Failure::input("a backup is not text; name a file, or pipe it to a program"));
+    }
+    let mut target = (!is_piped).then(|| Target::create_private(path)).transpose()?;
+    let (began_ms, cluster) = (unix_ms(SystemTime::now()), client.status().await?.cluster);
+    let sizes = client.tables().await?;
+    let mut tables: BTreeMap<_, _> =
+        sizes.iter().map(|it| (it.table.clone(), Vec::new())).collect();
+    for index in client.indexes().await? {
+        tables.entry(index.table).or_default().push(index.column);
+    }
+
+    let mut write = |bytes: &[u8]| match &mut target {
+        Some(target) => target.write(bytes),
+        // A reader that hangs up has not got a backup.
+        None => output.value(bytes).map_err(|failure| Failure::input(failure.message)),
+    };
+    let (mut encoder, mut totals) = (Encoder::default(), Totals::default());
+    let bar = progress_bar(sizes.iter().map(|size| size.rows).sum(), "rows");
+    write(&Encoder::head())?;
+    write(&encoder.block(&Block::Start { cluster, began_ms }))?;
+    for (name, indexed_columns) in tables {
+        totals.add_table(&indexed_columns);
+        write(&encoder.block(&Block::Table { name: name.parse()?, indexed_columns }))?;
+        let (mut rows, mut has_more) = (client.table(&name)?.range(Range::all()), true);
+        while has_more {
+            let (mut entries, mut bytes) = (Vec::new(), 0);
+            while has_more && bytes < BLOCK_BYTES && entries.len() < limits::BATCH_RECORDS {
+                let record = rows.next().await?;
+                has_more = record.is_some();
+                if let Some(record) = record {
+                    bytes += record.key.len() + record.value.len();
+                    let expires_ms = record.expires.map(unix_ms);
+                    entries.push((Key::try_from(record.key)?, record.value, expires_ms));
+                }
+            }
+            totals.rows += entries.len() as u64;
+            bar.set_position(totals.rows);
+            write(&encoder.block(&Block::Records(entries)))?;
+        }
+    }
+    write(&encoder.block(&Block::End))?;
+    drop(bar);
+    match target {
+        Some(target) => target.finish().and_then(|()| totals.report("backed up", output)),
+        None => {
+            output.flush().map_err(|failure| Failure::input(failure.message))?;
+            note(totals.describe("backed up"));
+            Ok(())
+        }
+    }
+}
+
+impl Totals {
+    fn add_table(&mut self, indexed_columns: &[String]) {
+        self.tables += 1;
+        self.indexes += indexed_columns.len() as u64;
+    }
+
+    fn describe(&self, verb: &str) -> String {
+        let count = |count, one, many| format!("{count} {}", if count == 1 { one } else { many });
+        format!(
+            "{verb} {} in {}, with {}",
+            count(self.rows, "row", "rows"),
+            count(self.tables, "table", "tables"),
+            count(self.indexes, "index", "indexes")
+        )
+    }
+
+    fn report(&self, verb: &str, output: &mut Output) -> Result<(), Failure> {
+        let fields = [("rows", self.rows), ("tables", self.tables), ("indexes", self.indexes)];
+        let object = Map::from_iter(fields.map(|(name, count)| (name.to_owned(), count.into())));
+        output.object(object, &[self.describe(verb)])
+    }
+}

@@ -1,0 +1,191 @@
+//! `restore`: checks the whole file and the cluster, and only then reads the file again to write it.
+
+use std::{
+    fs::File,
+    io::{self, BufReader, Read, Seek},
+    path::{Path, PathBuf},
+    time::{Duration, Instant, SystemTime},
+};
+
+use kruh_client::{Client, ErrorKind, Table};
+use kruh_proto::{
+    Expiry,
+    text::{format_time, time_at, unix_ms},
+};
+
+use super::{
+    Totals,
+    format::{Block, Decoder, Entry, ReadError},
+};
+use crate::{
+    failure::{Exit, Failure},
+    output::{Output, note, progress_bar},
+    queries::has_records,
+};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Debug, clap::Args)]
+pub struct Restore {
+    /// What `backup` wrote; - is stdin
+    file: PathBuf,
+    /// Also into tables that have records: the backup's keys get its values, and other keys stay
+    #[arg(long)]
+    overwrite: bool,
+    /// Only check the file and say what it holds; this needs no cluster
+    #[arg(long, conflicts_with = "overwrite")]
+    check: bool,
+}
+
+#[derive(Default)]
+struct Contents {
+    /// Each with its indexed columns.
+    tables: Vec<(String, Vec<String>)>,
+    totals: Totals,
+    /// By this machine's clock.
+    expired: u64,
+}
+
+pub async fn restore(
+    client: &Client,
+    timeout: Duration,
+    Restore { file: path, overwrite, check }: Restore,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let name = if path == Path::new("-") { "stdin".to_owned() } else { path.display().to_string() };
+    let unreadable = |error: ReadError| Failure::input(format!("cannot restore {name}: {error}"));
+    let file = open(&path).map_err(|error| unreadable(error.into()))?;
+    let Contents { tables, totals, expired } = survey(&file).map_err(unreadable)?;
+    if expired > 0 {
+        note(format_args!("{expired} of its rows have expired since, and stay gone"));
+    }
+    if check {
+        return totals.report("the backup is whole:", output);
+    }
+    if !overwrite {
+        refuse_used(client, &tables).await?;
+    }
+
+    let (mut decoder, mut table) = (decoder(&file).map_err(unreadable)?, None);
+    let bar = progress_bar(totals.rows, "rows");
+    let write = async {
+        loop {
+            match (decoder.block().map_err(unreadable)?, &table) {
+                (Block::Table { name, .. }, _) => table = Some(client.table(&name.to_string())?),
+                (Block::Records(entries), Some(table)) if !entries.is_empty() => {
+                    put(table, &entries, timeout).await?;
+                    bar.inc(entries.len() as u64);
+                }
+                (Block::End, _) => break,
+                _ => {}
+            }
+        }
+        // Last, since building an index is faster than keeping it up.
+        for (name, columns) in &tables {
+            for column in columns {
+                bar.set_message(format!("rows; indexing {name}"));
+                client.table(name)?.force_create_index(column, |_| bar.tick()).await?;
+            }
+        }
+        Ok::<_, Failure>(())
+    };
+    write.await.map_err(|failure| match failure.exit {
+        exit if exit != Exit::OutcomeUnknown && bar.position() == 0 => failure,
+        _ => Failure::new(
+            Exit::OutcomeUnknown,
+            format!(
+                "the restore stopped part of the way; run it again with --overwrite. {}",
+                failure.message
+            ),
+        ),
+    })?;
+    drop(bar);
+    totals.report("restored", output)
+}
+
+/// A pipe cannot be read twice, so it is kept in a temporary file.
+fn open(path: &Path) -> io::Result<File> {
+    let mut pipe: Box<dyn Read> = match path == "-" {
+        true => Box::new(io::stdin()),
+        false => match File::open(path)? {
+            file if file.metadata()?.is_file() => return Ok(file),
+            pipe => Box::new(pipe),
+        },
+    };
+    // The head comes first, so that an endless input of something else is refused at once.
+    let (mut copy, head) = (tempfile::tempfile()?, super::Encoder::head());
+    io::copy(&mut pipe.by_ref().take(head.len() as u64), &mut copy)?;
+    if decoder(&copy).is_ok() {
+        io::copy(&mut pipe, &mut copy)?;
+    }
+    Ok(copy)
+}
+
+fn decoder(mut file: &File) -> Result<Decoder<impl Read>, ReadError> {
+    file.rewind()?;
+    Decoder::new(BufReader::new(file))
+}
+
+fn survey(file: &File) -> Result<Contents, ReadError> {
+    let (mut decoder, mut contents) = (decoder(file)?, Contents::default());
+    let (bar, now_ms) =
+        (progress_bar(file.metadata()?.len(), "bytes checked"), unix_ms(SystemTime::now()));
+    let mut origin = String::new();
+    loop {
+        match decoder.block()? {
+            Block::Start { cluster, began_ms } => {
+                origin = format!(
+                    "a backup of cluster {cluster} from {}",
+                    format_time(time_at(began_ms))
+                );
+            }
+            Block::Table { name, indexed_columns } => {
+                contents.totals.add_table(&indexed_columns);
+                contents.tables.push((name.to_string(), indexed_columns));
+            }
+            Block::Records(entries) => {
+                let has_expired = |(.., at_ms): &&Entry| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
+                contents.totals.rows += entries.len() as u64;
+                contents.expired += entries.iter().filter(has_expired).count() as u64;
+            }
+            Block::End => break,
+        }
+        bar.set_position(decoder.offset);
+    }
+    drop(bar);
+    note(origin);
+    Ok(contents)
+}
+
+async fn refuse_used(client: &Client, tables: &[(String, Vec<String>)]) -> Result<(), Failure> {
+    let mut used = Vec::new();
+    for (name, _) in tables {
+        used.extend(has_records(&client.table(name)?).await?.then_some(name.as_str()));
+    }
+    if used.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::input(format!(
+        "nothing was written, since these tables already hold data: {}. Drop them first, or give \
+         --overwrite to write the backup's keys over theirs",
+        used.join(", ")
+    )))
+}
+
+/// Writing the same values twice does no harm, so a change of keeper need not end a long restore.
+async fn put(table: &Table, entries: &[Entry], timeout: Duration) -> Result<(), Failure> {
+    let (started, mut doubt) = (Instant::now(), None);
+    let record =
+        |(key, value, at_ms): &Entry| (key.clone(), value.clone(), at_ms.map(Expiry::AtMs));
+    loop {
+        match table.put_each(entries.iter().map(record).collect()).await {
+            Err(error)
+                if error.kind() == ErrorKind::OutcomeUnknown && started.elapsed() < timeout =>
+            {
+                doubt = Some(error);
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            outcome => return Ok(outcome.map_err(|error| doubt.unwrap_or(error))?),
+        }
+    }
+}

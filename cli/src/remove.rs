@@ -1,0 +1,84 @@
+//! `delete --prefix` and `drop`.
+
+use std::io::{self, IsTerminal};
+
+use kruh_client::{Range, Table};
+use serde_json::Map;
+
+use crate::{
+    confirm::confirm,
+    failure::Failure,
+    output::{Output, note, printable, progress_count},
+};
+
+/// The question names this many keys, so that a wrong prefix or table shows.
+const KEYS_SHOWN: usize = 5;
+
+pub async fn delete_prefix(
+    (table, name): (&Table, &str),
+    prefix: &[u8],
+    yes: bool,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    if prefix.is_empty() {
+        // It is what an unset variable in a script gives.
+        return Err(Failure::input("the prefix is empty; `kruh drop` removes a whole table"));
+    }
+    if !yes {
+        show_first_keys(table, prefix).await?;
+        let prefix = printable(prefix);
+        confirm(
+            &format!("Delete every key of table {name} that starts with \"{prefix}\"?"),
+            "yes",
+        )?;
+    }
+    let count = progress_count("keys deleted");
+    let deleted = table.delete_prefix(prefix, |keys| count.set_position(keys)).await?;
+    drop(count);
+    report(deleted, format!("deleted {}", keys(deleted)), output)
+}
+
+pub async fn drop_table(
+    (table, name): (&Table, &str),
+    yes: bool,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    if !yes {
+        show_first_keys(table, b"").await?;
+        confirm(&format!("Drop table {name}, with all its records and indexes?"), "yes")?;
+    }
+    let had_indexes = !table.indexes().await?.is_empty();
+    let count = progress_count("keys deleted");
+    let deleted = table.drop_table(|keys| count.set_position(keys)).await?;
+    drop(count);
+    let line = match deleted {
+        0 if !had_indexes => format!("there is no table {name}"),
+        _ => format!("dropped table {name} with {}", keys(deleted)),
+    };
+    report(deleted, line, output)
+}
+
+async fn show_first_keys(table: &Table, prefix: &[u8]) -> Result<(), Failure> {
+    if !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    let first =
+        table.range(Range::all().prefix(prefix).limit(KEYS_SHOWN as u64 + 1)).collect().await?;
+    for record in first.iter().take(KEYS_SHOWN) {
+        note(format_args!("  {}", printable(&record.key)));
+    }
+    match first.len() {
+        0 => note("  (no keys)"),
+        1..=KEYS_SHOWN => {}
+        _ => note("  and more"),
+    }
+    Ok(())
+}
+
+fn keys(count: u64) -> String {
+    if count == 1 { "1 key".to_owned() } else { format!("{count} keys") }
+}
+
+fn report(deleted: u64, line: String, output: &mut Output) -> Result<(), Failure> {
+    output.object(Map::from_iter([("rows".to_owned(), deleted.into())]), &[line])
+}

@@ -1,0 +1,103 @@
+//! Writes to many keys. Each is atomic, and the whole is not.
+
+use std::time::Duration;
+
+use kruh_proto::{
+    Content, Expiry, Key,
+    client::{Answer, Operation},
+    limits,
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Bytes, Error, ErrorKind, Table,
+    session::{Session, unexpected},
+};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+impl Table {
+    /// Puts many records, much faster than one by one. Each is atomic, but the whole is not: after
+    /// [`ErrorKind::OutcomeUnknown`], any of them may have been written.
+    pub async fn put_many<K, V>(
+        &self,
+        records: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<(), Error>
+    where
+        K: AsRef<[u8]>,
+        V: Into<Bytes>,
+    {
+        let checked =
+            |(key, value): (K, V)| Ok((Key::new(key.as_ref())?, value.into(), self.expiry));
+        self.put_each(records.into_iter().map(checked).collect::<Result<_, Error>>()?).await
+    }
+
+    /// For Kruh's own CLI.
+    #[doc(hidden)]
+    pub async fn put_each(&self, records: Vec<(Key, Bytes, Option<Expiry>)>) -> Result<(), Error> {
+        records.iter().try_for_each(|(_, value, _)| Content::Value(value.clone()).check_size())?;
+        let (Session { pace, timeout, .. }, mut left) = (&*self.session, records.into_iter());
+        let size = |(key, value, _): &(Key, Bytes, _)| key.bytes().len() + value.len();
+        for index in 0.. {
+            let next = limits::batches(left.by_ref().take(pace.records()), size).next();
+            let Some(records) = next else { break };
+            let (count, started) = (records.len(), Instant::now());
+            let operation = Operation::PutMany { table: self.name.clone(), records };
+            match self.session.request(operation, None).await {
+                Ok(Answer::Done) => pace.learn(count, started.elapsed(), *timeout),
+                Ok(_) => return Err(Error::outcome_unknown(unexpected())),
+                Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
+                    return Err(error);
+                }
+                Err(error) => return Err(Error::outcome_unknown(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the keys that start with `prefix`, or all keys if that is empty, and tells how many.
+    /// `progress` is told the count so far.
+    ///
+    /// A key that is written meanwhile may stay. After [`ErrorKind::OutcomeUnknown`] some keys may
+    /// be gone, and calling it again does the rest.
+    pub async fn delete_prefix(
+        &self,
+        prefix: impl AsRef<[u8]>,
+        mut progress: impl FnMut(u64),
+    ) -> Result<u64, Error> {
+        let prefix = Bytes::copy_from_slice(prefix.as_ref());
+        let (mut deleted, mut cursor, mut since, mut has_begun) = (0, None, Instant::now(), false);
+        loop {
+            let (table, prefix) = (self.name.clone(), prefix.clone());
+            let operation = Operation::DeletePrefix { table, prefix, cursor: cursor.clone() };
+            match self.session.request(operation, None).await {
+                Ok(Answer::Deleted { keys, cursor: None }) => return Ok(deleted + keys),
+                Ok(Answer::Deleted { keys, cursor: next }) => {
+                    (deleted, cursor, since) = (deleted + keys, next, Instant::now());
+                    progress(deleted);
+                }
+                Ok(_) => return Err(Error::outcome_unknown(unexpected())),
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => {
+                    if since.elapsed() >= self.session.timeout {
+                        return Err(error);
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+                Err(error) if has_begun => {
+                    let message = format!("only some keys were deleted: {error}");
+                    return Err(Error::new(ErrorKind::OutcomeUnknown, message));
+                }
+                Err(error) => return Err(error),
+            }
+            has_begun = true;
+        }
+    }
+
+    /// Removes the table's indexes and then its records, as [`Self::delete_prefix`] does.
+    pub async fn drop_table(&self, progress: impl FnMut(u64)) -> Result<u64, Error> {
+        for index in self.indexes().await? {
+            self.drop_index(&index.column).await?;
+        }
+        self.delete_prefix("", progress).await
+    }
+}

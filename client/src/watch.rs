@@ -1,0 +1,120 @@
+//! Following a table's changes.
+
+use std::{
+    collections::VecDeque,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
+
+use kruh_proto::{
+    client::{Answer, Operation},
+    watch::{Change, Follower, Topic},
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Bytes, Error, ErrorKind, Record, Table, Version,
+    session::{Session, unexpected},
+};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// What a [`Watch`] reports.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The key has this value.
+    Put(Record),
+    /// The key was deleted, or has expired.
+    #[non_exhaustive]
+    Delete {
+        /// The key, which the watch may never have seen with a value.
+        key: Bytes,
+        /// It is above the key's earlier versions, and below its later ones.
+        version: Version,
+    },
+    /// All the records that there were when the watch began have been reported. It comes once.
+    CaughtUp,
+}
+
+/// The current records under a prefix, and then their changes.
+///
+/// Each key's events come in the order of their versions. A value that was overwritten may be
+/// skipped, but never the last one. Different keys come in no particular order.
+///
+/// It holds each watched key, without its value, in memory. It does no work between calls of
+/// [`Self::next`], and catches up however late the next one comes.
+#[derive(Debug)]
+#[must_use = "a watch runs only when its events are read"]
+pub struct Watch {
+    session: Arc<Session>,
+    follower: Follower,
+    ready: VecDeque<Event>,
+    has_connected: bool,
+    /// Since when some shard has been out of reach, and why.
+    trouble: Option<(Instant, Error)>,
+}
+
+impl Table {
+    /// Watches the keys that start with `prefix`, or the whole table if that is empty.
+    pub fn watch(&self, prefix: impl AsRef<[u8]>) -> Result<Watch, Error> {
+        let topic = Topic::new(self.name.clone(), prefix.as_ref())?;
+        Ok(Watch {
+            session: self.session.clone(),
+            follower: Follower::new(RandomState::new().hash_one(()), topic),
+            ready: VecDeque::new(),
+            has_connected: false,
+            trouble: None,
+        })
+    }
+}
+
+impl Watch {
+    /// Waits for the next event. It fails once a shard has been out of reach for the client's
+    /// timeout. Nothing is lost if it fails or is dropped: the next call goes on from there.
+    pub async fn next(&mut self) -> Result<Event, Error> {
+        loop {
+            if let Some(event) = self.ready.pop_front() {
+                return Ok(event);
+            }
+            let obstacle = match self.poll().await {
+                Ok(obstacle) => obstacle,
+                Err(error) if error.kind() == ErrorKind::Unavailable && self.has_connected => {
+                    sleep(RETRY_PAUSE).await;
+                    Some(error)
+                }
+                Err(error) => return Err(error),
+            };
+            let since = self.trouble.take().map_or_else(Instant::now, |(since, _)| since);
+            self.trouble = obstacle.map(|obstacle| (since, obstacle));
+            let is_late =
+                |_: &mut _| self.ready.is_empty() && since.elapsed() >= self.session.timeout;
+            if let Some((_, obstacle)) = self.trouble.take_if(is_late) {
+                return Err(obstacle);
+            }
+        }
+    }
+
+    /// Whether [`Self::next`] would return at once.
+    pub fn is_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    async fn poll(&mut self) -> Result<Option<Error>, Error> {
+        let operation = Operation::Watch(self.follower.poll());
+        let Answer::News(news) = self.session.request(operation, None).await? else {
+            return Err(unexpected());
+        };
+        let was_behind = !self.follower.has_caught_up();
+        self.ready.extend(self.follower.take(news.updates).into_iter().map(
+            |change| match change {
+                Change::Put(key, live) => Event::Put(Record::new(key.bytes().clone(), live)),
+                Change::Delete(key, version) => Event::Delete { key: key.bytes().clone(), version },
+            },
+        ));
+        self.ready.extend((was_behind && self.follower.has_caught_up()).then_some(Event::CaughtUp));
+        self.has_connected = true;
+        Ok(news.obstacle)
+    }
+}

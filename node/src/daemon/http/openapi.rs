@@ -1,0 +1,117 @@
+//! `/openapi.json`. Each handler describes itself, and this adds what all have in common.
+
+#![expect(dead_code, reason = "these types only describe JSON that is built field by field")]
+
+use std::sync::LazyLock;
+
+use axum::{http::header::CONTENT_TYPE, response::IntoResponse};
+use serde_json::{Value, json};
+use utoipa::{IntoParams, OpenApi, ToSchema};
+
+use super::{probes::PROBES, routes};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Kruh", description = "Any node serves any request."),
+    components(schemas(Error))
+)]
+pub struct Frame;
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct KeyPath {
+    /// 1 to 64 of `A-Za-z0-9_-`, in either case
+    table: String,
+    /// 1 to 1,024 bytes, percent-encoded. It may hold `/`. The keys `.` and `..` go as
+    /// `/v1/tables/{table}/keys?key=`
+    key: String,
+}
+
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+pub struct Binary(Vec<u8>);
+
+/// A key or value that is not UTF-8 comes in base64.
+#[derive(ToSchema)]
+pub struct Record {
+    key: Option<String>,
+    key_base64: Option<String>,
+    value: Option<String>,
+    value_base64: Option<String>,
+    /// Dot-separated integers, which compare from left to right and only grow for a key.
+    version: String,
+    /// When the key expires, if it does.
+    #[schema(format = DateTime)]
+    expires: Option<String>,
+}
+
+#[derive(ToSchema)]
+pub struct Written {
+    key: Option<String>,
+    key_base64: Option<String>,
+    /// The version that a put has given the key.
+    version: Option<String>,
+}
+
+#[derive(ToSchema)]
+struct Error {
+    error: Cause,
+}
+
+#[derive(ToSchema)]
+struct Cause {
+    /// `not_found`, `invalid`, `condition_failed`, `unavailable`, `outcome_unknown` or `not_allowed`.
+    code: String,
+    message: String,
+}
+
+static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
+    let mut document = json!(routes().into_openapi());
+    document["components"]["securitySchemes"]["token"] = json!({
+        "type": "http",
+        "scheme": "bearer",
+        "description": "From `kruh token create`. It is needed if the cluster has a secret.",
+    });
+    for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
+        for (_, operation) in methods.as_object_mut().into_iter().flatten() {
+            complete(path, operation);
+        }
+    }
+    format!("{document:#}\n")
+});
+
+/// This description
+#[utoipa::path(get, path = "/openapi.json", operation_id = "openapi", tag = "node",
+    responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+pub async fn get() -> impl IntoResponse {
+    ([(CONTENT_TYPE, "application/json")], DOCUMENT.as_str())
+}
+
+fn complete(path: &str, operation: &mut Value) {
+    let mut errors = vec![
+        ("403", "The token's role is too low, or the Host or Origin is foreign"),
+        ("503", "Unavailable; nothing was written"),
+    ];
+    if !PROBES.contains(&path) {
+        operation["security"] = json!([{"token": []}, {}]);
+        errors.push(("401", "No valid token"));
+    }
+    if path.starts_with("/v1/") {
+        let timeout = json!({
+            "name": "timeout",
+            "in": "query",
+            "description": "How long to go on without progress",
+            "schema": {"type": "string", "default": "10s"},
+        });
+        let own = operation["parameters"].as_array().into_iter().flatten().cloned();
+        operation["parameters"] = own.chain([timeout]).collect();
+        errors.push(("400", "The request is wrong, and the message says how"));
+    }
+    let responses = &mut operation["responses"];
+    errors.into_iter().for_each(|(status, text)| responses[status]["description"] = text.into());
+    for (_, response) in responses.as_object_mut().into_iter().flatten().filter(|it| it.0 != "200")
+    {
+        response["content"]["application/json"]["schema"]["$ref"] =
+            "#/components/schemas/Error".into();
+    }
+}

@@ -1,0 +1,51 @@
+//! Whoever the guard has let in, and what a handler does on their behalf.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use kruh_node::Node;
+use kruh_proto::{
+    Error,
+    access::TokenId,
+    client::{Answer, Operation, Request},
+    link::Share,
+};
+
+use crate::shared::Shared;
+
+#[derive(Clone)]
+pub struct Visitor {
+    pub shared: Arc<Shared>,
+    /// `None` only in a cluster without a secret.
+    pub token: Option<TokenId>,
+}
+
+pub fn node(shared: &Shared) -> Result<&Arc<Node>, Error> {
+    shared.node().map_err(|why| Error::unavailable(format!("this node does not serve: {why}")))
+}
+
+impl Visitor {
+    pub async fn ask(&self, operation: Operation, timeout: Duration) -> Result<Answer, Error> {
+        let request = Request { timeout_ms: timeout.as_millis() as u64, operation };
+        node(&self.shared)?.serve_client(request, self.token).await.outcome
+    }
+
+    /// Counts `bytes` against the budget for as long as any part of them is in memory.
+    pub fn charged(&self, bytes: Bytes) -> Result<Bytes, Error> {
+        struct Charged(Bytes, #[expect(dead_code, reason = "only held")] Share);
+
+        impl AsRef<[u8]> for Charged {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+
+        let share = self.take_share(bytes.len())?;
+        Ok(Bytes::from_owner(Charged(bytes, share)))
+    }
+
+    pub fn take_share(&self, bytes: usize) -> Result<Share, Error> {
+        let share = self.shared.http_budget.take_alone(bytes);
+        share.ok_or_else(|| Error::unavailable("this node is overloaded"))
+    }
+}

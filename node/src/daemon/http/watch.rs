@@ -1,0 +1,113 @@
+//! A watch as server-sent events. This node follows the keys on the client's behalf, and polls only
+//! when the client has room for more.
+
+use std::{convert::Infallible, time::Duration};
+
+use axum::{
+    Extension,
+    body::Body,
+    http::header::{CACHE_CONTROL, CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use kruh_proto::{
+    Error,
+    client::{Answer, Operation},
+    link::Share,
+    text::{deletion_json, record_json, time_at},
+    watch::{Change, Follower, Topic},
+};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::{Problem, Visitor, target::Target};
+
+/// So that one watch cannot take the memory of all other requests.
+const MOST_REMEMBERED_BYTES: usize = 32 << 20;
+
+struct Events {
+    visitor: Visitor,
+    timeout: Duration,
+    follower: Follower,
+    /// Pays for what the follower remembers.
+    share: Share,
+    /// Since when some shard has been out of reach, and why.
+    trouble: Option<(Instant, Error)>,
+}
+
+/// Follow a table's changes
+///
+/// The events are `start`, a `put` for each current record, `caught_up`, and then `put` and
+/// `delete` as they happen. Each key's come in order. A value that was overwritten may be skipped,
+/// but never the last one. After `error` the stream ends, and a new one starts over.
+#[utoipa::path(get, path = "/v1/tables/{table}/watch", operation_id = "watch", tag = "records",
+    params(("table" = String, Path), ("prefix" = Option<String>, Query, description = "Only keys that start with this")),
+    responses((status = 200, description = "Server-sent events, each with a JSON object", content_type = "text/event-stream", body = String)))]
+pub async fn get(
+    Extension(visitor): Extension<Visitor>,
+    target: Target,
+) -> Result<Response, Problem> {
+    let (table, mut parameters) = target.without_key()?;
+    let topic = Topic::new(table, &parameters.take("prefix").unwrap_or_default())?;
+    let (follower, timeout) = (Follower::new(rand::random(), topic), parameters.finish()?);
+    let mut events = Events { visitor, timeout, follower, share: Share::default(), trouble: None };
+    let first = [event("start", json!({})).into(), events.next().await?];
+    let rest = stream::unfold(Some(events), async |events| {
+        let mut events = events?;
+        Some(match events.next().await {
+            Ok(chunk) => (chunk, Some(events)),
+            Err(error) => (event("error", Problem::from(error).to_json()).into(), None),
+        })
+    });
+    let body = Body::from_stream(stream::iter(first).chain(rest).map(Ok::<_, Infallible>));
+    Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], body).into_response())
+}
+
+impl Events {
+    async fn next(&mut self) -> Result<Bytes, Error> {
+        if let Some((_, obstacle)) = self.trouble.take_if(|it| it.0.elapsed() >= self.timeout) {
+            return Err(obstacle);
+        }
+        let poll = self.visitor.ask(Operation::Watch(self.follower.poll()), self.timeout);
+        let polled = self.visitor.shared.closing.run_until_cancelled(poll).await;
+        let Answer::News(news) = polled.ok_or(Error::unavailable("this node is stopping"))?? else {
+            unreachable!("a poll is answered by news")
+        };
+        let since = self.trouble.take().map_or_else(Instant::now, |(since, _)| since);
+        self.trouble = news.obstacle.map(|obstacle| (since, obstacle));
+
+        let was_behind = !self.follower.has_caught_up();
+        let mut chunk: String = self.follower.take(news.updates).iter().map(change_event).collect();
+        if was_behind && self.follower.has_caught_up() {
+            chunk += &event("caught_up", json!({}));
+        }
+        if self.follower.bytes() > MOST_REMEMBERED_BYTES {
+            return Err(Error::invalid(
+                "a watch by HTTP follows about 200,000 keys at most; give a longer prefix, or use \
+                 `kruh watch` or the client crate",
+            ));
+        }
+        drop(std::mem::take(&mut self.share));
+        self.share = self.visitor.take_share(self.follower.bytes())?;
+        // A comment keeps proxies from closing a quiet stream.
+        self.visitor.charged(if chunk.is_empty() { ":\n\n".into() } else { chunk.into() })
+    }
+}
+
+fn change_event(change: &Change) -> String {
+    match change {
+        Change::Put(key, live) => {
+            let expires = live.expires_ms.map(time_at);
+            event("put", record_json(key.bytes(), &live.value, live.version, expires).into())
+        }
+        Change::Delete(key, version) => {
+            event("delete", deletion_json(key.bytes(), *version).into())
+        }
+    }
+}
+
+/// JSON has no line breaks, so no value can start an event of its own.
+fn event(name: &str, data: Value) -> String {
+    format!("event: {name}\ndata: {data}\n\n")
+}

@@ -1,0 +1,144 @@
+//! Watches. A watcher holds a cursor for each part of the ring, and polls any node with them. All
+//! that nodes keep for it is a shortcut, so it loses nothing when they crash or a shard moves.
+
+mod follower;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub use self::follower::{Change, Follower};
+use crate::{Error, Key, Peer, Prefix, TableName, Version, codec::list};
+
+/// The keys that are watched.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Topic {
+    pub table: TableName,
+    /// `None` for the whole table.
+    pub prefix: Option<Key>,
+}
+
+/// How far a watcher has got in one part of the ring.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub part: Prefix,
+    /// It has had all that this version's keeper had chosen by then. `None` until the first listing ends.
+    pub known: Option<Version>,
+    pub listing: Option<Listing>,
+    /// A listing is not to leave out the values that the watcher should have.
+    pub wants_values: bool,
+    /// There is more to fetch, whether or not anything is written.
+    pub is_behind: bool,
+}
+
+/// A pass over all keys of a part, by position.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    /// The shard's last version when it began.
+    pub began: Version,
+    /// The leading bits of the position at which it goes on.
+    pub next: u64,
+}
+
+/// Waits until there may be news.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Poll {
+    /// Random, and the same for all polls of one watch.
+    pub watch: u64,
+    pub topic: Topic,
+    /// They cover the ring, in order.
+    #[serde(deserialize_with = "list")]
+    pub cursors: Vec<Cursor>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct News {
+    #[serde(deserialize_with = "list")]
+    pub updates: Vec<Update>,
+    /// Why some part could not be asked.
+    pub obstacle: Option<Error>,
+}
+
+/// What a keeper has for one cursor, or for a piece of its part.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Update {
+    pub next: Cursor,
+    /// The first and last position of a page of a listing. No other key there has a value.
+    pub listed: Option<(u64, u64)>,
+    #[serde(deserialize_with = "list")]
+    pub entries: Vec<Entry>,
+}
+
+/// A key's current record.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub key: Key,
+    pub version: Version,
+    pub state: State,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum State {
+    Deleted,
+    /// It has a value that is no newer than the cursor.
+    Known,
+    Value {
+        value: Bytes,
+        expires_ms: Option<u64>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum PeerRequest {
+    /// To a keeper, which answers at once by `Updates`, and rings `gateway` at the next write.
+    Fetch {
+        gateway: Peer,
+        poll: Poll,
+        /// The keeper stops once its answer has this size.
+        bytes: u32,
+    },
+    /// From a keeper: these watches may have news in its shard. Answered by `Done`.
+    Ring {
+        shard: Prefix,
+        #[serde(deserialize_with = "list")]
+        watches: Vec<u64>,
+    },
+}
+
+impl Topic {
+    pub fn new(table: TableName, prefix: &[u8]) -> Result<Self, Error> {
+        Ok(Self { table, prefix: (!prefix.is_empty()).then(|| Key::new(prefix)).transpose()? })
+    }
+
+    /// What the [keys of its records](crate::RecordKey) start with.
+    pub fn qualified(&self) -> Bytes {
+        self.table.qualify(self.prefix.as_ref().map_or(&[], |prefix| prefix.bytes())).into()
+    }
+}
+
+impl Poll {
+    /// Refuses cursors that overlap or are out of order.
+    pub fn check(&self) -> Result<(), Error> {
+        let is_before =
+            |left: &Cursor, right: &Cursor| left.part.span().end() < right.part.span().start();
+        (self.cursors.is_sorted_by(is_before).then_some(()))
+            .ok_or_else(|| Error::invalid("the cursors of a watch overlap"))
+    }
+
+    /// The cursor for `piece`, which is one of the parts or lies within one.
+    pub fn cursor(&self, piece: Prefix) -> Option<Cursor> {
+        let start = *piece.span().start();
+        let before = self.cursors.partition_point(|cursor| *cursor.part.span().start() <= start);
+        let cursor = self.cursors[..before].last().filter(|cursor| cursor.part.covers(piece))?;
+        Some(Cursor { part: piece, ..*cursor })
+    }
+}
+
+impl Entry {
+    /// What an entry is taken to cost besides its key and value.
+    const OVERHEAD_BYTES: usize = 64;
+
+    pub fn size(&self) -> usize {
+        let value = if let State::Value { value, .. } = &self.state { value.len() } else { 0 };
+        Self::OVERHEAD_BYTES + self.key.bytes().len() + value
+    }
+}
