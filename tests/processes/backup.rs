@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// All tables' records without their versions, and then the indexes.
-pub fn contents(node: &Daemon) -> Vec<Value> {
+fn contents(node: &Daemon) -> Vec<Value> {
     let mut all = Vec::new();
     for table in column(&node.json(&["tables"]), "table") {
         for mut record in node.json(&["range", "-t", &table]) {

@@ -19,6 +19,7 @@ mod disk;
 mod examples;
 mod faults;
 mod files;
+mod formats;
 mod http;
 mod indexes;
 mod keys;
