@@ -127,7 +127,7 @@ async fn create(
         return output.object(object, &[token]);
     };
     target.write(format!("{token}\n").as_bytes())?;
-    target.finish()?;
+    target.finish(output)?;
     output.object(object, &[format!("created token {} with the role {}", grant.id, grant.role)])
 }
 

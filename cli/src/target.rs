@@ -3,13 +3,14 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, BufWriter, Write},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    os::fd::AsFd,
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use tempfile::{Builder, TempPath};
 
-use crate::failure::Failure;
+use crate::{failure::Failure, output::Output};
 
 pub struct Target {
     path: PathBuf,
@@ -32,7 +33,12 @@ impl Target {
         self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
     }
 
-    pub fn finish(mut self) -> Result<(), Failure> {
+    pub fn finish(mut self, output: &mut Output) -> Result<(), Failure> {
+        let identity = |file: &File| file.metadata().map(|it| (it.dev(), it.ino())).ok();
+        let stdout = io::stdout().as_fd().try_clone_to_owned().map(File::from);
+        if stdout.is_ok_and(|stdout| identity(&stdout) == identity(self.file.get_ref())) {
+            output.keep_for_data();
+        }
         let finished = self.file.flush().and_then(|()| {
             let Some(draft) = self.draft else { return Ok(()) };
             self.file.get_ref().sync_all()?;

@@ -83,11 +83,7 @@ impl Table {
                     }
                     sleep(RETRY_PAUSE).await;
                 }
-                Err(error) if has_begun => {
-                    let message = format!("only some keys were deleted: {error}");
-                    return Err(Error::new(ErrorKind::OutcomeUnknown, message));
-                }
-                Err(error) => return Err(error),
+                Err(error) => return Err(part_way(has_begun, error)),
             }
             has_begun = true;
         }
@@ -95,9 +91,19 @@ impl Table {
 
     /// Removes the table's indexes and then its records, as [`Self::delete_prefix`] does.
     pub async fn drop_table(&self, progress: impl FnMut(u64)) -> Result<u64, Error> {
-        for index in self.indexes().await? {
-            self.drop_index(&index.column).await?;
+        let (indexes, mut has_begun) = (self.indexes().await?, false);
+        for index in indexes {
+            self.drop_index(&index.column).await.map_err(|error| part_way(has_begun, error))?;
+            has_begun = true;
         }
-        self.delete_prefix("", progress).await
+        self.delete_prefix("", progress).await.map_err(|error| part_way(has_begun, error))
+    }
+}
+
+/// Once something has been removed, no error may say that nothing was.
+fn part_way(has_begun: bool, error: Error) -> Error {
+    match has_begun && error.kind() != ErrorKind::OutcomeUnknown {
+        true => Error::new(ErrorKind::OutcomeUnknown, format!("only a part was removed: {error}")),
+        false => error,
     }
 }

@@ -11,7 +11,10 @@ use kruh_proto::{
     client::{Answer, Operation},
     watch::{Change, Follower, Topic},
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
 
 use crate::{
     Bytes, Error, ErrorKind, Record, Table, Version,
@@ -41,16 +44,19 @@ pub enum Event {
 /// The current records under a prefix, and then their changes.
 ///
 /// Each key's events come in the order of their versions. A value that was overwritten may be
-/// skipped, but never the last one. Different keys come in no particular order.
+/// skipped, but never the last one. Different keys come in no particular order. Only a
+/// [recovery](crate::Client::recover) can take a key back to an older version.
 ///
-/// It holds each watched key, without its value, in memory. It does no work between calls of
-/// [`Self::next`], and catches up however late the next one comes.
+/// It holds each watched key, without its value, in memory. It asks for changes only in
+/// [`Self::next`], and catches up however late that is called.
 #[derive(Debug)]
 #[must_use = "a watch runs only when its events are read"]
 pub struct Watch {
     session: Arc<Session>,
     follower: Follower,
     ready: VecDeque<Event>,
+    /// It outlives a call that is dropped, since the node would give its news to nobody else.
+    polling: Option<JoinHandle<Result<Answer, Error>>>,
     has_connected: bool,
     /// Since when some shard has been out of reach, and why.
     trouble: Option<(Instant, Error)>,
@@ -64,6 +70,7 @@ impl Table {
             session: self.session.clone(),
             follower: Follower::new(RandomState::new().hash_one(()), topic),
             ready: VecDeque::new(),
+            polling: None,
             has_connected: false,
             trouble: None,
         })
@@ -81,7 +88,6 @@ impl Watch {
             let obstacle = match self.poll().await {
                 Ok(obstacle) => obstacle,
                 Err(error) if error.kind() == ErrorKind::Unavailable && self.has_connected => {
-                    sleep(RETRY_PAUSE).await;
                     Some(error)
                 }
                 Err(error) => return Err(error),
@@ -102,8 +108,19 @@ impl Watch {
     }
 
     async fn poll(&mut self) -> Result<Option<Error>, Error> {
-        let operation = Operation::Watch(self.follower.poll());
-        let Answer::News(news) = self.session.request(operation, None).await? else {
+        let polling = self.polling.get_or_insert_with(|| {
+            let (session, poll) = (self.session.clone(), self.follower.poll());
+            tokio::spawn(async move {
+                let answer = session.request(Operation::Watch(poll), None).await;
+                if answer.is_err() {
+                    sleep(RETRY_PAUSE).await;
+                }
+                answer
+            })
+        });
+        let answer = polling.await;
+        self.polling = None;
+        let Answer::News(news) = answer.map_err(Error::unavailable)?? else {
             return Err(unexpected());
         };
         let was_behind = !self.follower.has_caught_up();

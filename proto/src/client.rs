@@ -115,6 +115,10 @@ impl Served for Request {
                 | Token(TokenOperation::Create { .. } | TokenOperation::Revoke(_))
         )
     }
+
+    fn waits(&self) -> bool {
+        matches!(self.operation, Operation::Watch(_))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -43,6 +43,9 @@ fn a_backup_restores_whole_into_a_cluster_of_another_size() {
     new.kruh_with_input(&["restore", "-"], old.kruh(&["backup", "-"]).expect(0).stdout).expect(0);
     assert!(contents(new) == contents(old));
 
+    let by_name = old.kruh(&["backup", "/dev/stdout"]).expect(0).stdout;
+    new.kruh_with_input(&["restore", "--check", "-"], by_name).expect(0);
+
     new.kruh(&["put", "item00000", "changed"]).expect(0);
     new.kruh(&["put", "extra", "stays"]).expect(0);
     new.kruh(&["restore", &file]).refused(2, "already hold data: bytes, default");

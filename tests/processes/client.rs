@@ -2,7 +2,7 @@
 
 use std::{pin::pin, time::Duration};
 
-use kruh_client::{Client, Condition, ErrorKind, Range, Table};
+use kruh_client::{Client, Condition, ErrorKind, Event, Range, Table};
 use rustix::process::Signal;
 use tokio::time::timeout;
 
@@ -121,5 +121,28 @@ async fn writes_turn_away_from_a_frozen_keeper_before_the_first_has_timed_out() 
         biased;
         outcome = stuck => panic!("the first put ended with {outcome:?} before a later one got through"),
         () = later => {}
+    }
+}
+
+#[tokio::test]
+async fn a_watch_whose_calls_are_cut_short_loses_nothing() {
+    let cluster = Cluster::start(3, &[]);
+    let table = table(&cluster, &[0]);
+    let mut watch = table.watch("").unwrap();
+    assert_eq!(watch.next().await.unwrap(), Event::CaughtUp);
+    for value in ["1", "2", "3"] {
+        for _ in 0..5 {
+            assert!(timeout(Duration::from_millis(5), watch.next()).await.is_err());
+        }
+        let version = table.put("k", value).await.unwrap();
+        let impatient = async {
+            loop {
+                if let Ok(event) = timeout(Duration::from_micros(100), watch.next()).await {
+                    return event.unwrap();
+                }
+            }
+        };
+        let event = timeout(PATIENCE, impatient).await.unwrap();
+        assert!(matches!(event, Event::Put(record) if record.version == version));
     }
 }

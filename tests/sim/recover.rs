@@ -28,7 +28,7 @@ impl World {
         self.ask(host, Operation::Recover(Json(accepted))).await.map(drop)
     }
 
-    async fn recover_all(&self, host: usize) {
+    pub async fn recover_all(&self, host: usize) {
         let status = self.noticed(host).await;
         assert!(!status.lost.is_empty());
         self.recover(host, status).await.unwrap();

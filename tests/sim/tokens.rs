@@ -79,3 +79,32 @@ fn without_a_majority_a_known_token_works_and_an_unknown_one_cannot_be_checked()
         assert_eq!(world.read_with(1, TokenId(7)).await, Err(ErrorKind::Unavailable));
     });
 }
+
+#[test]
+fn only_the_first_requests_wait_for_a_record_that_is_out_of_reach() {
+    simulate(4, 3, Settings::default().never_replacing(), async |world| {
+        let token = world.create_token(0, None).await;
+        world.until_tidy().await;
+        world.partition(&[1]);
+        assert_eq!(world.read_with(1, token).await, Ok(()));
+        world
+            .until(async || {
+                world.ask(0, Operation::Token(TokenOperation::Revoke(token))).await.or_else(
+                    |error| {
+                        if error.kind() == ErrorKind::Invalid {
+                            Ok(Answer::Done)
+                        } else {
+                            Err(error)
+                        }
+                    },
+                )
+            })
+            .await;
+        let asked = world.now();
+        assert_eq!((world.read_with(1, token).await, world.now()), (Ok(()), asked));
+        world.heal();
+        world.settle().await;
+        sleep(Duration::from_secs(1)).await;
+        world.assert_everywhere(token, Err(ErrorKind::Denied)).await;
+    });
+}

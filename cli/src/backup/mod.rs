@@ -18,7 +18,7 @@ use self::format::{BLOCK_BYTES, Block, Encoder};
 pub use self::restore::{Restore, restore};
 use crate::{
     failure::Failure,
-    output::{Output, note, progress_bar},
+    output::{Output, progress_bar},
     target::Target,
 };
 
@@ -76,13 +76,13 @@ pub async fn backup(client: &Client, path: &Path, output: &mut Output) -> Result
     write(&encoder.block(&Block::End))?;
     drop(bar);
     match target {
-        Some(target) => target.finish().and_then(|()| totals.report("backed up", output)),
+        Some(target) => target.finish(output)?,
         None => {
             output.flush().map_err(|failure| Failure::input(failure.message))?;
-            note(totals.describe("backed up"));
-            Ok(())
+            output.keep_for_data();
         }
     }
+    totals.report("backed up", output)
 }
 
 impl Totals {

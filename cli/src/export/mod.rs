@@ -67,7 +67,7 @@ pub async fn run(
         sheet.write(write)?;
     }
     let Some(target) = target else { return Ok(()) };
-    target.finish()?;
+    target.finish(output)?;
     output.rows_done("exported", rows)
 }
 

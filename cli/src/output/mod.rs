@@ -33,6 +33,7 @@ pub enum Format {
 pub struct Output {
     pub format: Format,
     is_terminal: bool,
+    has_data: bool,
     stdout: BufWriter<Stdout>,
 }
 
@@ -41,12 +42,22 @@ impl Output {
         Self {
             format,
             is_terminal: io::stdout().is_terminal(),
+            has_data: false,
             stdout: BufWriter::new(io::stdout()),
         }
     }
 
+    /// A file has been written to stdout, so the command's summary goes to stderr.
+    pub fn keep_for_data(&mut self) {
+        self.has_data = true;
+    }
+
     /// A result that is one object. As a table, it is `lines` instead.
     pub fn object(&mut self, object: Map<String, Value>, lines: &[String]) -> Result<(), Failure> {
+        if self.has_data {
+            lines.iter().for_each(note);
+            return Ok(());
+        }
         match self.format {
             Format::Table => lines.iter().try_for_each(|line| self.line(line)),
             Format::Json => self.json(&object.into()),

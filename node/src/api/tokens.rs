@@ -1,9 +1,9 @@
 //! Tokens. One record lists their grants, and each node looks at it at most once a second.
 //!
-//! While that record has no majority, a node goes by the newest copy that it can find. Otherwise
+//! While that record does not answer, a node goes by the newest copy that it can find. Otherwise
 //! one lost shard would lock every token out of all the others.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
@@ -16,64 +16,68 @@ use kruh_proto::{
 use parking_lot::Mutex;
 
 use super::Api;
+use crate::seam::Signal;
 
 const MOST_TOKENS: usize = 1024;
 const NAME_BYTES: usize = 100;
 /// How long a node goes by what it has read. A revocation waits this out.
 const TRUSTED: Duration = Duration::from_secs(1);
-/// For the record's keeper, and again for any copy.
-const READ_PATIENCE: Duration = Duration::from_millis(250);
+/// How long a token that is known waits for the record. It outlasts most takeovers.
+const PATIENCE: Duration = Duration::from_secs(1);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Grants {
     known: Mutex<Known>,
-    /// Requests that wait for the record share one read.
-    reading: tokio::sync::Mutex<()>,
+    changed: Signal,
 }
 
 #[derive(Default)]
 struct Known {
     version: Option<Version>,
     grants: Vec<Grant>,
-    /// When the last try to read it began.
-    tried_at: Option<Duration>,
-    /// When the last read from its keeper began.
-    current_at: Option<Duration>,
+    /// When the last read that succeeded began.
+    as_of: Option<Duration>,
+    is_reading: bool,
+    /// The read in progress has taken longer than [`PATIENCE`].
+    is_overdue: bool,
 }
 
 impl Api {
     /// The role of a token whose key has been proved.
-    pub async fn role_of(&self, id: TokenId, deadline: Duration) -> Result<Role, Error> {
-        let asked_at = self.env.now();
-        let look = || {
-            let known = self.grants.known.lock();
-            match known.grants.iter().find(|grant| grant.id == id) {
-                Some(grant) if known.tried_at.is_some_and(|at| asked_at < at + TRUSTED) => {
-                    Some(self.unless_expired(grant))
-                }
-                // It may have been created a moment ago, so an earlier read proves nothing.
-                None if known.current_at >= Some(asked_at) => {
-                    Some(Err(Error::denied(format!("token {id} is revoked, or has expired"))))
-                }
-                _ => None,
-            }
-        };
-        if let Some(outcome) = look() {
-            return outcome;
-        }
-        let refresh = async {
-            loop {
-                let _turn = self.grants.reading.lock().await;
-                match look() {
-                    Some(outcome) => return outcome,
-                    None => self.refresh_grants().await,
-                }
-            }
-        };
-        Box::pin(self.env.before(deadline, refresh)).await.unwrap_or_else(|| {
+    pub async fn role_of(self: &Arc<Self>, id: TokenId, deadline: Duration) -> Result<Role, Error> {
+        let (asked_at, mut outcome) = (self.env.now(), None);
+        let decided = self.grants.changed.until(|| {
+            outcome = self.judge_token(id, asked_at);
+            outcome.is_some()
+        });
+        self.env.before(deadline, decided).await;
+        outcome.unwrap_or_else(|| {
             let cause = self.replication.gateway.unavailable(RecordKey::grants().position());
             Err(Error::unavailable(format!("the token cannot be checked: {cause}")))
         })
+    }
+
+    /// If what is known does not settle it, this sees that the record is being read.
+    fn judge_token(
+        self: &Arc<Self>,
+        id: TokenId,
+        asked_at: Duration,
+    ) -> Option<Result<Role, Error>> {
+        let mut known = self.grants.known.lock();
+        let is_fresh = known.as_of.is_some_and(|as_of| asked_at < as_of + TRUSTED);
+        match known.grants.iter().find(|grant| grant.id == id) {
+            Some(grant) if is_fresh || known.is_overdue => return Some(self.unless_expired(grant)),
+            // It may have been created a moment ago, so an earlier read proves nothing.
+            None if known.as_of >= Some(asked_at) => {
+                return Some(Err(Error::denied(format!("token {id} is revoked, or has expired"))));
+            }
+            _ => {}
+        }
+        if !std::mem::replace(&mut known.is_reading, true) {
+            self.env.spawn(self.clone().read_grants());
+        }
+        None
     }
 
     fn unless_expired(&self, grant: &Grant) -> Result<Role, Error> {
@@ -87,25 +91,40 @@ impl Api {
         }
     }
 
-    async fn refresh_grants(&self) {
-        let (gateway, key, began) =
-            (&self.replication.gateway, RecordKey::grants(), self.env.now());
-        let current = gateway.read(&key, self.env.after(READ_PATIENCE)).await.and_then(decode);
-        let (found, is_current) = match current {
-            Ok(found) => (Ok(found), true),
-            Err(_) => {
-                // Also when the failure came at once, so that callers do not spin.
-                self.env.scheduler.sleep_until(began + READ_PATIENCE).await;
-                let stale = gateway.read_stale(&key, self.env.after(READ_PATIENCE));
-                (stale.await.and_then(decode), false)
+    /// It goes on until it has the current record.
+    async fn read_grants(self: Arc<Self>) {
+        let read = async {
+            loop {
+                let (began, deadline) = (self.env.now(), self.env.after(READ_TIMEOUT));
+                let found = self.replication.gateway.read(&RecordKey::grants(), deadline).await;
+                match found.and_then(decode) {
+                    Ok(found) => return (found, Some(began)),
+                    Err(_) => self.env.sleep(PATIENCE).await,
+                }
             }
         };
-        let known = &mut *self.grants.known.lock();
-        if let Some(found) = found.ok().filter(|found| is_current || found.0 > known.version) {
-            (known.version, known.grants) = found;
+        let ((version, grants), as_of) = tokio::select! {
+            biased;
+            read = read => read,
+            never = self.follow_copies() => never,
+        };
+        *self.grants.known.lock() = Known { version, grants, as_of, ..Known::default() };
+        self.grants.changed.notify();
+    }
+
+    async fn follow_copies<Never>(&self) -> Never {
+        loop {
+            self.env.sleep(PATIENCE / 2).await;
+            let (key, deadline) = (RecordKey::grants(), self.env.after(PATIENCE / 2));
+            let found = self.replication.gateway.read_stale(&key, deadline).await.and_then(decode);
+            self.env.scheduler.sleep_until(deadline).await;
+            let known = &mut *self.grants.known.lock();
+            if let Some(newer) = found.ok().filter(|found| found.0 > known.version) {
+                (known.version, known.grants) = newer;
+            }
+            known.is_overdue = true;
+            self.grants.changed.notify();
         }
-        known.tried_at = Some(began);
-        known.current_at = is_current.then_some(began).or(known.current_at);
     }
 
     pub(super) async fn token(

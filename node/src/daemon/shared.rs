@@ -9,7 +9,8 @@ use kruh_node::{Node, seam::Metrics};
 use kruh_proto::link::{Budget, Identity, Rejection, Secret};
 use tokio_util::sync::CancellationToken;
 
-/// For the requests and unsent answers of all clients with links, and again for all by HTTP.
+/// For the requests and unsent answers of all clients with links, again for all by HTTP, and
+/// again for the watches by HTTP, which hold theirs for long.
 const CLIENT_BYTES: usize = 192 << 20;
 
 pub struct Shared {
@@ -17,6 +18,7 @@ pub struct Shared {
     pub metrics: Arc<Metrics>,
     pub link_budget: Budget,
     pub http_budget: Budget,
+    pub watch_budget: Budget,
     /// Cancelled when no more requests are to be taken.
     pub closing: CancellationToken,
     pub identity: OnceLock<Identity>,
@@ -29,13 +31,14 @@ pub struct Shared {
 impl Shared {
     pub fn new(secret: Option<Secret>) -> Self {
         let (metrics, closing, identity, node, is_disk_full) = Default::default();
-        let [link_budget, http_budget] = [CLIENT_BYTES; 2].map(Budget::new);
+        let [link_budget, http_budget, watch_budget] = [CLIENT_BYTES; 3].map(Budget::new);
         let stand_in = Identity::generate();
         Self {
             secret,
             metrics,
             link_budget,
             http_budget,
+            watch_budget,
             closing,
             identity,
             node,

@@ -12,6 +12,7 @@ use tokio::sync::SemaphorePermit;
 
 use super::{
     Replication,
+    expiry::Bequest,
     keeper::Keeper,
     pacing::Turn,
     placement::{Incumbent, Situation},
@@ -71,7 +72,7 @@ impl Replication {
     /// Takes the shard over in `round`, and leads it for as long as possible. Tells whether it
     /// got as far as serving.
     pub(super) async fn lead(self: &Arc<Self>, seat: &Seat, mut round: u64) -> bool {
-        let (mut is_renewal, mut has_served) = (false, false);
+        let (mut is_renewal, mut has_served, mut bequest) = (false, false, None);
         loop {
             let term = Arc::new(Term::new(seat.shard.clone(), round, self));
             let _tenure = Tenure(seat, term.clone());
@@ -79,7 +80,7 @@ impl Replication {
             let renews = tokio::select! {
                 biased;
                 () = term.watch() => Ok(false),
-                renews = self.run_term(seat, &term, is_renewal) => renews,
+                renews = self.run_term(seat, &term, is_renewal, &mut bequest) => renews,
             };
             if let Some(keeper) = seat.keeper() {
                 keeper.journal.close();
@@ -104,6 +105,7 @@ impl Replication {
         seat: &Seat,
         term: &Arc<Term>,
         is_renewal: bool,
+        bequest: &mut Option<Bequest>,
     ) -> Result<bool, Failure> {
         if let Some(plan) = take_over(term).await? {
             return self.finish(term, &plan, Vec::new()).await.map(|()| false);
@@ -111,7 +113,7 @@ impl Replication {
         tracing::debug!(shard = ?term.shard.id, round = term.round, "took over");
         self.env.metrics.takeovers.inc_by((!is_renewal).into());
         let keeper = Arc::new(Keeper::new(term.clone(), self.confirmer.clone()));
-        self.expire_overdue(&keeper).await?;
+        self.expire_overdue(&keeper, bequest.take()).await?;
         *seat.office.lock() = Office::Keeper(keeper.clone());
         let pointer = term.pointer();
         self.learn(pointer.clone());
@@ -127,7 +129,11 @@ impl Replication {
         };
         match exit {
             Exit::Stop => keeper.close().await.map(|()| false).map_err(Failure::from),
-            Exit::Renew => keeper.close().await.map(|()| true).map_err(Failure::from),
+            Exit::Renew => {
+                keeper.close().await?;
+                *bequest = keeper.bequeath();
+                Ok(true)
+            }
             Exit::Change(plan, copies, _permit) => {
                 tracing::debug!(shard = ?term.shard.id, "changing by {plan:?}");
                 self.env.metrics.shard_changes.inc();

@@ -1,15 +1,18 @@
 //! Expiry is a delete that the keeper stamps when its clock says so. No current read looks at a
 //! clock, so a key that anyone has found gone stays gone, whatever the next keeper's clock says.
 
-use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, ops::RangeInclusive, sync::Arc, time::Duration};
 
-use kruh_proto::{Condition, Content, RecordKey, Write, peer::WriteOutcome};
+use kruh_proto::{
+    Condition, Content, RecordKey, Write,
+    peer::{Digest, WriteOutcome},
+};
 use parking_lot::Mutex;
 
 use super::{Keeper, Latest, Replication, rules, term::Deposed};
 use crate::{
     seam::{Backoff, Failure, Signal},
-    storage::{Snapshot, Tally},
+    storage::Snapshot,
 };
 
 /// A keeper holds only this many of the soonest expiries, and looks for more when they are used up.
@@ -32,7 +35,12 @@ struct Soonest {
     held: BTreeSet<Due>,
     /// The first that there was no room for. Neither it nor a later one is held.
     horizon: Option<Due>,
+    /// The shard's records have all been looked at.
+    is_whole: bool,
 }
+
+/// A keeper's timetable, for its next term, and the digest of the records that it is for.
+pub(super) struct Bequest(Soonest, Digest);
 
 impl Soonest {
     fn add(&mut self, due: Due) {
@@ -44,7 +52,8 @@ impl Soonest {
         }
     }
 
-    fn merge(&mut self, other: Self) {
+    fn complete_with(&mut self, other: Self) {
+        self.is_whole = true;
         self.horizon = self.horizon.take().into_iter().chain(other.horizon).min();
         self.held.retain(|due| self.horizon.as_ref().is_none_or(|horizon| due < horizon));
         other.held.into_iter().for_each(|due| self.add(due));
@@ -85,10 +94,30 @@ impl Timetable {
     }
 }
 
+impl Keeper {
+    /// It must be closed.
+    pub(super) fn bequeath(&self) -> Option<Bequest> {
+        let soonest = std::mem::take(&mut *self.timetable.soonest.lock());
+        Some(Bequest(soonest, self.digest()?)).filter(|bequest| bequest.0.is_whole)
+    }
+
+    fn digest(&self) -> Option<Digest> {
+        let snapshot = self.term.own_snapshot().ok()?;
+        Some(rules::replica(&snapshot, self.shard().id).ok()?.tally.total().digest)
+    }
+}
+
 impl Replication {
     /// Deletes what expired while the shard had no keeper. It must end before the new one serves.
-    pub(super) async fn expire_overdue(&self, keeper: &Arc<Keeper>) -> Result<(), Failure> {
-        self.fill_timetable(keeper).await?;
+    pub(super) async fn expire_overdue(
+        &self,
+        keeper: &Arc<Keeper>,
+        bequest: Option<Bequest>,
+    ) -> Result<(), Failure> {
+        match bequest.filter(|bequest| keeper.digest() == Some(bequest.1)) {
+            Some(Bequest(soonest, _)) => *keeper.timetable.soonest.lock() = soonest,
+            None => self.sweep(keeper).await?,
+        }
         self.expire_due(keeper).await
     }
 
@@ -107,8 +136,9 @@ impl Replication {
             let (mut outcome, mut backoff) = (self.expire_due(keeper).await, RETRY);
             while let Err(failure) = outcome {
                 tracing::debug!(shard = ?keeper.shard().id, "keys did not expire: {failure}");
+                timetable.soonest.lock().is_whole = false;
                 backoff.pause(&self.env).await;
-                outcome = self.expire_overdue(keeper).await;
+                outcome = self.expire_overdue(keeper, None).await;
             }
         }
     }
@@ -117,7 +147,7 @@ impl Replication {
         let now_ms = self.env.unix_ms();
         while keeper.timetable.next_ms().is_some_and(|at_ms| at_ms <= now_ms) {
             match keeper.timetable.take_due(now_ms) {
-                keys if keys.is_empty() => self.fill_timetable(keeper).await?,
+                keys if keys.is_empty() => self.sweep(keeper).await?,
                 keys => self.expire(keeper, keys, now_ms).await?,
             }
         }
@@ -155,29 +185,50 @@ impl Replication {
         Ok(())
     }
 
-    /// Writes that are stamped meanwhile enter the timetable by themselves.
-    async fn fill_timetable(&self, keeper: &Keeper) -> Result<(), Failure> {
+    /// One pass over the shard, which expires what is due and fills the timetable with what is next.
+    /// Writes that are stamped meanwhile enter that by themselves.
+    async fn sweep(&self, keeper: &Arc<Keeper>) -> Result<(), Failure> {
         *keeper.timetable.soonest.lock() = Soonest::default();
         keeper.until_chosen().await?;
         let snapshot = keeper.term.own_snapshot()?;
-        let tally = rules::replica(&snapshot, keeper.shard().id)?.tally.clone();
-        if tally.total().expiring > 0 {
-            let stored = self.env.blocking(move || soonest_in(&snapshot, &tally)).await?;
-            keeper.timetable.soonest.lock().merge(stored);
+        let tally = &rules::replica(&snapshot, keeper.shard().id)?.tally;
+        let buckets = tally.buckets().filter(|(_, sums)| sums.expiring > 0);
+        let spans = buckets.map(|(bucket, _)| tally.span(bucket..=bucket)).collect();
+        let (mut sweep, now_ms) =
+            (Sweep { snapshot, spans, later: Soonest::default() }, self.env.unix_ms());
+        while !sweep.spans.is_empty() {
+            let due;
+            (due, sweep) = self.env.blocking(move || (sweep.next_due(now_ms), sweep)).await;
+            for keys in due?.chunks(MOST_HELD) {
+                self.expire(keeper, keys.to_vec(), now_ms).await?;
+            }
         }
+        keeper.timetable.soonest.lock().complete_with(sweep.later);
         Ok(())
     }
 }
 
-fn soonest_in(snapshot: &Snapshot, tally: &Tally) -> io::Result<Soonest> {
-    let mut soonest = Soonest::default();
-    for (bucket, _) in tally.buckets().filter(|(_, sums)| sums.expiring > 0) {
-        for entry in snapshot.stamps(tally.span(bucket..=bucket), None) {
-            let (_, key, stamp) = entry?;
-            if let Some(at_ms) = stamp.expires_ms {
-                soonest.add((at_ms, key));
+struct Sweep {
+    snapshot: Snapshot,
+    /// The positions that are still to be looked at.
+    spans: Vec<RangeInclusive<u64>>,
+    later: Soonest,
+}
+
+impl Sweep {
+    /// About a batch of keys, or all that are left.
+    fn next_due(&mut self, now_ms: u64) -> io::Result<Vec<RecordKey>> {
+        let mut due = Vec::new();
+        while let Some(span) = self.spans.pop_if(|_| due.len() < KEYS_IN_BATCH) {
+            for entry in self.snapshot.stamps(span, None) {
+                let (_, key, stamp) = entry?;
+                match stamp.expires_ms {
+                    Some(at_ms) if at_ms <= now_ms => due.push(key),
+                    Some(at_ms) => self.later.add((at_ms, key)),
+                    None => {}
+                }
             }
         }
+        Ok(due)
     }
-    Ok(soonest)
 }

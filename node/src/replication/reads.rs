@@ -14,7 +14,7 @@ use super::{
     member::Found,
     request,
 };
-use crate::seam::{Failure, answer};
+use crate::seam::{Env, Failure, answer};
 
 impl Replication {
     /// The key's current record. Clients mostly come straight to the keeper, so that case is short.
@@ -85,9 +85,7 @@ impl Gateway {
                     return Some(copy.record);
                 }
                 let pointer = self.directory.find(position);
-                for holder in
-                    pointer.iter().flat_map(|pointer| keeper_last(pointer, self.env.random()))
-                {
+                for holder in pointer.iter().flat_map(|pointer| keeper_last(pointer, &self.env)) {
                     if let Ok(found) = answer!(self.overlay.call(holder, &request).await, Value) {
                         self.copies.note(key, &found, began);
                         return found;
@@ -106,11 +104,10 @@ impl Gateway {
 }
 
 /// The members from a random one on. The keeper has enough to do.
-fn keeper_last(pointer: &Pointer, random: u64) -> Vec<&Peer> {
+fn keeper_last<'a>(pointer: &'a Pointer, env: &Env) -> Vec<&'a Peer> {
     let keeper = pointer.keeper();
     let mut members: Vec<_> =
         pointer.shard.members.iter().filter(|it| Some(*it) != keeper).collect();
-    let first = random.checked_rem(members.len() as u64).unwrap_or(0);
-    members.rotate_left(first as usize);
+    env.rotate(&mut members);
     members.into_iter().chain(keeper).collect()
 }

@@ -179,6 +179,11 @@ impl Env {
         self.entropy.random()
     }
 
+    /// Makes a random one the first.
+    pub(crate) fn rotate<T>(&self, items: &mut [T]) {
+        items.rotate_left(self.random().checked_rem(items.len() as u64).unwrap_or(0) as usize);
+    }
+
     pub(crate) fn pick<'a, T>(&self, items: &'a [T]) -> Option<&'a T> {
         items.get(self.random().checked_rem(items.len() as u64)? as usize)
     }

@@ -12,9 +12,10 @@ use std::{
 use kruh_proto::{
     Error, Id, Prefix, limits,
     peer::{Mode, Request, Response},
-    watch::{Entry, News, PeerRequest, Poll, Update},
+    watch::{Cursor, Entry, News, PeerRequest, Poll, Update},
 };
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::{
     overlay::Overlay,
@@ -29,6 +30,10 @@ const KEEPER_PATIENCE: Duration = Duration::from_millis(250);
 /// A node that is about to exit waits for the requests in progress.
 const STOPPING_WAIT: Duration = Duration::from_millis(50);
 const MOST_WATCHES: usize = 16_384;
+/// Further parts wait for the next poll.
+const MOST_PARTS_ASKED: usize = 1024;
+/// One write can wake every watch, and each may read a largest value.
+const CONCURRENT_READS: usize = 2;
 const IDLE: Duration = Duration::from_secs(15);
 const SMALLEST_QUOTA_BYTES: usize = 16 << 10;
 
@@ -37,6 +42,7 @@ pub(crate) struct Watches {
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
     waiting: Mutex<BTreeMap<u64, Arc<Waiter>>>,
+    reading: Semaphore,
 }
 
 #[derive(Default)]
@@ -58,11 +64,21 @@ struct Due {
     round_at: Duration,
     /// As of the last round. A keeper that dies rings nobody.
     membership: u64,
+    /// Where the news in the last answer leads. A poll that is not there has not had that answer.
+    handed: Vec<Cursor>,
+}
+
+impl Due {
+    fn repeat_lost_news(&mut self, poll: &Poll) {
+        let lost = self.handed.drain(..).filter(|next| poll.cursor(next.part) != Some(*next));
+        self.parts.extend(lost.map(|next| next.part));
+    }
 }
 
 impl Watches {
     pub fn new(env: Env, overlay: Arc<Overlay>, replication: Arc<Replication>) -> Self {
-        Self { env, overlay, replication, waiting: Mutex::default() }
+        let reading = Semaphore::new(CONCURRENT_READS);
+        Self { env, overlay, replication, waiting: Mutex::default(), reading }
     }
 
     pub async fn handle(&self, from: Id, request: PeerRequest) -> Result<Response, Failure> {
@@ -88,6 +104,7 @@ impl Watches {
     pub async fn poll(&self, poll: Poll, deadline: Duration) -> Result<News, Error> {
         poll.check()?;
         let waiter = self.waiter(poll.watch)?;
+        waiter.state.lock().repeat_lost_news(&poll);
         if !poll.cursors.iter().any(|cursor| cursor.is_behind) {
             self.until_due(&waiter, deadline).await;
         }
@@ -118,7 +135,10 @@ impl Watches {
         let mut updates: Vec<_> = coverage.answers.into_iter().flat_map(|(_, all)| all).collect();
         let left_out = self.trim(&mut updates);
         let obstacle = coverage.missing.first().map(|part| gateway.unavailable(part.start()));
-        waiter.state.lock().parts.extend(left_out.chain(coverage.missing));
+        let (mut due, news) =
+            (waiter.state.lock(), updates.iter().filter(|it| !it.entries.is_empty()));
+        due.parts.extend(left_out.chain(coverage.missing));
+        due.handed = news.map(|update| update.next).collect();
         Ok(News { updates, obstacle })
     }
 
@@ -172,14 +192,18 @@ impl Watches {
                 || part.ancestors().any(|ancestor| rung.contains(&ancestor))
         };
         let cursors = poll.cursors.iter().filter(|cursor| cursor.is_behind || is_rung(cursor.part));
-        cursors.map(|cursor| cursor.part).collect()
+        let mut parts: Vec<_> = cursors.map(|cursor| cursor.part).collect();
+        if parts.len() > MOST_PARTS_ASKED {
+            self.env.rotate(&mut parts);
+            due.parts.extend(parts.drain(MOST_PARTS_ASKED..));
+        }
+        parts
     }
 
     /// Each keeper may exceed its quota by a record, and together they could exceed a frame. Gives
     /// the parts that must wait, which are not always the same ones.
     fn trim(&self, updates: &mut Vec<Update>) -> impl Iterator<Item = Prefix> + use<> {
-        let first = self.env.random().checked_rem(updates.len() as u64).unwrap_or(0);
-        updates.rotate_left(first as usize);
+        self.env.rotate(updates);
         let mut bytes = 0;
         let fits = |update: &&Update| {
             let has_room = bytes < 2 * limits::BATCH_BYTES;

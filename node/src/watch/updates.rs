@@ -29,11 +29,20 @@ impl Watches {
         bytes: usize,
     ) -> Result<Vec<Update>, Failure> {
         let parts: Vec<_> = poll.cursors.iter().map(|cursor| cursor.part).collect();
-        let (start, mut kept) = (poll.topic.qualified(), Vec::new());
-        for (keeper, part) in self.replication.keepers_within(&parts) {
+        let (start, mut offices) =
+            (poll.topic.qualified(), self.replication.keepers_within(&parts));
+        // So that a busy shard does not always use up the room.
+        self.env.rotate(&mut offices);
+        let (mut kept, mut updates, mut excerpted) = (Vec::new(), Vec::new(), 0);
+        for (keeper, part) in offices {
             let Some(cursor) = poll.cursor(part) else { continue };
+            if excerpted >= MOST_STEPS {
+                updates.push(put_off(cursor));
+                continue;
+            }
             let since = cursor.known.filter(|_| cursor.listing.is_none());
             let excerpt = keeper.journal.excerpt(&start, since, (gateway, poll.watch));
+            excerpted += excerpt.written.as_ref().map_or(0, Vec::len);
             kept.push((keeper, cursor, excerpt));
         }
         // The snapshot must have all that the excerpts name, and nothing that is not chosen.
@@ -47,22 +56,25 @@ impl Watches {
         for (vouched, (_, cursor, excerpt)) in vouched.into_iter().zip(stored) {
             current.extend(vouched.await.ok().map(|()| (cursor, excerpt)));
         }
-        // So that a busy shard does not always use up the room.
-        let first = self.env.random().checked_rem(current.len() as u64).unwrap_or(0);
-        current.rotate_left(first as usize);
 
         let is_idle = current.iter().all(|(_, it)| it.written.as_ref().is_some_and(Vec::is_empty));
         let room = bytes.clamp(1, limits::BATCH_BYTES);
         let mut reader =
             Reader { snapshot, topic: poll.topic, start, room, steps: MOST_STEPS, small: None };
         let read = move || {
-            current
-                .into_iter()
-                .map(|(cursor, it)| reader.update(cursor, it))
-                .collect::<io::Result<_>>()
+            let read = current.into_iter().map(|(cursor, it)| reader.update(cursor, it));
+            read.chain(updates.into_iter().map(Ok)).collect::<io::Result<_>>()
         };
-        Ok(if is_idle { read() } else { self.env.blocking(read).await }?)
+        if is_idle {
+            return Ok(read()?);
+        }
+        let _turn = self.reading.acquire().await.map_err(Failure::unavailable)?;
+        Ok(self.env.blocking(read).await?)
     }
+}
+
+fn put_off(cursor: Cursor) -> Update {
+    Update { next: Cursor { is_behind: true, ..cursor }, listed: None, entries: Vec::new() }
 }
 
 struct Reader {
@@ -80,10 +92,7 @@ impl Reader {
     fn update(&mut self, cursor: Cursor, excerpt: Excerpt) -> io::Result<Update> {
         match excerpt.written {
             Some(written) => self.replay(cursor, written, excerpt.last),
-            None if self.room == 0 || self.steps == 0 => {
-                let next = Cursor { is_behind: true, ..cursor };
-                Ok(Update { next, listed: None, entries: Vec::new() })
-            }
+            None if self.room == 0 || self.steps == 0 => Ok(put_off(cursor)),
             None => self.list(cursor, excerpt.last),
         }
     }
@@ -97,11 +106,7 @@ impl Reader {
         let (mut entries, mut seen) = (Vec::new(), BTreeSet::new());
         for (version, key) in written {
             if self.room == 0 {
-                return Ok(Update {
-                    next: Cursor { is_behind: true, ..next },
-                    listed: None,
-                    entries,
-                });
+                return Ok(Update { entries, ..put_off(next) });
             }
             if next.part.contains(key.position()) && seen.insert(key.clone()) {
                 let entry = self.read(&key)?;

@@ -34,6 +34,11 @@ const FIRST_ANSWER_BYTES: usize = 1 << 20;
 pub trait Served: DeserializeOwned {
     /// Whether it must reach a keeper at most once. Any other can be told `Busy` even after it ran.
     fn writes(&self) -> bool;
+
+    /// Whether it mostly waits, so that no room is to be held for its answer.
+    fn waits(&self) -> bool {
+        false
+    }
 }
 
 /// A link whose other end has been let in.
@@ -72,9 +77,14 @@ impl Incoming {
         let _abandon = (self.caller == Caller::Client).then(|| abandoned.clone().drop_guard());
         let admit = |header: &Header| allowance.admit(header.payload_bytes);
         let start = |Frame { id, payload, .. }, admitted: Option<(Share, usize)>| {
-            let (share, shared_bytes) =
+            let (mut share, mut shared_bytes) =
                 admitted.filter(|_| !closing.is_cancelled()).ok_or(Kind::Busy)?;
             let request: Request = codec::decode(&payload).map_err(|_| Kind::Unreadable)?;
+            if request.waits() {
+                drop(share);
+                shared_bytes = payload.len().max(SMALLEST_SHARE_BYTES);
+                share = allowance.take(0, shared_bytes).ok_or(Kind::Busy)?;
+            }
             let (writes, answer) = (request.writes(), handle(request));
             let (outbox, allowance) = (outbox.clone(), allowance.clone());
             let reply = move |answer| {

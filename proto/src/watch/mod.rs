@@ -116,8 +116,16 @@ impl Topic {
 }
 
 impl Poll {
-    /// Refuses cursors that overlap or are out of order.
+    const MOST_CURSORS: usize = 1 << 16;
+
+    /// Refuses cursors that are too many, overlap or are out of order.
     pub fn check(&self) -> Result<(), Error> {
+        if self.cursors.len() > Self::MOST_CURSORS {
+            return Err(Error::invalid(format!(
+                "a watch follows at most {} shards",
+                Self::MOST_CURSORS
+            )));
+        }
         let is_before =
             |left: &Cursor, right: &Cursor| left.part.span().end() < right.part.span().start();
         (self.cursors.is_sorted_by(is_before).then_some(()))

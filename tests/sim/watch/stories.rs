@@ -1,6 +1,11 @@
 use std::time::Duration;
 
 use futures::future::join;
+use kruh_proto::{
+    ErrorKind, Prefix, Version,
+    client::{Answer, Operation},
+    watch::{Cursor, Poll},
+};
 use tokio::time::sleep;
 
 use super::Watcher;
@@ -120,5 +125,62 @@ fn a_shard_without_a_majority_is_an_error_and_not_silence() {
         [1, 2].into_iter().for_each(|host| world.crash(host));
         sleep(Duration::from_secs(3)).await;
         assert!(watcher.poll(0).await.unwrap_err().to_string().contains("no majority"));
+    });
+}
+
+#[test]
+fn news_whose_answer_was_lost_comes_again_at_once() {
+    simulate(7, 3, Settings::default(), async |world| {
+        let mut watcher = Watcher::new(world, "");
+        watcher.until_current().await;
+        world.put(0, "k", "v").await.unwrap();
+        world.ask(0, Operation::Watch(watcher.follower.poll())).await.unwrap();
+        let lost = world.now();
+        assert_eq!(watcher.poll(0).await.unwrap(), ["k"]);
+        assert!(world.now() - lost < Duration::from_millis(50));
+    });
+}
+
+#[test]
+fn a_poll_with_very_many_cursors_is_answered_in_part_or_refused() {
+    simulate(8, 1, Settings::default().one_shard(), async |world| {
+        let mut watcher = Watcher::new(world, "");
+        watcher.until_current().await;
+        let old = watcher.follower.poll();
+        world.load(0, &records(3000)).await;
+        let cut = |depth| {
+            let piece = |part| Cursor { part, is_behind: true, ..old.cursors[0] };
+            Operation::Watch(Poll {
+                cursors: Prefix::RING.pieces(depth).map(piece).collect(),
+                ..old.clone()
+            })
+        };
+        let Ok(Answer::News(news)) = world.ask(0, cut(16)).await else { panic!() };
+        let served = news.updates.iter().filter(|update| !update.next.is_behind).count();
+        assert!(news.updates.len() == 1024 && (1..100).contains(&served), "{served}");
+        assert_eq!(world.ask(0, cut(17)).await.unwrap_err().kind(), ErrorKind::Invalid);
+    });
+}
+
+#[test]
+fn after_a_recovery_a_watcher_has_what_survived() {
+    simulate(9, 3, Settings::default().never_replacing(), async |world| {
+        world.load(0, &records(3)).await;
+        world.until_tidy().await;
+        let mut watcher = Watcher::new(world, "");
+        world.crash(0);
+        world.until(async || world.put(1, "key00000", "lost").await).await;
+        world.until(async || world.put(1, "new", "lost").await).await;
+        watcher.until_current().await;
+        world.until(async || world.write(1, "key00001", None, None).await).await;
+        watcher.until_current().await;
+
+        [1, 2].into_iter().for_each(|host| world.crash(host));
+        world.restart(0);
+        world.recover_all(0).await;
+        // Versions go back, so it must not hold those that it has seen against the new ones.
+        watcher.seen.values_mut().for_each(|seen| seen.0 = Version::ZERO);
+        watcher.until_current().await;
+        assert_eq!(world.scan(0).await.unwrap(), records(3));
     });
 }

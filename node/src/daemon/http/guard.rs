@@ -94,7 +94,8 @@ pub async fn check(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let mut visitor = Visitor { shared: guard.shared.clone(), token: None };
+    let (shared, budget) = (guard.shared.clone(), guard.shared.http_budget.clone());
+    let mut visitor = Visitor { shared, token: None, budget };
     match &guard.shared.secret {
         None => guard.check_browser(request.headers())?,
         // They get no visitor, so their handlers can ask the node nothing.

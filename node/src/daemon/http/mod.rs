@@ -33,6 +33,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectWriter;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
@@ -89,6 +90,8 @@ impl Server {
             place.mark_active();
             routes.call(request)
         });
+        // A stream, such as a watch, is in use for as long as it is read.
+        let socket = InspectWriter::new(socket, |_| place.mark_active());
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
         let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(socket), service));

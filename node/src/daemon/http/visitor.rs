@@ -8,7 +8,7 @@ use kruh_proto::{
     Error,
     access::TokenId,
     client::{Answer, Operation, Request},
-    link::Share,
+    link::{Budget, Share},
 };
 
 use crate::shared::Shared;
@@ -18,6 +18,7 @@ pub struct Visitor {
     pub shared: Arc<Shared>,
     /// `None` only in a cluster without a secret.
     pub token: Option<TokenId>,
+    pub budget: Budget,
 }
 
 pub fn node(shared: &Shared) -> Result<&Arc<Node>, Error> {
@@ -45,7 +46,7 @@ impl Visitor {
     }
 
     pub fn take_share(&self, bytes: usize) -> Result<Share, Error> {
-        let share = self.shared.http_budget.take_alone(bytes);
+        let share = self.budget.take_alone(bytes);
         share.ok_or_else(|| Error::unavailable("this node is overloaded"))
     }
 }

@@ -23,7 +23,7 @@ use tokio::time::Instant;
 
 use super::{Problem, Visitor, target::Target};
 
-/// So that one watch cannot take the memory of all other requests.
+/// So that one watch cannot take the memory of all others.
 const MOST_REMEMBERED_BYTES: usize = 32 << 20;
 
 struct Events {
@@ -32,8 +32,8 @@ struct Events {
     follower: Follower,
     /// Pays for what the follower remembers.
     share: Share,
-    /// Since when some shard has been out of reach, and why.
-    trouble: Option<(Instant, Error)>,
+    /// Since when some shard has been out of reach.
+    trouble: Option<Instant>,
 }
 
 /// Follow a table's changes
@@ -45,9 +45,10 @@ struct Events {
     params(("table" = String, Path), ("prefix" = Option<String>, Query, description = "Only keys that start with this")),
     responses((status = 200, description = "Server-sent events, each with a JSON object", content_type = "text/event-stream", body = String)))]
 pub async fn get(
-    Extension(visitor): Extension<Visitor>,
+    Extension(mut visitor): Extension<Visitor>,
     target: Target,
 ) -> Result<Response, Problem> {
+    visitor.budget = visitor.shared.watch_budget.clone();
     let (table, mut parameters) = target.without_key()?;
     let topic = Topic::new(table, &parameters.take("prefix").unwrap_or_default())?;
     let (follower, timeout) = (Follower::new(rand::random(), topic), parameters.finish()?);
@@ -66,16 +67,17 @@ pub async fn get(
 
 impl Events {
     async fn next(&mut self) -> Result<Bytes, Error> {
-        if let Some((_, obstacle)) = self.trouble.take_if(|it| it.0.elapsed() >= self.timeout) {
-            return Err(obstacle);
-        }
         let poll = self.visitor.ask(Operation::Watch(self.follower.poll()), self.timeout);
         let polled = self.visitor.shared.closing.run_until_cancelled(poll).await;
         let Answer::News(news) = polled.ok_or(Error::unavailable("this node is stopping"))?? else {
             unreachable!("a poll is answered by news")
         };
-        let since = self.trouble.take().map_or_else(Instant::now, |(since, _)| since);
-        self.trouble = news.obstacle.map(|obstacle| (since, obstacle));
+        self.trouble = news.obstacle.as_ref().map(|_| self.trouble.unwrap_or_else(Instant::now));
+        if let Some(obstacle) = news.obstacle
+            && self.trouble.is_some_and(|since| since.elapsed() >= self.timeout)
+        {
+            return Err(obstacle);
+        }
 
         let was_behind = !self.follower.has_caught_up();
         let mut chunk: String = self.follower.take(news.updates).iter().map(change_event).collect();
