@@ -20,7 +20,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     failure::{Exit, Failure},
     output::{Format, Output, cell_text, note},
-    target::{Target, cannot_write},
+    target::cannot_write,
 };
 
 #[derive(Debug, Subcommand)]
@@ -45,7 +45,7 @@ pub enum TokenCommand {
         /// Whose it is, for `token list`
         #[arg(long, value_name = "TEXT")]
         name: Option<String>,
-        /// A file that only you can read [default: stdout]
+        /// A new file that only you can read [default: stdout]
         file: Option<PathBuf>,
     },
     /// List the tokens that are valid, without their secret part
@@ -72,12 +72,15 @@ pub fn secret(
     output: &mut Output,
 ) -> Result<(), Failure> {
     let secret = hex::encode(rand::random::<[u8; 32]>());
-    let Some(path) = file else { return output.line(&secret) };
-    // Never over an old one, which may be a running cluster's only copy.
-    let created = File::options().write(true).create_new(true).mode(0o600).open(&path);
+    file.map_or_else(|| output.line(&secret), |path| write_new(&path, &secret))
+}
+
+/// Never over an old file, which may be the only copy of a cluster's secret.
+fn write_new(path: &Path, line: &str) -> Result<(), Failure> {
+    let created = File::options().write(true).create_new(true).mode(0o600).open(path);
     let written =
-        created.and_then(|mut file| writeln!(file, "{secret}").and_then(|()| file.sync_all()));
-    written.map_err(|error| cannot_write(&path, &error))
+        created.and_then(|mut file| writeln!(file, "{line}").and_then(|()| file.sync_all()));
+    written.map_err(|error| cannot_write(path, &error))
 }
 
 pub async fn token(
@@ -117,18 +120,24 @@ async fn create(
     file: Option<&Path>,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let target = file.map(Target::create_private).transpose()?;
     let Answer::Token(token, grant) = client.manage_tokens(operation).await? else {
         return Err(misfit());
     };
     let mut object = describe(&grant);
-    let Some(mut target) = target else {
-        object.insert("token".to_owned(), token.clone().into());
-        return output.object(object, &[token]);
+    let delivered = match file {
+        Some(path) => write_new(path, &token),
+        None => {
+            object.insert("token".to_owned(), token.clone().into());
+            output.object(object.clone(), &[token]).and_then(|()| output.flush())
+        }
     };
-    target.write(format!("{token}\n").as_bytes())?;
-    target.finish(output)?;
-    output.object(object, &[format!("created token {} with the role {}", grant.id, grant.role)])
+    if delivered.is_err() {
+        // Nobody has it, so it would only fill the list.
+        let _ = client.manage_tokens(TokenOperation::Revoke(grant.id)).await;
+    }
+    delivered?;
+    let summary = format!("created token {} with the role {}", grant.id, grant.role);
+    file.map_or(Ok(()), |_| output.object(object, &[summary]))
 }
 
 async fn list(client: &Client, output: &mut Output) -> Result<(), Failure> {

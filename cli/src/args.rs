@@ -8,7 +8,12 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use clap::{Parser, Subcommand, ValueEnum, value_parser};
+use clap::{
+    CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
+    builder::{OsStringValueParser, TypedValueParser},
+    parser::ValueSource,
+    value_parser,
+};
 use kruh_client::Version;
 use kruh_proto::{limits, text::parse_duration};
 
@@ -40,7 +45,7 @@ pub struct Args {
         long,
         global = true,
         env = "KRUH_NODE",
-        value_name = "HOST:PORT[,…]",
+        value_name = "HOST:PORT[,...]",
         value_delimiter = ',',
         default_value = "127.0.0.1:7400"
     )]
@@ -66,11 +71,11 @@ pub struct Args {
     pub timeout: Duration,
 
     /// The cluster secret, if it has one
-    #[arg(long, global = true, env = "KRUH_SECRET_FILE", value_name = "FILE")]
+    #[arg(long, global = true, env = "KRUH_SECRET_FILE", value_name = "FILE", value_parser = any_path())]
     pub secret_file: Option<PathBuf>,
 
     /// A token, which is then used in place of the secret
-    #[arg(long, global = true, env = "KRUH_TOKEN_FILE", value_name = "FILE")]
+    #[arg(long, global = true, env = "KRUH_TOKEN_FILE", value_name = "FILE", value_parser = any_path())]
     pub token_file: Option<PathBuf>,
 
     /// Keys in arguments are base64
@@ -79,6 +84,25 @@ pub struct Args {
 
     #[command(subcommand)]
     pub command: Command,
+}
+
+/// Also an empty one.
+fn any_path() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().map(PathBuf::from)
+}
+
+impl Args {
+    /// An empty variable counts as unset, and a secret on the command line beats a token in the
+    /// environment.
+    pub fn read() -> Self {
+        let matches = Self::command().get_matches();
+        let mut args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        let is_typed = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+        let (secret, token) = (is_typed("secret_file"), is_typed("token_file"));
+        args.secret_file.take_if(|path| !secret && path.as_os_str().is_empty());
+        args.token_file.take_if(|path| !token && (secret || path.as_os_str().is_empty()));
+        args
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -149,6 +173,9 @@ pub enum Command {
     Backup {
         /// It is replaced only by a complete backup; - is stdout
         file: PathBuf,
+        /// Also replace a backup of another cluster
+        #[arg(long)]
+        overwrite: bool,
     },
 
     /// Load a backup into this cluster, after checking all of it

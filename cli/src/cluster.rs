@@ -30,15 +30,19 @@ pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure>
             status.replicas
         ))?;
         status.problems.iter().try_for_each(|problem| output.line(&format!("  - {problem}")))?;
+        if status.nodes.len() < usize::from(status.replicas) {
+            output.line(&format!("  - join more nodes to keep all {} copies", status.replicas))?;
+        }
         for work in &status.work {
             output.line(&format!("  - in progress, {}", work.description))?;
         }
         for ZoneStatus { zone, nodes, up, needed_by, .. } in &status.zones {
             let risk = match needed_by {
-                0 => "every serving shard has a majority without it".to_owned(),
-                shards => format!("{shards} shards would have no majority without it"),
+                0 if !status.lost.is_empty() || status.shards == 0 => String::new(),
+                0 => "; every shard has a majority without it".to_owned(),
+                shards => format!("; {shards} shards would have no majority without it"),
             };
-            output.line(&format!("zone {zone}: {up} of {nodes} nodes up; {risk}"))?;
+            output.line(&format!("zone {zone}: {up} of {nodes} nodes up{risk}"))?;
         }
         output.line("")?;
     }

@@ -21,7 +21,7 @@ mod watch;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use kruh_client::{Client, Secret, Token};
 
 use self::{
@@ -30,11 +30,16 @@ use self::{
     output::Output,
 };
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
-    let args = Args::parse();
+fn main() -> ExitCode {
+    let args = Args::read();
     let mut output = Output::new(args.output);
-    let outcome = run(args, &mut output).await;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Failure::input).and_then(|runtime| {
+        let outcome = runtime.block_on(run(args, &mut output));
+        // The name of a node that was not needed may still be looked up.
+        runtime.shutdown_background();
+        outcome
+    });
     // What was received before a failure is still printed.
     let flushed = output.flush().map_err(|failure| {
         Failure::new(failure.exit, format!("the command succeeded, but {}", failure.message))
@@ -100,7 +105,9 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Backup { .. } | Command::Restore(_) if names_table => Err(Failure::input(
             "a backup has every table, so --table does not apply; `export` and `import` move one",
         )),
-        Command::Backup { file } => backup::backup(&client, &file, output).await,
+        Command::Backup { file, overwrite } => {
+            backup::backup(&client, &file, overwrite, output).await
+        }
         Command::Restore(restore) => backup::restore(&client, args.timeout, restore, output).await,
         Command::Range(range) => queries::range(&table, keys, range, output).await,
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,

@@ -1,4 +1,4 @@
-//! The file that an export, a backup or a token goes to. An old one is replaced only by a complete one.
+//! The file that an export or a backup goes to. An old one is replaced only by a complete one.
 
 use std::{
     fs::{self, File, Permissions},
@@ -9,8 +9,12 @@ use std::{
 };
 
 use tempfile::{Builder, TempPath};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{failure::Failure, output::Output};
+use crate::{
+    failure::{Exit, Failure},
+    output::Output,
+};
 
 pub struct Target {
     path: PathBuf,
@@ -62,8 +66,10 @@ impl Target {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
         let create = |at: &Path| File::options().write(true).create_new(true).mode(mode).open(at);
+        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         let draft = Builder::new().prefix(".kruh-draft-").make_in(folder, create);
         let (file, draft) = draft?.into_parts();
+        remove_at(signals, draft.to_path_buf());
         if let Some(old) = old {
             file.set_permissions(Permissions::from_mode(
                 old.permissions().mode() & (mode | 0o111),
@@ -71,6 +77,17 @@ impl Target {
         }
         Ok(Self { path, file: BufWriter::new(file), draft: Some(draft) })
     }
+}
+
+fn remove_at([mut interrupt, mut terminate]: [Signal; 2], draft: PathBuf) {
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        let _ = fs::remove_file(draft);
+        std::process::exit(Exit::Interrupted as i32)
+    });
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> Failure {

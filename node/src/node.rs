@@ -83,7 +83,8 @@ impl Node {
             (None, []) => found(&env, &config).await?,
             (Some(Membership::Joining(earlier)), []) => {
                 tracing::info!(
-                    "this data directory was started with --join, so it goes on joining"
+                    "this data directory was started with --join, so it goes on joining; \
+                     only an empty one founds a cluster"
                 );
                 first_contact(&env, earlier, &mut profile).await?
             }

@@ -112,6 +112,7 @@ fn a_token_ends_when_it_is_revoked_or_expires() {
 
     let revoke = ["token", "revoke", listed[0]["id"].as_str().unwrap()];
     node.kruh(&revoke).expect(0);
+    node.kruh(&["put", "k", "not for the reader", "-t", "t"]).expect(0);
     reader.kruh(&["range"]).refused(6, "revoked");
     assert_eq!(reader.http("GET", "/metrics"), 401);
     assert_eq!(events.expect("error")["error"]["code"], "not_allowed");
@@ -147,11 +148,16 @@ fn only_a_token_of_this_cluster_gets_in_and_none_is_logged() {
 fn key_files_are_private() {
     let (mut cluster, folder) = secured(1, &[]);
     let secret = format!("{}/secret", folder.path().display());
-    fs::write(cluster.path("read"), "a file that anyone can read").unwrap();
     for path in [&secret, &Holder::new(&cluster, "read", &[]).file] {
         assert_eq!(fs::metadata(path).unwrap().mode() & 0o777, 0o600);
     }
     create_secret(&secret).refused(2, "exists");
+    cluster.nodes[0].kruh(&["token", "create", "--role", "read", &secret]).refused(2, "exists");
+    assert_eq!(cluster.nodes[0].json(&["token", "list"]).len(), 1);
+    for variable in [cluster.path("read"), String::new()] {
+        run(cluster.nodes[0].cli(&["put", "k", "v"]).env("KRUH_TOKEN_FILE", variable), b"")
+            .expect(0);
+    }
 
     let node = &mut cluster.nodes[0];
     assert!(!node.log().contains("chmod"));

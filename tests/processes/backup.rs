@@ -6,6 +6,7 @@ use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::{
@@ -74,6 +75,16 @@ fn a_damaged_backup_writes_nothing_and_a_failed_one_replaces_nothing() {
     }
     assert!(contents(new).is_empty());
 
+    new.kruh(&["backup", &file]).refused(2, "another cluster");
+    source.nodes[0].signal(Signal::STOP);
+    let mut interrupted = source.nodes[0].cli(&["backup", &file]).spawn().unwrap();
+    let has_draft = || {
+        let mut entries = fs::read_dir(source.folder.path()).unwrap();
+        entries.any(|entry| entry.unwrap().file_name().to_string_lossy().contains("draft"))
+    };
+    eventually("it has begun", || has_draft().then_some(()));
+    kill_process(Pid::from_child(&interrupted), Signal::TERM).unwrap();
+    assert!(!interrupted.wait().unwrap().success() && !has_draft());
     source.nodes[0].kill();
     source.nodes[0].kruh(&["backup", &file]).expect(4);
     assert_eq!(source.nodes[0].json(&["restore", "--check", &file])[0]["rows"], 20_000);
@@ -90,6 +101,9 @@ fn a_key_that_has_expired_since_the_backup_stays_gone() {
     eventually("it expires", || (node.kruh(&["get", "k"]).code == Some(1)).then_some(()));
     assert!(node.kruh(&["restore", &file]).expect(0).stderr.contains("1 of its rows"));
     node.kruh(&["get", "k"]).expect(1);
+    node.kruh(&["put", "k", "new"]).expect(0);
+    assert_eq!(node.json(&["restore", &file, "--overwrite"])[0]["rows"], 0);
+    assert_eq!(node.kruh(&["get", "k"]).text(), "new");
 }
 
 #[test]

@@ -67,6 +67,12 @@ fn metrics_follow_requests_failures_and_repairs() {
     lost.kill();
     cluster.nodes[1].kill();
     until_total(&cluster, "shards_without_majority", |found| found == 64.0);
+    let failures = total(&cluster, "request_failures_total");
+    assert_eq!(
+        cluster.nodes[0].http("GET", "/v1/tables/t/keys/k?timeout=10ms", &[], b"").status,
+        503
+    );
+    assert_eq!(total(&cluster, "request_failures_total"), failures + 1.0);
 }
 
 #[test]

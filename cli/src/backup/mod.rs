@@ -5,6 +5,7 @@ mod restore;
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     io::{self, IsTerminal},
     path::Path,
     time::SystemTime,
@@ -14,7 +15,7 @@ use kruh_client::{Client, Range};
 use kruh_proto::{Key, limits, text::unix_ms};
 use serde_json::Map;
 
-use self::format::{BLOCK_BYTES, Block, Encoder};
+use self::format::{BLOCK_BYTES, Block, Decoder, Encoder};
 pub use self::restore::{Restore, restore};
 use crate::{
     failure::Failure,
@@ -30,13 +31,27 @@ struct Totals {
     indexes: u64,
 }
 
-pub async fn backup(client: &Client, path: &Path, output: &mut Output) -> Result<(), Failure> {
+pub async fn backup(
+    client: &Client,
+    path: &Path,
+    overwrite: bool,
+    output: &mut Output,
+) -> Result<(), Failure> {
     let is_piped = path == "-";
     if is_piped && io::stdout().is_terminal() {
         return Err(Failure::input("a backup is not text; name a file, or pipe it to a program"));
     }
     let mut target = (!is_piped).then(|| Target::create_private(path)).transpose()?;
     let (began_ms, cluster) = (unix_ms(SystemTime::now()), client.status().await?.cluster);
+    // After a loss, a scheduled backup of the new and empty cluster must not replace the last good one.
+    if let Some(other) =
+        cluster_of(path).filter(|other| !is_piped && !overwrite && *other != cluster)
+    {
+        return Err(Failure::input(format!(
+            "{} is a backup of another cluster, {other}; name another file, or give --overwrite",
+            path.display()
+        )));
+    }
     let sizes = client.tables().await?;
     let mut tables: BTreeMap<_, _> =
         sizes.iter().map(|it| (it.table.clone(), Vec::new())).collect();
@@ -83,6 +98,14 @@ pub async fn backup(client: &Client, path: &Path, output: &mut Output) -> Result
         }
     }
     totals.report("backed up", output)
+}
+
+fn cluster_of(path: &Path) -> Option<String> {
+    let file = path.is_file().then(|| File::open(path).ok())??;
+    match Decoder::new(file).ok()?.block().ok()? {
+        Block::Start { cluster, .. } => Some(cluster),
+        _ => None,
+    }
 }
 
 impl Totals {

@@ -55,9 +55,10 @@ pub async fn restore(
     let name = if path == Path::new("-") { "stdin".to_owned() } else { path.display().to_string() };
     let unreadable = |error: ReadError| Failure::input(format!("cannot restore {name}: {error}"));
     let file = open(&path).map_err(|error| unreadable(error.into()))?;
-    let Contents { tables, totals, expired } = survey(&file).map_err(unreadable)?;
+    let now_ms = unix_ms(SystemTime::now());
+    let Contents { tables, totals, expired } = survey(&file, now_ms).map_err(unreadable)?;
     if expired > 0 {
-        note(format_args!("{expired} of its rows have expired since, and stay gone"));
+        note(format_args!("{expired} of its rows have expired since, and are left out"));
     }
     if check {
         return totals.report("the backup is whole:", output);
@@ -72,7 +73,8 @@ pub async fn restore(
         loop {
             match (decoder.block().map_err(unreadable)?, &table) {
                 (Block::Table { name, .. }, _) => table = Some(client.table(&name.to_string())?),
-                (Block::Records(entries), Some(table)) if !entries.is_empty() => {
+                (Block::Records(mut entries), Some(table)) => {
+                    entries.retain(|entry| is_live(entry, now_ms));
                     put(table, &entries, timeout).await?;
                     bar.inc(entries.len() as u64);
                 }
@@ -113,10 +115,16 @@ fn open(path: &Path) -> io::Result<File> {
         },
     };
     // The head comes first, so that an endless input of something else is refused at once.
-    let (mut copy, head) = (tempfile::tempfile()?, super::Encoder::head());
+    let in_folder = |error| {
+        io::Error::other(format!(
+            "no copy can be kept in {}: {error}",
+            std::env::temp_dir().display()
+        ))
+    };
+    let (mut copy, head) = (tempfile::tempfile().map_err(in_folder)?, super::Encoder::head());
     io::copy(&mut pipe.by_ref().take(head.len() as u64), &mut copy)?;
     if decoder(&copy).is_ok() {
-        io::copy(&mut pipe, &mut copy)?;
+        io::copy(&mut pipe, &mut copy).map_err(in_folder)?;
     }
     Ok(copy)
 }
@@ -126,10 +134,13 @@ fn decoder(mut file: &File) -> Result<Decoder<impl Read>, ReadError> {
     Decoder::new(BufReader::new(file))
 }
 
-fn survey(file: &File) -> Result<Contents, ReadError> {
+fn is_live((.., expires_ms): &Entry, now_ms: u64) -> bool {
+    expires_ms.is_none_or(|at_ms| now_ms < at_ms)
+}
+
+fn survey(file: &File, now_ms: u64) -> Result<Contents, ReadError> {
     let (mut decoder, mut contents) = (decoder(file)?, Contents::default());
-    let (bar, now_ms) =
-        (progress_bar(file.metadata()?.len(), "bytes checked"), unix_ms(SystemTime::now()));
+    let bar = progress_bar(file.metadata()?.len(), "bytes checked");
     let mut origin = String::new();
     loop {
         match decoder.block()? {
@@ -144,9 +155,9 @@ fn survey(file: &File) -> Result<Contents, ReadError> {
                 contents.tables.push((name.to_string(), indexed_columns));
             }
             Block::Records(entries) => {
-                let has_expired = |(.., at_ms): &&Entry| at_ms.is_some_and(|at_ms| at_ms <= now_ms);
-                contents.totals.rows += entries.len() as u64;
-                contents.expired += entries.iter().filter(has_expired).count() as u64;
+                let live = entries.iter().filter(|entry| is_live(entry, now_ms)).count();
+                contents.totals.rows += live as u64;
+                contents.expired += (entries.len() - live) as u64;
             }
             Block::End => break,
         }

@@ -59,7 +59,7 @@ pub async fn run(
     if outcome.as_ref().is_err_and(|failure| failure.exit == Exit::WrongAnswer) || args.keep {
         note(format_args!("the table {name} is kept"));
     } else if let Err(failure) = unless_interrupted(clear(&requests, loaded.get())).await {
-        let message = format!("some keys are left in the table {name}: {}", failure.message);
+        let message = format!("some keys may be left in the table {name}: {}", failure.message);
         if outcome.is_ok() {
             return Err(Failure::new(failure.exit, message));
         }

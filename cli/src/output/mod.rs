@@ -129,7 +129,9 @@ fn cannot_write(error: io::Error) -> Failure {
 
 /// One line on stderr.
 pub fn note(message: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(message.to_string().as_bytes()));
+    // In one write, so that no other output gets into it.
+    let line = format!("{}\n", printable(message.to_string().as_bytes()));
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
 /// It shows only if stderr is a terminal, and goes away when it is dropped.

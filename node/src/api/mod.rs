@@ -15,7 +15,7 @@ use kruh_proto::{
     Error, RecordKey, Write,
     access::TokenId,
     client::{Answer, Operation, Request, Response},
-    link::Secret,
+    link::{Secret, Served},
     report::Json,
 };
 
@@ -79,13 +79,18 @@ impl Api {
             Some(token) => self.role_of(token, deadline).await,
             None => Ok(needed),
         };
-        let outcome = match role {
+        let waits = request.waits();
+        let mut outcome = match role {
             Ok(role) if role >= needed => self.run(request.operation, deadline).await,
             Ok(role) => Err(Error::denied(format!(
                 "this needs the role {needed}, and the token has the role {role}"
             ))),
             Err(error) => Err(error),
         };
+        // What has happened during the wait is not for a token that has ended meanwhile.
+        if let Some(token) = token.filter(|_| waits && outcome.is_ok()) {
+            outcome = self.role_of(token, deadline).await.and(outcome);
+        }
         let failure = outcome.as_ref().err().map(Error::kind);
         self.env.metrics.count_request(name, failure, self.env.now() - began);
         Response {

@@ -98,10 +98,11 @@ fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
     status.work = shard_work(&shards, &up, &keepers);
     status.settled = status.problems.is_empty() && status.work.is_empty();
     status.problems.extend(down.values().map(|(peer, cause)| {
-        format!(
-            "node {:.8} at {} is down: {cause}. Start it again, or join a new node to take its place",
-            peer.id, peer.address
-        )
+        let advice = match reports.iter().any(|other| other.peer.address == peer.address) {
+            true => "The new node there takes its place after --replace-after",
+            false => "Start it again, or join a new node to take its place",
+        };
+        format!("node {:.8} at {} is down: {cause}. {advice}", peer.id, peer.address)
     }));
     status.problems.extend(reports.iter().filter(|report| !report.has_room).map(|report| {
         let address = &report.peer.address;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kruh_proto::ErrorKind;
 use prometheus_client::{
     encoding::text::encode,
-    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram, info::Info},
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
 
@@ -18,6 +18,8 @@ const HOPS: [f64; 9] = [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0];
 pub struct Metrics {
     registry: Registry,
     requests: Family<Labels<2>, Counter>,
+    /// Unlike a series of `requests` it exists from the start, so a rate shows the first failure.
+    failures: Counter,
     request_seconds: Family<Labels<1>, Histogram>,
     pub(crate) lookup_hops: Histogram,
     pub(crate) commit_seconds: Histogram,
@@ -46,14 +48,16 @@ fn add<M: Metric + Clone>(registry: &mut Registry, metric: M, name: &str, help: 
 impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("kruh");
-        let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
-        registry.register("build", "The release that this node runs", version);
+        let build = Family::<Labels<1>, Gauge>::default();
+        build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
+        registry.register("build_info", "The release that this node runs", build);
         let r = &mut registry;
         let counter = |r: &mut _, name, help| add(r, Counter::default(), name, help);
         let gauge = |r: &mut _, name, help| add(r, Gauge::default(), name, help);
         let seconds = || Histogram::new(SECONDS);
         Self {
             requests: add(r, Family::default(), "requests", "Clients' requests to this node"),
+            failures: counter(r, "request_failures", "Requests that the cluster could not serve"),
             request_seconds: add(
                 r,
                 Family::new_with_constructor(seconds as fn() -> _),
@@ -112,6 +116,9 @@ impl Metrics {
             Some(ErrorKind::Denied) => "not_allowed",
             Some(_) => "invalid",
         };
+        if let Some(ErrorKind::Unavailable | ErrorKind::OutcomeUnknown) = failure {
+            self.failures.inc();
+        }
         let operation = ("operation", operation);
         self.requests.get_or_create(&[operation, ("outcome", outcome)]).inc();
         self.request_seconds.get_or_create(&[operation]).observe(took.as_secs_f64());

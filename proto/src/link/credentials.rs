@@ -157,6 +157,9 @@ impl FromStr for Token {
             let token = Self { id: id.parse().ok()?, key: Secret(key.into()) };
             (token.reveal() == text).then_some(token)
         };
+        if text.trim().is_empty() {
+            return Err(Error::invalid("the token is empty"));
+        }
         parse(text.trim())
             .ok_or_else(|| Error::denied("this is not a token; `kruh token create` makes one"))
     }

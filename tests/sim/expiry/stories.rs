@@ -6,7 +6,6 @@ use tokio::time::sleep;
 use super::DAY_MS;
 use crate::{
     client::{key, records, table},
-    index::by,
     watch::Watcher,
     world::{Settings, simulate},
 };
@@ -36,8 +35,9 @@ fn a_key_goes_on_time_from_reads_scans_indexes_and_watches() {
             assert_eq!(world.stale(host, "brief").await, None);
             assert_eq!(world.scan(host).await.unwrap().len(), 2);
         }
-        world.until_swept(0).await;
-        assert_eq!(world.rows(3, &by("_value")).await.unwrap().len(), 2);
+        // An entry and a row for each that is left, though no reader has reported the stale entry.
+        sleep(Duration::from_secs(2)).await;
+        assert_eq!(world.by_index(3).await, (vec!["1".to_owned(); 2], 4));
         watcher.until_current().await;
         assert_eq!(watcher.changes, 4);
         world.write(0, "brief", Some("2"), Some(Condition::Absent)).await.unwrap();

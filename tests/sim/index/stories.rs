@@ -33,14 +33,14 @@ fn has_step(request: &Request, is_wanted: fn(&Step) -> bool) -> bool {
 
 impl World {
     /// The values that the index on `_value` gives, and the entries and rows that it took.
-    async fn by_index(&self, host: usize) -> (Vec<String>, u64) {
+    pub async fn by_index(&self, host: usize) -> (Vec<String>, u64) {
         let page = self.until(async || self.page(host, &by("_value"), None).await).await;
         assert_eq!(page.explain.0.plan, "index");
         (page.rows.iter().map(|row| text(&row.value)).collect(), page.explain.0.rows_read)
     }
 
     /// Waits until the index has one entry for each row, and no other.
-    pub async fn until_swept(&self, host: usize) {
+    async fn until_swept(&self, host: usize) {
         self.until(async || match self.by_index(host).await {
             (values, read) if read == 2 * values.len() as u64 => Ok(()),
             (values, read) => Err(format!("{read} read for {values:?}")),

@@ -6,7 +6,7 @@ use kruh_proto::{
     client::{Answer, Operation},
     watch::{Cursor, Poll},
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Watcher;
 use crate::{
@@ -26,7 +26,7 @@ async fn delay(world: &World, watcher: &mut Watcher<'_>, host: usize, name: &str
         while !watcher.poll(host).await.unwrap().iter().any(|changed| changed == name) {}
         world.now()
     };
-    let (written, heard) = join(write, hear).await;
+    let (written, heard) = timeout(Duration::from_secs(60), join(write, hear)).await.unwrap();
     heard.saturating_sub(written)
 }
 
@@ -110,7 +110,9 @@ fn a_write_that_is_never_chosen_is_never_reported() {
             sleep(Duration::from_millis(20)).await;
             while watcher.poll(keeper).await.is_ok() {}
         };
-        join(world.strand(keeper, "k", "stranded"), poll).await;
+        timeout(Duration::from_secs(60), join(world.strand(keeper, "k", "stranded"), poll))
+            .await
+            .unwrap();
         assert_eq!(world.served(other, "k").await.unwrap(), "chosen");
         watcher.until_current().await;
         assert_eq!(watcher.changes, 1);

@@ -58,7 +58,7 @@ impl Guard {
                 "this needs `Authorization: Bearer TOKEN`; `kruh token create` makes a token",
             ));
         };
-        let token: Token = text.parse()?;
+        let token: Token = text.parse().map_err(Error::denied)?;
         if !secret.has_made(&token) {
             return Err(Error::denied("the token was not made with this cluster's secret"));
         }
