@@ -61,6 +61,7 @@ pub enum Fatal {
     GivenUp,
 }
 
+/// Its futures are boxed, or each program that polls them would compile the whole protocol again.
 pub struct Node {
     env: Env,
     join: Vec<Address>,
@@ -76,7 +77,11 @@ pub struct Node {
 
 impl Node {
     /// Loads the node from its disk. A new one founds a cluster, or waits to hear which it joins.
-    pub async fn open(env: Env, config: Config) -> Result<Arc<Self>, Fatal> {
+    pub fn open(env: Env, config: Config) -> BoxFuture<'static, Result<Arc<Self>, Fatal>> {
+        Self::load(env, config).boxed()
+    }
+
+    async fn load(env: Env, config: Config) -> Result<Arc<Self>, Fatal> {
         let mut profile = Profile::load(&*env.disk)?;
         let cluster = match (profile.membership.take(), &config.join[..]) {
             (Some(Membership::Of(cluster)), _) => cluster,
@@ -139,7 +144,11 @@ impl Node {
 
     /// Runs the node until it has left the cluster or cannot go on. Requests from peers must reach
     /// [`Self::serve_peer`] from the start, since they check its address.
-    pub async fn run(&self) -> Result<(), Fatal> {
+    pub fn run(&self) -> BoxFuture<'_, Result<(), Fatal>> {
+        self.run_until_end().boxed()
+    }
+
+    async fn run_until_end(&self) -> Result<(), Fatal> {
         let take_part = async {
             let doubter = self.overlay.enter().await?;
             self.replication.start();
@@ -161,8 +170,8 @@ impl Node {
     }
 
     /// Hands over the shards that it keeps. [`Self::run`] must go on meanwhile.
-    pub async fn stop(&self) {
-        self.replication.stop().await;
+    pub fn stop(&self) -> BoxFuture<'_, ()> {
+        self.replication.stop().boxed()
     }
 
     pub fn welcome(&self) -> Welcome {
@@ -210,17 +219,21 @@ impl Node {
         &self,
         request: client::Request,
         token: Option<TokenId>,
-    ) -> impl Future<Output = client::Response> {
+    ) -> BoxFuture<'_, client::Response> {
         self.replication.count_request();
-        self.api.serve(request, token)
+        self.api.serve(request, token).boxed()
     }
 
     /// Fails with `Denied` if the token is no longer valid.
-    pub async fn role_of(&self, token: TokenId, timeout: Duration) -> Result<Role, Error> {
-        self.api.role_of(token, self.env.after(timeout)).await
+    pub fn role_of(&self, token: TokenId, timeout: Duration) -> BoxFuture<'_, Result<Role, Error>> {
+        self.api.role_of(token, self.env.after(timeout)).boxed()
     }
 
-    pub async fn serve_peer(&self, from: Id, request: Request) -> Response {
+    pub fn serve_peer(&self, from: Id, request: Request) -> BoxFuture<'_, Response> {
+        self.answer(from, request).boxed()
+    }
+
+    async fn answer(&self, from: Id, request: Request) -> Response {
         self.dispatch(from, request)
             .await
             .unwrap_or_else(|failure| Response::Refused(failure.into_refusal()))
@@ -286,7 +299,7 @@ impl Node {
 
 impl Handler for Node {
     fn handle(self: Arc<Self>, from: Id, request: Request) -> BoxFuture<'static, Response> {
-        async move { self.serve_peer(from, request).await }.boxed()
+        async move { self.answer(from, request).await }.boxed()
     }
 }
 
