@@ -124,8 +124,7 @@ impl World {
             return Err(DialError::OtherNode.into());
         }
         let in_progress = process.requests.token();
-        // Boxed, so that the many messages in flight do not each take the room of a handler.
-        let serve = node.serve_peer(self.id(from), codec::decode(&bytes).unwrap()).boxed();
+        let serve = node.serve_peer(self.id(from), codec::decode(&bytes).unwrap());
         let bytes = codec::encode(&process.within(serve).await.ok_or_else(broken)?);
         drop(in_progress);
         self.carry(to, from, &bytes, self.fate()).await?;
