@@ -184,3 +184,23 @@ fn an_idle_cluster_sends_no_more_for_more_shards() {
     let (few, many) = (requests_a_second(3), requests_a_second(6));
     assert!((24..=27).contains(&few) && many <= few + 6, "{few} and {many}");
 }
+
+#[test]
+fn every_node_locates_the_members_of_a_shard_that_moved_under_the_same_keeper() {
+    simulate(8, 5, Settings::default(), async |world| {
+        let records = records(40);
+        world.load(0, &records).await;
+        for host in world.running() {
+            assert_eq!(world.scan(host).await.unwrap(), records);
+        }
+        world.join();
+        world.settle().await;
+        for (key, _) in &records {
+            let keeper = world.members(key).await[0];
+            let members = world.locate(keeper, key).await.members;
+            for host in world.running() {
+                assert_eq!(world.locate(host, key).await.members, members, "{key} at host {host}");
+            }
+        }
+    });
+}

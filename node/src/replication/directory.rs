@@ -153,7 +153,7 @@ impl Directory {
     }
 
     /// Whether any of `peers`, besides this node, has a pointer.
-    async fn ask(&self, peers: &[Peer], position: Id) -> bool {
+    pub async fn ask(&self, peers: &[Peer], position: Id) -> bool {
         let request = request(ReplicationRequest::Where(position));
         let others = peers.iter().filter(|peer| peer.id != self.overlay.me.id);
         let mut answers = FuturesUnordered::new();

@@ -246,8 +246,21 @@ impl Gateway {
 
     /// The pointer of the keeper that serves `key` now.
     pub async fn locate(&self, key: &RecordKey, deadline: Duration) -> Result<Pointer, Error> {
-        self.read(key, deadline).await?;
-        self.directory.find(key.position()).ok_or_else(|| self.unavailable(key.position()))
+        let (position, mut backoff) = (key.position(), RETRY);
+        let locate = async {
+            loop {
+                self.read(key, deadline).await?;
+                // The read proves only the keeper, which may have stayed while the members changed.
+                let (keeper, _) = self.keeper(position, &mut backoff).await;
+                if keeper.id == self.overlay.me.id || self.directory.ask(&[keeper], position).await
+                {
+                    return Ok::<_, Error>(self.directory.find(position));
+                }
+                backoff.pause(&self.env).await;
+            }
+        };
+        let found = self.env.before(deadline, locate).await.transpose()?.flatten();
+        found.ok_or_else(|| self.unavailable(position))
     }
 
     /// The shard and keeper of `position`, as far as they are known, unless that is this node.
