@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    io,
     net::TcpListener,
     path::PathBuf,
     process::{Child, Command, Stdio},
@@ -11,6 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use procfs::process::{Process, Status};
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -102,6 +104,22 @@ impl Servers {
     /// What all servers have read from files, also through the system's cache.
     pub fn bytes_read(&self) -> Result<f64> {
         Ok(self.read(|process| Ok(process.io()?.rchar as f64))?.into_iter().sum())
+    }
+
+    /// The part of that which the system's cache lacked.
+    pub fn bytes_from_disk(&self) -> Result<f64> {
+        Ok(self.read(|process| Ok(process.io()?.read_bytes as f64))?.into_iter().sum())
+    }
+
+    /// Reads all their files, so that the system's cache has them.
+    pub fn warm_files(&self) -> Result<()> {
+        for entry in WalkDir::new(self.folder.path()).into_iter().flatten() {
+            // The store may have merged it away since.
+            if let (true, Ok(mut file)) = (entry.file_type().is_file(), File::open(entry.path())) {
+                io::copy(&mut file, &mut io::sink())?;
+            }
+        }
+        Ok(())
     }
 
     fn read(&self, figure: impl Fn(Process) -> Result<f64>) -> Result<Vec<f64>> {

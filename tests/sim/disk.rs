@@ -35,6 +35,9 @@ pub struct FaultyDisk {
 #[derive(Default)]
 pub struct Reads {
     pub are_failing: AtomicBool,
+    /// What each read of a key takes. It holds the node up, so all that it has waited is on its clock.
+    pub duration: Mutex<Duration>,
+    pub waited: Mutex<Duration>,
     count: AtomicU64,
 }
 
@@ -79,6 +82,7 @@ impl Reads {
 
 impl View for FaultyView {
     fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>> {
+        *self.1.waited.lock() += *self.1.duration.lock();
         self.1.next().and_then(|()| self.0.get(key))
     }
 

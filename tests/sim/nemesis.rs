@@ -131,7 +131,9 @@ impl<'a> Nemesis<'a> {
             }
             SlowDisk => {
                 *disk.delay.lock() = world.millis(20..longest);
+                *disk.reads.duration.lock() = Duration::from_millis(1);
                 outage.await;
+                *disk.reads.duration.lock() = Duration::ZERO;
                 *disk.delay.lock() = Duration::ZERO;
             }
             FullDisk | PowerCutAtSync => {

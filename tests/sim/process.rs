@@ -161,8 +161,9 @@ impl Drop for FailOnPanic<'_> {
 
 impl Scheduler for Process {
     fn now(&self) -> Duration {
-        let now = self.world.now();
-        self.clock_percent.map_or(now, |percent| now * percent / 100) + *self.clock_offset.lock()
+        let (now, ahead) =
+            (self.world.now(), *self.clock_offset.lock() + *self.disk.reads.waited.lock());
+        self.clock_percent.map_or(now, |percent| now * percent / 100) + ahead
     }
 
     fn unix_ms(&self) -> u64 {

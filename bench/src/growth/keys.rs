@@ -25,13 +25,20 @@ pub async fn measure(settings: &Settings) -> Result<()> {
         let table = cluster.table(0)?;
         report("load", driver::load(&table, keys).await?.per_second, "keys/s");
         cluster.settle().await?;
-        for (name, workload) in [
-            ("put-256", (Operation::Put, 256)),
-            ("get-256", (Operation::Get, 256)),
-            ("scan-64", (Operation::Scan, 64)),
+        for (name, workload, is_warmed) in [
+            ("put-256", (Operation::Put, 256), false),
+            ("get-256", (Operation::Get, 256), false),
+            ("get-256, files cached", (Operation::Get, 256), true),
+            ("scan-64", (Operation::Scan, 64), false),
         ] {
+            if is_warmed {
+                cluster.servers.warm_files()?;
+            }
+            let before = cluster.servers.bytes_from_disk()?;
             let speed = driver::run(&table, workload, keys, 2 * settings.duration).await?;
             report(name, speed.per_second, "requests/s");
+            let from_disk = cluster.servers.bytes_from_disk()? - before;
+            report(&format!("{name}: read from the disk"), from_disk / f64::from(1 << 20), "MiB");
         }
         report("a node's peak memory", cluster.servers.peak_memory_mib()?, "MiB");
 

@@ -29,7 +29,7 @@ enum Part {
     Join,
     /// How many cores one node uses
     Cores,
-    /// Puts with 5 ms added to each sync; it needs strace
+    /// Puts with 5 ms added to each sync, and gets with 1 ms to each read; it needs strace
     SlowDisk,
     /// Zipf reads through nodes without a replica, with and without their copies
     HotKeys,

@@ -89,11 +89,7 @@ pub async fn cores(settings: &Settings) -> Result<()> {
 }
 
 pub async fn slow_disk(settings: &Settings) -> Result<()> {
-    // With -D the daemon keeps the process, and the filter stops it at no other call.
-    let strace = "strace -D -f --seccomp-bpf -o /dev/null -e trace=fsync,fdatasync \
-                  -e inject=fsync,fdatasync:delay_exit=5ms";
-    let strace: Vec<_> = strace.split_whitespace().collect();
-    let cluster = Cluster::start_with(settings, 3, &strace, &[]).await?;
+    let cluster = start_slowed(settings, "fsync,fdatasync", "5ms", &[]).await?;
     for in_flight in [1, 256] {
         let workload = (Operation::Put, in_flight);
         let speed =
@@ -101,7 +97,23 @@ pub async fn slow_disk(settings: &Settings) -> Result<()> {
         let measure = format!("5 ms added to each sync: put-{in_flight}");
         settings.report(&measure, speed.per_second, "requests/s");
     }
+    drop(cluster);
+
+    let cluster = start_slowed(settings, "pread64", "1ms", &["--cache-size=4MiB"]).await?;
+    let table = cluster.table(0)?;
+    driver::load(&table, settings.keys).await?;
+    let speed = driver::run(&table, (Operation::Get, 256), settings.keys, settings.duration).await?;
+    let measure = "1 ms added to each read of a file, a cache of 4 MiB: get-256";
+    settings.report(measure, speed.per_second, "requests/s");
     Ok(())
+}
+
+async fn start_slowed(settings: &Settings, calls: &str, delay: &str, flags: &[&str]) -> Result<Cluster> {
+    // With -D the daemon keeps the process, and the filter stops it at no other call.
+    let strace = format!(
+        "strace -D -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:delay_exit={delay}"
+    );
+    Cluster::start_with(settings, 3, &strace.split(' ').collect::<Vec<_>>(), flags).await
 }
 
 pub async fn cli(settings: &Settings) -> Result<()> {

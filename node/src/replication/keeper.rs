@@ -142,14 +142,20 @@ impl Keeper {
         if self.confirm_after(choice).await.is_err() {
             return Ok(Read::Deposed);
         }
+        if let Some(record) = record {
+            let is_unchanged = have.is_some() && record.stamp().live_version() == have;
+            return Ok(if is_unchanged {
+                Read::Unchanged
+            } else {
+                Read::Value(record.into_live())
+            });
+        }
         // Read last, so that waiting reads hold no values.
-        let stamp =
-            || record.as_ref().map_or_else(|| snapshot.stamp(key), |it| Ok(Some(it.stamp())));
-        if have.is_some() && stamp()?.and_then(Stamp::live_version) == have {
+        let member = &self.term.member;
+        if have.is_some() && member.read_version(snapshot.clone(), key).await? == have {
             return Ok(Read::Unchanged);
         }
-        let record = if record.is_some() { record } else { snapshot.record(key)? };
-        Ok(Read::Value(record.and_then(Record::into_live)))
+        member.read_live(snapshot, key).await.map(Read::Value)
     }
 
     /// Succeeds if this shard's records in `snapshot`, which the caller has just taken, are all

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_proto::{
-    Error, Live, Record, RecordKey, ShardId, limits,
+    Error, Live, Record, RecordKey, ShardId, Stamp, Version, limits,
     peer::{Fenced, Proposal, Refusal, Response},
 };
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use super::{
     compare::Listing,
+    read_site::ReadSite,
     rules::{self, Decision, Denial, Install},
 };
 use crate::{
@@ -53,6 +54,7 @@ pub(super) struct Member {
     /// Fires when a promise rises, a replica comes or goes, or the disk stalls or resumes.
     pub changed: Signal,
     env: Env,
+    reads: ReadSite,
     durable: Mutex<Snapshot>,
     is_stalled: Mutex<bool>,
     queue: Mutex<VecDeque<Pending>>,
@@ -62,7 +64,8 @@ pub(super) struct Member {
 impl Member {
     pub fn new(env: Env, stored: Snapshot) -> Self {
         let (changed, is_stalled, queue, queued) = Default::default();
-        Self { changed, env, durable: Mutex::new(stored), is_stalled, queue, queued }
+        let reads = ReadSite::new(env.clone());
+        Self { changed, reads, env, durable: Mutex::new(stored), is_stalled, queue, queued }
     }
 
     /// What is on disk. It has everything that this member has ever answered for.
@@ -75,11 +78,27 @@ impl Member {
     }
 
     /// The key as this node's replica has it, or `None` without a replica.
-    pub fn read_own(&self, key: &RecordKey) -> io::Result<Option<Found>> {
+    pub async fn read_own(&self, key: &RecordKey) -> io::Result<Option<Found>> {
         let snapshot = self.snapshot();
-        let record =
-            snapshot.replica_at(key.position()).map(|_| snapshot.record(key)).transpose()?;
-        Ok(record.map(|record| record.and_then(Record::into_live)))
+        if snapshot.replica_at(key.position()).is_none() {
+            return Ok(None);
+        }
+        self.read_live(snapshot, key).await.map(Some)
+    }
+
+    pub async fn read_live(&self, snapshot: Snapshot, key: &RecordKey) -> io::Result<Found> {
+        let record = self.reads.run(key, move |key| snapshot.record(key)).await?;
+        Ok(record.and_then(Record::into_live))
+    }
+
+    /// `None` unless the key has a value.
+    pub async fn read_version(
+        &self,
+        snapshot: Snapshot,
+        key: &RecordKey,
+    ) -> io::Result<Option<Version>> {
+        let stamp = self.reads.run(key, move |key| snapshot.stamp(key)).await?;
+        Ok(stamp.and_then(Stamp::live_version))
     }
 
     pub async fn answer(

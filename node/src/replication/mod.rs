@@ -24,6 +24,7 @@ mod lines;
 mod member;
 mod pacing;
 mod placement;
+mod read_site;
 mod reads;
 mod recovery;
 mod repair;
@@ -248,7 +249,7 @@ impl Replication {
                     Read::Deposed => Err(self.not_keeper(position)),
                 }
             }
-            ReplicationRequest::ReadStale(key) => match self.member.read_own(&key)? {
+            ReplicationRequest::ReadStale(key) => match self.member.read_own(&key).await? {
                 Some(held) => Ok(Response::Value(held)),
                 None => Err(self.not_keeper(key.position())),
             },

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kruh_proto::{
-    Error, Peer, Pointer, Record, RecordKey,
+    Error, Peer, Pointer, RecordKey,
     peer::{Refusal, ReplicationRequest, Response},
 };
 
@@ -41,17 +41,16 @@ impl Gateway {
                 let copy = self.copies.get(key).filter(|_| !is_held).map(|copy| copy.record);
                 let have = match &copy {
                     Some(copy) => Some(copy.version),
-                    None if is_held && keeper.id != self.overlay.me.id => own
-                        .stamp(key)
-                        .map_err(Failure::from)?
-                        .and_then(|stamp| stamp.live_version()),
+                    None if is_held && keeper.id != self.overlay.me.id => {
+                        self.member.read_version(own.clone(), key).await.map_err(Failure::from)?
+                    }
                     None => None,
                 };
                 let request = request(ReplicationRequest::Read { key: key.clone(), have });
                 let current = match self.overlay.call(&keeper, &request).await {
                     Ok(Response::Unchanged) if copy.is_some() => copy,
                     Ok(Response::Unchanged) if have.is_some() => {
-                        own.record(key).map_err(Failure::from)?.and_then(Record::into_live)
+                        self.member.read_live(own, key).await.map_err(Failure::from)?
                     }
                     Ok(Response::Value(current)) => current,
                     Err(Failure::Refused(Refusal::Failed(error))) => {
@@ -77,7 +76,7 @@ impl Gateway {
         let request = request(ReplicationRequest::ReadStale(key.clone()));
         let read = async {
             loop {
-                if let Ok(Some(found)) = self.member.read_own(key) {
+                if let Ok(Some(found)) = self.member.read_own(key).await {
                     return found;
                 }
                 let began = self.env.now();

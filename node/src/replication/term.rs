@@ -42,11 +42,11 @@ pub(super) struct Term {
     pub round: u64,
     pub env: Env,
     pub overlay: Arc<Overlay>,
+    pub member: Arc<Member>,
     pub courier: Arc<Courier>,
     pub standby: Standby,
     /// Fires when the term ends, or a member starts to lag.
     pub changed: Signal,
-    member: Arc<Member>,
     state: Mutex<State>,
 }
 

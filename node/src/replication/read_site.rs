@@ -1,0 +1,59 @@
+//! Where a read of one key runs.
+//!
+//! From a cache it takes less than handing it to another thread, so it runs in place. But there a
+//! read that waits for the disk holds up all others, and the heartbeats too. So while reads are slow
+//! they go to the pool, several at a time.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::seam::Env;
+
+/// A few times what the handover costs.
+const SLOW: Duration = Duration::from_micros(50);
+/// The mean follows about this many reads.
+const REMEMBERED: u32 = 256;
+/// No read counts for more, so one that the system interrupted does not pass for a slow disk.
+const LONGEST_COUNTED: Duration = Duration::from_millis(2);
+/// Each takes a thread.
+const MOST_AT_ONCE: usize = 16;
+
+pub(super) struct ReadSite {
+    env: Env,
+    mean: Mutex<Duration>,
+    threads: Semaphore,
+}
+
+impl ReadSite {
+    pub fn new(env: Env) -> Self {
+        Self { env, mean: Mutex::default(), threads: Semaphore::new(MOST_AT_ONCE) }
+    }
+
+    pub async fn run<K: Clone + Send + 'static, T: Send + 'static>(
+        &self,
+        key: &K,
+        read: impl FnOnce(&K) -> T + Send + 'static,
+    ) -> T {
+        let is_slow = *self.mean.lock() > SLOW;
+        let (outcome, took) = if is_slow {
+            let (env, key) = (self.env.clone(), key.clone());
+            Box::pin(async {
+                let _thread = self.threads.acquire().await;
+                self.env.blocking(move || timed(&env, || read(&key))).await
+            })
+            .await
+        } else {
+            timed(&self.env, || read(key))
+        };
+        let mut mean = self.mean.lock();
+        *mean = (*mean * (REMEMBERED - 1) + took.min(LONGEST_COUNTED)) / REMEMBERED;
+        outcome
+    }
+}
+
+fn timed<T>(env: &Env, job: impl FnOnce() -> T) -> (T, Duration) {
+    let began = env.now();
+    (job(), env.now().saturating_sub(began))
+}
