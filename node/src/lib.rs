@@ -3,6 +3,7 @@
 //!
 //! This crate's Rust API is internal to Kruh and not stable. Programs use `kruh-client`.
 
+pub mod parts;
 pub mod seam;
 
 mod api;

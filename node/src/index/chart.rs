@@ -11,7 +11,7 @@ const MOST_BYTES: usize = 64 << 20;
 const LABEL_OVERHEAD_BYTES: usize = 160;
 
 #[derive(Default)]
-pub(super) struct Chart {
+pub struct Chart {
     /// From each point up to the next, the narrowest label that is known.
     labels: BTreeMap<(IndexId, Bytes), Span>,
     bytes: usize,

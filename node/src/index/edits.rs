@@ -51,7 +51,7 @@ impl Indexes {
         deadline: Duration,
     ) -> Result<(), Error> {
         if entries.len() < FEWEST_GATHERED {
-            return Trie::new(self, index, deadline).edit(edit, entries, |_| {}).await;
+            return Trie::new(&**self, index, deadline).edit(edit, entries, |_| {}).await;
         }
         let (waiter, outcome) = oneshot::channel();
         {
@@ -73,7 +73,7 @@ impl Indexes {
         let Gathered { mut entries, deadline, waiting } =
             self.gathered.lock().remove(&(index, edit)).unwrap_or_default();
         entries.sort();
-        let outcome = Trie::new(&self, index, deadline).edit(edit, entries, |_| {}).await;
+        let outcome = Trie::new(&*self, index, deadline).edit(edit, entries, |_| {}).await;
         waiting.into_iter().for_each(|waiter| drop(waiter.send(outcome.clone())));
     }
 }

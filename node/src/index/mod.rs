@@ -29,8 +29,13 @@ use kruh_proto::{
 };
 use parking_lot::Mutex;
 
-pub(crate) use self::walk::Walk;
-use self::{chart::Chart, edits::Gathered, ward::Ward};
+pub use self::{
+    chart::Chart,
+    pht::take_step,
+    trie::{Trie, TrieHome},
+    walk::Walk,
+};
+use self::{edits::Gathered, ward::Ward};
 use crate::{
     overlay::Overlay,
     replication::{Keeper, Replication},

@@ -1,16 +1,46 @@
-//! Takes steps on the trie nodes that this node keeps.
+//! Trie nodes as records: sends steps to their keepers, and takes those on the nodes kept here.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
 use kruh_proto::{
-    Content, RecordKey, Write, codec,
-    index::{Edit, IndexId, Span, Step, Stepped},
+    Content, Error, RecordKey, Write, codec,
+    index::{Edit, IndexId, IndexRequest, Span, Step, Stepped},
     limits,
+    peer::Request,
+};
+use parking_lot::Mutex;
+
+use super::{Chart, Indexes, TrieHome, pht};
+use crate::{
+    replication::{Kept, Traffic},
+    seam::{Failure, answer},
 };
 
-use super::{Indexes, pht};
-use crate::{replication::Kept, seam::Failure};
+impl TrieHome for Indexes {
+    fn chart(&self) -> &Mutex<Chart> {
+        &self.chart
+    }
+
+    fn send<'a>(
+        &'a self,
+        index: IndexId,
+        steps: &'a [&(Span, Step)],
+        deadline: Duration,
+        traffic: &'a mut Traffic,
+    ) -> BoxFuture<'a, Result<Vec<Option<Stepped>>, Error>> {
+        let positions: Vec<_> =
+            steps.iter().map(|(label, _)| RecordKey::trie_node(index, label).position()).collect();
+        let ask = move |keeper, places: &[usize]| {
+            let steps = places.iter().map(|&place| steps[place].clone()).collect();
+            let request = Request::Index(IndexRequest::Steps(index, steps));
+            async move { answer!(self.overlay.call(&keeper, &request).await, Stepped) }
+        };
+        async move { self.replication.gateway.scatter(&positions, deadline, traffic, ask).await }
+            .boxed()
+    }
+}
 
 impl Indexes {
     pub(super) async fn take_steps(

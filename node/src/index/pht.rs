@@ -18,7 +18,7 @@ const LEAF_BYTES: usize = 16 << 10;
 type Listed = [(Entry, Ticket)];
 
 /// The answer to `step`, and the node's next state if that differs.
-pub(super) fn take_step(
+pub fn take_step(
     label: &Span,
     node: Option<TrieNode>,
     step: Step,

@@ -3,15 +3,16 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use kruh_proto::{
-    Error, RecordKey,
-    index::{Edit, Entry, IndexId, IndexRequest, Span, Split, Step, Stepped, Ticket, TrieNode},
+    Error,
+    index::{Edit, Entry, IndexId, Span, Split, Step, Stepped, Ticket, TrieNode},
     limits,
-    peer::Request,
 };
+use parking_lot::Mutex;
 
-use super::{Indexes, pht};
-use crate::{replication::Traffic, seam::answer};
+use super::{Chart, pht};
+use crate::replication::Traffic;
 
 /// The nodes that one round visits.
 pub(super) const MOST_LABELS: usize = 512;
@@ -35,28 +36,42 @@ impl From<Error> for Lapse {
     }
 }
 
-pub(super) struct Trie<'a> {
-    indexes: &'a Indexes,
+/// Where the nodes of tries are kept.
+pub trait TrieHome: Sync {
+    fn chart(&self) -> &Mutex<Chart>;
+
+    /// Has each step taken at its node. An answer other than the first may be left out.
+    fn send<'a>(
+        &'a self,
+        index: IndexId,
+        steps: &'a [&(Span, Step)],
+        deadline: Duration,
+        traffic: &'a mut Traffic,
+    ) -> BoxFuture<'a, Result<Vec<Option<Stepped>>, Error>>;
+}
+
+pub struct Trie<'a> {
+    home: &'a dyn TrieHome,
     id: IndexId,
     deadline: Duration,
-    pub traffic: Traffic,
+    pub(super) traffic: Traffic,
     /// How many rounds in a row have started at a node that was no leaf.
     steps_down: u32,
     probed_bits: usize,
 }
 
 impl<'a> Trie<'a> {
-    pub fn new(indexes: &'a Indexes, id: IndexId, deadline: Duration) -> Self {
+    pub fn new(home: &'a dyn TrieHome, id: IndexId, deadline: Duration) -> Self {
         let traffic = Traffic::default();
-        Self { indexes, id, deadline, traffic, steps_down: 0, probed_bits: FIRST_PROBED_BITS }
+        Self { home, id, deadline, traffic, steps_down: 0, probed_bits: FIRST_PROBED_BITS }
     }
 
-    pub fn label_at(&self, point: &Bytes) -> Span {
-        self.indexes.chart.lock().label_at(self.id, point)
+    pub(super) fn label_at(&self, point: &Bytes) -> Span {
+        self.home.chart().lock().label_at(self.id, point)
     }
 
-    pub fn label_below(&self, point: &Bytes) -> Span {
-        self.indexes.chart.lock().label_below(self.id, point)
+    pub(super) fn label_below(&self, point: &Bytes) -> Span {
+        self.home.chart().lock().label_below(self.id, point)
     }
 
     /// Edits `entries`, which are in order, and tells `progress` how many are done.
@@ -114,7 +129,7 @@ impl<'a> Trie<'a> {
 
     /// One round of `steps`, of which the first is on the way to `point`. The chart learns what they
     /// find, so a step that met no leaf gets further the next time.
-    pub async fn visit(
+    pub(super) async fn visit(
         &mut self,
         point: &Bytes,
         steps: &[(Span, Step)],
@@ -193,21 +208,12 @@ impl<'a> Trie<'a> {
     }
 
     async fn send(&mut self, steps: &[&(Span, Step)]) -> Result<Vec<Option<Stepped>>, Lapse> {
-        let (Indexes { overlay, replication, .. }, id) = (self.indexes, self.id);
-        let positions: Vec<_> =
-            steps.iter().map(|(label, _)| RecordKey::trie_node(id, label).position()).collect();
-        let ask = |keeper, places: &[usize]| {
-            let steps = places.iter().map(|&place| steps[place].clone()).collect();
-            let request = Request::Index(IndexRequest::Steps(id, steps));
-            async move { answer!(overlay.call(&keeper, &request).await, Stepped) }
-        };
-        let answers =
-            replication.gateway.scatter(&positions, self.deadline, &mut self.traffic, ask).await?;
+        let answers = self.home.send(self.id, steps, self.deadline, &mut self.traffic).await?;
         if answers.contains(&Some(Stepped::Dropped)) { Err(Lapse::Dropped) } else { Ok(answers) }
     }
 
     fn learn(&self, labels: &[Span]) {
-        let mut chart = self.indexes.chart.lock();
+        let mut chart = self.home.chart().lock();
         labels.iter().for_each(|label| chart.learn(self.id, label));
     }
 }

@@ -19,7 +19,7 @@ use crate::replication::Traffic;
 /// The leaves of a walk's first round. It grows while all that are read are empty.
 const FIRST_LABELS: usize = 3;
 
-pub(crate) struct Walk<'a> {
+pub struct Walk<'a> {
     trie: Trie<'a>,
     is_backward: bool,
     /// What a leaf is expected to hold.
@@ -39,18 +39,22 @@ impl Indexes {
         is_backward: bool,
         deadline: Duration,
     ) -> Walk<'_> {
+        let leaf_entries = self.replication.tuning.leaf_entries;
+        Walk::new(Trie::new(self, index, deadline), spans, is_backward, leaf_entries)
+    }
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(trie: Trie<'a>, spans: Vec<Span>, is_backward: bool, leaf_entries: usize) -> Self {
         let mut spans = Span::intersect(&Span::unite(spans), &[Span::all()]);
         if is_backward {
             spans.reverse();
         }
-        let (trie, leaves, entries) =
-            (Trie::new(self, index, deadline), BTreeMap::new(), VecDeque::new());
-        let entries_a_leaf = self.replication.tuning.leaf_entries.div_ceil(2);
-        Walk { trie, is_backward, entries_a_leaf, spans: spans.into(), leaves, entries }
+        let (leaves, entries) = Default::default();
+        let entries_a_leaf = leaf_entries.div_ceil(2);
+        Self { trie, is_backward, entries_a_leaf, spans: spans.into(), leaves, entries }
     }
-}
 
-impl Walk<'_> {
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
     pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
         let mut width = FIRST_LABELS;

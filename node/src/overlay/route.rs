@@ -67,7 +67,8 @@ impl Overlay {
         Err(Failure::unavailable("the lookup took too many hops"))
     }
 
-    fn neighbourhood(&self) -> Vec<Peer> {
+    /// This node and its leaves, without those that are leaving.
+    pub fn neighbourhood(&self) -> Vec<Peer> {
         let tables = self.tables();
         let nodes = std::iter::once(&self.me).chain(tables.leaves());
         nodes.filter(|node| self.mode(node.id) != Mode::Leaving).cloned().collect()

@@ -14,20 +14,17 @@ use kruh_proto::{
 };
 
 use super::{Queries, Work, columns};
-use crate::seam::{Failure, answer};
+use crate::{
+    overlay::Overlay,
+    seam::{Failure, answer},
+};
 
 impl Queries {
     /// Sorts here and at the nodes before `until`, and merges what they report.
     pub async fn sort_arc(&self, until: Id, sort: Box<Sort>) -> Sorted {
         let deadline = self.env.after(Duration::from_millis(sort.timeout_ms));
-        let question = Question::Sort(sort.clone());
-        let (own, others) = tokio::join!(biased; self.sort_own(&[Prefix::RING], &sort), self.overlay.ask_arc(until, &question, deadline));
-        // A node that failed leaves a gap, and is then asked directly and tells why.
-        let others = others.into_iter().filter_map(|response| match response {
-            Response::Sorted(sorted) => Some(sorted),
-            _ => None,
-        });
-        merge(own.into_iter().chain(others), &sort)
+        let own = self.sort_own(&[Prefix::RING], &sort);
+        sort_arc(&self.overlay, until, &sort, deadline, own).await
     }
 
     pub(super) async fn sort_own(&self, within: &[Prefix], sort: &Sort) -> Result<Sorted, Failure> {
@@ -84,6 +81,24 @@ impl Queries {
             }
         }
     }
+}
+
+/// Merges `own` with what the nodes after this one and before `until` report.
+pub(crate) async fn sort_arc(
+    overlay: &Overlay,
+    until: Id,
+    sort: &Sort,
+    deadline: Duration,
+    own: impl Future<Output = Result<Sorted, Failure>>,
+) -> Sorted {
+    let question = Question::Sort(Box::new(sort.clone()));
+    let (own, others) = tokio::join!(biased; own, overlay.ask_arc(until, &question, deadline));
+    // A node that failed leaves a gap, and is then asked directly and tells why.
+    let others = others.into_iter().filter_map(|response| match response {
+        Response::Sorted(sorted) => Some(sorted),
+        _ => None,
+    });
+    merge(own.into_iter().chain(others), sort)
 }
 
 fn merge(parts: impl Iterator<Item = Sorted>, sort: &Sort) -> Sorted {

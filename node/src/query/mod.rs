@@ -9,7 +9,7 @@ mod by_key;
 mod by_value;
 pub(crate) mod columns;
 mod describe;
-mod fd;
+pub(crate) mod fd;
 mod fetch;
 mod gather;
 mod indexed;
@@ -21,7 +21,7 @@ mod ranked;
 mod runs;
 mod scan;
 mod shortlist;
-mod top;
+pub(crate) mod top;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 

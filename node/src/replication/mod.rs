@@ -54,6 +54,7 @@ use kruh_proto::{
 };
 use tokio::sync::Semaphore;
 
+pub use self::scatter::Traffic;
 use self::{
     confirm::Confirmer, courier::Courier, directory::Directory, keeper::Read, member::Member,
     pacing::Pacing, recovery::Attendance, seats::Seats, staging::Staging,
@@ -65,7 +66,6 @@ pub(crate) use self::{
     keeper::{Keeper, Latest},
     kept::Kept,
     placement::choose_members,
-    scatter::Traffic,
 };
 use crate::{
     overlay::Overlay,

@@ -15,7 +15,7 @@ use crate::seam::{Backoff, Failure};
 
 /// What some requests have cost.
 #[derive(Debug, Default)]
-pub(crate) struct Traffic {
+pub struct Traffic {
     pub nodes: BTreeSet<Id>,
     pub rounds: u64,
     pub bytes: u64,

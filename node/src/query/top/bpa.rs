@@ -5,7 +5,7 @@ use super::{Ceiling, Lists, Reader};
 /// As TA, but the threshold comes from each list's best position: the deepest one down to which
 /// every item has been seen, in any list. That is never above TA's position, so it stops no later.
 /// Returns the depth at which it stopped.
-pub(in super::super) async fn run<L: Lists>(
+pub async fn run<L: Lists>(
     reader: &mut Reader<L>,
     ceiling: Ceiling<'_>,
 ) -> Result<usize, L::Error> {

@@ -5,28 +5,28 @@
 //! has no score. They stop only when the k-th score is above all that may be left, since an unseen
 //! item that ties with it may have the smaller key.
 
-pub(super) mod bpa;
+pub(crate) mod bpa;
 mod reader;
-pub(super) mod ta;
+pub(crate) mod ta;
 #[cfg(test)]
 mod tests;
-pub(super) mod tput;
+pub(crate) mod tput;
 
 use kruh_proto::Key;
 
-pub(super) use self::reader::Reader;
+pub use self::reader::Reader;
 
 #[derive(Debug, Clone)]
-pub(super) struct Item {
+pub struct Item {
     pub key: Key,
     pub value: f64,
 }
 
 /// The highest score of an item whose value in each list is at most the one given.
-pub(super) type Ceiling<'a> = &'a (dyn Fn(&[f64]) -> f64 + Sync);
+pub type Ceiling<'a> = &'a (dyn Fn(&[f64]) -> f64 + Sync);
 
 /// Lists of the same items, each with its highest values first.
-pub(super) trait Lists: Send {
+pub trait Lists: Send {
     type Error: Send;
 
     fn count(&self) -> usize;

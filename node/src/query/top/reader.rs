@@ -18,7 +18,7 @@ struct Known {
     is_seen: bool,
 }
 
-pub(in super::super) struct Reader<L> {
+pub struct Reader<L> {
     pub lists: L,
     pub(super) k: usize,
     /// What has been read of each list, and whether that is all.

@@ -4,7 +4,7 @@ use super::{Ceiling, Lists, Reader};
 
 /// Reads all lists in step, and looks up each new item. No unseen one can score above the last
 /// values read. Returns the depth at which it stopped.
-pub(in super::super) async fn run<L: Lists>(
+pub async fn run<L: Lists>(
     reader: &mut Reader<L>,
     ceiling: Ceiling<'_>,
 ) -> Result<usize, L::Error> {

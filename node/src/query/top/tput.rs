@@ -11,7 +11,7 @@ use super::{Ceiling, Lists, Reader, reader::MOST_IN_PAGE};
 
 /// What each phase came to.
 #[derive(Debug)]
-pub(in super::super) struct Phases {
+pub struct Phases {
     /// The positions that the first took of each list.
     pub top: usize,
     /// The other items that the second found above the threshold.
@@ -21,7 +21,7 @@ pub(in super::super) struct Phases {
 }
 
 /// `ceiling` is a constant plus the values times `weights`, of which none is negative.
-pub(in super::super) async fn run<L: Lists>(
+pub async fn run<L: Lists>(
     reader: &mut Reader<L>,
     ceiling: Ceiling<'_>,
     weights: &[f64],
