@@ -6,7 +6,7 @@ COPY . .
 # Naming the target keeps the flag away from build scripts and macros, which cannot be static.
 RUN target="$(rustc --print host-tuple)" \
  && RUSTFLAGS="-C target-feature=+crt-static" \
-    cargo build --release --locked --bins --target "$target" \
+    cargo build --release --locked --bin kruhd --bin kruh --target "$target" \
  && mkdir -p /out/data \
  && cp "target/$target/release/kruhd" "target/$target/release/kruh" /out/
 

@@ -1,0 +1,144 @@
+//! The `graph` command: nodes link up as a model says, and flood for one another without a TTL.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use petgraph::unionfind::UnionFind;
+
+use super::{Model, generate, geometric::Geometric, power_law::PowerLaw, random::Random};
+use crate::{
+    args::number_in,
+    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
+    net::{Item, Message, Sent},
+    report::Measures,
+    search::{Peer, Query, Search, Searching, flood::Flood},
+};
+
+pub const SYSTEMS: &[Entry<Options>] = &[
+    Entry {
+        name: "random",
+        run: |scenario, options| options.run(scenario, 1.5, |chance| Random { chance }),
+    },
+    Entry {
+        name: "geometric",
+        run: |scenario, options| {
+            options.run(scenario, 4.5, |area| Geometric { radius: area.sqrt() })
+        },
+    },
+    Entry {
+        name: "power-law",
+        run: |scenario, options| survey(scenario, &options.power_law, Some(&options.power_law)),
+    },
+];
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Systems")]
+pub struct Options {
+    /// random: p = c ln n / n [default: 1.5]. geometric: r² = c ln n / n [default: 4.5]. Several make a sweep
+    #[arg(short, long, value_name = "C", num_args = 1.., value_delimiter = ',', value_parser = number_in(0.0, 100.0))]
+    pub c: Vec<f64>,
+
+    #[command(flatten)]
+    pub power_law: PowerLaw,
+}
+
+impl Options {
+    /// One for each value of c, if that matters to the model.
+    pub fn sweep(&self, system: &str) -> Vec<Self> {
+        if self.c.is_empty() || system == "power-law" {
+            return vec![self.clone()];
+        }
+        self.c.iter().map(|&c| Self { c: vec![c], ..self.clone() }).collect()
+    }
+
+    fn run<M: Model>(
+        &self,
+        scenario: &Scenario,
+        usual_c: f64,
+        model: fn(f64) -> M,
+    ) -> Result<Measures> {
+        let (c, nodes) = (self.c.first().copied().unwrap_or(usual_c), scenario.nodes as f64);
+        let mut measures = survey(scenario, &model(c * nodes.ln() / nodes), None)?;
+        measures.add_first("c", c);
+        Ok(measures)
+    }
+}
+
+fn survey(scenario: &Scenario, model: &dyn Model, law: Option<&PowerLaw>) -> Result<Measures> {
+    // Each node shares one file, which is its own number.
+    let files = (0..scenario.arrivals() as Item).map(|number| vec![number]).collect();
+    let population = Population { links: generate(model, scenario)?, files };
+    harness::run(
+        scenario,
+        population,
+        Searching(Flood::with_ttl(u32::MAX)),
+        Pairs { law, asked: 0 },
+    )
+}
+
+struct Pairs<'a> {
+    law: Option<&'a PowerLaw>,
+    asked: u64,
+}
+
+impl Workload<Searching<Flood>> for Pairs<'_> {
+    type Query = Query;
+    const WANTED: Wanted = Wanted::Any;
+
+    async fn prepare(&mut self, _: &World<Searching<Flood>>) -> Result<()> {
+        Ok(())
+    }
+
+    fn draw(&mut self, world: &World<Searching<Flood>>) -> Option<Question<Query>> {
+        let (asker, target) = (world.anyone(), world.anyone() as Item);
+        self.asked += 1;
+        let query = Query { number: self.asked, file: target };
+        (asker as Item != target).then(|| Question {
+            asker,
+            query,
+            truth: BTreeSet::from([target]),
+        })
+    }
+
+    async fn ask(system: &Searching<Flood>, message: Message<Peer<()>>, query: &Query) -> Sent {
+        system.0.search(message, *query).await
+    }
+
+    fn describe(query: &Query) -> String {
+        format!("node {}", query.file)
+    }
+
+    fn measure(&self, world: &World<Searching<Flood>>, measures: &mut Measures) {
+        let members = world.members();
+        let (degrees, mut roots): (Vec<_>, Vec<_>) = world.inspect(|hosts| {
+            let live =
+                |at: usize| hosts[at].node.neighbours.iter().filter(|&&other| hosts[other].is_up);
+            let mut components = UnionFind::new(hosts.len());
+            members
+                .iter()
+                .for_each(|&at| live(at).for_each(|&other| _ = components.union(at, other)));
+            members.iter().map(|&at| (live(at).count(), components.find_mut(at))).unzip()
+        });
+        roots.sort_unstable();
+        let sizes: Vec<_> = roots.chunk_by(usize::eq).map(<[_]>::len).collect();
+        measures.keep_only(&[
+            "found",
+            "hops_mean",
+            "hops_p99",
+            "messages_mean",
+            "state_mean",
+            "join_messages",
+            "leave_messages",
+        ]);
+        measures.add("isolated", degrees.iter().filter(|&&degree| degree == 0).count() as f64);
+        measures.add("components", sizes.len() as f64);
+        measures.add(
+            "largest_share",
+            sizes.iter().max().map_or(0.0, |&size| size as f64 / members.len() as f64),
+        );
+        measures.add("degree_max", degrees.iter().max().map_or(0.0, |&degree| degree as f64));
+        if let Some(beta) = self.law.and_then(|law| law.fit(&degrees)) {
+            measures.add("beta_fitted", beta);
+        }
+    }
+}

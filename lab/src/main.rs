@@ -1,0 +1,131 @@
+//! `kruh-lab`: classic peer-to-peer systems and Kruh's own, measured on equal terms. `docs/lab.md`
+//! tells how to use it and how to add a system.
+
+mod args;
+mod graph;
+mod harness;
+mod net;
+mod parts;
+mod range;
+mod report;
+mod route;
+mod runs;
+mod search;
+mod system;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod topk;
+
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use self::{
+    args::{Args, Command, Comparison},
+    harness::{Entry, Scenario},
+    runs::Run,
+};
+
+/// A simulated message is a few allocations and little else.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let outcome = execute(Args::parse().command, &mut io::stdout());
+    match outcome {
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) =>
+        {
+            eprintln!("kruh-lab: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
+    match command {
+        Command::Route(args) => compare(
+            &args,
+            route::SYSTEMS,
+            once,
+            &["hops_mean", "state_mean", "join_messages", "found"],
+            out,
+        ),
+        Command::Range(args) => compare(
+            &args,
+            range::SYSTEMS,
+            once,
+            &["latency_ms", "messages_mean", "recall", "load_skew"],
+            out,
+        ),
+        Command::Search(args) => compare(
+            &args,
+            search::SYSTEMS,
+            once,
+            &["found", "recall", "messages_mean", "traffic_skew"],
+            out,
+        ),
+        Command::Topk(args) => compare(
+            &args,
+            topk::SYSTEMS,
+            once,
+            &["latency_ms", "messages_mean", "recall", "traffic_skew"],
+            out,
+        ),
+        Command::Graph(args) => compare(
+            &args,
+            graph::SYSTEMS,
+            graph::Options::sweep,
+            &["isolated", "largest_share", "hops_mean", "state_mean"],
+            out,
+        ),
+    }
+}
+
+fn once<O: Clone>(options: &O, _system: &str) -> Vec<O> {
+    vec![options.clone()]
+}
+
+/// `sweep` gives the options of each of a system's runs at one size.
+fn compare<O: clap::Args + Sync>(
+    args: &Comparison<O>,
+    systems: &[Entry<O>],
+    sweep: fn(&O, &str) -> Vec<O>,
+    plotted: &[&str],
+    out: &mut dyn Write,
+) -> Result<()> {
+    let (sizes, mut runs) = (BTreeSet::from_iter(&args.nodes), Vec::new());
+    for system in systems.iter().filter(|system| args.includes(system.name)) {
+        for &&nodes in &sizes {
+            let scenario = Scenario {
+                churn: args.churn.unwrap_or(0.0),
+                fail: args.fail,
+                trace: args.trace,
+                ..Scenario::new(nodes, args.seed, args.queries)
+            };
+            let variants = sweep(&args.options, system.name).into_iter();
+            runs.extend(variants.map(|options| Run {
+                system,
+                scenario: scenario.clone(),
+                options,
+            }));
+        }
+    }
+    let (lines, failure) = runs::run_all(&runs);
+    let printed = report::print(&lines, args.output, out);
+    if let Some(path) = args.plot.as_ref().filter(|_| !lines.is_empty()) {
+        report::plot(&lines, plotted, path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    failure.map_or(Ok(printed?), Err)
+}

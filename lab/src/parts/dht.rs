@@ -1,0 +1,273 @@
+//! A hash table on the daemon's own overlay.
+//!
+//! The daemon keeps data in replicated shards, and caches where they are. The lab compares overlays,
+//! so here a record is simply at the first nodes after its position, and every access is a lookup.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::ensure;
+use futures::{FutureExt, future::BoxFuture};
+use kruh_node::{parts::Ring, seam::Env};
+use kruh_proto::{
+    Id, Peer,
+    peer::{Question, Request, Response, Routed, Routing},
+    query::{Sort, Sorted},
+};
+
+use super::seam::{self, CLUSTER, Seam, locate};
+use crate::{
+    net::{
+        Address, Failed, Item, MOST_LATENCY, Message, Sent,
+        clock::{self, Millis},
+        every,
+    },
+    system::{Everyone, Newcomer, System},
+};
+
+/// A node's leaf set must reach past the holders of its records.
+pub const MOST_REPLICAS: i64 = 7;
+/// For the neighbours to hear of a joiner, and to call it back.
+const JOIN_NEWS_TIME: Millis = 3 * MOST_LATENCY;
+/// A neighbour to which a heartbeat is on its way hears of a leave only at the next tick.
+const LEAVE_NEWS_TIME: Millis = 250 + 3 * MOST_LATENCY;
+
+pub trait Record: Clone + Send + Sync + 'static {
+    /// The data in it.
+    fn items(&self) -> Vec<Item>;
+
+    /// A node's answer to FD.
+    fn rank(_: &RingNode<Self>, _: &Sort) -> Sorted {
+        Sorted::default()
+    }
+}
+
+impl Record for Item {
+    fn items(&self) -> Vec<Item> {
+        vec![*self]
+    }
+}
+
+pub struct RingNode<R> {
+    pub ring: Arc<Ring>,
+    pub records: BTreeMap<Id, R>,
+}
+
+impl<R: Record> RingNode<R> {
+    pub fn id(&self) -> Id {
+        self.ring.me().id
+    }
+
+    pub fn address(&self) -> Address {
+        locate(&self.ring.me().address)
+    }
+
+    /// The records of which it is the first holder.
+    pub fn own_records(&self) -> impl Iterator<Item = &R> {
+        let around = self.ring.neighbourhood();
+        let is_own =
+            move |position| holders(&around, position, 1).any(|holder| holder.id == self.id());
+        self.records
+            .iter()
+            .filter(move |&(&position, _)| is_own(position))
+            .map(|(_, record)| record)
+    }
+
+    pub fn serve(&self, from: Id, request: Request) -> BoxFuture<'static, Response> {
+        let ring = self.ring.clone();
+        let Request::Broadcast { until, question: Question::Sort(sort) } = request else {
+            return ring.serve(from, request);
+        };
+        let own = R::rank(self, &sort);
+        async move { Response::Sorted(ring.sort_arc(until, sort, own).await) }.boxed()
+    }
+}
+
+/// The first of `nodes` at or after `position`.
+fn holders(nodes: &[Peer], position: Id, count: usize) -> impl Iterator<Item = &Peer> {
+    let mut nodes: Vec<_> = nodes.iter().collect();
+    nodes.sort_by_cached_key(|node| position.distance_to(node.id));
+    nodes.into_iter().take(count)
+}
+
+pub fn position(item: Item) -> Id {
+    Id::hash(&item.to_be_bytes())
+}
+
+pub struct Dht<R> {
+    pub seam: Seam<R>,
+    env: Env,
+    routing: Routing,
+    replicas: usize,
+}
+
+impl<R: Record> Dht<R> {
+    pub fn new(routing: Routing, replicas: u8) -> Self {
+        let seam = Seam::new();
+        Self { env: seam.env(), seam, routing, replicas: replicas.into() }
+    }
+
+    /// The nodes that hold what is at `position`, its owner first.
+    pub async fn look_up(
+        &self,
+        message: &Message<RingNode<R>>,
+        position: Id,
+    ) -> Sent<Vec<Address>> {
+        let ring = message.here(|node| node.ring.clone());
+        let routed = self.seam.on_behalf(message.clone(), ring.look_up(position)).await;
+        let Routed { path, around, .. } = routed.and_then(Result::ok).ok_or(Failed)?;
+        // Nodes before it that the route found dead may still be among its leaves.
+        let owner = path.last().ok_or(Failed)?.id;
+        Ok(holders(&around, owner, self.replicas).map(|peer| locate(&peer.address)).collect())
+    }
+
+    pub async fn read<T>(
+        &self,
+        message: &Message<RingNode<R>>,
+        position: Id,
+        read: impl FnOnce(Option<&R>) -> T,
+    ) -> Sent<T> {
+        let owner = *self.look_up(message, position).await?.first().ok_or(Failed)?;
+        message.ask(owner, |node| read(node.records.get(&position))).await
+    }
+
+    /// The owner stores the record that `change` gives, if any, and passes it to the other holders.
+    pub async fn update<T>(
+        &self,
+        message: &Message<RingNode<R>>,
+        position: Id,
+        change: impl FnOnce(Option<&R>) -> (T, Option<R>),
+    ) -> Sent<T> {
+        let holders = self.look_up(message, position).await?;
+        let (&owner, others) = holders.split_first().ok_or(Failed)?;
+        let mut visit = message.clone();
+        visit.pass(owner).await?;
+        let (outcome, changed) = visit.here(|node| change(node.records.get(&position)));
+        if let Some(record) = changed {
+            let store = |node: &mut RingNode<R>| _ = node.records.insert(position, record.clone());
+            visit.here(store);
+            // Unlike `tell_all`, this is `Send`, which the daemon's tries ask for.
+            futures::future::join_all(others.iter().map(|&other| visit.tell(other, store))).await;
+        }
+        visit.pass(message.at()).await?;
+        Ok(outcome)
+    }
+
+    fn ring(&self, newcomer: &Newcomer, contact: Option<Peer>) -> Arc<Ring> {
+        let me = Peer {
+            id: position(newcomer.id),
+            address: seam::address(newcomer.address),
+            zone: None,
+        };
+        Ring::new(self.env.clone(), me, CLUSTER, self.routing, contact)
+    }
+
+    fn is_holder(&self, node: Id, among: &[Peer], position: Id) -> bool {
+        holders(among, position, self.replicas).any(|holder| holder.id == node)
+    }
+
+    /// Copies its records from its successor. Then those that it has displaced drop theirs.
+    async fn take_records(&self, message: &Message<RingNode<R>>) -> Sent {
+        let (me, around) = message.here(|node| (node.id(), node.ring.neighbourhood()));
+        let successors: Vec<_> = holders(&around, me, self.replicas + 1)
+            .skip(1)
+            .map(|peer| locate(&peer.address))
+            .collect();
+        let Some(&next) = successors.first() else { return Ok(()) };
+        let mut records = message.ask(next, |node| node.records.clone()).await?;
+        records.retain(|&position, _| self.is_holder(me, &around, position));
+        message.here(|node| node.records = records);
+        let drop_others = |node: &mut RingNode<R>| {
+            let id = node.id();
+            node.records.retain(|&position, _| self.is_holder(id, &around, position));
+        };
+        message.tell_all(successors, drop_others).await;
+        Ok(())
+    }
+}
+
+/// A system that is a use of the hash table.
+pub trait OnRing {
+    type Record: Record;
+
+    fn dht(&self) -> &Dht<Self::Record>;
+}
+
+impl<S: OnRing> System for S {
+    type Node = RingNode<S::Record>;
+
+    const OVERLAPS_JOINS: bool = true;
+    const SETTLES_IN: Millis = 600;
+
+    fn node(&self, newcomer: &Newcomer) -> Self::Node {
+        RingNode { ring: self.dht().ring(newcomer, None), records: BTreeMap::new() }
+    }
+
+    async fn join(&self, message: Message<Self::Node>, newcomer: &Newcomer) -> Sent {
+        let dht = self.dht();
+        if let Some(contact) = newcomer.contact {
+            let contact = message.ask(contact, |node| node.ring.me().clone()).await?;
+            message.here(|node| node.ring = dht.ring(newcomer, Some(contact)));
+        }
+        let ring = message.here(|node| node.ring.clone());
+        dht.seam
+            .on_behalf(message.clone(), ring.join())
+            .await
+            .and_then(Result::ok)
+            .ok_or(Failed)?;
+        clock::sleep(JOIN_NEWS_TIME).await;
+        dht.take_records(&message).await
+    }
+
+    async fn leave(&self, message: Message<Self::Node>) -> Sent {
+        let (dht, ring) = (self.dht(), message.here(|node| node.ring.clone()));
+        dht.seam.on_behalf(message.clone(), async { ring.announce_leave() }).await;
+        let (others, mut bequests) = (ring.neighbourhood(), BTreeMap::<_, Vec<_>>::new());
+        for (position, record) in message.here(|node| node.records.clone()) {
+            let heir = holders(&others, position, dht.replicas).last().ok_or(Failed)?;
+            bequests.entry(locate(&heir.address)).or_default().push((position, record));
+        }
+        let bequeath =
+            |(heir, records)| message.tell(heir, |node| node.records.extend::<Vec<_>>(records));
+        let sent = every(bequests.into_iter().map(bequeath)).await;
+        clock::sleep(LEAVE_NEWS_TIME).await;
+        sent
+    }
+
+    fn state(node: &Self::Node) -> usize {
+        node.ring.routing_state()
+    }
+
+    fn held(node: &Self::Node) -> Vec<Item> {
+        node.records.values().flat_map(Record::items).collect()
+    }
+
+    fn label(node: &Self::Node) -> String {
+        format!("{:.8}", node.id())
+    }
+
+    fn check(&self, everyone: &Everyone<Self::Node>) -> anyhow::Result<()> {
+        let mut ring: Vec<_> = everyone.values().collect();
+        ring.sort_by_key(|node| node.id());
+        let (count, replicas) = (ring.len(), self.dht().replicas.min(ring.len()));
+        for (place, node) in ring.iter().enumerate() {
+            let known = node.ring.neighbourhood();
+            // The farthest leaves may wait for the next heartbeat.
+            for step in [1, count - 1] {
+                let neighbour = ring[(place + step) % count].id();
+                ensure!(
+                    known.iter().any(|peer| peer.id == neighbour),
+                    "{} lacks a neighbour",
+                    node.id()
+                );
+            }
+            for position in node.records.keys() {
+                let owner = ring.partition_point(|other| other.id() < *position);
+                let holders = || (owner..owner + replicas).map(|place| ring[place % count]);
+                let is_placed = holders().any(|holder| holder.id() == node.id())
+                    && holders().all(|holder| holder.records.contains_key(position));
+                ensure!(is_placed, "the record at {position} has wrong holders");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,233 @@
+//! Draws a panel for each of some measures: lines for a sweep, and otherwise bars.
+
+use std::path::Path;
+
+use anyhow::Result;
+use plotters::{
+    coord::{
+        Shift,
+        ranged1d::{DefaultFormatting, KeyPointHint},
+        types::RangedCoordf64,
+    },
+    element::DashedPathElement,
+    prelude::*,
+    style::text_anchor::{HPos, Pos, VPos},
+};
+
+use super::{Line, short};
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+
+const WIDTH: u32 = 960;
+const FONT: (&str, u32) = ("sans-serif", 15);
+const TITLE: (&str, u32) = ("sans-serif", 19);
+const ROW_HEIGHT: u32 = 20;
+const LEGEND_COLUMNS: usize = 4;
+/// Okabe and Ito's, which the colour-blind can tell apart. Further systems take them again, dashed.
+const COLOURS: [RGBColor; 7] = [
+    RGBColor(0, 114, 178),
+    RGBColor(213, 94, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(230, 159, 0),
+    RGBColor(86, 180, 233),
+    RGBColor(0, 0, 0),
+];
+
+struct Series<'a> {
+    name: String,
+    lines: Vec<&'a Line>,
+}
+
+/// Turns values into lengths: by their logarithms if they span a wide range.
+struct Scale {
+    is_log: bool,
+    ends: (f64, f64),
+}
+
+impl Scale {
+    fn of(values: impl Iterator<Item = f64> + Clone) -> Self {
+        let (least, most) = (values.clone().fold(f64::MAX, f64::min), values.fold(0.0, f64::max));
+        match least > 0.0 && most > 30.0 * least {
+            true => {
+                Self { is_log: true, ends: ((0.9 * least).log10().floor(), most.log10() + 0.05) }
+            }
+            false => {
+                Self { is_log: false, ends: (0.0, if most > 0.0 { 1.05 * most } else { 1.0 }) }
+            }
+        }
+    }
+
+    fn place(&self, value: f64) -> f64 {
+        if self.is_log { value.log10() } else { value }
+    }
+
+    fn label(&self, place: f64) -> String {
+        let value = if self.is_log { 10_f64.powf(place) } else { place };
+        ((value * 1e4).round() / 1e4).to_string()
+    }
+
+    fn title(&self, measure: &str) -> String {
+        if self.is_log { format!("{measure}, log scale") } else { measure.to_owned() }
+    }
+}
+
+pub fn plot(lines: &[Line], measures: &[&str], path: &Path) -> Result<()> {
+    let first_c = lines[0].measures.get("c");
+    let is_by_c = lines
+        .iter()
+        .any(|line| line.system == lines[0].system && line.measures.get("c") != first_c);
+    let mut all: Vec<Series> = Vec::new();
+    for line in lines.iter().filter(|line| !is_by_c || line.measures.get("c").is_some()) {
+        let name = if is_by_c {
+            format!("{}, {} nodes", line.system, line.nodes)
+        } else {
+            line.system.to_owned()
+        };
+        match all.last_mut().filter(|series| series.name == name) {
+            Some(series) => series.lines.push(line),
+            None => all.push(Series { name, lines: vec![line] }),
+        }
+    }
+    let is_sweep = is_by_c || lines.iter().any(|line| line.nodes != lines[0].nodes);
+    let (panel_height, head_height) = match is_sweep {
+        true => (300, ROW_HEIGHT * (1 + all.len().div_ceil(LEGEND_COLUMNS) as u32)),
+        false => (ROW_HEIGHT * (3 + all.len() as u32), 2 * ROW_HEIGHT),
+    };
+    let rows = measures.len().div_ceil(2);
+    let page = SVGBackend::new(path, (WIDTH, head_height + rows as u32 * panel_height))
+        .into_drawing_area();
+    page.fill(&WHITE)?;
+    let (head, body) = page.split_vertically(head_height);
+    if is_sweep {
+        draw_legend(&head, &all)?;
+    } else {
+        head.draw(&Text::new(format!("{} nodes", lines[0].nodes), (16, 12), TITLE))?;
+    }
+    for (panel, measure) in body.split_evenly((rows, 2)).iter().zip(measures) {
+        let scale = Scale::of(
+            all.iter()
+                .flat_map(|series| &series.lines)
+                .filter_map(|line| line.measures.get(measure)),
+        );
+        if is_sweep {
+            draw_lines(panel, &all, (measure, scale), is_by_c)?
+        } else {
+            draw_bars(panel, &all, (measure, scale))?
+        }
+    }
+    Ok(page.present()?)
+}
+
+fn stroke(number: usize) -> (ShapeStyle, u32) {
+    (COLOURS[number % COLOURS.len()].stroke_width(2), if number < COLOURS.len() { 0 } else { 5 })
+}
+
+fn draw_legend(head: &Area, all: &[Series]) -> Result<()> {
+    for (number, series) in all.iter().enumerate() {
+        let x = 40 + (number % LEGEND_COLUMNS * WIDTH as usize / LEGEND_COLUMNS) as i32;
+        let y = (1 + number / LEGEND_COLUMNS) as i32 * ROW_HEIGHT as i32;
+        match stroke(number) {
+            (style, 0) => head.draw(&PathElement::new([(x, y), (x + 28, y)], style))?,
+            (style, gap) => {
+                head.draw(&DashedPathElement::new([(x, y), (x + 28, y)], gap, gap, style))?
+            }
+        }
+        head.draw(&Text::new(series.name.as_str(), (x + 36, y), beside()))?;
+    }
+    Ok(())
+}
+
+fn beside() -> TextStyle<'static> {
+    TextStyle::from(FONT).pos(Pos::new(HPos::Left, VPos::Center))
+}
+
+fn draw_lines(
+    panel: &Area,
+    all: &[Series],
+    (measure, scale): (&str, Scale),
+    is_by_c: bool,
+) -> Result<()> {
+    let x_of = |line: &Line| {
+        line.measures.get("c").filter(|_| is_by_c).unwrap_or((line.nodes as f64).log10())
+    };
+    let mut xs: Vec<_> =
+        all.iter().flat_map(|series| &series.lines).map(|line| x_of(line)).collect();
+    xs.sort_by(f64::total_cmp);
+    xs.dedup();
+    let (first, last) = (xs[0], xs[xs.len() - 1]);
+    let across = first - 0.03 * (last - first)..last + 0.05 * (last - first);
+    let ticks = match scale.is_log {
+        true => (scale.ends.0 as i32..=scale.ends.1 as i32).map(f64::from).collect(),
+        false => RangedCoordf64::from(scale.ends.0..scale.ends.1).key_points(6),
+    };
+    let mut chart = (ChartBuilder::on(panel).caption(scale.title(measure), TITLE).margin(12))
+        .x_label_area_size(40)
+        .y_label_area_size(56)
+        .build_cartesian_2d(
+            Ticked(across.into(), xs),
+            Ticked((scale.ends.0..scale.ends.1).into(), ticks),
+        )?;
+    (chart
+        .configure_mesh()
+        .label_style(FONT)
+        .light_line_style(TRANSPARENT)
+        .bold_line_style(BLACK.mix(0.1)))
+    .x_desc(if is_by_c { "c" } else { "nodes" })
+    .x_label_formatter(&|&x| if is_by_c { x.to_string() } else { format!("{:.0}", 10_f64.powf(x)) })
+    .y_label_formatter(&|&y| scale.label(y))
+    .draw()?;
+    for (number, series) in all.iter().enumerate() {
+        let point = |line: &&Line| Some((x_of(line), scale.place(line.measures.get(measure)?)));
+        let mut points: Vec<_> = series.lines.iter().filter_map(point).collect();
+        points.sort_by(|one, other| one.0.total_cmp(&other.0));
+        let (style, gap) = stroke(number);
+        chart.draw_series(points.iter().map(|&point| Circle::new(point, 2, style.filled())))?;
+        match gap {
+            0 => chart.draw_series([PathElement::new(points, style)])?,
+            _ => chart.draw_series([DashedPathElement::new(points, gap, gap, style)])?,
+        };
+    }
+    Ok(())
+}
+
+fn draw_bars(panel: &Area, all: &[Series], (measure, scale): (&str, Scale)) -> Result<()> {
+    const NAMES: i32 = 170;
+    const LONGEST: f64 = 250.0;
+    panel.draw(&Text::new(scale.title(measure), (NAMES, 10), TITLE))?;
+    for (row, series) in (2..).zip(all) {
+        let y = row * ROW_HEIGHT as i32;
+        let name_style = beside().pos(Pos::new(HPos::Right, VPos::Center));
+        panel.draw(&Text::new(series.name.as_str(), (NAMES - 8, y), name_style))?;
+        let Some(value) = series.lines[0].measures.get(measure) else { continue };
+        let end = NAMES
+            + (LONGEST * (scale.place(value) - scale.ends.0) / (scale.ends.1 - scale.ends.0))
+                as i32;
+        panel.draw(&Rectangle::new(
+            [(NAMES, y - 7), (end.max(NAMES + 1), y + 7)],
+            COLOURS[0].filled(),
+        ))?;
+        panel.draw(&Text::new(short(value), (end + 6, y), beside()))?;
+    }
+    Ok(())
+}
+
+/// An axis with ticks of our choice.
+struct Ticked(RangedCoordf64, Vec<f64>);
+
+impl Ranged for Ticked {
+    type FormatOption = DefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, limit: (i32, i32)) -> i32 {
+        self.0.map(value, limit)
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, _: Hint) -> Vec<f64> {
+        self.1.clone()
+    }
+
+    fn range(&self) -> std::ops::Range<f64> {
+        self.0.range()
+    }
+}

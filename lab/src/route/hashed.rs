@@ -1,0 +1,40 @@
+//! Keys in the hash table on the daemon's ring, found by one of its two tables.
+
+use std::marker::PhantomData;
+
+use kruh_proto::peer::Routing;
+
+use super::{Options, Overlay};
+use crate::{
+    net::{Item, Message, Sent},
+    parts::dht::{Dht, OnRing, position},
+};
+
+pub trait Table {
+    const ROUTING: Routing;
+}
+
+pub struct Hashed<T>(Dht<Item>, PhantomData<T>);
+
+impl<T> OnRing for Hashed<T> {
+    type Record = Item;
+
+    fn dht(&self) -> &Dht<Item> {
+        &self.0
+    }
+}
+
+impl<T: Table> Overlay for Hashed<T> {
+    fn new(options: &Options) -> Self {
+        Self(Dht::new(T::ROUTING, options.replicas), PhantomData)
+    }
+
+    async fn put(&self, message: Message<Self::Node>, key: Item) -> Sent {
+        self.0.update(&message, position(key), |_| ((), Some(key))).await
+    }
+
+    async fn get(&self, message: Message<Self::Node>, key: Item) -> Sent {
+        let found = self.0.read(&message, position(key), |record| record.copied()).await?;
+        message.answer(Vec::from_iter(found)).await.map(drop)
+    }
+}

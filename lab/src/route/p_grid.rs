@@ -1,0 +1,301 @@
+//! P-Grid: each peer is a leaf of a binary trie over the keys, and for each bit of its path knows
+//! some peers on the other side. Each hop so resolves at least one bit. Peers that share a leaf are
+//! replicas of each other.
+//!
+//! Aberer, "P-Grid", 2001. Ranges are the shower of Datta, Hauswirth, John, Schmidt and Aberer, 2005.
+//!
+//! Simplified: the trie grows by joins at random keys and not by random meetings, and a leaf splits
+//! when it has enough peers, whatever its data. A peer that leaves tells those that refer to it,
+//! where P-Grid would let them find out. Joins take turns.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
+
+use anyhow::ensure;
+use kruh_proto::Prefix;
+use rand::RngExt;
+
+use super::{Overlay, answer_if_held};
+use crate::{
+    args::count_in,
+    net::{Address, Failed, Item, Message, Sent, clock, spread},
+    parts::prefixes::{self, bits, contains, other_side, spell},
+    system::{Everyone, Newcomer, System},
+};
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Systems")]
+#[group(id = "p-grid")]
+pub struct Options {
+    /// p-grid: a leaf splits when each half can have this many peers
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count_in(1, 32))]
+    pub leaf_peers: usize,
+
+    /// p-grid: the peers that are known on the other side of each bit, at most
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count_in(1, 16))]
+    pub references: usize,
+}
+
+pub struct PGrid(pub Options);
+
+#[derive(Clone)]
+pub struct Node {
+    path: Prefix,
+    /// All the peers of its leaf, with itself.
+    replicas: BTreeSet<Address>,
+    /// By level.
+    references: Vec<BTreeSet<Address>>,
+    /// All that refer to it, and some that no longer do.
+    referrers: BTreeSet<Address>,
+    keys: BTreeSet<Item>,
+}
+
+impl Node {
+    /// If its references fail, its replicas have others.
+    fn choices(&self, level: u8) -> Vec<Address> {
+        let references =
+            clock::shuffled(self.references[usize::from(level)].iter().copied().collect());
+        references.into_iter().chain(self.replicas.iter().copied()).collect()
+    }
+
+    fn all_references(&self) -> Vec<Address> {
+        self.references.iter().flatten().copied().collect()
+    }
+}
+
+async fn route(message: &mut Message<Node>, key: Item) -> Sent {
+    let next_hops = |node: &mut Node| {
+        (!contains(node.path, key))
+            .then(|| node.choices((bits(node.path) ^ key).leading_zeros() as u8))
+    };
+    message.follow(next_hops).await
+}
+
+/// Those that refer to the peer at which `message` is are told to take `heir` instead.
+async fn redirect(message: &Message<Node>, heir: Address) -> Sent {
+    let (me, referrers) = (message.at(), message.here(|node| std::mem::take(&mut node.referrers)));
+    let replace = |node: &mut Node| {
+        for references in &mut node.references {
+            if references.remove(&me) {
+                references.insert(heir);
+            }
+        }
+    };
+    message.tell_all(referrers.iter().copied(), replace).await;
+    message.tell(heir, |node| node.referrers.extend(referrers)).await?;
+    let references = message.here(|node| node.all_references());
+    message.tell_all(references, |node| _ = node.referrers.remove(&me)).await;
+    Ok(())
+}
+
+/// The peer gives up its leaf to its replicas, or to the sibling leaf. If it has neither, the result
+/// is a peer below its sibling.
+async fn step_aside(message: &Message<Node>) -> Sent<Option<Address>> {
+    let (me, own) = (message.at(), message.here(|node| node.clone()));
+    if let Some(&heir) = own.replicas.iter().find(|&&replica| replica != me) {
+        redirect(message, heir).await?;
+        message.tell_all(own.replicas, |node| _ = node.replicas.remove(&me)).await;
+        return Ok(None);
+    }
+    let heir = *own.references.last().and_then(BTreeSet::first).ok_or(Failed)?;
+    let (path, heirs) = message.ask(heir, |node| (node.path, node.replicas.clone())).await?;
+    let Some(parent) = path.parent().filter(|_| path.depth() == own.path.depth()) else {
+        return Ok(Some(heir));
+    };
+    let merge = |node: &mut Node| {
+        node.path = parent;
+        node.references.pop();
+        node.keys.extend(&own.keys);
+    };
+    message.tell_all(heirs, merge).await;
+    redirect(message, heir).await.map(|()| None)
+}
+
+impl PGrid {
+    /// Looks up random keys on the other side of each bit.
+    async fn find_references(
+        &self,
+        message: &Message<Node>,
+        path: Prefix,
+    ) -> Sent<Vec<BTreeSet<Address>>> {
+        let mut references = vec![BTreeSet::new(); path.depth().into()];
+        for (level, found) in (0..).zip(&mut references) {
+            for _ in 0..self.0.references {
+                let mut seeker = message.clone();
+                route(
+                    &mut seeker,
+                    clock::random(|dice| dice.random_range(other_side(path, level).span())),
+                )
+                .await?;
+                seeker.here(|node| node.referrers.insert(message.origin()));
+                found.insert(seeker.at());
+                seeker.pass(message.at()).await?;
+            }
+        }
+        Ok(references)
+    }
+
+    async fn split(&self, message: &Message<Node>, path: Prefix, peers: Vec<Address>) -> Sent {
+        let (lower, upper) = peers.split_at(peers.len() / 2);
+        let [zero, one] = path.children().ok_or(Failed)?;
+        for (path, own, others) in [(zero, lower, upper), (one, upper, lower)] {
+            let specialise = |node: &mut Node| {
+                (node.path, node.replicas) = (path, own.iter().copied().collect());
+                node.references.push(
+                    clock::shuffled(others.to_vec()).into_iter().take(self.0.references).collect(),
+                );
+                node.referrers.extend(others);
+                node.keys.retain(|&key| contains(path, key));
+            };
+            message.tell_all(own.iter().copied(), specialise).await;
+        }
+        Ok(())
+    }
+
+    /// Each peer passes the query into those subtrees below its own level that the range meets.
+    pub async fn shower(message: Message<Node>, range: &RangeInclusive<Item>) {
+        let meets = |subtree: Prefix| {
+            bits(subtree) <= *range.end() && range.start() <= subtree.span().end()
+        };
+        // `None` stands for the peer's own answer.
+        let branches = |message: Message<Node>, from_level: u8| {
+            let path = message.here(|node| node.path);
+            let levels = (from_level..path.depth()).filter(|&level| meets(other_side(path, level)));
+            let all = levels.map(Some).chain(meets(path).then_some(None));
+            all.map(|level| (message.clone(), level)).collect::<Vec<_>>()
+        };
+        spread(branches(message, 0), async |(mut message, level)| {
+            let Some(level) = level else {
+                let keys = message.here(|node| node.keys.range(range.clone()).copied().collect());
+                return message.answer(keys).await.map(|_| Vec::new());
+            };
+            let subtree = other_side(message.here(|node| node.path), level);
+            let into_subtree = |node: &mut Node| {
+                let turn = (bits(node.path) ^ bits(subtree)).leading_zeros() as u8;
+                (!node.path.overlaps(subtree)).then(|| node.choices(turn))
+            };
+            message.follow(into_subtree).await?;
+            Ok(branches(message, level + 1))
+        })
+        .await;
+    }
+}
+
+impl System for PGrid {
+    type Node = Node;
+
+    fn node(&self, newcomer: &Newcomer) -> Node {
+        let (references, referrers, keys) = Default::default();
+        Node {
+            path: Prefix::RING,
+            replicas: [newcomer.address].into(),
+            references,
+            referrers,
+            keys,
+        }
+    }
+
+    async fn join(&self, mut message: Message<Node>, newcomer: &Newcomer) -> Sent {
+        let Some(contact) = newcomer.contact else { return Ok(()) };
+        message.go(contact).await?;
+        route(&mut message, newcomer.id).await?;
+        let mut copy = message.here(|node| node.clone());
+        copy.references = self.find_references(&message, copy.path).await?;
+        copy.referrers.clear();
+        let (path, others) = (copy.path, copy.replicas.clone());
+        copy.replicas.insert(newcomer.address);
+        let peers: Vec<_> = copy.replicas.iter().copied().collect();
+        message.go(newcomer.address).await?;
+        message.here(|node| *node = copy);
+        if peers.len() >= 2 * self.0.leaf_peers {
+            return self.split(&message, path, peers).await;
+        }
+        message.tell_all(others, |node| _ = node.replicas.insert(newcomer.address)).await;
+        Ok(())
+    }
+
+    /// If it cannot step aside itself, a deeper peer that can takes its place.
+    async fn leave(&self, message: Message<Node>) -> Sent {
+        let mut seeker = message.clone();
+        while let Some(deeper) = step_aside(&seeker).await? {
+            seeker.go(deeper).await?;
+        }
+        let heir = seeker.at();
+        if heir != message.at() {
+            let place = seeker.ask(message.at(), |node| node.clone()).await?;
+            let references = place.all_references();
+            seeker.here(|node| {
+                *node = Node { replicas: [heir].into(), referrers: BTreeSet::new(), ..place }
+            });
+            seeker.tell_all(references, |node| _ = node.referrers.insert(heir)).await;
+            redirect(&message, heir).await?;
+        }
+        Ok(())
+    }
+
+    fn state(node: &Node) -> usize {
+        node.all_references().len() + node.replicas.len() - 1
+    }
+
+    fn held(node: &Node) -> Vec<Item> {
+        node.keys.iter().copied().collect()
+    }
+
+    fn label(node: &Node) -> String {
+        spell(node.path)
+    }
+
+    fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
+        let mut leaves = BTreeMap::<_, BTreeSet<_>>::new();
+        everyone
+            .iter()
+            .for_each(|(&address, node)| _ = leaves.entry(node.path).or_default().insert(address));
+        prefixes::check_tiling(leaves.keys().copied())?;
+        for node in everyone.values() {
+            let name = spell(node.path);
+            let agree = node.replicas == leaves[&node.path]
+                && node.replicas.iter().all(|at| everyone[at].keys == node.keys);
+            ensure!(agree, "the replicas of {name} differ");
+            ensure!(
+                node.keys.iter().all(|&key| contains(node.path, key)),
+                "{name} holds another's key"
+            );
+            ensure!(
+                node.references.len() == usize::from(node.path.depth()),
+                "{name} has wrong levels"
+            );
+            for (level, references) in (0..).zip(&node.references) {
+                let is_across = |at| {
+                    everyone
+                        .get(at)
+                        .is_some_and(|other| other_side(node.path, level).covers(other.path))
+                };
+                ensure!(
+                    !references.is_empty() && references.iter().all(is_across),
+                    "{name} has wrong references"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Overlay for PGrid {
+    fn new(options: &super::Options) -> Self {
+        Self(options.trees.p_grid.clone())
+    }
+
+    async fn put(&self, mut message: Message<Node>, key: Item) -> Sent {
+        route(&mut message, key).await?;
+        let replicas = message.here(|node| node.replicas.clone());
+        message.tell_all(replicas, |node| _ = node.keys.insert(key)).await;
+        Ok(())
+    }
+
+    async fn get(&self, mut message: Message<Node>, key: Item) -> Sent {
+        route(&mut message, key).await?;
+        answer_if_held(&message, key, |node| node.keys.contains(&key)).await
+    }
+}

@@ -1,0 +1,53 @@
+//! Depth-first search: one message goes as deep as its TTL allows, turns back where it has been
+//! before, and stops at the first hit. It spends little on what is common, and takes long.
+//!
+//! Clarke, Sandberg, Wiley and Hong, "Freenet", 2001.
+//!
+//! Simplified: neighbours are tried in random order and not by their keys, and files are not cached
+//! on the way back.
+
+use super::{
+    Options, Peer, Query, Search,
+    peer::{Arrival, Visit},
+};
+use crate::net::{Address, Message, Sent, clock};
+
+pub struct Dfs {
+    ttl: u32,
+}
+
+impl Search for Dfs {
+    type Memory = ();
+
+    fn new(options: &Options) -> Self {
+        Self { ttl: options.ttl }
+    }
+
+    async fn search(&self, mut message: Message<Peer<()>>, query: Query) -> Sent {
+        // The peers on the way, each with the neighbours that it has yet to try.
+        let (mut path, mut from) = (Vec::<(Address, Vec<Address>)>::new(), message.at());
+        loop {
+            let visit =
+                Visit { query: query.number, ttl: self.ttl, depth: path.len() as u32, from };
+            let (hits, untried) = message.here(|peer| match peer.receive(visit) {
+                Arrival::First | Arrival::Better if visit.depth < self.ttl => {
+                    (peer.hits(query), peer.neighbours_but(from))
+                }
+                _ => (peer.hits(query), Vec::new()),
+            });
+            if !hits.is_empty() {
+                return message.answer(hits).await.map(drop);
+            }
+            path.push((message.at(), clock::shuffled(untried)));
+            loop {
+                let Some((at, untried)) = path.last_mut() else { return Ok(()) };
+                from = *at;
+                message.go(from).await?;
+                if message.go_to_first(std::iter::from_fn(|| untried.pop())).await.is_ok() {
+                    break;
+                }
+                path.pop();
+            }
+        }
+    }
+}

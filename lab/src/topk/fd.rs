@@ -1,0 +1,97 @@
+//! FD: the query is broadcast down a tree, every node ranks its own rows, and only the best k scores
+//! travel back up. The winners are then fetched from their holders. It needs no index, and costs two
+//! messages a node.
+//!
+//! Akbarinia, Pacitti and Valduriez, "Reducing network traffic in unstructured P2P systems using top-k
+//! queries", 2006.
+//!
+//! The broadcast along the fingers and the merging are the daemon's code. A holder ranks its rows a
+//! second time, where a daemon keeps them in a run.
+
+use std::collections::BTreeSet;
+
+use kruh_proto::{
+    Scalar,
+    query::{Bounds, By, Order, Run, Sort, Sorted},
+};
+
+use super::{Options, Ranking, Row, TopK};
+use crate::{
+    net::{Address, Failed, Item, Message, Sent, all, clock::Millis, every},
+    parts::dht::{Dht, OnRing, Record, RingNode, position},
+};
+
+const TIMEOUT: Millis = 10_000;
+
+pub struct Fd(Dht<Row>);
+
+fn to_sort(ranking: &Ranking) -> Sort {
+    let weights: Vec<_> = ranking.weights.iter().map(u32::to_string).collect();
+    Sort {
+        table: "rows".parse().expect("it is a name"),
+        by: By::Expression(weights.join(" ")),
+        values: Bounds { from: None, to: None, prefix: None },
+        filter: None,
+        order: Order { values_descend: true, keys_descend: false },
+        after: None,
+        limit: Some(ranking.k as u64),
+        scored: true,
+        timeout_ms: TIMEOUT,
+    }
+}
+
+fn to_ranking(sort: &Sort) -> Ranking {
+    let (By::Expression(weights) | By::Column(weights)) = &sort.by;
+    let weights = weights.split(' ').flat_map(str::parse).collect();
+    Ranking { number: 0, weights, k: sort.limit.unwrap_or(0) as usize }
+}
+
+impl Record for Row {
+    fn items(&self) -> Vec<Item> {
+        vec![self.0]
+    }
+
+    /// The run's number is its holder's address.
+    fn rank(node: &RingNode<Self>, sort: &Sort) -> Sorted {
+        let ranking = to_ranking(sort);
+        let best = ranking.best(node.own_records().copied());
+        let scores: Vec<_> =
+            best.into_iter().map(|row| (Scalar::Integer(ranking.score(row).into()), 1)).collect();
+        let run =
+            Run { holder: node.id(), id: node.address() as u64, rows: scores.len() as u64, scores };
+        Sorted { runs: vec![run], ..Sorted::default() }
+    }
+}
+
+impl OnRing for Fd {
+    type Record = Row;
+
+    fn dht(&self) -> &Dht<Row> {
+        &self.0
+    }
+}
+
+impl TopK for Fd {
+    fn new(options: &Options) -> Self {
+        Self(options.ring.dht())
+    }
+
+    async fn store(&self, message: Message<Self::Node>, rows: &[Row]) -> Sent {
+        let put = |&row: &Row| self.0.update(&message, position(row.0), move |_| ((), Some(row)));
+        every(rows.iter().map(put)).await
+    }
+
+    async fn top(&self, message: Message<Self::Node>, ranking: &Ranking) -> Sent {
+        let sort = Box::new(to_sort(ranking));
+        let (ring, own) = message.here(|node| (node.ring.clone(), Row::rank(node, &sort)));
+        let sorting = ring.sort_arc(ring.me().id, sort, own);
+        let sorted = self.0.seam.on_behalf(message.clone(), sorting).await.ok_or(Failed)?;
+        let fetch = |run: &Run| {
+            message.ask(run.id as Address, |node| ranking.best(node.own_records().copied()))
+        };
+        let winners = all(sorted.runs.iter().filter(|run| run.rows > 0).map(fetch)).await;
+        ranking
+            .answer(&message, winners.into_iter().flatten().flatten().collect::<BTreeSet<_>>())
+            .await
+    }
+}

@@ -1,0 +1,67 @@
+//! Rows, and how a query ranks them.
+
+use std::cmp::Reverse;
+
+use rand::RngExt;
+
+use crate::net::{Item, Message, Sent, clock::Dice};
+
+pub const MOST_COLUMNS: usize = 3;
+
+/// Its columns have 16 bits each, and the rest sets it apart from its equals.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Row(pub Item);
+
+impl Row {
+    pub fn random(correlation: f64, dice: &mut Dice) -> Self {
+        let common: f64 = dice.random();
+        let mut bits = Item::from(dice.random::<u16>());
+        for _ in 0..MOST_COLUMNS {
+            let value = correlation * common + (1.0 - correlation) * dice.random::<f64>();
+            bits = bits << 16 | (value * f64::from(u16::MAX)) as Item;
+        }
+        Self(bits)
+    }
+
+    pub fn value(self, column: usize) -> u16 {
+        (self.0 >> (16 * column)) as u16
+    }
+}
+
+pub struct Ranking {
+    /// No two have the same.
+    pub number: u64,
+    pub weights: Vec<u32>,
+    pub k: usize,
+}
+
+impl Ranking {
+    pub fn score(&self, row: Row) -> u32 {
+        self.weights
+            .iter()
+            .enumerate()
+            .map(|(column, weight)| weight * u32::from(row.value(column)))
+            .sum()
+    }
+
+    /// The lower, the better. No two rows tie.
+    pub fn rank(&self, row: Row) -> (Reverse<u32>, Row) {
+        (Reverse(self.score(row)), row)
+    }
+
+    /// The best k, in order.
+    pub fn best(&self, rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
+        let mut rows = Vec::from_iter(rows);
+        rows.sort_by_cached_key(|&row| self.rank(row));
+        rows.truncate(self.k);
+        rows
+    }
+
+    pub async fn answer<N>(
+        &self,
+        message: &Message<N>,
+        rows: impl IntoIterator<Item = Row>,
+    ) -> Sent {
+        message.answer(self.best(rows).into_iter().map(|row| row.0).collect()).await.map(drop)
+    }
+}
