@@ -6,8 +6,22 @@ use serde::{Deserialize, Serialize};
 use sha1::{Digest, Sha1};
 
 /// A point on the ring: a node's id or a record's position.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Id(pub [u8; 20]);
+
+/// The order of its bytes, without a call to compare them.
+impl Ord for Id {
+    #[inline]
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.parts().cmp(&other.parts())
+    }
+}
+
+impl PartialOrd for Id {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl Id {
     pub const BITS: u32 = 160;

@@ -37,7 +37,7 @@ use crate::{
 const QUERY_SPACING: Millis = 1;
 /// The queries that go with a step of churn start within this time, which most steps take.
 const CHURN_STEP: Millis = 400;
-const COST_SAMPLES: usize = 10;
+const COST_SAMPLES: usize = 6;
 
 #[derive(Clone, Copy)]
 pub enum Change {

@@ -55,6 +55,8 @@ struct Contact {
     calls: u32,
     /// Something suggests that it is not as we believe.
     in_doubt: bool,
+    /// A heartbeat was called for while one was on its way, which may lack the news.
+    is_probe_due: bool,
     /// It was a neighbour, and may be on the other side of a partition.
     lost: bool,
     /// Another address that it was said to have while it was down.
@@ -74,6 +76,7 @@ impl Contact {
             used_at: now,
             calls: 0,
             in_doubt: true,
+            is_probe_due: false,
             lost: false,
             rumoured: None,
         })
@@ -257,10 +260,11 @@ impl Contacts {
     /// The peer to send a heartbeat to, unless one is on its way.
     pub fn begin_probe(&mut self, node: Id, now: Duration) -> Option<Peer> {
         let contact = self.contacts.get_mut(&node)?;
-        contact.in_doubt = contact.silent_ticks.is_some();
-        if contact.in_doubt {
+        contact.is_probe_due = contact.silent_ticks.is_some();
+        if contact.is_probe_due {
             return None;
         }
+        contact.in_doubt = false;
         (contact.silent_ticks, contact.probed_at) = (Some(0), now);
         Some(contact.peer.clone())
     }
@@ -377,7 +381,9 @@ impl Contacts {
             let (is_fellow, quiet) =
                 (self.fellows.contains(id), now.saturating_sub(contact.probed_at));
             let interval = match contact.health {
-                _ if contact.in_doubt || contact.calls > 0 => Duration::ZERO,
+                _ if contact.in_doubt || contact.is_probe_due || contact.calls > 0 => {
+                    Duration::ZERO
+                }
                 Health::Down { since, .. } if is_fellow || contact.lost => {
                     (now.saturating_sub(since) / 4).min(LONGEST_RETRY_INTERVAL)
                 }
@@ -436,5 +442,29 @@ impl Contacts {
         }
         self.membership += u64::from(was_leaf || self.is_close(node));
         self.has_news = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn contacts_of(number: u8) -> Contacts {
+        let address = format!("node{number}:1").parse().unwrap();
+        let me = Peer { id: Id::hash(&[number]), address, zone: None };
+        Contacts::new(me, 0, Vec::new(), Duration::ZERO)
+    }
+
+    #[test]
+    fn news_that_comes_while_a_heartbeat_is_on_its_way_goes_out_at_the_next_tick() {
+        let (mut contacts, pulse) = (contacts_of(1), contacts_of(2).own_pulse().clone());
+        let (peer, now) = (pulse.peer.clone(), Duration::ZERO);
+        contacts.reached(pulse.clone(), now, now);
+        assert!(contacts.begin_probe(peer.id, now).is_some());
+        assert!(contacts.begin_probe(peer.id, now).is_none());
+        contacts.reached(pulse.clone(), now, now);
+        assert_eq!(contacts.tick(TICK).probes, [peer]);
+        contacts.reached(pulse, now, TICK);
+        assert_eq!(contacts.tick(2 * TICK).probes, []);
     }
 }

@@ -46,7 +46,7 @@ impl Tables {
     }
 
     pub fn is_leaf(&self, id: Id) -> bool {
-        self.leaves().any(|leaf| leaf.id == id)
+        self.covers(id) && self.leaves().any(|leaf| leaf.id == id)
     }
 
     pub fn contains(&self, id: Id) -> bool {
