@@ -102,13 +102,19 @@ pub async fn slow_disk(settings: &Settings) -> Result<()> {
     let cluster = start_slowed(settings, "pread64", "1ms", &["--cache-size=4MiB"]).await?;
     let table = cluster.table(0)?;
     driver::load(&table, settings.keys).await?;
-    let speed = driver::run(&table, (Operation::Get, 256), settings.keys, settings.duration).await?;
+    let speed =
+        driver::run(&table, (Operation::Get, 256), settings.keys, settings.duration).await?;
     let measure = "1 ms added to each read of a file, a cache of 4 MiB: get-256";
     settings.report(measure, speed.per_second, "requests/s");
     Ok(())
 }
 
-async fn start_slowed(settings: &Settings, calls: &str, delay: &str, flags: &[&str]) -> Result<Cluster> {
+async fn start_slowed(
+    settings: &Settings,
+    calls: &str,
+    delay: &str,
+    flags: &[&str],
+) -> Result<Cluster> {
     // With -D the daemon keeps the process, and the filter stops it at no other call.
     let strace = format!(
         "strace -D -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:delay_exit={delay}"

@@ -1,10 +1,10 @@
-//! Where a read of one key runs.
+//! Where a get reads its key. A write's condition is always read in place.
 //!
 //! From a cache it takes less than handing it to another thread, so it runs in place. But there a
 //! read that waits for the disk holds up all others, and the heartbeats too. So while reads are slow
 //! they go to the pool, several at a time.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -23,12 +23,12 @@ const MOST_AT_ONCE: usize = 16;
 pub(super) struct ReadSite {
     env: Env,
     mean: Mutex<Duration>,
-    threads: Semaphore,
+    threads: Arc<Semaphore>,
 }
 
 impl ReadSite {
     pub fn new(env: Env) -> Self {
-        Self { env, mean: Mutex::default(), threads: Semaphore::new(MOST_AT_ONCE) }
+        Self { env, mean: Mutex::default(), threads: Semaphore::new(MOST_AT_ONCE).into() }
     }
 
     pub async fn run<K: Clone + Send + 'static, T: Send + 'static>(
@@ -40,8 +40,9 @@ impl ReadSite {
         let (outcome, took) = if is_slow {
             let (env, key) = (self.env.clone(), key.clone());
             Box::pin(async {
-                let _thread = self.threads.acquire().await;
-                self.env.blocking(move || timed(&env, || read(&key))).await
+                // The job holds the permit, since it keeps its thread even if the reader gives up.
+                let permit = self.threads.clone().acquire_owned().await;
+                self.env.blocking(move || (timed(&env, || read(&key)), permit)).await.0
             })
             .await
         } else {
