@@ -30,6 +30,7 @@ use clap::Parser;
 use self::{
     args::{Args, Command, Comparison},
     harness::{Entry, Scenario},
+    report::Conditions,
     runs::Run,
 };
 
@@ -54,41 +55,13 @@ fn main() -> ExitCode {
 
 fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
     match command {
-        Command::Route(args) => compare(
-            &args,
-            route::SYSTEMS,
-            once,
-            &["hops_mean", "state_mean", "join_messages", "found"],
-            out,
-        ),
-        Command::Range(args) => compare(
-            &args,
-            range::SYSTEMS,
-            once,
-            &["latency_ms", "messages_mean", "recall", "load_skew"],
-            out,
-        ),
-        Command::Search(args) => compare(
-            &args,
-            search::SYSTEMS,
-            once,
-            &["found", "recall", "messages_mean", "traffic_skew"],
-            out,
-        ),
-        Command::Topk(args) => compare(
-            &args,
-            topk::SYSTEMS,
-            once,
-            &["latency_ms", "messages_mean", "recall", "traffic_skew"],
-            out,
-        ),
-        Command::Graph(args) => compare(
-            &args,
-            graph::SYSTEMS,
-            graph::Options::sweep,
-            &["isolated", "largest_share", "hops_mean", "state_mean"],
-            out,
-        ),
+        Command::Route(args) => compare(&args, route::SYSTEMS, once, route::PLOTTED, out),
+        Command::Range(args) => compare(&args, range::SYSTEMS, once, range::PLOTTED, out),
+        Command::Search(args) => compare(&args, search::SYSTEMS, once, search::PLOTTED, out),
+        Command::Topk(args) => compare(&args, topk::SYSTEMS, once, topk::PLOTTED, out),
+        Command::Graph(args) => {
+            compare(&args, graph::SYSTEMS, graph::Options::sweep, graph::PLOTTED, out)
+        }
     }
 }
 
@@ -104,12 +77,14 @@ fn compare<O: clap::Args + Sync>(
     plotted: &[&str],
     out: &mut dyn Write,
 ) -> Result<()> {
+    let conditions =
+        Conditions { seed: args.seed, fail: args.fail, churn: args.churn.unwrap_or(0.0) };
     let (sizes, mut runs) = (BTreeSet::from_iter(&args.nodes), Vec::new());
     for system in systems.iter().filter(|system| args.includes(system.name)) {
         for &&nodes in &sizes {
             let scenario = Scenario {
-                churn: args.churn.unwrap_or(0.0),
-                fail: args.fail,
+                churn: conditions.churn,
+                fail: conditions.fail,
                 trace: args.trace,
                 ..Scenario::new(nodes, args.seed, args.queries)
             };
@@ -122,9 +97,9 @@ fn compare<O: clap::Args + Sync>(
         }
     }
     let (lines, failure) = runs::run_all(&runs);
-    let printed = report::print(&lines, args.output, out);
+    let printed = report::print(&lines, &conditions, args.output, out);
     if let Some(path) = args.plot.as_ref().filter(|_| !lines.is_empty()) {
-        report::plot(&lines, plotted, path)
+        report::plot(&lines, &conditions, plotted, path)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     failure.map_or(Ok(printed?), Err)

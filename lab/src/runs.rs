@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
@@ -17,8 +17,11 @@ use crate::{
 
 /// Without a terminal, a comparison that has taken this long logs each run that ends.
 const QUIET_TIME: Duration = Duration::from_secs(3);
-/// The nodes that are simulated at a time. The daemon's take about 50 KiB each.
-const MOST_NODES_AT_ONCE: usize = 200_000;
+/// Runs go side by side only up to this many nodes, since the daemon's take tens of KiB each.
+const MOST_NODES_AT_ONCE: usize = 100_000;
+
+/// Nodes that have left keep their memory.
+const MOST_ARRIVALS: usize = 200_000;
 
 pub struct Run<'a, O> {
     pub system: &'a Entry<O>,
@@ -36,7 +39,7 @@ pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
     // The largest go first, so that the cores end together.
     let mut waiting: Vec<_> = runs.iter().enumerate().collect();
     waiting.sort_by_key(|&(place, run)| (run.scenario.nodes, Reverse(place)));
-    let largest = waiting.last().map_or(1, |(_, run)| run.scenario.nodes);
+    let largest = waiting.last().map_or(1, |(_, run)| run.scenario.arrivals());
     let (waiting, ended) = (Mutex::new(waiting), Mutex::new(Vec::new()));
     let take_next = || waiting.lock().pop();
     let work = || {
@@ -58,7 +61,7 @@ pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
     };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     thread::scope(|scope| {
-        (0..cores.min(MOST_NODES_AT_ONCE / largest)).for_each(|_| _ = scope.spawn(work))
+        (0..(MOST_NODES_AT_ONCE / largest).clamp(1, cores)).for_each(|_| _ = scope.spawn(work))
     });
     all.finish_and_clear();
 
@@ -72,6 +75,10 @@ pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
 }
 
 fn measure<O>(Run { system, scenario, options }: &Run<O>, progress: ProgressBar) -> Result<Line> {
+    ensure!(
+        scenario.arrivals() <= MOST_ARRIVALS,
+        "with this churn, more than {MOST_ARRIVALS} nodes would join"
+    );
     let measures = (system.run)(&Scenario { progress, ..scenario.clone() }, options)?;
     Ok(Line { system: system.name, nodes: scenario.nodes, measures })
 }

@@ -21,11 +21,11 @@ fn printed(line: &str) -> String {
 #[test]
 fn every_command_gives_a_line_for_each_system_and_size_under_crashes_and_churn() {
     let commands = [
-        ("route --keys 99", 10),
-        ("range --keys 99", 7),
-        ("search --training 9", 14),
-        ("topk --rows 99", 6),
-        ("graph", 3),
+        ("route --keys 99", crate::route::SYSTEMS.len()),
+        ("range --keys 99", crate::range::SYSTEMS.len()),
+        ("search --training 9", crate::search::SYSTEMS.len()),
+        ("topk --rows 99", crate::topk::SYSTEMS.len()),
+        ("graph", crate::graph::SYSTEMS.len()),
     ];
     for (command, systems) in commands {
         for faults in ["--churn", "--fail 0.3", "--fail 0.1 --churn 0.2"] {
@@ -57,6 +57,9 @@ fn a_trace_has_every_hop_and_leaves_csv_whole() {
     let rows: Vec<Vec<_>> = csv.lines().map(|row| row.split(',').collect()).collect();
     assert_eq!((rows.len(), &rows[0][..4]), (2, &["system", "nodes", "found", "hops_mean"][..]));
     assert_eq!(rows[1][..4], ["can", "200", "1", &hops.to_string()]);
+    assert!(
+        rows[0].ends_with(&["seed", "fail", "churn"]) && rows[1].ends_with(&["1", "0.0", "0.0"])
+    );
 }
 
 #[test]

@@ -10,15 +10,15 @@ mod tests;
 use clap::ValueEnum;
 use rand::SeedableRng;
 
-pub use self::survey::{Options, SYSTEMS};
+pub use self::survey::{Options, PLOTTED, SYSTEMS};
 use crate::{
     args::number_in,
     harness::Scenario,
     net::{Address, clock::Dice},
 };
 
-/// More would take gigabytes.
-const MOST_LINKS: f64 = 20e6;
+/// A flood over more would take many gigabytes.
+const MOST_LINKS: f64 = 5e6;
 
 /// Each vertex's neighbours.
 pub type Links = Vec<Vec<Address>>;
@@ -31,10 +31,8 @@ pub trait Model {
     fn mean_degree(&self, vertices: usize) -> f64;
 }
 
-/// It has a vertex for every node that will ever join. Those that are up at any time so form a graph
-/// of the same model.
 fn generate(model: &dyn Model, scenario: &Scenario) -> anyhow::Result<Links> {
-    let vertices = scenario.arrivals();
+    let vertices = scenario.peak();
     let count = model.mean_degree(vertices) * vertices as f64 / 2.0;
     anyhow::ensure!(
         count <= MOST_LINKS,

@@ -14,6 +14,9 @@ use crate::{
     search::{Peer, Query, Search, Searching, flood::Flood},
 };
 
+pub const PLOTTED: &[&str] =
+    &["isolated", "largest_share", "hops_mean", "state_mean", "degree_max", "messages_mean"];
+
 pub const SYSTEMS: &[Entry<Options>] = &[
     Entry {
         name: "random",
@@ -104,7 +107,7 @@ impl Workload<Searching<Flood>> for Pairs<'_> {
         system.0.search(message, *query).await
     }
 
-    fn describe(query: &Query) -> String {
+    fn describe(_: &Searching<Flood>, query: &Query) -> String {
         format!("node {}", query.file)
     }
 

@@ -1,7 +1,7 @@
 //! Who is in the network, and the verbs that make nodes come and go.
 
 use std::{
-    cell::{Cell, Ref, RefCell},
+    cell::{Ref, RefCell},
     collections::BTreeSet,
 };
 
@@ -20,21 +20,42 @@ use crate::{
 };
 
 /// The daemon refreshes its tables once in this time, and others are tended once.
-const UPKEEP_PERIOD: Millis = 5000;
+pub(super) const UPKEEP_PERIOD: Millis = 5000;
 const MOST_TENDING_ROUNDS: usize = 64;
 /// Where joins may overlap, the network grows by one part in this many at a time.
 const WAVE_PARTS: usize = 4;
 
-/// What the nodes bring with them, by address. Either may be empty.
+/// What the nodes bring with them. Either may be empty.
 #[derive(Default)]
 pub struct Population {
-    pub links: Vec<Vec<Address>>,
+    /// Each vertex's neighbours. A newcomer takes a leaver's vertex, so churn keeps the graph's shape.
+    pub links: Vec<Vec<usize>>,
+    /// By address.
     pub files: Vec<Vec<Item>>,
+}
+
+#[derive(Default)]
+struct Vertices {
+    /// The last node at each.
+    occupants: Vec<Address>,
+    /// That of each node.
+    taken: Vec<usize>,
+    vacant: Vec<usize>,
+}
+
+impl Vertices {
+    fn take(&mut self, address: Address) -> usize {
+        let vertex = self.vacant.pop().unwrap_or(self.occupants.len());
+        self.occupants.resize(self.occupants.len().max(vertex + 1), address);
+        self.occupants[vertex] = address;
+        self.taken.push(vertex);
+        vertex
+    }
 }
 
 pub struct Crowd {
     population: Population,
-    arrivals: Cell<usize>,
+    vertices: RefCell<Vertices>,
     /// Those that have joined and are not about to leave, in order.
     members: RefCell<Vec<Address>>,
     /// What only nodes that have crashed held.
@@ -45,10 +66,10 @@ pub struct Crowd {
 
 impl Crowd {
     pub(super) fn new(population: Population, scenario: &Scenario) -> Self {
-        let (arrivals, members, lost) = Default::default();
+        let (vertices, members, lost) = Default::default();
         let (dice, progress) =
             (Dice::seed_from_u64(!scenario.seed).into(), scenario.progress.clone());
-        Self { population, arrivals, members, lost, dice, progress }
+        Self { population, vertices, members, lost, dice, progress }
     }
 
     pub fn random<T>(&self, throw: impl FnOnce(&mut Dice) -> T) -> T {
@@ -81,14 +102,19 @@ impl Crowd {
     /// Chooses a node that is to go, so that it asks nothing more.
     pub(super) fn withdraw(&self) -> Address {
         let place = self.random(|dice| dice.random_range(0..self.members().len()));
-        self.members.borrow_mut().remove(place)
+        let (leaver, vertices) =
+            (self.members.borrow_mut().remove(place), &mut *self.vertices.borrow_mut());
+        vertices.vacant.push(vertices.taken[leaver]);
+        leaver
     }
 
     /// Its id and its place are the same in every system, however the joins overlap.
     fn newcomer(&self) -> (Newcomer, [f64; 2]) {
-        let address = self.arrivals.replace(self.arrivals.get() + 1);
+        let vertices = &mut *self.vertices.borrow_mut();
+        let address = vertices.taken.len();
         let (id, place, luck): (_, _, u32) = self.random(|dice| dice.random());
-        let links = self.population.links.get(address).into_iter().flatten().copied();
+        let links = self.population.links.get(vertices.take(address)).into_iter().flatten();
+        let links = links.filter_map(|&vertex| vertices.occupants.get(vertex).copied());
         let newcomer = Newcomer {
             address,
             id,
@@ -158,7 +184,7 @@ impl dyn Nodes + '_ {
         bail!("the nodes never stop changing their tables")
     }
 
-    async fn tend_all(&self) -> bool {
+    pub(super) async fn tend_all(&self) -> bool {
         let members = self.crowd().members().clone();
         join_all(members.into_iter().map(|at| self.tend(at))).await.contains(&true)
     }

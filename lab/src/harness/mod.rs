@@ -1,42 +1,29 @@
 //! Takes one system through one scenario, and judges its answers. Nothing else has the global view.
 
+mod asker;
 mod crowd;
 mod tally;
 mod workload;
 mod world;
 
-use std::cell::RefCell;
-
 use anyhow::Result;
-use futures::{
-    FutureExt,
-    future::{join, join_all},
-};
+use futures::{FutureExt, future::join};
 use indicatif::ProgressBar;
 
+use self::{asker::Asker, crowd::UPKEEP_PERIOD, tally::Tally, workload::Questions, world::Nodes};
 pub use self::{
     crowd::{Crowd, Population},
     workload::{Question, Wanted, Workload, draw},
     world::World,
 };
-use self::{
-    tally::Tally,
-    workload::{Questions, Ready},
-    world::Nodes,
-};
 use crate::{
-    net::{
-        Purpose,
-        clock::{self, Millis},
-    },
+    net::clock::{self, Millis},
     report::Measures,
     system::System,
 };
 
-/// Between the starts of queries that overlap.
+/// Between the starts of queries that overlap, on average.
 const QUERY_SPACING: Millis = 1;
-/// The queries that go with a step of churn start within this time, which most steps take.
-const CHURN_STEP: Millis = 400;
 const COST_SAMPLES: usize = 6;
 
 #[derive(Clone, Copy)]
@@ -64,7 +51,7 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn new(nodes: usize, seed: u64, queries: usize) -> Self {
-        let changes = [Change::Join, Change::Leave].repeat(COST_SAMPLES);
+        let changes = [Change::Leave, Change::Join].repeat(COST_SAMPLES);
         let progress = ProgressBar::hidden();
         let (checks_each, churn, fail, trace) = Default::default();
         Self { nodes, seed, queries, changes, checks_each, churn, fail, trace, progress }
@@ -72,7 +59,18 @@ impl Scenario {
 
     /// How many nodes ever join.
     pub fn arrivals(&self) -> usize {
-        self.nodes + self.changes.len() + self.churn_steps()
+        let joins = self.changes.iter().filter(|change| matches!(change, Change::Join));
+        self.nodes + joins.count() + self.churn_steps()
+    }
+
+    /// The most nodes that are ever up at once.
+    pub fn peak(&self) -> usize {
+        let (mut count, mut peak) = (self.nodes, self.nodes);
+        for change in &self.changes {
+            count = if matches!(change, Change::Join) { count + 1 } else { count - 1 };
+            peak = peak.max(count);
+        }
+        peak
     }
 
     fn churn_steps(&self) -> usize {
@@ -122,70 +120,43 @@ async fn play(
     scenario.progress.set_message("at rest");
     tally.upkeep = nodes.measure_upkeep().await;
 
-    // Most systems do not repair crashes here, and so could take no joins after them.
     let steps = scenario.churn_steps();
-    let is_beside_queries = steps > 0 && scenario.fail == 0.0;
-    for step in 0..steps {
-        scenario.progress.set_message(format!("churn: {step} of {steps}"));
-        let due = |step| if is_beside_queries { scenario.queries * step / steps } else { 0 };
-        let (leaver, count) = (crowd.withdraw(), due(step + 1) - due(step));
-        let questions = draw(count, || workload.draw()).collect();
-        let queries =
-            ask(scenario, nodes, questions, CHURN_STEP / count.max(1) as Millis, &mut tally);
-        let replace = async {
-            nodes.dismiss(leaver).await?;
-            nodes.admit().await
-        };
-        join(replace, queries).await.0?;
+    // Most systems do not repair crashes here, and so could take no joins after them.
+    let beside_churn = if steps > 0 && scenario.fail == 0.0 { scenario.queries } else { 0 };
+    let mut asker = Asker { scenario, nodes, workload, tally };
+    churn(&mut asker, steps, beside_churn).await?;
+    if beside_churn == 0 {
+        asker.tally.lost = (scenario.fail > 0.0).then(|| nodes.crash(scenario.fail));
+        asker.ask(scenario.queries, scenario.queries as Millis * QUERY_SPACING).await;
     }
-    if steps > 0 {
-        nodes.settle().await?;
-    }
-    if !is_beside_queries {
-        tally.lost = (scenario.fail > 0.0).then(|| nodes.crash(scenario.fail));
-        let questions = draw(scenario.queries, || workload.draw()).collect();
-        ask(scenario, nodes, questions, QUERY_SPACING, &mut tally).await;
-    }
-    let mut measures = tally.measures(nodes)?;
-    workload.measure(&mut measures);
+    let mut measures = asker.tally.measures(nodes)?;
+    asker.workload.measure(&mut measures);
     Ok(measures)
 }
 
-async fn ask(
-    scenario: &Scenario,
-    nodes: &dyn Nodes,
-    questions: Vec<Question<Ready<'_>>>,
-    spacing: Millis,
-    tally: &mut Tally,
-) {
-    let (is_first_batch, take_turns) = (tally.count() == 0, tally.wanted == Wanted::Any);
-    let (before, tally) = (tally.count(), &RefCell::new(tally));
-    let asks = questions.into_iter().enumerate().map(
-        |(turn, Question { asker, query, truth })| async move {
-            clock::sleep(if take_turns { 0 } else { turn as Millis * spacing }).await;
-            let (is_traced, started) =
-                (scenario.trace && is_first_batch && turn == 0, clock::now());
-            // A query that fails shows in its answers.
-            let (_, bill) =
-                (query.send)(if is_traced { Purpose::TracedQuery } else { Purpose::Query }).await;
-            let is_right = tally.borrow_mut().judge(&truth, &bill, started);
-            if is_traced {
-                tally.borrow_mut().trace(
-                    nodes,
-                    asker,
-                    query.description,
-                    (&bill, started),
-                    is_right,
-                );
+/// Nodes leave and join in turn, and each of `queries` starts while one of them does.
+async fn churn(asker: &mut Asker<'_, '_>, steps: usize, queries: usize) -> Result<()> {
+    let (nodes, changes, mut tended) = (asker.nodes, 2 * steps, clock::now());
+    // How long the last leave and the last join took.
+    let mut durations = [0; 2];
+    for change in 0..changes {
+        asker.scenario.progress.set_message(format!("churn: {} of {steps}", change / 2));
+        let (duration, started) = (&mut durations[change % 2], clock::now());
+        let leaver = (change % 2 == 0).then(|| nodes.crowd().withdraw());
+        let count = queries * (change + 1) / changes - queries * change / changes;
+        let asking = asker.ask(count, *duration);
+        let changing = async {
+            match leaver {
+                Some(leaver) => nodes.dismiss(leaver).await,
+                None => nodes.admit().await,
             }
-            nodes.crowd().advance("queries", before + turn, scenario.queries);
-        },
-    );
-    if take_turns {
-        for ask in asks {
-            ask.await;
+            .map(|_| clock::now() - started)
+        };
+        *duration = join(changing, asking).await.0?;
+        if clock::now() >= tended + UPKEEP_PERIOD {
+            nodes.tend_all().await;
+            tended = clock::now();
         }
-    } else {
-        join_all(asks).await;
     }
+    if steps > 0 { nodes.settle().await } else { Ok(()) }
 }

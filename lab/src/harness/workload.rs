@@ -44,7 +44,7 @@ pub trait Workload<S: System> {
 
     async fn ask(system: &S, message: Message<S::Node>, query: &Self::Query) -> Sent;
 
-    fn describe(query: &Self::Query) -> String;
+    fn describe(system: &S, query: &Self::Query) -> String;
 
     /// Adds what only this family measures.
     fn measure(&self, _: &World<S>, _: &mut Measures) {}
@@ -75,7 +75,7 @@ impl<'a, S: System, W: Workload<S, Query: 'a> + 'a> Questions<'a> for (&'a World
 
     fn draw(&mut self) -> Option<Question<Ready<'a>>> {
         let (world, Question { asker, query, truth }) = (self.0, self.1.draw(self.0)?);
-        let description = W::describe(&query);
+        let description = W::describe(&world.system, &query);
         let ask = async move |message| W::ask(&world.system, message, &query).await;
         let send = Box::new(move |purpose| world.billed(asker, purpose, ask));
         Some(Question { asker, query: Ready { description, send }, truth })

@@ -132,8 +132,8 @@ impl TrieHome for Session<'_> {
 #[command(next_help_heading = "Systems")]
 #[group(id = "ring")]
 pub struct Options {
-    /// On the daemon's ring: copies of each record
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u8).range(1..=MOST_REPLICAS))]
+    /// On the daemon's ring: copies of each record; a daemon keeps 3
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=MOST_REPLICAS))]
     pub replicas: u8,
 
     /// In a Prefix Hash Tree: the entries above which a leaf splits

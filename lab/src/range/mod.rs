@@ -34,6 +34,9 @@ pub trait Ranges: System {
     async fn range(&self, message: Message<Self::Node>, range: &Range) -> Sent;
 }
 
+pub const PLOTTED: &[&str] =
+    &["recall", "latency_ms", "messages_mean", "traffic_skew", "load_skew"];
+
 pub const SYSTEMS: &[Entry<Options>] = &[
     Entry { name: "skip-graph", run: run::<skip_graph::SkipGraph> },
     Entry { name: "skipnet", run: run::<skipnet::SkipNet> },
@@ -108,7 +111,7 @@ impl<S: Ranges> Workload<S> for Stretches {
         system.range(message, range).await
     }
 
-    fn describe(range: &Range) -> String {
+    fn describe(_: &S, range: &Range) -> String {
         format!("keys {:016x} to {:016x}", range.start(), range.end())
     }
 }

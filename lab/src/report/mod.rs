@@ -47,25 +47,49 @@ pub struct Line {
     pub measures: Measures,
 }
 
-pub fn print(lines: &[Line], format: Format, out: &mut dyn Write) -> io::Result<()> {
+/// What all lines of a comparison were measured under. Saved results need it to be told apart.
+pub struct Conditions {
+    pub seed: u64,
+    pub fail: f64,
+    pub churn: f64,
+}
+
+impl Conditions {
+    fn fields(&self) -> [(&'static str, Value); 3] {
+        [("seed", self.seed.into()), ("fail", self.fail.into()), ("churn", self.churn.into())]
+    }
+}
+
+pub fn print(
+    lines: &[Line],
+    conditions: &Conditions,
+    format: Format,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     match format {
         _ if lines.is_empty() => Ok(()),
-        Format::Json => lines.iter().try_for_each(|line| writeln!(out, "{}", to_json(line))),
+        Format::Json => {
+            lines.iter().try_for_each(|line| writeln!(out, "{}", to_json(line, conditions)))
+        }
         Format::Table => write_traces(lines, out).and_then(|()| write_table(lines, out)),
         Format::Csv => {
             write_traces(lines, &mut io::stderr())?;
+            let mut rows = cells(lines, |value| value.to_string());
+            for (name, value) in conditions.fields() {
+                rows[0].push(name.to_owned());
+                rows[1..].iter_mut().for_each(|row| row.push(value.to_string()));
+            }
             // No cell has a comma or a quote.
-            cells(lines, |value| value.to_string())
-                .iter()
-                .try_for_each(|row| writeln!(out, "{}", row.join(",")))
+            rows.iter().try_for_each(|row| writeln!(out, "{}", row.join(",")))
         }
     }
 }
 
-fn to_json(Line { system, nodes, measures }: &Line) -> Value {
+fn to_json(Line { system, nodes, measures }: &Line, conditions: &Conditions) -> Value {
     let mut object =
         Map::from_iter([("system".into(), (*system).into()), ("nodes".into(), (*nodes).into())]);
     object.extend(measures.figures.iter().map(|&(name, value)| (name.into(), value.into())));
+    object.extend(conditions.fields().map(|(name, value)| (name.into(), value)));
     if !measures.trace.is_empty() {
         object.insert("trace".into(), measures.trace.clone().into());
     }

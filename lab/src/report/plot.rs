@@ -14,10 +14,11 @@ use plotters::{
     style::text_anchor::{HPos, Pos, VPos},
 };
 
-use super::{Line, short};
+use super::{Conditions, Line, short};
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
+const PANELS: usize = 4;
 const WIDTH: u32 = 960;
 const FONT: (&str, u32) = ("sans-serif", 15);
 const TITLE: (&str, u32) = ("sans-serif", 19);
@@ -48,7 +49,7 @@ struct Scale {
 impl Scale {
     fn of(values: impl Iterator<Item = f64> + Clone) -> Self {
         let (least, most) = (values.clone().fold(f64::MAX, f64::min), values.fold(0.0, f64::max));
-        match least > 0.0 && most > 30.0 * least {
+        match least > 0.0 && most > (30.0 * least).max(1.0) {
             true => {
                 Self { is_log: true, ends: ((0.9 * least).log10().floor(), most.log10() + 0.05) }
             }
@@ -72,7 +73,13 @@ impl Scale {
     }
 }
 
-pub fn plot(lines: &[Line], measures: &[&str], path: &Path) -> Result<()> {
+/// Of `measures`, those in which the lines differ go first.
+pub fn plot(lines: &[Line], conditions: &Conditions, measures: &[&str], path: &Path) -> Result<()> {
+    let mut measures = measures.to_vec();
+    measures.sort_by_key(|name| {
+        lines.iter().all(|line| line.measures.get(name) == lines[0].measures.get(name))
+    });
+    measures.truncate(PANELS);
     let first_c = lines[0].measures.get("c");
     let is_by_c = lines
         .iter()
@@ -91,7 +98,7 @@ pub fn plot(lines: &[Line], measures: &[&str], path: &Path) -> Result<()> {
     }
     let is_sweep = is_by_c || lines.iter().any(|line| line.nodes != lines[0].nodes);
     let (panel_height, head_height) = match is_sweep {
-        true => (300, ROW_HEIGHT * (1 + all.len().div_ceil(LEGEND_COLUMNS) as u32)),
+        true => (300, ROW_HEIGHT * (2 + all.len().div_ceil(LEGEND_COLUMNS) as u32)),
         false => (ROW_HEIGHT * (3 + all.len() as u32), 2 * ROW_HEIGHT),
     };
     let rows = measures.len().div_ceil(2);
@@ -99,10 +106,9 @@ pub fn plot(lines: &[Line], measures: &[&str], path: &Path) -> Result<()> {
         .into_drawing_area();
     page.fill(&WHITE)?;
     let (head, body) = page.split_vertically(head_height);
+    head.draw(&Text::new(heading(lines, conditions, is_by_c), (16, 10), FONT))?;
     if is_sweep {
         draw_legend(&head, &all)?;
-    } else {
-        head.draw(&Text::new(format!("{} nodes", lines[0].nodes), (16, 12), TITLE))?;
     }
     for (panel, measure) in body.split_evenly((rows, 2)).iter().zip(measures) {
         let scale = Scale::of(
@@ -119,6 +125,23 @@ pub fn plot(lines: &[Line], measures: &[&str], path: &Path) -> Result<()> {
     Ok(page.present()?)
 }
 
+fn heading(
+    lines: &[Line],
+    &Conditions { seed, fail, churn }: &Conditions,
+    is_by_c: bool,
+) -> String {
+    let (nodes, percent) = (lines[0].nodes, |share: f64| short(100.0 * share));
+    let without_c = lines.iter().find(|line| is_by_c && line.measures.get("c").is_none());
+    let parts = [
+        lines.iter().all(|line| line.nodes == nodes).then(|| format!("{nodes} nodes")),
+        Some(format!("seed {seed}")),
+        (churn > 0.0).then(|| format!("{}% replaced", percent(churn))),
+        (fail > 0.0).then(|| format!("{}% crashed", percent(fail))),
+        without_c.map(|line| format!("without {}, which has no c", line.system)),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
 fn stroke(number: usize) -> (ShapeStyle, u32) {
     (COLOURS[number % COLOURS.len()].stroke_width(2), if number < COLOURS.len() { 0 } else { 5 })
 }
@@ -126,7 +149,7 @@ fn stroke(number: usize) -> (ShapeStyle, u32) {
 fn draw_legend(head: &Area, all: &[Series]) -> Result<()> {
     for (number, series) in all.iter().enumerate() {
         let x = 40 + (number % LEGEND_COLUMNS * WIDTH as usize / LEGEND_COLUMNS) as i32;
-        let y = (1 + number / LEGEND_COLUMNS) as i32 * ROW_HEIGHT as i32;
+        let y = (2 + number / LEGEND_COLUMNS) as i32 * ROW_HEIGHT as i32;
         match stroke(number) {
             (style, 0) => head.draw(&PathElement::new([(x, y), (x + 28, y)], style))?,
             (style, gap) => {
@@ -173,7 +196,7 @@ fn draw_lines(
         .label_style(FONT)
         .light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1)))
-    .x_desc(if is_by_c { "c" } else { "nodes" })
+    .x_desc(if is_by_c { "c" } else { "nodes, log scale" })
     .x_label_formatter(&|&x| if is_by_c { x.to_string() } else { format!("{:.0}", 10_f64.powf(x)) })
     .y_label_formatter(&|&y| scale.label(y))
     .draw()?;
@@ -182,7 +205,9 @@ fn draw_lines(
         let mut points: Vec<_> = series.lines.iter().filter_map(point).collect();
         points.sort_by(|one, other| one.0.total_cmp(&other.0));
         let (style, gap) = stroke(number);
-        chart.draw_series(points.iter().map(|&point| Circle::new(point, 2, style.filled())))?;
+        // Rings of different sizes show lines that lie on one another.
+        let ring = |&point| Circle::new(point, 2 + 2 * (number % 3) as u32, style.stroke_width(1));
+        chart.draw_series(points.iter().map(ring))?;
         match gap {
             0 => chart.draw_series([PathElement::new(points, style)])?,
             _ => chart.draw_series([DashedPathElement::new(points, gap, gap, style)])?,

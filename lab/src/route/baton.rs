@@ -145,7 +145,7 @@ impl InOrder for Node {
     }
 }
 
-/// The node at `address` does `change`, and then tells its neighbours.
+/// The node at `address` does `change`, tells its neighbours, and replies.
 async fn change_at<T>(
     message: &Message<Node>,
     address: Address,
@@ -156,7 +156,7 @@ async fn change_at<T>(
     let (outcome, card, neighbours) =
         visit.here(|node| (change(node), node.card, node.addresses()));
     visit.tell_all(neighbours, |node| _ = node.neighbours.insert(card.position, card)).await;
-    Ok(outcome)
+    visit.pass(message.at()).await.map(|()| outcome)
 }
 
 /// The node at which `message` is takes the newcomer as its child.

@@ -232,4 +232,12 @@ impl Overlay for Can {
         }
         Err(Failed)
     }
+
+    fn place_of(&self, key: Item) -> Option<String> {
+        let spell = |point| {
+            let cell = sides(around(point, Prefix::MAX_DEPTH), self.options.dimensions);
+            cell.map(|(start, _)| format!("{start:.3}")).collect::<Vec<_>>().join(" x ")
+        };
+        Some(self.points(key).into_iter().map(spell).collect::<Vec<_>>().join(" and "))
+    }
 }

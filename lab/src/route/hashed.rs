@@ -37,4 +37,8 @@ impl<T: Table> Overlay for Hashed<T> {
         let found = self.0.read(&message, position(key), |record| record.copied()).await?;
         message.answer(Vec::from_iter(found)).await.map(drop)
     }
+
+    fn place_of(&self, key: Item) -> Option<String> {
+        Some(format!("{:.8}", position(key)))
+    }
 }

@@ -38,7 +38,14 @@ pub trait Overlay: System {
 
     /// A node that holds the key answers with it.
     async fn get(&self, message: Message<Self::Node>, key: Item) -> Sent;
+
+    /// For traces: where the key is, in the terms of the nodes' labels, if it does not show that itself.
+    fn place_of(&self, _key: Item) -> Option<String> {
+        None
+    }
 }
+
+pub const PLOTTED: &[&str] = &["found", "hops_mean", "state_mean", "join_messages", "latency_ms"];
 
 pub const SYSTEMS: &[Entry<Options>] = &[
     Entry { name: "chord", run: run::<chord::Chord> },
@@ -116,8 +123,9 @@ impl<S: Overlay> Workload<S> for Lookups {
         system.get(message, *key).await
     }
 
-    fn describe(key: &Item) -> String {
-        format!("key {key:016x}")
+    fn describe(system: &S, &key: &Item) -> String {
+        let place = system.place_of(key).map(|place| format!(", at {place}"));
+        format!("key {key:016x}{}", place.unwrap_or_default())
     }
 }
 

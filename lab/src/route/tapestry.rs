@@ -7,12 +7,13 @@
 //! and Zhao, 2002.
 //!
 //! Simplified: a joiner asks one node for each level of its table. Pointers are not published again
-//! periodically: only roots keep theirs right. A leaver gives its objects to a neighbour. Joins take
-//! turns, and there is no repair after a crash.
+//! periodically: only roots keep theirs right. A leaver gives its objects to any neighbour. Joins take
+//! turns, their multicast is not acknowledged, and there is no repair after a crash.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
+use rand::seq::IndexedRandom;
 
 use super::{Options, Overlay, answer_if_held};
 use crate::{
@@ -186,7 +187,7 @@ impl System for Tapestry {
         };
         every(acquaintances.into_iter().map(bid_farewell)).await?;
 
-        let heir = links.first().ok_or(Failed)?.address;
+        let heir = clock::random(|dice| links.choose(dice)).ok_or(Failed)?.address;
         let (objects, mut publishers) = message.here(|node| {
             let rooted = node.pointers.iter().filter(|&(&key, _)| node.next_hops(key).is_none());
             (

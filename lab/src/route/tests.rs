@@ -27,7 +27,8 @@ fn structures_hold_and_every_key_is_found_after_any_joins_and_leaves() {
 fn grow(name: &str, flags: &str, expected: fn(f64) -> f64) -> [Vec<f64>; 2] {
     let is_full = std::env::var("SCALE").is_ok_and(|scale| scale == "full");
     // The daemon's heartbeats make its largest ring take minutes.
-    let sizes = if is_full || !DAEMONS.contains(&name) { 3 } else { 2 };
+    let sizes =
+        if is_full || !DAEMONS.contains(&name) { [100, 1000, 10_000] } else { [50, 200, 800] };
     let measure = |nodes: usize| {
         let measures = run(SYSTEMS, name, &still(nodes, 1, 500), &format!("--keys 500 {flags}"));
         let ratio = measures["hops_mean"] / expected(nodes as f64);
@@ -37,10 +38,10 @@ fn grow(name: &str, flags: &str, expected: fn(f64) -> f64) -> [Vec<f64>; 2] {
         );
         (measures["hops_mean"], measures["state_mean"])
     };
-    <(_, _)>::from_iter([100, 1000, 10_000].into_iter().take(sizes).map(measure)).into()
+    <(_, _)>::from_iter(sizes.map(measure)).into()
 }
 
-/// Each tenfold of the nodes adds about as much as the last, and at most as much as there was.
+/// Each step in size adds about as much as the last, and at most as much as there was.
 fn assert_logarithmic(name: &str, expected_hops: fn(f64) -> f64) {
     for values in grow(name, "", expected_hops) {
         let gains: Vec<_> = values.array_windows().map(|[small, large]| large - small).collect();

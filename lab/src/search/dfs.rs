@@ -1,5 +1,6 @@
 //! Depth-first search: one message goes as deep as its TTL allows, turns back where it has been
 //! before, and stops at the first hit. It spends little on what is common, and takes long.
+//! A peer that it first reaches by a detour is not tried again, so it misses some within the TTL.
 //!
 //! Clarke, Sandberg, Wiley and Hong, "Freenet", 2001.
 //!
@@ -30,7 +31,7 @@ impl Search for Dfs {
             let visit =
                 Visit { query: query.number, ttl: self.ttl, depth: path.len() as u32, from };
             let (hits, untried) = message.here(|peer| match peer.receive(visit) {
-                Arrival::First | Arrival::Better if visit.depth < self.ttl => {
+                Arrival::First if visit.depth < self.ttl => {
                     (peer.hits(query), peer.neighbours_but(from))
                 }
                 _ => (peer.hits(query), Vec::new()),

@@ -68,6 +68,8 @@ pub trait Search {
     }
 }
 
+pub const PLOTTED: &[&str] = &["found", "messages_mean", "latency_ms", "traffic_skew", "recall"];
+
 pub const SYSTEMS: &[Entry<Options>] = &[
     Entry { name: "central-index", run: run::<Hybrid<central_index::Server>> },
     Entry { name: "flood", run: run::<flood::Flood> },
@@ -82,7 +84,7 @@ pub const SYSTEMS: &[Entry<Options>] = &[
     Entry { name: "shortcuts", run: run::<shortcuts::Shortcuts> },
     Entry { name: "ultrapeers", run: run::<Hybrid<ultrapeers::Mesh>> },
     Entry { name: "edutella", run: run::<Hybrid<edutella::Hypercube>> },
-    Entry { name: "structured-superpeers", run: run::<Hybrid<structured_superpeers::KeyRanges>> },
+    Entry { name: "structured-superpeers", run: structured_superpeers::run },
 ];
 
 #[derive(clap::Args, Clone)]
@@ -93,7 +95,7 @@ pub struct Options {
     #[command(flatten)]
     pub shape: Shape,
 
-    /// The most hops of a flood or a depth-first search
+    /// How far from the asker a flood or a depth-first search goes
     #[arg(long, help_heading = "Systems", value_name = "HOPS", default_value_t = 4, value_parser = value_parser!(u32).range(1..=1000))]
     pub ttl: u32,
 

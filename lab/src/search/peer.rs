@@ -122,7 +122,7 @@ impl<S: Search> System for Searching<S> {
     }
 
     fn label(peer: &Self::Node) -> String {
-        format!("{} links and entries", Self::state(peer))
+        format!("state {}", Self::state(peer))
     }
 
     fn check(&self, everyone: &Everyone<Self::Node>) -> anyhow::Result<()> {

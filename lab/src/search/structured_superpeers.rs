@@ -11,20 +11,34 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 
 use super::{
-    Peer, Query,
-    superpeers::{Backbone, Member, Post},
+    Options, Peer, Query,
+    superpeers::{Backbone, Hybrid, Member, Post},
 };
 use crate::{
+    harness::Scenario,
     net::{Address, Item, Sent, every},
     parts::{
         dht::position,
         prefixes::contains,
         zones::{self, Zone},
     },
+    report::Measures,
     system::Everyone,
 };
 
-pub struct KeyRanges;
+/// Their tables together grow as the square of this.
+const MOST_FULL_SUPERPEERS: usize = 4000;
+
+pub fn run(scenario: &Scenario, options: &Options) -> anyhow::Result<Measures> {
+    let least = scenario.nodes.div_ceil(MOST_FULL_SUPERPEERS);
+    ensure!(
+        options.superpeers.clients >= least,
+        "each super-peer knows all others, so --clients must be at least {least}"
+    );
+    super::run::<Hybrid<KeyRanges>>(scenario, options)
+}
+
+struct KeyRanges;
 
 type Range = Zone<BTreeSet<Address>>;
 

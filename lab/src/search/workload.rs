@@ -130,7 +130,7 @@ impl<S: Search> Workload<Searching<S>> for Interests {
         system.0.search(message, *query).await
     }
 
-    fn describe(query: &Query) -> String {
+    fn describe(_: &Searching<S>, query: &Query) -> String {
         format!("title {} of topic {}", query.file as u32, peer::topic(query.file))
     }
 }

@@ -13,7 +13,7 @@ use crate::net::Sent;
 pub struct Bpa;
 
 impl Algorithm for Bpa {
-    async fn run(reader: &mut Reader<Columns<'_>>, weights: &[f64]) -> Sent {
-        bpa(reader, &weighted_sum(weights)).await.map(drop)
+    async fn run(reader: &mut Reader<Columns<'_>>, weights: &[f64]) -> Sent<Option<usize>> {
+        bpa(reader, &weighted_sum(weights)).await.map(Some)
     }
 }

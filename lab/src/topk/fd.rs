@@ -6,7 +6,8 @@
 //! queries", 2006.
 //!
 //! The broadcast along the fingers and the merging are the daemon's code. A holder ranks its rows a
-//! second time, where a daemon keeps them in a run.
+//! second time, where a daemon keeps them in a run. A daemon also knows which shards have answered and
+//! asks again for the others, whereas here a crashed node's rows are missed until its successor notices.
 
 use std::collections::BTreeSet;
 

@@ -9,6 +9,7 @@ use kruh_proto::{
     Key, Scalar,
     index::{Entry, IndexId, Span},
 };
+use parking_lot::Mutex;
 
 use super::{Options, Ranking, Row, TopK};
 use crate::{
@@ -17,11 +18,13 @@ use crate::{
         dht::{Dht, OnRing, RingNode, position},
         index::{Indexed, Session, item_of},
     },
+    report::Measures,
 };
 
 pub trait Algorithm {
-    /// Has the reader look up every row that can be among the best.
-    async fn run(reader: &mut Reader<Columns>, weights: &[f64]) -> Sent;
+    /// Has the reader look up every row that can be among the best. Gives the depth at which it
+    /// stopped, if it reads the lists in step.
+    async fn run(reader: &mut Reader<Columns>, weights: &[f64]) -> Sent<Option<usize>>;
 }
 
 pub fn weighted_sum(weights: &[f64]) -> impl Fn(&[f64]) -> f64 {
@@ -32,6 +35,7 @@ pub struct DhTop<A> {
     dht: Dht<Indexed>,
     columns: usize,
     leaf_entries: usize,
+    depths: Mutex<Vec<usize>>,
     algorithm: PhantomData<A>,
 }
 
@@ -88,6 +92,7 @@ impl<A: Algorithm> TopK for DhTop<A> {
             dht: ring.dht(),
             columns: *columns,
             leaf_entries: ring.leaf_entries,
+            depths: Mutex::default(),
             algorithm: PhantomData,
         }
     }
@@ -115,8 +120,16 @@ impl<A: Algorithm> TopK for DhTop<A> {
         let columns =
             Columns { dht: &self.dht, message: &message, ranking, walks, found: Vec::new() };
         let mut reader = Reader::new(columns, ranking.k);
-        A::run(&mut reader, &Vec::from_iter(ranking.weights.iter().map(|&weight| weight.into())))
-            .await?;
+        let weights = Vec::from_iter(ranking.weights.iter().map(|&weight| weight.into()));
+        let depth = A::run(&mut reader, &weights).await?;
+        self.depths.lock().extend(depth);
         ranking.answer(&message, reader.lists.found).await
+    }
+
+    fn measure(&self, measures: &mut Measures) {
+        let depths = self.depths.lock();
+        if !depths.is_empty() {
+            measures.add("depth", depths.iter().sum::<usize>() as f64 / depths.len() as f64);
+        }
     }
 }

@@ -46,7 +46,13 @@ pub trait TopK: System {
 
     /// The asker answers with the best rows.
     async fn top(&self, message: Message<Self::Node>, ranking: &Ranking) -> Sent;
+
+    /// Adds what only this system measures.
+    fn measure(&self, _: &mut Measures) {}
 }
+
+pub const PLOTTED: &[&str] =
+    &["recall", "latency_ms", "messages_mean", "traffic_skew", "hops_mean"];
 
 pub const SYSTEMS: &[Entry<Options>] = &[
     Entry { name: "ta", run: run::<DhTop<ta::Ta>> },
@@ -151,7 +157,11 @@ impl<S: TopK> Workload<S> for Rankings<'_> {
         system.top(message, ranking).await
     }
 
-    fn describe(ranking: &Ranking) -> String {
+    fn describe(_: &S, ranking: &Ranking) -> String {
         format!("the top {} by weights {:?}", ranking.k, ranking.weights)
+    }
+
+    fn measure(&self, world: &World<S>, measures: &mut Measures) {
+        world.system.measure(measures);
     }
 }

@@ -13,7 +13,7 @@ use crate::net::Sent;
 pub struct Ta;
 
 impl Algorithm for Ta {
-    async fn run(reader: &mut Reader<Columns<'_>>, weights: &[f64]) -> Sent {
-        ta(reader, &weighted_sum(weights)).await.map(drop)
+    async fn run(reader: &mut Reader<Columns<'_>>, weights: &[f64]) -> Sent<Option<usize>> {
+        ta(reader, &weighted_sum(weights)).await.map(Some)
     }
 }

@@ -27,6 +27,13 @@ fn lists_pay_only_when_the_columns_agree_and_fd_costs_the_same_either_way() {
 }
 
 #[test]
+fn bpa_stops_above_ta() {
+    let depth =
+        |name| run(SYSTEMS, name, &still(20, 1, 20), "--rows 2000 --correlation 0.99")["depth"];
+    assert!(depth("bpa") < depth("ta"));
+}
+
+#[test]
 fn fd_on_a_graph_ranks_only_what_its_ttl_reaches() {
     let recall = |ttl| {
         run(SYSTEMS, "fd-unstructured", &still(300, 1, 20), &format!("--degree 10 --ttl {ttl}"))["recall"]

@@ -13,7 +13,7 @@ use crate::net::Sent;
 pub struct Tput;
 
 impl Algorithm for Tput {
-    async fn run(reader: &mut Reader<Columns<'_>>, weights: &[f64]) -> Sent {
-        tput(reader, &weighted_sum(weights), weights).await.map(drop)
+    async fn run(reader: &mut Reader<Columns<'_>>, weights: &[f64]) -> Sent<Option<usize>> {
+        tput(reader, &weighted_sum(weights), weights).await.map(|_| None)
     }
 }
