@@ -52,7 +52,8 @@ fn assert_logarithmic(name: &str, expected_hops: fn(f64) -> f64) {
 
 #[test]
 fn the_daemons_tables_grow_as_the_logarithm() {
-    assert_logarithmic("chord", |nodes| nodes.log2() / 2.0);
+    // The leaves save Chord its last short hops.
+    assert_logarithmic("chord", |nodes| nodes.log2() / 2.0 - 0.5);
     assert_logarithmic("pastry", |nodes| nodes.log(16.0));
 }
 

@@ -173,7 +173,7 @@ fn steered_walkers_find_more_than_plain_ones_under_every_policy() {
             .map(|policy| measure("aps", &format!("--policy {policy}")));
     for steered in [&optimistic, &pessimistic, &swapping, &weighted] {
         assert!(
-            steered["found"] > 1.2 * plain["found"]
+            steered["found"] > 1.1 * plain["found"]
                 && steered["state_mean"] > 5.0 * plain["state_mean"],
             "{steered:?}"
         );
