@@ -1,11 +1,14 @@
 //! `range` and `topk`.
 
+pub mod args;
+
 use std::ffi::OsString;
 
 use kruh_client::{Algorithm, Range, Rows, Table, TopK};
 
+use self::args::QueryFlags;
 use crate::{
-    args::{self, KeyFormat, QueryFlags},
+    args::KeyFormat,
     failure::{Exit, Failure},
     output::{Format, Output, RecordList, SortedBy, note},
 };
