@@ -26,7 +26,7 @@ pub struct Record {
     pub value: Bytes,
     /// The version of the write that gave it this value.
     pub version: Version,
-    /// When it expires, by its keeper's clock.
+    /// When it expires, by the cluster's clocks.
     pub expires: Option<SystemTime>,
     /// Its score, in the answer to a top-k query.
     pub score: Option<Score>,
@@ -109,6 +109,26 @@ impl Table {
         self.write(key.as_ref(), Content::Tombstone, Some(condition)).await.map(drop)
     }
 
+    /// Has the key expire after `ttl`, or with `None` never, and keeps its value. This is a write,
+    /// and gives the key's new version, or `None` if there is no such key.
+    pub async fn expire(
+        &self,
+        key: impl AsRef<[u8]>,
+        ttl: Option<Duration>,
+    ) -> Result<Option<Version>, Error> {
+        self.set_expiry(key.as_ref(), ttl, None).await
+    }
+
+    /// Like [`Self::expire`] if `condition` holds, or fails with [`ErrorKind::ConditionFailed`].
+    pub async fn expire_if(
+        &self,
+        key: impl AsRef<[u8]>,
+        ttl: Option<Duration>,
+        condition: Condition,
+    ) -> Result<Option<Version>, Error> {
+        self.set_expiry(key.as_ref(), ttl, Some(condition)).await
+    }
+
     /// The records in a range. A table that does not exist is empty.
     pub fn range(&self, range: Range) -> Rows {
         Rows::new(self, range.into_query(&self.name))
@@ -152,6 +172,23 @@ impl Table {
         let operation = Operation::Write { table, key: key.clone(), content, condition, expiry };
         match self.session.request(operation, Some(self.position(&key))).await? {
             Answer::Written(version) => Ok(version),
+            _ => Err(Error::outcome_unknown(unexpected())),
+        }
+    }
+
+    async fn set_expiry(
+        &self,
+        key: &[u8],
+        ttl: Option<Duration>,
+        condition: Option<Condition>,
+    ) -> Result<Option<Version>, Error> {
+        let key = Key::new(key)?;
+        let position = self.position(&key);
+        let expiry = ttl.map(Expiry::after).transpose()?;
+        let operation = Operation::Expire { table: self.name.clone(), key, expiry, condition };
+        match self.session.request(operation, Some(position)).await? {
+            Answer::Written(version) => Ok(Some(version)),
+            Answer::Value(None) => Ok(None),
             _ => Err(Error::outcome_unknown(unexpected())),
         }
     }

@@ -73,6 +73,14 @@ pub enum Operation {
     /// The status, with every shard.
     Ring,
     Token(TokenOperation),
+    /// Sets or clears a key's expiry, and keeps its value. Answered by `Written`, or by
+    /// `Value(None)` if there is no such key.
+    Expire {
+        table: TableName,
+        key: Key,
+        expiry: Option<Expiry>,
+        condition: Option<Condition>,
+    },
 }
 
 impl Operation {
@@ -82,6 +90,7 @@ impl Operation {
             Self::Get { .. } => ("get", Role::Read),
             Self::Write { content: Content::Value(_), .. } => ("put", Role::Write),
             Self::Write { content: Content::Tombstone, .. } => ("delete", Role::Write),
+            Self::Expire { .. } => ("expire", Role::Write),
             Self::PutMany { .. } => ("put_many", Role::Write),
             Self::DeletePrefix { .. } => ("delete_prefix", Role::Write),
             Self::Query { query, .. } => match query.kind {
@@ -108,6 +117,7 @@ impl Served for Request {
         matches!(
             self.operation,
             Write { .. }
+                | Expire { .. }
                 | PutMany { .. }
                 | DeletePrefix { .. }
                 | Recover(_)

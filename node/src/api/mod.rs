@@ -68,9 +68,9 @@ impl Api {
     /// A caller without a `token` may do anything.
     pub async fn serve(self: &Arc<Self>, request: Request, token: Option<TokenId>) -> Response {
         let position = match &request.operation {
-            Operation::Get { table, key, stale: false } | Operation::Write { table, key, .. } => {
-                Some(RecordKey::new(table, key).position())
-            }
+            Operation::Get { table, key, stale: false }
+            | Operation::Write { table, key, .. }
+            | Operation::Expire { table, key, .. } => Some(RecordKey::new(table, key).position()),
             _ => None,
         };
         let ((name, needed), began) = (request.operation.kind(), self.env.now());
@@ -117,6 +117,13 @@ impl Api {
                 content.check_size()?;
                 let write = Write { key: RecordKey::new(&table, &key), content, condition, expiry };
                 Answer::Written(gateway.write_one(write, deadline).boxed().await?)
+            }
+            Operation::Expire { table, key, expiry, condition } => {
+                let key = RecordKey::new(&table, &key);
+                match gateway.set_expiry(key, expiry, condition, deadline).boxed().await? {
+                    Some(version) => Answer::Written(version),
+                    None => Answer::Value(None),
+                }
             }
             Operation::PutMany { table, records } => {
                 self.put_many(&table, records, deadline).boxed().await?;

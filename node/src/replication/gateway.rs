@@ -326,7 +326,7 @@ pub(super) fn at(node: &Peer, error: &Error) -> Error {
     }
 }
 
-fn condition_failed(current: Option<Version>) -> Error {
+pub(super) fn condition_failed(current: Option<Version>) -> Error {
     let found = current.map_or("the key is absent".to_owned(), |version| {
         format!("the key is at version {version}")
     });

@@ -1,11 +1,11 @@
-//! Changes one of the records that all nodes share, by compare-and-swap.
+//! Changes that depend on a record's current value, made by compare-and-swap.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use kruh_proto::{Condition, Content, Error, ErrorKind, RecordKey, Write};
+use kruh_proto::{Condition, Content, Error, ErrorKind, Expiry, RecordKey, Version, Write};
 
-use super::Gateway;
+use super::{Gateway, gateway::condition_failed};
 use crate::seam::Backoff;
 
 const CONFLICT_RETRY: Backoff = Backoff::millis(2, 200);
@@ -34,6 +34,39 @@ impl Gateway {
                 Err(error) => return Err(doubt.unwrap_or(error)),
             }
             backoff.pause(&self.env).await;
+        }
+    }
+
+    /// Writes the key's value again with another expiry. `None` if the key has no value.
+    pub async fn set_expiry(
+        &self,
+        key: RecordKey,
+        expiry: Option<Expiry>,
+        condition: Option<Condition>,
+        deadline: Duration,
+    ) -> Result<Option<Version>, Error> {
+        let mut backoff = CONFLICT_RETRY;
+        loop {
+            let found = self.read(&key, deadline).await?;
+            let current = found.as_ref().map(|live| live.version);
+            if condition.is_some_and(|condition| !condition.holds(current)) {
+                return Err(condition_failed(current));
+            }
+            let Some(live) = found else { return Ok(None) };
+            let write = Write {
+                key: key.clone(),
+                content: Content::Value(live.value),
+                condition: Some(Condition::Version(live.version)),
+                expiry,
+            };
+            match self.write_one(write, deadline).await {
+                Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
+                outcome => return outcome.map(Some),
+            }
+            backoff.pause(&self.env).await;
+            if self.env.now() >= deadline {
+                return Err(Error::unavailable("other writes kept changing the key"));
+            }
         }
     }
 }

@@ -1,6 +1,10 @@
 use std::time::Duration;
 
-use kruh_proto::{Condition, Expiry, client::Operation};
+use futures::future::join;
+use kruh_proto::{
+    Condition, ErrorKind, Expiry,
+    client::{Answer, Operation},
+};
 use tokio::time::sleep;
 
 use super::DAY_MS;
@@ -112,5 +116,37 @@ fn a_key_expires_on_time_after_its_keeper_has_renewed_its_term_to_purge() {
         assert_eq!(world.scan(1).await.unwrap().len(), 1);
         sleep(2 * SLACK).await;
         assert_eq!(world.scan(1).await.unwrap(), []);
+    });
+}
+
+#[test]
+fn expire_changes_the_life_of_a_key_and_never_its_value() {
+    simulate(6, 3, Settings::default(), async |world| {
+        let expire = async |name, ttl: Option<Duration>, condition| {
+            let expiry = ttl.map(|ttl| Expiry::after(ttl).unwrap());
+            world
+                .ask(1, Operation::Expire { table: table(), key: key(name), expiry, condition })
+                .await
+        };
+        world.put(0, "brief", "1").await.unwrap();
+        world.put_for(0, "for good", "2", TTL).await.unwrap();
+        assert_eq!(expire("absent", Some(TTL), None).await, Ok(Answer::Value(None)));
+        let refusal = expire("brief", Some(SLACK), Some(Condition::Absent)).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConditionFailed);
+        expire("for good", None, None).await.unwrap();
+
+        // A put that races with it is never undone.
+        for number in 0..50 {
+            let value = number.to_string();
+            let (expired, put) =
+                join(expire("brief", Some(TTL), None), world.put(2, "brief", &value)).await;
+            assert!(expired.is_ok() && put.is_ok());
+            assert_eq!(world.get(0, "brief").await.unwrap().unwrap(), value);
+        }
+        expire("brief", Some(TTL), None).await.unwrap();
+        sleep(TTL - SLACK).await;
+        assert_eq!(world.scan(2).await.unwrap().len(), 2);
+        sleep(2 * SLACK).await;
+        assert_eq!(world.scan(2).await.unwrap(), [("for good".to_owned(), "2".to_owned())]);
     });
 }
