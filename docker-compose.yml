@@ -3,7 +3,12 @@
 
 x-node: &node
   image: kruh
+  # A node that has left exits at once each time, and never joins again.
   restart: unless-stopped
+  # An empty node joins the others, or founds the cluster with them if all five are empty.
+  environment:
+    KRUH_EXPECT: "5"
+    KRUH_JOIN: node1:7400,node2:7400,node3:7400,node4:7400,node5:7400
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
@@ -26,7 +31,7 @@ services:
     <<: *node
     pull_policy: never
     depends_on: [node1]
-    command: [--insecure, --advertise, "node2:7400", --join, "node1:7400"]
+    command: [--insecure, --advertise, "node2:7400"]
     ports: ["127.0.0.1:7401:7400", "127.0.0.1:7481:7480"]
     volumes: ["node2:/data"]
 
@@ -34,7 +39,7 @@ services:
     <<: *node
     pull_policy: never
     depends_on: [node1]
-    command: [--insecure, --advertise, "node3:7400", --join, "node1:7400"]
+    command: [--insecure, --advertise, "node3:7400"]
     ports: ["127.0.0.1:7402:7400", "127.0.0.1:7482:7480"]
     volumes: ["node3:/data"]
 
@@ -42,7 +47,7 @@ services:
     <<: *node
     pull_policy: never
     depends_on: [node1]
-    command: [--insecure, --advertise, "node4:7400", --join, "node1:7400"]
+    command: [--insecure, --advertise, "node4:7400"]
     ports: ["127.0.0.1:7403:7400", "127.0.0.1:7483:7480"]
     volumes: ["node4:/data"]
 
@@ -50,7 +55,7 @@ services:
     <<: *node
     pull_policy: never
     depends_on: [node1]
-    command: [--insecure, --advertise, "node5:7400", --join, "node1:7400"]
+    command: [--insecure, --advertise, "node5:7400"]
     ports: ["127.0.0.1:7404:7400", "127.0.0.1:7484:7480"]
     volumes: ["node5:/data"]
 

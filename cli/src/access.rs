@@ -5,7 +5,7 @@ use std::{
     io::Write,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use clap::{Subcommand, ValueEnum};
@@ -13,7 +13,7 @@ use kruh_client::{Client, Token};
 use kruh_proto::{
     access::{Grant, Role, TokenId, TokenOperation},
     client::Answer,
-    text::{format_time, parse_duration, time_at, unix_ms},
+    text::{format_time, parse_duration, time_at},
 };
 use serde_json::{Map, Value, json};
 
@@ -141,10 +141,9 @@ async fn create(
 }
 
 async fn list(client: &Client, output: &mut Output) -> Result<(), Failure> {
-    let Answer::Grants(mut grants) = client.manage_tokens(TokenOperation::List).await? else {
+    let Answer::Grants(grants) = client.manage_tokens(TokenOperation::List).await? else {
         return Err(misfit());
     };
-    grants.retain(|grant| !grant.has_expired(unix_ms(SystemTime::now())));
     if output.format == Format::Json {
         return grants.iter().try_for_each(|grant| output.json(&describe(grant).into()));
     }

@@ -37,6 +37,7 @@ fn list(lost: &[LostShard], output: &mut Output) -> Result<(), Failure> {
     for shard in lost {
         let loss = match shard {
             _ if shard.survivors.is_empty() => "every record",
+            _ if shard.set_aside => "all writes since the restored copies were made",
             _ if shard.outdated => "all writes since the shard moved",
             _ => "writes that the survivors missed",
         };

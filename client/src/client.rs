@@ -35,7 +35,8 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Adds a node, as `HOST:PORT`. The client uses one that answers, and prefers earlier ones.
+    /// Adds a node, as `HOST:PORT`. The client uses one that answers, and prefers earlier ones. If
+    /// none does, it turns to the other nodes of the cluster that it has heard of.
     pub fn node(mut self, address: impl Into<String>) -> Self {
         self.nodes.push(address.into());
         self
@@ -125,6 +126,15 @@ impl Client {
         self.session.request(Operation::Token(operation), None).await
     }
 
+    /// For Kruh's own CLI: the Unix time by which keys expire.
+    #[doc(hidden)]
+    pub async fn cluster_time_ms(&self) -> Result<u64, Error> {
+        match self.session.request(Operation::Time, None).await? {
+            Answer::Time { unix_ms } => Ok(unix_ms),
+            _ => Err(unexpected()),
+        }
+    }
+
     /// Waits until the cluster is [settled](Status::settled) with exactly `nodes` nodes up, for at
     /// most the timeout. It also waits for a node that is not listening yet.
     pub async fn wait_for_nodes(&self, nodes: usize) -> Result<Status, Error> {
@@ -176,7 +186,7 @@ impl Client {
     }
 
     async fn depart(&self, force: bool, mut progress: impl FnMut(u64)) -> Result<(), Error> {
-        if self.session.nodes.len() != 1 {
+        if self.session.addresses.given().len() != 1 {
             return Err(Error::invalid("name exactly one node to leave"));
         }
         let (mut fewest, mut since) = (u64::MAX, Instant::now());

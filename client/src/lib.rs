@@ -12,6 +12,7 @@
 
 #![warn(missing_docs)]
 
+mod addresses;
 mod bulk;
 mod client;
 mod index;

@@ -3,10 +3,7 @@
 use std::{
     fmt,
     pin::pin,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -20,10 +17,10 @@ use kruh_proto::{
 };
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
-    time::{Instant, sleep, sleep_until, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
-use crate::{Error, ErrorKind, pace::Pace, shortcuts::Shortcuts};
+use crate::{Error, ErrorKind, addresses::Addresses, pace::Pace, shortcuts::Shortcuts};
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
 const ANSWER_GRACE: Duration = Duration::from_millis(500);
@@ -32,8 +29,10 @@ const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::
 /// Writes wait here, since a node would turn more away after they have been sent.
 const WRITING_BYTES: usize = limits::FRAME_BYTES;
 const STARTING_PAUSE: Duration = Duration::from_millis(20);
-/// The head start that each given node has over the next one.
+/// The head start that each node has over the next one.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
+/// Behind a published port no learnt address answers, and must not hold up the error for long.
+const LEARNT_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a keeper may be silent before requests go to the home node, which knows who is up.
 const SHORTCUT_PATIENCE: Duration = Duration::from_secs(1);
 /// Keeps deadlines within what a clock can hold.
@@ -45,6 +44,7 @@ pub(crate) struct Dialer {
     pass: Option<Pass>,
     /// That of the first node to answer. A node of another would say that keys do not exist.
     cluster: OnceLock<Cluster>,
+    addresses: Arc<Addresses>,
 }
 
 /// An open link, and the node at its other end.
@@ -69,40 +69,49 @@ impl Dialer {
         if *self.cluster.get_or_init(|| welcome.cluster) != welcome.cluster {
             return Err(Rejection::OtherCluster(welcome.cluster).into());
         }
+        for learnt in &welcome.neighbours {
+            self.addresses.learn(learnt);
+        }
         Ok(Node { id: welcome.node.id, address: address.clone(), connection: connection.into() })
     }
 }
 
+/// Which nodes may take a request.
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    Given,
+    Any,
+}
+
 pub(crate) struct Session {
-    pub nodes: Vec<Address>,
+    pub addresses: Arc<Addresses>,
     pub timeout: Duration,
     pub pace: Pace,
     dialer: Arc<Dialer>,
-    /// The given node that is in use. It is locked while one is dialled.
+    /// The node that takes requests for which no keeper is known. It is locked while one is dialled.
     home: tokio::sync::Mutex<Option<Node>>,
-    /// The index of the given node to dial first. It moves on when the home node fails.
-    preferred: AtomicUsize,
     shortcuts: Arc<Shortcuts>,
     writing: Semaphore,
 }
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Session").field("nodes", &self.nodes).finish_non_exhaustive()
+        f.debug_struct("Session").field("nodes", &self.addresses.given()).finish_non_exhaustive()
     }
 }
 
 impl Session {
     pub fn new(nodes: Vec<Address>, pass: Option<Pass>, timeout: Duration) -> Self {
-        let (cluster, home, preferred) = Default::default();
-        let dialer = Arc::new(Dialer { identity: Identity::generate(), pass, cluster });
+        let (cluster, home) = Default::default();
+        let (identity, addresses) = (Identity::generate(), Arc::new(Addresses::new(nodes)));
+        let dialer = Arc::new(Dialer { identity, pass, cluster, addresses: addresses.clone() });
         let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
         let (timeout, writing) = (timeout.min(LONGEST_TIMEOUT), Semaphore::new(WRITING_BYTES));
-        Self { nodes, timeout, pace: Pace::default(), dialer, home, preferred, shortcuts, writing }
+        Self { addresses, timeout, pace: Pace::default(), dialer, home, shortcuts, writing }
     }
 
     pub async fn connect(&self) -> Result<(), Error> {
-        self.home(Instant::now() + self.timeout).await.map(drop)
+        self.home(Choice::Any, Instant::now() + self.timeout).await.map(drop)
     }
 
     /// Runs `operation`, at the keeper of `position` if that is known and can be reached.
@@ -130,6 +139,9 @@ impl Session {
         pinned: Option<&Node>,
     ) -> Result<(Answer, Node), Error> {
         let deadline = Instant::now() + self.timeout;
+        // `leave` is about the node that gets it, so no other may stand in.
+        let choice =
+            if matches!(operation, Operation::Leave { .. }) { Choice::Given } else { Choice::Any };
         let mut request = Request { timeout_ms: 0, operation };
         let (writes, mut pause) = (request.writes(), RETRY_PAUSES.0);
         let _turn = if writes { Some(self.turn_to_write(&request, deadline).await?) } else { None };
@@ -148,7 +160,7 @@ impl Session {
                 }
                 None => match pinned.filter(|node| node.connection.is_open()) {
                     Some(node) => node.clone(),
-                    None => Box::pin(self.home(deadline)).await?,
+                    None => Box::pin(self.home(choice, deadline)).await?,
                 },
             };
             let left = deadline.saturating_duration_since(Instant::now());
@@ -165,6 +177,7 @@ impl Session {
                     if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
                         self.distrust(&node);
                     } else if let Some((prefix, keeper)) = shortcut {
+                        self.addresses.learn(&keeper.address);
                         self.shortcuts.learn(prefix, keeper);
                     }
                     return outcome.map(|answer| (answer, node.clone()));
@@ -207,24 +220,26 @@ impl Session {
         if let Ok(mut home) = self.home.try_lock()
             && home.take_if(|home| Arc::ptr_eq(&home.connection, &node.connection)).is_some()
         {
-            let index = self.nodes.iter().position(|address| *address == node.address);
-            self.preferred.store(index.map_or(0, |index| index + 1), Ordering::Relaxed);
+            self.addresses.distrust(&node.address);
         }
     }
 
-    async fn home(&self, deadline: Instant) -> Result<Node, Error> {
+    async fn home(&self, choice: Choice, deadline: Instant) -> Result<Node, Error> {
         let mut failures = Vec::new();
         let connect = async {
             let mut home = self.home.lock().await;
-            if let Some(node) = home.as_ref().filter(|node| node.connection.is_open()) {
+            if let Some(node) = home.as_ref()
+                && node.connection.is_open()
+                && (choice == Choice::Any || self.addresses.given().contains(&node.address))
+            {
                 return Some(node.clone());
             }
             loop {
-                match self.dial_any().await {
+                match self.dial_any(choice).await {
                     Ok(node) => return Some(home.insert(node).clone()),
                     Err(errors) => failures = errors,
                 }
-                if !failures.iter().any(|(_, error)| *error == Rejection::Starting.into()) {
+                if !failures.iter().any(|(_, error)| is_starting(error)) {
                     return None;
                 }
                 sleep(STARTING_PAUSE).await;
@@ -236,28 +251,40 @@ impl Session {
         Err(self.explain(&failures))
     }
 
-    async fn dial_any(&self) -> Result<Node, Vec<(&Address, DialError)>> {
+    /// The failures are those of the given nodes.
+    async fn dial_any(&self, choice: Choice) -> Result<Node, Vec<(Address, DialError)>> {
+        let given = self.addresses.given();
+        let addresses = match choice {
+            Choice::Given => given.to_vec(),
+            Choice::Any => self.addresses.in_order(),
+        };
         let mut dials = FuturesUnordered::new();
-        let (failed, preferred) = self.nodes.split_at(self.preferred.load(Ordering::Relaxed));
-        for (index, address) in preferred.iter().chain(failed).enumerate() {
+        for (index, address) in addresses.iter().enumerate() {
             dials.push(async move {
                 if index > 0 {
                     sleep(DIAL_STAGGER * index as u32).await;
                 }
-                self.dialer.dial(address, None).await.map_err(|error| (address, error))
+                let dial = self.dialer.dial(address, None);
+                if given.contains(address) {
+                    return dial.await.map_err(|error| Some((address.clone(), error)));
+                }
+                match timeout(LEARNT_DIAL_TIMEOUT, dial).await {
+                    Ok(Ok(node)) => Ok(node),
+                    _ => Err(None),
+                }
             });
         }
         let mut failures = Vec::new();
         while let Some(dialled) = dials.next().await {
             match dialled {
                 Ok(node) => return Ok(node),
-                Err(failure) => failures.push(failure),
+                Err(failure) => failures.extend(failure),
             }
         }
         Err(failures)
     }
 
-    fn explain(&self, failures: &[(&Address, DialError)]) -> Error {
+    fn explain(&self, failures: &[(Address, DialError)]) -> Error {
         use Rejection::{NoSecret, SecretNeeded, WrongSecret, WrongToken};
         for (address, error) in failures {
             if let DialError::Rejected(SecretNeeded | WrongSecret | WrongToken | NoSecret) = error {
@@ -266,12 +293,20 @@ impl Session {
         }
         let causes: Vec<_> = if failures.is_empty() {
             let waited = format_duration(self.timeout);
-            self.nodes.iter().map(|address| format!("{address}: no answer in {waited}")).collect()
+            self.addresses
+                .given()
+                .iter()
+                .map(|address| format!("{address}: no answer in {waited}"))
+                .collect()
         } else {
             failures.iter().map(|(address, error)| format!("{address}: {error}")).collect()
         };
         Error::unavailable(format!("cannot reach {}", causes.join("; ")))
     }
+}
+
+fn is_starting(error: &DialError) -> bool {
+    matches!(error, DialError::Rejected(Rejection::Starting | Rejection::Expecting { .. }))
 }
 
 pub(crate) fn unexpected() -> Error {

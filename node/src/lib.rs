@@ -7,6 +7,7 @@ pub mod parts;
 pub mod seam;
 
 mod api;
+mod founding;
 mod index;
 mod node;
 mod overlay;
@@ -17,7 +18,8 @@ mod sql;
 mod storage;
 mod watch;
 
+pub use founding::Lobby;
 pub use node::{Config, Fatal, Node};
 pub use overlay::JoinError;
 pub use replication::Tuning;
-pub use storage::{identity, is_record};
+pub use storage::{Rejoin, identity, is_record};

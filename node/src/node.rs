@@ -14,7 +14,7 @@ use kruh_proto::{
     Address, Cluster, Error, Id, Peer,
     access::{Role, TokenId},
     client,
-    link::{Secret, Welcome},
+    link::{Caller, Introduction, Secret, Welcome},
     peer::{
         Errand, Mode, OverlayRequest, Question, ReplicationRequest, Request, Response, Route,
         Routed, Routing,
@@ -23,21 +23,26 @@ use kruh_proto::{
 
 use crate::{
     api::Api,
+    founding::{self, Lobby},
     index::Indexes,
-    overlay::{self, Handler, JoinError, Overlay},
+    overlay::{Handler, JoinError, Overlay, RollbackGuard},
     query::Queries,
-    replication::{self, Replication, Tuning},
+    replication::{Replication, SetAside, Stored, Tuning},
     seam::{Env, Failure},
     select::Selects,
-    storage::{Membership, Profile, Snapshot, Transaction},
+    storage::{History, Membership, Profile, Rejoin, Snapshot},
     watch::Watches,
 };
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Config {
     /// Its id is that of [`crate::identity`].
     pub me: Peer,
     pub join: Vec<Address>,
+    /// How many empty nodes, of this one and those in `join`, found a cluster together.
+    pub expect: Option<usize>,
+    /// It must get all callers until the node is open.
+    pub lobby: Arc<Lobby>,
     /// Used only when this node founds a cluster.
     pub replicas: u8,
     pub routing: Routing,
@@ -59,12 +64,18 @@ pub enum Fatal {
          A new node with an empty one can join"
     )]
     GivenUp,
+    /// The node's disk must be set aside, and `rejoin` stored on an empty one.
+    #[error("{cause}")]
+    MustRejoin { cause: String, rejoin: Rejoin },
 }
 
 /// Its futures are boxed, or each program that polls them would compile the whole protocol again.
 pub struct Node {
     env: Env,
     join: Vec<Address>,
+    lobby: Arc<Lobby>,
+    /// It holds replicas from an earlier start.
+    has_stored_votes: bool,
     has_entered: AtomicBool,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
@@ -83,28 +94,27 @@ impl Node {
 
     async fn load(env: Env, config: Config) -> Result<Arc<Self>, Fatal> {
         let mut profile = Profile::load(&*env.disk)?;
-        let cluster = match (profile.membership.take(), &config.join[..]) {
-            (Some(Membership::Of(cluster)), _) => cluster,
-            (None, []) => found(&env, &config).await?,
-            (Some(Membership::Joining(earlier)), []) => {
-                tracing::info!(
-                    "this data directory was started with --join, so it goes on joining; \
-                     only an empty one founds a cluster"
-                );
-                first_contact(&env, earlier, &mut profile).await?
-            }
-            (_, join) => first_contact(&env, join.to_vec(), &mut profile).await?,
+        let is_restart = matches!(profile.membership, Some(Membership::Of(_)));
+        let cluster = founding::find_or_found(&env, &config, &mut profile).await?;
+        let (disk, incarnation) = (env.disk.clone(), env.random());
+        let history = Arc::new(env.blocking(move || History::begin(&*disk, incarnation)).await?);
+        let stored = Stored {
+            snapshot: Snapshot::load(&*env.disk)?,
+            history: history.clone(),
+            attended: profile.attended,
+            set_aside: SetAside::load(&env, cluster).await,
         };
-        let stored = Snapshot::load(&*env.disk)?;
-        let overlay =
-            Arc::new(Overlay::new(env.clone(), config.me, cluster, config.routing, profile.peers));
-        let replication = Arc::new(Replication::new(
+        let has_stored_votes = is_restart && stored.snapshot.replicas().next().is_some();
+        let overlay = Arc::new(Overlay::new(
             env.clone(),
-            config.tuning,
-            overlay.clone(),
-            stored,
-            profile.attended,
+            config.me,
+            cluster,
+            config.routing,
+            profile.peers,
+            RollbackGuard::new(history, profile.witnessed),
         ));
+        let replication =
+            Arc::new(Replication::new(env.clone(), config.tuning, overlay.clone(), stored));
         let indexes = Arc::new(Indexes::new(env.clone(), overlay.clone(), replication.clone()));
         let queries = Arc::new(Queries::new(
             env.clone(),
@@ -129,6 +139,8 @@ impl Node {
         let node = Arc::new(Self {
             env,
             join: config.join,
+            lobby: config.lobby,
+            has_stored_votes,
             has_entered: false.into(),
             overlay,
             replication,
@@ -150,15 +162,14 @@ impl Node {
 
     async fn run_until_end(&self) -> Result<(), Fatal> {
         let take_part = async {
-            let doubter = self.overlay.enter().await?;
-            self.replication.start();
-            self.indexes.start();
-            self.queries.start();
-            self.has_entered.store(true, Ordering::Relaxed);
-            // A wrong advertised address ends a restart as it ends a join.
-            let join = if self.join.is_empty() { doubter.as_slice() } else { &self.join };
-            self.overlay.join_through(join).await?;
-            std::future::pending().await
+            // A clone looks rolled back too, and is told apart only by its peers' objections.
+            let doubter = self.overlay.enter(self.has_stored_votes).await?;
+            tokio::select! {
+                biased;
+                rollback = self.until_rolled_back() => Err(rollback),
+                call = self.until_called_while_empty() => Err(call),
+                refusal = self.start(doubter) => refusal,
+            }
         };
         tokio::select! {
             biased;
@@ -169,17 +180,79 @@ impl Node {
         }
     }
 
+    /// It ends only if a peer refuses this node.
+    async fn start(&self, doubter: Option<Address>) -> Result<(), Fatal> {
+        self.replication.start();
+        self.indexes.start();
+        self.queries.start();
+        self.api.start();
+        self.has_entered.store(true, Ordering::Relaxed);
+        // A wrong advertised address ends a restart as it ends a join.
+        let join = if self.join.is_empty() { doubter.as_slice() } else { &self.join };
+        self.overlay.join_through(join).await?;
+        std::future::pending().await
+    }
+
+    async fn until_rolled_back(&self) -> Fatal {
+        self.overlay.changed.until(|| self.overlay.rolled_back_by().is_some()).await;
+        let witness = self.overlay.rolled_back_by().expect("it is never unset");
+        let mut through = vec![witness.clone()];
+        through.extend(self.overlay.close_peers().into_iter().map(|peer| peer.address));
+        Fatal::MustRejoin {
+            cause: format!(
+                "this data directory was rolled back, as by restoring a copy or a snapshot: \
+                 {witness} has seen it get further"
+            ),
+            rejoin: Rejoin { cluster: self.cluster(), through },
+        }
+    }
+
+    /// A founder's old peers may have been down or cut off while it waited for their calls. No write
+    /// is acknowledged after this returns, since the commits end with [`Self::run`].
+    async fn until_called_while_empty(&self) -> Fatal {
+        loop {
+            let rejoin = self.lobby.next_call().await;
+            if rejoin.cluster != self.cluster()
+                && self.overlay.close_peers().is_empty()
+                && self.replication.own_snapshot().is_empty()
+            {
+                let cause = format!(
+                    "this node founded a cluster that is still empty, and cluster {} has called \
+                     for a node at this address",
+                    rejoin.cluster
+                );
+                return Fatal::MustRejoin { cause, rejoin };
+            }
+        }
+    }
+
     /// Hands over the shards that it keeps. [`Self::run`] must go on meanwhile.
     pub fn stop(&self) -> BoxFuture<'_, ()> {
         self.replication.stop().boxed()
     }
 
-    pub fn welcome(&self) -> Welcome {
-        Welcome {
-            node: self.overlay.me.clone(),
-            cluster: self.overlay.cluster,
-            recovery: self.overlay.recovery(),
+    pub fn cluster(&self) -> Cluster {
+        self.overlay.cluster
+    }
+
+    /// What this node says of itself on a new link to `callee`.
+    pub fn introduce(&self, callee: Id) -> Introduction {
+        self.overlay.introduce(callee)
+    }
+
+    /// Takes the answer to an introduction.
+    pub fn hear_welcome(&self, welcome: &Welcome) {
+        self.overlay.check_for_rollback(&welcome.node.address, welcome.remembered);
+    }
+
+    /// Answers a new link, whose other end has proved its right to call.
+    pub fn welcome(&self, from: Id, caller: &Caller) -> Welcome {
+        if let Caller::Peer(introduction) = caller
+            && introduction.cluster != self.cluster()
+        {
+            self.lobby.note_call(introduction);
         }
+        self.overlay.welcome(from, caller)
     }
 
     /// Why clients had better go elsewhere, if there is a reason.
@@ -301,37 +374,4 @@ impl Handler for Node {
     fn handle(self: Arc<Self>, from: Id, request: Request) -> BoxFuture<'static, Response> {
         async move { self.answer(from, request).await }.boxed()
     }
-}
-
-async fn found(env: &Env, config: &Config) -> io::Result<Cluster> {
-    let cluster = Cluster { id: env.random(), replicas: config.replicas };
-    let mut transaction = Transaction::new(Snapshot::load(&*env.disk)?);
-    replication::found(&mut transaction, &config.me, &config.tuning);
-    let (disk, membership) =
-        (env.disk.clone(), Profile::membership_change(&Membership::Of(cluster)));
-    env.blocking(move || transaction.commit(&*disk, membership)).await?;
-    tracing::info!("founded cluster {cluster}");
-    Ok(cluster)
-}
-
-/// Learns the cluster from whichever of `join` answers, and adds that node to the profile.
-async fn first_contact(
-    env: &Env,
-    join: Vec<Address>,
-    profile: &mut Profile,
-) -> Result<Cluster, Fatal> {
-    let store = |changes| {
-        let disk = env.disk.clone();
-        env.blocking(move || disk.commit(changes))
-    };
-    store(Profile::membership_change(&Membership::Joining(join.clone()))).await?;
-    let Welcome { node, cluster, recovery } = overlay::find_cluster(env, &join).await?;
-    tracing::info!("joining cluster {cluster} through {}", node.address);
-    profile.peers.push(node);
-    profile.attended.insert(recovery);
-    let mut changes = Profile::membership_change(&Membership::Of(cluster));
-    changes.extend(Profile::peers_change(&profile.peers));
-    changes.extend(Profile::attended_change(&profile.attended));
-    store(changes).await?;
-    Ok(cluster)
 }

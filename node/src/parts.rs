@@ -15,9 +15,10 @@ pub use crate::{
     replication::Traffic,
 };
 use crate::{
-    overlay::{Handler, JoinError, Overlay},
+    overlay::{Handler, JoinError, Overlay, RollbackGuard},
     query::fd::sort_arc,
     seam::{Env, Failure},
+    storage::History,
 };
 
 /// The overlay of one node.
@@ -36,7 +37,8 @@ impl Ring {
         contact: Option<Peer>,
     ) -> Arc<Self> {
         let known = contact.iter().cloned().collect();
-        let overlay = Arc::new(Overlay::new(env.clone(), me, cluster, routing, known));
+        let rollback = RollbackGuard::new(History::empty(env.random()).into(), Default::default());
+        let overlay = Arc::new(Overlay::new(env.clone(), me, cluster, routing, known, rollback));
         let ring = Arc::new(Self { env, overlay, contact });
         ring.overlay.set_handler(Arc::<Self>::downgrade(&ring));
         ring
@@ -50,7 +52,7 @@ impl Ring {
     pub fn join(&self) -> BoxFuture<'_, Result<(), JoinError>> {
         let addresses: Vec<_> = self.contact.iter().map(|peer| peer.address.clone()).collect();
         async move {
-            self.overlay.enter().await?;
+            self.overlay.enter(false).await?;
             self.overlay.join_through(&addresses).await
         }
         .boxed()

@@ -81,6 +81,8 @@ pub enum Operation {
         expiry: Option<Expiry>,
         condition: Option<Condition>,
     },
+    /// The time of day by which keys expire.
+    Time,
 }
 
 impl Operation {
@@ -100,7 +102,7 @@ impl Operation {
             Self::Select(_) => ("query", Role::Read),
             Self::Watch(_) => ("watch", Role::Read),
             Self::Locate { .. } => ("locate", Role::Read),
-            Self::Status | Self::Ring => ("status", Role::Read),
+            Self::Status | Self::Ring | Self::Time => ("status", Role::Read),
             Self::Tables { .. } => ("tables", Role::Read),
             Self::Index(IndexOperation::List) => ("index", Role::Read),
             Self::Index(_) => ("index", Role::Write),
@@ -164,4 +166,7 @@ pub enum Answer {
     /// A new token's text, which is stored nowhere.
     Token(String, Grant),
     Grants(#[serde(deserialize_with = "list")] Vec<Grant>),
+    Time {
+        unix_ms: u64,
+    },
 }

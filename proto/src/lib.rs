@@ -1,8 +1,7 @@
 //! What Kruh's daemon and its clients must agree on: ids, versions, limits, messages, their
 //! encoding, and the authenticated connection that carries them.
 //!
-//! This crate is internal to Kruh: its bytes are stable, its Rust API is not. Programs use
-//! `kruh-client`.
+//! This crate is internal to Kruh: its Rust API is not stable. Programs use `kruh-client`.
 
 pub mod access;
 pub mod client;
@@ -27,7 +26,7 @@ mod shard;
 
 pub use error::{Error, ErrorKind};
 pub use key::{Key, RecordKey, TableName};
-pub use node::{Address, Cluster, Peer, Zone};
+pub use node::{Address, Cluster, Peer, Progress, Zone};
 pub use record::{Condition, Content, Epoch, Expiry, Live, Rank, Record, Stamp, Version, Write};
 pub use ring::{Id, Prefix};
 pub use scalar::Scalar;

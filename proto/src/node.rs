@@ -112,3 +112,12 @@ impl fmt::Display for Cluster {
         write!(f, "{:016x}", self.id)
     }
 }
+
+/// How far a node's data directory has got. Peers remember it, to tell when one is rolled back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The start of the process that made the last commit.
+    pub incarnation: u64,
+    /// Counted over all starts.
+    pub commits: u64,
+}

@@ -6,8 +6,8 @@ use std::{fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Epoch, Error, Id, Key, Live, Members, Peer, Pointer, Prefix, Record, RecordKey, Shard, ShardId,
-    Stamp, TableName, Version, Write,
+    Epoch, Error, Id, Key, Live, Members, Peer, Pointer, Prefix, Progress, Record, RecordKey,
+    Shard, ShardId, Stamp, TableName, Version, Write,
     codec::list,
     index::{IndexId, IndexRequest, Stepped},
     link::Served,
@@ -312,6 +312,21 @@ pub struct Pulse {
     pub has_room: bool,
     /// The last recovery that it knows to have rebuilt a shard, or zero.
     pub recovery: u64,
+    /// The commits in its data directory. With the incarnation, that is its progress.
+    pub commits: u64,
+    /// What its own clock said.
+    pub unix_ms: u64,
+}
+
+impl Pulse {
+    pub fn progress(&self) -> Progress {
+        Progress { incarnation: self.incarnation, commits: self.commits }
+    }
+
+    /// Whether the two differ in more than the readings that change all the time.
+    pub fn has_news_since(&self, last: &Self) -> bool {
+        *self != Self { commits: self.commits, unix_ms: self.unix_ms, ..last.clone() }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -416,6 +431,11 @@ pub struct NodeReport {
     pub down: Vec<(Peer, String)>,
     /// The version of its program.
     pub release: String,
+    /// How far its clock is ahead of its peers'.
+    pub clock_error_ms: i64,
+    /// The replicas in a data directory that it has set aside. They have no vote.
+    #[serde(deserialize_with = "list")]
+    pub set_aside: Vec<Holding>,
 }
 
 /// One of a node's replicas.

@@ -221,7 +221,7 @@ impl Write {
     }
 }
 
-/// When a value expires. Only the keeper's clock is asked, so the client's does not matter.
+/// When a value expires. The nodes' clocks are asked, so the client's does not matter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Expiry {
     AfterMs(u64),
@@ -235,14 +235,5 @@ impl Expiry {
             0 => Err(Error::invalid("a time to live is at least 1ms")),
             ttl_ms => Ok(Self::AfterMs(ttl_ms)),
         }
-    }
-
-    /// Its Unix time, unless that has passed.
-    pub fn ahead_of(self, now_ms: u64) -> Option<u64> {
-        let at_ms = match self {
-            Self::AfterMs(ttl_ms) => now_ms.saturating_add(ttl_ms),
-            Self::AtMs(at_ms) => at_ms,
-        };
-        (at_ms > now_ms).then_some(at_ms.min(limits::LATEST_UNIX_MS))
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct Status {
     /// The cluster's id.
     pub cluster: String,
-    /// The cluster is settled, and every member of every shard is up.
+    /// The cluster is settled, and has no problems.
     pub healthy: bool,
     /// Every shard has a keeper, and its live members are complete and where placement wants them.
     pub settled: bool,
@@ -134,6 +134,8 @@ pub struct NodeStatus {
     pub leaving: bool,
     /// The version of Kruh that it runs, if it answered.
     pub release: Option<String>,
+    /// How far its clock is ahead of its peers', in milliseconds; negative if it is behind.
+    pub clock_error_ms: i64,
 }
 
 /// A shard that has no majority, and what is left of it. Nodes are given by their addresses.
@@ -152,6 +154,8 @@ pub struct LostShard {
     pub records: u64,
     /// The shard has moved on since those copies were made, so they may be much too old.
     pub outdated: bool,
+    /// The only copies are in data directories that were rolled back and set aside.
+    pub set_aside: bool,
 }
 
 /// Where a key lives, and how a lookup got there. Nodes are given by their advertised addresses.

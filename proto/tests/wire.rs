@@ -58,6 +58,8 @@ fn pulse(mode: Mode) -> Pulse {
         resignations: 3,
         has_room: true,
         recovery: 4,
+        commits: 5,
+        unix_ms: 6,
     }
 }
 
@@ -270,6 +272,8 @@ fn peer_responses() -> Vec<peer::Response> {
         }],
         keeps,
         down: vec![(peer(), "m".into())],
+        clock_error_ms: -1,
+        set_aside: Vec::new(),
     };
     let standing = |role| R::Standing(Standing { promised_round: 3, role });
     vec![

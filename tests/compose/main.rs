@@ -32,6 +32,16 @@ fn five_containers_keep_every_key() {
     are_healthy_and_confined(&project);
     outlast_a_stop_and_new_containers(&project);
     outlast_partitions_and_new_addresses(&project);
+    keep_out_a_node_that_has_left(&project);
+}
+
+fn keep_out_a_node_that_has_left(project: &Project) {
+    let container = project.container(5);
+    project.kruh(5, &["leave"], "").expect(0);
+    eventually("Docker has started it again", || {
+        docker(&["logs", &container]).stderr.contains("has left its cluster").then_some(())
+    });
+    project.kruh(1, &["wait", "--nodes", "4"], "").expect(0);
 }
 
 fn are_healthy_and_confined(project: &Project) {

@@ -34,8 +34,7 @@ impl Project {
         let file = fs::read_to_string(root().join("docker-compose.yml")).unwrap();
         let file = file.replace("\"127.0.0.1:74", &format!("\"127.0.0.1:{ports}"));
         let file = file.replace("image: kruh", &format!("image: {name}"));
-        let file =
-            file.replace("  read_only:", "  environment: [KRUH_REPLACE_AFTER=3s]\n  read_only:");
+        let file = file.replace("  environment:", "  environment:\n    KRUH_REPLACE_AFTER: 3s");
         fs::write(folder.path().join("docker-compose.yml"), file).unwrap();
         Self { name, ports, folder }
     }

@@ -218,3 +218,15 @@ fn http_can_use_tls() {
     assert!(!get(connect()).contains("HTTP"));
     assert!(get(StreamOwned::new(tls, connect())).starts_with("HTTP/1.1 200"));
 }
+
+#[test]
+fn the_list_has_no_token_that_a_new_secret_has_ended() {
+    let (mut cluster, folder) = secured(1, &[]);
+    Holder::new(&cluster, "read", &["--name", "old"]);
+    cluster.nodes[0].terminate();
+    fs::write(folder.path().join("secret"), "another secret that is long enough").unwrap();
+    cluster.nodes[0].start(&[]);
+    assert_eq!(cluster.nodes[0].json(&["token", "list"]).len(), 0);
+    Holder::new(&cluster, "write", &["--name", "new"]).kruh(&["put", "k", "v"]).expect(0);
+    assert_eq!(column(&cluster.nodes[0].json(&["token", "list"]), "name"), ["new"]);
+}

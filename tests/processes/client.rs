@@ -38,8 +38,8 @@ async fn concurrent_conditional_increments_lose_nothing() {
 }
 
 #[tokio::test]
-async fn a_client_goes_straight_to_keepers_and_on_to_its_next_node() {
-    let mut cluster = Cluster::start(3, &[]);
+async fn a_client_goes_straight_to_keepers() {
+    let cluster = Cluster::start(3, &[]);
     let keeper = |key: &String| {
         cluster.nodes[0].json(&["locate", key, "-t", "t"]).remove(0)["keeper"].clone()
     };
@@ -47,21 +47,43 @@ async fn a_client_goes_straight_to_keepers_and_on_to_its_next_node() {
         .map(|n| format!("key{n}"))
         .find(|key| keeper(key) != cluster.nodes[0].address)
         .unwrap();
-    let (only_first, first_then_others) = (table(&cluster, &[0]), table(&cluster, &[0, 1, 2]));
-    first_then_others.put(&key, "v").await.unwrap();
-    only_first.get(&key).await.unwrap();
+    let gets_at_first = || {
+        let metrics = cluster.nodes[0].http("GET", "/metrics", &[], b"").body;
+        let metrics = String::from_utf8_lossy(metrics.as_ref()).into_owned();
+        let gets = "kruh_requests_total{operation=\"get\",outcome=\"ok\"}";
+        metrics.lines().find(|line| line.starts_with(gets)).unwrap().to_owned()
+    };
+    let table = table(&cluster, &[0]);
+    table.get(&key).await.unwrap();
 
-    // The keeper is dialled in the background, and from then on the first node is not needed.
-    cluster.nodes[0].kill();
+    // The keeper is dialled in the background, and from then on the first node is not asked.
     let deadline = tokio::time::Instant::now() + PATIENCE;
-    while let Err(error) = only_first.get(&key).await {
-        assert!(tokio::time::Instant::now() < deadline, "{error}");
+    loop {
+        let before = gets_at_first();
+        table.get(&key).await.unwrap();
+        if gets_at_first() == before {
+            break;
+        }
+        assert!(tokio::time::Instant::now() < deadline, "each get goes through the first node");
     }
-    assert_eq!(
-        only_first.range(Range::all()).collect().await.unwrap_err().kind(),
-        ErrorKind::Unavailable
-    );
-    assert_eq!(first_then_others.range(Range::all()).collect().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_client_goes_on_to_the_nodes_that_it_was_given_or_has_learnt() {
+    let mut cluster = Cluster::start(3, &[]);
+    let builder = Client::builder().node(&cluster.nodes[0].address).timeout(PATIENCE);
+    let only_first = builder.build().unwrap();
+    only_first.status().await.unwrap();
+    table(&cluster, &[1]).put("k", "v").await.unwrap();
+
+    cluster.nodes[0].kill();
+    for table in [only_first.table("t").unwrap(), table(&cluster, &[0, 1])] {
+        assert_eq!(table.range(Range::all()).collect().await.unwrap().len(), 1);
+    }
+    // No other node may leave in its place.
+    let refusal = only_first.force_leave(|_| {}).await.unwrap_err();
+    assert!(refusal.to_string().contains("connection refused"), "{refusal}");
+    assert!(only_first.status().await.unwrap().nodes.iter().all(|node| !node.leaving));
 }
 
 #[tokio::test]

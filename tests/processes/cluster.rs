@@ -19,6 +19,7 @@ pub struct Daemon {
     pub data_dir: PathBuf,
     /// A restart keeps it unless a test says otherwise.
     pub listen: String,
+    pub variables: Vec<(&'static str, &'static str)>,
     flags: Vec<String>,
     child: Option<Child>,
     _folder: Arc<TempDir>,
@@ -57,6 +58,7 @@ impl Cluster {
             http: String::new(),
             data_dir: self.folder.path().join(name),
             listen: own_loopback(),
+            variables: Vec::new(),
             flags: flags.iter().map(ToString::to_string).collect(),
             child: None,
             _folder: self.folder.clone(),
@@ -95,7 +97,7 @@ impl Daemon {
             "--http",
             "127.0.0.1:0",
         ]);
-        command.args(&self.flags).args(flags);
+        command.envs(self.variables.iter().copied()).args(&self.flags).args(flags);
         command
     }
 

@@ -2,6 +2,8 @@
 
 use std::{fs, process::Command};
 
+use rustix::process::Signal;
+
 use crate::{
     cluster::Cluster,
     support::{binary, run},
@@ -76,8 +78,8 @@ fn a_directory_that_must_not_be_used_is_refused() {
     foreign.terminate();
     foreign.refuses(&[&join], 1, "another cluster");
 
-    fs::write(foreign.data_dir.join("format"), "2\n").unwrap();
-    foreign.refuses(&[], 1, "format 2");
+    fs::write(foreign.data_dir.join("format"), "3\n").unwrap();
+    foreign.refuses(&[], 1, "format 3");
     cluster.settle();
 }
 
@@ -97,4 +99,17 @@ fn a_node_waits_for_the_one_that_it_joins_and_never_founds_instead() {
     cluster.nodes[0].start(&[]);
     joiner.kruh(&["wait", "--nodes", "2"]).expect(0);
     assert_eq!(joiner.kruh(&["get", "k"]).text(), "v");
+}
+
+#[test]
+fn empty_variables_count_as_unset_and_a_hangup_does_no_harm() {
+    let cluster = Cluster::start(0, &[]);
+    let mut node = cluster.daemon("node", &[]);
+    let names =
+        ["KRUH_LOG", "KRUH_JOIN", "KRUH_EXPECT", "KRUH_ZONE", "KRUH_SECRET_FILE", "KRUH_TLS_KEY"];
+    node.variables = names.map(|name| (name, "")).into();
+    node.start(&[]);
+    node.signal(Signal::HUP);
+    node.kruh(&["put", "k", "v"]).expect(0);
+    node.terminate();
 }

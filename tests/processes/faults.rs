@@ -112,12 +112,14 @@ async fn a_client_does_not_take_a_wiped_founder_for_its_cluster() {
     let builder = cluster.nodes.iter().fold(Client::builder(), |all, node| all.node(&node.address));
     let table = builder.timeout(PATIENCE).build().unwrap().table("t").unwrap();
     table.put("k", "v").await.unwrap();
-    cluster.nodes[0].kill();
+    // With data of its own before its peers are back, it stays apart.
+    cluster.nodes.iter_mut().for_each(|node| node.kill());
     std::fs::remove_dir_all(&cluster.nodes[0].data_dir).unwrap();
     cluster.nodes[0].start(&[]);
-    cluster.nodes[0].kruh(&["wait", "--nodes", "1"]).expect(0);
+    cluster.nodes[0].kruh(&["put", "own", "v"]).expect(0);
+    cluster.nodes[1..].iter_mut().for_each(|node| node.start(&[]));
 
     assert_eq!(table.range(Range::all()).collect().await.unwrap().len(), 1);
-    cluster.nodes[0].until_logged("start it with an empty directory and --join");
+    cluster.nodes[0].until_logged("it needs an empty directory");
     cluster.nodes[1].until_logged("a node of another cluster answers there now");
 }

@@ -10,7 +10,11 @@ use std::{
     time::Duration,
 };
 
-use kruh_node::seam::{ByteView, Changes, Disk, Entries, MemoryDisk, View};
+use kruh_node::{
+    Rejoin,
+    seam::{ByteView, Changes, Disk, Entries, Entropy, MemoryDisk, View},
+};
+use kruh_proto::Id;
 use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -30,6 +34,7 @@ pub struct FaultyDisk {
     pub delay: Mutex<Duration>,
     pub reads: Arc<Reads>,
     memory: MemoryDisk,
+    set_aside: Option<Arc<FaultyDisk>>,
 }
 
 #[derive(Default)]
@@ -44,6 +49,30 @@ pub struct Reads {
 struct FaultyView(Arc<dyn View>, Arc<Reads>);
 
 impl FaultyDisk {
+    /// The node's id, which is made on first use. No fault gets in the way.
+    pub fn id(&self, entropy: &dyn Entropy) -> Id {
+        kruh_node::identity(&self.memory, entropy).unwrap().id()
+    }
+
+    pub fn copy(&self) -> Arc<Self> {
+        let (view, copy) = (self.memory.view(), Self::default());
+        let entries = view.range(vec![0]..vec![u8::MAX]).map(Result::unwrap);
+        let changes = entries.map(|(key, value)| (key.to_vec(), Some(value.to_vec().into())));
+        copy.commit(changes.collect()).unwrap();
+        copy.into()
+    }
+
+    /// The empty disk that takes this one's place, as in the daemon.
+    pub fn set_aside(self: Arc<Self>, rejoin: Rejoin) -> Arc<Self> {
+        let empty = Self { set_aside: Some(self), ..Self::default() };
+        rejoin.store(&empty).unwrap();
+        empty.into()
+    }
+
+    pub fn has_set_aside(&self) -> bool {
+        self.set_aside.is_some()
+    }
+
     /// Users' records in the store, whether or not any replica owns them.
     pub fn stored_records(&self) -> u64 {
         self.memory.view().range(b"r-".to_vec()..b"s".to_vec()).count() as u64
@@ -67,6 +96,10 @@ impl Disk for FaultyDisk {
                 self.memory.commit(changes).and(Err(io::Error::other("no power")))
             }
         }
+    }
+
+    fn open_set_aside(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+        Ok(self.set_aside.clone().map(|old| old as Arc<dyn Disk>))
     }
 }
 

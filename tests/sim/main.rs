@@ -15,6 +15,7 @@ mod world;
 
 mod availability;
 mod expiry;
+mod founding;
 mod hostile_peer;
 mod index;
 mod mishaps;
@@ -22,6 +23,7 @@ mod overlay;
 mod queries;
 mod random_faults;
 mod recover;
+mod rollback;
 mod rules;
 mod scale;
 mod shortcuts;

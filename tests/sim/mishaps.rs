@@ -29,7 +29,7 @@ fn survives(seed: u64, story: impl AsyncFnOnce(&World)) {
 }
 
 impl World {
-    async fn until_status_says(&self, host: usize, wanted: &str) {
+    pub async fn until_status_says(&self, host: usize, wanted: &str) {
         self.until(async || {
             let problems = self.status(host).await.ok_or("no status")?.summary();
             problems.contains(wanted).then_some(()).ok_or(problems)
@@ -75,6 +75,22 @@ fn two_nodes_swap_their_addresses() {
 }
 
 #[test]
+fn all_nodes_restart_at_each_others_addresses() {
+    for (size, replicas) in [(2, 3), (3, 3), (4, 1), (6, 3), (20, 3)] {
+        simulate(9, size, Settings { replicas, ..Settings::default() }, async |world| {
+            world.load(0, &records(RECORDS)).await;
+            world.until_tidy().await;
+            sleep(Duration::from_secs(1)).await;
+            world.hosts().for_each(|host| world.crash(host));
+            (1..size).for_each(|host| world.swap_addresses(0, host));
+            world.hosts().for_each(|host| world.restart(host));
+            world.settle().await;
+            assert_eq!(world.scan(1).await.unwrap(), records(RECORDS));
+        });
+    }
+}
+
+#[test]
 fn a_node_returns_after_its_fellows_have_forgotten_it_and_all_but_one_are_replaced() {
     survives(3, async |world| {
         world.put(0, "deleted", "v").await.unwrap();
@@ -101,9 +117,11 @@ fn a_node_of_another_cluster_at_a_known_address_stays_apart() {
             world.start(host, Some(0), None);
         }
         sleep(Duration::from_secs(5)).await;
-        let stranger = world.add(None, Some(0));
+        let stranger = world.add(None, None);
+        world.until(async || world.put(stranger, "foreign", "v").await).await;
+        world.crash(stranger);
+        world.start(stranger, None, Some(0));
         world.until_status_says(1, "a node of another cluster").await;
-        world.put(stranger, "foreign", "v").await.unwrap();
         sleep(Duration::from_secs(30)).await;
         assert_eq!(world.status(stranger).await.unwrap().nodes.len(), 1);
         assert_eq!(world.scan(1).await.unwrap(), records(RECORDS));
@@ -118,7 +136,7 @@ fn a_node_of_another_cluster_at_a_known_address_stays_apart() {
 fn a_clone_is_refused_with_or_without_a_sponsor() {
     survives(5, async |world| {
         for sponsor in [None, Some(0), Some(2)] {
-            let clone = world.add_stopped(world.disk(2));
+            let clone = world.add_stopped(world.disk(2).copy());
             world.start(clone, sponsor, None);
             assert_eq!(world.until_exit(clone).await, Exit::Clone);
         }

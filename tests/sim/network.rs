@@ -15,8 +15,8 @@ use kruh_node::{
     seam::{Failure, Network},
 };
 use kruh_proto::{
-    Address, Cluster, Id, Peer, codec,
-    link::{CallError, DialError, Rejection, Served, Welcome},
+    Address, Id, Peer, codec,
+    link::{CallError, Caller, Candidacy, DialError, Introduction, Served, Welcome},
     peer::{Request, Response},
 };
 use tokio::time::sleep;
@@ -58,13 +58,12 @@ pub struct Weather {
     pub bytes: u64,
 }
 
-/// A request on its way.
+/// A request on its way. There are no links here, so each carries its own introduction.
 #[derive(Clone)]
 struct Letter {
-    from: usize,
+    sender: Process,
     to: usize,
-    cluster: Cluster,
-    addressee: Id,
+    introduction: Introduction,
     bytes: Bytes,
 }
 
@@ -99,11 +98,19 @@ impl World {
         if let Fate::Lost = fate { Err(broken()) } else { Ok(()) }
     }
 
-    fn answering(&self, host: usize) -> Result<(Process, Arc<Node>), DialError> {
+    /// What the daemon's listener does with a new link.
+    fn answering(
+        &self,
+        address: &Address,
+        sender: &Process,
+        caller: &Caller,
+    ) -> Result<(Process, Arc<Node>, Welcome), DialError> {
+        let host = self.host_at(address.as_str());
         let process = self.process(host).filter(|process| !process.requests.is_closed());
-        let process = process.ok_or_else(refused)?;
-        let node = process.node().ok_or(Rejection::Starting)?;
-        Ok((process, node))
+        let process = process.filter(|_| self.address(host) == *address).ok_or_else(refused)?;
+        let node = process.node().ok_or_else(|| process.lobby.turn_away(caller))?;
+        let welcome = node.welcome(sender.id, caller);
+        Ok((process, node, welcome))
     }
 
     async fn exchange(
@@ -112,19 +119,21 @@ impl World {
         address: Address,
         fate: Fate,
     ) -> Result<Response, Failure> {
-        let Letter { from, to, cluster, addressee, bytes } = letter;
+        let Letter { sender, to, introduction, bytes } = letter;
+        let (from, cluster, callee) = (sender.host, introduction.cluster, introduction.callee);
         self.carry(from, to, &bytes, fate).await?;
-        let (process, node) = self.answering(to)?;
-        let welcome = node.welcome();
-        if welcome.node.address != address {
-            return Err(refused().into());
-        } else if welcome.cluster != cluster {
+        let (process, node, welcome) =
+            self.answering(&address, &sender, &Caller::Peer(introduction))?;
+        if welcome.cluster != cluster {
             return Err(DialError::Stranger.into());
-        } else if welcome.node.id != addressee {
+        } else if welcome.node.id != callee {
             return Err(DialError::OtherNode.into());
         }
+        if let Some(dialler) = sender.node().filter(|_| !self.is_cut(to, from)) {
+            dialler.hear_welcome(&welcome);
+        }
         let in_progress = process.requests.token();
-        let serve = node.serve_peer(self.id(from), codec::decode(&bytes).unwrap());
+        let serve = node.serve_peer(sender.id, codec::decode(&bytes).unwrap());
         let bytes = codec::encode(&process.within(serve).await.ok_or_else(broken)?);
         drop(in_progress);
         self.carry(to, from, &bytes, self.fate()).await?;
@@ -141,7 +150,11 @@ fn refused() -> DialError {
 }
 
 impl Network for Process {
-    fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
+    fn greet<'a>(
+        &'a self,
+        address: &'a Address,
+        candidacy: Option<Candidacy>,
+    ) -> BoxFuture<'a, Result<Welcome, DialError>> {
         let world = &self.world;
         async move {
             sleep(world.millis(LATENCY_MILLIS)).await;
@@ -149,15 +162,15 @@ impl Network for Process {
             if world.is_cut(self.host, to) || world.is_cut(to, self.host) {
                 return Err(DialError::Unreachable("it does not answer".to_owned()));
             }
-            let welcome = world.answering(to)?.1.welcome();
-            Some(welcome).filter(|welcome| welcome.node.address == *address).ok_or_else(refused)
+            let answer = world.answering(address, self, &Caller::Newcomer(candidacy));
+            sleep(world.millis(LATENCY_MILLIS)).await;
+            answer.map(|(_, _, welcome)| welcome)
         }
         .boxed()
     }
 
     fn call<'a>(
         &'a self,
-        cluster: Cluster,
         peer: &'a Peer,
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Response, Failure>> {
@@ -167,8 +180,9 @@ impl Network for Process {
             weather.script.as_mut().map(|script| script(from, to, request))
         });
         let fate = scripted.filter(|&fate| fate != Fate::Delivered).unwrap_or_else(|| world.fate());
+        let introduction = self.node().expect("only a node makes calls").introduce(peer.id);
         let letter =
-            Letter { from, to, cluster, addressee: peer.id, bytes: codec::encode(request) };
+            Letter { sender: self.clone(), to, introduction, bytes: codec::encode(request) };
         // Outside the process: a message that is on its way outlives its sender.
         let post =
             |letter, fate| tokio::spawn(world.clone().exchange(letter, peer.address.clone(), fate));

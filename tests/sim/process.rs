@@ -11,9 +11,10 @@ use std::{
 
 use futures::{FutureExt, future::BoxFuture};
 use kruh_node::{
-    Node,
+    Lobby, Node,
     seam::{Entropy, Scheduler},
 };
+use kruh_proto::Id;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinHandle, time::sleep};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -32,6 +33,8 @@ pub struct Process(Arc<State>);
 pub struct State {
     pub world: World,
     pub host: usize,
+    pub id: Id,
+    pub lobby: Arc<Lobby>,
     pub disk: Arc<FaultyDisk>,
     /// Those of peers and clients. Once it is closed, new ones are turned away.
     pub requests: TaskTracker,
@@ -60,13 +63,17 @@ impl Deref for Process {
 
 impl Process {
     pub fn new(world: World, host: usize, disk: Arc<FaultyDisk>) -> Self {
-        let (node, requests, ended, paused, clock_jumped, time_error_ms) = Default::default();
+        let (lobby, node, requests, ended, paused, clock_jumped, time_error_ms) =
+            Default::default();
+        let id = disk.id(&world);
         Self(Arc::new(State {
             clock_offset: world.millis(0..1000).into(),
             clock_percent: world.settings().bad_clocks.then(|| world.random(70..140) as u32),
             span: tracing::info_span!(parent: None, "node", host),
             world,
             host,
+            id,
+            lobby,
             disk,
             node,
             requests,
@@ -197,8 +204,8 @@ impl Scheduler for Process {
     }
 }
 
-impl Entropy for Process {
+impl Entropy for World {
     fn random(&self) -> u64 {
-        self.world.random(0..u64::MAX)
+        World::random(self, 0..u64::MAX)
     }
 }

@@ -75,6 +75,8 @@ fn run(seed: u64) -> Run {
         nemesis.revive_all();
         world.settle().await;
         world.until_tidy().await;
+        let is_falsely_accused = |host| world.disk(host).has_set_aside();
+        assert!(!world.hosts().any(is_falsely_accused), "a sound disk was taken for rolled back");
         // A message that vanished, or a commit that was slowed, may still hold something up.
         for host in world.running() {
             world.until(async || world.write(host, "other", None, None).await).await;
@@ -136,12 +138,13 @@ fn keys_stay_linearizable_and_the_cluster_heals() {
          {watched} changes watched, {expired_reads} reads of expired keys, trace {trace:016x}",
         runs.len()
     );
-    if runs.len() >= DEFAULT_SEEDS.count() {
+    // Only the replay of one seed need not reach the rare paths.
+    if runs.len() != 1 {
         assert!(acknowledged > 100 * runs.len(), "so few writes prove little");
         assert!(indexed_rows > 10 * runs.len(), "so few reads by index prove little");
         assert!(watched.min(expired_reads) > 10 * runs.len(), "so few changes prove little");
         let struck: BTreeSet<_> = runs.into_iter().flat_map(|run| run.struck).collect();
-        assert_eq!(struck, FAULTS.into());
+        assert_eq!(struck, FAULTS.into(), "some faults never struck; these seeds are too few");
     }
 }
 

@@ -53,7 +53,7 @@ fn a_token_works_everywhere_from_its_creation_until_it_is_revoked_or_expires() {
 }
 
 #[test]
-fn tokens_that_are_created_at_once_all_work_and_cost_one_read_a_second() {
+fn tokens_that_are_created_at_once_all_work_and_share_one_read() {
     simulate(2, 5, Settings::default(), async |world| {
         let tokens = join_all((0..10).map(|n| world.create_token(n % 5, None))).await;
         world.assert_everywhere(tokens[0], Ok(())).await;
@@ -68,43 +68,42 @@ fn tokens_that_are_created_at_once_all_work_and_cost_one_read_a_second() {
 }
 
 #[test]
-fn without_a_majority_a_known_token_works_and_an_unknown_one_cannot_be_checked() {
-    simulate(3, 3, Settings::default().never_replacing(), async |world| {
-        let token = world.create_token(0, None).await;
-        world.until_tidy().await;
-        world.hosts().for_each(|host| world.crash(host));
-        world.restart(1);
-        world.until(async || world.status(1).await.ok_or("it is starting")).await;
-        assert_eq!(world.read_with(1, token).await, Ok(()));
-        assert_eq!(world.read_with(1, TokenId(7)).await, Err(ErrorKind::Unavailable));
-    });
+fn a_node_that_is_cut_off_takes_no_token_that_may_have_been_revoked() {
+    for seed in 0..10 {
+        let settings = Settings { bad_clocks: true, ..Settings::default() }.never_replacing();
+        simulate(seed, 3, settings, async |world| {
+            let (token, cut_off) = (world.create_token(0, None).await, 1 + seed as usize % 2);
+            world.until_tidy().await;
+            assert_eq!(world.read_with(cut_off, token).await, Ok(()));
+            world.partition(&[cut_off]);
+            world.until(async || world.ask(0, Operation::Token(TokenOperation::List)).await).await;
+            world.ask(0, Operation::Token(TokenOperation::Revoke(token))).await.unwrap();
+            assert_eq!(world.read_with(cut_off, token).await, Err(ErrorKind::Unavailable));
+            world.heal();
+            world.settle().await;
+            sleep(Duration::from_secs(2)).await;
+            world.assert_everywhere(token, Err(ErrorKind::Denied)).await;
+        });
+    }
 }
 
 #[test]
-fn only_the_first_requests_wait_for_a_record_that_is_out_of_reach() {
-    simulate(4, 3, Settings::default().never_replacing(), async |world| {
-        let token = world.create_token(0, None).await;
-        world.until_tidy().await;
-        world.partition(&[1]);
-        assert_eq!(world.read_with(1, token).await, Ok(()));
-        world
-            .until(async || {
-                world.ask(0, Operation::Token(TokenOperation::Revoke(token))).await.or_else(
-                    |error| {
-                        if error.kind() == ErrorKind::Invalid {
-                            Ok(Answer::Done)
-                        } else {
-                            Err(error)
-                        }
-                    },
-                )
-            })
-            .await;
-        let asked = world.now();
-        assert_eq!((world.read_with(1, token).await, world.now()), (Ok(()), asked));
-        world.heal();
-        world.settle().await;
-        sleep(Duration::from_secs(1)).await;
-        world.assert_everywhere(token, Err(ErrorKind::Denied)).await;
-    });
+fn one_wrong_clock_neither_ends_a_token_nor_prolongs_it() {
+    const MINUTE_MS: u64 = 60_000;
+    for error_ms in [86_400_000, -86_400_000] {
+        simulate(5, 3, Settings::default(), async |world| {
+            let earlier = world.create_token(0, Some(MINUTE_MS)).await;
+            world.process(1).unwrap().set_time_wrong(error_ms);
+            let later = world.create_token(1, Some(MINUTE_MS)).await;
+            let listed = world.ask(1, Operation::Token(TokenOperation::List)).await;
+            assert!(matches!(listed, Ok(Answer::Grants(grants)) if grants.len() == 2));
+            for token in [earlier, later] {
+                world.assert_everywhere(token, Ok(())).await;
+            }
+            sleep(Duration::from_millis(MINUTE_MS + 100)).await;
+            for token in [earlier, later] {
+                world.assert_everywhere(token, Err(ErrorKind::Denied)).await;
+            }
+        });
+    }
 }

@@ -73,7 +73,6 @@ pub enum Exit {
 }
 
 struct Host {
-    id: Id,
     /// The number in its address.
     slot: usize,
     process: Process,
@@ -123,7 +122,9 @@ pub fn simulate<T>(
         let _logs = tracing::subscriber::set_default(
             logs.with_ansi(false).with_target(false).with_test_writer().finish(),
         );
-        world.add(None, None);
+        if size > 0 {
+            world.add(None, None);
+        }
         for _ in 1..size {
             world.join();
         }
@@ -189,7 +190,7 @@ impl World {
     }
 
     pub fn id(&self, host: usize) -> Id {
-        self.0.hosts.lock()[host].id
+        self.0.hosts.lock()[host].process.id
     }
 
     pub fn disk(&self, host: usize) -> Arc<FaultyDisk> {
@@ -228,16 +229,30 @@ impl World {
 
     pub fn add_stopped(&self, disk: Arc<FaultyDisk>) -> usize {
         let host = self.hosts().end;
-        let process = Process::new(self.clone(), host, disk.clone());
+        let process = Process::new(self.clone(), host, disk);
         process.end();
-        let id = kruh_node::identity(&*disk, &process).unwrap().id();
         let slot = self.new_slot(host);
-        self.0.hosts.lock().push(Host { id, slot, process, exit: None });
+        self.0.hosts.lock().push(Host { slot, process, exit: None });
         host
     }
 
     pub fn restart(&self, host: usize) {
         self.start(host, None, None);
+    }
+
+    /// Gives a host that has ended another disk.
+    pub fn replace_disk(&self, host: usize, disk: Arc<FaultyDisk>) {
+        let process = Process::new(self.clone(), host, disk);
+        process.end();
+        self.0.hosts.lock()[host].process = process;
+    }
+
+    /// Exchanges the addresses of two hosts that have ended.
+    pub fn swap_addresses(&self, one: usize, other: usize) {
+        let mut hosts = self.0.hosts.lock();
+        (hosts[one].slot, hosts[other].slot) = (hosts[other].slot, hosts[one].slot);
+        let mut slots = self.0.slots.lock();
+        (slots[hosts[one].slot], slots[hosts[other].slot]) = (one, other);
     }
 
     /// Gives a host that has ended an address that nobody knows.
@@ -252,23 +267,40 @@ impl World {
     }
 
     pub fn start(&self, host: usize, sponsor: Option<usize>, in_place_of: Option<usize>) {
+        let join = sponsor.map(|sponsor| self.address(sponsor)).into_iter().collect();
+        self.launch(host, join, None, in_place_of);
+    }
+
+    /// Like `--expect` and `--join`.
+    pub fn start_expecting(&self, host: usize, expected: usize, listed: &[usize]) {
+        let join = listed.iter().map(|&listed| self.address(listed)).collect();
+        self.launch(host, join, Some(expected), None);
+    }
+
+    fn launch(
+        &self,
+        host: usize,
+        join: Vec<Address>,
+        expect: Option<usize>,
+        in_place_of: Option<usize>,
+    ) {
         assert!(self.process(host).is_none(), "host {host} is still running");
         let process = Process::new(self.clone(), host, self.disk(host));
         {
             let mut hosts = self.0.hosts.lock();
             let slot = hosts[in_place_of.unwrap_or(host)].slot;
-            hosts[host] = Host { id: hosts[host].id, slot, process: process.clone(), exit: None };
+            hosts[host] = Host { slot, process: process.clone(), exit: None };
             self.0.slots.lock()[slot] = host;
         }
         let Settings { replicas, routing, zones, tuning, .. } = self.0.settings.clone();
         let zone = host.checked_rem(zones).map(|zone| format!("zone{zone}").parse().unwrap());
         let me = Peer { id: self.id(host), address: self.address(host), zone };
-        let join = sponsor.map(|sponsor| self.address(sponsor)).into_iter().collect();
         let secret = Some(Secret::new("only tokens are made from it").unwrap());
-        let config = Config { me, join, replicas, routing, tuning, secret };
+        let lobby = process.lobby.clone();
+        let config = Config { me, join, expect, lobby, replicas, routing, tuning, secret };
         let (seam, disk) = (Arc::new(process.clone()), process.disk.clone());
-        let (network, scheduler, metrics) = (seam.clone(), seam.clone(), Arc::default());
-        let env = Env { network, disk, scheduler, entropy: seam, metrics };
+        let (network, scheduler, metrics) = (seam.clone(), seam, Arc::default());
+        let env = Env { network, disk, scheduler, entropy: Arc::new(self.clone()), metrics };
         process.clone().run(async move {
             let run = async {
                 let node = Node::open(env, config).await?;
@@ -284,6 +316,12 @@ impl World {
                 Err(Fatal::Join(JoinError::Unreachable { .. })) => Exit::Unreachable,
                 Err(Fatal::Join(JoinError::Clone(_))) => Exit::Clone,
                 Err(Fatal::Join(_)) => Exit::Refused,
+                Err(Fatal::MustRejoin { rejoin, .. }) => {
+                    let world = &process.world;
+                    world.crash(host);
+                    world.replace_disk(host, process.disk.clone().set_aside(rejoin));
+                    return world.restart(host);
+                }
             };
             process.world.0.hosts.lock()[host].exit = Some(exit);
             process.world.crash(host);

@@ -42,7 +42,6 @@ struct Contents {
     /// Each with its indexed columns.
     tables: Vec<(String, Vec<String>)>,
     totals: Totals,
-    /// By this machine's clock.
     expired: u64,
 }
 
@@ -55,20 +54,21 @@ pub async fn restore(
     let name = if path == Path::new("-") { "stdin".to_owned() } else { path.display().to_string() };
     let unreadable = |error: ReadError| Failure::input(format!("cannot restore {name}: {error}"));
     let file = open(&path).map_err(|error| unreadable(error.into()))?;
-    let now_ms = unix_ms(SystemTime::now());
-    let Contents { tables, totals, expired } = survey(&file, now_ms).map_err(unreadable)?;
-    if expired > 0 {
-        note(format_args!("{expired} of its rows have expired since, and are left out"));
-    }
     if check {
-        return totals.report("the backup is whole:", output);
+        let contents = survey(&file, unix_ms(SystemTime::now())).map_err(unreadable)?;
+        note_expired(contents.expired);
+        return contents.totals.report("the backup is whole:", output);
     }
+    // This machine's clock must not decide which rows are left out.
+    let Contents { tables, mut totals, .. } = survey(&file, 0).map_err(unreadable)?;
+    let now_ms = client.cluster_time_ms().await?;
     if !overwrite {
         refuse_used(client, &tables).await?;
     }
 
     let (mut decoder, mut table) = (decoder(&file).map_err(unreadable)?, None);
     let bar = progress_bar(totals.rows, "rows");
+    let mut restored_rows = 0;
     let write = async {
         loop {
             match (decoder.block().map_err(unreadable)?, &table) {
@@ -76,6 +76,7 @@ pub async fn restore(
                 (Block::Records(mut entries), Some(table)) => {
                     entries.retain(|entry| is_live(entry, now_ms));
                     put(table, &entries, timeout).await?;
+                    restored_rows += entries.len() as u64;
                     bar.inc(entries.len() as u64);
                 }
                 (Block::End, _) => break,
@@ -102,7 +103,15 @@ pub async fn restore(
         ),
     })?;
     drop(bar);
+    note_expired(totals.rows - restored_rows);
+    totals.rows = restored_rows;
     totals.report("restored", output)
+}
+
+fn note_expired(rows: u64) {
+    if rows > 0 {
+        note(format_args!("{rows} of its rows have expired since, and are left out"));
+    }
 }
 
 /// A pipe cannot be read twice, so it is kept in a temporary file.

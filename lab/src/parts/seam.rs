@@ -9,7 +9,7 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_node::seam::{Entropy, Env, Failure, Job, MemoryDisk, Network, Scheduler};
 use kruh_proto::{
     Address, Cluster, Id, Peer,
-    link::{CallError, DialError, Welcome},
+    link::{CallError, Candidacy, DialError, Welcome},
     peer::{OverlayRequest, Request, Response},
 };
 use parking_lot::Mutex;
@@ -99,17 +99,20 @@ fn gone() -> DialError {
 }
 
 impl<R: Record> Network for Seam<R> {
-    fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
+    fn greet<'a>(
+        &'a self,
+        address: &'a Address,
+        _: Option<Candidacy>,
+    ) -> BoxFuture<'a, Result<Welcome, DialError>> {
         async {
             let node = self.message().ask(locate(address), |node| node.ring.me().clone()).await;
-            Ok(Welcome { node: node.map_err(|_| gone())?, cluster: CLUSTER, recovery: 0 })
+            Ok(Welcome::new(node.map_err(|_| gone())?, CLUSTER))
         }
         .boxed()
     }
 
     fn call<'a>(
         &'a self,
-        _: Cluster,
         peer: &'a Peer,
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Response, Failure>> {

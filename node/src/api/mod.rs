@@ -1,6 +1,7 @@
 //! What a node does for a client, whichever way the request came.
 
 mod bulk;
+mod grants;
 mod indexes;
 mod leave;
 mod locate;
@@ -22,7 +23,7 @@ use kruh_proto::{
 use self::{leave::Departure, tokens::Grants};
 use crate::{
     index::Indexes,
-    overlay::Overlay,
+    overlay::{ClusterTime, Overlay},
     query::{Queries, Work},
     replication::Replication,
     seam::Env,
@@ -65,6 +66,10 @@ impl Api {
         }
     }
 
+    pub fn start(self: &Arc<Self>) {
+        self.env.spawn(self.clone().upgrade_grants());
+    }
+
     /// A caller without a `token` may do anything.
     pub async fn serve(self: &Arc<Self>, request: Request, token: Option<TokenId>) -> Response {
         let position = match &request.operation {
@@ -97,6 +102,11 @@ impl Api {
             outcome,
             shortcut: position.and_then(|position| self.replication.gateway.shortcut(position)),
         }
+    }
+
+    async fn cluster_time(&self, deadline: Duration) -> Result<ClusterTime, Error> {
+        let time = self.env.before(deadline, self.overlay.until_cluster_time()).await;
+        time.ok_or_else(|| Error::unavailable("no other node's clock can be read to tell the time"))
     }
 
     /// All but the most frequent operation are boxed, or it would carry the largest one's state.
@@ -153,6 +163,9 @@ impl Api {
             }
             Operation::Status => Answer::Status(Json(self.ring(deadline).boxed().await?.status)),
             Operation::Ring => Answer::Ring(Json(self.ring(deadline).boxed().await?)),
+            Operation::Time => {
+                Answer::Time { unix_ms: self.cluster_time(deadline).boxed().await?.earliest_ms }
+            }
             Operation::Token(operation) => self.token(operation, deadline).boxed().await?,
             Operation::Leave { force } => self.leave(force, deadline).boxed().await?,
             Operation::Recover(Json(accepted)) => {

@@ -80,7 +80,9 @@ impl Api {
         let mut gaps: BTreeSet<_> =
             Prefix::RING.without(&kept.collect::<Vec<_>>()).into_iter().collect();
         // Nodes that hold nothing may be new and cut off, and have nothing to save in any case.
-        if gaps.is_empty() || reports.iter().all(|report| report.holds.is_empty()) {
+        let holds_nothing =
+            |report: &NodeReport| report.holds.is_empty() && report.set_aside.is_empty();
+        if gaps.is_empty() || reports.iter().all(holds_nothing) {
             return Vec::new();
         }
         let mut down: BTreeSet<_> =
@@ -88,7 +90,7 @@ impl Api {
         reports.iter().for_each(|report| _ = down.remove(&report.peer.id));
         let mut newest_first: BTreeMap<_, Vec<(&Peer, &Holding)>> = BTreeMap::new();
         for report in reports {
-            for held in &report.holds {
+            for held in report.holds.iter().chain(&report.set_aside) {
                 let ShardId { prefix, generation } = held.shard.id;
                 newest_first
                     .entry((Reverse(generation), prefix))
@@ -108,11 +110,14 @@ impl Api {
                 members.iter().filter(|member| !down.contains(&member.id)).count()
                     < members.majority()
             };
-            let outdated =
-                holders.len() < members.majority() && held().any(|held| held.is_superseded);
+            // A node that has set a replica aside has another id than the member that it was.
+            let voters = holders.iter().filter(|(node, _)| members.includes(node.id)).count();
+            let outdated = voters < members.majority() && held().any(|held| held.is_superseded);
             let planned = held().filter_map(|held| held.planned.as_ref());
-            let Some(short) =
-                planned.chain([members]).find(is_short).or(outdated.then_some(members))
+            let Some(short) = planned
+                .chain([members])
+                .find(is_short)
+                .or((outdated || voters == 0).then_some(members))
             else {
                 continue;
             };
@@ -123,6 +128,7 @@ impl Api {
                 down.map(|member| self.overlay.latest(member).address.to_string()).collect();
             report.records = held().map(|held| held.records).max().unwrap_or(0);
             report.outdated = outdated;
+            report.set_aside = voters == 0;
             let survivors: Vec<_> = holders.iter().map(|&(node, _)| node.clone()).collect();
             let parts = overlapping.into_iter().map(|gap| gap.max(prefix));
             losses.extend(parts.map(|part| Loss::new(part, survivors.clone(), report.clone())));

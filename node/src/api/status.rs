@@ -13,7 +13,11 @@ use kruh_proto::{
 };
 
 use super::{Api, recover::Loss};
-use crate::{overlay::LEAVES_EACH_SIDE, replication::choose_members, seam::Failure};
+use crate::{
+    overlay::{LEAVES_EACH_SIDE, describe_clock_error},
+    replication::choose_members,
+    seam::Failure,
+};
 
 /// A node that takes longer than this to report is left out.
 const CENSUS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -110,6 +114,12 @@ fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
             "the disk of {address} is nearly full. Give it room, delete keys, or join more nodes"
         )
     }));
+    for report in reports {
+        if let Some(error) = describe_clock_error(report.clock_error_ms) {
+            let address = &report.peer.address;
+            status.problems.push(format!("the clock of {address} is {error} its peers'. Set it"));
+        }
+    }
     status.lost = losses.into_iter().map(|loss| loss.report).collect();
     status.healthy = status.settled && status.problems.is_empty();
     status.cluster = cluster.to_string();
@@ -266,6 +276,7 @@ fn node_status(peer: &Peer, report: Option<&NodeReport>) -> NodeStatus {
     node.zone = peer.zone.as_ref().map(ToString::to_string);
     if let Some(report) = report {
         (node.up, node.release) = (true, Some(report.release.clone()));
+        node.clock_error_ms = report.clock_error_ms;
         node.leaving = report.mode == Mode::Leaving;
         node.records = report.holds.iter().fold(0, |sum, held| held.records.saturating_add(sum));
         node.shards = report.holds.len() as u64;

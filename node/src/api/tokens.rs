@@ -1,30 +1,29 @@
-//! Tokens. One record lists their grants, and each node looks at it at most once a second.
+//! Tokens. One record lists their grants, and a node that has read it holds a short lease on it.
 //!
-//! While that record does not answer, a node goes by the newest copy that it can find. Otherwise
-//! one lost shard would lock every token out of all the others.
+//! A revocation waits out every lease. So once it has returned no node takes the token, not even
+//! one that is cut off: a node that cannot read the record takes no token at all.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, Live, RecordKey, Version,
+    Error, RecordKey,
     access::{Grant, Role, TokenId, TokenOperation},
     client::Answer,
-    codec,
+    link::Secret,
     text::{format_time, time_at},
 };
 use parking_lot::Mutex;
 
-use super::Api;
+use super::{Api, grants::GrantList};
 use crate::seam::Signal;
 
-const MOST_TOKENS: usize = 1024;
-const NAME_BYTES: usize = 100;
-/// How long a node goes by what it has read. A revocation waits this out.
-const TRUSTED: Duration = Duration::from_secs(1);
-/// How long a token that is known waits for the record. It outlasts most takeovers.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a node goes by what it has read.
+const LEASE: Duration = Duration::from_millis(500);
+/// It outlasts a lease even on a clock that runs at half the speed.
+const REVOCATION_WAIT: Duration = LEASE.saturating_mul(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Grants {
@@ -34,96 +33,86 @@ pub(super) struct Grants {
 
 #[derive(Default)]
 struct Known {
-    version: Option<Version>,
-    grants: Vec<Grant>,
+    list: GrantList,
     /// When the last read that succeeded began.
-    as_of: Option<Duration>,
+    as_of: Option<Moment>,
     is_reading: bool,
-    /// The read in progress has taken longer than [`PATIENCE`].
-    is_overdue: bool,
+}
+
+/// By both clocks, since the monotonic one stands still while the machine is suspended.
+#[derive(Clone, Copy)]
+struct Moment {
+    now: Duration,
+    unix_ms: u64,
+}
+
+impl Moment {
+    fn is_within_lease_of(self, read: Self) -> bool {
+        self.now < read.now + LEASE
+            && self.unix_ms.abs_diff(read.unix_ms) < LEASE.as_millis() as u64
+    }
 }
 
 impl Api {
     /// The role of a token whose key has been proved.
     pub async fn role_of(self: &Arc<Self>, id: TokenId, deadline: Duration) -> Result<Role, Error> {
-        let (asked_at, mut outcome) = (self.env.now(), None);
+        let (asked, mut outcome) = (self.moment(), None);
         let decided = self.grants.changed.until(|| {
-            outcome = self.judge_token(id, asked_at);
+            outcome = self.judge_token(id, asked);
             outcome.is_some()
         });
         self.env.before(deadline, decided).await;
-        outcome.unwrap_or_else(|| {
+        let Some(outcome) = outcome else {
             let cause = self.replication.gateway.unavailable(RecordKey::grants().position());
-            Err(Error::unavailable(format!("the token cannot be checked: {cause}")))
-        })
+            return Err(Error::unavailable(format!("the token cannot be checked: {cause}")));
+        };
+        let (role, expires_ms) = outcome?;
+        if let Some(at_ms) = expires_ms
+            && at_ms <= self.cluster_time(deadline).await?.latest_ms
+        {
+            let at = format_time(time_at(at_ms));
+            return Err(Error::denied(format!("token {id} expired at {at}")));
+        }
+        Ok(role)
     }
 
-    /// If what is known does not settle it, this sees that the record is being read.
+    /// The token's role and expiry. If what is known does not settle it, this sees that the record
+    /// is being read.
     fn judge_token(
         self: &Arc<Self>,
         id: TokenId,
-        asked_at: Duration,
-    ) -> Option<Result<Role, Error>> {
+        asked: Moment,
+    ) -> Option<Result<(Role, Option<u64>), Error>> {
         let mut known = self.grants.known.lock();
-        let is_fresh = known.as_of.is_some_and(|as_of| asked_at < as_of + TRUSTED);
-        match known.grants.iter().find(|grant| grant.id == id) {
-            Some(grant) if is_fresh || known.is_overdue => return Some(self.unless_expired(grant)),
+        let is_read_since = known.as_of.is_some_and(|read| read.now >= asked.now);
+        let is_leased = known.as_of.is_some_and(|read| asked.is_within_lease_of(read));
+        match known.list.find(id) {
+            Some(grant) if is_leased || is_read_since => {
+                return Some(Ok((grant.role, grant.expires_ms)));
+            }
             // It may have been created a moment ago, so an earlier read proves nothing.
-            None if known.as_of >= Some(asked_at) => {
+            None if is_read_since => {
                 return Some(Err(Error::denied(format!("token {id} is revoked, or has expired"))));
             }
             _ => {}
         }
-        if !std::mem::replace(&mut known.is_reading, true) {
-            self.env.spawn(self.clone().read_grants());
+        if !known.is_reading {
+            known.is_reading = true;
+            self.env.spawn(self.clone().renew_lease());
         }
         None
     }
 
-    fn unless_expired(&self, grant: &Grant) -> Result<Role, Error> {
-        match grant.expires_ms.filter(|_| grant.has_expired(self.env.unix_ms())) {
-            Some(at_ms) => Err(Error::denied(format!(
-                "token {} expired at {}",
-                grant.id,
-                format_time(time_at(at_ms))
-            ))),
-            None => Ok(grant.role),
-        }
-    }
-
     /// It goes on until it has the current record.
-    async fn read_grants(self: Arc<Self>) {
-        let read = async {
-            loop {
-                let (began, deadline) = (self.env.now(), self.env.after(READ_TIMEOUT));
-                let found = self.replication.gateway.read(&RecordKey::grants(), deadline).await;
-                match found.and_then(decode) {
-                    Ok(found) => return (found, Some(began)),
-                    Err(_) => self.env.sleep(PATIENCE).await,
-                }
-            }
-        };
-        let ((version, grants), as_of) = tokio::select! {
-            biased;
-            read = read => read,
-            never = self.follow_copies() => never,
-        };
-        *self.grants.known.lock() = Known { version, grants, as_of, ..Known::default() };
-        self.grants.changed.notify();
-    }
-
-    async fn follow_copies<Never>(&self) -> Never {
+    async fn renew_lease(self: Arc<Self>) {
         loop {
-            self.env.sleep(PATIENCE / 2).await;
-            let (key, deadline) = (RecordKey::grants(), self.env.after(PATIENCE / 2));
-            let found = self.replication.gateway.read_stale(&key, deadline).await.and_then(decode);
-            self.env.scheduler.sleep_until(deadline).await;
-            let known = &mut *self.grants.known.lock();
-            if let Some(newer) = found.ok().filter(|found| found.0 > known.version) {
-                (known.version, known.grants) = newer;
+            let began = self.moment();
+            if let Ok(list) = self.read_grants(self.env.after(READ_TIMEOUT)).await {
+                *self.grants.known.lock() = Known { list, as_of: Some(began), is_reading: false };
+                self.grants.changed.notify();
+                return;
             }
-            known.is_overdue = true;
-            self.grants.changed.notify();
+            self.env.scheduler.sleep_until(began.now + RETRY_PAUSE).await;
         }
     }
 
@@ -132,67 +121,82 @@ impl Api {
         operation: TokenOperation,
         deadline: Duration,
     ) -> Result<Answer, Error> {
-        let secret = self.secret.as_ref().ok_or_else(|| {
-            Error::invalid("this cluster lets anyone in; tokens need nodes with --secret-file")
-        })?;
+        let secret = self.secret()?;
         match operation {
             TokenOperation::List => {
-                let found = self.replication.gateway.read(&RecordKey::grants(), deadline).await?;
-                Ok(Answer::Grants(decode(found)?.1))
+                let mut list = self.read_grants(deadline).await?;
+                list.remove_expired(self.cluster_time(deadline).await?.earliest_ms);
+                Ok(Answer::Grants(list.grants))
             }
             TokenOperation::Create { role, name, ttl_ms } => {
-                let (id, created_ms) = (TokenId(self.env.random()), self.env.unix_ms());
+                let time = self.cluster_time(deadline).await?;
+                let (id, created_ms) = (TokenId(self.env.random()), time.latest_ms);
                 let expires_ms = ttl_ms.map(|ttl_ms| created_ms.saturating_add(ttl_ms));
                 let grant = Grant { id, role, name, created_ms, expires_ms };
-                self.change_grants(deadline, |grants| add(grants, &grant)).await?;
+                let add = |list: &mut GrantList| {
+                    list.remove_expired(time.earliest_ms);
+                    list.add(&grant)
+                };
+                self.change_grants(deadline, add).await?;
                 Ok(Answer::Token(secret.token(id).reveal(), grant))
             }
             TokenOperation::Revoke(id) => {
                 let mut was_listed = false;
-                let remove = |grants: &mut Vec<Grant>| {
-                    was_listed |= grants.extract_if(.., |grant| grant.id == id).count() > 0;
-                    was_listed
-                        .then_some(())
-                        .ok_or(Error::invalid(format!("there is no token {id}")))
+                let remove = |list: &mut GrantList| {
+                    was_listed |= list.remove(id);
+                    if was_listed {
+                        Ok(())
+                    } else {
+                        Err(Error::invalid(format!("there is no token {id}")))
+                    }
                 };
                 self.change_grants(deadline, remove).await?;
-                self.env.sleep(TRUSTED).await;
+                self.env.sleep(REVOCATION_WAIT).await;
                 Ok(Answer::Done)
             }
         }
     }
 
+    /// Has the grants of data format 1 name the present secret, so that the next one ends them in
+    /// the list too. Any node that holds such a record does it, in one write.
+    pub(super) async fn upgrade_grants(self: Arc<Self>) {
+        let Ok(secret) = self.secret() else { return };
+        let own = self.replication.own_snapshot().record(&RecordKey::grants()).ok().flatten();
+        let own = GrantList::decode(own.as_ref().and_then(|record| record.content.value()), secret);
+        if !own.is_ok_and(|list| list.lacks_fingerprints) {
+            return;
+        }
+        while self.change_grants(self.env.after(READ_TIMEOUT), |_| Ok(())).await.is_err() {
+            self.env.sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn read_grants(&self, deadline: Duration) -> Result<GrantList, Error> {
+        let found = self.replication.gateway.read(&RecordKey::grants(), deadline).await?;
+        GrantList::decode(found.as_ref().map(|live| &live.value), self.secret()?)
+    }
+
     async fn change_grants(
         &self,
         deadline: Duration,
-        mut change: impl FnMut(&mut Vec<Grant>) -> Result<(), Error>,
+        mut change: impl FnMut(&mut GrantList) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        let secret = self.secret()?;
         let next = |stored: Option<&Bytes>| {
-            let mut grants = grants_in(stored)?;
-            change(&mut grants).map(|()| (Some(codec::encode(&grants)), ()))
+            let mut list = GrantList::decode(stored, secret)?;
+            change(&mut list)?;
+            Ok((Some(list.encode(secret)), ()))
         };
         self.replication.gateway.update(RecordKey::grants(), deadline, next).await
     }
-}
 
-fn decode(found: Option<Live>) -> Result<(Option<Version>, Vec<Grant>), Error> {
-    let (version, value) = found.map(|live| (live.version, live.value)).unzip();
-    Ok((version, grants_in(value.as_ref())?))
-}
-
-fn grants_in(stored: Option<&Bytes>) -> Result<Vec<Grant>, Error> {
-    stored.map_or(Ok(Vec::new()), |stored| codec::decode(stored).map_err(Error::unavailable))
-}
-
-/// It also forgets the grants that have expired.
-fn add(grants: &mut Vec<Grant>, new: &Grant) -> Result<(), Error> {
-    grants.retain(|grant| grant.id != new.id && !grant.has_expired(new.created_ms));
-    if grants.len() >= MOST_TOKENS {
-        return Err(Error::invalid(format!("a cluster has at most {MOST_TOKENS} tokens")));
+    fn secret(&self) -> Result<&Secret, Error> {
+        self.secret.as_ref().ok_or_else(|| {
+            Error::invalid("this cluster lets anyone in; tokens need nodes with --secret-file")
+        })
     }
-    if new.name.len() > NAME_BYTES {
-        return Err(Error::invalid(format!("a token's name has at most {NAME_BYTES} bytes")));
+
+    fn moment(&self) -> Moment {
+        Moment { now: self.env.now(), unix_ms: self.env.unix_ms() }
     }
-    grants.push(new.clone());
-    Ok(())
 }

@@ -1,6 +1,8 @@
 //! The daemon's flags.
 
 use std::{
+    collections::BTreeSet,
+    env,
     fmt::Display,
     io::{self, Write},
     net::SocketAddr,
@@ -8,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use clap::{CommandFactory, Parser, ValueEnum, builder::FalseyValueParser, value_parser};
+use clap::{
+    Arg, CommandFactory, FromArgMatches, Parser, ValueEnum, builder::FalseyValueParser,
+    value_parser,
+};
 use kruh_proto::{
     Address, Error, Zone, limits,
     peer::Routing,
@@ -18,7 +23,8 @@ use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// A node of Kruh, a self-organising key-value and table store.
 ///
-/// An empty data directory founds a cluster, unless --join names a running node. A restart needs
+/// Give all nodes the same --expect and --join, and they form one cluster. Without either, an empty
+/// data directory founds a cluster, unless nodes that knew its address call it. A restart needs
 /// no --join, and may be at another address. SIGTERM hands over the shards that this node keeps, and exits.
 #[derive(Debug, Parser)]
 #[command(name = "kruhd", version)]
@@ -54,6 +60,10 @@ pub struct Args {
     /// Any running node of the cluster, tried until it answers; repeatable
     #[arg(long, env = "KRUH_JOIN", value_name = "HOST:PORT", value_delimiter = ',')]
     pub join: Vec<Address>,
+
+    /// Found a cluster once this many empty nodes, of this one and those in --join, have met and none of them knows one
+    #[arg(long, env = "KRUH_EXPECT", value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    pub expect: Option<u16>,
 
     /// The cluster secret; peers need it, and clients need it or a token
     #[arg(long, env = "KRUH_SECRET_FILE", value_name = "FILE")]
@@ -153,6 +163,36 @@ impl From<RoutingName> for Routing {
 }
 
 impl Args {
+    /// Reads the flags and the environment, and exits if they are wrong.
+    pub fn read() -> Self {
+        let matches = Self::command().mut_args(ignore_empty_variable).get_matches();
+        let args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let Some(expected) = args.expect
+            && usize::from(expected) > args.listed_nodes() + 1
+        {
+            usage_error(format!(
+                "--expect {expected} can never be met, since --join names {} nodes; list them all",
+                args.listed_nodes()
+            ));
+        }
+        args
+    }
+
+    pub fn warn_of_a_low_expect(&self) {
+        if let Some(expected) = self.expect
+            && 2 * usize::from(expected) <= self.listed_nodes()
+        {
+            tracing::warn!(
+                "--expect {expected} is no majority of the nodes in --join, so groups of empty \
+                 nodes that cannot reach each other would each found a cluster"
+            );
+        }
+    }
+
+    fn listed_nodes(&self) -> usize {
+        self.join.iter().collect::<BTreeSet<_>>().len()
+    }
+
     /// Writes what --completions or --man-pages asks for, if either is given.
     pub fn describe(&self) -> Option<io::Result<()>> {
         if let Some(shell) = self.completions {
@@ -179,6 +219,12 @@ impl Args {
         }
         address
     }
+}
+
+/// Compose passes a variable that is not set as an empty one.
+fn ignore_empty_variable(flag: Arg) -> Arg {
+    let value = flag.get_env().and_then(env::var_os);
+    if value.is_some_and(|value| value.is_empty()) { flag.env(None) } else { flag }
 }
 
 /// Exits as clap does for a bad flag.

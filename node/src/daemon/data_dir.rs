@@ -7,13 +7,15 @@
 //! | `commits` | how many commits the store has had, at least; it tells if the store has lost its last ones |
 //! | `store.damaged/` | the store as it was before the first start that found it damaged |
 //! | `given-up` | exists if `kruh recover` has given this node up |
+//! | `left` | exists if this node has left its cluster |
+//! | `set-aside/`, `rejoin` | [earlier stores](crate::set_aside), and the intent to add one |
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, FileExt},
     panic,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -28,14 +30,18 @@ use tokio::sync::SetOnce;
 
 use crate::{
     safety_copy::SafetyCopy,
+    set_aside::{self, Intent},
     store::{Store, number},
 };
 
-const FORMAT: u32 = 1;
+/// A store of format 1 opens as it is. What format 2 adds, the node writes as it runs.
+const FORMAT: u32 = 2;
 const GIVEN_UP: &str = "given-up";
+const LEFT: &str = "left";
 const DAMAGE_ADVICE: &str = "If other nodes hold its shards, move it away and join as a new node";
 
 pub struct DataDir {
+    path: PathBuf,
     store: Store,
     /// The count, and the file that trails it. Locked for the whole of a commit.
     commits: Mutex<(u64, File)>,
@@ -49,9 +55,13 @@ pub struct FirstFailure(SetOnce<(io::ErrorKind, String)>);
 impl DataDir {
     pub fn open(path: &Path, cache_bytes: u64) -> Result<Self> {
         create_private(path).context("cannot create it")?;
-        let lock = claim(path)?;
+        let (lock, format) = claim(path)?;
         if fs::exists(path.join(GIVEN_UP))? {
             bail!(Fatal::GivenUp);
+        }
+        let intent = Intent::read(path).context("cannot read its file `rejoin`")?;
+        if let Some(intent) = &intent {
+            intent.move_store(path).context("cannot set its store aside")?;
         }
         let mut file = open_or_create(&path.join("commits"))?;
         let mut outside = Vec::new();
@@ -70,10 +80,20 @@ impl DataDir {
             // A parent that cannot be read was not made by this process.
             File::open(directory).map_or(Ok(()), |directory| directory.sync_all())?;
         }
+        if format < FORMAT {
+            // One byte changes, so a crash leaves either number.
+            lock.write_all_at(FORMAT.to_string().as_bytes(), 0)?;
+            lock.sync_all()?;
+            tracing::info!("upgraded the data directory from format {format} to {FORMAT}");
+        }
         let (commits, failure) = (Mutex::new((inside, file)), FirstFailure(SetOnce::new()).into());
-        let opened = Self { store, commits, failure, _lock: lock };
+        let opened = Self { path: path.to_owned(), store, commits, failure, _lock: lock };
         // A node that cannot write had better find out before it takes part.
         opened.commit(Changes::new())?;
+        if let Some(intent) = intent {
+            intent.rejoin.store(&opened)?;
+            Intent::clear(path)?;
+        }
         Ok(opened)
     }
 
@@ -102,7 +122,20 @@ impl DataDir {
 
 /// Keeps the node from starting again where it might not hear of the recovery.
 pub fn mark_given_up(path: &Path) -> io::Result<()> {
-    File::create(path.join(GIVEN_UP))?;
+    mark(path, GIVEN_UP)
+}
+
+/// Keeps the node from joining again when a supervisor or a reboot starts it.
+pub fn mark_left(path: &Path) -> io::Result<()> {
+    mark(path, LEFT)
+}
+
+pub fn has_left(path: &Path) -> bool {
+    path.join(LEFT).exists()
+}
+
+fn mark(path: &Path, name: &str) -> io::Result<()> {
+    File::create(path.join(name))?;
     File::open(path)?.sync_all()
 }
 
@@ -172,8 +205,8 @@ fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), AlreadyExists | InvalidData | InvalidInput | NotFound | UnexpectedEof)
 }
 
-/// Locks the directory, and checks or sets its format.
-fn claim(path: &Path) -> Result<File> {
+/// Locks the directory, and gives its format, which it sets in a new one.
+fn claim(path: &Path) -> Result<(File, u32)> {
     let mut file = open_or_create(&path.join("format")).context("cannot write to it")?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => bail!("it is in use by another kruhd"),
@@ -184,10 +217,10 @@ fn claim(path: &Path) -> Result<File> {
     if text.is_empty() && !fs::exists(path.join("store"))? {
         writeln!(file, "{FORMAT}")?;
         file.sync_all()?;
-        return Ok(file);
+        return Ok((file, FORMAT));
     }
     match String::from_utf8_lossy(&text).trim().parse() {
-        Ok(FORMAT) => Ok(file),
+        Ok(format @ 1..=FORMAT) => Ok((file, format)),
         Ok(newer) if newer > FORMAT => {
             bail!("it has format {newer}, and this release reads up to {FORMAT}; use a newer kruhd")
         }
@@ -235,6 +268,14 @@ impl Disk for DataDir {
         self.store.commit(changes, *count).map_err(|error| self.failure.note_store(error))?;
         // Not synced: after a power cut it can only be behind, which raises no false alarm.
         file.write_all_at(&count.to_be_bytes(), 0).map_err(|error| self.failure.note(error))
+    }
+
+    fn open_set_aside(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+        let Some(path) = set_aside::newest(&self.path)? else { return Ok(None) };
+        match Self::open(&path, 0) {
+            Ok(old) => Ok(Some(Arc::new(old))),
+            Err(error) => Err(io::Error::other(format!("{}: {error:#}", path.display()))),
+        }
     }
 }
 

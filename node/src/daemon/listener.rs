@@ -38,12 +38,16 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
 
 impl Door {
     async fn admit(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
-        let node = self.shared.node();
-        let welcome = node.clone().map(|node| node.welcome());
+        // The key changes as the store opens, and a welcome must come with the node's own.
+        let had_own_key = self.shared.identity.get().is_some();
+        let receive = |from, caller: &Caller| match self.shared.receive(from, caller) {
+            Ok(_) if !had_own_key => Err(Rejection::Starting),
+            answer => answer,
+        };
         let accept =
-            link::accept(socket, self.shared.identity(), self.shared.secret.as_ref(), welcome);
+            link::accept(socket, self.shared.identity(), self.shared.secret.as_ref(), receive);
         let accepted = self.handshakes.enter().unless_evicted(accept).await;
-        match (accepted, node) {
+        match (accepted, self.shared.node()) {
             (Some(Ok(Ok(incoming))), Ok(node)) => self.answer(incoming, node).await,
             (Some(Ok(Err(rejection))), _) => self.warn(from, &rejection),
             (Some(Err(error)), _) => tracing::debug!("handshake with {from} failed: {error}"),
@@ -54,7 +58,7 @@ impl Door {
     async fn answer(&self, incoming: Incoming, node: &Arc<Node>) {
         let (remote, Shared { closing, link_budget, .. }) = (incoming.remote, &*self.shared);
         let ended = match incoming.caller {
-            Caller::Client => {
+            Caller::Client | Caller::Newcomer(_) => {
                 let (place, token) = (self.clients.enter(), incoming.token);
                 let serve = |request| {
                     place.mark_active();
@@ -89,10 +93,10 @@ impl Door {
             Rejection::WrongToken => "its token was not made with this cluster's secret",
             Rejection::TokenOfPeer => "it came as a peer, and has only a token",
             Rejection::OtherCluster(_) => {
-                "it belongs to another cluster, which expects a node here. If this one was meant \
-                 to be it, start it with an empty directory and --join"
+                "it belongs to another cluster, which expects a node here. A node that has data or \
+                 peers of its own stays apart; to join that cluster, it needs an empty directory"
             }
-            Rejection::Starting | Rejection::DiskFull => return,
+            Rejection::Starting | Rejection::DiskFull | Rejection::Expecting { .. } => return,
         };
         let mut last = self.last_warning.lock();
         if last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL) {

@@ -9,6 +9,7 @@ mod listener;
 mod network;
 mod room;
 mod safety_copy;
+mod set_aside;
 mod shared;
 mod sockets;
 mod store;
@@ -17,16 +18,15 @@ mod system;
 use std::{
     io::{IsTerminal, Write},
     net::SocketAddr,
-    os::unix::fs::MetadataExt,
+    os::unix::{fs::MetadataExt, process::CommandExt},
     path::Path,
     process::ExitCode,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
-use clap::Parser;
-use kruh_node::{Config, Fatal, Node, Tuning, seam::Env};
+use anyhow::{Context, Result, anyhow};
+use kruh_node::{Config, Fatal, Node, Rejoin, Tuning, seam::Env};
 use kruh_proto::{Address, Peer, link::Secret};
 use rustix::process::Signal;
 use tokio::{
@@ -38,6 +38,7 @@ use self::{
     args::{Args, LogFormat},
     data_dir::DataDir,
     network::Links,
+    set_aside::Intent,
     shared::Shared,
     system::System,
 };
@@ -50,7 +51,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const DEFAULT_REPLICAS: u8 = 3;
 
 fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = Args::read();
     if let Some(written) = args.describe() {
         written.unwrap_or_else(|error| args::usage_error(error));
         return ExitCode::SUCCESS;
@@ -62,6 +63,14 @@ fn main() -> ExitCode {
             logs.with_ansi(std::io::stderr().is_terminal()).with_target(false).init()
         }
         LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+
+    if data_dir::has_left(&args.data_dir) {
+        tracing::warn!(
+            "this node has left its cluster, so it stays stopped. To use it again, empty {}",
+            args.data_dir.display()
+        );
+        return ExitCode::SUCCESS;
     }
 
     sockets::raise_file_limit();
@@ -76,6 +85,11 @@ fn main() -> ExitCode {
         outcome
     });
     let Err(mut error) = outcome else { return ExitCode::SUCCESS };
+    if let (Some(Fatal::MustRejoin { cause, rejoin }), Ok(program)) =
+        (error.downcast_ref(), &program)
+    {
+        error = start_as_new_node(program, &args.data_dir, cause, rejoin.clone());
+    }
     if room::is_full(&error, &args.data_dir) {
         tracing::error!("{error:#}; the disk is full, so this node waits for room");
         let cause = program
@@ -95,6 +109,26 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
+/// Replaces this process by one that sets the store aside. It returns only if that fails.
+fn start_as_new_node(
+    program: &Path,
+    data_dir: &Path,
+    cause: &str,
+    rejoin: Rejoin,
+) -> anyhow::Error {
+    let failure = match Intent::record(data_dir, rejoin) {
+        Ok(folder) => {
+            let folder = folder.display();
+            tracing::warn!(
+                "{cause}. Its data is set aside in {folder}, and it joins as a new node"
+            );
+            room::same_command(program).exec()
+        }
+        Err(error) => error,
+    };
+    anyhow!(failure).context(format!("{cause}, and it cannot start again as a new node"))
+}
+
 async fn run(args: &Args) -> Result<()> {
     let mut stop_requested = std::pin::pin!(stop_signal()?);
     let secret = args.secret_file.as_ref().map(Secret::read).transpose();
@@ -103,6 +137,7 @@ async fn run(args: &Args) -> Result<()> {
         args.tls_cert.as_deref().zip(args.tls_key.as_deref()).map(http::tls::load).transpose();
     let tls = tls.unwrap_or_else(|error| args::usage_error(format!("{error:#}")));
     [&args.secret_file, &args.tls_key].into_iter().flatten().for_each(|path| warn_if_public(path));
+    args.warn_of_a_low_expect();
     let links = bind(&args.listen, "--listen", args).await?;
     let advertised = args.advertised(links.local_addr()?);
     let web = match &args.http.0 {
@@ -149,7 +184,10 @@ async fn run(args: &Args) -> Result<()> {
         tokio::select! {
             biased;
             failure = disk.failure() => Err(failure).with_context(in_data_dir),
-            left = node.run() => Ok(left?),
+            left = node.run() => {
+                left?;
+                data_dir::mark_left(&args.data_dir).with_context(in_data_dir)
+            }
         }
     });
     tokio::select! {
@@ -162,7 +200,7 @@ async fn run(args: &Args) -> Result<()> {
             tracing::info!("stopping");
             tokio::select! {
                 // A full disk must not start again a daemon that was told to stop.
-                left = running => left.map_err(|error| anyhow::anyhow!("{error:#}"))?,
+                left = running => left.map_err(|error| anyhow!("{error:#}"))?,
                 () = async { node.stop().await; drain().await } => {}
             }
         }
@@ -184,6 +222,8 @@ async fn open_node(
     let config = Config {
         me,
         join: args.join.clone(),
+        expect: args.expect.map(usize::from),
+        lobby: shared.lobby.clone(),
         replicas: args.replicas.unwrap_or(DEFAULT_REPLICAS),
         routing: args.routing.into(),
         tuning: Tuning {
@@ -196,7 +236,7 @@ async fn open_node(
     let (network, metrics) = (Arc::new(Links::new(shared.clone())), shared.metrics.clone());
     let env = Env { network, disk, scheduler: system.clone(), entropy: system, metrics };
     let node = Node::open(env, config).await?;
-    let replicas = node.welcome().cluster.replicas;
+    let replicas = node.cluster().replicas;
     if args.replicas.is_some_and(|asked| asked != replicas) {
         tracing::warn!("--replicas is ignored: the founding node fixed it at {replicas}");
     }
@@ -241,6 +281,8 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Once handled, it no longer kills, and the write past a limit on file sizes fails instead.
     let _ = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+    // Nor must a closed terminal or a rotation of logs end the node.
+    let _ = signal(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

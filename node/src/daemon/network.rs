@@ -8,8 +8,8 @@ use futures::{
 };
 use kruh_node::seam::{Failure, Network};
 use kruh_proto::{
-    Address, Cluster, Id, Peer,
-    link::{self, Caller, Connection, DialError, Pass, Welcome},
+    Address, Id, Peer,
+    link::{self, Caller, Candidacy, Connection, DialError, Pass, Welcome},
     peer::{Request, Response},
 };
 use parking_lot::Mutex;
@@ -31,7 +31,7 @@ impl Links {
         Self { pass: shared.secret.clone().map(Pass::from), shared, pool: Arc::default() }
     }
 
-    fn link(&self, cluster: Cluster, peer: &Peer) -> Dial {
+    fn link(&self, peer: &Peer) -> Dial {
         let key = (peer.id, peer.address.clone());
         let mut pool = self.pool.lock();
         if let Some(dial) = pool.get(&key).filter(|dial| is_usable(dial)) {
@@ -39,14 +39,13 @@ impl Links {
         }
         let (shared, pass, peer) = (self.shared.clone(), self.pass.clone(), peer.clone());
         let dial = async move {
-            let dialled = link::dial(
-                &peer.address,
-                Some(peer.id),
-                shared.identity(),
-                pass.as_ref(),
-                Caller::Peer(cluster),
-            );
-            dialled.await.map(|(connection, _)| Arc::new(connection))
+            let node = shared.node()?;
+            let caller = Caller::Peer(node.introduce(peer.id));
+            let (connection, welcome) =
+                link::dial(&peer.address, Some(peer.id), shared.identity(), pass.as_ref(), caller)
+                    .await?;
+            node.hear_welcome(&welcome);
+            Ok(Arc::new(connection))
         };
         let dial = dial.boxed().shared();
         pool.insert(key.clone(), dial.clone());
@@ -73,19 +72,22 @@ async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, shared: Arc<Shar
 }
 
 impl Network for Links {
-    fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>> {
-        let dial =
-            link::dial(address, None, self.shared.identity(), self.pass.as_ref(), Caller::Client);
+    fn greet<'a>(
+        &'a self,
+        address: &'a Address,
+        candidacy: Option<Candidacy>,
+    ) -> BoxFuture<'a, Result<Welcome, DialError>> {
+        let caller = Caller::Newcomer(candidacy);
+        let dial = link::dial(address, None, self.shared.identity(), self.pass.as_ref(), caller);
         dial.map(|dialled| dialled.map(|(_, welcome)| welcome)).boxed()
     }
 
     fn call<'a>(
         &'a self,
-        cluster: Cluster,
         peer: &'a Peer,
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Response, Failure>> {
-        async move { Ok(self.link(cluster, peer).await?.call(request).await?) }.boxed()
+        async move { Ok(self.link(peer).await?.call(request).await?) }.boxed()
     }
 
     fn hang_up(&self, node: Id) {

@@ -89,11 +89,14 @@ pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>, metrics: 
 pub fn start_again(program: &Path, uptime: Duration) -> io::Error {
     let last = pause().filter(|&last| uptime < last + LONGEST_PAUSE);
     let pause = last.map_or(CHECK_INTERVAL, |last| LONGEST_PAUSE.min(2 * last));
+    same_command(program).env(PAUSE_VARIABLE, pause.as_millis().to_string()).exec()
+}
+
+/// This daemon's command line, to be started with no pause.
+pub fn same_command(program: &Path) -> Command {
     let mut command = Command::new(program);
+    command.args(std::env::args_os().skip(1)).env_remove(PAUSE_VARIABLE);
     command
-        .args(std::env::args_os().skip(1))
-        .env(PAUSE_VARIABLE, pause.as_millis().to_string())
-        .exec()
 }
 
 fn pause() -> Option<Duration> {

@@ -5,8 +5,11 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use kruh_node::{Node, seam::Metrics};
-use kruh_proto::link::{Budget, Identity, Rejection, Secret};
+use kruh_node::{Lobby, Node, seam::Metrics};
+use kruh_proto::{
+    Id,
+    link::{Budget, Caller, Identity, Rejection, Secret, Welcome},
+};
 use tokio_util::sync::CancellationToken;
 
 /// For the requests and unsent answers of all clients with links, again for all by HTTP, and
@@ -22,6 +25,7 @@ pub struct Shared {
     /// Cancelled when no more requests are to be taken.
     pub closing: CancellationToken,
     pub identity: OnceLock<Identity>,
+    pub lobby: Arc<Lobby>,
     pub node: OnceLock<Arc<Node>>,
     pub is_disk_full: AtomicBool,
     /// Until the store is open, it lets callers be told why they must wait.
@@ -30,7 +34,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(secret: Option<Secret>) -> Self {
-        let (metrics, closing, identity, node, is_disk_full) = Default::default();
+        let (metrics, closing, identity, lobby, node, is_disk_full) = Default::default();
         let [link_budget, http_budget, watch_budget] = [CLIENT_BYTES; 3].map(Budget::new);
         let stand_in = Identity::generate();
         Self {
@@ -41,6 +45,7 @@ impl Shared {
             watch_budget,
             closing,
             identity,
+            lobby,
             node,
             is_disk_full,
             stand_in,
@@ -49,6 +54,15 @@ impl Shared {
 
     pub fn identity(&self) -> &Identity {
         self.identity.get().unwrap_or(&self.stand_in)
+    }
+
+    /// Answers a new link, whose other end has proved its right to call.
+    pub fn receive(&self, from: Id, caller: &Caller) -> Result<Welcome, Rejection> {
+        match self.node() {
+            Ok(node) => Ok(node.welcome(from, caller)),
+            Err(Rejection::Starting) => Err(self.lobby.turn_away(caller)),
+            Err(rejection) => Err(rejection),
+        }
     }
 
     pub fn node(&self) -> Result<&Arc<Node>, Rejection> {

@@ -8,7 +8,7 @@ use std::{
 
 use kruh_proto::{
     Address, Id, Peer,
-    link::{CallError, DialError},
+    link::{CallError, DialError, Rejection},
     peer::{Mode, Pulse},
 };
 
@@ -25,9 +25,13 @@ const FIRST_SILENT_TICKS: u32 = 12;
 const LEAF_INTERVAL: Duration = Duration::from_secs(1);
 /// Fingers and rows are mostly checked by being used.
 const FAR_INTERVAL: Duration = Duration::from_secs(30);
-/// The longest pause between tries of a peer that is down. One that restarts speaks up by itself,
-/// so this only delays the end of a partition.
-const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(3);
+/// The longest time for which the address of a close peer that is down goes without a call.
+pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(1);
+/// A node that has listened for this long has been called by each peer that misses it. The margin
+/// is for the handshake, and for a caller that is busy.
+pub(crate) const CALL_WAIT: Duration = LONGEST_SILENCE.saturating_add(Duration::from_millis(500));
+/// A try that is due waits for the next tick.
+const LONGEST_RETRY_INTERVAL: Duration = LONGEST_SILENCE.saturating_sub(TICK);
 /// A peer in no table is forgotten after this long without use.
 const UNUSED_LIFETIME: Duration = Duration::from_secs(60);
 /// Calls to one peer at a time. More would only pile up in memory.
@@ -120,6 +124,8 @@ impl Contacts {
                 resignations: incarnation,
                 has_room: true,
                 recovery: 0,
+                commits: 0,
+                unix_ms: 0,
             },
             announced: false,
             fellows: BTreeSet::new(),
@@ -129,6 +135,7 @@ impl Contacts {
         }
     }
 
+    /// It lacks the readings, which are taken as it is sent.
     pub fn own_pulse(&self) -> &Pulse {
         &self.own
     }
@@ -171,6 +178,27 @@ impl Contacts {
 
     pub fn has_untried(&self) -> bool {
         self.contacts.values().any(|contact| contact.health == Health::Untried)
+    }
+
+    /// Whether some peer runs, but has not opened its data directory yet.
+    pub fn has_starting(&self) -> bool {
+        let starting = Failure::Dial(Rejection::Starting.into());
+        self.contacts.keys().any(|&id| self.down(id).is_some_and(|(_, cause)| *cause == starting))
+    }
+
+    /// Whether this node, or a peer that is up, listens at `address`.
+    pub fn knows_who_is_at(&self, address: &Address) -> bool {
+        let mut up = self.contacts.values().filter(|contact| contact.health == Health::Up);
+        self.own.peer.address == *address || up.any(|contact| contact.peer.address == *address)
+    }
+
+    pub fn has_fellows(&self) -> bool {
+        !self.fellows.is_empty()
+    }
+
+    pub fn leaves_and_fellows(&self) -> impl Iterator<Item = Id> {
+        let leaves = self.tables.leaves().map(|leaf| leaf.id);
+        leaves.filter(|leaf| !self.fellows.contains(leaf)).chain(self.fellows.iter().copied())
     }
 
     /// The leaves, the fellows and the lost: those worth finding again after a restart.
@@ -240,6 +268,13 @@ impl Contacts {
     pub fn end_call(&mut self, node: Id) {
         if let Some(contact) = self.contacts.get_mut(&node) {
             contact.calls -= 1;
+        }
+    }
+
+    /// Has the next tick send a heartbeat to `node`.
+    pub fn doubt(&mut self, node: Id) {
+        if let Some(contact) = self.contacts.get_mut(&node) {
+            contact.in_doubt = true;
         }
     }
 
@@ -321,7 +356,7 @@ impl Contacts {
     fn heard(&mut self, pulse: Pulse) {
         self.hear_of_recovery(pulse.recovery);
         let Some(contact) = self.contacts.get_mut(&pulse.peer.id) else { return };
-        if contact.pulse.as_ref() == Some(&pulse) {
+        if contact.pulse.as_ref().is_some_and(|last| !pulse.has_news_since(last)) {
             return;
         }
         let last_mode = contact.pulse.as_ref().map_or(Mode::Serving, |last| last.mode);
@@ -333,16 +368,22 @@ impl Contacts {
     /// `peer` could not be reached at that address.
     fn failed(&mut self, peer: &Peer, cause: &Failure, now: Duration) {
         let (is_close, was_leaf) = (self.is_close(peer.id), self.tables.is_leaf(peer.id));
+        let is_gone = match cause {
+            Failure::Dial(DialError::Stranger) => true,
+            // Until then the address is the way to whichever node of the cluster has it now.
+            Failure::Dial(DialError::OtherNode) => self.knows_who_is_at(&peer.address),
+            _ => false,
+        };
         let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
         if contact.peer.address != peer.address {
             return;
         }
-        let is_gone = matches!(cause, Failure::Dial(DialError::OtherNode | DialError::Stranger));
         contact.lost &= !is_gone;
         if let Health::Down { cause: known, .. } = &mut contact.health {
             if is_gone && is_close && **known != *cause {
                 tracing::warn!("node {:.8} is no longer at {}: {cause}", peer.id, peer.address);
             }
+            self.has_news |= **known != *cause;
             **known = cause.clone();
             return;
         }
@@ -412,7 +453,7 @@ impl Contacts {
         due
     }
 
-    fn is_close(&self, node: Id) -> bool {
+    pub fn is_close(&self, node: Id) -> bool {
         self.fellows.contains(&node) || self.tables.is_leaf(node)
     }
 

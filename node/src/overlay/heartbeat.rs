@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{
-    Id, Peer,
+    Address, Id, Peer,
     link::DialError,
     peer::{OverlayRequest, Pulse, Request},
 };
@@ -20,7 +20,15 @@ impl Overlay {
             let due = self.update(|contacts| contacts.tick(self.env.now()));
             due.probes.into_iter().for_each(|peer| self.spawn_probe(peer));
             due.rumours.into_iter().for_each(|peer| self.spawn_reach(peer));
-            due.forgotten.into_iter().for_each(|node| self.env.network.hang_up(node));
+            for node in due.forgotten {
+                self.env.network.hang_up(node);
+                self.clocks().forget(node);
+                self.rollback.retain(|peer| peer != node);
+            }
+            if self.clocks().take_jump() {
+                self.probe_close_peers();
+            }
+            self.report_clocks();
             self.env.tick(TICK).await;
         }
     }
@@ -39,7 +47,15 @@ impl Overlay {
         close.iter().for_each(|peer| self.probe(peer.id));
     }
 
-    pub(super) fn on_heartbeat(self: &Arc<Self>, from: Id, pulse: Option<Pulse>) -> Pulse {
+    pub(super) fn on_heartbeat(
+        self: &Arc<Self>,
+        from: Id,
+        pulse: Option<Pulse>,
+    ) -> Result<Pulse, Failure> {
+        // A pulse would have the peer forget the progress by which it knows better.
+        if self.rolled_back_by().is_some() {
+            return Err(Failure::unavailable("its data directory was rolled back"));
+        }
         if let Some(pulse) = pulse.filter(|pulse| pulse.peer.id == from) {
             let (known, is_wanted) = {
                 let contacts = self.contacts.lock();
@@ -47,23 +63,60 @@ impl Overlay {
                 (contacts.up(from).cloned(), is_wanted)
             };
             match known {
-                Some(peer) if peer == pulse.peer => {
-                    self.update(|contacts| contacts.greeted(pulse, self.env.now()))
-                }
+                Some(peer) if peer == pulse.peer => self.on_pulse_of_known(pulse),
                 // The old address must fail first, or a clone could take a live node's place.
                 Some(_) => self.probe(from),
                 None if is_wanted => self.spawn_reach(pulse.peer),
                 None => {}
             }
         }
-        self.contacts.lock().own_pulse().clone()
+        Ok(self.own_pulse())
+    }
+
+    /// Only an answer proves that a peer has passed the check for a rollback, and only a round trip
+    /// measures its clock. So a heartbeat of its own that tells of a change is asked about.
+    fn on_pulse_of_known(&self, pulse: Pulse) {
+        let peer = pulse.peer.id;
+        let remembered = self.rollback.remembered(peer);
+        let is_same_start = remembered.is_some_and(|known| known.incarnation == pulse.incarnation);
+        if is_same_start {
+            self.rollback.witness(peer, pulse.progress());
+        }
+        let has_same_clock = self.clocks().fits(peer, pulse.unix_ms);
+        let is_unwitnessed = !is_same_start && pulse.commits > 0;
+        self.update(|contacts| {
+            contacts.greeted(pulse, self.env.now());
+            if contacts.is_close(peer) && (is_unwitnessed || !has_same_clock) {
+                contacts.doubt(peer);
+            }
+        });
+    }
+
+    pub(super) fn own_pulse(&self) -> Pulse {
+        let mut pulse = self.contacts.lock().own_pulse().clone();
+        pulse.commits = self.rollback.own_progress().commits;
+        pulse.unix_ms = self.env.unix_ms();
+        pulse
     }
 
     /// Tries a peer that is not known to be up. If it answers, it enters the tables that it fits.
     pub(super) async fn reach(&self, peer: Peer) {
         let is_settled = peer.id == self.me.id || self.contacts.lock().up(peer.id).is_some();
         if !is_settled && let Some(_trial) = self.trials.claim((peer.id, peer.address.clone())) {
-            self.check(&peer, self.env.now()).await;
+            let _ = self.check(&peer, self.env.now()).await;
+        }
+    }
+
+    /// Tries whichever node of this cluster listens at `address`. When all nodes have come back at
+    /// each other's addresses, no node is where it is expected.
+    pub(super) async fn reach_whoever_is_at(&self, address: &Address) {
+        if self.contacts.lock().knows_who_is_at(address) {
+            return;
+        }
+        if let Ok(welcome) = self.env.network.greet(address, None).await
+            && welcome.cluster == self.cluster
+        {
+            self.reach(welcome.node).await;
         }
     }
 
@@ -74,10 +127,14 @@ impl Overlay {
 
     fn spawn_probe(self: &Arc<Self>, peer: Peer) {
         let (overlay, begun) = (self.clone(), self.env.now());
-        self.env.spawn(async move { overlay.check(&peer, begun).await });
+        self.env.spawn(async move {
+            if overlay.check(&peer, begun).await == Err(DialError::OtherNode.into()) {
+                overlay.reach_whoever_is_at(&peer.address).await;
+            }
+        });
     }
 
-    async fn check(&self, peer: &Peer, started: Duration) {
+    async fn check(&self, peer: &Peer, started: Duration) -> Result<(), Failure> {
         let mut result = self.heartbeat(peer).await;
         match &result {
             // A peer counts as reached only at the address that it advertises.
@@ -91,20 +148,39 @@ impl Overlay {
             _ => {}
         }
         let now = self.env.now();
-        self.update(|contacts| match result {
-            Ok(pulse) => contacts.reached(pulse, now - started, now),
-            Err(failure) => contacts.missed(peer, &failure, started, now),
+        match result {
+            Ok(pulse) => {
+                self.on_answer(pulse, now - started);
+                Ok(())
+            }
+            Err(failure) => {
+                self.update(|contacts| contacts.missed(peer, &failure, started, now));
+                Err(failure)
+            }
+        }
+    }
+
+    fn on_answer(&self, pulse: Pulse, round_trip: Duration) {
+        let (peer, progress) = (pulse.peer.id, pulse.progress());
+        let is_first_reading = self.clocks().offset_ms(peer).is_none();
+        self.clocks().measure(peer, pulse.unix_ms, round_trip);
+        let is_close = self.update(|contacts| {
+            contacts.reached(pulse, round_trip, self.env.now());
+            contacts.is_close(peer)
         });
+        if is_close {
+            self.rollback.witness(peer, progress);
+        }
+        if is_close && is_first_reading {
+            self.changed.notify();
+        }
     }
 
     /// One heartbeat to exactly this address, whatever is believed about the peer.
     pub(super) async fn heartbeat(&self, peer: &Peer) -> Result<Pulse, Failure> {
-        let own = {
-            let contacts = self.contacts.lock();
-            contacts.announced.then(|| contacts.own_pulse().clone())
-        };
+        let own = self.may_vote().then(|| self.own_pulse());
         let request = Request::Overlay(OverlayRequest::Heartbeat(own));
-        let call = self.env.network.call(self.cluster, peer, &request);
+        let call = self.env.network.call(peer, &request);
         let Some(result) = self.env.before(self.env.after(HEARTBEAT_TIMEOUT), call).await else {
             if self.contacts.lock().up(peer.id).is_none() {
                 self.env.network.hang_up(peer.id);

@@ -9,14 +9,16 @@ use kruh_proto::{
     peer::{Admission, OverlayRequest, Pulse, Request},
 };
 
-use super::{Overlay, contacts::TICK};
+use super::{CALL_WAIT, Overlay, contacts::TICK};
 use crate::seam::{Backoff, Env, Failure, answer};
 
-const JOIN_RETRY: Backoff = Backoff::millis(20, 1000);
+const JOIN_RETRY: Backoff = Backoff::millis(20, 300);
 /// Nodes are often started together, so a short wait for one is not worth a line in the log.
-const QUIET_TRIES: u32 = 7;
+const QUIET_TRIES: u32 = 16;
 /// A restarting node waits this long for a remembered peer to object before it takes part.
 const OBJECTION_WAIT: Duration = Duration::from_secs(1);
+/// It waits this long for a peer that runs and is still opening its data directory.
+const STARTING_PEER_WAIT: Duration = Duration::from_secs(5);
 /// Time for a new name to appear in DNS.
 const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -39,16 +41,33 @@ pub enum JoinError {
     Unreachable { peer: Address, advertised: Address, cause: String },
 }
 
-/// Asks `addresses` until one answers for a cluster.
-pub(crate) async fn find_cluster(env: &Env, addresses: &[Address]) -> Result<Welcome, JoinError> {
+/// Asks `addresses` until one answers for a cluster. If a certain one is `wanted`, whatever else
+/// answers is passed over, since those addresses are only remembered.
+pub(crate) async fn find_cluster(
+    env: &Env,
+    addresses: &[Address],
+    wanted: Option<Cluster>,
+) -> Result<Welcome, JoinError> {
     let mut greetings: FuturesUnordered<_> = addresses.iter().map(|at| greet(env, at)).collect();
-    greetings.next().await.expect("there is an address to join through")
+    loop {
+        let greeted = greetings.next().await.expect("there is an address to join through");
+        let refusal = match greeted {
+            Ok(welcome) if wanted.is_none_or(|wanted| wanted == welcome.cluster) => {
+                return Ok(welcome);
+            }
+            Ok(other) => JoinError::OtherCluster(other.node.address, other.cluster),
+            Err(refusal) => refusal,
+        };
+        if wanted.is_none() || greetings.is_empty() {
+            return Err(refusal);
+        }
+    }
 }
 
 async fn greet(env: &Env, address: &Address) -> Result<Welcome, JoinError> {
     let mut backoff = JOIN_RETRY;
     loop {
-        match env.network.greet(address).await {
+        match env.network.greet(address, None).await {
             Ok(welcome) => return Ok(welcome),
             Err(DialError::Rejected(rejection)) if !rejection.is_passing() => {
                 return Err(JoinError::Rejected(address.clone(), rejection));
@@ -66,7 +85,11 @@ impl Overlay {
     /// Finds this node's place through the peers that it remembers, and starts the upkeep. With
     /// none of them up it starts alone, and they find each other later. If none admits it, and one
     /// says that it cannot reach it, that one's address is returned.
-    pub async fn enter(self: &Arc<Self>) -> Result<Option<Address>, JoinError> {
+    ///
+    /// A node that has `stored_votes`, from an earlier start, first gives its peers time to show
+    /// that its data directory was rolled back.
+    pub async fn enter(self: &Arc<Self>, stored_votes: bool) -> Result<Option<Address>, JoinError> {
+        let started = self.env.now();
         self.env.spawn(self.clone().send_heartbeats());
         let remembered = self.contacts.lock().close_peers();
         let mut asks: FuturesUnordered<_> = remembered
@@ -93,10 +116,28 @@ impl Overlay {
         // Any of them may know of a recovery that this node has missed.
         let all_tried = self.changed.until(|| !self.contacts.lock().has_untried());
         self.env.before(self.env.after(TICK), all_tried).await;
+        if stored_votes {
+            self.wait_for_witnesses(&remembered, started).await;
+        }
         self.contacts.lock().announced = true;
+        self.changed.notify();
         self.probe_close_peers();
         self.start_upkeep();
         Ok(doubter)
+    }
+
+    /// If all the peers that it remembers answer, one of them has seen whatever this node did later.
+    /// Otherwise the only witness may be a node that it has never heard of, and that has to call.
+    async fn wait_for_witnesses(&self, remembered: &[Peer], started: Duration) {
+        let is_caught = || self.rolled_back_by().is_some();
+        let have_all_answered = || {
+            let contacts = self.contacts.lock();
+            !remembered.is_empty() && remembered.iter().all(|peer| contacts.up(peer.id).is_some())
+        };
+        let answered = self.changed.until(|| is_caught() || have_all_answered());
+        self.env.before(started + CALL_WAIT, answered).await;
+        let opened = self.changed.until(|| is_caught() || !self.contacts.lock().has_starting());
+        self.env.before(started + STARTING_PEER_WAIT, opened).await;
     }
 
     /// Joins the ring of whichever of `addresses` answers first, however long that takes.
@@ -158,9 +199,8 @@ impl Overlay {
 
     /// `false` if there was no answer.
     async fn ask_admission(&self, peer: &Peer) -> Result<bool, JoinError> {
-        let pulse = self.contacts.lock().own_pulse().clone();
-        let request = Request::Overlay(OverlayRequest::Admit(pulse));
-        let call = self.env.network.call(self.cluster, peer, &request);
+        let request = Request::Overlay(OverlayRequest::Admit(self.own_pulse()));
+        let call = self.env.network.call(peer, &request);
         let Some(result) = self.env.before(self.env.after(super::CALL_TIMEOUT), call).await else {
             return Ok(false);
         };

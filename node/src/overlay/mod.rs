@@ -6,11 +6,14 @@
 //! overlay knows nothing of shards or records.
 
 mod broadcast;
+mod clocks;
 mod contacts;
 mod heartbeat;
 mod join;
+mod rollback;
 mod route;
 mod tables;
+mod time;
 mod upkeep;
 
 use std::{
@@ -21,15 +24,21 @@ use std::{
 
 use futures::future::BoxFuture;
 use kruh_proto::{
-    Address, Cluster, Id, Peer,
-    link::CallError,
+    Address, Cluster, Id, Peer, Progress,
+    link::{CallError, Caller, Introduction, Welcome},
     peer::{Mode, OverlayRequest, Request, Response, Routing},
 };
 use parking_lot::Mutex;
 
-use self::contacts::Contacts;
 pub use self::join::JoinError;
-pub(crate) use self::{join::find_cluster, tables::LEAVES_EACH_SIDE};
+use self::{clocks::Clocks, contacts::Contacts};
+pub(crate) use self::{
+    clocks::{ClusterTime, describe_clock_error},
+    contacts::CALL_WAIT,
+    join::find_cluster,
+    rollback::RollbackGuard,
+    tables::LEAVES_EACH_SIDE,
+};
 use crate::seam::{Claims, Env, Failure, Signal, unless};
 
 /// A peer that answers heartbeats gets this long for any other request: enough for a slow disk.
@@ -48,20 +57,96 @@ pub(crate) struct Overlay {
     pub changed: Signal,
     env: Env,
     contacts: Mutex<Contacts>,
+    clocks: Mutex<Clocks>,
+    rollback: RollbackGuard,
+    /// This node as its peers last knew it, if it has come back at another address.
+    former_self: Option<Peer>,
     /// The addresses that are being tried outside the regular heartbeats.
     trials: Claims<(Id, Address)>,
     handler: OnceLock<Weak<dyn Handler>>,
 }
 
 impl Overlay {
-    pub fn new(env: Env, me: Peer, cluster: Cluster, routing: Routing, known: Vec<Peer>) -> Self {
-        let contacts = Mutex::new(Contacts::new(me.clone(), env.random(), known, env.now()));
-        let (changed, trials, handler) = Default::default();
-        Self { me, cluster, routing, changed, env, contacts, trials, handler }
+    /// `known` is what was stored of the close peers.
+    pub fn new(
+        env: Env,
+        me: Peer,
+        cluster: Cluster,
+        routing: Routing,
+        known: Vec<Peer>,
+        rollback: RollbackGuard,
+    ) -> Self {
+        let has_moved = |peer: &&Peer| peer.id == me.id && peer.address != me.address;
+        let former_self = known.iter().find(has_moved).cloned();
+        let incarnation = rollback.own_progress().incarnation;
+        let contacts = Contacts::new(me.clone(), incarnation, known, env.now());
+        rollback.retain(|peer| contacts.knows(peer));
+        Self {
+            me,
+            cluster,
+            routing,
+            changed: Signal::default(),
+            env,
+            contacts: Mutex::new(contacts),
+            clocks: Mutex::default(),
+            rollback,
+            former_self,
+            trials: Claims::default(),
+            handler: OnceLock::new(),
+        }
     }
 
     pub fn set_handler(&self, handler: Weak<dyn Handler>) {
         let _ = self.handler.set(handler);
+    }
+
+    /// What this node says of itself on a new link to `callee`.
+    pub fn introduce(&self, callee: Id) -> Introduction {
+        Introduction {
+            cluster: self.cluster,
+            address: self.me.address.clone(),
+            callee,
+            remembered: self.rollback.remembered(callee),
+        }
+    }
+
+    /// What it answers on a new link from `from`.
+    pub fn welcome(&self, from: Id, caller: &Caller) -> Welcome {
+        let mut welcome = Welcome::new(self.me.clone(), self.cluster);
+        welcome.recovery = self.recovery();
+        match caller {
+            Caller::Peer(introduction) if introduction.callee == self.me.id => {
+                self.check_for_rollback(&introduction.address, introduction.remembered);
+                welcome.remembered = self.rollback.remembered(from);
+            }
+            Caller::Client => {
+                let tables = self.tables();
+                let leaves = tables.leaves().take(Welcome::MOST_NEIGHBOURS);
+                welcome.neighbours = leaves.map(|leaf| leaf.address.clone()).collect();
+            }
+            Caller::Peer(_) | Caller::Newcomer(_) => {}
+        }
+        welcome
+    }
+
+    /// `remembered` is how far the peer at `witness` knows this node to have got.
+    pub fn check_for_rollback(&self, witness: &Address, remembered: Option<Progress>) {
+        if let Some(remembered) = remembered {
+            self.rollback.check(witness, remembered);
+        }
+        if self.rolled_back_by().is_some() {
+            self.changed.notify();
+        }
+    }
+
+    /// The peer that has shown this node's data directory to be rolled back, if one has.
+    pub fn rolled_back_by(&self) -> Option<&Address> {
+        self.rollback.caught_by()
+    }
+
+    /// Whether the peers have had their chance to object to this node, and none has.
+    pub fn may_vote(&self) -> bool {
+        self.contacts.lock().announced && self.rolled_back_by().is_none()
     }
 
     pub async fn handle(
@@ -70,7 +155,7 @@ impl Overlay {
         request: OverlayRequest,
     ) -> Result<Response, Failure> {
         Ok(match request {
-            OverlayRequest::Heartbeat(pulse) => Response::Pulse(self.on_heartbeat(from, pulse)),
+            OverlayRequest::Heartbeat(pulse) => Response::Pulse(self.on_heartbeat(from, pulse)?),
             OverlayRequest::Admit(pulse) => Response::Admission(self.on_admit(pulse).await),
             OverlayRequest::Leaves => Response::Peers(self.tables().leaves().cloned().collect()),
             OverlayRequest::Rows => Response::Peers(self.tables().rows_for(from)),
@@ -107,10 +192,14 @@ impl Overlay {
         } else {
             let peer = self.contacts.lock().begin_call(peer, self.env.now())?;
             let _in_progress = CallInProgress(self, peer.id);
-            let result = self.env.network.call(self.cluster, &peer, request).await;
+            let result = self.env.network.call(&peer, request).await;
             self.update(|contacts| contacts.called(&peer, result.as_ref().err(), self.env.now()));
             result?
         };
+        // The call may have opened the link that told of the rollback. A keeper must not go on.
+        if self.rolled_back_by().is_some() {
+            return Err(Failure::lost("this node's data directory was rolled back"));
+        }
         match response {
             Response::Refused(refusal) => Err(refusal.into()),
             response => Ok(response),
@@ -132,6 +221,11 @@ impl Overlay {
     pub fn is_cut_off(&self) -> bool {
         let contacts = self.contacts.lock();
         contacts.tables().leaves().next().is_none() && !contacts.close_peers().is_empty()
+    }
+
+    /// The leaves, the fellows, and those that were such until they went down.
+    pub fn close_peers(&self) -> Vec<Peer> {
+        self.contacts.lock().close_peers()
     }
 
     pub fn down_for(&self, node: Id) -> Option<Duration> {

@@ -8,7 +8,7 @@ use kruh_proto::{
     peer::{Errand, OverlayRequest, Request},
 };
 
-use super::Overlay;
+use super::{Overlay, contacts::LONGEST_SILENCE};
 use crate::{seam::answer, storage::Profile};
 
 /// Gathers the changes that one join or failure causes into one round of questions.
@@ -22,6 +22,22 @@ impl Overlay {
         self.env.spawn(self.clone().stabilise());
         self.env.spawn(self.clone().refresh());
         self.env.spawn(self.clone().remember());
+        self.env.spawn(self.clone().call_former_address());
+        let overlay = self.clone();
+        self.env.spawn(async move { overlay.rollback.keep_stored(&overlay.env).await });
+    }
+
+    /// Of two nodes that have swapped their addresses, each finds only itself where it expects the
+    /// other.
+    async fn call_former_address(self: Arc<Self>) {
+        while let Some(former) = self.former_self_while_alone() {
+            self.reach_whoever_is_at(&former.address).await;
+            self.env.sleep(LONGEST_SILENCE).await;
+        }
+    }
+
+    fn former_self_while_alone(&self) -> Option<&Peer> {
+        self.former_self.as_ref().filter(|_| self.tables().leaves().next().is_none())
     }
 
     /// Reads a leaf's leaf set whenever its pulse says that it has changed.
@@ -107,14 +123,19 @@ impl Overlay {
     async fn remember(self: Arc<Self>) {
         let mut stored = Vec::new();
         loop {
-            let close_peers = || self.contacts.lock().close_peers();
-            self.changed.until(|| close_peers() != stored).await;
-            stored = close_peers();
+            self.changed.until(|| self.worth_remembering() != stored).await;
+            stored = self.worth_remembering();
             let (disk, change) = (self.env.disk.clone(), Profile::peers_change(&stored));
             if let Err(error) = self.env.blocking(move || disk.commit(change)).await {
                 tracing::error!("cannot store the list of peers: {error}");
             }
             self.env.sleep(REMEMBER_PAUSE).await;
         }
+    }
+
+    fn worth_remembering(&self) -> Vec<Peer> {
+        let mut peers = self.close_peers();
+        peers.push(self.former_self_while_alone().unwrap_or(&self.me).clone());
+        peers
     }
 }

@@ -1,5 +1,5 @@
-//! Expiry is a delete that the keeper stamps when its clock says so. No current read looks at a
-//! clock, so a key that anyone has found gone stays gone, whatever the next keeper's clock says.
+//! Expiry is a delete that the keeper stamps when the cluster's time has certainly come. No current
+//! read looks at a clock, so a key that anyone has found gone stays gone, whatever the clocks do.
 
 use std::{collections::BTreeSet, io, ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -125,12 +125,13 @@ impl Replication {
         let timetable = &keeper.timetable;
         loop {
             let next_ms = timetable.next_ms();
-            let wait = next_ms.map_or(Duration::MAX, |at_ms| {
-                Duration::from_millis(at_ms.saturating_sub(self.env.unix_ms())).min(LONGEST_SLEEP)
-            });
             let is_changed = timetable.changed.until(|| timetable.next_ms() != next_ms);
             match next_ms {
-                Some(_) => drop(self.env.before(self.env.after(wait), is_changed).await),
+                Some(at_ms) => {
+                    let left =
+                        Duration::from_millis(at_ms.saturating_sub(self.earliest_ms().await));
+                    self.env.before(self.env.after(left.min(LONGEST_SLEEP)), is_changed).await;
+                }
                 None => is_changed.await,
             }
             let (mut outcome, mut backoff) = (self.expire_due(keeper).await, RETRY);
@@ -143,8 +144,16 @@ impl Replication {
         }
     }
 
+    /// The time of day, or less if the clocks leave a doubt.
+    async fn earliest_ms(&self) -> u64 {
+        self.overlay.until_cluster_time().await.earliest_ms
+    }
+
     async fn expire_due(&self, keeper: &Arc<Keeper>) -> Result<(), Failure> {
-        let now_ms = self.env.unix_ms();
+        if keeper.timetable.next_ms().is_none() {
+            return Ok(());
+        }
+        let now_ms = self.earliest_ms().await;
         while keeper.timetable.next_ms().is_some_and(|at_ms| at_ms <= now_ms) {
             match keeper.timetable.take_due(now_ms) {
                 keys if keys.is_empty() => self.sweep(keeper).await?,
@@ -194,9 +203,9 @@ impl Replication {
         let tally = &rules::replica(&snapshot, keeper.shard().id)?.tally;
         let buckets = tally.buckets().filter(|(_, sums)| sums.expiring > 0);
         let spans = buckets.map(|(bucket, _)| tally.span(bucket..=bucket)).collect();
-        let (mut sweep, now_ms) =
-            (Sweep { snapshot, spans, later: Soonest::default() }, self.env.unix_ms());
+        let mut sweep = Sweep { snapshot, spans, later: Soonest::default() };
         while !sweep.spans.is_empty() {
+            let now_ms = self.earliest_ms().await;
             let due;
             (due, sweep) = self.env.blocking(move || (sweep.next_due(now_ms), sweep)).await;
             for keys in due?.chunks(MOST_HELD) {

@@ -21,7 +21,7 @@ use super::{
     member::Found,
     term::{Deposed, Term},
 };
-use crate::storage::Snapshot;
+use crate::{overlay::ClusterTime, storage::Snapshot};
 
 /// Ends well when a batch of writes is chosen, and with an error when the term ends first.
 type Choice = Shared<oneshot::Receiver<()>>;
@@ -178,7 +178,7 @@ impl Keeper {
     }
 
     /// Stamps those of `writes` whose conditions hold, in order and at once. `Deposed` means that
-    /// none was. They go on whether or not their outcomes are awaited.
+    /// none was, also if an expiry needs the time and that is not known. They go on whether or not their outcomes are awaited.
     pub fn issue(
         self: &Arc<Self>,
         writes: Vec<Write>,
@@ -186,14 +186,20 @@ impl Keeper {
         let (chosen, choice) = oneshot::channel();
         let choice = choice.shared();
         let (mut outcomes, mut records, mut seen) = (Vec::new(), Vec::new(), Vec::new());
+        let needs_time = writes.iter().any(|write| write.expiry.is_some());
+        let time = if needs_time { self.term.overlay.cluster_time() } else { None };
         {
             let mut state = self.state.lock();
             let snapshot = self.serving(&state)?;
+            // All or none, so that the writes keep their order when they are sent again.
+            if needs_time && time.is_none() {
+                return Err(Deposed);
+            }
             for write in writes {
                 let outcome =
                     self.judge(&state, &snapshot, &write, &mut seen).unwrap_or_else(|| {
-                        let record =
-                            self.stamp(&mut state, &write.key, write.content, write.expiry);
+                        let expiry = write.expiry.zip(time);
+                        let record = self.stamp(&mut state, &write.key, write.content, expiry);
                         state.issued.insert(write.key.clone(), (record.clone(), choice.clone()));
                         let version = record.rank.version;
                         records.push((write.key, record));
@@ -298,12 +304,12 @@ impl Keeper {
         state: &mut State,
         key: &RecordKey,
         content: Content,
-        expiry: Option<Expiry>,
+        expiry: Option<(Expiry, ClusterTime)>,
     ) -> Record {
         state.counter += 1;
         let epoch = self.term.epoch();
         let (content, expires_ms) = match expiry.filter(|_| content != Content::Tombstone) {
-            Some(expiry) => match expiry.ahead_of(self.term.env.unix_ms()) {
+            Some((expiry, time)) => match time.moment_of(expiry) {
                 Some(at_ms) => (content, Some(at_ms)),
                 None => (Content::Tombstone, None),
             },

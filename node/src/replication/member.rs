@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     seam::{Changes, Env, Failure, Signal},
-    storage::{Snapshot, Transaction},
+    storage::{History, Snapshot, Transaction},
 };
 
 /// A commit takes no more decisions once it has this much, so that none waits for a huge one.
@@ -56,16 +56,26 @@ pub(super) struct Member {
     env: Env,
     reads: ReadSite,
     durable: Mutex<Snapshot>,
+    history: Arc<History>,
     is_stalled: Mutex<bool>,
     queue: Mutex<VecDeque<Pending>>,
     queued: Signal,
 }
 
 impl Member {
-    pub fn new(env: Env, stored: Snapshot) -> Self {
+    pub fn new(env: Env, stored: Snapshot, history: Arc<History>) -> Self {
         let (changed, is_stalled, queue, queued) = Default::default();
         let reads = ReadSite::new(env.clone());
-        Self { changed, reads, env, durable: Mutex::new(stored), is_stalled, queue, queued }
+        Self {
+            changed,
+            reads,
+            env,
+            durable: Mutex::new(stored),
+            history,
+            is_stalled,
+            queue,
+            queued,
+        }
     }
 
     /// What is on disk. It has everything that this member has ever answered for.
@@ -229,12 +239,22 @@ impl Member {
             self.queued.until(|| !self.queue.lock().is_empty()).await;
             let (rules, replies) = self.take_group();
             let (disk, base) = (self.env.disk.clone(), self.snapshot());
+            let history = self.history.clone();
             let commit = move || {
                 let mut transaction = Transaction::new(base);
                 let apply = |rules: Rules| rules(&mut transaction);
                 let decisions = rules.into_iter().map(apply).collect::<io::Result<Vec<_>>>()?;
                 let is_reshaped = transaction.is_reshaped();
-                Ok((decisions, is_reshaped, transaction.commit(&*disk, Changes::new())?))
+                if transaction.is_empty() {
+                    return Ok((
+                        decisions,
+                        is_reshaped,
+                        transaction.commit(&*disk, Changes::new())?,
+                    ));
+                }
+                let snapshot = transaction.commit(&*disk, history.next_commit())?;
+                history.count_commit();
+                Ok((decisions, is_reshaped, snapshot))
             };
             let began = self.env.now();
             let (decisions, is_reshaped, snapshot) =

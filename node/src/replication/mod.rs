@@ -3,8 +3,8 @@
 //! It is the Update Management Service (Akbarinia, Pacitti and Valduriez 2007): one peer, the
 //! keeper, stamps a shard's writes, and a reader needs only the last timestamp. Unlike there, the
 //! keeper is fenced by a majority of the shard's members, so safety never depends on the ring, a
-//! clock or a failure detector. `docs/replication.md` states the protocol. It cannot detect a data
-//! directory that was rolled back.
+//! clock or a failure detector. `docs/replication.md` states the protocol. It relies on the overlay
+//! to keep out a data directory that was rolled back.
 
 mod ballot;
 mod change;
@@ -32,6 +32,7 @@ mod report;
 mod rules;
 mod scatter;
 mod seats;
+mod set_aside;
 mod staging;
 mod standby;
 mod takeover;
@@ -66,11 +67,12 @@ pub(crate) use self::{
     keeper::{Keeper, Latest},
     kept::Kept,
     placement::choose_members,
+    set_aside::SetAside,
 };
 use crate::{
     overlay::Overlay,
     seam::{Claims, Env, Failure},
-    storage::{Snapshot, Tally, Transaction},
+    storage::{History, Snapshot, Tally, Transaction},
 };
 
 /// Moves and installs that a node drives at once, so that they leave room for clients.
@@ -120,6 +122,15 @@ impl Default for Tuning {
     }
 }
 
+/// What a start finds on disk.
+pub(crate) struct Stored {
+    pub snapshot: Snapshot,
+    pub history: Arc<History>,
+    /// The recoveries that this node has attended.
+    pub attended: BTreeSet<u64>,
+    pub set_aside: SetAside,
+}
+
 pub(crate) struct Replication {
     pub gateway: Gateway,
     pub tuning: Tuning,
@@ -133,6 +144,7 @@ pub(crate) struct Replication {
     staging: Staging,
     seats: Seats,
     attendance: Attendance,
+    set_aside: SetAside,
     change_permits: Semaphore,
     pacing: Pacing,
     /// By the fellow, and the parent of the shard that it lacks.
@@ -151,16 +163,11 @@ pub(crate) fn found(transaction: &mut Transaction, founder: &Peer, tuning: &Tuni
 }
 
 impl Replication {
-    pub fn new(
-        env: Env,
-        tuning: Tuning,
-        overlay: Arc<Overlay>,
-        stored: Snapshot,
-        attended: BTreeSet<u64>,
-    ) -> Self {
-        let newest = ShardId { prefix: Prefix::RING, generation: stored.mark(Prefix::RING) };
+    pub fn new(env: Env, tuning: Tuning, overlay: Arc<Overlay>, stored: Stored) -> Self {
+        let Stored { snapshot, history, attended, set_aside } = stored;
+        let newest = ShardId { prefix: Prefix::RING, generation: snapshot.mark(Prefix::RING) };
         overlay.hear_of_recovery(newest.recovery());
-        let member = Arc::new(Member::new(env.clone(), stored));
+        let member = Arc::new(Member::new(env.clone(), snapshot, history));
         let directory = Arc::new(Directory::new(env.clone(), overlay.clone()));
         Self {
             gateway: Gateway::new(
@@ -176,6 +183,7 @@ impl Replication {
             staging: Staging::new(env.clone(), overlay.clone(), member.clone()),
             seats: Seats::default(),
             attendance: Attendance::new(attended),
+            set_aside,
             change_permits: Semaphore::new(CONCURRENT_CHANGES),
             pacing: Pacing::new(env.clone()),
             fellow_installs: Claims::default(),
@@ -207,6 +215,9 @@ impl Replication {
     }
 
     pub async fn handle(&self, from: Id, request: ReplicationRequest) -> Result<Response, Failure> {
+        if !self.overlay.may_vote() {
+            Box::pin(self.hold_back(&request)).await?;
+        }
         match request {
             ReplicationRequest::Where(position) => Ok(Response::Pointer(self.pointer(position))),
             ReplicationRequest::Announce(pointer) => {
@@ -257,6 +268,20 @@ impl Replication {
                 Box::pin(self.rebuild(shards)).await.map(|()| Response::Done)
             }
         }
+    }
+
+    /// Keeps this node from acting as a member while its data directory may be rolled back.
+    async fn hold_back(&self, request: &ReplicationRequest) -> Result<(), Failure> {
+        use ReplicationRequest::*;
+        match request {
+            // An election would wait for the answer.
+            Survey(_) => return Err(Failure::unavailable("it has only just started")),
+            Fenced { .. } | Confirm(_) | Propose(_) | Transfer(..) | Retire(_) | Rebuild(_) => {
+                self.overlay.changed.until(|| self.overlay.may_vote()).await;
+            }
+            Where(_) | Announce(_) | Nudge(_) | Vouch(_) | Read { .. } | ReadStale(_) => {}
+        }
+        Ok(())
     }
 
     /// The newest pointer that this node has for `position`.

@@ -98,7 +98,11 @@ impl Gateway {
         let found =
             self.env.before(deadline, read).await.ok_or_else(|| self.unavailable(position))?;
         // Without a keeper, nobody would delete it.
-        Ok(found.filter(|live| live.expires_ms.is_none_or(|at_ms| self.env.unix_ms() < at_ms)))
+        let is_overdue = |at_ms| match self.overlay.cluster_time() {
+            Some(time) => at_ms <= time.earliest_ms,
+            None => at_ms <= self.env.unix_ms(),
+        };
+        Ok(found.filter(|live| !live.expires_ms.is_some_and(is_overdue)))
     }
 }
 

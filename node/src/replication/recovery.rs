@@ -13,6 +13,7 @@ use super::{
     Replication,
     compare::Listing,
     rules::{Install, InstallPart, may_install},
+    set_aside::read_records,
 };
 use crate::{
     seam::Failure,
@@ -69,6 +70,11 @@ impl Replication {
         let snapshot = self.member.snapshot();
         shards.retain(|shard| may_install(snapshot.mark(shard.id.prefix), shard.id));
         let count = shards.len();
+        let is_only_set_aside = |shard: &mut Shard| {
+            let prefix = shard.id.prefix;
+            snapshot.overlapping(prefix).next().is_none() && self.set_aside.covers(prefix)
+        };
+        self.rebuild_from_set_aside(shards.extract_if(.., is_only_set_aside).collect()).await?;
         let relabel = move || {
             let mut install = Install { parts: Vec::new(), changes: BTreeMap::new() };
             for shard in shards {
@@ -86,6 +92,21 @@ impl Replication {
         self.member.install(self.env.blocking(relabel).await?).await?;
         if count > 0 {
             tracing::warn!("`kruh recover` has rebuilt {count} shards from what this node had");
+        }
+        Ok(())
+    }
+
+    /// One shard at a time, since its records pass through memory.
+    async fn rebuild_from_set_aside(&self, shards: Vec<Shard>) -> Result<(), Failure> {
+        if shards.is_empty() {
+            return Ok(());
+        }
+        let old = self.set_aside.open(&self.env).await?;
+        for shard in shards {
+            let (old, prefix) = (old.clone(), shard.id.prefix);
+            let (changes, tally) = self.env.blocking(move || read_records(old, prefix)).await?;
+            let parts = vec![InstallPart::new(shard, tally, &self.member.snapshot())];
+            self.member.install(Install { parts, changes }).await?;
         }
         Ok(())
     }

@@ -45,6 +45,8 @@ impl Replication {
             down: fellows.into_values().filter_map(if_down).collect(),
             holds,
             release: env!("CARGO_PKG_VERSION").to_owned(),
+            clock_error_ms: self.overlay.clock_error_ms(),
+            set_aside: self.set_aside.holdings(),
         }
     }
 

@@ -17,8 +17,8 @@ use bytes::Bytes;
 pub use byteview::ByteView;
 use futures::{FutureExt, future::BoxFuture};
 use kruh_proto::{
-    Address, Cluster, Id, Peer,
-    link::{DialError, Welcome},
+    Address, Id, Peer,
+    link::{Candidacy, DialError, Welcome},
     peer::{Request, Response},
 };
 use tokio::sync::oneshot;
@@ -34,13 +34,17 @@ pub(crate) use signal::Signal;
 
 /// Requests may be lost, late or reordered, but each arrives at most once.
 pub trait Network: Send + Sync {
-    /// Asks who is at `address`.
-    fn greet<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Welcome, DialError>>;
+    /// Asks who is at `address`. With a candidacy, it also asks an empty node there for its vote.
+    fn greet<'a>(
+        &'a self,
+        address: &'a Address,
+        candidacy: Option<Candidacy>,
+    ) -> BoxFuture<'a, Result<Welcome, DialError>>;
 
-    /// Sends `request` to exactly this node of this cluster. It may wait for ever.
+    /// Sends `request` to exactly this node of this cluster. It may wait for ever. Before the
+    /// first request on a link, the two nodes [introduce](crate::Node::introduce) themselves.
     fn call<'a>(
         &'a self,
-        cluster: Cluster,
         peer: &'a Peer,
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Response, Failure>>;
@@ -60,6 +64,11 @@ pub trait Disk: Send + Sync {
     /// Applies all of `changes` or none, and returns once they would survive a power cut. After an
     /// error it is unknown which.
     fn commit(&self, changes: Changes) -> io::Result<()>;
+
+    /// Opens the disk that this one replaced when the node last had to [rejoin](crate::Rejoin).
+    fn open_set_aside(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+        Ok(None)
+    }
 }
 
 pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(ByteView, ByteView)>> + 'a>;
@@ -79,7 +88,8 @@ pub trait Scheduler: Send + Sync {
     /// The time since some moment before this process started. It never goes back.
     fn now(&self) -> Duration;
 
-    /// The time of day, in milliseconds of Unix time. It may be wrong, and may jump either way.
+    /// The time of day, in milliseconds of Unix time. It may be wrong, and may jump either way,
+    /// so what it would decide is decided by the overlay's `cluster_time`.
     fn unix_ms(&self) -> u64;
 
     fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()>;

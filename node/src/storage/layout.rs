@@ -1,10 +1,14 @@
-//! The keys and values of data format 1. Values are in the codec's encoding.
+//! The keys and values of data format 2. Values are in the codec's encoding. Format 1 lacked the
+//! keys `h`, `e` and `w`, which may be absent.
 //!
 //! | Key | Value |
 //! |---|---|
 //! | `i` | the seed of the identity key |
 //! | `c` | the membership: a cluster, or the addresses through which to join one |
-//! | `n` | remembered peers |
+//! | `n` | remembered peers, and this node with the address at which they know it |
+//! | `h` | the progress: the last start, and the number of commits |
+//! | `e` | the progress at the end of each earlier start |
+//! | `w` | the progress that this node has witnessed at each peer |
 //! | `a` | the recoveries attended |
 //! | `s` prefix | a replica's shard and promised round |
 //! | `t` prefix bucket | the bucket's sums, unless the trail has later ones; absent when it is empty |
@@ -27,6 +31,9 @@ use crate::seam::{Entries, View};
 pub const IDENTITY: &[u8] = b"i";
 pub const MEMBERSHIP: &[u8] = b"c";
 pub const PEERS: &[u8] = b"n";
+pub const PROGRESS: &[u8] = b"h";
+pub const EARLIER_STARTS: &[u8] = b"e";
+pub const WITNESSED: &[u8] = b"w";
 pub const ATTENDED: &[u8] = b"a";
 pub const REPLICAS: &[u8] = b"s";
 pub const BUCKETS: &[u8] = b"t";

@@ -4,6 +4,7 @@
 //! other. A [`Transaction`] leads from one snapshot to the next in one atomic, durable step.
 //! Storage knows nothing of what makes a change safe.
 
+mod history;
 mod layout;
 mod profile;
 mod snapshot;
@@ -11,9 +12,10 @@ mod tally;
 mod trail;
 mod transaction;
 
+pub(crate) use history::History;
 pub use layout::is_record;
-pub use profile::identity;
 pub(crate) use profile::{Membership, Profile};
+pub use profile::{Rejoin, identity};
 pub(crate) use snapshot::{Replica, Snapshot};
 pub(crate) use tally::Tally;
 pub(crate) use transaction::Transaction;

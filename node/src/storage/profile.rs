@@ -1,8 +1,11 @@
 //! Who a node is, where it belongs, and whom it knows.
 
-use std::{collections::BTreeSet, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
-use kruh_proto::{Address, Cluster, Peer, codec, link::Identity};
+use kruh_proto::{Address, Cluster, Id, Peer, Progress, codec, link::Identity};
 use serde::{Deserialize, Serialize};
 
 use super::layout;
@@ -13,6 +16,22 @@ pub(crate) enum Membership {
     /// Remembered so that a restart without `--join` does not found a second cluster.
     Joining(Vec<Address>),
     Of(Cluster),
+    Rejoining(Rejoin),
+}
+
+/// A cluster that expects a node here, and where to find it. An empty node that knows this joins
+/// that cluster as a new node, and neither founds nor joins another.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rejoin {
+    pub cluster: Cluster,
+    pub through: Vec<Address>,
+}
+
+impl Rejoin {
+    /// Writes it to an empty disk.
+    pub fn store(self, disk: &dyn Disk) -> io::Result<()> {
+        disk.commit(Profile::membership_change(&Membership::Rejoining(self)))
+    }
 }
 
 /// The node's key, made on first use. It is stored among the records and marks, so a node that has
@@ -33,6 +52,7 @@ pub(crate) struct Profile {
     pub membership: Option<Membership>,
     pub peers: Vec<Peer>,
     pub attended: BTreeSet<u64>,
+    pub witnessed: BTreeMap<Id, Progress>,
 }
 
 impl Profile {
@@ -42,6 +62,7 @@ impl Profile {
             membership: layout::read(&*view, layout::MEMBERSHIP)?,
             peers: layout::read(&*view, layout::PEERS)?.unwrap_or_default(),
             attended: layout::read(&*view, layout::ATTENDED)?.unwrap_or_default(),
+            witnessed: layout::read(&*view, layout::WITNESSED)?.unwrap_or_default(),
         })
     }
 
@@ -51,6 +72,10 @@ impl Profile {
 
     pub fn attended_change(recoveries: &BTreeSet<u64>) -> Changes {
         [(layout::ATTENDED.to_vec(), Some(codec::encode(recoveries)))].into()
+    }
+
+    pub fn witnessed_change(witnessed: &BTreeMap<Id, Progress>) -> Changes {
+        [(layout::WITNESSED.to_vec(), Some(codec::encode(witnessed)))].into()
     }
 
     pub fn peers_change(peers: &[Peer]) -> Changes {

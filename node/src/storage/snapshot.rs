@@ -106,6 +106,11 @@ impl Snapshot {
         self.replicas.values()
     }
 
+    /// Whether no replica has any record, not even a tombstone or one of the cluster's own.
+    pub fn is_empty(&self) -> bool {
+        self.replicas().all(|replica| replica.tally.total().bytes == 0)
+    }
+
     /// The replica of this very generation.
     pub fn replica(&self, shard: ShardId) -> Option<&Replica> {
         self.replicas.get(&shard.prefix).filter(|replica| replica.shard.id == shard)

@@ -38,6 +38,10 @@ impl Transaction {
         Ok(self.state)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
     /// Whether a promise has risen, or a replica has come or gone.
     pub fn is_reshaped(&self) -> bool {
         self.is_reshaped

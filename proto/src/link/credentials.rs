@@ -81,6 +81,13 @@ impl Secret {
         self.token_mac(token.id).verify_slice(&token.key.0).is_ok()
     }
 
+    /// Tells secrets apart, without being of any use as a key.
+    #[doc(hidden)]
+    pub fn fingerprint(&self) -> u64 {
+        let mac = self.begin_mac("kruh fingerprint").finalize().into_bytes();
+        u64::from_be_bytes(*mac.first_chunk().expect("an HMAC has 32 bytes"))
+    }
+
     /// Proves to `verifier` that `prover` holds the secret. It is of no use to anyone else, since
     /// Noise has tied both ids to their keys.
     pub(super) fn prove(&self, side: &str, prover: PeerId, verifier: PeerId) -> Proof {

@@ -48,11 +48,11 @@ pub fn handshake(bytes: &[u8]) -> bool {
 async fn listen(socket: DuplexStream, secret: Option<&Secret>) -> bool {
     let identity = Identity::from_seed([1; 32]);
     let node = Peer { id: identity.id(), address: "a:1".parse().unwrap(), zone: None };
-    let welcome = Ok(Welcome { node, cluster: CLUSTER, recovery: 0 });
+    let welcome = |_, _: &Caller| Ok(Welcome::new(node, CLUSTER));
     let Ok(Ok(incoming)) = accept(socket, &identity, secret, welcome).await else { return false };
     let (closing, budget) = (CancellationToken::new(), Budget::new(1 << 20));
     let _ = match incoming.caller {
-        Caller::Client => {
+        Caller::Client | Caller::Newcomer(_) => {
             incoming.serve(&closing, &budget, async |echo: client::Request| echo).await
         }
         Caller::Peer(_) => {
@@ -90,8 +90,8 @@ fn a_hello_gets_in_unless_it_is_damaged_or_lacks_the_secret() {
     let hello = |choice, newest| {
         handshake(&[&[choice, 0, 0, 0, 13][..], &[0; 9], &[1, newest, 0, 0]].concat())
     };
-    assert!(hello(2, 1) && hello(2, 9));
-    assert!(!hello(2, 0) && !hello(3, 1) && !hello(0, 1));
+    assert!(hello(2, 2) && hello(2, 9));
+    assert!(!hello(2, 1) && !hello(3, 2) && !hello(0, 2));
     // A length past the limit of a handshake's frames.
     assert!(!handshake(&[2, 0xff, 0xff, 0xff, 0xff]));
     frame(&[&[0, 0, 0, 12, 1][..], &[0; 8], &[9, 5, 0]].concat());

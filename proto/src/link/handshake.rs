@@ -4,6 +4,7 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
+use futures::{StreamExt, stream::FuturesUnordered};
 use libp2p::PeerId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
@@ -12,30 +13,25 @@ use tokio::{
 };
 
 use super::{
-    Connection, Identity, Incoming, Pass, Secret,
+    Caller, Connection, Identity, Incoming, Pass, Rejection, Secret, Welcome,
     credentials::{Proof, node_id},
     frame::{Frame, Header, Kind},
     lanes::Link,
     transport::{self, Socket, Stream},
 };
-use crate::{Address, Cluster, Id, Peer, access::TokenId, codec};
+use crate::{Address, Id, access::TokenId, codec};
 
 /// The oldest and the newest version of the protocol that this release speaks.
-const VERSIONS: (u16, u16) = (1, 1);
+const VERSIONS: (u16, u16) = (2, 2);
 /// All that a stranger can make a node read.
 const HANDSHAKE_FRAME_BYTES: usize = 4096;
 /// Six round trips, with time to spare on any network.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// TCP doubles its pauses while a host is away. A fresh try this often finds it as it returns.
+const CONNECT_INTERVAL: Duration = Duration::from_secs(1);
 
 const DIALER: &str = "kruh dialer";
 const LISTENER: &str = "kruh listener";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Caller {
-    Client,
-    /// A node of this cluster.
-    Peer(Cluster),
-}
 
 #[derive(Serialize, Deserialize)]
 enum Credential {
@@ -51,49 +47,10 @@ struct Hello {
     credential: Credential,
 }
 
-/// Who answered.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Welcome {
-    pub node: Peer,
-    pub cluster: Cluster,
-    /// The last recovery that it knows of, which a node that joins through it has not missed.
-    pub recovery: u64,
-}
-
 #[derive(Serialize, Deserialize)]
 enum Verdict {
     Rejected(Rejection),
     Welcome { version: u16, welcome: Welcome, credential: Credential },
-}
-
-/// Why two ends will not talk, as told to the one that dialled.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Rejection {
-    #[error("it speaks protocol versions {0} to {1}, and this release speaks none of them")]
-    Version(u16, u16),
-    #[error("it needs the cluster secret (--secret-file), or from a client a token (--token-file)")]
-    SecretNeeded,
-    #[error("it has a different secret")]
-    WrongSecret,
-    #[error("it runs without a secret, and a secret or token was given here")]
-    NoSecret,
-    #[error("it belongs to another cluster, {0}")]
-    OtherCluster(Cluster),
-    #[error("it has not joined a cluster yet")]
-    Starting,
-    #[error("its disk is full, and it waits for room")]
-    DiskFull,
-    #[error("the token was not made with its secret")]
-    WrongToken,
-    #[error("a token lets in only clients")]
-    TokenOfPeer,
-}
-
-impl Rejection {
-    /// Whether it is worth trying again.
-    pub fn is_passing(&self) -> bool {
-        matches!(self, Self::Starting | Self::DiskFull)
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -126,7 +83,7 @@ pub async fn dial(
     caller: Caller,
 ) -> Result<(Connection, Welcome), DialError> {
     let dial = async {
-        let socket = TcpStream::connect(address.as_str()).await?;
+        let socket = connect(address).await?;
         socket.set_nodelay(true)?;
         let (remote, mut driver, mut lanes) = transport::outbound(socket, identity)
             .await
@@ -151,13 +108,23 @@ pub async fn dial(
     in_time(dial).await?
 }
 
-/// Lets the other end of `socket` in, or tells it why not. `welcome` is an error while this node
-/// cannot serve anyone.
+async fn connect(address: &Address) -> io::Result<TcpStream> {
+    let mut tries = FuturesUnordered::new();
+    loop {
+        tries.push(TcpStream::connect(address.as_str()));
+        if let Ok(Some(outcome)) = tokio::time::timeout(CONNECT_INTERVAL, tries.next()).await {
+            return outcome;
+        }
+    }
+}
+
+/// Lets the other end of `socket` in, or tells it why not. `receive_caller` gets the caller's id and
+/// its own account of itself, only after it has proved its right to call.
 pub async fn accept(
     socket: impl Socket,
     identity: &Identity,
     secret: Option<&Secret>,
-    welcome: Result<Welcome, Rejection>,
+    receive_caller: impl FnOnce(Id, &Caller) -> Result<Welcome, Rejection>,
 ) -> io::Result<Result<Incoming, Rejection>> {
     let accept = async {
         let (remote, mut driver, mut streams) = transport::inbound(socket, identity).await?;
@@ -165,7 +132,7 @@ pub async fn accept(
         let mut next_lane = async || streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof);
         let exchange = async {
             let mut first = next_lane().await?;
-            match ends.judge(&receive(&mut first).await?, secret, welcome)? {
+            match ends.judge(&receive(&mut first).await?, secret, receive_caller)? {
                 Ok((caller, token, verdict)) => {
                     send(&mut first, &verdict).await?;
                     io::Result::Ok(Ok((caller, token, [first, next_lane().await?])))
@@ -229,7 +196,7 @@ impl Ends {
         &self,
         hello: &[u8],
         secret: Option<&Secret>,
-        welcome: Result<Welcome, Rejection>,
+        receive_caller: impl FnOnce(Id, &Caller) -> Result<Welcome, Rejection>,
     ) -> io::Result<Result<Admission, Rejection>> {
         let Some(version) = common_version(decode(hello)?) else {
             return Ok(Err(Rejection::Version(VERSIONS.0, VERSIONS.1)));
@@ -240,19 +207,23 @@ impl Ends {
             Some(id) => Pass::from(secret.token(id)),
             None => secret.clone().into(),
         });
-        Ok(self.check(pass.as_ref(), DIALER, &credential).and_then(|()| {
-            let welcome = welcome?;
-            match caller {
-                Caller::Peer(_) if token.is_some() => Err(Rejection::TokenOfPeer),
-                Caller::Peer(cluster) if cluster != welcome.cluster => {
-                    Err(Rejection::OtherCluster(welcome.cluster))
-                }
-                _ => {
-                    let credential = self.credential(pass.as_ref(), LISTENER);
-                    Ok((caller, token, Verdict::Welcome { version, welcome, credential }))
-                }
-            }
-        }))
+        if let Err(rejection) = self.check(pass.as_ref(), DIALER, &credential) {
+            return Ok(Err(rejection));
+        }
+        if token.is_some() && caller != Caller::Client {
+            return Ok(Err(Rejection::TokenOfPeer));
+        }
+        let welcome = match receive_caller(node_id(self.remote), &caller) {
+            Ok(welcome) => welcome,
+            Err(rejection) => return Ok(Err(rejection)),
+        };
+        if let Caller::Peer(introduction) = &caller
+            && introduction.cluster != welcome.cluster
+        {
+            return Ok(Err(Rejection::OtherCluster(welcome.cluster)));
+        }
+        let credential = self.credential(pass.as_ref(), LISTENER);
+        Ok(Ok((caller, token, Verdict::Welcome { version, welcome, credential })))
     }
 
     fn credential(&self, pass: Option<&Pass>, side: &str) -> Credential {

@@ -10,6 +10,7 @@ mod credentials;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod greeting;
 mod handshake;
 mod lanes;
 mod server;
@@ -18,5 +19,6 @@ mod transport;
 pub use budget::{Budget, Share};
 pub use caller::{CallError, Connection};
 pub use credentials::{Identity, Pass, Secret, Token};
-pub use handshake::{Caller, DialError, Rejection, Welcome, accept, dial};
+pub use greeting::{Caller, Candidacy, Introduction, Rejection, Welcome};
+pub use handshake::{DialError, accept, dial};
 pub use server::{Incoming, Served};

@@ -71,10 +71,10 @@ impl Incoming {
         F: Future<Output: Serialize + Send> + Send + 'static,
     {
         let (outbox, queues) = Outbox::new();
-        let allowance = Arc::new(Allowance::new(self.caller, clients));
+        let allowance = Arc::new(Allowance::new(&self.caller, clients));
         // A client chooses its timeouts, so its requests must not outlive it.
         let abandoned = CancellationToken::new();
-        let _abandon = (self.caller == Caller::Client).then(|| abandoned.clone().drop_guard());
+        let _abandon = (!self.caller.is_peer()).then(|| abandoned.clone().drop_guard());
         let admit = |header: &Header| allowance.admit(header.payload_bytes);
         let start = |Frame { id, payload, .. }, admitted: Option<(Share, usize)>| {
             let (mut share, mut shared_bytes) =
@@ -129,8 +129,8 @@ impl Incoming {
 }
 
 impl Allowance {
-    fn new(caller: Caller, clients: &Budget) -> Self {
-        let clients = (caller == Caller::Client).then(|| clients.clone());
+    fn new(caller: &Caller, clients: &Budget) -> Self {
+        let clients = (!caller.is_peer()).then(|| clients.clone());
         let own =
             Arc::new(Semaphore::new(if clients.is_some() { CLIENT_BYTES } else { PEER_BYTES }));
         Self { own, clients, answer_bytes: FIRST_ANSWER_BYTES.into() }

@@ -1,5 +1,6 @@
 //! Keys that expire while faults strike. One that has been found gone must stay gone.
 
+mod clocks;
 mod stories;
 
 use std::{

@@ -49,14 +49,14 @@ fn a_key_goes_on_time_from_reads_scans_indexes_and_watches() {
 }
 
 #[test]
-fn a_key_that_a_fast_clock_has_expired_stays_gone_under_slow_ones() {
+fn a_key_that_fast_clocks_have_expired_stays_gone_under_slow_ones() {
     simulate(2, 3, Settings::default().never_replacing(), async |world| {
         world.put_for(0, "k", "v", 100 * TTL).await.unwrap();
         let [keeper, other, behind] = world.three_members("k").await;
         world.until(async || world.stale(behind, "k").await.ok_or("it has no copy")).await;
         world.crash(behind);
-        world.process(keeper).unwrap().set_time_wrong(DAY_MS);
-        sleep(Duration::from_secs(1) + SLACK).await;
+        world.set_all_clocks_wrong(DAY_MS);
+        sleep(Duration::from_secs(2)).await;
         assert_eq!(world.get(other, "k").await, Ok(None));
         world.crash(keeper);
         world.restart(behind);

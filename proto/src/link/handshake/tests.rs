@@ -1,4 +1,5 @@
 use super::*;
+use crate::{Cluster, Peer, link::Introduction};
 
 const CLUSTER: Cluster = Cluster { id: 1, replicas: 3 };
 
@@ -19,8 +20,13 @@ fn ends() -> (Ends, Ends) {
 /// By a node whose secret is `secret("a")`.
 fn judge(hello: impl Serialize) -> Result<Admission, Rejection> {
     let node = Peer { id: Id::ZERO, address: "a:1".parse().unwrap(), zone: None };
-    let welcome = Ok(Welcome { node, cluster: CLUSTER, recovery: 0 });
+    let welcome = |_, _: &Caller| Ok(Welcome::new(node, CLUSTER));
     ends().1.judge(&codec::encode(&hello), Some(&secret("a")), welcome).unwrap()
+}
+
+fn peer() -> Caller {
+    let address = "b:1".parse().unwrap();
+    Caller::Peer(Introduction { cluster: CLUSTER, address, callee: Id::ZERO, remembered: None })
 }
 
 fn hello(pass: &Pass, caller: Caller) -> Hello {
@@ -31,10 +37,11 @@ fn hello(pass: &Pass, caller: Caller) -> Hello {
 fn a_token_lets_in_a_client_of_its_own_cluster_and_never_a_peer() {
     assert_eq!(judge(hello(&token("a"), Caller::Client)).unwrap().1, Some(TokenId(7)));
     assert_eq!(judge(hello(&token("b"), Caller::Client)).err(), Some(Rejection::WrongToken));
-    let peer = Caller::Peer(CLUSTER);
-    assert_eq!(judge(hello(&token("a"), peer)).err(), Some(Rejection::TokenOfPeer));
+    let newcomer = Caller::Newcomer(None);
+    assert_eq!(judge(hello(&token("a"), newcomer)).err(), Some(Rejection::TokenOfPeer));
+    assert_eq!(judge(hello(&token("a"), peer())).err(), Some(Rejection::TokenOfPeer));
     let as_secret = Pass { token: None, ..token("a") };
-    assert_eq!(judge(hello(&as_secret, peer)).err(), Some(Rejection::WrongSecret));
+    assert_eq!(judge(hello(&as_secret, peer())).err(), Some(Rejection::WrongSecret));
     let as_other = Pass { token: Some(TokenId(8)), ..token("a") };
     assert_eq!(judge(hello(&as_other, Caller::Client)).err(), Some(Rejection::WrongToken));
 }
@@ -52,11 +59,35 @@ fn a_tokens_holder_cannot_pose_as_a_node() {
 #[test]
 fn a_later_release_is_met_at_the_newest_common_version() {
     let later = |versions| {
-        let hello = hello(&secret("a").into(), Caller::Peer(CLUSTER));
+        let hello = hello(&secret("a").into(), peer());
         judge((Hello { versions, ..hello }, "a field that this release does not know"))
     };
-    assert!(matches!(later((1, 3)), Ok((_, None, Verdict::Welcome { version: 1, .. }))));
-    assert_eq!(later((2, 3)).err(), Some(Rejection::Version(1, 1)));
+    assert!(matches!(later((1, 3)), Ok((_, None, Verdict::Welcome { version: 2, .. }))));
+    assert_eq!(later((3, 4)).err(), Some(Rejection::Version(2, 2)));
+}
+
+#[test]
+fn an_earlier_release_is_refused_in_words_that_it_can_read() {
+    let rejection = judge(((1_u16, 1_u16), "the rest of its hello")).err().unwrap();
+    assert_eq!(codec::encode(&Verdict::Rejected(rejection))[..], [0, 0, 2, 2]);
+}
+
+#[test]
+fn a_caller_without_the_secret_is_never_shown_to_the_node() {
+    let hello = codec::encode(&hello(&secret("b").into(), peer()));
+    let verdict = ends().1.judge(&hello, Some(&secret("a")), |_, _| panic!("it was shown"));
+    assert_eq!(verdict.unwrap().err(), Some(Rejection::WrongSecret));
+}
+
+#[test]
+fn the_longest_welcome_fits_its_frame() {
+    let address: Address = format!("{}:65535", "h".repeat(253)).parse().unwrap();
+    let zone = Some("🌍".repeat(crate::limits::NAME_CHARS).parse().unwrap());
+    let mut welcome = Welcome::new(Peer { id: Id::ZERO, address: address.clone(), zone }, CLUSTER);
+    welcome.neighbours = vec![address; Welcome::MOST_NEIGHBOURS];
+    let credential = Credential::Token(TokenId(u64::MAX), [0; 32]);
+    let verdict = Verdict::Welcome { version: VERSIONS.1, welcome, credential };
+    assert!(codec::encoded_len(&verdict) < HANDSHAKE_FRAME_BYTES);
 }
 
 /// Tokens that have been handed out must keep working.

@@ -1,0 +1,143 @@
+//! `--expect`: empty nodes with the same flags elect one of them to found the cluster.
+//!
+//! A node stands once it has met enough empty nodes. It founds if all that answer vote for it. A
+//! voter keeps its vote until it has heard from the candidate that the try is over, or finds its
+//! cluster. So two founders never share a voter, and no timeout is trusted.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_proto::{
+    Address, Id,
+    link::{Candidacy, DialError, Rejection, Welcome},
+};
+
+use crate::{
+    Config,
+    overlay::{CALL_WAIT, JoinError},
+    seam::Env,
+};
+
+/// The pause between two polls is random within this, so that candidates fall out of step.
+const LONGEST_PAUSE_MS: u64 = 250;
+
+pub(super) enum Outcome {
+    Join(Welcome),
+    Found,
+}
+
+/// What the listed nodes said when each was greeted once.
+#[derive(Default)]
+struct Poll {
+    /// From a node that has a cluster.
+    welcome: Option<Welcome>,
+    /// Of the empty nodes, by the address at which they answered.
+    votes: BTreeMap<Address, (Id, Option<Candidacy>)>,
+    /// These run and may know a cluster, but cannot tell yet.
+    undecided: BTreeSet<Address>,
+    absent: BTreeSet<Address>,
+}
+
+impl Poll {
+    async fn take(
+        env: &Env,
+        addresses: &BTreeSet<Address>,
+        candidacy: Option<&Candidacy>,
+    ) -> Result<Self, JoinError> {
+        let mut greetings = FuturesUnordered::new();
+        for address in addresses {
+            let greeting = env.network.greet(address, candidacy.cloned());
+            greetings.push(async move { (address.clone(), greeting.await) });
+        }
+        let mut poll = Self::default();
+        while let Some((address, answer)) = greetings.next().await {
+            match answer {
+                Ok(welcome) => {
+                    poll.welcome = Some(welcome);
+                    break;
+                }
+                Err(DialError::Rejected(Rejection::Expecting { node, vote })) => {
+                    poll.votes.insert(address, (node, vote));
+                }
+                Err(DialError::Rejected(rejection)) if rejection.is_passing() => {
+                    poll.undecided.insert(address);
+                }
+                Err(DialError::Rejected(rejection)) => {
+                    return Err(JoinError::Rejected(address, rejection));
+                }
+                Err(_) => {
+                    poll.absent.insert(address);
+                }
+            }
+        }
+        Ok(poll)
+    }
+
+    /// By id, since the list may name a node twice, or leave this one out.
+    fn empty_nodes(&self, me: Id) -> usize {
+        let others = self.votes.values().map(|(node, _)| *node);
+        others.chain([me]).collect::<BTreeSet<_>>().len()
+    }
+
+    fn is_unanimous_for(&self, candidacy: &Candidacy) -> bool {
+        self.votes.values().all(|(_, vote)| vote.as_ref() == Some(candidacy))
+    }
+
+    fn shows_withdrawn(&self, candidacy: &Candidacy) -> bool {
+        self.votes.get(&candidacy.address).is_some_and(|(_, vote)| vote.as_ref() != Some(candidacy))
+    }
+
+    fn describe(&self, me: Id, expected: usize) -> String {
+        let mut text = format!("{} of {expected} empty nodes have met", self.empty_nodes(me));
+        for address in &self.absent {
+            text += &format!("; {address} does not answer");
+        }
+        for address in &self.undecided {
+            text += &format!("; {address} is starting, or waits to join without --expect");
+        }
+        text
+    }
+}
+
+/// Returns when a listed node has a cluster, or this node is elected to found one.
+pub(super) async fn run(env: &Env, config: &Config, expected: usize) -> Result<Outcome, JoinError> {
+    let (lobby, me) = (&config.lobby, &config.me);
+    let earliest_founding = env.after(CALL_WAIT);
+    let (mut standing, mut last_logged) = (None::<Candidacy>, String::new());
+    loop {
+        let vote = lobby.vote();
+        let mut addresses: BTreeSet<_> = config.join.iter().cloned().collect();
+        if standing.is_none() {
+            addresses.extend(vote.as_ref().map(|candidacy| candidacy.address.clone()));
+        }
+        let mut poll = Poll::take(env, &addresses, standing.as_ref()).await?;
+        if let Some(welcome) = poll.welcome.take() {
+            return Ok(Outcome::Join(welcome));
+        }
+        let have_met = poll.empty_nodes(me.id) >= expected && poll.undecided.is_empty();
+
+        if let Some(candidacy) = standing.take() {
+            if have_met && poll.is_unanimous_for(&candidacy) {
+                return Ok(Outcome::Found);
+            }
+            lobby.release_vote();
+        } else if vote.is_some_and(|candidacy| poll.shows_withdrawn(&candidacy)) {
+            lobby.release_vote();
+        } else if env.now() >= earliest_founding {
+            let candidacy = Candidacy { address: me.address.clone(), attempt: env.random() };
+            if have_met && lobby.stand(&candidacy) {
+                standing = Some(candidacy);
+                continue;
+            }
+            let state = poll.describe(me.id, expected);
+            if state != last_logged {
+                tracing::info!("waiting for a cluster: {state}");
+                last_logged = state;
+            }
+        }
+        env.sleep(Duration::from_millis(1 + env.random() % LONGEST_PAUSE_MS)).await;
+    }
+}

@@ -1,0 +1,109 @@
+//! How a node with an empty data directory gets a cluster: it joins one, or founds one.
+//!
+//! A second cluster in place of the first would say that keys do not exist. So a node founds one
+//! only after it has waited for calls from nodes that knew its address, and has had none.
+
+mod election;
+mod lobby;
+
+use std::io;
+
+use kruh_proto::{Cluster, link::Welcome};
+
+use self::election::Outcome;
+pub use self::lobby::Lobby;
+use crate::{
+    Config, Fatal,
+    overlay::{CALL_WAIT, find_cluster},
+    replication,
+    seam::{Changes, Env},
+    storage::{Membership, Profile, Rejoin, Snapshot, Transaction},
+};
+
+/// The node's cluster. If the node has only just joined it, `profile` gains its first peer.
+pub(crate) async fn find_or_found(
+    env: &Env,
+    config: &Config,
+    profile: &mut Profile,
+) -> Result<Cluster, Fatal> {
+    let outcome = match profile.membership.take() {
+        Some(Membership::Of(cluster)) => return Ok(cluster),
+        Some(Membership::Rejoining(rejoin)) => {
+            Outcome::Join(find_again(env, config, rejoin).await?)
+        }
+        Some(Membership::Joining(earlier)) if config.join.is_empty() => {
+            tracing::info!(
+                "this data directory was started with --join, so it goes on joining; \
+                 only an empty one founds a cluster"
+            );
+            Outcome::Join(find_cluster(env, &earlier, None).await?)
+        }
+        Some(Membership::Joining(_)) | None => follow_flags(env, config).await?,
+    };
+    Ok(match outcome {
+        Outcome::Join(welcome) => join(env, welcome, profile).await?,
+        Outcome::Found => found(env, config).await?,
+    })
+}
+
+async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
+    let lobby = &config.lobby;
+    let call = if config.join.is_empty() {
+        match env.before(env.after(CALL_WAIT), lobby.next_call()).await {
+            Some(call) => call,
+            None => return Ok(Outcome::Found),
+        }
+    } else {
+        store(env, Profile::membership_change(&Membership::Joining(config.join.clone()))).await?;
+        let Some(expected) = config.expect else {
+            return Ok(Outcome::Join(find_cluster(env, &config.join, None).await?));
+        };
+        lobby.set_voter(Some(config.me.id));
+        tokio::select! {
+            biased;
+            call = lobby.next_call() => call,
+            outcome = election::run(env, config, expected) => return Ok(outcome?),
+        }
+    };
+    lobby.set_voter(None);
+    tracing::info!("cluster {} has called for a node at this address", call.cluster);
+    store(env, Profile::membership_change(&Membership::Rejoining(call.clone()))).await?;
+    Ok(Outcome::Join(find_again(env, config, call).await?))
+}
+
+async fn find_again(env: &Env, config: &Config, rejoin: Rejoin) -> Result<Welcome, Fatal> {
+    let Rejoin { cluster, mut through } = rejoin;
+    through.extend(config.join.iter().cloned());
+    through.sort();
+    through.dedup();
+    tracing::info!("this node is empty, and joins cluster {cluster} as a new node");
+    Ok(find_cluster(env, &through, Some(cluster)).await?)
+}
+
+async fn join(env: &Env, welcome: Welcome, profile: &mut Profile) -> io::Result<Cluster> {
+    let Welcome { node, cluster, recovery, .. } = welcome;
+    tracing::info!("joining cluster {cluster} through {}", node.address);
+    profile.peers.push(node);
+    profile.attended.insert(recovery);
+    let mut changes = Profile::membership_change(&Membership::Of(cluster));
+    changes.extend(Profile::peers_change(&profile.peers));
+    changes.extend(Profile::attended_change(&profile.attended));
+    store(env, changes).await?;
+    Ok(cluster)
+}
+
+async fn found(env: &Env, config: &Config) -> io::Result<Cluster> {
+    let cluster = Cluster { id: env.random(), replicas: config.replicas };
+    let mut transaction = Transaction::new(Snapshot::load(&*env.disk)?);
+    replication::found(&mut transaction, &config.me, &config.tuning);
+    let disk = env.disk.clone();
+    let membership = Profile::membership_change(&Membership::Of(cluster));
+    env.blocking(move || transaction.commit(&*disk, membership)).await?;
+    tracing::info!("founded cluster {cluster}");
+    Ok(cluster)
+}
+
+async fn store(env: &Env, changes: Changes) -> io::Result<()> {
+    let disk = env.disk.clone();
+    env.blocking(move || disk.commit(changes)).await
+}

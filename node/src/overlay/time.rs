@@ -1,0 +1,103 @@
+//! Tells the cluster's time from the [`Clocks`] of the right peers, and names a clock that is off.
+
+use std::collections::BTreeMap;
+
+use kruh_proto::Id;
+use parking_lot::MutexGuard;
+
+use super::{
+    Overlay,
+    clocks::{Clocks, ClusterTime, describe_clock_error, error_ms},
+};
+
+impl Overlay {
+    /// `None` while too few peers' clocks have been read, which the next heartbeats mend.
+    pub fn cluster_time(&self) -> Option<ClusterTime> {
+        let (contacts, clocks) = (self.contacts.lock(), self.clocks());
+        let (mut offsets_ms, mut awaits_reading) = (Vec::new(), false);
+        for peer in contacts.leaves_and_fellows() {
+            match clocks.offset_ms(peer) {
+                Some(offset_ms) => offsets_ms.push(offset_ms),
+                None => awaits_reading |= contacts.down(peer).is_none(),
+            }
+        }
+        if offsets_ms.is_empty() {
+            // With one copy of each shard there are no fellows, and only the peers that are
+            // remembered tell that this node is not all that is left of its cluster.
+            let has_lost_peers = self.cluster.replicas == 1
+                && contacts.own_pulse().recovery == 0
+                && contacts.close_peers().len() >= 2;
+            if awaits_reading || contacts.has_fellows() || has_lost_peers {
+                return None;
+            }
+        }
+        let time = clocks.time(&offsets_ms);
+        if time.is_in_doubt() && awaits_reading { None } else { Some(time) }
+    }
+
+    pub async fn until_cluster_time(&self) -> ClusterTime {
+        loop {
+            if let Some(time) = self.cluster_time() {
+                return time;
+            }
+            self.changed.until(|| self.cluster_time().is_some()).await;
+        }
+    }
+
+    /// How far this node's clock is ahead of its peers'.
+    pub fn clock_error_ms(&self) -> i64 {
+        clock_error_of(self.me.id, &self.clock_offsets_ms())
+    }
+
+    /// Logs each clock, this node's included, when it goes wrong and when it is right again.
+    pub(super) fn report_clocks(&self) {
+        let is_quiet = {
+            let clocks = self.clocks();
+            clocks.all_agree() && clocks.reported.is_empty()
+        };
+        if is_quiet {
+            return;
+        }
+        let offsets_ms = self.clock_offsets_ms();
+        if offsets_ms.len() == 1 {
+            return;
+        }
+        let (contacts, mut clocks) = (self.contacts.lock(), self.clocks());
+        for &node in offsets_ms.keys() {
+            let Some(address) = contacts.pulse(node).map(|pulse| &pulse.peer.address) else {
+                continue;
+            };
+            match describe_clock_error(clock_error_of(node, &offsets_ms)) {
+                Some(error) if clocks.reported.insert(node) => {
+                    tracing::warn!("the clock of node {address} is {error} its peers'");
+                }
+                None if clocks.reported.remove(&node) => {
+                    tracing::info!("the clock of node {address} agrees with its peers' again");
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Lock the contacts first, if both are needed.
+    pub(super) fn clocks(&self) -> MutexGuard<'_, Clocks> {
+        let mut clocks = self.clocks.lock();
+        clocks.look(self.env.now(), self.env.unix_ms());
+        clocks
+    }
+
+    /// Those of the close peers and of this node.
+    fn clock_offsets_ms(&self) -> BTreeMap<Id, i64> {
+        let (contacts, clocks) = (self.contacts.lock(), self.clocks());
+        let mut offsets_ms = BTreeMap::from([(self.me.id, 0)]);
+        for peer in contacts.leaves_and_fellows() {
+            offsets_ms.extend(clocks.offset_ms(peer).map(|offset_ms| (peer, offset_ms)));
+        }
+        offsets_ms
+    }
+}
+
+fn clock_error_of(node: Id, offsets_ms: &BTreeMap<Id, i64>) -> i64 {
+    let others = offsets_ms.iter().filter(|&(&other, _)| other != node);
+    error_ms(offsets_ms[&node], others.map(|(_, &offset_ms)| offset_ms).collect())
+}

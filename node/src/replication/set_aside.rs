@@ -1,0 +1,89 @@
+//! The replicas in a data directory that was rolled back and set aside.
+//!
+//! They never vote or serve. If most nodes were restored at once they may be all that is left of a
+//! shard, so `kruh recover` counts them among its survivors.
+
+use std::{collections::BTreeMap, io};
+
+use kruh_proto::{Cluster, Prefix, Record, RecordKey, peer::Holding};
+use parking_lot::Mutex;
+
+use super::compare::Listing;
+use crate::{
+    seam::{Disk, Env, Failure},
+    storage::{Membership, Profile, Snapshot, Tally},
+};
+
+/// Only a list is kept, so that the old store takes no memory and can be deleted at any time.
+pub(crate) struct SetAside {
+    holdings: Mutex<Vec<Holding>>,
+}
+
+impl SetAside {
+    pub async fn load(env: &Env, cluster: Cluster) -> Self {
+        let disk = env.disk.clone();
+        let holdings = env.blocking(move || list(&*disk, cluster)).await.unwrap_or_else(|error| {
+            tracing::warn!("`kruh recover` cannot use the data that was set aside: {error}");
+            Vec::new()
+        });
+        Self { holdings: Mutex::new(holdings) }
+    }
+
+    pub(super) fn holdings(&self) -> Vec<Holding> {
+        self.holdings.lock().clone()
+    }
+
+    pub(super) fn covers(&self, prefix: Prefix) -> bool {
+        self.holdings.lock().iter().any(|held| held.shard.id.prefix.covers(prefix))
+    }
+
+    pub(super) async fn open(&self, env: &Env) -> Result<Snapshot, Failure> {
+        let disk = env.disk.clone();
+        let open = move || disk.open_set_aside()?.map(|old| Snapshot::load(&*old)).transpose();
+        match env.blocking(open).await {
+            Ok(Some(snapshot)) => Ok(snapshot),
+            Ok(None) => {
+                self.holdings.lock().clear();
+                Err(Failure::unavailable("the data that was set aside has been deleted"))
+            }
+            Err(error) => Err(Failure::unavailable(format!(
+                "cannot open the data that was set aside: {error}"
+            ))),
+        }
+    }
+}
+
+/// A founder that gave way to another cluster has set aside nothing of this one.
+fn list(disk: &dyn Disk, cluster: Cluster) -> io::Result<Vec<Holding>> {
+    let Some(old) = disk.open_set_aside()? else { return Ok(Vec::new()) };
+    if Profile::load(&*old)?.membership != Some(Membership::Of(cluster)) {
+        return Ok(Vec::new());
+    }
+    let mut holdings = Vec::new();
+    for replica in Snapshot::load(&*old)?.replicas() {
+        holdings.push(Holding {
+            shard: replica.shard.clone(),
+            records: replica.tally.total().records,
+            planned: None,
+            is_superseded: false,
+        });
+    }
+    Ok(holdings)
+}
+
+/// The records of `prefix` without a plan, and their tally.
+pub(super) fn read_records(
+    old: Snapshot,
+    prefix: Prefix,
+) -> io::Result<(BTreeMap<RecordKey, Option<Record>>, Tally)> {
+    let listing = Listing::of_prefix(old, prefix)?.without_plan()?;
+    let mut records = BTreeMap::new();
+    for entry in listing.snapshot.stamps(prefix.span(), None) {
+        let (_, key, _) = entry?;
+        if listing.hidden.as_ref() != Some(&key) {
+            let record = listing.snapshot.record(&key)?;
+            records.insert(key, record);
+        }
+    }
+    Ok((records, Tally::clone(&listing.tally)))
+}
