@@ -72,7 +72,15 @@ pub fn secret(
     output: &mut Output,
 ) -> Result<(), Failure> {
     let secret = hex::encode(rand::random::<[u8; 32]>());
-    file.map_or_else(|| output.line(&secret), |path| write_new(&path, &secret))
+    match unless_stdout(file.as_deref()) {
+        Some(path) => write_new(path, &secret),
+        None => output.line(&secret),
+    }
+}
+
+/// A `-` is stdout, as it is for `export` and `backup`.
+fn unless_stdout(file: Option<&Path>) -> Option<&Path> {
+    file.filter(|&path| path != "-")
 }
 
 /// Never over an old file, which may be the only copy of a cluster's secret.
@@ -124,6 +132,7 @@ async fn create(
         return Err(misfit());
     };
     let mut object = describe(&grant);
+    let file = unless_stdout(file);
     let delivered = match file {
         Some(path) => write_new(path, &token),
         None => {

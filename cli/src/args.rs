@@ -8,11 +8,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use clap::{
-    CommandFactory, FromArgMatches, Parser, Subcommand,
-    builder::{OsStringValueParser, TypedValueParser},
-    parser::ValueSource,
-};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kruh_client::Version;
 use kruh_proto::text::parse_duration;
 
@@ -22,6 +18,7 @@ use crate::{
     bench::Bench,
     export::Export,
     failure::Failure,
+    flags,
     import::Import,
     index::Index,
     output::Format,
@@ -29,7 +26,7 @@ use crate::{
     select::Select,
 };
 
-pub const DEFAULT_TABLE: &str = "default";
+const DEFAULT_TABLE: &str = "default";
 const EXIT_CODES: &str = "\
 Exit codes:
   0  done                      3  condition not met          5  outcome of a write unknown
@@ -71,11 +68,11 @@ pub struct Args {
     pub timeout: Duration,
 
     /// The cluster secret, if it has one
-    #[arg(long, global = true, env = "KRUH_SECRET_FILE", value_name = "FILE", value_parser = any_path())]
+    #[arg(long, global = true, env = "KRUH_SECRET_FILE", value_name = "FILE")]
     pub secret_file: Option<PathBuf>,
 
     /// A token, which is then used in place of the secret
-    #[arg(long, global = true, env = "KRUH_TOKEN_FILE", value_name = "FILE", value_parser = any_path())]
+    #[arg(long, global = true, env = "KRUH_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
 
     /// Keys in arguments are base64
@@ -86,22 +83,43 @@ pub struct Args {
     pub command: Command,
 }
 
-/// Also an empty one.
-fn any_path() -> impl TypedValueParser<Value = PathBuf> {
-    OsStringValueParser::new().map(PathBuf::from)
+impl Args {
+    /// The commands as help, manual pages and completions show them.
+    pub fn described() -> clap::Command {
+        flags::hide_unused(Self::command().mut_args(without_empty_variable))
+    }
+
+    /// Reads a command line, with the program's name. It exits at a syntax error or `--help`.
+    pub fn read(words: Vec<OsString>) -> Result<Self, Failure> {
+        let mut root = Self::described();
+        let matches = root.try_get_matches_from_mut(&words).unwrap_or_else(|error| error.exit());
+        let mut args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        flags::check(&root, &matches, &args)?;
+        if flags::is_typed(&matches, "table") {
+            flags::check_one_table(Self::command().mut_args(without_empty_variable), &words)?;
+        }
+        // Other commands read stdin for a `-`, so `… | kruh put KEY -` must not store a hyphen.
+        if let Command::Put(Put { value: Some(value), .. }) = &args.command
+            && value == "-"
+            && !words.iter().any(|word| word == "--")
+        {
+            return Err(Failure::input(
+                "`kruh put KEY` reads stdin without a `-`, and `kruh put KEY -- -` stores a hyphen",
+            ));
+        }
+        // A secret on the command line beats a token in the environment.
+        if flags::is_typed(&matches, "secret_file") && !flags::is_typed(&matches, "token_file") {
+            args.token_file = None;
+        }
+        Ok(args)
+    }
 }
 
-impl Args {
-    /// An empty variable counts as unset, and a secret on the command line beats a token in the
-    /// environment.
-    pub fn read() -> Self {
-        let matches = Self::command().get_matches();
-        let mut args = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-        let is_typed = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
-        let (secret, token) = (is_typed("secret_file"), is_typed("token_file"));
-        args.secret_file.take_if(|path| !secret && path.as_os_str().is_empty());
-        args.token_file.take_if(|path| !token && (secret || path.as_os_str().is_empty()));
-        args
+/// An empty variable counts as unset, since that is how Compose and scripts pass on an unset one.
+fn without_empty_variable(flag: Arg) -> Arg {
+    match flag.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => flag.env(None),
+        _ => flag,
     }
 }
 
@@ -119,6 +137,10 @@ pub enum Command {
         #[arg(long)]
         stale: bool,
     },
+
+    /// Set or clear a key's expiry, keep its value, and print its new version
+    #[command(allow_negative_numbers = true)]
+    Expire(Expire),
 
     /// Remove a key, or all keys with a prefix; it succeeds also when there is none
     #[command(allow_negative_numbers = true)]
@@ -144,7 +166,7 @@ pub enum Command {
     /// Run a SQL SELECT
     Query(Select),
 
-    /// Load a CSV, TSV or JSON Lines file into the table
+    /// Load a CSV, TSV, JSON or JSON Lines file into the table; it may be gzipped
     Import(Import),
 
     /// Write the table out, in a form that `import` reads back
@@ -159,7 +181,7 @@ pub enum Command {
 
     /// Remove a table, with its records and indexes
     Drop {
-        /// The table [default: the one given by --table]
+        /// The table, unless --table names it
         #[arg(value_name = "TABLE")]
         name: Option<String>,
         /// Go ahead without asking
@@ -240,7 +262,7 @@ pub enum Command {
 #[derive(Debug, clap::Args)]
 pub struct Put {
     pub key: OsString,
-    /// The value; without it, stdin is read, byte for byte
+    /// The value; without it, stdin is read, byte for byte, and must not be empty
     pub value: Option<OsString>,
     /// Caught here so that the message can say what to do about them.
     #[arg(hide = true)]
@@ -254,6 +276,31 @@ pub struct Put {
     /// Delete the key after this long; a put without it clears any expiry
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub ttl: Option<Duration>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Expire {
+    pub key: OsString,
+    /// How long the key has to live from now, such as 30s or 2h; or `never`
+    #[arg(value_name = "DURATION|never", value_parser = parse_lifetime)]
+    pub lifetime: Lifetime,
+    /// Only if the key is at this version
+    #[arg(long, value_name = "VERSION")]
+    pub if_version: Option<Version>,
+}
+
+/// `None` is for ever. A bare `Option` would tell clap that the argument may be left out.
+#[derive(Debug, Clone, Copy)]
+pub struct Lifetime(pub Option<Duration>);
+
+fn parse_lifetime(text: &str) -> Result<Lifetime, String> {
+    if text.eq_ignore_ascii_case("never") {
+        return Ok(Lifetime(None));
+    }
+    match parse_duration(text) {
+        Ok(ttl) => Ok(Lifetime(Some(ttl))),
+        Err(error) => Err(format!("{error}; `never` clears the expiry")),
+    }
 }
 
 #[derive(Debug, clap::Args)]

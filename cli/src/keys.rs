@@ -1,4 +1,4 @@
-//! `put`, `get` and `delete`.
+//! `put`, `get`, `expire` and `delete`.
 
 use std::io::{IsTerminal, Read};
 
@@ -7,7 +7,7 @@ use kruh_proto::{Key, limits, text::insert_bytes};
 use serde_json::Map;
 
 use crate::{
-    args::{KeyFormat, Put},
+    args::{Expire, KeyFormat, Lifetime, Put},
     failure::{Exit, Failure},
     output::{Format, Output, RecordList, note, printable},
 };
@@ -34,10 +34,7 @@ pub async fn put(
         Some(condition) => table.put_if(&key, value, condition).await?,
         None => table.put(&key, value).await?,
     };
-    let mut written = Map::new();
-    insert_bytes(&mut written, "key", &key);
-    written.insert("version".to_owned(), version.to_string().into());
-    output.object(written, &[version.to_string()])
+    print_version(&key, version, output)
 }
 
 pub async fn get(
@@ -47,14 +44,27 @@ pub async fn get(
     output: &mut Output,
 ) -> Result<(), Failure> {
     let record = if stale { table.get_stale(key).await? } else { table.get(key).await? };
-    let record = record
-        .ok_or_else(|| Failure::new(Exit::NoSuchKey, format!("no such key: {}", printable(key))))?;
+    let record = record.ok_or_else(|| no_such_key(key))?;
     if output.format == Format::Table {
         return output.value(&record.value);
     }
     let mut list = RecordList::new(output, None);
     list.push(&record)?;
     list.finish()
+}
+
+pub async fn expire(
+    table: &Table,
+    keys: KeyFormat,
+    expire: Expire,
+    output: &mut Output,
+) -> Result<(), Failure> {
+    let (key, Lifetime(ttl)) = (keys.decode(&expire.key)?, expire.lifetime);
+    let version = match expire.if_version {
+        Some(version) => table.expire_if(&key, ttl, Condition::Version(version)).await?,
+        None => table.expire(&key, ttl).await?,
+    };
+    print_version(&key, version.ok_or_else(|| no_such_key(&key))?, output)
 }
 
 pub async fn delete(
@@ -72,6 +82,17 @@ pub async fn delete(
     output.object(deleted, &[])
 }
 
+fn print_version(key: &[u8], version: Version, output: &mut Output) -> Result<(), Failure> {
+    let mut written = Map::new();
+    insert_bytes(&mut written, "key", key);
+    written.insert("version".to_owned(), version.to_string().into());
+    output.object(written, &[version.to_string()])
+}
+
+fn no_such_key(key: &[u8]) -> Failure {
+    Failure::new(Exit::NoSuchKey, format!("no such key: {}", printable(key)))
+}
+
 /// Reads one byte past the limit at most, which is enough to have the value refused.
 fn read_stdin() -> Result<Vec<u8>, Failure> {
     let (stdin, mut value) = (std::io::stdin(), Vec::new());
@@ -79,5 +100,13 @@ fn read_stdin() -> Result<Vec<u8>, Failure> {
         note("Type the value, and end it with Ctrl-D.");
     }
     let read = stdin.take(limits::VALUE_BYTES as u64 + 1).read_to_end(&mut value);
-    read.map(|_| value).map_err(|error| Failure::input(format!("cannot read stdin: {error}")))
+    read.map_err(|error| Failure::input(format!("cannot read stdin: {error}")))?;
+    // A script's stdin is empty, and so is the output of a command that has failed.
+    if value.is_empty() {
+        return Err(Failure::input(
+            "no value is given and stdin is empty, so nothing was changed. `kruh put KEY ''` \
+             stores an empty value, and `kruh expire KEY DURATION` changes only the expiry",
+        ));
+    }
+    Ok(value)
 }

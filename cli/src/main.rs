@@ -8,6 +8,7 @@ mod cluster;
 mod confirm;
 mod export;
 mod failure;
+mod flags;
 mod import;
 mod index;
 mod keys;
@@ -21,17 +22,19 @@ mod watch;
 
 use std::process::ExitCode;
 
-use clap::CommandFactory;
 use kruh_client::{Client, Secret, Token};
 
 use self::{
-    args::{Args, Command, DEFAULT_TABLE, Delete},
+    args::{Args, Command, Delete},
     failure::Failure,
     output::Output,
 };
 
 fn main() -> ExitCode {
-    let args = Args::read();
+    let args = match Args::read(std::env::args_os().collect()) {
+        Ok(args) => args,
+        Err(failure) => return failure.report(),
+    };
     let mut output = Output::new(args.output);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Failure::input).and_then(|runtime| {
@@ -67,10 +70,10 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
         Command::Secret(command) => access::secret(command, output),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Args::command(), "kruh", &mut script);
+            clap_complete::generate(shell, &mut Args::described(), "kruh", &mut script);
             output.value(&script)
         }
-        Command::ManPages { folder } => clap_mangen::generate_to(Args::command(), &folder)
+        Command::ManPages { folder } => clap_mangen::generate_to(Args::described(), &folder)
             .map_err(|error| target::cannot_write(&folder, &error)),
         _ => run_with_cluster(args, output).await,
     }
@@ -79,10 +82,10 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
 async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure> {
     let client = client(&args)?;
     let (table, keys) = (client.table(&args.table)?, args::KeyFormat { base64: args.key_base64 });
-    let names_table = args.table != DEFAULT_TABLE;
     match args.command {
         Command::Put(put) => keys::put(&table, keys, put, output).await,
         Command::Get { key, stale } => keys::get(&table, &keys.decode(&key)?, stale, output).await,
+        Command::Expire(expire) => keys::expire(&table, keys, expire, output).await,
         Command::Delete(Delete { key: Some(key), if_version, .. }) => {
             keys::delete(&table, &keys.decode(&key)?, if_version, output).await
         }
@@ -93,18 +96,10 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Watch { prefix } => {
             watch::run(&table, &keys.decode(&prefix.unwrap_or_default())?, output).await
         }
-        Command::Drop { name: Some(name), .. }
-            if names_table && !name.eq_ignore_ascii_case(&args.table) =>
-        {
-            Err(Failure::input(format!("two tables are named: {name} and {}", args.table)))
-        }
         Command::Drop { name, yes } => {
             let name = name.unwrap_or(args.table);
             remove::drop_table((&client.table(&name)?, &name), yes, output).await
         }
-        Command::Backup { .. } | Command::Restore(_) if names_table => Err(Failure::input(
-            "a backup has every table, so --table does not apply; `export` and `import` move one",
-        )),
         Command::Backup { file, overwrite } => {
             backup::backup(&client, &file, overwrite, output).await
         }
@@ -113,16 +108,14 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,
         Command::Import(import) => import::run(&table, import, output).await,
         Command::Export(export) => export::run(&table, &args.table, export, output).await,
-        Command::Query(select) => select::run(&client, &args.table, select, output).await,
+        Command::Query(select) => select::run(&client, select, output).await,
         Command::Index(command) => index::run(&client, &table, command, output).await,
         Command::Tables => cluster::tables(&client, output).await,
         Command::Status => cluster::status(&client, output).await,
         Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
         Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
-        Command::Bench(bench) => {
-            bench::run(&client, (&args.table, args.timeout), bench, output).await
-        }
+        Command::Bench(bench) => bench::run(&client, args.timeout, bench, output).await,
         Command::Recover { yes } => recover::run(&client, yes, output).await,
         Command::Token(command) => access::token(&client, command, output).await,
         Command::Secret(_) | Command::Completions { .. } | Command::ManPages { .. } => {

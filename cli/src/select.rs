@@ -11,7 +11,6 @@ use kruh_proto::{
 };
 
 use crate::{
-    args::DEFAULT_TABLE,
     failure::{Exit, Failure},
     output::{Format, Output, note},
 };
@@ -54,16 +53,8 @@ enum Join {
     Rehash,
 }
 
-pub async fn run(
-    client: &Client,
-    table: &str,
-    args: Select,
-    output: &mut Output,
-) -> Result<(), Failure> {
+pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(), Failure> {
     let sql = if args.sql == "-" { read_stdin()? } else { args.sql };
-    if table != DEFAULT_TABLE && !sql.to_lowercase().contains(&table.to_lowercase()) {
-        note("--table has no effect on a statement, which names its tables behind FROM");
-    }
     let mut select = kruh_client::Select::new(sql).join(match args.join {
         Join::Auto => kruh_client::Join::Auto,
         Join::Broadcast => kruh_client::Join::Broadcast,

@@ -24,7 +24,7 @@ fn files_go_in_and_come_out_again() {
     let saved = b"Towns\r\n\r\nzip;name;km\r\n007;K\xf6ln;1,5\r\n12;=1+1;NA\r\n";
     let import = ["import", "-", "--key", "zip", "--encoding", "latin1"];
     node.kruh_with_input(&import[..4], saved).refused(2, "stdin, line 4: this is not UTF-8");
-    node.kruh_with_input(&import, [&saved[..], b"13;x\r\n"].concat()).refused(2, "line 6");
+    node.kruh_with_input(&import, [&saved[..], b"13;x;1;y\r\n"].concat()).refused(2, "line 6");
     let tried = node.kruh_with_input(&[&import[..], &["--dry-run"]].concat(), saved);
     assert_eq!(tried.text(), "would import 2 rows\n");
     assert!(node.json(&["tables"]).is_empty());
@@ -59,6 +59,27 @@ fn files_go_in_and_come_out_again() {
     assert_eq!(column(&tables, "rows"), ["5"; 4]);
     let (key_bytes, value_bytes) = (3 + 2 + 1 + 5 + 5, 37 + 36 + 2 + 2 + 23);
     assert!(tables.iter().all(|table| table["bytes"] == key_bytes + value_bytes), "{tables:?}");
+}
+
+#[test]
+fn an_untidy_file_gives_right_answers_or_under_strict_writes_nothing() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    let file = "part,kg,sold\n,[kg]\npin,9.5,TRUE\n# checked\nrod,12,false\nnut,-inf\nBy Ann\n";
+    node.kruh_with_input(&["import", "-", "--strict"], file).refused(2, "line 2: \",[kg]\"");
+    node.kruh_with_input(&["import", "-"], "<html>Sign in").refused(2, "stdin is a web page");
+    assert!(node.json(&["tables"]).is_empty());
+
+    let imported = node.kruh_with_input(&["import", "-", "-t", "parts"], file).expect(0);
+    for line in [2, 4, 7] {
+        assert!(imported.stderr.contains(&format!("line {line} is left out")), "{imported:?}");
+    }
+    let parts = |condition: &str| {
+        let sql = format!("SELECT part FROM parts WHERE {condition} ORDER BY kg");
+        column(&node.json(&["query", &sql]), "part")
+    };
+    assert_eq!(parts("NOT sold"), ["rod"]);
+    assert_eq!(parts("kg < 10"), ["nut", "pin"]);
 }
 
 #[test]

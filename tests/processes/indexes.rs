@@ -35,5 +35,5 @@ fn an_index_is_created_used_kept_through_a_restart_and_dropped() {
 
     node.kruh(&["index", "drop", "Score"]).expect(0);
     node.kruh(&["index", "drop", "score"]).refused(2, "no index on \"score\"");
-    assert_eq!(column(&node.json(&["index", "list", "--all", "-t", "other"]), "column"), ["later"]);
+    assert_eq!(column(&node.json(&["index", "list", "--all"]), "column"), ["later"]);
 }

@@ -1,11 +1,11 @@
-//! `put`, `get` and `delete`, and what the CLI says when they cannot be done.
+//! `put`, `get`, `expire` and `delete`, and what the CLI says when they cannot be done.
 
 use kruh_client::Version;
 use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    support::{binary, run},
+    support::{binary, eventually, run},
 };
 
 #[test]
@@ -13,8 +13,7 @@ fn values_come_back_byte_for_byte_from_any_node() {
     let cluster = Cluster::start(3, &[]);
     let [a, b, c] = &cluster.nodes[..] else { unreachable!() };
     let largest: Vec<u8> = (0..4 << 20).map(|n: u32| (n * 31 % 251) as u8).collect();
-    for (key, value) in
-        [("empty", &b""[..]), ("line", b"text\n"), ("a/b ?ž", b"\0\xff\x1b"), ("largest", &largest)]
+    for (key, value) in [("line", &b"text\n"[..]), ("a/b ?ž", b"\0\xff\x1b"), ("largest", &largest)]
     {
         a.kruh_with_input(&["put", key], value).expect(0);
         assert!(b.kruh(&["get", key]).expect(0).stdout == value, "{key}");
@@ -50,6 +49,63 @@ fn versions_grow_and_conditions_hold() {
             .map(|text| text.trim().parse::<Version>().unwrap())
             .is_sorted_by(|a, b| a < b)
     );
+}
+
+#[test]
+fn expire_changes_the_expiry_and_keeps_the_value() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    let first = node.kruh(&["put", "k", "precious"]).text();
+    let second = node.kruh(&["expire", "k", "1h", "--if-version", first.trim()]).text();
+    let record = node.json(&["get", "k"]).remove(0);
+    assert_eq!((&record["value"], &record["version"]), (&json!("precious"), &json!(second.trim())));
+    assert!(record["expires"].is_string());
+
+    node.kruh(&["expire", "k", "never", "--if-version", first.trim()]).refused(3, second.trim());
+    node.kruh(&["expire", "k", "0"]).refused(2, "at least 1ms");
+    node.kruh(&["expire", "k", "soon"]).refused(2, "`never` clears the expiry");
+    node.kruh(&["expire", "k"]).expect(2);
+    assert_eq!(node.json(&["get", "k"]), [record]);
+
+    let cleared = node.json(&["expire", "k", "Never"]).remove(0);
+    let record = json!({"key": "k", "value": "precious", "version": cleared["version"]});
+    assert_eq!(node.json(&["get", "k"]), [record]);
+
+    node.kruh(&["expire", "k", "1ms"]).expect(0);
+    eventually("the key expires", || (node.kruh(&["get", "k"]).code == Some(1)).then_some(()));
+    node.kruh(&["expire", "k", "1h"]).refused(1, "no such key: k");
+}
+
+#[test]
+fn a_slip_changes_nothing() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    node.kruh(&["put", "k", "precious"]).expect(0);
+    let before = node.json(&["get", "k"]);
+    node.kruh(&["put", "k"]).refused(2, "put KEY ''");
+    node.kruh(&["put", "k", "--ttl", "60s"]).refused(2, "kruh expire");
+    node.kruh_with_input(&["put", "k", "-"], "new").refused(2, "reads stdin without a `-`");
+    node.kruh(&["drop", "--yes"]).refused(2, "needs the table's name");
+    node.kruh(&["delete", "k", "--yes"]).refused(2, "--yes does not apply to `delete KEY`");
+    assert_eq!(node.json(&["get", "k"]), before);
+
+    for value in ["", "-"] {
+        node.kruh(&["put", "k", "--", value]).expect(0);
+        assert_eq!(node.kruh(&["get", "k"]).text(), value);
+    }
+}
+
+#[test]
+fn an_empty_variable_is_unset_and_no_variable_counts_as_typed() {
+    let variables = ["KRUH_NODE", "KRUH_SECRET_FILE", "KRUH_TOKEN_FILE"];
+    let kruh = |args: &[&str], value: &str| {
+        run(binary("kruh").args(args).envs(variables.map(|name| (name, value))), b"a\nx\n")
+    };
+    // A dry run reads the three settings, but calls no node.
+    assert_eq!(kruh(&["import", "-", "--dry-run"], "").text(), "would import 1 row\n");
+    kruh(&["import", "-", "--dry-run"], "nothing").expect(2);
+    assert_eq!(kruh(&["secret", "create", "-"], "nothing").text().trim().len(), 64);
+    kruh(&["secret", "create", "--timeout", "1"], "").refused(2, "--timeout does not apply");
 }
 
 #[test]

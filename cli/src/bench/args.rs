@@ -9,7 +9,7 @@ use kruh_proto::{
 };
 
 use super::{ledger::HEADER_BYTES, requests::Request};
-use crate::failure::Failure;
+use crate::{failure::Failure, flags::ignored};
 
 /// The ledger takes 72 bytes a key.
 const MOST_KEYS: u64 = 10_000_000;
@@ -98,7 +98,7 @@ impl Bench {
             ));
         }
         if self.stale && matches!(self.workload, Workload::Write | Workload::Scan) {
-            return Err(Failure::input("--stale is for gets, and this workload has none"));
+            return Err(ignored("--stale", "bench", "it is for gets, and this workload has none"));
         }
         if self.duration.is_zero() {
             return Err(Failure::input("--duration must be above zero"));

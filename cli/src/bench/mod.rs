@@ -20,7 +20,6 @@ use self::{
     timings::Phase,
 };
 use crate::{
-    args::DEFAULT_TABLE,
     failure::{Exit, Failure},
     output::{Output, note, progress_bar},
 };
@@ -35,13 +34,10 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 pub async fn run(
     client: &Client,
-    (table, timeout): (&str, Duration),
+    timeout: Duration,
     args: Bench,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    if table != DEFAULT_TABLE {
-        return Err(Failure::input("bench makes a table of its own, so it takes no --table"));
-    }
     args.check()?;
     let nodes = client.status().await?.nodes_up();
     let name = format!("bench-{:016x}", rand::random::<u64>());

@@ -11,6 +11,7 @@ use kruh_client::{Range, Table};
 use self::sheet::Sheet;
 use crate::{
     failure::Failure,
+    flags::ignored,
     output::{Format, Output, note, progress_count},
     target::Target,
 };
@@ -25,16 +26,24 @@ pub struct Export {
     pub bom: bool,
 }
 
+impl Export {
+    /// `None` for stdout.
+    pub fn path(&self) -> Option<&Path> {
+        self.file.as_deref().filter(|&path| path != "-")
+    }
+}
+
 pub async fn run(
     table: &Table,
     name: &str,
     export: Export,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let path = export.file.as_deref().filter(|&path| path != "-");
+    let path = export.path();
     let mut sheet = delimiter(path, output.format)?.map(Sheet::new).transpose()?;
     if export.bom && sheet.is_none() {
-        return Err(Failure::input("--bom is for CSV; give `-o csv`, or a file that ends in .csv"));
+        let reason = "this one is JSON Lines; give `-o csv`, or a file that ends in .csv";
+        return Err(ignored("--bom", "export", reason));
     }
     let mut target = path.map(Target::create).transpose()?;
     // A count would be drawn among lines that go to the same terminal.

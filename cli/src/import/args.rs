@@ -6,7 +6,7 @@ use encoding_rs::Encoding;
 
 use super::numbers::Decimal;
 
-#[derive(Debug, Default, clap::Args)]
+#[derive(Debug, Default, Clone, clap::Args)]
 pub struct Import {
     /// The file; - for stdin
     pub file: PathBuf,
@@ -35,9 +35,43 @@ pub struct Import {
     /// Columns that stay text even if they look like numbers
     #[arg(long, value_name = "COLUMN[,…]")]
     pub text: Option<String>,
+    /// Refuse the file if a line would be left out, such as a title, a comment or a footer
+    #[arg(long)]
+    pub strict: bool,
+    /// Leave out nothing below the header: what looks like a comment, units or a footer is data
+    #[arg(long)]
+    pub keep_all: bool,
     /// Check the file and say how it is understood, but write nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+impl Import {
+    pub fn is_null(&self, cell: &str) -> bool {
+        self.null.iter().any(|null| null == cell.trim())
+    }
+
+    /// One of the given flags that mean nothing for JSON.
+    pub fn flag_for_delimited_text(&self) -> Option<&'static str> {
+        let flags = [
+            ("--delimiter", self.delimiter.is_some()),
+            ("--no-header", self.no_header),
+            ("--decimal", self.decimal.is_some()),
+        ];
+        let given = flags.into_iter().find(|&(_, is_given)| is_given);
+        given.map(|(flag, _)| flag).or(self.flag_for_types())
+    }
+
+    /// One of the given flags that mean nothing for a file that has its own types.
+    pub fn flag_for_types(&self) -> Option<&'static str> {
+        if self.text.is_some() {
+            Some("--text")
+        } else if !self.null.is_empty() {
+            Some("--null")
+        } else {
+            None
+        }
+    }
 }
 
 fn parse_delimiter(text: &str) -> Result<u8, &'static str> {

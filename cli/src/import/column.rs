@@ -1,8 +1,8 @@
 //! Turns cells into the fields of a JSON object.
 
 use super::{
-    numbers::Number,
-    types::{Type, is_missing},
+    numbers::{self, Number},
+    types::{self, Type, is_missing},
 };
 
 pub struct Column {
@@ -39,7 +39,15 @@ impl Object {
             Type::Number(mark) => match Number::parse(cell, mark) {
                 Some(number) => number.write_json(self.field(column)),
                 None if is_missing(cell) => self.json(column, "null"),
-                None => self.text(column, cell),
+                None => match numbers::infinity(cell) {
+                    Some(json) => self.json(column, json),
+                    None => self.text(column, cell),
+                },
+            },
+            Type::Boolean => match types::boolean(cell) {
+                Some(true) => self.json(column, "true"),
+                Some(false) => self.json(column, "false"),
+                None => self.json(column, "null"),
             },
         }
     }

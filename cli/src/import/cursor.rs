@@ -75,7 +75,16 @@ impl<'a> Cursor<'a> {
     /// Returns how many bytes it passed.
     pub fn skip_while(&mut self, wanted: impl Fn(u8) -> bool) -> Result<usize, Failure> {
         let mut skipped = 0;
-        self.take_while(wanted, |bytes| skipped += bytes.len()).map(|()| skipped)
+        loop {
+            let ahead = self.peek()?;
+            let end = ahead.iter().position(|&byte| !wanted(byte));
+            let length = end.unwrap_or(ahead.len());
+            self.advance(length);
+            skipped += length;
+            if end.is_some() || length == 0 {
+                return Ok(skipped);
+            }
+        }
     }
 
     pub fn skip_lines(&mut self, lines: u64) -> Result<(), Failure> {
@@ -96,21 +105,28 @@ impl<'a> Cursor<'a> {
     ) -> Result<Option<(u64, &'b str)>, Failure> {
         buffer.clear();
         self.skip_while(|byte| byte.is_ascii_whitespace())?;
-        self.take_while(|byte| !is_line_break(byte), |bytes| buffer.extend_from_slice(bytes))?;
+        self.take_line(buffer, ROW_BYTES + 1)?;
+        if buffer.len() > ROW_BYTES {
+            return Err(self.source.error_at(self.line(), row_too_long()));
+        }
         let text = str::from_utf8(buffer.trim_ascii_end()).map_err(|_| self.source.changed())?;
         Ok((!text.is_empty()).then_some((self.line(), text)))
     }
 
-    fn take_while(
-        &mut self,
-        wanted: impl Fn(u8) -> bool,
-        mut take: impl FnMut(&[u8]),
-    ) -> Result<(), Failure> {
+    /// Passes the rest of the line, or `most_bytes` of it.
+    pub fn start_of_line(&mut self, most_bytes: usize) -> Result<String, Failure> {
+        let mut buffer = Vec::new();
+        self.take_line(&mut buffer, most_bytes)?;
+        Ok(String::from_utf8_lossy(&buffer).into_owned())
+    }
+
+    fn take_line(&mut self, buffer: &mut Vec<u8>, most_bytes: usize) -> Result<(), Failure> {
         loop {
             let ahead = self.peek()?;
-            let end = ahead.iter().position(|&byte| !wanted(byte));
+            let ahead = &ahead[..ahead.len().min(most_bytes - buffer.len())];
+            let end = ahead.iter().position(|&byte| is_line_break(byte));
             let length = end.unwrap_or(ahead.len());
-            take(&ahead[..length]);
+            buffer.extend_from_slice(&ahead[..length]);
             self.advance(length);
             if end.is_some() || length == 0 {
                 return Ok(());

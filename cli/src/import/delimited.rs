@@ -6,40 +6,37 @@ use super::{
     exported::Exported,
     keys,
     layout::Layout,
+    left_out::{LeftOut, Omission},
     names::{named_columns, unique_names},
     numbers::is_number,
     plan::Entry,
-    rows::{Row, Rows},
+    rows::Row,
     source::Source,
     summary::{column_remarks, count, excerpt, list},
+    survey::{Findings, Survey},
     types::{Convention, Evidence, Type, is_missing},
 };
-use crate::{export::form, failure::Failure};
-
-const TOTALS: [&str; 5] = ["total", "totals", "grand total", "sum", "summe"];
+use crate::{export::form, failure::Failure, flags::ignored};
 
 pub struct Delimited {
     layout: Layout,
     columns: Vec<Column>,
     key_places: Vec<usize>,
     text_places: Vec<usize>,
-    /// The cells that count as empty.
-    nulls: Vec<String>,
+    import: Import,
     exported: Option<Exported>,
     /// What was understood beyond the [form](Self::form), a line at a time.
     pub details: Vec<String>,
 }
 
-/// What a pass over all rows has found.
-struct Survey {
-    evidence: Vec<Evidence>,
-    /// The line of the last row, if that calls itself a total.
-    total_line: Option<u64>,
-}
-
 impl Delimited {
-    /// Reads the whole file, to check its rows and find the types of its columns.
-    pub fn survey(source: &Source, import: &Import) -> Result<Self, Failure> {
+    /// Reads the whole file, to check its rows and find the types of its columns. The lines that are
+    /// no rows are added to `left_out`.
+    pub fn survey(
+        source: &Source,
+        import: &Import,
+        left_out: &mut Vec<Omission>,
+    ) -> Result<Self, Failure> {
         let layout = Layout::detect(source, import)?;
         let (exported, names) = match Exported::recognise(&layout.first) {
             Some((exported, names)) if layout.has_header => (Some(exported), names),
@@ -52,26 +49,26 @@ impl Delimited {
         };
         let (key_places, text_places) =
             (places("--key", &import.key)?, places("--text", &import.text)?);
-        if exported.is_some() && (import.text.is_some() || !import.null.is_empty()) {
-            return Err(Failure::input(
-                "an export has its types, so --null and --text do not apply",
-            ));
+        if let (Some(_), Some(flag)) = (&exported, import.flag_for_types()) {
+            let reason = format!("{} is an export, which has its types", source.name);
+            return Err(ignored(flag, "import", &reason));
         }
-        let (columns, details, nulls) = (vec![], vec![], import.null.clone());
-        let mut file = Self { layout, columns, key_places, text_places, nulls, exported, details };
-
-        let mut rows = file.layout.rows(source)?;
-        let survey = match file.read_through(source, &mut rows) {
-            Err(_) if rows.has_bad_quote && file.may_be_plain_tsv() => {
-                file.layout.dialect.has_quoting = false;
-                file.read_through(source, &mut file.layout.rows(source)?)?
-            }
-            survey => survey?,
+        left_out.extend(layout.titles(source)?);
+        let mut file = Self {
+            layout,
+            columns: Vec::new(),
+            key_places,
+            text_places,
+            import: import.clone(),
+            exported,
+            details: Vec::new(),
         };
+
+        let findings = file.read_through(source)?;
         file.details.push(file.header_remark(import));
-        file.choose_columns(names, &survey.evidence, import);
-        let total = |line| format!("line {line} looks like a total, and is imported as a row");
-        file.details.extend(survey.total_line.filter(|_| !file.is_export()).map(total));
+        file.choose_columns(names, &findings.evidence, import);
+        file.details.extend(findings.remarks);
+        left_out.extend(findings.left_out);
         Ok(file)
     }
 
@@ -96,10 +93,14 @@ impl Delimited {
     pub fn for_each_entry(
         &self,
         source: &Source,
+        left_out: &LeftOut,
         mut take: impl FnMut(Entry) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let mut rows = self.layout.rows(source)?;
         while let Some(row) = rows.next()? {
+            if left_out.has(row.line) {
+                continue;
+            }
             take(match &self.exported {
                 Some(exported) => (exported.entry(row, &self.columns, &self.key_places))
                     .map_err(|cause| source.error_at(row.line, cause))?,
@@ -120,34 +121,25 @@ impl Delimited {
     }
 
     fn unless_null<'a>(&self, cell: &'a str) -> &'a str {
-        if self.nulls.iter().any(|null| null == cell.trim()) { "" } else { cell }
+        if self.import.is_null(cell) { "" } else { cell }
     }
 
     fn may_be_plain_tsv(&self) -> bool {
         self.layout.dialect.delimiter == b'\t' && !self.is_export()
     }
 
-    fn read_through(&self, source: &Source, rows: &mut Rows) -> Result<Survey, Failure> {
-        let mut evidence = vec![Evidence::default(); self.layout.first.width()];
-        let mut total_line = None;
-        while let Some(row) = rows.next()? {
-            if let Some(cause) = self.layout.raggedness(row) {
-                return Err(source.error_at(row.line, cause));
-            }
-            for (place, (column, cell)) in evidence.iter_mut().zip(row.cells()).enumerate() {
-                match &self.exported {
-                    Some(exported) if exported.is_text(row, place) => continue,
-                    Some(_) => column.note_literal(cell),
-                    None => {}
+    /// A misplaced quote far down in TSV shows that its quotes are plain text, and so changes the layout.
+    fn read_through(&mut self, source: &Source) -> Result<Findings, Failure> {
+        loop {
+            let mut rows = self.layout.rows(source)?;
+            let survey = Survey::new(source, &self.layout, self.exported.as_ref(), &self.import);
+            match survey.run(&mut rows) {
+                Err(_) if rows.has_bad_quote && self.may_be_plain_tsv() => {
+                    self.layout.dialect.has_quoting = false;
                 }
-                column.note(self.unless_null(cell), row.line);
+                findings => return findings,
             }
-            let label = row.cells().find(|cell| !cell.is_empty()).unwrap_or_default();
-            let label = label.trim().trim_end_matches(':');
-            total_line =
-                TOTALS.iter().any(|total| total.eq_ignore_ascii_case(label)).then_some(row.line);
         }
-        Ok(Survey { evidence, total_line })
     }
 
     fn header_remark(&self, import: &Import) -> String {
@@ -210,6 +202,7 @@ impl Delimited {
         let title = |column: &Column| match column.kind {
             Type::Literal => "as exported",
             Type::Number(_) => "numbers",
+            Type::Boolean => "true or false",
             Type::Text if evidence[column.place].is_empty() => "empty",
             Type::Text => "text",
         };
@@ -218,6 +211,9 @@ impl Delimited {
             let mut names = columns.map(|column| column.name.as_str()).peekable();
             names.peek().is_some().then(|| format!("{wanted}: {}", list(names)))
         };
-        ["as exported", "numbers", "text", "empty"].into_iter().filter_map(line).collect()
+        ["as exported", "numbers", "true or false", "text", "empty"]
+            .into_iter()
+            .filter_map(line)
+            .collect()
     }
 }

@@ -1,5 +1,5 @@
-//! Tells titles, the header and data apart. When in doubt, a row is kept: that ends in a ragged
-//! row or a remark, where skipping it would lose it.
+//! Tells titles, the header and data apart. When in doubt, a row is kept: that ends in an error
+//! or a remark, where skipping it would lose it.
 
 use std::collections::BTreeMap;
 
@@ -25,12 +25,41 @@ pub fn find(rows: &[Row], import: &Import) -> Start {
         return Start { row: 0, has_header: !import.no_header, rival: None };
     }
     let table = Table::new(rows);
-    let row = table.first_below_titles();
+    let row = table.header_of_short_rows().unwrap_or_else(|| table.first_below_titles());
     let names_key = |key: &str| find_column(rows[row].cells().map(str::trim), key).is_some();
     let has_header = !import.no_header
         && (table.role(row) != Role::Data
             || import.key.as_deref().is_some_and(|key| key.split(',').all(names_key)));
-    Start { row, has_header, rival: table.rival_of(row).filter(|_| !import.no_header) }
+    let rival = table.rival_of(row).or_else(|| table.narrower_rival_of(row));
+    Start { row, has_header, rival: rival.filter(|_| !import.no_header) }
+}
+
+/// Comments say nothing of a table's layout, except that the last one above it may be its header, as
+/// in `# x,y`. The first `fixed` rows stay in any case.
+pub fn without_comments(rows: Vec<Row>, fixed: usize) -> Vec<Row> {
+    let (mut kept, mut comments) = (Vec::new(), Vec::new());
+    for row in rows {
+        if row.is_remark() && kept.len() >= fixed {
+            comments.push((kept.len(), row));
+        } else {
+            kept.push(row);
+        }
+    }
+    let table = Table::new(&kept);
+    let place = kept.iter().position(|row| table.fits(row)).unwrap_or(0);
+    let Some((_, comment)) = comments.into_iter().rfind(|(above, _)| *above == place) else {
+        return kept;
+    };
+    let is_header = kept.is_empty()
+        || match table.role(place) {
+            Role::Names => false,
+            Role::Data => comment.filled() == table.width,
+            Role::Unknown => comment.filled() == table.width && !comment.is_prose(),
+        };
+    if is_header {
+        kept.insert(place, comment);
+    }
+    kept
 }
 
 /// The number of cells that most of the table has. Rows of one cell may all be titles.
@@ -44,9 +73,10 @@ pub fn usual_width(rows: &[Row]) -> usize {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub enum Kind {
     Number,
     Date,
+    Boolean,
     Text,
 }
 
@@ -72,6 +102,36 @@ impl<'a> Table<'a> {
         let is_used =
             |&column: &usize| rows.iter().any(|row| row.width() == width && row.is_filled(column));
         Self { rows, width, used: (0..width).filter(is_used).count() }
+    }
+
+    /// Where most rows leave off their last cells, the header is wider than they are. So is a title
+    /// with commas in it, but that has a header below it, and no row that is as wide.
+    fn header_of_short_rows(&self) -> Option<usize> {
+        let widest = self.rows.iter().map(Row::filled_width).max()?;
+        let place = self.rows.iter().position(|row| row.filled_width() == widest)?;
+        let (above, below) = (&self.rows[..place], &self.rows[place + 1..]);
+        if widest <= self.width || below.is_empty() || self.role(place) == Role::Data {
+            return None;
+        }
+        let is_title = |row: &Row| row.filled() == 1 || is_comment(row);
+        let are_titles = above.iter().all(is_title)
+            || (self.rows[place].follows_blank && self.role(place) == Role::Names);
+        let has_data_below = match self.role(place + 1) {
+            Role::Data => true,
+            Role::Names | Role::Unknown => below.iter().any(|row| row.filled_width() == widest),
+        };
+        (are_titles && has_data_below).then_some(place)
+    }
+
+    /// If no row reaches the last name of the header, and the next row could be a header as well,
+    /// the wide one may be a title.
+    fn narrower_rival_of(&self, place: usize) -> Option<usize> {
+        let (row, below) = (&self.rows[place], &self.rows[place + 1..]);
+        let is_rival = below.len() > 1
+            && below.iter().all(|other| other.width() < row.filled_width())
+            && below[0].filled() >= self.used.max(2)
+            && self.role(place + 1) != Role::Data;
+        is_rival.then_some(place + 1)
     }
 
     fn first_below_titles(&self) -> usize {
@@ -159,6 +219,11 @@ impl<'a> Table<'a> {
 
     fn role(&self, place: usize) -> Role {
         let (row, below) = (&self.rows[place], &self.rows[place + 1..]);
+        // A row of units would hide that the columns are numbers.
+        let below = match below {
+            [units, rest @ ..] if !rest.is_empty() && !has_figures(units) => rest,
+            _ => below,
+        };
         let mut figures = Vec::new();
         for (column, cell) in row.cells().enumerate() {
             match (kind(cell), usual_kind(below, column)) {
@@ -179,21 +244,32 @@ fn is_comment(row: &Row) -> bool {
     row.cell(0).starts_with('#')
 }
 
-fn kind(cell: &str) -> Option<Kind> {
+fn has_figures(row: &Row) -> bool {
+    row.cells().any(|cell| kind(cell).is_some_and(|kind| kind != Kind::Text))
+}
+
+/// `None` for a cell that stands for no value.
+pub fn kind(cell: &str) -> Option<Kind> {
     match cell.trim() {
         cell if types::is_missing(cell) => None,
         cell if numbers::is_number(cell) || numbers::is_code(cell) => Some(Kind::Number),
+        cell if numbers::infinity(cell).is_some() => Some(Kind::Number),
         cell if types::is_date(cell) => Some(Kind::Date),
+        cell if types::boolean(cell).is_some() => Some(Kind::Boolean),
         _ => Some(Kind::Text),
     }
 }
 
 /// The kind of nine in ten of the column's cells; text if there is none such.
 fn usual_kind(rows: &[Row], column: usize) -> Option<Kind> {
-    let kinds: Vec<_> = rows.iter().filter_map(|row| kind(row.cell(column))).collect();
+    // A footer is no part of the first column.
+    let end =
+        rows.iter().rposition(|row| row.filled_width() > 1).map_or(rows.len(), |last| last + 1);
+    let kinds: Vec<_> = rows[..end].iter().filter_map(|row| kind(row.cell(column))).collect();
     let is_usual =
         |usual: &Kind| kinds.iter().filter(|&kind| kind == usual).count() * 10 >= kinds.len() * 9;
-    let usual = [Kind::Number, Kind::Date].into_iter().find(is_usual).unwrap_or(Kind::Text);
+    let usual =
+        [Kind::Number, Kind::Date, Kind::Boolean].into_iter().find(is_usual).unwrap_or(Kind::Text);
     (!kinds.is_empty()).then_some(usual)
 }
 

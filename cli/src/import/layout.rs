@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use super::{
     Import,
-    header::{self, Start},
+    header::{self, Kind, Start},
+    left_out::{Omission, Reason},
     numbers,
     rows::{Dialect, Row, Rows},
     source::{Source, not_text},
@@ -22,8 +23,14 @@ pub struct Layout {
     /// The header, or without one the first row of data.
     pub first: Row,
     pub has_header: bool,
-    /// The number of cells in each row of data.
-    pub width: usize,
+    /// The number of cells that a row of data has at most.
+    width: usize,
+    /// The lines at the start that the user or the file itself has ruled out.
+    skipped: u64,
+    /// Whether rows of data start with `#`.
+    pub has_hash_ids: bool,
+    /// In such a file any line can be a row, whatever it looks like.
+    pub is_one_column_of_text: bool,
 }
 
 impl Layout {
@@ -65,10 +72,27 @@ impl Layout {
         Ok(rows)
     }
 
-    /// Why the row does not belong in the table, if so.
-    pub fn raggedness(&self, row: &Row) -> Option<String> {
+    /// The lines above the table.
+    pub fn titles(&self, source: &Source) -> Result<Vec<Omission>, Failure> {
+        let mut rows = Rows::new(source.read(self.skipped)?, self.dialect);
+        let mut titles = Vec::new();
+        while let Some(row) = rows.next()?.filter(|row| row.line < self.first.line) {
+            let reason = if row.starts_with_hash() { Reason::Comment } else { Reason::Title };
+            titles.push(Omission::new(row.line, reason, &row.joined(self.dialect.delimiter)));
+        }
+        Ok(titles)
+    }
+
+    /// A row with fewer cells has left some off.
+    pub fn least_width(&self) -> usize {
+        if self.has_header { self.first.filled_width() } else { self.first.width() }
+    }
+
+    /// How the row is too wide for the table, if it is. Even empty cells count, since a delimiter in
+    /// an unquoted cell may have pushed them out.
+    pub fn excess(&self, row: &Row) -> Option<String> {
         let wanted = self.first.width();
-        if row.width() == self.width && row.filled_width() <= wanted {
+        if row.width() <= self.width && row.filled_width() <= wanted {
             return None;
         }
         let (wanted, model) = match (self.has_header, self.first.line) {
@@ -76,13 +100,10 @@ impl Layout {
             (true, line) => (wanted, format!("the header on line {line} has")),
             (false, line) => (wanted, format!("line {line} has")),
         };
-        let advice = match row.width() {
-            1 if row.follows_blank => "if it is a note below the table, take it out of the file",
-            _ => "if the header or the separator was misread, give --skip or --delimiter",
-        };
         Some(format!(
-            "the row has {} and {model} {wanted}; {advice}",
-            super::summary::count(row.width() as u64, "cell")
+            "the row has {} cells and {model} {wanted}; if the header or the separator was \
+             misread, give --skip or --delimiter",
+            row.width()
         ))
     }
 }
@@ -105,7 +126,7 @@ impl Sample {
         import: &Import,
     ) -> Result<Self, Failure> {
         let read = |has_quoting, is_spaced| {
-            Self::read(source, skipped, Dialect { delimiter, has_quoting, is_spaced })
+            Self::read(source, skipped, Dialect { delimiter, has_quoting, is_spaced }, import)
         };
         let spaced = read(true, true)?;
         let header = spaced.rows.get(spaced.start(import).row);
@@ -116,18 +137,33 @@ impl Sample {
         if plain.has_bad_quote && delimiter == b'\t' { read(false, false) } else { Ok(plain) }
     }
 
-    fn read(source: &Source, skipped: u64, dialect: Dialect) -> Result<Self, Failure> {
+    fn read(
+        source: &Source,
+        skipped: u64,
+        dialect: Dialect,
+        import: &Import,
+    ) -> Result<Self, Failure> {
         let mut reader = Rows::new(source.read(skipped)?, dialect);
-        let (mut rows, mut bytes, mut failure) = (Vec::new(), 0, None);
+        let (mut rows, mut bytes, mut failure) = (Vec::<Row>::new(), 0, None);
+        // Behind `--skip` the table starts, whatever its first row looks like.
+        let fixed = usize::from(import.skip.is_some());
         while rows.len() < SAMPLE_ROWS && (bytes < SAMPLE_BYTES || rows.len() < 2) {
             let row = reader.next().unwrap_or_else(|failed| {
                 failure = Some(failed);
                 None
             });
             let Some(row) = row else { break };
+            // Of a block of comments only the last can be the header, so they do not fill the sample.
+            if row.is_remark()
+                && rows.len() > fixed
+                && let Some(comment) = rows.pop_if(|above| above.is_remark())
+            {
+                bytes -= comment.bytes();
+            }
             bytes += row.bytes();
             rows.push(row.clone());
         }
+        let rows = header::without_comments(rows, fixed);
         Ok(Self { dialect, rows, failure, has_bad_quote: reader.has_bad_quote })
     }
 
@@ -149,8 +185,8 @@ impl Sample {
             || (fitting > 1 && at_end >= fitting)
     }
 
-    /// The best dialect cuts all rows, or else the most, into the same number of cells, and leaves
-    /// the fewest other delimiters in them, decimal commas aside.
+    /// The best dialect cuts all rows, or else the most, into cells that fit under the header. Next,
+    /// it cuts them evenly, and leaves the fewest other delimiters in them, decimal commas aside.
     fn fit(&self, usual: u8, import: &Import) -> impl Ord + use<> {
         let is_uncut = |&(row, column): &(&Row, usize)| {
             let cell = row.cell(column);
@@ -165,7 +201,13 @@ impl Sample {
         let is_even = table.len() > 1 && width > 1 && table.iter().all(|row| row.width() == width);
         // A dialect that makes titles of most rows has found a few that happen to agree.
         let is_whole = self.failure.is_none() && table.len() * 2 > self.rows.len();
+        let header_width = table.first().map_or(0, Row::width);
+        let fits = |row: &&Row| row.width() > 1 && row.filled_width() <= header_width;
+        let fitting = table.iter().filter(fits).count();
+        let all_fit = table.len() > 1 && fitting == table.len();
         (
+            all_fit && is_whole && self.dialect.has_quoting,
+            if header_width > 1 && table.len() > 1 { fitting } else { 0 },
             is_even && is_whole && self.dialect.has_quoting,
             self.rows_of_usual_width().count(),
             self.dialect.delimiter == b'\t',
@@ -198,11 +240,25 @@ impl Sample {
         }
         // Some programs end each row with a delimiter but not the header, or the other way round.
         let usual = header::usual_width(below);
-        let agrees = |row: &Row| row.width() == usual && row.filled_width() <= first.width();
+        let agrees = |row: &Row| row.width() <= usual && row.filled_width() <= first.width();
         let only_ends_differ =
             has_header && usual >= first.filled_width() && below.iter().all(agrees);
         let width = if only_ends_differ && !below.is_empty() { usual } else { first.width() };
-        Ok(Layout { dialect: self.dialect, first: first.clone(), has_header, width })
+        let data = if has_header { below } else { &self.rows[row..] };
+        let has_hash_id =
+            |row: &Row| row.cell(0).starts_with('#') && row.filled() > 1 && !row.is_prose();
+        let is_figure =
+            |row: &&Row| header::kind(row.cell(0)).is_some_and(|kind| kind != Kind::Text);
+        let figures = data.iter().filter(is_figure).count();
+        Ok(Layout {
+            dialect: self.dialect,
+            first: first.clone(),
+            has_header,
+            width,
+            skipped,
+            has_hash_ids: data.iter().any(has_hash_id),
+            is_one_column_of_text: first.width() == 1 && (figures == 0 || figures * 2 < data.len()),
+        })
     }
 }
 

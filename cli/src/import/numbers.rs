@@ -1,10 +1,11 @@
 //! Numbers as people spell them. They reach JSON digit by digit, so nothing is rounded.
 
+use super::json::{INFINITY, NEGATIVE_INFINITY};
+
 const SPACES: [char; 4] = [' ', '\u{a0}', '\u{2009}', '\u{202f}'];
 const APOSTROPHES: [char; 2] = ['\'', '’'];
-/// Every integer with fewer digits fits 64 bits, and every real with fewer is finite.
-const SAFE_INTEGER_DIGITS: usize = 19;
-const SAFE_REAL_DIGITS: usize = 300;
+/// With fewer digits than this, an integer is exact in queries and a real is finite.
+const SAFE_DIGITS: usize = 300;
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Decimal {
@@ -78,8 +79,8 @@ impl<'a> Number<'a> {
             String::from_utf8(json).expect("a number is ASCII")
         };
         match (self.fraction, self.exponent) {
-            (None, "") => self.whole.len() < SAFE_INTEGER_DIGITS || spelt().parse::<i64>().is_ok(),
-            (_, "") if self.whole.len() < SAFE_REAL_DIGITS => true,
+            (_, "") if self.whole.len() < SAFE_DIGITS => true,
+            (None, "") => false,
             _ => spelt().parse().is_ok_and(f64::is_finite),
         }
     }
@@ -87,6 +88,22 @@ impl<'a> Number<'a> {
 
 pub fn is_number(cell: &str) -> bool {
     [Decimal::Point, Decimal::Comma].into_iter().any(|mark| Number::parse(cell, mark).is_some())
+}
+
+/// The JSON for `inf` or `-Infinity`, as Python, R and JavaScript write them.
+pub fn infinity(cell: &str) -> Option<&'static str> {
+    let cell = cell.trim();
+    let word = cell.strip_prefix(['-', '+']).unwrap_or(cell);
+    if !word.eq_ignore_ascii_case("inf") && !word.eq_ignore_ascii_case("infinity") {
+        return None;
+    }
+    Some(if cell.starts_with('-') { NEGATIVE_INFINITY } else { INFINITY })
+}
+
+/// As numbers, codes, times and most dates do.
+pub fn starts_like_number(cell: &str) -> bool {
+    let unsigned = cell.trim_start_matches(['-', '−', '+', '.', ',']);
+    unsigned.starts_with(|first: char| first.is_ascii_digit())
 }
 
 /// Digits only. Those that are no number have leading zeros, or are too many.

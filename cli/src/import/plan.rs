@@ -6,8 +6,9 @@ use sha2::{Digest, Sha256};
 use super::{
     Import,
     delimited::Delimited,
-    json_lines::JsonLines,
+    json::Json,
     keys::{Repeat, SeenKeys, leading},
+    left_out::LeftOut,
     source::Source,
     summary::{count, excerpt},
 };
@@ -23,13 +24,14 @@ pub struct Entry {
 
 enum Format {
     Delimited(Box<Delimited>),
-    JsonLines(JsonLines),
+    Json(Json),
 }
 
 pub struct Plan {
     pub rows: u64,
     source: Source,
     format: Format,
+    left_out: LeftOut,
     /// The columns that keys come from, as the user would name them.
     key: Option<String>,
     /// A hash of all rows. It starts every key that the file does not give, so that the same file
@@ -40,19 +42,24 @@ pub struct Plan {
 impl Plan {
     /// Fails on anything that would stop the import half-way.
     pub fn check(source: Source, import: &Import) -> Result<Self, Failure> {
-        let (format, is_export) = match JsonLines::recognise(&source, import)? {
-            Some(lines) => {
-                let is_export = lines.is_export;
-                (Format::JsonLines(lines), is_export)
+        let mut left_out = Vec::new();
+        let (format, is_export) = match Json::survey(&source, import, &mut left_out)? {
+            Some(json) => {
+                let is_export = json.is_export;
+                (Format::Json(json), is_export)
             }
             None => {
-                let delimited = Delimited::survey(&source, import)?;
+                let delimited = Delimited::survey(&source, import, &mut left_out)?;
                 let is_export = delimited.is_export();
                 (Format::Delimited(Box::new(delimited)), is_export)
             }
         };
+        let left_out = LeftOut::new(left_out);
+        if import.strict {
+            left_out.refuse(&source)?;
+        }
         let key = import.key.clone().or(is_export.then(|| form::KEY.to_owned()));
-        let mut plan = Self { rows: 0, source, format, key, fingerprint: 0 };
+        let mut plan = Self { rows: 0, source, format, left_out, key, fingerprint: 0 };
         let (mut rows, mut contents, mut seen) = (0, Sha256::new(), SeenKeys::default());
         plan.for_each_entry(|entry| {
             rows += 1;
@@ -74,7 +81,7 @@ impl Plan {
     pub fn summary(&self) -> Vec<String> {
         let (form, details) = match &self.format {
             Format::Delimited(delimited) => (delimited.form(), &delimited.details[..]),
-            Format::JsonLines(_) => ("JSON Lines".to_owned(), &[][..]),
+            Format::Json(json) => (json.form(), &json.details[..]),
         };
         let Source { name, encoding, .. } = &self.source;
         let keys = match &self.key {
@@ -82,7 +89,9 @@ impl Plan {
             None => "keys: numbered in the file's order; --key takes them from columns".to_owned(),
         };
         let rows = count(self.rows, "row");
-        let details = details.iter().chain([&keys]).map(|detail| format!("  {detail}"));
+        let left_out = self.left_out.remarks();
+        let details =
+            details.iter().chain(&left_out).chain([&keys]).map(|detail| format!("  {detail}"));
         [format!("{name}: {rows} in {}, {form}", encoding.name())]
             .into_iter()
             .chain(details)
@@ -111,8 +120,10 @@ impl Plan {
     ) -> Result<(), Failure> {
         self.source.check_unchanged()?;
         match &self.format {
-            Format::Delimited(delimited) => delimited.for_each_entry(&self.source, take),
-            Format::JsonLines(lines) => lines.for_each_entry(&self.source, take),
+            Format::Delimited(delimited) => {
+                delimited.for_each_entry(&self.source, &self.left_out, take)
+            }
+            Format::Json(json) => json.for_each_entry(&self.source, take),
         }?;
         self.source.check_unchanged()
     }

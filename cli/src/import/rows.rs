@@ -19,6 +19,8 @@ pub struct Dialect {
 pub struct Row {
     pub line: u64,
     pub follows_blank: bool,
+    /// Whether the file ends in this row, with no line break behind it.
+    pub lacks_line_break: bool,
     /// In a spaced dialect: whether each delimiter before a cell did have its space.
     pub is_spaced: bool,
     text: String,
@@ -61,6 +63,33 @@ impl Row {
     /// Its width without the empty cells at its end.
     pub fn filled_width(&self) -> usize {
         (0..self.width()).rfind(|&column| self.is_filled(column)).map_or(0, |last| last + 1)
+    }
+
+    /// Its cells up to the last that is filled, to show to the user.
+    pub fn joined(&self, delimiter: u8) -> String {
+        let cells: Vec<_> = self.cells().take(self.filled_width()).collect();
+        cells.join(&char::from(delimiter).to_string())
+    }
+
+    /// Whether it may be a comment. A quote in a comment must not take the lines below with it.
+    pub fn starts_with_hash(&self) -> bool {
+        self.cell(0).starts_with('#') && !self.is_quoted(0) && !self.text.bytes().any(is_line_break)
+    }
+
+    /// Whether it starts with `# ` or `##`, or is a lone `#`, as no id or colour does.
+    pub fn is_remark(&self) -> bool {
+        self.starts_with_hash()
+            && match self.cell(0)[1..].chars().next() {
+                Some(next) => next == '#' || next.is_whitespace(),
+                None => self.filled() == 1,
+            }
+    }
+
+    /// Whether it reads as a sentence: it starts with several words, and has a space behind each
+    /// delimiter.
+    pub fn is_prose(&self) -> bool {
+        let has_space = |cell: &str| cell.is_empty() || cell.starts_with(' ');
+        self.cell(0).trim().contains(' ') && (self.is_spaced || self.cells().skip(1).all(has_space))
     }
 }
 
@@ -154,6 +183,7 @@ impl<'a> Rows<'a> {
             text.truncate(text.len() - padding);
         }
         self.row.cells.push((text.len(), is_quoted));
+        self.row.lacks_line_break = ends_file;
         Ok(ends_row)
     }
 }

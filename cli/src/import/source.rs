@@ -3,15 +3,21 @@
 use std::{
     fmt::Display,
     fs::File,
-    io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     path::Path,
     time::SystemTime,
 };
 
 use encoding_rs::{DecoderResult, Encoding, UTF_8};
+use flate2::bufread::MultiGzDecoder;
 
-use super::cursor::{BUFFER_BYTES, Cursor, Position, ROW_BYTES, row_too_long};
+use super::{
+    cursor::{BUFFER_BYTES, Cursor, Position, ROW_BYTES, row_too_long},
+    foreign,
+};
 use crate::failure::Failure;
+
+const GZIP_SIGNATURE: &[u8] = b"\x1f\x8b";
 
 pub struct Source {
     pub name: String,
@@ -25,7 +31,7 @@ pub struct Source {
 
 impl Source {
     /// A pipe cannot be read twice, so its text is kept in a temporary file. So is the text of a
-    /// file that is not UTF-8.
+    /// file that is gzipped or not UTF-8.
     pub fn open(path: &Path, encoding: Option<&'static Encoding>) -> Result<Self, Failure> {
         let encoding = encoding.unwrap_or(UTF_8);
         if path == "-" {
@@ -35,9 +41,10 @@ impl Source {
         let failed = |error| cannot_read(&name, &error);
         let file = File::open(path).map_err(failed)?;
         let mut input = BufReader::with_capacity(BUFFER_BYTES, &file);
-        let (encoding, mark_bytes) =
-            Encoding::for_bom(input.fill_buf().map_err(failed)?).unwrap_or((encoding, 0));
-        if encoding != UTF_8 || !file.metadata().map_err(failed)?.is_file() {
+        let head = input.fill_buf().map_err(failed)?;
+        let (encoding, mark_bytes) = Encoding::for_bom(head).unwrap_or((encoding, 0));
+        let is_plain = encoding == UTF_8 && !head.starts_with(GZIP_SIGNATURE);
+        if !is_plain || !file.metadata().map_err(failed)?.is_file() {
             return Self::copy(&name, input, encoding);
         }
         let stamp = stamp(&file);
@@ -47,16 +54,26 @@ impl Source {
 
     pub fn copy(
         name: &str,
-        input: impl BufRead,
+        mut input: impl BufRead,
         encoding: &'static Encoding,
     ) -> Result<Self, Failure> {
         let file = tempfile::tempfile().map_err(|error| cannot_keep(name, &error))?;
-        let encoding = decode(name, input, encoding, &file)?;
+        let head = read_head(name, &mut input)?;
+        let input = head.chain(input);
+        let encoding = if head.starts_with(GZIP_SIGNATURE) {
+            let unpacked = BufReader::with_capacity(BUFFER_BYTES, Gzip(MultiGzDecoder::new(input)));
+            decode(name, unpacked, encoding, &file)?
+        } else {
+            decode(name, input, encoding, &file)?
+        };
         Ok(Self { name: name.to_owned(), encoding, stamp: stamp(&file), file, start: 0 })
     }
 
+    /// A `.gz` behind it does not count.
     pub fn has_extension(&self, extension: &str) -> bool {
-        Path::new(&self.name).extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+        let name = self.name.to_ascii_lowercase();
+        let name = name.strip_suffix(".gz").unwrap_or(&name);
+        Path::new(name).extension().is_some_and(|own| own == extension)
     }
 
     /// The text behind the first `skipped` lines. Only the latest cursor can be used.
@@ -85,6 +102,29 @@ impl Source {
     }
 }
 
+/// Unpacks all members of a gzip file, with errors that say what is wrong with it.
+struct Gzip<R>(MultiGzDecoder<R>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => io::Error::other("its gzip data is truncated"),
+            io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => {
+                io::Error::other(format!("its gzip data is damaged: {error}"))
+            }
+            _ => error,
+        })
+    }
+}
+
+/// Takes the first bytes, in however many pieces a pipe gives them.
+fn read_head(name: &str, input: &mut impl Read) -> Result<Vec<u8>, Failure> {
+    let mut head = Vec::new();
+    let read = input.take(foreign::HEAD_BYTES).read_to_end(&mut head);
+    read.map_err(|error| cannot_read(name, &error))?;
+    Ok(head)
+}
+
 /// Writes `input` as UTF-8, and returns its encoding, which a byte order mark may have changed.
 fn decode(
     name: &str,
@@ -92,6 +132,14 @@ fn decode(
     encoding: &'static Encoding,
     mut output: impl Write,
 ) -> Result<&'static Encoding, Failure> {
+    let head = read_head(name, &mut input)?;
+    if let Some(what) = foreign::describe(&head, encoding) {
+        return Err(Failure::input(format!("{name} is {what}")));
+    }
+    // A JSON array of any size may be on one line. Its rows are measured when they are read.
+    let may_be_json = encoding.decode(&head).0.trim_start().starts_with(['[', '{']);
+    let mut input = head.chain(input);
+
     let (mut decoder, mut position) = (encoding.new_decoder(), Position::default());
     let mut text = vec![0; BUFFER_BYTES];
     loop {
@@ -106,7 +154,7 @@ fn decode(
             DecoderResult::Malformed(..) => {
                 return Err(error_at(name, position.line(), not_text(decoder.encoding())));
             }
-            _ if position.bytes_in_line > ROW_BYTES => {
+            _ if position.bytes_in_line > ROW_BYTES && !may_be_json => {
                 return Err(error_at(name, position.line(), row_too_long()));
             }
             DecoderResult::InputEmpty if is_end => return Ok(decoder.encoding()),
@@ -117,8 +165,7 @@ fn decode(
 
 pub fn not_text(encoding: &'static Encoding) -> String {
     format!(
-        "this is not {} text; name its encoding with --encoding, such as windows-1252 or utf-16le. \
-         A workbook or a compressed file must be saved as plain CSV first",
+        "this is not {} text; name its encoding with --encoding, such as windows-1252 or utf-16le",
         encoding.name()
     )
 }

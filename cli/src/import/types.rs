@@ -20,6 +20,7 @@ const MONTHS: [&str; 12] =
 pub enum Type {
     Text,
     Number(Decimal),
+    Boolean,
     /// In an export: numbers, `true` and `false`, spelt as in JSON.
     Literal,
 }
@@ -29,11 +30,14 @@ pub enum Type {
 struct Tally {
     cells: u64,
     first: String,
+    first_line: u64,
 }
 
 impl Tally {
     fn add(&mut self, cell: &str, line: u64) {
-        if self.cells == 0 {
+        // A row that might have been one of units comes last.
+        if self.cells == 0 || line < self.first_line {
+            self.first_line = line;
             self.first = format!("{} on line {line}", excerpt(cell));
         }
         self.cells += 1;
@@ -67,7 +71,11 @@ pub struct Evidence {
     with_plus: Tally,
     has_negative: bool,
     missing: Tally,
+    infinities: Tally,
+    booleans: Tally,
     texts: Tally,
+    /// Whether any of them is a word, and so no code, date or time.
+    has_words: bool,
     /// The first different ones.
     distinct_texts: Vec<String>,
     /// Texts that someone may have meant as numbers.
@@ -149,12 +157,24 @@ impl Evidence {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.numbers == 0 && !self.texts.any() && !self.missing.any()
+        self.numbers == 0 && !self.has_texts() && !self.missing.any() && !self.infinities.any()
+    }
+
+    pub fn has_only_numbers(&self) -> bool {
+        self.numbers > 0 && !self.has_texts()
+    }
+
+    /// Whether all cells are numbers, codes, dates or times.
+    pub fn has_only_figures(&self) -> bool {
+        !self.has_words && !self.booleans.any()
     }
 
     /// The column's type, and remarks that go on from its name.
     pub fn verdict(&self, file: &Convention) -> (Type, Vec<String>) {
-        if self.texts.any() || self.numbers == 0 {
+        if self.booleans.any() && self.numbers == 0 && !self.texts.any() && !self.infinities.any() {
+            return (Type::Boolean, Vec::from_iter(self.null_remark()));
+        }
+        if !self.has_only_numbers() {
             return (Type::Text, Vec::from_iter(self.why_text()));
         }
         let mark = match self.decimal_mark(file) {
@@ -179,17 +199,37 @@ impl Evidence {
                 "is read with a decimal point; if {first} means thousands, give --decimal comma"
             ));
         }
-        if self.missing.any() {
-            let Tally { cells, first } = &self.missing;
-            remarks.push(format!("has null for {} such as {first}", count(*cells, "cell")));
+        remarks.extend(self.null_remark());
+        if self.infinities.any() {
+            let Tally { cells, first, .. } = &self.infinities;
+            remarks.push(format!("has infinity for {} such as {first}", count(*cells, "cell")));
         }
         (Type::Number(mark), remarks)
+    }
+
+    /// Whether any cell keeps the column from being numbers.
+    fn has_texts(&self) -> bool {
+        self.texts.any() || self.booleans.any()
+    }
+
+    fn null_remark(&self) -> Option<String> {
+        let Tally { cells, first, .. } = &self.missing;
+        self.missing
+            .any()
+            .then(|| format!("has null for {} such as {first}", count(*cells, "cell")))
     }
 
     fn note_text(&mut self, cell: &str, line: u64) {
         if is_missing(cell) {
             return self.missing.add(cell, line);
         }
+        if numbers::infinity(cell).is_some() {
+            return self.infinities.add(cell, line);
+        }
+        if boolean(cell).is_some() {
+            return self.booleans.add(cell, line);
+        }
+        self.has_words = self.has_words || !(numbers::starts_like_number(cell) || is_date(cell));
         self.texts.add(cell, line);
         if self.distinct_texts.len() <= MOST_PLACEHOLDERS {
             let text = excerpt(cell);
@@ -206,8 +246,11 @@ impl Evidence {
 
     fn why_text(&self) -> Option<String> {
         let others = self.texts.cells - self.near_numbers;
-        let has_placeholders = self.numbers > 0 && self.distinct_texts.len() <= MOST_PLACEHOLDERS;
-        if self.texts.any() && (has_placeholders || self.numbers + self.near_numbers >= others) {
+        let typed = self.numbers + self.booleans.cells;
+        let has_placeholders = typed > 0 && self.distinct_texts.len() <= MOST_PLACEHOLDERS;
+        if self.booleans.any() && self.numbers > 0 && !self.texts.any() {
+            Some(format!("is text because it has both numbers and {}", self.booleans.first))
+        } else if self.texts.any() && (has_placeholders || typed + self.near_numbers >= others) {
             let first = &self.texts.first;
             let advice = match has_placeholders && self.near_numbers == 0 {
                 true => "; --null names cells that stand for no value",
@@ -285,7 +328,7 @@ impl Evidence {
     /// Whether the column is numbers with this decimal mark, and not with the other.
     fn shows(&self, mark: Decimal) -> bool {
         let reading = self.reading(mark);
-        !self.texts.any() && reading.has_fraction && !reading.misfits.any() && !self.is_ambiguous()
+        !self.has_texts() && reading.has_fraction && !reading.misfits.any() && !self.is_ambiguous()
     }
 
     /// As a column of `1.250` and `980` is.
@@ -297,6 +340,18 @@ impl Evidence {
 pub fn is_missing(cell: &str) -> bool {
     let cell = cell.trim();
     cell.is_empty() || MISSING.iter().any(|word| word.eq_ignore_ascii_case(cell))
+}
+
+/// `true` or `false`, in any letter case.
+pub fn boolean(cell: &str) -> Option<bool> {
+    let cell = cell.trim();
+    if cell.eq_ignore_ascii_case("true") {
+        Some(true)
+    } else if cell.eq_ignore_ascii_case("false") {
+        Some(false)
+    } else {
+        None
+    }
 }
 
 /// A date such as `2024-01-31`, `31.1.2024`, `1/31/24` or `31 Jan 2024`, perhaps with a time.

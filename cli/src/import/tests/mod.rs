@@ -1,9 +1,12 @@
 //! Imports without a cluster: from the bytes of a file to the records that would be written.
 
+mod json;
 mod layouts;
+mod packed;
 mod refusals;
 mod round_trip;
 mod types;
+mod untidy;
 
 use clap::Parser;
 use encoding_rs::UTF_8;
@@ -58,6 +61,16 @@ fn assert_says(file: &str, flags: &str, wanted: &str) {
     assert!(summary.contains(wanted), "{file:?} gives no {wanted:?} in:\n{summary}");
 }
 
+/// The lines that the summary names as left out.
+#[track_caller]
+fn lines_left_out(file: &str, flags: &str) -> Vec<u64> {
+    let line = |remark: &String| {
+        let (line, _) = remark.strip_prefix("  line ")?.split_once(" is left out as ")?;
+        line.parse().ok()
+    };
+    plan(file, flags).unwrap().summary().iter().filter_map(line).collect()
+}
+
 #[test]
 fn keys_come_from_cells_or_keep_the_order_of_the_file() {
     let keys = |file: &str, flags| Vec::from_iter(import(file, flags).into_iter().map(|row| row.0));
@@ -86,6 +99,7 @@ fn the_summary_tells_what_was_understood() {
         "  column \"km_3\" repeats the name \"km\" in the file",
         "  column \"km_3\" has null for 1 cell such as \"NA\" on line 4",
         "  column \"column_4\" has neither a name nor a value, and is left out",
+        "  line 1 is left out as a title: \"Rivers\"",
         "  keys: from id",
     ];
     assert_eq!(plan(file, "--key id").unwrap().summary(), wanted);

@@ -119,6 +119,12 @@ fn a_regular_table_has_no_columns_but_its_key_and_its_own() {
 }
 
 #[test]
+fn text_that_spells_a_boolean_stays_text() {
+    let records = table(&[("a", r#"{"t":"true","b":true}"#), ("b", r#"{"t":"false","b":false}"#)]);
+    assert_eq!(reimported(&as_sheet(&records, ',')), records);
+}
+
+#[test]
 fn json_lines_keep_the_spelling_of_a_row_and_csv_keeps_its_meaning() {
     let records = table(&[("a", r#"{ "n": 1, "t": "\u00e9" }"#), ("b", "{\n}\n"), ("c", "{ }")]);
     assert_eq!(reimported(&as_json_lines(&records)), records);

@@ -26,10 +26,14 @@ fn a_column_is_numbers_only_if_all_its_cells_are() {
             &["9223372036854775807", "-9223372036854775808"],
             "9223372036854775807 -9223372036854775808",
         ),
-        (&["9223372036854775808", "1"], "'9223372036854775808' '1'"),
+        (&["18446744073709551616", "1"], "18446744073709551616 1"),
         (&["0.12345678901234567890123"], "0.12345678901234567890123"),
         (&["1e999", "1"], "'1e999' '1'"),
-        (&["inf", "1"], "'inf' '1'"),
+        (&["inf", "1", "-Infinity", "nan"], "9e999 1 -9e999 null"),
+        (&["INF", "Infinity"], "'INF' 'Infinity'"),
+        (&["true", "FALSE", " True", "", "NA"], "true false true null null"),
+        (&["true", "maybe"], "'true' 'maybe'"),
+        (&["true", "0"], "'true' '0'"),
         (&["+420", "+49"], "'+420' '+49'"),
         (&["+3", "-2"], "3 -2"),
         (&["777 123 456"], "'777 123 456'"),
@@ -38,6 +42,8 @@ fn a_column_is_numbers_only_if_all_its_cells_are() {
     ] {
         assert_eq!(first_column(',', cells, ""), wanted);
     }
+    let too_long = "9".repeat(300);
+    assert_eq!(first_column(',', &[&too_long, "1"], ""), format!("'{too_long}' '1'"));
 }
 
 #[test]
@@ -76,6 +82,8 @@ fn a_reading_that_may_surprise_is_remarked_on() {
         ("a;b\nx;1,250\n", "\"1,250\" on line 2 may have a decimal comma, or one between"),
         ("a;b\n50.087;1,5\n", "if \"50.087\" on line 2 is a fraction, give --decimal point"),
         ("a,b\nx,-\ny,-\nz,5\n", "because of 2 cells such as \"-\" on line 2; --null"),
+        ("a,b\nx,true\ny,?\n", "\"b\" is text because of \"?\" on line 3; --null"),
+        ("ann,true\nben,false\n", "header: none"),
         ("Ann,NA\nBob,1\nCid,2\n", "if that is data, give --no-header"),
         ("a;b\nx;1,5\ny;2.5\n", "have different decimal marks"),
         ("a;b;c\n1,2;3,4;x\n", "each of a, b is read with a decimal comma"),
@@ -104,5 +112,6 @@ fn flags_name_nulls_and_columns_that_stay_text() {
         values(file, "--null - --null None --text CODE"),
         "{'code':'12E3','n':null} {'code':'1.10','n':5} {'code':null,'n':null}"
     );
+    assert_eq!(values("a,b\ntrue,true\n", "--text a"), "{'a':'true','b':true}");
     assert_eq!(values("lat;price\n50.087;1,5\n", "--decimal point"), "{'lat':50.087,'price':1.5}");
 }
