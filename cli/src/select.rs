@@ -108,7 +108,7 @@ async fn print(selection: &mut Selection, output: &mut Output) -> Result<u64, Fa
     let (columns, mut rows) = (selection.columns().await?.to_vec(), 0);
     if output.format == Format::Json {
         while let Some(row) = selection.next().await? {
-            output.json(&row_json(&columns, row.values().iter().map(scalar)))?;
+            output.json_text(row_json(&columns, row.values().iter().map(scalar)))?;
             rows += 1;
         }
         return Ok(rows);
@@ -126,16 +126,16 @@ fn scalar(value: &Value) -> Scalar {
     match value {
         Value::Null => Scalar::Null,
         Value::Integer(integer) => Scalar::Integer(*integer),
+        Value::BigInteger(digits) => Scalar::number_or_text(digits.clone().into()),
         Value::Real(real) => Scalar::Real(*real),
         Value::Text(text) => Scalar::Text(text.clone()),
+        other => unreachable!("the client is built with this command, and has no {other:?}"),
     }
 }
 
 fn cell(value: &Value, null: &'static str) -> Bytes {
-    match value {
-        Value::Null => null.into(),
-        Value::Integer(integer) => integer.to_string().into(),
-        Value::Real(real) => serde_json::Value::from(*real).to_string().into(),
-        Value::Text(text) => text.clone(),
+    match scalar(value) {
+        Scalar::Text(text) => text,
+        other => other.number_text().map_or(null.into(), Bytes::from),
     }
 }

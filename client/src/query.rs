@@ -180,7 +180,9 @@ impl TopK {
 pub enum Score {
     /// An exact integer.
     Integer(i64),
-    /// Any other finite number.
+    /// An exact integer that does not fit an `i64`.
+    BigInteger(i128),
+    /// Any other number, which may be infinite. An integer that does not fit an `i128` is rounded.
     Real(f64),
 }
 
@@ -254,6 +256,10 @@ impl Rows {
             expires: row.expires_ms.map(kruh_proto::text::time_at),
             score: match row.place.value {
                 Scalar::Integer(score) if scored => Some(Score::Integer(score)),
+                Scalar::BigInteger(ref score) if scored => Some(match score.value().try_into() {
+                    Ok(exact) => Score::BigInteger(exact),
+                    Err(_) => Score::Real(score.nearest_real()),
+                }),
                 Scalar::Real(score) if scored => Some(Score::Real(score)),
                 _ => None,
             },

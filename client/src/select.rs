@@ -73,12 +73,16 @@ impl<T: Into<String>> From<T> for Select {
 
 /// A value in the answer to a [`Select`].
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub enum Value {
     /// No value.
     Null,
     /// An exact integer.
     Integer(i64),
-    /// Any other finite number.
+    /// An exact integer that does not fit an `i64`, in decimal. An unsigned 64-bit id is
+    /// `digits.parse::<u64>()`.
+    BigInteger(String),
+    /// Any other number. It may be infinite, and is never NaN.
     Real(f64),
     /// It is UTF-8 unless it comes from a key or value that is not.
     Text(Bytes),
@@ -234,6 +238,7 @@ fn value(scalar: Scalar) -> Value {
     match scalar {
         Scalar::Null => Value::Null,
         Scalar::Integer(integer) => Value::Integer(integer),
+        Scalar::BigInteger(integer) => Value::BigInteger(integer.to_string()),
         Scalar::Real(real) => Value::Real(real),
         Scalar::Text(text) => Value::Text(text),
     }

@@ -29,5 +29,5 @@ pub use key::{Key, RecordKey, TableName};
 pub use node::{Address, Cluster, Peer, Progress, Zone};
 pub use record::{Condition, Content, Epoch, Expiry, Live, Rank, Record, Stamp, Version, Write};
 pub use ring::{Id, Prefix};
-pub use scalar::Scalar;
+pub use scalar::{BigInteger, IBig, Scalar};
 pub use shard::{Members, Plan, Pointer, Shard, ShardId};

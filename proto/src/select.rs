@@ -1,5 +1,7 @@
 //! SQL statements as clients send them, and the parts of them that nodes run for each other.
 
+use std::fmt::Display;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -98,18 +100,23 @@ pub fn sql_text(sql: &[u8]) -> Result<&str, Error> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
-/// A row as JSON output shows it.
-pub fn row_json(columns: &[String], values: impl IntoIterator<Item = Scalar>) -> Value {
-    let mut object = Map::new();
+/// A row as JSON output shows it. It is text, since a JSON value cannot hold every number.
+pub fn row_json(columns: &[String], values: impl IntoIterator<Item = Scalar>) -> String {
+    let mut members = Vec::new();
     for (name, value) in columns.iter().zip(values) {
-        match value {
-            Scalar::Null => drop(object.insert(name.clone(), Value::Null)),
-            Scalar::Integer(number) => drop(object.insert(name.clone(), number.into())),
-            Scalar::Real(number) => drop(object.insert(name.clone(), number.into())),
-            Scalar::Text(text) => insert_bytes(&mut object, name, &text),
+        if let Scalar::Text(text) = &value {
+            let mut object = Map::new();
+            insert_bytes(&mut object, name, text);
+            members.extend(object.into_iter().map(|(name, text)| member_json(&name, text)));
+        } else {
+            members.push(member_json(name, value.number_text().as_deref().unwrap_or("null")));
         }
     }
-    object.into()
+    format!("{{{}}}", members.join(","))
+}
+
+fn member_json(name: &str, json: impl Display) -> String {
+    format!("{}:{json}", Value::from(name))
 }
 
 /// Each names an attempt: one try at running a statement.
@@ -299,8 +306,9 @@ pub enum Accumulator {
     Count(u64),
     Sum {
         count: u64,
-        integers: i128,
-        /// Their sum, and what rounding has taken from it.
+        /// The exact sum of the values that are integers.
+        integers: Scalar,
+        /// The sum of the others, and what rounding has taken from it.
         reals: Option<(f64, f64)>,
     },
     Least(Scalar),

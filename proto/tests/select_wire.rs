@@ -137,7 +137,11 @@ fn partial_groups_keep_their_bytes() {
     let accumulators = vec![
         Accumulator::Empty,
         Accumulator::Count(1),
-        Accumulator::Sum { count: 2, integers: -1 << 70, reals: Some((0.5, 0.25)) },
+        Accumulator::Sum {
+            count: 2,
+            integers: Scalar::integer((-1_i128 << 70).into()),
+            reals: Some((0.5, 0.25)),
+        },
         Accumulator::Least(Scalar::Integer(3)),
         Accumulator::Greatest(Scalar::Integer(4)),
     ];

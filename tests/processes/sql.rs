@@ -83,6 +83,35 @@ fn the_command_prints_columns_in_the_order_selected_and_text_as_text() {
 }
 
 #[test]
+fn big_and_infinite_numbers_keep_their_digits_in_every_format() {
+    const BIG: &str = "340282366920938463463374607431768211455";
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    let row = format!(r#"{{"id": 18446744073709551615, "big": {BIG}, "x": -Infinity, "y": NaN}}"#);
+    node.kruh(&["put", "k", &row, "-t", "t"]).expect(0);
+    let sql = "SELECT * FROM t";
+    let printed = |format| node.kruh(&["query", sql, "-o", format]).text();
+    let json = format!("{{\"id\":18446744073709551615,\"big\":{BIG},\"x\":-9e999,\"y\":null}}\n");
+    assert_eq!(printed("json"), json);
+    assert_eq!(node.http("POST", "/v1/query", &[], sql.as_bytes()).body, json.as_bytes());
+    assert_eq!(printed("csv"), format!("id,big,x,y\n18446744073709551615,{BIG},-9e999,\n"));
+    assert!(printed("table").ends_with(&format!("18446744073709551615  {BIG}  -9e999  NULL\n")));
+
+    let score = "-340282366920938463463374607431768211454";
+    for (format, wanted) in [
+        ("json", format!("\"score\":{score}}}")),
+        ("csv", format!(",{score}\n")),
+        ("table", format!("k    {score}  ")),
+    ] {
+        let top = node.kruh(&["topk", "1", "-t", "t", "--by", "1 - big", "-o", format]).text();
+        assert!(top.contains(&wanted), "{top}");
+    }
+    for flag in ["--where", "--by"] {
+        node.kruh(&["range", "-t", "t", flag, "id > 2024-01-01"]).refused(2, "write '2024-01-01'");
+    }
+}
+
+#[test]
 fn http_streams_rows_and_refuses_with_the_cause() {
     let cluster = cluster();
     let post = |parameters: &str, sql: &[u8]| {
@@ -121,6 +150,9 @@ async fn the_client_gives_typed_rows() {
     assert_eq!(rows[1].values(), [Value::Text("A".into()), Value::Integer(2), Value::Real(162.5)]);
     assert_eq!((rows[0].get("WARD"), rows[0].get("other")), (Some(&Value::Null), None));
     assert_eq!(selection.explain().plan, "scan, scan, broadcast, aggregate");
+
+    let big = client.query("SELECT 18446744073709551615").collect().await.unwrap();
+    assert_eq!(big[0].values(), [Value::BigInteger(u64::MAX.to_string())]);
 
     let error = client.query("SELECT").next().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Invalid);

@@ -81,7 +81,24 @@ impl Output {
     }
 
     pub fn json(&mut self, value: &Value) -> Result<(), Failure> {
-        let line = value.to_string();
+        self.json_text(value.to_string())
+    }
+
+    /// An object with a last member that is a number. A [`Value`] cannot hold every number.
+    pub fn json_with_number(
+        &mut self,
+        mut object: Map<String, Value>,
+        name: &str,
+        number: &str,
+    ) -> Result<(), Failure> {
+        object.insert(name.to_owned(), Value::Null);
+        let line = Value::from(object).to_string();
+        let front = line.strip_suffix("null}").expect("the new member is the last");
+        self.json_text(format!("{front}{number}}}"))
+    }
+
+    /// One line that is JSON already.
+    pub fn json_text(&mut self, line: String) -> Result<(), Failure> {
         let line = if self.is_terminal { escape::json_for_terminal(&line) } else { line };
         self.write(line.as_bytes())?;
         self.write(b"\n")

@@ -2,7 +2,6 @@
 
 use kruh_client::Record;
 use kruh_proto::{Scalar, text::record_json};
-use serde_json::Value;
 
 use super::{Format, Grid, Output};
 use crate::failure::Failure;
@@ -30,30 +29,26 @@ impl<'a> RecordList<'a> {
     }
 
     pub fn push(&mut self, record: &Record) -> Result<(), Failure> {
-        let number = match *record.sorted_by() {
-            Scalar::Integer(number) => Some(Value::from(number)),
-            Scalar::Real(number) => Some(Value::from(number)),
-            _ => None,
-        };
+        let number = record.sorted_by().number_text();
         let score = number.clone().filter(|_| record.score.is_some());
         let (key, value, version) =
             (&record.key[..], &record.value[..], record.version.to_string());
         match self.grid.output.format {
             Format::Json => {
-                let mut object = record_json(key, value, record.version, record.expires);
-                object.extend(score.map(|score| ("score".to_owned(), score)));
-                self.grid.output.json(&object.into())
+                let object = record_json(key, value, record.version, record.expires);
+                match score {
+                    Some(score) => self.grid.output.json_with_number(object, "score", &score),
+                    None => self.grid.output.json(&object.into()),
+                }
             }
             Format::Csv => match score {
-                Some(score) => {
-                    self.grid.push(&[key, value, version.as_bytes(), score.to_string().as_bytes()])
-                }
+                Some(score) => self.grid.push(&[key, value, version.as_bytes(), score.as_bytes()]),
                 None => self.grid.push(&[key, value, version.as_bytes()]),
             },
             Format::Table => match (record.sorted_by(), number) {
                 (Scalar::Text(text), _) => self.grid.push(&[key, text, version.as_bytes(), value]),
                 (_, Some(number)) => {
-                    self.grid.push(&[key, number.to_string().as_bytes(), version.as_bytes(), value])
+                    self.grid.push(&[key, number.as_bytes(), version.as_bytes(), value])
                 }
                 _ => self.grid.push(&[key, version.as_bytes(), value]),
             },

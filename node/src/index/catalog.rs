@@ -5,13 +5,16 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, Prefix, RecordKey, ShardId, TableName, codec,
+    Error, Prefix, RecordKey, ShardId, TableName,
     index::{Catalog, Index, IndexId, IndexRequest},
     peer::{Request, Response},
     report::IndexStatus,
 };
 
-use super::Indexes;
+use super::{
+    Indexes,
+    upgrade::{decode_catalog, encode_catalog, replace_indexes},
+};
 use crate::{replication::Traffic, seam::Failure};
 
 /// Each shard stores the list.
@@ -133,8 +136,8 @@ impl Indexes {
                 .keeper_at(key.position())
                 .and_then(|keeper| keeper.latest([&key]).ok());
             let Some(Ok(stored)) = latest.map(|latest| latest.value(&key)) else { continue };
-            let catalog = catalog_in(stored.as_ref()).unwrap_or_default();
-            if !is_settled(&self.since_recovery(catalog))
+            let catalog = self.catalog_in(stored.as_ref()).unwrap_or_default();
+            if !is_settled(&catalog)
                 && let Err(error) = self.advance(self.env.after(TENDING_PATIENCE)).await
             {
                 tracing::debug!("the catalog has not reached every shard: {error}");
@@ -149,27 +152,27 @@ impl Indexes {
         change: impl Fn(&mut Catalog),
     ) -> Result<Catalog, Error> {
         let next = |stored: Option<&Bytes>| {
-            let stored = catalog_in(stored)?;
-            let mut catalog = self.since_recovery(stored.clone());
+            let mut catalog = self.catalog_in(stored)?;
             change(&mut catalog);
-            if catalog == stored {
+            let (as_stored, _) = decode_catalog(stored)?;
+            if catalog == as_stored {
                 return Ok((None, catalog));
             }
-            check_size(&catalog).map(|()| (Some(codec::encode(&catalog)), catalog))
+            check_size(&catalog).map(|()| (Some(encode_catalog(&catalog)), catalog))
         };
         self.replication.gateway.update(RecordKey::catalog(), deadline, next).await
     }
 
     async fn read_catalog(&self, deadline: Duration) -> Result<Catalog, Error> {
         let found = self.replication.gateway.read(&RecordKey::catalog(), deadline).await?;
-        Ok(self.since_recovery(catalog_in(found.as_ref().map(|live| &live.value))?))
+        self.catalog_in(found.as_ref().map(|live| &live.value))
     }
 
     /// The indexes that are being built, as any copy of the catalog has them.
     pub async fn building(&self, deadline: Duration) -> Result<Vec<Index>, Error> {
         let found = self.replication.gateway.read_stale(&RecordKey::catalog(), deadline).await?;
         let Catalog { mut indexes, building, .. } =
-            self.since_recovery(catalog_in(found.as_ref().map(|live| &live.value))?);
+            self.catalog_in(found.as_ref().map(|live| &live.value))?;
         indexes.retain(|index| building.contains(&index.id));
         Ok(indexes)
     }
@@ -179,25 +182,18 @@ impl Indexes {
         ShardId::rebuilt(Prefix::RING, self.overlay.recovery()).map_or(0, |shard| shard.generation)
     }
 
-    /// A recovery may lose entries, and bring back rows. So it replaces every index with a new one,
-    /// under revisions above any that it may have lost.
-    fn since_recovery(&self, mut catalog: Catalog) -> Catalog {
-        let first = self.first_revision();
-        if catalog.revision < first {
-            catalog.revision = first;
-            for index in &mut catalog.indexes {
-                catalog.revision += 1;
-                index.id = catalog.revision;
-            }
-            catalog.building = catalog.indexes.iter().map(|index| index.id).collect();
+    /// The catalog that a stored record stands for. Indexes that cannot be trusted are replaced
+    /// with new ones: after an upgrade that changed rows' entries, and after a recovery.
+    fn catalog_in(&self, stored: Option<&Bytes>) -> Result<Catalog, Error> {
+        let (mut catalog, is_outdated) = decode_catalog(stored)?;
+        // A recovery may lose entries, bring back rows, and lose revisions that must not come again.
+        let is_recovered = catalog.revision < self.first_revision();
+        if is_outdated || is_recovered {
+            catalog.revision = catalog.revision.max(self.first_revision());
+            replace_indexes(&mut catalog);
         }
-        catalog
+        Ok(catalog)
     }
-}
-
-fn catalog_in(stored: Option<&Bytes>) -> Result<Catalog, Error> {
-    stored
-        .map_or(Ok(Catalog::default()), |stored| codec::decode(stored).map_err(Error::unavailable))
 }
 
 fn is_settled(catalog: &Catalog) -> bool {

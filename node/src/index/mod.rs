@@ -16,6 +16,7 @@ mod pht;
 mod register;
 mod sweep;
 mod trie;
+mod upgrade;
 mod walk;
 mod ward;
 mod writes;

@@ -96,6 +96,7 @@ impl Queries {
                     answer => answer?,
                 }
             }
+            _ if self.awaits_index(&sort, &indexes, work).await? => None,
             _ => Some(self.run_forced(Rest::all(&sort, algorithm), &indexes, work).await?),
         };
         Ok(if answer.is_some() && self.has_columns(&sort, filter.as_ref(), work).await? {
@@ -103,6 +104,20 @@ impl Queries {
         } else {
             None
         })
+    }
+
+    /// Whether an index on one of the score's columns is being built, as all are after an upgrade
+    /// or a recovery. A forced algorithm then gives way to a scan, so that scripts go on working.
+    async fn awaits_index(&self, sort: &Sort, ready: &[Index], work: &Work) -> Result<bool, Error> {
+        let Some(score) = by_expression(&sort.by)?.monotone(true) else { return Ok(false) };
+        for (column, _) in &score.columns {
+            if index_on(ready, column).is_none()
+                && self.indexes.find(&sort.table, column, work.deadline).await?.is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn choose(

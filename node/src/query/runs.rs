@@ -75,7 +75,7 @@ pub(super) fn counts(sort: &Sort, value: &Scalar) -> bool {
         Scalar::Text(text) => {
             !sort.scored && prefix.as_ref().is_none_or(|prefix| text.starts_with(prefix))
         }
-        Scalar::Integer(_) | Scalar::Real(_) => prefix.is_none(),
+        Scalar::Integer(_) | Scalar::BigInteger(_) | Scalar::Real(_) => prefix.is_none(),
     };
     is_of_kind
         && from.as_ref().is_none_or(|from| from <= value)

@@ -3,11 +3,11 @@
 use std::cmp::Ordering;
 
 use kruh_proto::{
-    Scalar::{self, Integer, Null, Real, Text},
+    Scalar::{self, BigInteger, Integer, Null, Real, Text},
     select::Accumulator::{self, Count, Empty, Greatest, Least, Sum},
 };
 
-use crate::sql::{Aggregate, real};
+use crate::sql::{self, Aggregate, from_real, real};
 
 /// The state after one value.
 pub(super) fn single(function: Aggregate, value: Scalar) -> Accumulator {
@@ -19,8 +19,13 @@ pub(super) fn single(function: Aggregate, value: Scalar) -> Accumulator {
         Aggregate::Sum | Aggregate::Total | Aggregate::Avg => {
             let spelt = if let Text(text) = &value { Scalar::number(text) } else { None };
             match spelt.unwrap_or(value) {
-                Integer(integer) => Sum { count: 1, integers: integer.into(), reals: None },
-                other => Sum { count: 1, integers: 0, reals: real(&other).map(|real| (real, 0.0)) },
+                integer @ (Integer(_) | BigInteger(_)) => {
+                    Sum { count: 1, integers: integer, reals: None }
+                }
+                other => {
+                    let reals = real(&other).map(|real| (real, 0.0));
+                    Sum { count: 1, integers: Integer(0), reals }
+                }
             }
         }
     }
@@ -39,7 +44,7 @@ pub(super) fn merge(total: &mut Accumulator, more: Accumulator) {
     match (total, more) {
         (Count(count), Count(more)) => *count = count.saturating_add(more),
         (Sum { count, integers, reals }, Sum { count: more, integers: whole, reals: other }) => {
-            (*count, *integers) = (count.saturating_add(more), integers.saturating_add(whole));
+            (*count, *integers) = (count.saturating_add(more), sql::add(integers, &whole));
             *reals = [*reals, other].into_iter().flatten().reduce(add);
         }
         (total, more) if rank(&more, total).is_lt() => *total = more,
@@ -50,6 +55,9 @@ pub(super) fn merge(total: &mut Accumulator, more: Accumulator) {
 /// Neumaier's sum, whose result hardly depends on the order in which the keepers answer.
 fn add((left, left_error): (f64, f64), (right, right_error): (f64, f64)) -> (f64, f64) {
     let sum = left + right;
+    if !sum.is_finite() {
+        return (sum, 0.0);
+    }
     let lost = if left.abs() >= right.abs() { (left - sum) + right } else { (right - sum) + left };
     (sum, left_error + right_error + lost)
 }
@@ -62,13 +70,13 @@ pub(super) fn result(function: Aggregate, accumulator: Accumulator) -> Scalar {
         (_, Count(count)) => Integer(count as i64),
         (_, Least(value) | Greatest(value)) => value,
         (_, Sum { count, integers, reals }) => {
-            if let (Aggregate::Sum, None, Ok(exact)) = (function, reals, integers.try_into()) {
-                return Integer(exact);
+            if function == Aggregate::Sum && reals.is_none() {
+                return integers;
             }
-            let (sum, error) = add((integers as f64, 0.0), reals.unwrap_or_default());
-            let result =
-                (sum + error) / if function == Aggregate::Avg { count as f64 } else { 1.0 };
-            if result.is_finite() { Real(result) } else { Null }
+            let Some(integers) = real(&integers) else { return Null };
+            let (sum, error) = add((integers, 0.0), reals.unwrap_or_default());
+            let divisor = if function == Aggregate::Avg { count as f64 } else { 1.0 };
+            from_real((sum + error) / divisor)
         }
     }
 }
@@ -76,7 +84,7 @@ pub(super) fn result(function: Aggregate, accumulator: Accumulator) -> Scalar {
 /// The bytes that it holds beyond its fixed size.
 pub(super) fn size(accumulator: &Accumulator) -> usize {
     match accumulator {
-        Least(value) | Greatest(value) => value.size(),
+        Least(value) | Greatest(value) | Sum { integers: value, .. } => value.size(),
         _ => 0,
     }
 }

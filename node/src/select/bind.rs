@@ -47,9 +47,11 @@ impl Plan {
         let having = statement.having.as_ref().map(|having| scope.bind(having)).transpose()?;
         let order = order(statement, &names, &outputs, &mut scope)?;
 
-        let computed = outputs.iter().chain(order.iter().map(|(term, _)| term));
-        let has_aggregates = computed.flat_map(Node::descendants).any(is_aggregate);
-        let is_grouped = has_aggregates || !groups.is_empty() || having.is_some();
+        let has_aggregates = outputs.iter().flat_map(Node::descendants).any(is_aggregate);
+        let is_grouped = has_aggregates || !groups.is_empty();
+        if !is_grouped {
+            refuse_use_of_groups(having.as_ref(), &order)?;
+        }
         let mut identity = Vec::new();
         if !(order.is_empty() || is_grouped || statement.is_distinct) {
             for table in 0..sources.len() {
@@ -151,12 +153,13 @@ fn outputs(
             Item::One { node, alias, text } => {
                 let bound = scope.bind(node)?;
                 let column = match bound {
-                    Node::Slot(slot) => scope.slots[slot].leaf.name(),
+                    Node::Slot(slot) => scope.column_name(slot),
                     _ => None,
                 };
                 aliases
                     .extend(alias.iter().map(|alias| (alias.to_ascii_lowercase(), bound.clone())));
-                outputs.push((alias.as_deref().or(column).unwrap_or(text).to_owned(), bound));
+                outputs
+                    .push((alias.as_ref().or(column.as_ref()).unwrap_or(text).to_owned(), bound));
             }
         }
         if outputs.len() > limits::SELECT_COLUMNS {
@@ -213,13 +216,27 @@ fn by_number<'a>(
     outputs: &'a [Node],
     clause: &str,
 ) -> Result<Option<&'a Node>, Error> {
-    let Some(&Scalar::Integer(number)) = term.literal() else { return Ok(None) };
+    // To SQLite, a number of more than 31 bits is a constant like any other.
+    let is_small = |number: &i64| number.unsigned_abs() < 1 << 31;
+    let Some(number) = term.signed_integer().filter(is_small) else { return Ok(None) };
     let output =
         usize::try_from(number).ok().and_then(|number| outputs.get(number.checked_sub(1)?));
     output.map(Some).ok_or_else(|| {
         let last = outputs.len();
         Error::invalid(format!("{clause} {number} is no column; they go from 1 to {last}"))
     })
+}
+
+/// As in SQLite, `HAVING` and `ORDER BY` never make one group of a statement's rows.
+fn refuse_use_of_groups(having: Option<&Node>, order: &[(Node, Direction)]) -> Result<(), Error> {
+    const NEED: &str = "needs GROUP BY, or an aggregate among the selected columns";
+    if having.is_some() {
+        return Err(Error::invalid(format!("HAVING {NEED}; WHERE filters plain rows")));
+    }
+    if order.iter().flat_map(|(term, _)| term.descendants()).any(is_aggregate) {
+        return Err(Error::invalid(format!("an aggregate in ORDER BY {NEED}")));
+    }
+    Ok(())
 }
 
 fn is_aggregate(node: &Node) -> bool {

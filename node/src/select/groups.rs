@@ -16,7 +16,7 @@ use super::{
     shelf::Shelf,
     sink::check_size,
 };
-use crate::sql::{Aggregate, Slots, text};
+use crate::sql::{Aggregate, Slots, text, text_too_long};
 
 /// The most that a value or an accumulator takes in a message, besides its text.
 const VALUE_BYTES: usize = 48;
@@ -182,7 +182,10 @@ impl Grouping {
         let results = self.calls.iter().zip(accumulators);
         let mut row: Vec<_> =
             results.map(|(call, it)| accumulate::result(call.function, it)).collect();
-        for (at, text) in texts.into_iter().filter(|(_, text)| text.len() <= limits::VALUE_BYTES) {
+        for (at, text) in texts {
+            if text.len() > limits::VALUE_BYTES {
+                return Err(text_too_long());
+            }
             row[at] = Scalar::Text(text.into());
         }
         row.extend(values);

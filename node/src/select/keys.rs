@@ -2,7 +2,7 @@
 //!
 //! No key is the start of another, so the keys of several values can simply follow each other.
 
-use kruh_proto::Scalar;
+use kruh_proto::{Scalar, index::push_number};
 
 use crate::sql::Direction;
 
@@ -19,11 +19,10 @@ pub(super) fn push_directed(key: &mut Vec<u8>, value: &Scalar, direction: Direct
     let start = key.len();
     match *value {
         Scalar::Null => key.push(if direction.nulls_are_largest { NULL_LAST } else { NULL_FIRST }),
-        Scalar::Integer(integer) => {
-            let nearest = integer as f64;
-            push_number(key, nearest, (i128::from(integer) - nearest as i128) as i16);
+        Scalar::Integer(_) | Scalar::BigInteger(_) | Scalar::Real(_) => {
+            key.push(NUMBER);
+            push_number(value, key);
         }
-        Scalar::Real(real) => push_number(key, real, 0),
         Scalar::Text(ref text) => {
             key.push(TEXT);
             for part in text.split(|&byte| byte == 0) {
@@ -38,14 +37,6 @@ pub(super) fn push_directed(key: &mut Vec<u8>, value: &Scalar, direction: Direct
     if direction.descends {
         key[start..].iter_mut().for_each(|byte| *byte = !*byte);
     }
-}
-
-/// `excess` tells apart the integers that round to the same real.
-fn push_number(key: &mut Vec<u8>, nearest: f64, excess: i16) {
-    let bits = (nearest + 0.0).to_bits();
-    key.push(NUMBER);
-    key.extend((if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }).to_be_bytes());
-    key.extend((excess ^ i16::MIN).to_be_bytes());
 }
 
 /// Appends what tells a row from all others, so that [`identity`] finds it again.
@@ -72,6 +63,10 @@ mod tests {
         for integer in [i64::MIN, i64::MIN + 1, -1, 0, 1 << 53, (1 << 53) + 1, i64::MAX] {
             values.extend([Integer(integer), Real(integer as f64)]);
         }
+        for integer in [i128::MIN + 1, u64::MAX as i128 - 1, u64::MAX.into(), 1 << 100, i128::MAX] {
+            values.extend([Scalar::integer(integer.into()), Real(integer as f64)]);
+        }
+        values.extend([Real(f64::NEG_INFINITY), Real(f64::INFINITY)]);
         values
             .extend(["", "\0", "\0\0", "\0\u{1}", "a", "a\0", "ab"].map(|text| Text(text.into())));
         for descends in [false, true] {

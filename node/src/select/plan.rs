@@ -8,7 +8,7 @@ use super::scope::Column;
 use crate::sql::{Aggregate, Direction, Node, Statement, quote};
 
 /// Changes with anything that makes a recipe give other slots, steps or keys than before.
-pub(super) const PLANNER: u32 = 1;
+pub(super) const PLANNER: u32 = 2;
 
 /// A set of tables, each as the bit of its place in `FROM`.
 type Tables = u64;

@@ -133,15 +133,15 @@ impl<'a> Scope<'a> {
         name: &str,
     ) -> Result<Node, Error> {
         let is_merged = |table: usize| table > tables.start && self.is_merged(table, name);
-        let mut owners = (tables.clone())
-            .filter_map(|table| Some((table, self.spelling(table, name)?)))
-            .filter(|(table, _)| !is_merged(*table));
+        let is_owner = |table: &usize| self.spelling(*table, name).is_some() && !is_merged(*table);
+        let mut owners = tables.clone().filter(is_owner);
         match (owners.next(), owners.next()) {
-            (Some((table, spelling)), None) => {
+            (Some(table), None) => {
                 self.presume_absent(tables, name);
-                self.slot(table, &spelling)
+                // The name stays as it is written, since a row that has not been seen may have it.
+                self.slot(table, name)
             }
-            (Some((first, _)), Some((second, _))) => {
+            (Some(first), Some(second)) => {
                 let qualified = |table: usize| {
                     quote(Node::Qualified(self.statement.tables[table].label.clone(), name.into()))
                 };
@@ -184,6 +184,12 @@ impl<'a> Scope<'a> {
             return Err(Error::invalid(format!("a statement uses at most {most} columns")));
         }
         Ok(())
+    }
+
+    /// What an answer calls the column in `slot`.
+    pub fn column_name(&self, slot: usize) -> Option<String> {
+        let Column { table, leaf } = &self.slots[slot];
+        self.spelling(*table, leaf.name()?)
     }
 
     /// The name as the table's rows spell it.

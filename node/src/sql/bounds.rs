@@ -56,8 +56,13 @@ pub(super) fn constant(node: &Node) -> Option<Scalar> {
         node => matches!(
             node,
             Node::Literal(_)
+                | Node::Boolean(_)
                 | Node::Call(
-                    Function::Negate | Function::Abs | Function::Sqrt | Function::Math(_),
+                    Function::Negate
+                        | Function::Plus
+                        | Function::Abs
+                        | Function::Sqrt
+                        | Function::Math(_),
                     _
                 )
         ),
@@ -173,7 +178,8 @@ fn like(pattern: &[u8]) -> Option<Vec<Span>> {
         prefixes.iter_mut().for_each(|prefix| prefix.push(byte.to_ascii_lowercase()));
         prefixes.extend(uppers);
     }
-    // A number is compared as its text.
-    let numbers = matches!(prefixes[0].first()?, b'-' | b'0'..=b'9').then(Span::numbers);
+    // A number is compared as its text, which for infinity is `Inf`.
+    let is_numeric = matches!(prefixes[0].first()?, b'-' | b'0'..=b'9');
+    let numbers = (is_numeric || b"inf".starts_with(&prefixes[0])).then(Span::numbers);
     Some(prefixes.iter().map(|prefix| Span::texts(prefix)).chain(numbers).collect())
 }

@@ -1,7 +1,10 @@
 //! Conversions between numbers, text and truth.
 
 use bytes::Bytes;
-use kruh_proto::Scalar::{self, Integer, Null, Real, Text};
+use kruh_proto::{
+    IBig,
+    Scalar::{self, BigInteger, Integer, Null, Real, Text},
+};
 
 use super::Type;
 
@@ -16,20 +19,24 @@ pub(super) fn boolean(truth: Option<bool>) -> Scalar {
     truth.map_or(Null, |truth| Integer(truth.into()))
 }
 
-pub(super) fn finite(value: f64) -> Scalar {
-    if value.is_finite() { Real(value) } else { Null }
+/// A result that is not a number, such as infinity minus infinity, is null.
+pub(crate) fn from_real(value: f64) -> Scalar {
+    if value.is_nan() { Null } else { Real(value) }
 }
 
 /// Text counts as the number that it starts with, or as zero.
 pub(super) fn number(value: &Scalar) -> Scalar {
     let Text(text) = value else { return value.clone() };
-    let text = text.trim_ascii_start();
+    let text = without_leading_space(text);
     let digits = |from| skip(text, from, usize::MAX, b"0123456789");
     let mantissa = digits(skip(text, digits(skip(text, 0, 1, b"+-")), 1, b"."));
     let exponent = digits(skip(text, skip(text, mantissa, 1, b"eE"), 1, b"+-"));
-    Scalar::number(&text[..exponent])
-        .or_else(|| Scalar::number(&text[..mantissa]))
-        .unwrap_or(Integer(0))
+    spelt(&text[..exponent]).or_else(|| spelt(&text[..mantissa])).unwrap_or(Integer(0))
+}
+
+/// Where a number is needed, even an integer that is too long to be exact is one.
+fn spelt(text: &[u8]) -> Option<Scalar> {
+    Scalar::number(text).or_else(|| str::from_utf8(text).ok()?.parse().ok().map(Real))
 }
 
 /// A number, or text that is one as a whole. Anything else is null.
@@ -40,29 +47,41 @@ pub(super) fn strict_number(value: &Scalar) -> Scalar {
     }
 }
 
+/// Unlike Rust, SQLite counts the vertical tab as space.
+fn without_leading_space(text: &[u8]) -> &[u8] {
+    &text[skip(text, 0, usize::MAX, b" \t\n\x0b\x0c\r")..]
+}
+
 fn skip(text: &[u8], from: usize, most: usize, set: &[u8]) -> usize {
     from + text[from..].iter().take(most).take_while(|byte| set.contains(byte)).count()
 }
 
 pub(crate) fn real(value: &Scalar) -> Option<f64> {
-    match number(value) {
-        Integer(integer) => Some(integer as f64),
-        Real(real) => Some(real),
-        _ => None,
+    number(value).nearest_real()
+}
+
+/// An integer or null. Reals go towards zero, and of text only the leading digits count.
+pub(super) fn whole(value: &Scalar) -> Scalar {
+    match value {
+        Null | Integer(_) | BigInteger(_) => value.clone(),
+        Real(real) => match IBig::try_from(real.trunc()).map(Scalar::integer) {
+            Ok(integer @ (Integer(_) | BigInteger(_))) => integer,
+            // No integer is that large. SQLite gives the nearest of 64 bits.
+            _ => Integer(*real as i64),
+        },
+        Text(text) => {
+            let text = without_leading_space(text);
+            let end = skip(text, skip(text, 0, 1, b"+-"), usize::MAX, b"0123456789");
+            whole(&spelt(&text[..end]).unwrap_or(Integer(0)))
+        }
     }
 }
 
-/// Towards zero, and no further than 64 bits reach. Of text, only the leading digits count.
+/// A count or a position, which goes no further than 64 bits reach.
 pub(super) fn integer(value: &Scalar) -> Option<i64> {
-    match value {
-        Null => None,
-        Integer(integer) => Some(*integer),
-        Real(real) => Some(*real as i64),
-        Text(text) => {
-            let text = text.trim_ascii_start();
-            let end = skip(text, skip(text, 0, 1, b"+-"), usize::MAX, b"0123456789");
-            integer(&Scalar::number(&text[..end]).unwrap_or(Integer(0)))
-        }
+    match whole(value) {
+        Integer(integer) => Some(integer),
+        other => other.nearest_real().map(|real| real as i64),
     }
 }
 
@@ -70,6 +89,9 @@ pub(crate) fn text(value: &Scalar) -> Option<Bytes> {
     match value {
         Null => None,
         Integer(integer) => Some(integer.to_string().into()),
+        BigInteger(integer) => Some(integer.to_string().into()),
+        Real(f64::INFINITY) => Some("Inf".into()),
+        Real(f64::NEG_INFINITY) => Some("-Inf".into()),
         Real(real) => Some(real_text(*real).into()),
         Text(text) => Some(text.clone()),
     }
@@ -90,7 +112,7 @@ pub(super) fn cast(value: &Scalar, to: Type) -> Scalar {
     /// Below this, a whole real that was read from text is taken for an integer.
     const SURELY_EXACT: f64 = (1_u64 << 51) as f64;
     match to {
-        Type::Integer => integer(value).map_or(Null, Integer),
+        Type::Integer => whole(value),
         Type::Real => real(value).map_or(Null, Real),
         Type::Text => text(value).map_or(Null, Text),
         Type::Numeric => match (value, number(value)) {

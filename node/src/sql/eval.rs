@@ -1,12 +1,12 @@
-//! Evaluates expressions. Nothing fails: what has no value is null.
+//! Evaluates expressions. What has no value is null, and only a limit makes the row's meter fail.
 
 use std::cmp::Ordering;
 
-use kruh_proto::Scalar::{self, Integer, Null, Real, Text};
+use kruh_proto::Scalar::{self, BigInteger, Integer, Null, Real, Text};
 
 use super::{
-    Function, Math, Node, Operator,
-    convert::{boolean, cast, finite, integer, number, real, strict_number, text, truth},
+    Function, Math, Node, Operator, arithmetic,
+    convert::{boolean, cast, from_real, integer, real, strict_number, text, truth},
     pattern,
     row::Row,
     strings,
@@ -20,11 +20,12 @@ pub(super) fn evaluate(node: &Node, row: &dyn Row) -> Scalar {
     }
     let value = match node {
         Node::Literal(value) => value.clone(),
+        Node::Boolean(truth) => boolean(Some(*truth)),
         Node::Chain(first, links) => {
             links.iter().fold(evaluate(first, row), |left, (operator, right)| match operator {
+                _ if !meter.spend_on(&left) => Null,
                 Operator::And if truth(&left) == Some(false) => Integer(0),
                 Operator::Or if truth(&left) == Some(true) => Integer(1),
-                _ if !meter.spend(left.size()) => Null,
                 _ => apply(*operator, &left, &evaluate(right, row)),
             })
         }
@@ -37,7 +38,7 @@ pub(super) fn evaluate(node: &Node, row: &dyn Row) -> Scalar {
         }
         leaf => row.get(leaf),
     };
-    meter.spend(value.size());
+    meter.spend_on(&value);
     value
 }
 
@@ -51,20 +52,11 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
         sides => boolean((!sides.contains(&None)).then_some(!decisive)),
     };
     match operator {
-        Operator::Add => arithmetic(left, right, i64::checked_add, |a, b| a + b),
-        Operator::Subtract => arithmetic(left, right, i64::checked_sub, |a, b| a - b),
-        Operator::Multiply => arithmetic(left, right, i64::checked_mul, |a, b| a * b),
-        Operator::Divide => {
-            let exactly = |a: i64, b: i64| a.checked_div(b).filter(|_| a % b == 0);
-            arithmetic(left, right, exactly, |a, b| a / b)
-        }
-        Operator::Remainder => match (integer(left), integer(right)) {
-            (None, _) | (_, None | Some(0)) => Null,
-            (Some(a), Some(b)) => match (number(left), number(right)) {
-                (Integer(_), Integer(_)) => Integer(a.wrapping_rem(b)),
-                _ => Real(a.wrapping_rem(b) as f64),
-            },
-        },
+        Operator::Add => arithmetic::add(left, right),
+        Operator::Subtract => arithmetic::subtract(left, right),
+        Operator::Multiply => arithmetic::multiply(left, right),
+        Operator::Divide => arithmetic::divide(left, right),
+        Operator::Remainder => arithmetic::remainder(left, right),
         Operator::Concatenate => match (text(left), text(right)) {
             (Some(a), Some(b)) => strings::join([a, b].iter(), b""),
             _ => Null,
@@ -86,10 +78,14 @@ fn call(function: Function, operands: &[Node], row: &dyn Row) -> Option<Scalar> 
     let rest = || (1..operands.len()).map(value);
     let first = value(0);
     Some(match function {
-        Function::Negate => apply(Operator::Subtract, &Integer(0), &first),
+        Function::Negate => arithmetic::subtract(&Integer(0), &first),
+        Function::Plus => first,
         Function::Not => boolean(truth(&first).map(|truth| !truth)),
         Function::IsNull => boolean(Some(first == Null)),
-        Function::Is => boolean(Some(first == value(1))),
+        Function::Is => match operands.get(1)? {
+            Node::Boolean(wanted) => boolean(Some(truth(&first) == Some(*wanted))),
+            _ => boolean(Some(first == value(1))),
+        },
         Function::Between => {
             let above = apply(Operator::GreaterOrEqual, &first, &value(1));
             apply(Operator::And, &above, &apply(Operator::LessOrEqual, &first, &value(2)))
@@ -110,8 +106,8 @@ fn call(function: Function, operands: &[Node], row: &dyn Row) -> Option<Scalar> 
         Function::Cast(to) => cast(&first, to),
         Function::TypeOf => Text(type_name(&first).into()),
         Function::Abs => match first {
-            Integer(0..) => first,
-            Integer(_) => apply(Operator::Subtract, &Integer(0), &first),
+            Integer(_) | BigInteger(_) if first >= Integer(0) => first,
+            Integer(_) | BigInteger(_) => arithmetic::subtract(&Integer(0), &first),
             _ => Real(real(&first)?.abs()),
         },
         Function::Sign => match strict_number(&first) {
@@ -120,9 +116,9 @@ fn call(function: Function, operands: &[Node], row: &dyn Row) -> Option<Scalar> 
         },
         Function::Round => {
             let digits = rest().next().map_or(Some(0), |digits| integer(&digits))?;
-            Real(round(real(&first)?, digits))
+            Real(arithmetic::round(real(&first)?, digits))
         }
-        Function::Sqrt => finite(real(&strict_number(&first))?.sqrt()),
+        Function::Sqrt => from_real(real(&strict_number(&first))?.sqrt()),
         Function::Math(function) => math(function, &first, rest().next())?,
         Function::Char => {
             let codes = operands.first().map(|_| first).into_iter().chain(rest());
@@ -161,9 +157,15 @@ fn call_on_text(
         Function::Lower => Text(first.to_ascii_lowercase().into()),
         Function::Upper => Text(first.to_ascii_uppercase().into()),
         Function::Instr => Integer(strings::position(&first, &text_of(&second)?)),
-        Function::Replace => strings::replace(&first, &text_of(&second)?, &text_of(&third)?),
+        Function::Replace => match text_of(&second)? {
+            old if old.is_empty() => Text(first),
+            old => strings::replace(&first, &old, &text_of(&third)?),
+        },
         Function::Substr => {
-            let count = third.as_ref().map_or(Some(i64::MAX), integer)?;
+            let count = match third {
+                Some(count) => Some(integer(&count)?),
+                None => None,
+            };
             Text(strings::substr(&first, integer(&second?)?, count))
         }
         Function::Trim | Function::TrimStart | Function::TrimEnd => {
@@ -190,7 +192,7 @@ fn membership(value: &Scalar, list: &[Node], row: &dyn Row) -> Scalar {
 fn type_name(value: &Scalar) -> &'static str {
     match value {
         Null => "null",
-        Integer(_) => "integer",
+        Integer(_) | BigInteger(_) => "integer",
         Real(_) => "real",
         Text(_) => "text",
     }
@@ -199,11 +201,21 @@ fn type_name(value: &Scalar) -> &'static str {
 fn math(function: Math, first: &Scalar, second: Option<Scalar>) -> Option<Scalar> {
     let first = match (function, strict_number(first)) {
         (Math::Pi, _) => Real(std::f64::consts::PI),
-        (Math::Ceil | Math::Floor | Math::Trunc, whole @ Integer(_)) => return Some(whole),
+        (Math::Ceil | Math::Floor | Math::Trunc, whole @ (Integer(_) | BigInteger(_))) => {
+            return Some(whole);
+        }
+        // As a real, the dividend would lose the very digits that are asked for.
+        (Math::Mod, dividend @ BigInteger(_)) => match strict_number(second.as_ref()?) {
+            divisor @ (Integer(_) | BigInteger(_)) => {
+                return real(&arithmetic::remainder(&dividend, &divisor)).map(Real);
+            }
+            _ => dividend,
+        },
         (_, number) => number,
     };
     let (x, y) = (real(&first)?, || real(&strict_number(second.as_ref()?)));
-    Some(finite(match function {
+    Some(from_real(match function {
+        Math::Ln | Math::Log | Math::Log2 if x <= 0.0 => return None,
         Math::Acos => x.acos(),
         Math::Asin => x.asin(),
         Math::Atan => x.atan(),
@@ -214,7 +226,9 @@ fn math(function: Math, first: &Scalar, second: Option<Scalar>) -> Option<Scalar
         Math::Exp => x.exp(),
         Math::Floor => x.floor(),
         Math::Ln => x.ln(),
-        Math::Log if second.is_some() => y().filter(|_| x > 0.0)?.log(x),
+        Math::Log if second.is_some() => {
+            real(second.as_ref()?).filter(|y| x > 1.0 && *y > 0.0)?.log(x)
+        }
         Math::Log => x.log10(),
         Math::Log2 => x.log2(),
         Math::Mod => x % y()?,
@@ -225,32 +239,4 @@ fn math(function: Math, first: &Scalar, second: Option<Scalar>) -> Option<Scalar
         Math::Tan => x.tan(),
         Math::Trunc => x.trunc(),
     }))
-}
-
-/// Integers stay exact. Where they cannot, the result is a real.
-fn arithmetic(
-    left: &Scalar,
-    right: &Scalar,
-    on_integers: impl Fn(i64, i64) -> Option<i64>,
-    on_reals: impl Fn(f64, f64) -> f64,
-) -> Scalar {
-    let (left, right) = (number(left), number(right));
-    if let (Integer(a), Integer(b)) = (&left, &right)
-        && let Some(exact) = on_integers(*a, *b)
-    {
-        return Integer(exact);
-    }
-    real(&left).zip(real(&right)).map_or(Null, |(a, b)| finite(on_reals(a, b)))
-}
-
-/// Halves round away from zero. The point is moved in decimal, where 2.675 is exactly a half.
-fn round(value: f64, digits: i64) -> f64 {
-    let shift = |value: f64, places: i64| format!("{value}e{places}").parse().unwrap_or(value);
-    match digits.min(30) {
-        ..=0 => value.round(),
-        digits => match shift(value, digits) {
-            shifted if shifted.is_finite() => shift(shifted.round(), -digits),
-            _ => value,
-        },
-    }
 }

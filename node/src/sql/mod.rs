@@ -1,13 +1,16 @@
 //! The SQL language: statements and expressions as text, as trees, and their values for a row.
 //! The semantics are SQLite's, and `docs/sql.md` lists the differences.
 
+mod arithmetic;
 mod bounds;
 mod convert;
+mod dates;
 mod eval;
 mod fields;
 mod functions;
 mod key_range;
 mod monotone;
+mod object;
 mod parse;
 mod pattern;
 mod print;
@@ -23,11 +26,12 @@ mod tree;
 use kruh_proto::{Error, Scalar, limits};
 
 pub(crate) use self::{
-    convert::{real, text},
+    arithmetic::add,
+    convert::{from_real, real, text},
     fields::Fields,
     functions::Aggregate,
     monotone::Monotone,
-    row::Slots,
+    row::{Slots, text_too_long},
     statement::{Direction, Item, Link, Statement},
     suggest::{quote, suggestion},
     tokens::check_limits,
@@ -44,6 +48,8 @@ pub(crate) struct Expression {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Node {
     Literal(Scalar),
+    /// `TRUE` or `FALSE`. Unlike 1 and 0 it is no column's number, and `IS` tests truth by it.
+    Boolean(bool),
     Key,
     Value,
     Column(String),
@@ -86,6 +92,8 @@ pub(crate) enum Operator {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Function {
     Negate,
+    /// The unary `+`. It changes no value, but makes an expression of a name or of `TRUE`.
+    Plus,
     Not,
     IsNull,
     Between,

@@ -79,7 +79,7 @@ impl Monotone {
 impl Term {
     fn new(node: &Node) -> Option<Self> {
         if let Some(value) = constant(node) {
-            return value.enclosure().map(Self::Constant);
+            return value.enclosure().filter(|(floor, _)| floor.is_finite()).map(Self::Constant);
         }
         let all = |nodes: &[Node]| nodes.iter().map(Self::new).collect::<Option<Vec<_>>>();
         match node {
@@ -89,6 +89,7 @@ impl Term {
                     links.iter().map(|(operator, right)| Some((*operator, Self::new(right)?)));
                 Some(Self::Chain(Self::new(first)?.into(), links.collect::<Option<_>>()?))
             }
+            Node::Call(Function::Plus, operands) => Self::new(operands.first()?),
             Node::Call(Function::Negate, operands) => Some(Self::new(operands.first()?)?.negated()),
             Node::Call(function @ (Function::Min | Function::Max | Function::Sqrt), operands) => {
                 Some(Self::Call(*function, all(operands)?))

@@ -1,10 +1,10 @@
 //! From tokens to the tree of an expression, by precedence climbing.
 
-use kruh_proto::{Error, Scalar, limits};
+use kruh_proto::{BigInteger, Error, Scalar, limits};
 use sqlparser::tokenizer::Token;
 
 use super::{
-    Function, Node, Operator, Type, functions, quote,
+    Function, Node, Operator, Type, dates, functions, quote,
     tokens::{Tokens, too_deep},
 };
 
@@ -124,14 +124,8 @@ impl Tokens<'_> {
     /// What follows `IS`.
     fn identity(&mut self, subject: Node) -> Result<Node, Error> {
         let is_negated = self.take_words("NOT") != self.take_words("DISTINCT FROM");
-        let (is_true, is_false) = (self.has_words("TRUE"), self.has_words("FALSE"));
         let test = match self.at_least(Rank::Comparison)? {
             Node::Literal(Scalar::Null) => Node::call(Function::IsNull, vec![subject]),
-            // Any number but zero is true, so it is `NOT subject` that is compared.
-            Node::Literal(_) if is_true || is_false => {
-                let wanted = Node::Literal(Scalar::Integer(is_false.into()));
-                Node::call(Function::Is, vec![negated_if(true, subject), wanted])
-            }
             other => Node::call(Function::Is, vec![subject, other]),
         };
         Ok(negated_if(is_negated, test))
@@ -151,14 +145,17 @@ impl Tokens<'_> {
 
     fn operand(&mut self) -> Result<Node, Error> {
         if let Some(literal) = self.literal()? {
-            return Ok(Node::Literal(literal));
+            return Ok(literal);
         }
         if self.take(&Token::LParen) {
             let inner = self.nested(Self::expression)?;
             return self.expect(&Token::RParen).map(|()| inner);
         }
         if self.take(&Token::Plus) {
-            return self.nested(Self::operand);
+            return Ok(match self.nested(Self::operand)? {
+                literal @ Node::Literal(_) => literal,
+                other => Node::call(Function::Plus, vec![other]),
+            });
         }
         if self.take(&Token::Minus) {
             return Ok(Node::call(Function::Negate, vec![self.nested(Self::operand)?]));
@@ -172,28 +169,40 @@ impl Tokens<'_> {
         self.column_or_call()
     }
 
-    fn literal(&mut self) -> Result<Option<Scalar>, Error> {
-        let (value, tokens) = match (self.peek(0), self.peek(1)) {
-            (Token::Number(_, false), _) => return self.number("", 0).map(Some),
-            // The smallest integer has no positive twin, so a sign is read together with its digits.
-            (Token::Minus, Token::Number(_, false)) => return self.number("-", 1).map(Some),
-            (Token::SingleQuotedString(text), _) => (Scalar::Text(text.clone().into()), 1),
-            _ if self.has_words("NULL") => (Scalar::Null, 1),
-            _ if self.has_words("TRUE") => (Scalar::Integer(1), 1),
-            _ if self.has_words("FALSE") => (Scalar::Integer(0), 1),
+    fn literal(&mut self) -> Result<Option<Node>, Error> {
+        let literal = match (self.peek(0), self.peek(1)) {
+            (Token::Number(_, false), _) => return self.number("").map(Some),
+            // The sign is part of the literal, so that `IN (-1, 2)` is a list of literals.
+            (Token::Minus, Token::Number(_, false)) => {
+                self.skip(1);
+                return self.number("-").map(Some);
+            }
+            (Token::SingleQuotedString(text), _) => {
+                Node::Literal(Scalar::Text(text.clone().into()))
+            }
+            _ if self.has_words("NULL") => Node::Literal(Scalar::Null),
+            _ if self.has_words("TRUE") => Node::Boolean(true),
+            _ if self.has_words("FALSE") => Node::Boolean(false),
             _ => return Ok(None),
         };
-        self.skip(tokens);
-        Ok(Some(value))
+        self.skip(1);
+        Ok(Some(literal))
     }
 
-    fn number(&mut self, sign: &str, ahead: usize) -> Result<Scalar, Error> {
-        let mut digits = format!("{sign}{}", self.peek(ahead));
-        self.skip(ahead + 1);
+    fn number(&mut self, sign: &str) -> Result<Node, Error> {
+        dates::refuse_date(self.text_ahead(), self.follows_comparison())?;
+        let mut digits = format!("{sign}{}", self.peek(0));
+        self.skip(1);
         digits.push_str(self.word(0).filter(|_| self.is_attached()).unwrap_or_default());
-        Scalar::number(digits.as_bytes()).ok_or_else(|| {
-            Error::invalid(format!("{} is no number; as a name it needs \"quotes\"", quote(digits)))
-        })
+        if let Some(number) = Scalar::number(digits.as_bytes()) {
+            return Ok(Node::Literal(number));
+        }
+        let cause = if digits[sign.len()..].bytes().all(|byte| byte.is_ascii_digit()) {
+            format!("has more than {} digits; as text it needs 'quotes'", BigInteger::MAX_DIGITS)
+        } else {
+            "is no number; as a name it needs \"quotes\"".to_owned()
+        };
+        Err(Error::invalid(format!("{} {cause}", quote(digits))))
     }
 
     fn column_or_call(&mut self) -> Result<Node, Error> {

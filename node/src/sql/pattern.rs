@@ -34,7 +34,7 @@ fn match_if(holds: bool, pattern_bytes: usize) -> Step {
     if holds { Step::Match(pattern_bytes) } else { Step::Mismatch }
 }
 
-/// `[abc]`, `[a-c]` or `[^abc]`. A `]` that comes first is a member.
+/// `[abc]`, `[a-c]` or `[^abc]`. A `]` that comes first is a member, and starts no range.
 fn match_set(pattern: &[u8], next: &[u8], meter: &Meter) -> Step {
     let is_negated = pattern.starts_with(b"[^");
     let start = 1 + usize::from(is_negated);
@@ -45,7 +45,9 @@ fn match_set(pattern: &[u8], next: &[u8], meter: &Meter) -> Step {
     while !members.is_empty() {
         let low = first_char(members);
         let (high, rest) = match &members[low.len()..] {
-            [b'-', rest @ ..] if !rest.is_empty() => rest.split_at(first_char(rest).len()),
+            [b'-', rest @ ..] if !rest.is_empty() && low != b"]" => {
+                rest.split_at(first_char(rest).len())
+            }
             rest => (low, rest),
         };
         is_member |= low == next || (low..=high).contains(&next);

@@ -28,12 +28,11 @@ impl Node {
 impl Display for Node {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Self::Literal(Scalar::Null) => f.write_str("NULL"),
-            Self::Literal(Scalar::Integer(integer)) => write!(f, "{integer}"),
-            Self::Literal(Scalar::Real(real)) => write!(f, "{real:?}"),
             Self::Literal(Scalar::Text(text)) => {
                 write!(f, "'{}'", String::from_utf8_lossy(text).replace('\'', "''"))
             }
+            Self::Literal(value) => f.write_str(value.number_text().as_deref().unwrap_or("NULL")),
+            Self::Boolean(truth) => f.write_str(if *truth { "TRUE" } else { "FALSE" }),
             Self::Key => f.write_str("_key"),
             Self::Value => f.write_str("_value"),
             Self::Column(name) => Name(name).fmt(f),
@@ -77,6 +76,7 @@ fn write_call(f: &mut Formatter, function: Function, operands: &[Node]) -> fmt::
     let side = |operand| Ranked(operand, Rank::Comparison);
     match (function, operands) {
         (Function::Negate, [a]) => write!(f, "- {}", Ranked(a, Rank::Operand)),
+        (Function::Plus, [a]) => write!(f, "+{}", Ranked(a, Rank::Operand)),
         (Function::Not, [a]) => write!(f, "NOT {}", Ranked(a, Rank::Not)),
         (Function::IsNull, [a]) => write!(f, "{} IS NULL", side(a)),
         (Function::Is, [a, b]) => write!(f, "{} IS {}", side(a), side(b)),

@@ -13,20 +13,38 @@ pub(crate) trait Row {
     fn meter(&self) -> &Meter;
 }
 
-/// Counts the bytes that expressions look at in one row.
+/// Counts the bytes that expressions look at in one row, and notes a limit that they pass.
 #[derive(Default)]
-pub(crate) struct Meter(Cell<usize>);
+pub(crate) struct Meter {
+    spent_bytes: Cell<usize>,
+    has_long_text: Cell<bool>,
+}
+
+pub(crate) fn text_too_long() -> Error {
+    Error::invalid(format!("a computed text has at most {} MiB", limits::VALUE_BYTES >> 20))
+}
 
 impl Meter {
     /// Counts work, and tells whether more is allowed.
     pub fn spend(&self, bytes: usize) -> bool {
-        self.0.update(|spent| spent.saturating_add(bytes));
-        self.0.get() <= limits::SQL_ROW_BYTES
+        self.spent_bytes.update(|spent| spent.saturating_add(bytes));
+        self.spent_bytes.get() <= limits::SQL_ROW_BYTES && !self.has_long_text.get()
+    }
+
+    /// Counts a value that an expression has given, and tells whether more work is allowed.
+    pub fn spend_on(&self, value: &Scalar) -> bool {
+        if value.size() > limits::VALUE_BYTES {
+            self.has_long_text.set(true);
+        }
+        self.spend(value.size())
     }
 
     pub fn total(&self) -> Result<usize, Error> {
+        if self.has_long_text.get() {
+            return Err(text_too_long());
+        }
         if self.spend(0) {
-            return Ok(self.0.get());
+            return Ok(self.spent_bytes.get());
         }
         Err(Error::invalid(format!(
             "the expressions look at more than {} MiB of text in one row",

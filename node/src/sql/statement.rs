@@ -152,14 +152,16 @@ impl Tokens<'_> {
             order: self.clause("ORDER BY", |it| it.list(Self::term))?.unwrap_or_default(),
             ..Statement::default()
         };
+        let mut has_offset = false;
         if self.take_words("LIMIT") || self.take_words("STOP AFTER") {
             statement.limit = self.count()?;
-            if self.take(&Token::Comma) {
+            has_offset = self.take(&Token::Comma);
+            if has_offset {
                 statement.offset = statement.limit.unwrap_or(0);
                 statement.limit = self.count()?;
             }
         }
-        if statement.offset == 0 && self.take_words("OFFSET") {
+        if !has_offset && self.take_words("OFFSET") {
             statement.offset = self.count()?.unwrap_or(0);
         }
         while self.take(&Token::SemiColon) {}
@@ -281,6 +283,9 @@ impl Tokens<'_> {
         let node = self.expression()?;
         match strict_number(&node.evaluate(&Slots::new(&[]))) {
             Scalar::Integer(count) if node.is_constant() => Ok(count.try_into().ok()),
+            Scalar::BigInteger(count) if node.is_constant() => {
+                Ok((count.nearest_real() > 0.0).then_some(u64::MAX))
+            }
             Scalar::Real(count) if node.is_constant() && count.fract() == 0.0 => {
                 Ok((count >= 0.0).then_some(count as u64))
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use kruh_proto::{
-    Scalar::{self, Null, Text},
+    Scalar::{self, Text},
     limits,
 };
 use memchr::memmem;
@@ -27,23 +27,25 @@ pub(super) fn length(text: &[u8]) -> i64 {
     chars(text).count() as i64
 }
 
-/// `parts` with `separator` between them, or null if that is longer than a value may be.
+/// `parts` with `separator` between them. It stops once the text is longer than a value may be,
+/// for which the row's meter then fails.
 pub(super) fn join(parts: impl Iterator<Item = impl AsRef<[u8]>>, separator: &[u8]) -> Scalar {
     let mut joined = Vec::new();
     for (at, part) in parts.enumerate() {
         joined.extend(if at == 0 { &[] } else { separator });
         joined.extend(part.as_ref());
         if joined.len() > limits::VALUE_BYTES {
-            return Null;
+            break;
         }
     }
     Text(joined.into())
 }
 
-/// Counts from 1, or from the end if `start` is negative. A negative `count` goes backwards.
-pub(super) fn substr(text: &Bytes, start: i64, count: i64) -> Bytes {
+/// Counts from 1, or from the end if `start` is negative. A negative `count` goes backwards, and
+/// without one it goes to the end.
+pub(super) fn substr(text: &Bytes, start: i64, count: Option<i64>) -> Bytes {
     let start = if start < 0 { length(text) + start } else { start - 1 };
-    let end = start.saturating_add(count);
+    let end = count.map_or(i64::MAX, |count| start.saturating_add(count));
     let offset =
         |count: i64| chars(text).take(count.max(0) as usize).map(<[u8]>::len).sum::<usize>();
     text.slice(offset(start.min(end))..offset(start.max(end)))
@@ -60,9 +62,10 @@ pub(super) fn trim(text: &Bytes, set: &[u8], at_start: bool, at_end: bool) -> By
     text.slice(start..text.len() - trailing)
 }
 
+/// `old` is not empty.
 pub(super) fn replace(text: &[u8], old: &[u8], new: &[u8]) -> Scalar {
     let mut start = 0;
-    let ends = memmem::find_iter(text, old).take_while(|_| !old.is_empty()).chain([text.len()]);
+    let ends = memmem::find_iter(text, old).chain([text.len()]);
     join(ends.map(|end| &text[std::mem::replace(&mut start, end + old.len())..end]), new)
 }
 

@@ -25,8 +25,11 @@ fn expressions_have_the_values_that_sql_gives_them() {
         ("-n % 4", Integer(-3)),
         ("n % 0", Null),
         ("big + 1", Integer(9_007_199_254_740_994)),
-        ("9223372036854775807 + 1", Real(9_223_372_036_854_775_808.0)),
-        ("-9223372036854775808 / -1", Real(9_223_372_036_854_775_808.0)),
+        ("5 IS (TRUE) AND 5 IS NOT +TRUE", Integer(1)),
+        ("log(2, '4x')", Real(2.0)),
+        ("'1e999' + 0", Real(f64::INFINITY)),
+        ("-1e999 || exp(1000)", Text("-InfInf".into())),
+        ("coalesce(1e999 - 1e999, ln(0), log(1, 2), 1e999 / 0)", Null),
         ("\"Body Mass (g)\" / 1000", Real(3.75)),
         ("'12e1 monkeys' + 'none'", Real(120.0)),
         ("'3-4' + 0", Integer(3)),
@@ -90,10 +93,99 @@ fn expressions_have_the_values_that_sql_gives_them() {
 }
 
 #[test]
-fn a_value_that_is_no_object_has_no_columns() {
-    for (value, wanted) in
-        [("-5", Integer(-5)), ("n/a", Text("n/a".into())), ("[", Text("[".into()))]
+fn integers_stay_exact_past_64_bits() {
+    for (text, wanted) in [
+        ("9223372036854775807 + 2", "9223372036854775809"),
+        ("-9223372036854775808 / -1", "9223372036854775808"),
+        ("abs(-9223372036854775808) - 1", "9223372036854775807"),
+        ("-(18446744073709551615)", "-18446744073709551615"),
+        ("18446744073709551615 * 18446744073709551615", "340282366920938463426481119284349108225"),
+        ("18446744073709551615 / 5", "3689348814741910323"),
+        ("18446744073709551615 / 2", "9.223372036854776e+18"),
+        ("-18446744073709551615 % 10", "-5"),
+        ("mod(18446744073709551615, 10)", "5.0"),
+        ("floor(18446744073709551615)", "18446744073709551615"),
+        ("'18446744073709551615 monkeys' - 1", "18446744073709551614"),
+        ("CAST(18446744073709551615 || '' AS INTEGER)", "18446744073709551615"),
+        ("CAST(1e19 AS INTEGER)", "10000000000000000000"),
+        ("18446744073709551615 = 18446744073709551615.0", "0"),
+        ("18446744073709551616 = 18446744073709551615.0", "1"),
+        ("typeof(18446744073709551615) = 'integer'", "1"),
+        ("length(substr('abc', 2, 18446744073709551615))", "2"),
+    ] {
+        assert_eq!(value_of(text).number_text().unwrap(), wanted, "{text}");
+    }
+    let longest = "9".repeat(308);
+    assert_eq!(value_of(&format!("{longest} - ({longest} - 1)")), Integer(1));
+    assert!(matches!(value_of(&format!("{longest} + 1")), Real(1e308)));
+    assert!(error_of(&format!("{longest}9")).contains("more than 308 digits"));
+}
+
+#[test]
+fn a_date_without_quotes_is_refused_and_arithmetic_is_not() {
+    for date in [
+        "2024-01-01",
+        "2024-12-31",
+        "2024-1-5",
+        "1066-10-14",
+        "9999-12-31",
+        "0000-00-00",
+        "2024/01/01",
+        "2024/1/5",
+        "01/02/2024",
+        "12/31/2024",
+        "31-12-2024",
+        "31.12.2024",
+        "2024.01.01",
+        "12/31/24",
+        "2024-01",
+        "2024-12",
+        "12/2024",
+        "2024-01-01 10:30",
+        "2024-01-01T10:30:00.5+02:00",
+        "2024-01-01T10:30:00Z",
+    ] {
+        for form in
+            ["n > $", "n>$ AND x", "n BETWEEN $ AND 'z'", "n BETWEEN 'a' AND $", "n IN ($, 1)"]
+        {
+            let error = error_of(&form.replace('$', date));
+            assert!(error.contains(&format!("write '{date}'")), "{form} with {date}: {error}");
+        }
+    }
+    for elsewhere in
+        ["2024-12-31 < n", "n IN ('a', 2024-12-31)", "max(n, 01/02/24)", "n -2024-01-01"]
     {
+        assert!(error_of(elsewhere).contains("looks like a date"), "{elsewhere}");
+    }
+    for (arithmetic, wanted) in [
+        ("2024 - 1 - 1", 2022.0),
+        ("2024 - 01 - 01", 2022.0),
+        ("2024-1", 2023.0),
+        ("2024-18", 2006.0),
+        ("2024-1-1.5", 2021.5),
+        ("2024-50-50", 1924.0),
+        ("2024-1+1", 2024.0),
+        ("10-5-2", 3.0),
+        ("100-10-10", 80.0),
+        ("3600/60/60", 1.0),
+        ("1024/8/8", 16.0),
+        ("1000/10", 100.0),
+        ("2024.01", 2024.01),
+    ] {
+        assert_eq!(value_of(&format!("{wanted} = {arithmetic}")), Integer(1), "{arithmetic}");
+    }
+    assert_eq!(value_of("2024-12 + 30-10-10"), Integer(2022));
+}
+
+#[test]
+fn a_value_that_is_no_object_has_no_columns() {
+    for (value, wanted) in [
+        ("-5", Integer(-5)),
+        ("\u{feff}5\r\n", Integer(5)),
+        ("n/a", Text("n/a".into())),
+        ("12e4567", Text("12e4567".into())),
+        ("[", Text("[".into())),
+    ] {
         let (key, value) = (Bytes::from("k"), Bytes::from(value));
         let row = Fields::new(&key, &value);
         assert_eq!(Expression::column("_value").evaluate(&row), wanted);

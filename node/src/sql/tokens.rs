@@ -105,6 +105,22 @@ impl<'a> Tokens<'a> {
         last.and_then(|(_, bytes)| self.text.get(offset..bytes.end)).unwrap_or_default()
     }
 
+    /// The text from the next token on.
+    pub fn text_ahead(&self) -> &'a str {
+        &self.text[self.offset()..]
+    }
+
+    /// Whether the next token starts the right side of a comparison, or the list of an `IN`.
+    pub fn follows_comparison(&self) -> bool {
+        use Token::{DoubleEq, Eq, Gt, GtEq, LParen, Lt, LtEq, Neq, Word};
+        let mut passed = self.tokens.iter().take(self.at).map(|(token, _)| token);
+        match passed.rfind(|token| **token != LParen) {
+            Some(Eq | DoubleEq | Neq | Lt | LtEq | Gt | GtEq) => true,
+            Some(Word(word)) => is_among(&word.value, &["BETWEEN", "AND", "IN", "IS"]),
+            _ => false,
+        }
+    }
+
     /// Whether the next token follows the last one without any space.
     pub fn is_attached(&self) -> bool {
         let pair = self.tokens.get(self.at.saturating_sub(1)..self.at + 1);

@@ -50,8 +50,22 @@ impl Node {
     }
 
     pub fn literal(&self) -> Option<&Scalar> {
+        static BOOLEANS: [Scalar; 2] = [Scalar::Integer(0), Scalar::Integer(1)];
         match self {
             Self::Literal(value) => Some(value),
+            Self::Boolean(truth) => Some(&BOOLEANS[usize::from(*truth)]),
+            _ => None,
+        }
+    }
+
+    /// The integer, if it is one with nothing but signs before it.
+    pub fn signed_integer(&self) -> Option<i64> {
+        match self {
+            Self::Literal(Scalar::Integer(integer)) => Some(*integer),
+            Self::Call(Function::Plus, operands) => operands.first()?.signed_integer(),
+            Self::Call(Function::Negate, operands) => {
+                operands.first()?.signed_integer()?.checked_neg()
+            }
             _ => None,
         }
     }
@@ -68,7 +82,8 @@ impl Node {
 
     pub fn is_constant(&self) -> bool {
         self.descendants().all(|node| {
-            matches!(node, Self::Literal(_) | Self::Chain(..) | Self::Call(..) | Self::Case(..))
+            node.literal().is_some()
+                || matches!(node, Self::Chain(..) | Self::Call(..) | Self::Case(..))
         })
     }
 

@@ -3,7 +3,7 @@
 //! | Part | Bytes |
 //! |---|---|
 //! | null | `10` |
-//! | number | `20`, the nearest real at or below it with its bits in order, and 2 for what is left |
+//! | number | `20`, and the bytes that `number.rs` describes |
 //! | text | `30`, its first 512 bytes escaped, and `00 01`, or `00 02` if there are more |
 //! | key | its bytes escaped, and `00 01` |
 //!
@@ -12,13 +12,12 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Span;
+use super::{Span, number};
 use crate::{Key, Scalar, limits};
 
 const NULL: u8 = 0x10;
 const NUMBER: u8 = 0x20;
 const TEXT: u8 = 0x30;
-const NUMBER_BYTES: usize = 11;
 /// Texts that agree on this many bytes are put in order by their readers.
 const TEXT_BYTES: usize = 512;
 
@@ -52,12 +51,7 @@ impl Entry {
 
     /// The reals that enclose its value, if that is a number.
     pub fn number(&self) -> Option<(f64, f64)> {
-        let [NUMBER, ordered @ .., high, low] = *self.0.first_chunk::<NUMBER_BYTES>()? else {
-            return None;
-        };
-        let ordered = u64::from_be_bytes(ordered);
-        let floor = f64::from_bits(if ordered >> 63 == 1 { ordered ^ (1 << 63) } else { !ordered });
-        Some((floor, if [high, low] == [0, 0] { floor } else { floor.next_up() }))
+        number::enclosure(self.0.strip_prefix(&[NUMBER])?)
     }
 
     /// Whether it has only the start of its text.
@@ -129,17 +123,12 @@ impl Span {
 }
 
 fn encode(value: &Scalar) -> Vec<u8> {
-    let number = |floor: f64, rest: u16| {
-        let bits = (floor + 0.0).to_bits();
-        let ordered = if bits >> 63 == 0 { bits | (1 << 63) } else { !bits };
-        [&[NUMBER][..], &ordered.to_be_bytes(), &rest.to_be_bytes()].concat()
-    };
     match *value {
         Scalar::Null => vec![NULL],
-        Scalar::Real(real) => number(real, 0),
-        Scalar::Integer(integer) => {
-            let (floor, _) = value.enclosure().expect("it is a number");
-            number(floor, (i128::from(integer) - floor as i128) as u16)
+        Scalar::Integer(_) | Scalar::BigInteger(_) | Scalar::Real(_) => {
+            let mut bytes = vec![NUMBER];
+            number::push_number(value, &mut bytes);
+            bytes
         }
         Scalar::Text(ref text) => {
             let mut bytes = vec![TEXT];
@@ -160,7 +149,7 @@ fn escape(text: &[u8], bytes: &mut Vec<u8>) {
 fn value_length(entry: &[u8]) -> Option<usize> {
     match entry.split_first()? {
         (&NULL, _) => Some(1),
-        (&NUMBER, _) => Some(NUMBER_BYTES),
+        (&NUMBER, bytes) => Some(1 + number::length(bytes)?),
         (&TEXT, text) => Some(1 + measure(text, TEXT_BYTES)?),
         _ => None,
     }
@@ -183,12 +172,17 @@ fn measure(bytes: &[u8], most: usize) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::{Scalar::*, *};
+    use crate::IBig;
 
     fn values() -> Vec<Scalar> {
+        let integer = Scalar::integer;
         let long = |tail: &str| Text(("x".repeat(TEXT_BYTES) + tail).into());
         vec![
             Null,
+            Real(f64::NEG_INFINITY),
+            integer(-(IBig::ONE << 1000) - 1),
             Real(-1e300),
+            integer(IBig::from(i64::MIN) - 1),
             Integer(i64::MIN),
             Integer(i64::MIN + 1),
             Real(-0.5),
@@ -198,6 +192,15 @@ mod tests {
             Integer(9_007_199_254_740_993),
             Integer(i64::MAX),
             Real(9_223_372_036_854_775_808.0),
+            integer((IBig::ONE << 63) + 1),
+            integer(u64::MAX.into()),
+            integer(IBig::ONE << 100),
+            integer((IBig::ONE << 100) + 0xfffe),
+            integer((IBig::ONE << 100) + 0xffff),
+            integer((IBig::ONE << 100) + 0x1_0000),
+            integer((IBig::ONE << 100) + 0x1_0001),
+            integer((IBig::ONE << 1000) - 1),
+            Real(f64::INFINITY),
             Text("".into()),
             Text("\0".into()),
             Text("\0\u{1}".into()),
@@ -246,12 +249,13 @@ mod tests {
     #[test]
     fn other_bytes_are_refused() {
         let long_key = [&[NULL][..], &[1; limits::KEY_BYTES + 1], &[0, 1]].concat();
-        let damaged: [&[u8]; 7] = [
+        let damaged: [&[u8]; 8] = [
             &[],
             &[NULL],
             &[NULL, 0, 1],
             &[NULL, 7, 0, 2],
             &[NUMBER, 7, 0, 1],
+            &[NUMBER, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 9, 7, 0, 1],
             &[TEXT, 0, 1],
             &long_key,
         ];

@@ -2,12 +2,13 @@
 //! the nodes are stored as they are sent.
 
 mod entry;
+mod number;
 mod span;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use self::{entry::Entry, span::Span};
+pub use self::{entry::Entry, number::push_number, span::Span};
 use crate::{Prefix, TableName, Version, codec::list};
 
 /// The revision of the catalog that added the index, so it is never used again.

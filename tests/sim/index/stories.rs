@@ -4,17 +4,19 @@ use std::time::Duration;
 
 use futures::future::join;
 use kruh_proto::{
-    ErrorKind, RecordKey,
+    Content, ErrorKind, RecordKey, Scalar, Write,
     client::Operation,
-    index::{Edit, IndexOperation, IndexRequest, Span, Step, Stepped},
+    codec,
+    index::{Catalog, Edit, Entry, Index, IndexOperation, IndexRequest, Span, Step, Stepped},
     peer::{Request, Response},
+    query::{Algorithm, QueryKind, TopK},
     report::Json,
 };
 use tokio::time::sleep;
 
 use super::{by, creation};
 use crate::{
-    client::{key, records, table, text},
+    client::{key, query, records, table, text},
     network::Fate,
     script::Kind,
     world::{Settings, World, simulate},
@@ -86,6 +88,29 @@ impl World {
         let page = self.page(0, &by(column), None).await.unwrap();
         assert_eq!(page.explain.0.plan, "index");
         page.rows.len()
+    }
+
+    /// Leaves what the first rules for entries did: an index on `n` that lacks the row with a `NaN`,
+    /// and a catalog that names no rules.
+    async fn index_by_the_first_rules(&self) {
+        let version = self.put(0, "odd", r#"{"n": 99, "x": NaN}"#).await.unwrap();
+        self.create_index("n").await;
+        let entry = Entry::new(&Scalar::Integer(99), &key("odd"));
+        let removal = Step::Edit(Edit::Remove, vec![(entry, version)]);
+        let removal = Request::Index(IndexRequest::Steps(1, vec![(Span::all(), removal)]));
+        let rows = self.rows_by_index("n").await;
+        for host in self.running() {
+            self.inspect(host, removal.clone()).await;
+        }
+        assert_eq!(self.rows_by_index("n").await, rows - 1);
+
+        let indexes = vec![Index { id: 1, table: table(), column: "n".to_owned() }];
+        let catalog = Catalog { revision: 1, indexes, building: Vec::new(), spread: 1 };
+        let write = Write::new(RecordKey::catalog(), Content::Value(codec::encode(&catalog)));
+        let write = Request::Write { writes: vec![write], patience_ms: 1000 };
+        for host in self.running() {
+            self.inspect(host, write.clone()).await;
+        }
     }
 
     fn trie_nodes(&self) -> usize {
@@ -319,4 +344,46 @@ fn a_recovery_builds_every_index_again() {
         assert!((31..60).contains(&rows), "{rows}");
         assert_eq!(world.by_index(0).await.0.len(), rows);
     });
+}
+
+/// Each seed crashes all nodes at another point of the work.
+#[test]
+fn an_index_by_older_rules_is_built_again_and_queries_scan_meanwhile() {
+    let top = |algorithm| {
+        query(QueryKind::TopK(TopK { k: 1, by: "n".to_owned(), ascending: false, algorithm }))
+    };
+    for (seed, crash_at) in (20..).zip([Kind::Accept, Kind::Register, Kind::Steps]) {
+        simulate(seed, 3, Settings::default().never_replacing(), async |world| {
+            let rows: Vec<_> =
+                (0..40).map(|n| (format!("k{n}"), format!("{{\"n\": {n}}}"))).collect();
+            world.load(0, &rows).await;
+            world.index_by_the_first_rules().await;
+            let plan_of_right_answer = async |algorithm| {
+                let page = world.until(async || world.page(0, &top(algorithm), None).await).await;
+                assert_eq!(text(&page.rows[0].place.key), "odd", "by {:?}", page.explain);
+                page.explain.0.plan
+            };
+
+            let log = world.lose(move |_, _, kind| kind == crash_at);
+            assert_eq!(plan_of_right_answer(Algorithm::Auto).await, "fd");
+            assert_eq!(plan_of_right_answer(Algorithm::Ta).await, "fd");
+            world.until_sent(&log, |_, _, kind| kind == crash_at).await;
+            world.hosts().for_each(|host| world.crash(host));
+            world.heal();
+            world.hosts().for_each(|host| world.restart(host));
+
+            let is_rebuilt = async || match &*plan_of_right_answer(Algorithm::Auto).await {
+                "index" => Ok(()),
+                _ => Err("queries still scan"),
+            };
+            world.until(is_rebuilt).await;
+            assert_eq!(world.rows_by_index("n").await, 41);
+            // The new root, in three copies, is all that is left.
+            world
+                .until(async || {
+                    Some(world.trie_nodes()).filter(|&nodes| nodes != 3).map_or(Ok(()), Err)
+                })
+                .await;
+        });
+    }
 }

@@ -1,6 +1,6 @@
 //! Answers equal SQLite's, and the work is done where the rows are.
 
-use std::collections::BTreeSet;
+use std::{cell::RefCell, collections::BTreeSet};
 
 use kruh_proto::select::{Join, Select};
 
@@ -8,11 +8,15 @@ use super::{Twins, generate::Generator, joined, select};
 use crate::world::{Settings, simulate};
 
 const TABLES: [(&str, u64); 3] = [("a", 150), ("b", 40), ("c", 12)];
+/// Spellings that are easy to get wrong, which the generated statements must reach.
+const CORNERS: [&str; 5] =
+    ["GROUP BY TRUE", "ORDER BY +id", "IS (TRUE)", "'1e999' + ", " HAVING +"];
 
 /// Every other seed has indexes. `KRUH_SQL_SEEDS=200` tries more.
 #[test]
 fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
     let seeds = std::env::var("KRUH_SQL_SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
+    let unreached = RefCell::new(Vec::from(CORNERS));
     for seed in 0..seeds {
         simulate(seed, 3, Settings::default(), async |world| {
             let twins = Twins::new(world, &TABLES).await;
@@ -32,7 +36,12 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
                 let memory_bytes = Some(world.random(4000..30_000)).filter(|_| turn % 3 == 0);
                 let sql = Generator::statement(world);
                 let statement = Select { memory_bytes, ..joined(&sql, join) };
-                let answered = match world.sql(world.pick(&[0, 2]), statement).await {
+                unreached.borrow_mut().retain(|corner| !sql.contains(corner));
+                let answered = world.sql(world.pick(&[0, 2]), statement).await;
+                if twins.both_refuse(&sql, &answered) {
+                    continue;
+                }
+                let answered = match answered {
                     Ok(answered) => answered,
                     Err(error) => {
                         let causes = ["memory budget", "too large: a broadcast"];
@@ -51,6 +60,7 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
             assert!(with_rows > 150, "only {with_rows} answers of seed {seed} have rows");
         });
     }
+    assert_eq!(unreached.into_inner(), [""; 0], "no statement had these");
 }
 
 #[test]

@@ -58,6 +58,17 @@ fn a_column_that_only_one_row_has_still_counts() {
 }
 
 #[test]
+fn a_name_takes_its_exact_spelling_in_a_row_that_has_two() {
+    simulate(5, 1, Settings::default(), async |world| {
+        let both = ("last".to_owned(), json!({"n": 1, "N": 2}));
+        let others = (0..600).map(|id| (format!("k{id:05}"), json!({"N": 0})));
+        world.load_table("t", others.chain([both])).await;
+        let answered = world.sql(0, select("SELECT sum(n), sum(N) FROM t")).await.unwrap();
+        assert_eq!(answered.rows, [[Integer(1), Integer(2)]]);
+    });
+}
+
+#[test]
 fn errors_name_what_is_wrong_and_suggest_the_nearest() {
     simulate(3, 3, Settings::default(), async |world| {
         Twins::new(world, &[("orders", 20), ("b", 5)]).await;
@@ -87,6 +98,8 @@ fn errors_name_what_is_wrong_and_suggest_the_nearest() {
             ("SELECT id FROM b WHERE max(n) > 1", "`max()` cannot be used in WHERE"),
             ("SELECT sum(count(*)) FROM b", "cannot be used in another aggregate"),
             ("SELECT id FROM b ORDER BY 2", "ORDER BY 2 is no column"),
+            ("SELECT id FROM b HAVING id > 1", "HAVING needs GROUP BY"),
+            ("SELECT id FROM b WHERE s > 2024-01-01", "write '2024-01-01'"),
             ("SELECT id FROM b LIMIT n", "take a whole number"),
             ("SELECT 1 FROM b LEFT JOIN b c ON d.n = 1, b d", "a table that comes after it"),
         ] {
@@ -130,9 +143,16 @@ fn statements_up_to_each_limit_run_and_past_it_are_refused() {
         assert!(refusal(world, &aliases).await.contains("aliases and names written out"));
 
         world.load_table("wide", [("k".to_owned(), json!("-".repeat(4_000_000)))]).await;
+        world.load_table("two", [1, 2].map(|n| (n.to_string(), json!(n)))).await;
         let copies = |count| format!("SELECT {} FROM wide", list(count, &|_| "_value".to_owned()));
         assert_eq!(world.sql(0, select(&copies(5))).await.unwrap().rows[0].len(), 5);
         assert!(refusal(world, &copies(6)).await.contains("at most 20 MiB"));
+        for too_long in ["_value || _value IS NULL", "length(hex(_value))", "group_concat(_value)"]
+        {
+            let sql = format!("SELECT {too_long} FROM wide LEFT JOIN two ON 1")
+                .replace("_value", "wide._value");
+            assert!(refusal(world, &sql).await.contains("at most 4 MiB"), "{sql}");
+        }
     });
 }
 

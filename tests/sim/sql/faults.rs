@@ -76,7 +76,8 @@ fn in_bad_weather_an_answer_is_right_or_unavailable() {
                     twins.check(&sql, &answered);
                     answers += 1;
                 }
-                Err(error) => assert_eq!(error.kind(), ErrorKind::Unavailable, "{sql}: {error}"),
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                refused => assert!(twins.both_refuse(&sql, &refused), "{sql}: {refused:?}"),
             }
         }
         assert!(answers > 100, "{answers}");

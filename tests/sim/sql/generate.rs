@@ -1,4 +1,5 @@
 //! Random statements over the twins' tables `a`, `b` and `c`, each with only one right answer.
+//! For a few that is an error.
 
 use crate::world::World;
 
@@ -14,7 +15,7 @@ impl<'a> Generator<'a> {
         let (from, mut conditions) = it.tables();
         conditions.extend((0..it.below(3)).map(|_| it.condition(2)));
         let is_grouped = it.below(3) == 0;
-        let groups = it.some(if is_grouped { 0..3 } else { 0..1 }, || it.of_a_column());
+        let groups = it.some(if is_grouped { 0..3 } else { 0..1 }, || it.term());
         let output = || match it.below(3) {
             _ if !is_grouped => it.value(3),
             0 if !groups.is_empty() => world.pick(&groups),
@@ -23,7 +24,14 @@ impl<'a> Generator<'a> {
         let mut outputs = it.some(1..4, output);
         outputs.extend(is_grouped.then(|| it.aggregate()));
         let is_distinct = it.below(5) == 0;
-        let named = outputs.iter().enumerate().map(|(at, output)| format!("{output} AS o{at}"));
+        let mut aliases: Vec<_> = (0..outputs.len()).map(|at| format!("o{at}")).collect();
+        // An alias that is also a column stands for one or the other, by where and how it is used.
+        let is_plain = !is_grouped && !is_distinct;
+        if is_plain && it.tables == 1 && it.below(2) == 0 {
+            aliases[0] = "id".to_owned();
+        }
+        let named =
+            outputs.iter().zip(&aliases).map(|(output, alias)| format!("{output} AS {alias}"));
         let mut sql = format!(
             "SELECT {}{} FROM {from}",
             if is_distinct { "DISTINCT " } else { "" },
@@ -33,9 +41,12 @@ impl<'a> Generator<'a> {
         sql += &clause("GROUP BY", &groups, ", ");
         if is_grouped && it.below(3) == 0 {
             sql += &format!(" HAVING {} {} {}", it.aggregate(), it.comparison(), it.below(6));
+        } else if it.below(30) == 0 {
+            // Without groups, this is an error.
+            sql += &format!(" HAVING +{}", aliases[0]);
         }
         if it.below(3) > 0 {
-            sql += &it.order(outputs.len(), !is_grouped && !is_distinct);
+            sql += &it.order(&aliases, is_plain);
         }
         sql
     }
@@ -75,14 +86,24 @@ impl<'a> Generator<'a> {
     }
 
     /// It ends with all the outputs, so that rows which tie are the same.
-    fn order(&self, outputs: usize, may_use_columns: bool) -> String {
+    fn order(&self, aliases: &[String], may_use_columns: bool) -> String {
         let direction =
             || self.pick(&["", " ASC", " DESC", " DESC", " NULLS LAST", " DESC NULLS FIRST"]);
         if may_use_columns && self.tables == 1 && self.below(5) == 0 {
             return format!(" ORDER BY _key{}{}", direction(), self.limit());
         }
-        let mut terms = self.some(0..if may_use_columns { 3 } else { 1 }, || self.of_a_column());
-        terms.extend((0..outputs).map(|at| self.pick(&[format!("o{at}"), (at + 1).to_string()])));
+        let mut terms = self.some(0..if may_use_columns { 3 } else { 1 }, || self.term());
+        if self.below(3) == 0 {
+            terms.insert(0, format!("+{}", aliases[0]));
+        }
+        for (number, alias) in (1..).zip(aliases) {
+            let output = self.pick(&[alias.clone(), number.to_string()]);
+            terms.push(match self.below(6) {
+                0 => format!("({output})"),
+                1 => format!("+{number}"),
+                _ => output,
+            });
+        }
         let terms: Vec<_> = terms.into_iter().map(|term| term + direction()).collect();
         clause("ORDER BY", &terms, ", ") + &self.limit()
     }
@@ -101,18 +122,21 @@ impl<'a> Generator<'a> {
             0 => "count(*)".to_owned(),
             1 => format!("count({distinct}{})", self.value(1)),
             2 => format!("{}({})", self.pick(&["min", "max"]), self.value(2)),
-            3 => format!("({} + {})", self.aggregate(), self.below(3)),
+            3 => format!("({} + {})", self.aggregate(), self.pick(&["0", "0.5", "2.0"])),
             4 => format!("{}({})", self.pick(&["sum", "avg"]), self.column(&["m"])),
             _ => format!("{}({distinct}{})", self.pick(&["sum", "avg", "total"]), self.number(2)),
         }
     }
 
     /// Never a bare integer, which `GROUP BY` and `ORDER BY` would take for a column's number.
-    fn of_a_column(&self) -> String {
-        match self.below(4) {
+    fn term(&self) -> String {
+        match self.below(6) {
             0 => format!("{} + {}", self.column(&["n", "x"]), self.number(1)),
             1 => format!("lower({})", self.text(1)),
-            _ => self.column(&["n", "x", "s", "m", "ref"]),
+            2 => self
+                .pick(&["TRUE", "TRUE", "(FALSE)", "NULL", "2.0", "'n'", "4294967297"])
+                .to_owned(),
+            _ => self.pick(&["", "", "+"]).to_owned() + &self.column(&["n", "x", "s", "m", "ref"]),
         }
     }
 
@@ -147,16 +171,20 @@ impl<'a> Generator<'a> {
         }
     }
 
-    /// All its values are small multiples of a power of two, so no sum depends on its order.
+    /// All its values are infinite or small multiples of a power of two, so no sum depends on its
+    /// order.
     fn number(&self, depth: u64) -> String {
         let inner = || self.number(depth - 1);
         match self.below(if depth == 0 { 3 } else { 10 }) {
+            0 if self.below(4) == 0 => {
+                self.pick(&["TRUE", "(FALSE)", "+TRUE", "-1e999", "('1e999' + 0)"]).to_owned()
+            }
             0 => self.pick(&["0", "1", "2", "-3", "7", "0.5", "2.0", "NULL"]).to_owned(),
             1 | 2 => self.column(&["n", "n", "x", "id"]),
             3 | 4 => format!("{} {} {}", inner(), self.pick(&["+", "-", "*", "%"]), inner()),
             5 => format!("({} + {})", self.column(&["m", "s"]), inner()),
             6 => format!("({}) / {}", inner(), self.pick(&["2.0", "0", "-2.0"])),
-            7 => format!("{}({})", self.pick(&["abs", "- ", "round", "sign"]), inner()),
+            7 => format!("{}({})", self.pick(&["abs", "- ", "+", "round", "sign"]), inner()),
             8 => format!(
                 "{}({})",
                 self.pick(&["length", "unicode", "octet_length"]),
@@ -189,7 +217,10 @@ impl<'a> Generator<'a> {
         match self.below(if depth == 0 { 9 } else { 13 }) {
             0 | 1 => format!("{} {} {}", self.number(depth), self.comparison(), self.number(depth)),
             2 => format!("{} {} {}", value(), self.comparison(), value()),
-            3 => format!("{} IS {not}{}", value(), self.pick(&["NULL", "NULL", "TRUE", "FALSE"])),
+            3 => {
+                let other = self.pick(&["NULL", "NULL", "TRUE", "FALSE", "(TRUE)", "+TRUE"]);
+                format!("{} IS {not}{other}", value())
+            }
             4 => format!("{} {not}BETWEEN {} AND {}", value(), self.number(0), value()),
             5 => format!("{} {not}IN ({})", value(), self.some(1..5, || self.value(0)).join(", ")),
             6 => {

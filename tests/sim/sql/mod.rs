@@ -2,12 +2,14 @@
 
 mod agreement;
 mod columns;
+mod corners;
 mod faults;
 mod generate;
 mod resources;
+mod values;
 
 use kruh_proto::{
-    Error, Scalar,
+    Error, ErrorKind, Scalar,
     client::{Answer, Operation},
     index::IndexOperation,
     peer,
@@ -158,6 +160,15 @@ impl<'a> Twins<'a> {
         let rows = statement
             .query_map((), |row| (0..columns).map(|at| row.get_ref(at).map(scalar)).collect());
         rows.unwrap().collect::<Result<_, _>>().unwrap()
+    }
+
+    /// Whether SQLite refuses the statement, in which case Kruh must have refused it too.
+    #[track_caller]
+    fn both_refuse(&self, sql: &str, answered: &Result<Answered, Error>) -> bool {
+        let Err(cause) = self.sqlite.prepare(sql) else { return false };
+        let is_refused = answered.as_ref().is_err_and(|error| error.kind() == ErrorKind::Invalid);
+        assert!(is_refused, "{sql}\nSQLite says {cause}, and Kruh {answered:?}");
+        true
     }
 
     /// The order of the rows counts if the statement has an `ORDER BY`.
