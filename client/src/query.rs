@@ -1,6 +1,6 @@
 //! Range and top-k queries, and their answers.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use kruh_proto::{
     Key, Scalar, TableName,
@@ -61,9 +61,17 @@ impl Range {
         self
     }
 
-    /// Starts behind the record with this key, to go on from an earlier answer.
+    /// Starts behind this key, to go on from an earlier answer. A range [`by`](Self::by) a column
+    /// refuses it, and takes a [`cursor`](Self::cursor).
     pub fn after(mut self, key: impl AsRef<[u8]>) -> Self {
         self.after = owned(key);
+        self
+    }
+
+    /// Starts behind the place that [`Record::cursor`] gave in a range [`by`](Self::by) the same
+    /// column, whatever has become of that record. An empty cursor starts at the beginning.
+    pub fn cursor(mut self, cursor: impl Into<String>) -> Self {
+        self.range.cursor = Some(cursor.into()).filter(|cursor| !cursor.is_empty());
         self
     }
 
@@ -162,7 +170,8 @@ impl TopK {
         self
     }
 
-    /// Goes on without shards that cannot be reached. See [`Rows::missing`].
+    /// Goes on without shards that cannot be reached. See [`Rows::missing`]. An algorithm that needs
+    /// indexes refuses it.
     pub fn allow_partial(mut self) -> Self {
         self.allow_partial = true;
         self
@@ -188,8 +197,9 @@ pub enum Score {
 
 /// The answer to a query, fetched a page at a time as it is read.
 ///
-/// It is not a snapshot. Each record was current at some moment during the query, a record that
-/// nobody writes meanwhile is answered exactly, and none comes twice.
+/// It is not a snapshot. Each record was current at some moment during the query, and none comes
+/// twice. A record that matches throughout is in it, unless a write meanwhile changes a value by
+/// which an index finds it.
 #[derive(Debug)]
 #[must_use = "a query runs only when its rows are read"]
 pub struct Rows {
@@ -219,10 +229,13 @@ impl Rows {
     pub async fn next(&mut self) -> Result<Option<Record>, Error> {
         while self.page.is_empty() && !self.ended {
             let query = Box::new(self.query.clone()?);
-            let scored = matches!(query.kind, QueryKind::TopK(_));
+            let (scored, by) = match &query.kind {
+                QueryKind::TopK(_) => (true, None),
+                QueryKind::Range(range) => (false, range.by.as_deref().map(Arc::from)),
+            };
             let operation = Operation::Query { query, cursor: self.cursor.clone() };
             match self.table.session.request(operation, None).await? {
-                Answer::Page(page) => self.take(page, scored),
+                Answer::Page(page) => self.take(page, scored, by),
                 _ => return Err(unexpected()),
             }
         }
@@ -248,7 +261,7 @@ impl Rows {
         &self.explain
     }
 
-    fn take(&mut self, page: Page, scored: bool) {
+    fn take(&mut self, page: Page, scored: bool, by: Option<Arc<str>>) {
         self.page.extend(page.rows.into_iter().map(|row| Record {
             key: row.place.key,
             value: row.value,
@@ -264,6 +277,7 @@ impl Rows {
                 _ => None,
             },
             sorted_by: row.place.value,
+            by: by.clone(),
         }));
         self.ended = page.cursor.is_none();
         self.cursor = page.cursor;
@@ -276,5 +290,6 @@ impl Rows {
         total.bytes += more.bytes;
         total.depth = total.depth.max(more.depth);
         total.steps.extend(more.steps);
+        total.warnings.extend(more.warnings);
     }
 }

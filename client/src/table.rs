@@ -8,6 +8,8 @@ use std::{
 use kruh_proto::{
     Content, Expiry, Id, Key, Live, RecordKey, Scalar, TableName,
     client::{Answer, Operation},
+    cursor::format_cursor,
+    query::Place,
     text::time_at,
 };
 
@@ -31,12 +33,20 @@ pub struct Record {
     /// Its score, in the answer to a top-k query.
     pub score: Option<Score>,
     pub(crate) sorted_by: Scalar,
+    /// What its range is ordered by, unless that is the key.
+    pub(crate) by: Option<Arc<str>>,
 }
 
 impl Record {
     pub(crate) fn new(key: Bytes, Live { version, value, expires_ms }: Live) -> Self {
         let expires = expires_ms.map(time_at);
-        Self { key, value, version, expires, score: None, sorted_by: Scalar::Null }
+        Self { key, value, version, expires, score: None, sorted_by: Scalar::Null, by: None }
+    }
+
+    /// Its place in a range [by a column](Range::by), for [`Range::cursor`]. Other records have none.
+    pub fn cursor(&self) -> Option<String> {
+        let place = Place { value: self.sorted_by.clone(), key: self.key.clone() };
+        Some(format_cursor(self.by.as_ref()?, &place))
     }
 
     /// For Kruh's own CLI.

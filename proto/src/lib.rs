@@ -6,6 +6,7 @@
 pub mod access;
 pub mod client;
 pub mod codec;
+pub mod cursor;
 pub mod index;
 pub mod limits;
 pub mod link;

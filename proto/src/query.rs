@@ -6,8 +6,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Id, Key, Live, Prefix, Rank, Scalar, TableName, Version,
+    Error, Id, Key, Live, Prefix, Rank, Scalar, TableName, Version,
     codec::list,
+    cursor::parse_cursor,
+    index::Ticket,
     report::{Explain, Json},
 };
 
@@ -37,10 +39,33 @@ pub struct Range {
     pub prefix: Option<Bytes>,
     /// Bounds on a column are text even if they spell numbers.
     pub text: bool,
-    /// Start behind this key's record.
+    /// In the order of keys: start behind this key.
     pub after: Option<Key>,
+    /// In the order of a column: start behind the place that this [cursor](crate::cursor) names.
+    pub cursor: Option<String>,
     pub limit: Option<u64>,
     pub reverse: bool,
+}
+
+impl Range {
+    /// The place behind which it starts. Fails if it has a setting that its order would ignore.
+    pub fn start(&self) -> Result<Option<Place>, Error> {
+        match &self.by {
+            Some(_) if self.after.is_some() => Err(Error::invalid(
+                "a key does not tell where a range by a column left off, since its row may have \
+                 changed; in place of `after`, give the last record's `cursor`",
+            )),
+            Some(by) => self.cursor.as_ref().map(|cursor| parse_cursor(by, cursor)).transpose(),
+            None if self.cursor.is_some() => {
+                Err(Error::invalid("`cursor` needs `by`; a range of keys goes on with `after`"))
+            }
+            None if self.text => Err(Error::invalid("`text` needs `by`; keys are always text")),
+            None => {
+                let key = self.after.as_ref().map(|key| key.bytes().clone());
+                Ok(key.map(|key| Place { value: Scalar::Text(key.clone()), key }))
+            }
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -241,9 +266,23 @@ pub struct Fetched {
     pub shard: Prefix,
     /// The last version that the keeper had given out. Any later write in the shard is above it.
     pub issued: Version,
+    /// The last ticket that it had given out for index entries.
+    pub ticket: Ticket,
+    pub stability: Stability,
     /// The row's rank, and what `by` is for it.
     pub found: Option<(Rank, Scalar)>,
     /// The row, if it passes the filter.
     pub value: Option<Bytes>,
     pub expires_ms: Option<u64>,
+}
+
+/// Whether a row can come to another place in an index through an entry that has an earlier ticket
+/// than [`Fetched::ticket`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stability {
+    Stable,
+    /// A write to it is under way, or it has an entry for another spelling of the column.
+    Movable,
+    /// Only if a later keeper chooses a write that an earlier one left in doubt.
+    InDoubt,
 }

@@ -1,4 +1,4 @@
-//! The bytes of SQL's messages in protocol version 1.
+//! The bytes of SQL's messages in protocol version 2.
 
 use std::fmt::Debug;
 
@@ -8,7 +8,7 @@ use kruh_proto::{
 use serde::{Serialize, de::DeserializeOwned};
 
 /// One message a line, in hexadecimal. Lines are only ever added at the end of a section.
-const PINNED: &str = include_str!("select-wire-v1.txt");
+const PINNED: &str = include_str!("select-wire.txt");
 
 const CURSOR: Cursor = Cursor { statement: 300, page: 2 };
 

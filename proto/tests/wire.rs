@@ -1,4 +1,4 @@
-//! The bytes of protocol version 1, and what the decoder makes of damaged ones.
+//! The bytes of protocol version 2, and what the decoder makes of damaged ones.
 
 #[path = "wire/access.rs"]
 mod access_control;
@@ -24,7 +24,7 @@ use proptest::{
 use serde::{Serialize, de::DeserializeOwned};
 
 /// One message a line, in hexadecimal. Lines are only ever added at the end of a section.
-const PINNED: &str = include_str!("wire-v1.txt");
+const PINNED: &str = include_str!("wire.txt");
 
 const EPOCH: Epoch = Epoch { generation: 2, round: 300 };
 const VERSION: Version = Version::new(EPOCH, 7);
@@ -129,6 +129,7 @@ fn client_requests() -> Vec<client::Request> {
         prefix,
         text: true,
         after: Some(key()),
+        cursor: Some("c".into()),
         limit: Some(3),
         reverse: false,
     };
@@ -150,6 +151,13 @@ fn client_requests() -> Vec<client::Request> {
         Operation::Status,
         Operation::Leave { force: true },
         Operation::Recover(Json(Default::default())),
+        Operation::Expire {
+            table: table(),
+            key: key(),
+            expiry: Some(Expiry::AfterMs(8)),
+            condition: Some(Condition::Version(VERSION)),
+        },
+        Operation::Time,
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }
@@ -170,6 +178,7 @@ fn client_responses() -> Vec<client::Response> {
         Answer::Location(Json(Default::default())),
         Answer::Status(Json(Default::default())),
         Answer::Leaving { shards: 1 },
+        Answer::Time { unix_ms: 6 },
     ];
     let errors = [Invalid, TooLarge, ConditionFailed, Unavailable, OutcomeUnknown, Denied]
         .map(|kind| Err(Error::new(kind, "m")));

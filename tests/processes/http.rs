@@ -130,3 +130,101 @@ fn bad_requests_and_foreign_pages_are_refused() {
         200
     );
 }
+
+#[test]
+fn a_page_behind_a_proxy_is_let_in_if_its_origin_is_named() {
+    let cluster = Cluster::start(1, &["--http-host=kruh.example,one.example:443"]);
+    for (origin, status) in [
+        ("https://kruh.example", 200),
+        ("http://KRUH.example:8080", 200),
+        ("https://one.example", 200),
+        ("http://one.example", 403),
+        ("https://one.example:8443", 403),
+        ("https://kruh.example.other.example", 403),
+        ("https://sub.kruh.example", 403),
+        ("ftp://kruh.example", 403),
+        ("http://localhost", 403),
+        ("http://127.0.0.1:1", 403),
+    ] {
+        let reply =
+            cluster.nodes[0].http("PUT", "/v1/tables/t/keys/k", &[("Origin", origin)], b"v");
+        assert_eq!(reply.status, status, "{origin}");
+    }
+}
+
+#[test]
+fn what_would_be_misread_or_ignored_is_refused() {
+    let cluster = Cluster::start(1, &[]);
+    let (node, key) = (&cluster.nodes[0], "/v1/tables/t/keys/k");
+    assert_eq!(node.http("PUT", key, &[("Content-Encoding", "Identity")], b"whole").status, 200);
+    for (method, path) in [("PUT", key), ("POST", "/v1/query")] {
+        let send = |header| node.request(method, path, &[header], b"SELECT 1 FROM t");
+        assert_eq!(send(("Content-Range", "bytes 5-19/20")).status(), 400);
+        for coding in ["gzip", "identity, br"] {
+            let refusal = send(("Content-Encoding", coding));
+            assert_eq!(refusal.status(), 415);
+            assert_eq!(refusal.headers()["accept-encoding"], "identity");
+        }
+    }
+    assert_eq!(node.http("PUT", &format!("{key}?ttl="), &[], b"").status, 400);
+    assert_eq!(node.http("GET", key, &[], b"").body, b"whole");
+    for query in ["text&from=a", "by=_value&after=k", "cursor=AA", "by=%FF"] {
+        let reply = node.http("GET", &format!("/v1/tables/t/keys?{query}"), &[], b"");
+        assert_eq!(reply.error(), (400, "invalid".into()), "{query}");
+    }
+}
+
+#[test]
+fn preconditions_take_weak_tags_and_lists() {
+    let cluster = Cluster::start(1, &[]);
+    let (node, key) = (&cluster.nodes[0], "/v1/tables/t/keys/k");
+    // TAG is the current one. Then come the statuses of a read and of a write.
+    for (header, tags, read, write) in [
+        ("If-Match", "TAG", 200, 200),
+        ("If-Match", "*", 200, 200),
+        ("If-Match", "\"a,b\", W/\"c\",, TAG", 200, 200),
+        ("If-Match", "W/TAG", 412, 412),
+        ("If-Match", "\"9.9.9\", \"other\"", 412, 412),
+        ("If-None-Match", "TAG", 304, 412),
+        ("If-None-Match", "*", 304, 412),
+        ("If-None-Match", "\"9.9.9\", W/TAG", 304, 412),
+        ("If-None-Match", "W/\"9.9.9\", \"other\"", 200, 200),
+        ("If-None-Match", "\"open", 400, 400),
+    ] {
+        for (method, status) in [("GET", read), ("HEAD", read), ("PUT", write), ("DELETE", write)] {
+            let etag = node.http("PUT", key, &[], b"old").etag;
+            let reply = node.http(method, key, &[(header, &tags.replace("TAG", &etag))], b"");
+            assert_eq!(reply.status, status, "{method} with {header}: {tags}");
+            if status == 304 {
+                assert_eq!((&reply.etag, &reply.body[..]), (&etag, &b""[..]));
+            }
+            let is_written = status == 200 && ["PUT", "DELETE"].contains(&method);
+            assert_eq!(node.http("GET", key, &[], b"").etag != etag, is_written);
+        }
+    }
+    let etag = node.http("PUT", key, &[], b"old").etag;
+    let both = [("If-Match", "\"9.9.9\""), ("If-None-Match", &*etag)];
+    assert_eq!(node.http("GET", key, &both, b"").status, 412);
+    let absent = "/v1/tables/t/keys/absent";
+    assert_eq!(node.http("GET", absent, &[("If-Match", "*")], b"").status, 404);
+    assert_eq!(node.http("PUT", absent, &[("If-None-Match", &etag)], b"").status, 200);
+}
+
+#[test]
+fn of_writers_with_one_list_of_tags_one_wins() {
+    let cluster = Cluster::start(1, &[]);
+    let (node, key) = (&cluster.nodes[0], "/v1/tables/t/keys/k");
+    let race = |header: (&str, &str)| {
+        let mut statuses = std::thread::scope(|scope| {
+            let put = || node.http("PUT", key, &[header], b"new").status;
+            [(); 4].map(|()| scope.spawn(put)).map(|writer| writer.join().unwrap())
+        });
+        statuses.sort_unstable();
+        statuses
+    };
+    for _ in 0..10 {
+        let etag = node.http("PUT", key, &[], b"old").etag;
+        assert_eq!(race(("If-Match", &format!("\"9.9.9\", {etag}"))), [200, 412, 412, 412]);
+        assert_eq!(race(("If-None-Match", &etag)), [200; 4]);
+    }
+}

@@ -32,4 +32,5 @@ mod queries;
 mod removal;
 mod rollback;
 mod sql;
+mod streams;
 mod watch;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::{
     access::secured,
     cluster::Daemon,
-    support::{items, json_lines},
+    support::{column, items, json_lines},
 };
 
 struct Api<'a> {
@@ -93,6 +93,8 @@ fn every_operation_and_parameter_answers_as_it_is_described() {
     let (allowed, mut count) = ([("Authorization", &*api.bearer)], 0);
     assert!(!api.fits(&"a text".into(), &api.document["components"]["schemas"]["Status"]));
 
+    let cursor = column(&node.json(&["range", "--by", "score"]), "cursor").remove(0);
+    let by_cursor = format!("by=score&cursor={cursor}");
     for (path, methods) in api.document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
             node.kruh(&["put", "a/b", "2", "--ttl", "1h"]).expect(0);
@@ -101,6 +103,7 @@ fn every_operation_and_parameter_answers_as_it_is_described() {
             for more in
                 list(&operation["parameters"]).filter(is_optional).map(given).chain([String::new()])
             {
+                let more = if more.starts_with("cursor=") { by_cursor.clone() } else { more };
                 assert_eq!(api.call(route, &more, &allowed), 200, "{route:?} {more}");
             }
             assert_eq!(
@@ -108,17 +111,15 @@ fn every_operation_and_parameter_answers_as_it_is_described() {
                 operation["security"].is_array(),
                 "{route:?}"
             );
-            assert_eq!(
-                api.call(route, "unknown=1", &allowed) == 400,
-                path.starts_with("/v1/"),
-                "{route:?}"
-            );
+            assert_eq!(api.call(route, "unknown=1", &allowed), 400, "{route:?}");
             count += 1;
         }
     }
-    assert_eq!(count, 15);
+    assert_eq!(count, 16);
     let key = "/v1/tables/{table}/keys/{key}";
     assert_eq!(api.call((key, "put"), "", &[allowed[0], ("If-Match", "\"9.9.9\"")]), 412);
+    assert_eq!(api.call((key, "get"), "", &[allowed[0], ("If-Match", "\"9.9.9\"")]), 412);
+    assert_eq!(api.call((key, "put"), "", &[allowed[0], ("Content-Encoding", "gzip")]), 415);
     api.call((key, "delete"), "", &allowed);
     assert_eq!(api.call((key, "get"), "", &allowed), 404);
 }

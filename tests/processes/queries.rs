@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, Daemon},
-    support::{binaries, column, items, root, run},
+    support::{binaries, column, items, json_lines, root, run},
 };
 
 #[test]
@@ -138,5 +138,79 @@ fn the_demo_answers_from_its_table() {
     for wanted in ["imported 24 rows", "ahoj", "Mont Blanc", "Gerlachovský štít", "5 of 5 nodes up"]
     {
         assert!(printed.contains(wanted), "no {wanted:?} in {printed}");
+    }
+}
+
+#[test]
+fn a_cursor_goes_on_whatever_has_become_of_its_row() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    let values = ["-1.5", "2", "2", "2", "9007199254740993", "\"2\"", "\"a&b\""];
+    for (table, is_reversed) in [("a", false), ("b", true), ("indexed", false), ("indexed2", true)]
+    {
+        if table.starts_with("indexed") {
+            node.kruh(&["index", "create", "n", "-t", table]).expect(0);
+        }
+        let path = |row: usize| format!("/v1/tables/{table}/keys/%FF%00{row}");
+        for (row, n) in values.iter().enumerate() {
+            node.http("PUT", &path(row), &[], format!("{{\"n\":{n},\"row\":{row}}}").as_bytes());
+        }
+        let mut rows: Vec<_> = (0..values.len()).collect();
+        let mut range = vec!["range", "-t", table, "--by", "n", "--limit", "1"];
+        if is_reversed {
+            rows.reverse();
+            range.push("--reverse");
+        }
+        let mut cursor = String::new();
+        for row in rows {
+            let page = node.json(&[&range[..], &["--cursor", &cursor]].concat());
+            assert!(column(&page, "value")[0].ends_with(&format!("\"row\":{row}}}")), "{page:?}");
+            let query = format!("by=n&limit=1&reverse={is_reversed}&cursor={cursor}");
+            let by_http = node.http("GET", &format!("/v1/tables/{table}/keys?{query}"), &[], b"");
+            assert_eq!(json_lines(&by_http.body), page);
+            cursor = column(&page, "cursor").remove(0);
+            let passed = if is_reversed { r#"{"n":"z"}"# } else { r#"{"n":-9}"# };
+            match row % 3 {
+                0 => assert_eq!(node.http("DELETE", &path(row), &[], b"").status, 200),
+                1 => assert_eq!(node.http("PUT", &path(row), &[], passed.as_bytes()).status, 200),
+                _ => {}
+            }
+        }
+        assert!(node.json(&[&range[..], &["--cursor", &cursor]].concat()).is_empty());
+        node.kruh(&[&range[..], &["--cursor", &cursor[1..]]].concat()).refused(2, "damaged");
+        node.kruh(&["range", "-t", table, "--by", "row", "--cursor", &cursor])
+            .refused(2, "another column");
+    }
+    for (args, cause) in [
+        (&["range", "--by", "n", "--after", "k"][..], "--cursor"),
+        (&["range", "--cursor", "AA"], "--cursor needs --by"),
+        (&["range", "--by", "n", "--text"], "--text"),
+        (&["range", "YQ==", "--by", "n", "--key-base64"], "--key-base64"),
+        (&["topk", "1", "--algorithm", "ta", "--allow-partial"], "partial"),
+    ] {
+        node.kruh(args).refused(2, cause);
+    }
+}
+
+#[test]
+fn comparing_text_with_a_number_is_warned_of() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    node.import(&items(3));
+    for command in [&["range"][..], &["topk", "1", "--by", "score"]] {
+        let stderr = |filter| {
+            node.kruh(&[command, &["-o", "json", "--where", filter]].concat()).expect(0).stderr
+        };
+        assert!(stderr("score < '1'").starts_with("warning: score is a number and '1' is text"));
+        assert_eq!(stderr("score < 1"), "");
+    }
+    for (method, path, body) in [
+        ("GET", "/v1/tables/default/keys?where=score%3C'%C4%8D%25'", ""),
+        ("POST", "/v1/query", "SELECT id FROM default WHERE score < 'č%'"),
+    ] {
+        let mut response = node.request(method, path, &[], body.as_bytes());
+        let warning = response.headers()["kruh-warning"].to_str().unwrap();
+        assert!(warning.starts_with("score is a number and '%C4%8D%25' is text"), "{warning}");
+        assert_eq!(json_lines(&response.body_mut().read_to_vec().unwrap()).len(), 3);
     }
 }

@@ -116,7 +116,7 @@ fn a_watch_that_cannot_go_on_says_so() {
     events.expect("caught_up");
     cluster.nodes[1].kill();
     assert_eq!(events.expect("error")["error"]["code"], "unavailable");
-    assert_eq!(events.next(), None);
+    assert!(events.0.any(|line| line.is_err()), "it ended like a whole answer");
     assert_eq!(eventually("it ends", || watching.0.try_wait().unwrap()).code(), Some(4));
     assert!(watching.stderr().contains("no majority"), "{}", watching.stderr());
 }
@@ -164,4 +164,25 @@ fn an_expiry_is_shown_and_checked() {
     node.kruh(&["put", "k", "w", "--ttl", "0"]).refused(2, "at least");
     assert_eq!(node.http("PUT", "/v1/tables/default/keys/k?ttl=soon", &[], b"w").status, 400);
     assert_eq!(node.kruh(&["get", "k"]).text(), "v");
+}
+
+#[test]
+fn a_patch_sets_or_clears_an_expiry_and_keeps_the_value() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    let patch = |query: &str, headers: &[(&str, &str)], body: &[u8]| {
+        node.http("PATCH", &format!("/v1/tables/default/keys/k?{query}"), headers, body)
+    };
+    assert_eq!(patch("ttl=1h", &[], b"").status, 404);
+    assert_eq!(patch("ttl=1h", &[("If-Match", "*")], b"").status, 404);
+    node.kruh(&["put", "k", "v"]).expect(0);
+    for (ttl, expires) in [("ttl=1h", true), ("ttl=never", false)] {
+        let answer = json_lines(&patch(ttl, &[], b"").body).remove(0);
+        assert_eq!(patch("", &[], b"").status, 400);
+        assert_eq!(patch("ttl=2h", &[], b"{}").status, 400);
+        assert_eq!(patch("ttl=2h", &[("If-Match", "\"9.9.9\"")], b"").status, 412);
+        let record = node.json(&["get", "k"]).remove(0);
+        assert_eq!((&record["value"], &record["version"]), (&"v".into(), &answer["version"]));
+        assert_eq!(record["expires"].is_string(), expires);
+    }
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use kruh_proto::{
-    ErrorKind, Key,
+    ErrorKind, Key, Scalar,
+    cursor::format_cursor,
     peer::{QueryRequest, Request},
-    query::{Algorithm, Query, QueryKind, Range, Row, TopK},
+    query::{Algorithm, Place, Query, QueryKind, Range, Row, TopK},
 };
 
 use crate::{
@@ -76,7 +77,12 @@ fn random_query(world: &World, table: &Table) -> (Query, Vec<String>) {
             if is_reversed {
                 rows.reverse();
             }
+            let cursor = after.clone().filter(|_| kind == 2).map(|(key, n)| {
+                format_cursor("n", &Place { value: Scalar::Integer(n.unwrap()), key: key.into() })
+            });
+            let after = after.filter(|_| kind != 2);
             query(QueryKind::Range(Range {
+                cursor,
                 by: by_n().by.filter(|_| kind == 2),
                 from: from.map(Into::into),
                 to: to.map(Into::into),

@@ -35,7 +35,8 @@ impl<'a> RecordList<'a> {
             (&record.key[..], &record.value[..], record.version.to_string());
         match self.grid.output.format {
             Format::Json => {
-                let object = record_json(key, value, record.version, record.expires);
+                let mut object = record_json(key, value, record.version, record.expires);
+                object.extend(record.cursor().map(|cursor| ("cursor".to_owned(), cursor.into())));
                 match score {
                     Some(score) => self.grid.output.json_with_number(object, "score", &score),
                     None => self.grid.output.json(&object.into()),

@@ -23,9 +23,12 @@ pub struct Range {
     /// At most this many records
     #[arg(long, value_name = "N")]
     pub limit: Option<u64>,
-    /// Start behind the record with this key
+    /// Start behind this key; with --by, use --cursor
     #[arg(long, value_name = "KEY")]
     pub after: Option<OsString>,
+    /// With --by: start behind the record that had this "cursor" in JSON output
+    #[arg(long)]
+    pub cursor: Option<String>,
     /// Go from the upper bound to the lower
     #[arg(long)]
     pub reverse: bool,

@@ -19,16 +19,14 @@ pub async fn range(
     args: args::Range,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let decode = |format: KeyFormat, argument: Option<OsString>| {
-        argument.map(|text| format.decode(&text)).transpose()
-    };
-    // Bounds on a column are no keys.
-    let bounds = KeyFormat { base64: keys.base64 && args.by.is_none() };
+    refuse_idle_flags(&args, keys)?;
+    let decode = |argument: Option<OsString>| argument.map(|text| keys.decode(&text)).transpose();
     let range = Range::all()
-        .with(decode(bounds, args.from)?, Range::start)
-        .with(decode(bounds, args.to)?, Range::end)
-        .with(decode(bounds, args.prefix)?, Range::prefix)
-        .with(decode(keys, args.after)?, Range::after)
+        .with(decode(args.from)?, Range::start)
+        .with(decode(args.to)?, Range::end)
+        .with(decode(args.prefix)?, Range::prefix)
+        .with(decode(args.after)?, Range::after)
+        .with(args.cursor, Range::cursor)
         .with(args.by.as_ref(), Range::by)
         .with(args.limit, Range::limit)
         .with(args.query.filter.as_ref(), Range::filter)
@@ -41,6 +39,24 @@ pub async fn range(
         (_, true) => "; a number never equals text, and with --text the bounds are text",
     };
     print(table.range(range), (args.by.map(SortedBy::Column), hint), &args.query, output).await
+}
+
+/// Fails if the range's order, by key or by a column, has no use for a flag that was given.
+fn refuse_idle_flags(args: &args::Range, keys: KeyFormat) -> Result<(), Failure> {
+    let has_bounds = args.from.is_some() || args.prefix.is_some();
+    let cause = match args.by {
+        None if args.cursor.is_some() => {
+            "--cursor needs --by; a range of keys goes on with --after"
+        }
+        Some(_) if args.after.is_some() => {
+            "--after cannot be used with --by, since that key's row may have changed; give \
+             --cursor the \"cursor\" that the last record has with -o json"
+        }
+        Some(_) if keys.base64 => "--key-base64 cannot be used with --by, whose bounds are no keys",
+        Some(_) if args.text && !has_bounds => "--text is about the bounds, and none is given",
+        _ => return Ok(()),
+    };
+    Err(Failure::input(cause))
 }
 
 pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Result<(), Failure> {
@@ -81,6 +97,10 @@ async fn print(
     }
     if flags.explain {
         note(serde_json::json!(rows.explain()));
+    } else {
+        for warning in &rows.explain().warnings {
+            note(format_args!("warning: {warning}"));
+        }
     }
     match rows.missing() {
         [] => Ok(()),

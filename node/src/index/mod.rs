@@ -11,6 +11,7 @@ mod chart;
 mod clear;
 mod edits;
 mod entries;
+mod moves;
 mod nodes;
 mod pht;
 mod register;
@@ -30,6 +31,7 @@ use kruh_proto::{
 };
 use parking_lot::Mutex;
 
+pub(crate) use self::moves::Upkeep;
 pub use self::{
     chart::Chart,
     pht::take_step,

@@ -7,7 +7,7 @@ use std::{
 
 use kruh_proto::{
     Error,
-    index::{Entry, IndexId, Span, Step, Stepped, TrieNode},
+    index::{Entry, IndexId, Span, Step, Stepped, Ticket, TrieNode},
 };
 
 use super::{
@@ -27,8 +27,8 @@ pub struct Walk<'a> {
     /// What is left to read, in the order of the walk.
     spans: VecDeque<Span>,
     /// Leaves that were read before their turn.
-    leaves: BTreeMap<Span, Vec<Entry>>,
-    entries: VecDeque<Entry>,
+    leaves: BTreeMap<Span, Vec<(Entry, Ticket)>>,
+    entries: VecDeque<(Entry, Ticket)>,
 }
 
 impl Indexes {
@@ -57,6 +57,13 @@ impl<'a> Walk<'a> {
 
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
     pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
+        Ok(self.next_with_tickets(wanted).await?.into_iter().map(|(entry, _)| entry).collect())
+    }
+
+    pub async fn next_with_tickets(
+        &mut self,
+        wanted: usize,
+    ) -> Result<Vec<(Entry, Ticket)>, Error> {
         let mut width = FIRST_LABELS;
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
@@ -113,7 +120,7 @@ impl<'a> Walk<'a> {
                 _ => continue,
             };
             self.trie.traffic.rows += entries.len() as u64;
-            self.leaves.insert(label, entries.into_iter().map(|(entry, _)| entry).collect());
+            self.leaves.insert(label, entries);
         }
         Ok(())
     }
@@ -140,8 +147,10 @@ impl<'a> Walk<'a> {
                 if self.is_backward { label.end >= span.end } else { label.start <= span.start }
             };
             let Some(label) = next.filter(is_due) else { return self.spans.push_front(span) };
-            let within =
-                self.leaves[&label].iter().filter(|entry| span.contains(entry.bytes())).cloned();
+            let within = self.leaves[&label]
+                .iter()
+                .filter(|(entry, _)| span.contains(entry.bytes()))
+                .cloned();
             if self.is_backward {
                 self.entries.extend(within.rev());
             } else {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use kruh_proto::{
     Error, Prefix, Scalar,
     peer::{QueryRequest, Request, Response},
-    query::{Algorithm, Bounds, By, Examined, Order, Page, Place, Query, Range, Scan, Sort},
+    query::{Algorithm, Bounds, By, Examined, Order, Page, Query, Range, Scan, Sort},
 };
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,7 @@ impl Queries {
         range: &Range,
         mut work: Work,
     ) -> Result<Page, Error> {
+        let after = range.start()?;
         let cursor = Cursor::start(query, range)?;
         if query.filter.is_some() || self.overlay.whole_ring().is_none() {
             let text = |bound: &Option<Bytes>| bound.clone().map(Scalar::Text);
@@ -67,16 +68,13 @@ impl Queries {
                 },
                 filter: query.filter.clone(),
                 order: Order { values_descend: range.reverse, keys_descend: range.reverse },
-                after: cursor
-                    .after
-                    .clone()
-                    .map(|key| Place { value: Scalar::Text(key.clone()), key }),
+                after,
                 limit: range.limit,
                 scored: false,
                 timeout_ms: 0,
             };
             if let Some(answer) =
-                self.through_indexes(&sort, (None, true), Algorithm::Auto, &mut work).await?
+                self.through_indexes(&sort, true, Algorithm::Auto, &mut work).await?
             {
                 return Ok(answer.into_page(work));
             }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures::future::join_all;
 use kruh_proto::{
-    Error, Key, Prefix, RecordKey, Scalar, limits,
+    Error, Prefix, Scalar, limits,
     peer::{QueryRequest, Request},
     query::{
         Algorithm, Batch, Bounds, By, Order, Page, Place, Query, Range, Run, Sort, Sorted, TopK,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     seam::{Backoff, Failure, answer},
-    sql::{self, Expression, Fields},
+    sql::{self, Expression},
 };
 
 const RETRY: Backoff = Backoff::millis(10, 500);
@@ -56,6 +56,12 @@ impl Queries {
         if top_k.k > limits::TOP_K {
             return Err(Error::invalid(format!("K is at most {}", limits::TOP_K)));
         }
+        if query.allow_partial && !matches!(top_k.algorithm, Algorithm::Auto | Algorithm::Fd) {
+            return Err(Error::invalid(
+                "ta, bpa and tput read indexes, which need every shard, so they cannot give a \
+                 partial answer; fd can",
+            ));
+        }
         let sort = Sort {
             table: query.table.clone(),
             by: By::Expression(top_k.by.clone()),
@@ -67,13 +73,12 @@ impl Queries {
             scored: true,
             timeout_ms: 0,
         };
-        if let Some(answer) =
-            self.through_indexes(&sort, (None, false), top_k.algorithm, &mut work).await?
+        if let Some(answer) = self.through_indexes(&sort, false, top_k.algorithm, &mut work).await?
         {
             return Ok(answer.into_page(work));
         }
         let read_before = work.explain.rows_read;
-        let page = self.first_page(sort, None, work).await?;
+        let page = self.first_page(sort, work).await?;
         if page.explain.0.rows_read == read_before && page.missing.is_empty() {
             return Err(Error::invalid(format!("there is no table \"{}\"", query.table)));
         }
@@ -99,28 +104,22 @@ impl Queries {
             values,
             filter: query.filter.clone(),
             order: Order { values_descend: range.reverse, keys_descend: range.reverse },
-            after: None,
+            after: range.start()?,
             limit: range.limit,
             scored: false,
             timeout_ms: 0,
         };
-        let after = range.after.as_ref();
-        match self.through_indexes(&sort, (after, false), Algorithm::Auto, &mut work).await? {
+        match self.through_indexes(&sort, false, Algorithm::Auto, &mut work).await? {
             Some(answer) => Ok(answer.into_page(work)),
-            None => self.first_page(sort, after, work).await,
+            None => self.first_page(sort, work).await,
         }
     }
 
     /// Until a row has been returned, a run that is lost with its holder can be made again.
-    async fn first_page(
-        &self,
-        sort: Sort,
-        after: Option<&Key>,
-        mut work: Work,
-    ) -> Result<Page, Error> {
+    async fn first_page(&self, sort: Sort, mut work: Work) -> Result<Page, Error> {
         let mut backoff = RETRY;
         loop {
-            let cursor = self.open(sort.clone(), after, &mut work).await?;
+            let cursor = self.open(sort.clone(), &mut work).await?;
             let lost = match self.read_runs(&cursor, &mut work).await {
                 Ok(batches) => return Ok(self.merge_runs(cursor, batches, work).await),
                 Err(lost) => lost,
@@ -131,17 +130,11 @@ impl Queries {
     }
 
     /// `sort.by` is a column's exact name if any row has such a column, and else an expression.
-    async fn open(
-        &self,
-        mut sort: Sort,
-        after: Option<&Key>,
-        work: &mut Work,
-    ) -> Result<Cursor, Error> {
+    async fn open(&self, mut sort: Sort, work: &mut Work) -> Result<Cursor, Error> {
         let (By::Column(text) | By::Expression(text)) = sort.by.clone();
         let filter = sort.filter.as_deref().map(Expression::parse).transpose()?;
         sort.by = resolve(&text)?;
         let (sorted, missing) = loop {
-            sort.after = self.place_of(after, &sort, work).await?;
             let (sorted, missing) = self.sort_everywhere(&sort, work).await?;
             if matches!(sort.by, By::Column(_)) || !sorted.examined.columns_found.contains(&text) {
                 break (sorted, missing);
@@ -173,23 +166,6 @@ impl Queries {
             missing,
             scored: sort.scored,
         })
-    }
-
-    /// Where the row with this key stands now.
-    pub(super) async fn place_of(
-        &self,
-        key: Option<&Key>,
-        sort: &Sort,
-        work: &Work,
-    ) -> Result<Option<Place>, Error> {
-        let Some(key) = key else { return Ok(None) };
-        let found =
-            self.replication.gateway.read(&RecordKey::new(&sort.table, key), work.deadline).await?;
-        let live = found.ok_or_else(|| {
-            Error::invalid("the key to start after does not exist, so its place is unknown")
-        })?;
-        let value = by_expression(&sort.by)?.evaluate(&Fields::new(key.bytes(), &live.value));
-        Ok(Some(Place { value, key: key.bytes().clone() }))
     }
 
     /// The next batch of each run.

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use kruh_proto::{
     Error, Key, RecordKey, limits,
     peer::{QueryRequest, Request, Response},
-    query::{By, Examined, Fetch, Fetched, Sort},
+    query::{By, Examined, Fetch, Fetched, Sort, Stability},
 };
 use parking_lot::Mutex;
 
@@ -17,6 +17,7 @@ use super::{
     scan::MOST_EXAMINED_BYTES,
 };
 use crate::{
+    index::Upkeep,
     replication::{Kept, Traffic},
     seam::Failure,
     sql::{Expression, Fields},
@@ -29,7 +30,7 @@ impl Queries {
         sort: &Sort,
         keys: &[Key],
         work: &mut Work,
-        mut take: impl FnMut(usize, Fetched) -> Result<ControlFlow<()>, Error>,
+        mut take: impl FnMut(usize, Fetched) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let mut next = 0;
         while next < keys.len() {
@@ -37,7 +38,7 @@ impl Queries {
             for fetched in
                 self.fetch_some(sort, batch, work).await?.into_iter().map_while(|fetched| fetched)
             {
-                if take(next, fetched)?.is_break() {
+                if take(next, fetched).is_break() {
                     return Ok(());
                 }
                 next += 1;
@@ -86,16 +87,28 @@ impl Queries {
         fetch.keys.truncate(limits::KEYS_IN_REQUEST);
         let keys: Vec<_> = fetch.keys.iter().map(|key| RecordKey::new(&fetch.table, key)).collect();
         let mut kept = self.replication.kept(&keys);
+        // Before any await, so that it is of the same moment as the rows.
+        let upkeep: Vec<_> = kept
+            .shards
+            .iter()
+            .map(|(keeper, _)| self.indexes.upkeep(keeper))
+            .collect::<Result<_, _>>()?;
         kept.confirm().await;
-        self.env.blocking(move || read(&fetch, &keys, &kept)).await
+        self.env.blocking(move || read(&fetch, &keys, &kept, &upkeep)).await
     }
 }
 
-fn read(fetch: &Fetch, keys: &[RecordKey], kept: &Kept) -> Result<Response, Failure> {
+fn read(
+    fetch: &Fetch,
+    keys: &[RecordKey],
+    kept: &Kept,
+    upkeep: &[Upkeep],
+) -> Result<Response, Failure> {
     let (By::Column(text) | By::Expression(text)) = &fetch.by;
     let by = by_expression(&fetch.by)?;
     let filter = fetch.filter.as_deref().map(Expression::parse).transpose()?;
     let mut names = by.columns();
+    let field = by.as_column().filter(|_| !names.is_empty());
     names.extend(filter.iter().flat_map(Expression::columns).chain([text.clone()]));
     let (mut notes, mut rows, mut bytes, mut examined_bytes) =
         (Notes::new(names), Vec::new(), 0, 0);
@@ -105,14 +118,17 @@ fn read(fetch: &Fetch, keys: &[RecordKey], kept: &Kept) -> Result<Response, Fail
         {
             break;
         }
-        let Some((keeper, latest)) = place.map(|place| &kept.shards[place]) else {
+        let Some(place) = *place else {
             rows.push(None);
             continue;
         };
+        let ((keeper, latest), upkeep) = (&kept.shards[place], &upkeep[place]);
         let shard = keeper.shard().id.prefix;
         let mut fetched = Fetched {
             shard,
             issued: latest.last_version,
+            ticket: upkeep.ticket,
+            stability: Stability::Stable,
             found: None,
             value: None,
             expires_ms: None,
@@ -124,6 +140,14 @@ fn read(fetch: &Fetch, keys: &[RecordKey], kept: &Kept) -> Result<Response, Fail
             notes.take(&row);
             let (sorted_by, holds) =
                 (by.evaluate(&row), filter.as_ref().is_none_or(|filter| filter.holds(&row)));
+            let has_spellings = field.is_some_and(|field| {
+                row.names().filter(|name| name.eq_ignore_ascii_case(field)).count() > 1
+            });
+            if has_spellings || upkeep.moving.contains(key) {
+                fetched.stability = Stability::Movable;
+            } else if !upkeep.has_settled_doubts && record.rank.accepted != keeper.epoch() {
+                fetched.stability = Stability::InDoubt;
+            }
             examined_bytes += value.len() + row.work()?;
             bytes += sorted_by.size() + if holds { value.len() } else { 0 };
             (fetched.found, fetched.value) =

@@ -1,7 +1,7 @@
 //! Chooses how indexes serve a range or a top-k query, if they help.
 
 use kruh_proto::{
-    Error, ErrorKind, Key, Scalar,
+    Error, ErrorKind, Scalar,
     index::{Index, Span},
     query::{Algorithm, Bounds, By, Page, Row, Sort},
 };
@@ -63,12 +63,12 @@ impl Queries {
     pub(super) async fn through_indexes(
         &self,
         sort: &Sort,
-        (after, is_by_key): (Option<&Key>, bool),
+        is_by_key: bool,
         algorithm: Algorithm,
         work: &mut Work,
     ) -> Result<Option<Answer>, Error> {
         // An index is spread over all shards, so it cannot do without one.
-        if algorithm == Algorithm::Fd || (algorithm == Algorithm::Auto && work.allow_partial) {
+        if algorithm == Algorithm::Fd || work.allow_partial {
             return Ok(None);
         }
         let filter = sort.filter.as_deref().map(Expression::parse).transpose()?;
@@ -76,7 +76,7 @@ impl Queries {
         let indexes = self.ready_indexes(sort, work).await?;
         let by = index_on(&indexes, text)
             .map_or_else(|| resolve(text), |_| Ok(By::Column(text.clone())))?;
-        let mut sort = Sort { by, ..sort.clone() };
+        let sort = Sort { by, ..sort.clone() };
         let answer = match algorithm {
             Algorithm::Auto
                 if indexes.is_empty() && filter.as_ref().and_then(Expression::keys).is_none() =>
@@ -84,7 +84,6 @@ impl Queries {
                 None
             }
             Algorithm::Auto => {
-                sort.after = self.place_of(after, &sort, work).await?.or(sort.after.take());
                 match self.choose(&sort, is_by_key, filter.as_ref(), &indexes, work).await {
                     // The index may have been dropped just now.
                     Err(error)
@@ -150,7 +149,11 @@ impl Queries {
                 .filter(|_| is_by_key || own.is_some() || scoring.is_some());
             others.extend(own.clone().filter(|_| is_bounded));
             keys = self
-                .narrowest(&others, worthwhile(self.estimate_rows(&sort.table).await?, k), work)
+                .narrowest_keys(
+                    &others,
+                    worthwhile(self.estimate_rows(&sort.table).await?, k),
+                    work,
+                )
                 .await?;
         }
         if let Some(keys) = keys
@@ -162,6 +165,11 @@ impl Queries {
         match (own, scoring) {
             // Where the keepers are few, asking them all costs less than the index.
             (Some(_), _) if is_by_key && self.overlay.whole_ring().is_some() => Ok(None),
+            (Some((index, spans)), _) if sort.scored => {
+                let ordered = Ordered::new(index, sort.clone(), spans)?;
+                let rows = self.read_whole(ordered, usize::MAX, work).await?;
+                Ok(rows.map(|rows| Answer { plan: "index", rows, cursor: None }))
+            }
             (Some((index, spans)), _) => {
                 self.next_in_order(Ordered::new(index, sort.clone(), spans)?, work).await.map(Some)
             }
@@ -204,9 +212,19 @@ impl Queries {
         work: &mut Work,
     ) -> Result<bool, Error> {
         let found = &work.fetched.columns_found;
-        if matches!(&sort.by, By::Expression(text) if found.contains(text)) {
-            return Ok(false);
+        if let By::Expression(text) = &sort.by {
+            if found.contains(text) {
+                return Ok(false);
+            }
+            // A column that few rows have may be in none of those that were fetched.
+            if is_one_word(text) {
+                let examined = self.describe(&sort.table, std::slice::from_ref(text), work).await?;
+                if examined.columns_found.contains(text) {
+                    return Ok(false);
+                }
+            }
         }
+        let found = &work.fetched.columns_found;
         let mut names = by_expression(&sort.by)?.columns();
         names.extend(filter.into_iter().flat_map(Expression::columns));
         names.retain(|name| !found.contains(name));
@@ -216,6 +234,13 @@ impl Queries {
         let examined = self.describe(&sort.table, &names, work).await?;
         Ok(examined.rows > 0 && names.iter().all(|name| examined.columns_found.contains(name)))
     }
+}
+
+/// Whether an expression is spelt as the names of columns often are, such as `check-in` or `km/h`.
+fn is_one_word(text: &str) -> bool {
+    let is_name =
+        |part: &str| !part.is_empty() && part.chars().all(|it| it.is_alphanumeric() || it == '_');
+    text.contains(['-', '/']) && text.split(['-', '/']).all(is_name)
 }
 
 /// Where the values that `sort` wants lie in an index on its column.

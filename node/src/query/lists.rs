@@ -16,13 +16,14 @@ use super::{
     gather::Gathering,
     indexed::{index_on, spans_of},
     top::{Item, Lists, Reader, bpa, ta, tput},
+    trail::Trail,
 };
 use crate::{
     index::Walk,
     sql::{Expression, Monotone},
 };
 
-const ITEM_OVERHEAD_BYTES: usize = 96;
+const ITEM_OVERHEAD_BYTES: usize = 128;
 const UNSORTED_PAGE: usize = 1024;
 /// No sensible score overflows while its columns are within this.
 pub(super) const MODERATE: f64 = 1e100;
@@ -47,8 +48,7 @@ impl From<Error> for Halt {
 
 struct IndexLists<'a, 'b> {
     queries: &'a Queries,
-    /// Each with whether its highest values come first.
-    walks: Vec<(Walk<'a>, bool)>,
+    walks: Vec<(Walk<'a>, Trail)>,
     gathering: &'a mut Gathering<'b>,
     work: &'a mut Work,
     most_rows: Option<u64>,
@@ -94,7 +94,8 @@ impl Queries {
             let walk = |((column, weight), index): (&(String, f64), &&Index)| {
                 let (spans, rises) =
                     (spans_of(filter.as_ref(), column, spans), weight.is_sign_positive());
-                (self.indexes.walk(index.id, spans, rises, work.deadline), rises)
+                let walk = self.indexes.walk(index.id, spans.clone(), rises, work.deadline);
+                (walk, Trail::new(index.id, spans, rises))
             };
             score.columns.iter().zip(indexes).map(walk).collect()
         };
@@ -107,10 +108,10 @@ impl Queries {
             reader.see(pages.iter().flatten().map(Entry::key).collect()).await?;
         }
 
-        reader.lists.walks = sorted;
+        let mut walked = std::mem::replace(&mut reader.lists.walks, sorted);
         let ceiling = |values: &[f64]| score.ceiling(values);
         let depth = match algorithm {
-            Algorithm::Ta => ta::run(&mut reader, &ceiling).await?,
+            Algorithm::Ta => Some(ta::run(&mut reader, &ceiling).await?),
             Algorithm::Tput => {
                 let weights: Vec<_> =
                     score.columns.iter().map(|(_, weight)| weight.abs()).collect();
@@ -121,11 +122,20 @@ impl Queries {
                     format!("phase 2: {candidates} more rows above the threshold"),
                     format!("phase 3: {looked_up} of them looked up"),
                 ];
-                return Ok(());
+                None
             }
-            _ => bpa::run(&mut reader, &ceiling).await?,
+            _ => Some(bpa::run(&mut reader, &ceiling).await?),
         };
-        reader.lists.work.explain.depth = Some(depth as u64);
+        reader.lists.work.explain.depth = depth.map(|depth| depth as u64);
+
+        walked.append(&mut reader.lists.walks);
+        for (walk, mut trail) in walked {
+            if !walk.is_over() {
+                trail.end_at_last_entry();
+            }
+            let moved = self.retrace(&trail, reader.lists.work).await?;
+            reader.see(moved).await?;
+        }
         Ok(())
     }
 }
@@ -144,6 +154,9 @@ impl IndexLists<'_, '_> {
             0,
             pages.iter().flatten().map(|entry| ITEM_OVERHEAD_BYTES + entry.bytes().len()).sum(),
         )?;
+        for ((_, trail), page) in self.walks.iter_mut().zip(&pages) {
+            trail.entries.extend(page.iter().cloned());
+        }
         Ok(pages)
     }
 
@@ -165,7 +178,8 @@ impl Lists for IndexLists<'_, '_> {
 
     async fn read(&mut self, wanted: &[usize]) -> Result<Vec<Vec<Item>>, Halt> {
         let pages = self.entries(wanted).await?;
-        let items = |(page, &(_, rises)): (Vec<Entry>, &(Walk, bool))| {
+        let items = |(page, (_, trail)): (Vec<Entry>, &(Walk, Trail))| {
+            let rises = trail.was_backward;
             let item = |entry: &Entry| {
                 let (floor, ceiling) = entry.number()?;
                 Some(Item { key: entry.key(), value: if rises { ceiling } else { -floor } })
@@ -182,10 +196,10 @@ impl Lists for IndexLists<'_, '_> {
         )?;
         let (sort, mut scores) = (self.gathering.sort, Vec::new());
         let take = |at: usize, fetched| {
-            let score = self.gathering.offer(&keys[at], fetched)?;
+            let score = self.gathering.offer(&keys[at], fetched);
             scores.push(score.and_then(|score| at_least(&score, sort.order.values_descend)));
             let is_in_vain = self.most_rows.is_some() && self.gathering.best.is_short;
-            Ok(if is_in_vain { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            if is_in_vain { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
         self.queries.fetch(sort, keys, self.work, take).await?;
         if scores.len() < keys.len() { Err(Halt::Spent) } else { Ok(scores) }

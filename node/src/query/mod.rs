@@ -1,8 +1,10 @@
 //! Range and top-k queries. They run at the keepers, and the node that was asked merges pages.
 //!
-//! Each record in an answer was current at some moment during the query, a row that nobody writes
-//! meanwhile is answered exactly, and no row comes twice. Without an index, the shards that answered
-//! must tile the ring. The merging node keeps nothing between pages: the client carries a cursor.
+//! Each record in an answer was current at some moment during the query, and no row comes twice. A
+//! row that matches throughout comes once, unless a write moves it within an index that is being
+//! read; `trail.rs` and `returned.rs` say when that loses it. Without an index, the shards that
+//! answered must tile the ring. The merging node keeps nothing between pages: the client carries a
+//! cursor.
 
 mod best;
 mod by_key;
@@ -15,13 +17,16 @@ mod gather;
 mod indexed;
 mod lists;
 mod merge;
+pub(crate) mod mismatch;
 mod narrow;
 mod ordered;
 mod ranked;
+mod returned;
 mod runs;
 mod scan;
 mod shortlist;
 pub(crate) mod top;
+mod trail;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -46,8 +51,8 @@ use crate::{
 
 /// Each takes a thread, as commits do.
 const CONCURRENT_SCANS: usize = 8;
-/// A cursor holds the last value, and the spans of an index that are left.
-const CURSOR_BYTES: usize = 3 * limits::VALUE_BYTES;
+/// A cursor holds the last value, the spans of an index that are left, and keys that were returned.
+const CURSOR_BYTES: usize = 3 * limits::VALUE_BYTES + returned::MOST_KEYS_BYTES;
 /// What all top-k algorithms together may remember of the items that they have come across.
 const LISTED_BYTES: usize = 384 << 20;
 
@@ -159,6 +164,9 @@ impl Queries {
         let give_up =
             if query.allow_partial { now + deadline.saturating_sub(now) / 2 } else { deadline };
         let mut work = Work { give_up, allow_partial: query.allow_partial, ..Work::new(deadline) };
+        if cursor.is_none() {
+            work.explain.warnings = self.mismatches(query).await?;
+        }
         let decode = |cursor: Bytes| {
             let decoded = (cursor.len() <= CURSOR_BYTES).then(|| codec::decode(&cursor).ok());
             decoded.flatten().ok_or_else(|| Error::invalid("the cursor is damaged"))

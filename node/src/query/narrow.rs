@@ -10,9 +10,7 @@ use kruh_proto::{
 };
 
 use super::{
-    Queries, Work,
-    gather::{Gathering, Returned},
-    indexed::index_on,
+    Queries, Work, gather::Gathering, indexed::index_on, returned::Returned, trail::Trail,
 };
 use crate::{seam::Failure, sql::Expression, storage::Snapshot};
 
@@ -47,33 +45,48 @@ pub(super) fn worthwhile(rows: u64, k: Option<u64>) -> u64 {
 }
 
 impl Queries {
-    /// The keys in the narrowest of `leads`, unless each has more than `most`. Nothing counts the
-    /// entries in a span, so all are read in step until one ends.
-    pub(super) async fn narrowest(
+    /// The keys in the narrowest of `leads`, unless each has more than `most`.
+    pub(super) async fn narrowest_keys(
         &self,
         leads: &[Lead<'_>],
         most: u64,
         work: &mut Work,
     ) -> Result<Option<Vec<Key>>, Error> {
+        let Some(trail) = self.narrowest(leads, most, work).await? else { return Ok(None) };
+        let mut keys = trail.keys();
+        keys.extend(self.retrace(&trail, work).await?);
+        Ok(Some(keys))
+    }
+
+    /// The narrowest of `leads`, unless each has more than `most` entries. Nothing counts the entries
+    /// in a span, so all are read in step until one ends.
+    pub(super) async fn narrowest(
+        &self,
+        leads: &[Lead<'_>],
+        most: u64,
+        work: &mut Work,
+    ) -> Result<Option<Trail>, Error> {
         let start = |(index, spans): &Lead| {
-            (self.indexes.walk(index.id, spans.clone(), false, work.deadline), Vec::new())
+            let walk = self.indexes.walk(index.id, spans.clone(), false, work.deadline);
+            (walk, Trail::new(index.id, spans.clone(), false))
         };
-        let (mut walks, mut wanted): (Vec<_>, _) =
-            (leads.iter().map(start).collect(), FIRST_ENTRIES);
+        let mut walks: Vec<_> = leads.iter().map(start).collect();
+        let mut wanted = FIRST_ENTRIES;
         while !walks.is_empty() {
             let reads: Vec<_> = walks
                 .iter_mut()
-                .map(|(walk, keys)| walk.next(wanted.saturating_sub(keys.len())))
+                .map(|(walk, trail)| walk.next(wanted.saturating_sub(trail.entries.len())))
                 .collect();
             let pages = try_join_all(reads).await?;
             work.spent(walks.iter_mut().map(|(walk, _)| walk.take_traffic()));
-            for ((walk, keys), page) in walks.iter_mut().zip(pages) {
-                keys.extend(page.iter().map(|entry| entry.key()));
-                if walk.is_over() {
-                    return Ok(Some(std::mem::take(keys)));
-                }
+            for ((_, trail), page) in walks.iter_mut().zip(pages) {
+                trail.entries.extend(page);
             }
-            walks.retain(|(_, keys)| keys.len() as u64 <= most);
+            if let Some(ended) = walks.iter().position(|(walk, _)| walk.is_over()) {
+                let (_, trail) = walks.swap_remove(ended);
+                return Ok(Some(trail));
+            }
+            walks.retain(|(_, trail)| trail.entries.len() as u64 <= most);
             wanted = (2 * wanted).min(most as usize + 1);
         }
         Ok(None)
@@ -90,12 +103,8 @@ impl Queries {
         keys.dedup();
         let mut gathering = Gathering::new(sort, WHOLE_ANSWER_BYTES, Returned::default());
         let take = |at: usize, fetched| {
-            gathering.offer(&keys[at], fetched)?;
-            Ok(if gathering.best.is_short {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            })
+            gathering.offer(&keys[at], fetched);
+            if gathering.best.is_short { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
         self.fetch(sort, &keys, work, take).await?;
         if gathering.best.is_short {

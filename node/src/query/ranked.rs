@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Cursor, Queries, Work,
-    gather::{Gathering, Returned},
+    gather::Gathering,
     indexed::Answer,
     lists::{Halt, Scoring},
     narrow::WHOLE_ANSWER_BYTES,
+    returned::Returned,
     runs::by_expression,
 };
 
@@ -81,18 +82,15 @@ impl Queries {
         if is_short && most_rows.is_some() {
             return Ok(None);
         }
-        let cursor = is_short.then(|| {
-            let (after, limit) = (
-                rows.last().map(|row| row.place.clone()),
-                Some(k.saturating_sub(rows.len() as u64)),
-            );
-            let returned = gathering.remember(&rows);
-            Cursor::Ranked(Box::new(Rest {
-                sort: Sort { after, limit, ..sort.clone() },
-                algorithm,
-                returned,
-            }))
-        });
+        let mut cursor = None;
+        if is_short {
+            let mut returned = gathering.returned;
+            returned.add_keys(rows.iter().map(|row| row.place.key.clone()).collect())?;
+            let after = rows.last().map(|row| row.place.clone());
+            let limit = Some(k.saturating_sub(rows.len() as u64));
+            let sort = Sort { after, limit, ..sort };
+            cursor = Some(Cursor::Ranked(Box::new(Rest { sort, algorithm, returned })));
+        }
         Ok(Some(Answer { plan: name_of(algorithm), rows, cursor }))
     }
 }

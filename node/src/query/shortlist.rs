@@ -10,11 +10,12 @@ use kruh_proto::{
 
 use super::{
     Queries, Work,
-    gather::{Gathering, Returned},
+    gather::Gathering,
     indexed::{index_on, spans_of},
     lists::{Halt, MODERATE, Scoring},
     narrow::{WHOLE_ANSWER_BYTES, leads, worthwhile},
-    ordered::Ordered,
+    ordered::{Ordered, behind_place},
+    returned::Returned,
 };
 use crate::sql::Expression;
 
@@ -60,7 +61,9 @@ impl Queries {
             .filter(|(leading, by)| is_indexed(by) && leading.rows <= worthwhile(rows, None));
 
         let most = worthwhile(rows, leading.as_ref().map(|(leading, _)| leading.rows));
-        if let Some(keys) = self.narrowest(&leads(filter.as_ref(), &indexes), most, work).await? {
+        if let Some(keys) =
+            self.narrowest_keys(&leads(filter.as_ref(), &indexes), most, work).await?
+        {
             return self.rows_among(&all, keys, work).await;
         }
         let Some((leading, by)) = leading else { return Ok(None) };
@@ -104,7 +107,8 @@ impl Queries {
             let indexes = self.ready_indexes(&sort, work).await?;
             let spans = values.iter().map(|&value| Span::between(Some(value), Some(value)));
             let lead = index_on(&indexes, column).map(|index| (index, spans.collect()));
-            self.narrowest(lead.as_slice(), most, work).await?
+            // A row that moves has another partner, so the index needs no second walk.
+            self.narrowest(lead.as_slice(), most, work).await?.map(|trail| trail.keys())
         };
         let Some(keys) = keys else { return Ok(None) };
         let mut rows = self.rows_among(&sort, keys, work).await?;
@@ -120,40 +124,25 @@ impl Queries {
         (wanted, most_rows): (u64, u64),
         work: &mut Work,
     ) -> Result<Option<Vec<Row>>, Error> {
+        let most_steps = most_rows.saturating_sub(work.explain.rows_read) as usize;
         let first = Ordered::new(index, Sort { limit: Some(wanted), ..sort.clone() }, spans)?;
-        let Some(mut rows) = self.read_whole(first, most_rows, work).await? else {
+        let Some(mut rows) = self.read_whole(first, most_steps, work).await? else {
             return Ok(None);
         };
-        if let Some(last) =
-            rows.last().filter(|_| rows.len() as u64 == wanted).map(|row| row.place.clone())
-        {
-            let value = Some(&last.value).filter(|value| **value != Scalar::Null);
-            let ties =
-                value.map_or_else(Span::nulls, |value| Span::between(Some(value), Some(value)));
-            let ties = Ordered::new(index, Sort { after: Some(last), ..sort }, vec![ties])?;
-            let Some(ties) = self.read_whole(ties, most_rows, work).await? else { return Ok(None) };
-            let keys: BTreeSet<_> = rows.iter().map(|row| row.place.key.clone()).collect();
-            rows.extend(ties.into_iter().filter(|row| !keys.contains(&row.place.key)));
-        }
+        let Some(last) = rows.last().filter(|_| rows.len() as u64 == wanted) else {
+            return Ok(Some(rows));
+        };
+        let ties = match &last.place.value {
+            Scalar::Null => Span::nulls(),
+            value => Span::between(Some(value), Some(value)),
+        };
+        // Only the spans start behind the last row, so that a tie that moves up is still taken.
+        let spans = Span::intersect(&[ties], &behind_place(&last.place, sort.order)?);
+        let ties = Ordered::new(index, sort, spans)?;
+        let Some(ties) = self.read_whole(ties, most_steps, work).await? else { return Ok(None) };
+        let keys: BTreeSet<_> = rows.iter().map(|row| row.place.key.clone()).collect();
+        rows.extend(ties.into_iter().filter(|row| !keys.contains(&row.place.key)));
         Ok(Some(rows))
-    }
-
-    async fn read_whole(
-        &self,
-        mut ordered: Ordered,
-        most_rows: u64,
-        work: &mut Work,
-    ) -> Result<Option<Vec<Row>>, Error> {
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        ordered.takes_nulls = true;
-        while work.explain.rows_read <= most_rows && bytes <= WHOLE_ANSWER_BYTES {
-            let (page, left) = self.read_ordered(ordered, work).await?;
-            bytes += page.iter().map(Row::size).sum::<usize>();
-            rows.extend(page);
-            let Some(left) = left else { return Ok(Some(rows)) };
-            ordered = left;
-        }
-        Ok(None)
     }
 
     async fn best_with_ties(

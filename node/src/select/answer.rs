@@ -9,7 +9,7 @@ use kruh_proto::{
     Error, Scalar,
     select::{Entry, Output, Tuple, Window},
 };
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use sha2::{Digest, Sha256};
 
 use super::{
     budget::{Budget, Charge},
@@ -20,7 +20,7 @@ use super::{
 use crate::sql::Slots;
 
 /// What a row takes among those that have been seen.
-const SEEN_BYTES: usize = 32;
+const SEEN_BYTES: usize = 48;
 /// How much of the groups or sorted rows one call works through.
 const DRAINED_ROWS: usize = 8192;
 const DRAINED_BYTES: usize = 1 << 20;
@@ -34,10 +34,9 @@ pub(super) struct Answer {
     sorter: Sorter,
     /// The key of the last row that was taken out of the sorter.
     reached: Option<Bytes>,
-    /// Hashes of rows that have gone out, if they could come again: for `DISTINCT`, or because a
+    /// The SHA-256 of rows that have gone out, if they could come again: for `DISTINCT`, or because a
     /// row that is rewritten between two passes can fall into both.
-    seen: BTreeSet<u128>,
-    seed: u64,
+    seen: BTreeSet<[u8; 32]>,
     charge: Charge,
     /// The rows so far, with those that `OFFSET` skips.
     rows: u64,
@@ -55,7 +54,7 @@ pub(super) struct Counts {
 }
 
 impl Answer {
-    pub fn new(program: Arc<Program>, is_streamed: bool, budget: &Arc<Budget>, seed: u64) -> Self {
+    pub fn new(program: Arc<Program>, is_streamed: bool, budget: &Arc<Budget>) -> Self {
         let plan = &program.plan;
         let (most_bytes, purpose) = match (&plan.grouping, plan.order.is_empty()) {
             // Groups cannot be made again, so they are sorted in one pass or not at all.
@@ -69,7 +68,6 @@ impl Answer {
             sorter: Sorter::new(Window::default(), most_bytes),
             reached: None,
             seen: BTreeSet::new(),
-            seed,
             charge: budget.charge(purpose),
             rows: 0,
             counts: Counts::default(),
@@ -187,7 +185,7 @@ impl Answer {
 
     fn emit(&mut self, entry: Entry) {
         let may_repeat = self.program.plan.is_distinct || self.sorter.is_short;
-        let hash = || xxh3_128_with_seed(keys::identity(&entry.key), self.seed);
+        let hash = || Sha256::digest(keys::identity(&entry.key)).into();
         if self.is_complete() || may_repeat && !self.seen.insert(hash()) {
             return;
         }

@@ -290,7 +290,7 @@ impl Attempt<'_, '_> {
             if plan.is_distinct { "without repeats" } else { "" }.into(),
         );
         let is_streamed = is_ordered && !plan.is_distinct;
-        let answer = Answer::new(self.program.clone(), is_streamed, &self.holding.budget, self.id);
+        let answer = Answer::new(self.program.clone(), is_streamed, &self.holding.budget);
         self.answer.insert(Arc::new(Mutex::new(answer))).clone()
     }
 

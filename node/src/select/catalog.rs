@@ -9,9 +9,9 @@ use kruh_proto::{
     select::Columns,
 };
 
-use super::{attempt::Run, mismatch::Comparisons, plan::Plan, reader::Listing};
+use super::{attempt::Run, plan::Plan, reader::Listing};
 use crate::{
-    query::{Work, columns},
+    query::{Work, columns, mismatch::Comparisons},
     seam::Failure,
     sql::{Fields, Statement, quote, suggestion},
     storage::Snapshot,

@@ -21,7 +21,6 @@ mod groups;
 mod joins;
 mod keys;
 mod lookups;
-mod mismatch;
 mod pass;
 mod piles;
 mod plan;

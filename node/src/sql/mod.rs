@@ -170,6 +170,10 @@ impl Expression {
         Self { root, columns: columns.into_iter().collect() }
     }
 
+    pub fn root(&self) -> &Node {
+        &self.root
+    }
+
     /// The names of the fields that it reads.
     pub fn columns(&self) -> Vec<String> {
         self.columns.clone()

@@ -91,6 +91,8 @@ fn peer_messages_keep_their_bytes() {
     let fetched = Fetched {
         shard: prefix(),
         issued: VERSION,
+        ticket: VERSION,
+        stability: Stability::Movable,
         found,
         value: Some("v".into()),
         expires_ms: Some(8),

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kruh_proto::{
     ErrorKind, Scalar,
-    query::{Algorithm, Query, QueryKind, Range, Row, TopK},
+    cursor::format_cursor,
+    query::{Algorithm, Place, Query, QueryKind, Range, Row, TopK},
     report::Explain,
 };
 use serde_json::{Map, Value, json};
@@ -83,13 +84,20 @@ fn random_query(world: &World, rows: u64) -> Query {
         };
         let [from, to] = bounds.clone().map(|bound| coin().then(|| bound.into()));
         let is_reversed = column.is_none_or(|column| column == "_key") && bounds[0] > bounds[1];
+        let start = (world.random(0..3) == 0).then(some_key);
+        let cursor = column.zip(start.clone()).map(|(column, key)| {
+            let value = if column == "_key" { key.clone() } else { world.pick(&bounds) };
+            let value = Scalar::number_or_text(value.into());
+            format_cursor(column, &Place { value, key: key.into() })
+        });
         query(QueryKind::Range(Range {
             by: column.map(str::to_owned),
             from: from.filter(|_| !is_reversed),
             to,
             prefix: world.pick(&[None, None, None, Some("a"), Some("key01")]).map(Into::into),
             text: false,
-            after: (world.random(0..3) == 0).then(|| key(&some_key())),
+            after: start.filter(|_| column.is_none()).map(|start| key(&start)),
+            cursor,
             limit: coin().then_some(limit.into()),
             reverse: coin(),
         }))
@@ -244,13 +252,13 @@ fn large_rows_come_in_several_pages_by_any_plan() {
             let row = json!({"n": n / 2, "long": long, "pad": "x".repeat(900_000)});
             world.load(0, &[(format!("key{n:02}"), row.to_string())]).await;
         }
-        for asked in [
-            by("long"),
-            top_k(23, "n", false, Algorithm::Auto),
-            top_k(23, "n", true, Algorithm::Ta),
+        for (asked, plan) in [
+            (by("long"), "index"),
+            (top_k(23, "n", false, Algorithm::Auto), "fd"),
+            (top_k(23, "n", true, Algorithm::Ta), "ta"),
         ] {
             let page = world.page(0, &asked, None).await.unwrap();
-            assert!(page.cursor.is_some() && page.explain.0.plan != "fd");
+            assert!(page.cursor.is_some() && page.explain.0.plan == plan);
             let found = keys(&world.rest(0, &asked, page).await.unwrap());
             assert_eq!(found.iter().collect::<BTreeSet<_>>().len(), found.len());
             let mut scanned = Query { allow_partial: true, ..asked };
@@ -295,11 +303,10 @@ fn a_damaged_cursor_is_answered_or_refused() {
         };
         world.load(0, &(0..9).map(row).collect::<Vec<_>>()).await;
         world.create_index("n").await;
-        let asked = top_k(9, "n", false, Algorithm::Auto);
+        let asked = by("n");
         let cursor = world.page(0, &asked, None).await.unwrap().cursor.unwrap();
-        // All but the filter of keys, which fills the rest.
         let mut refused = 0;
-        for at in 0..cursor.len() - (32 << 10) {
+        for at in 0..cursor.len() {
             let mut damaged = cursor.to_vec();
             damaged[at] = world.pick(&[0, 1, 0x40, 0xff]);
             if let Err(error) = world.page(0, &asked, Some(damaged.into())).await {
@@ -308,5 +315,19 @@ fn a_damaged_cursor_is_answered_or_refused() {
             }
         }
         assert!(refused > 10);
+    });
+}
+
+#[test]
+fn a_hyphenated_column_that_one_row_has_is_not_taken_for_a_difference() {
+    simulate(7, 3, Settings::default(), async |world| {
+        let row = |n: usize| (format!("key{n}"), json!({"a": n, "b": 1}).to_string());
+        world.load(0, &(0..500).map(row).collect::<Vec<_>>()).await;
+        world.create_index("a").await;
+        world.create_index("b").await;
+        let asked = top_k(1, "a-b", false, Algorithm::Auto);
+        assert_eq!(keys(&world.rows(0, &asked).await.unwrap()), ["key499"]);
+        world.put(0, "named", r#"{"a-b": 0}"#).await.unwrap();
+        assert_eq!(keys(&world.rows(0, &asked).await.unwrap()), ["named"]);
     });
 }

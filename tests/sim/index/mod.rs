@@ -2,6 +2,7 @@
 
 mod answers;
 mod auditor;
+mod moves;
 mod stories;
 
 use kruh_proto::{

@@ -4,20 +4,49 @@ use std::time::Duration;
 
 use axum::{
     body::Body,
-    http::{HeaderMap, header::CONTENT_LENGTH},
+    http::{
+        HeaderMap, HeaderName, StatusCode,
+        header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, TRANSFER_ENCODING},
+    },
 };
 use bytes::Bytes;
 use futures::StreamExt;
 use kruh_proto::{Content, Error, limits, link::Share};
 use tokio::time::{Instant, timeout_at};
 
-use super::Visitor;
+use super::{Problem, Visitor};
 
 /// A body that is refused is read up to here, since many clients look for an answer only after
 /// they have sent it all.
 const DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const CHARGE_STEP_BYTES: usize = 32 << 10;
+
+/// Refuses a body that is a fragment or is packed, since it would be taken for the thing itself.
+pub fn check_is_plain(headers: &HeaderMap) -> Result<(), Problem> {
+    if headers.contains_key(CONTENT_RANGE) {
+        let cause = "Content-Range is not supported; send the whole body";
+        return Err(Problem::new(StatusCode::BAD_REQUEST, cause));
+    }
+    if has_coding_besides(headers, CONTENT_ENCODING, "identity") {
+        let cause = "Content-Encoding is not supported; send the body unpacked, or leave the \
+                     header out to store packed bytes";
+        return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, cause));
+    }
+    if has_coding_besides(headers, TRANSFER_ENCODING, "chunked") {
+        let cause = "no Transfer-Encoding but chunked is supported";
+        return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, cause));
+    }
+    Ok(())
+}
+
+fn has_coding_besides(headers: &HeaderMap, name: HeaderName, known: &str) -> bool {
+    let lines = headers.get_all(name).into_iter();
+    let codings = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    codings
+        .map(<[u8]>::trim_ascii)
+        .any(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(known.as_bytes()))
+}
 
 pub async fn read_value(
     visitor: &Visitor,

@@ -12,7 +12,7 @@ use axum::{
     extract::{Request, State},
     http::{
         HeaderMap, HeaderValue, StatusCode,
-        header::{AUTHORIZATION, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS},
+        header::{AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS},
         uri::Authority,
     },
     middleware::Next,
@@ -32,21 +32,36 @@ use crate::shared::Shared;
 pub struct Guard {
     shared: Arc<Shared>,
     names: Vec<String>,
+    /// The names from `--http-host`. Pages from there may call, since a proxy changes the `Host`.
+    origins: Vec<Name>,
+}
+
+struct Name {
+    host: String,
+    /// Without one, it stands for every port.
+    port: Option<u16>,
+}
+
+impl Name {
+    fn parse(text: &str) -> Self {
+        match text.parse::<Authority>() {
+            Ok(name) => Self { host: host_of(&name).to_owned(), port: name.port_u16() },
+            // An IPv6 address without brackets.
+            Err(_) => Self { host: text.to_owned(), port: None },
+        }
+    }
+}
+
+fn host_of(authority: &Authority) -> &str {
+    authority.host().trim_matches(['[', ']'])
 }
 
 impl Guard {
     pub fn new(shared: Arc<Shared>, advertised: &Address, more_names: &[String]) -> Self {
-        let given = more_names.iter().map(|name| {
-            name.parse::<Address>().map_or(name.clone(), |with_port| with_port.host().to_owned())
-        });
-        Self {
-            shared,
-            names: ["localhost", advertised.host()]
-                .map(str::to_owned)
-                .into_iter()
-                .chain(given)
-                .collect(),
-        }
+        let origins: Vec<_> = more_names.iter().map(|name| Name::parse(name)).collect();
+        let mut names = vec!["localhost".to_owned(), advertised.host().to_owned()];
+        names.extend(origins.iter().map(|name| name.host.clone()));
+        Self { shared, names, origins }
     }
 
     async fn check_token(&self, secret: &Secret, headers: &HeaderMap) -> Result<TokenId, Error> {
@@ -70,22 +85,36 @@ impl Guard {
         let authority =
             headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let is_known = |authority: &Authority| {
-            let host = authority.host().trim_matches(['[', ']']);
+            let host = host_of(authority);
             host.parse::<IpAddr>().is_ok()
                 || self.names.iter().any(|name| name.eq_ignore_ascii_case(host))
         };
         let Some(authority) = authority.filter(is_known) else {
             return forbidden("the Host is not a name of this node; --http-host adds one");
         };
-        let is_same = |origin: &HeaderValue| {
+        let is_allowed = |origin: &HeaderValue| {
             let host = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
-            host.is_some_and(|(_, host)| authority == host)
+            host.is_some_and(|(scheme, host)| authority == host || self.is_named(scheme, host))
         };
-        if headers.get_all(ORIGIN).iter().all(is_same) {
+        if headers.get_all(ORIGIN).iter().all(is_allowed) {
             Ok(())
         } else {
-            forbidden("the Origin differs from the Host")
+            forbidden("the Origin differs from the Host; --http-host names one that may")
         }
+    }
+
+    fn is_named(&self, scheme: &str, authority: &str) -> bool {
+        let usual_port = match scheme {
+            "http" => 80,
+            "https" => 443,
+            _ => return false,
+        };
+        let Ok(authority) = authority.parse::<Authority>() else { return false };
+        let port = authority.port_u16().unwrap_or(usual_port);
+        self.origins.iter().any(|name| {
+            name.host.eq_ignore_ascii_case(host_of(&authority))
+                && name.port.is_none_or(|named| named == port)
+        })
     }
 }
 
@@ -113,5 +142,7 @@ pub async fn check(
     let mut response = next.run(request).await;
     // A stored value must never be taken for a page or a script.
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    // A cache on the way would otherwise be free to serve an old value.
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
     Ok(response)
 }

@@ -3,14 +3,11 @@
 use axum::{
     Extension, Json,
     body::Body,
-    http::{
-        HeaderMap, HeaderName, StatusCode,
-        header::{ETAG, IF_MATCH, IF_NONE_MATCH},
-    },
+    http::{HeaderMap, HeaderName, StatusCode, header::ETAG},
     response::{IntoResponse, Response},
 };
 use kruh_proto::{
-    Condition, Content, Error, Expiry, Live, Version,
+    Content, Error, ErrorKind, Expiry, Key, Live, Version,
     client::{Answer, Operation},
     text::{format_time, insert_bytes, parse_duration, time_at},
 };
@@ -18,8 +15,9 @@ use serde_json::{Map, Value};
 
 use super::{
     Problem, Visitor,
-    body::read_value,
-    openapi::{Binary, KeyPath, Written},
+    body::{check_is_plain, read_value},
+    openapi::{Binary, Conditions, KeyPath, Written},
+    preconditions::Preconditions,
     target::Target,
 };
 
@@ -27,7 +25,7 @@ const EXPIRES: HeaderName = HeaderName::from_static("kruh-expires");
 
 /// Read a key's value
 #[utoipa::path(get, path = "/v1/tables/{table}/keys/{key}", tag = "records",
-    params(KeyPath, ("stale" = Option<bool>, Query, description = "Take any replica's value: it needs no majority, but may be out of date")),
+    params(KeyPath, Conditions, ("stale" = Option<bool>, Query, description = "Take any replica's value: it needs no majority, but may be out of date")),
     responses(
         (status = 200, description = "The value", content_type = "application/octet-stream", body = Binary, headers(
             ("ETag" = String, description = "The version, quoted"),
@@ -46,7 +44,7 @@ pub async fn get(
             let expires = expires_ms.map(|at_ms| [(EXPIRES, format_time(time_at(at_ms)))]);
             Ok((etag(version), expires, visitor.charged(value)?).into_response())
         }
-        _ => Err(Problem::new(StatusCode::NOT_FOUND, "no such key")),
+        _ => Err(no_such_key()),
     }
 }
 
@@ -54,9 +52,8 @@ pub async fn get(
 #[utoipa::path(put, path = "/v1/tables/{table}/keys/{key}", tag = "records",
     params(
         KeyPath,
+        Conditions,
         ("ttl" = Option<String>, Query, description = "Delete the key after this long; a put without it clears any expiry", example = "30s"),
-        ("If-Match" = Option<String>, Header, nullable = false, description = "Only if the key is at this version, or with `*` has any value"),
-        ("If-None-Match" = Option<String>, Header, nullable = false, description = "`*`: only if the key has no value"),
     ),
     request_body(content = Binary, content_type = "application/octet-stream", description = "0 to 4 MiB"),
     responses(
@@ -72,14 +69,58 @@ pub async fn put(
     body: Body,
 ) -> Result<Response, Problem> {
     let (value, _share) = read_value(&visitor, &headers, body).await?;
-    let (version, mut answer) = write(&visitor, target, &headers, Content::Value(value)).await?;
-    answer.insert("version".to_owned(), version.to_string().into());
-    Ok((etag(version), Json(answer)).into_response())
+    check_is_plain(&headers)?;
+    let (key, version) = write(&visitor, target, &headers, Content::Value(value)).await?;
+    Ok(written(&key, version))
+}
+
+/// Set or clear a key's expiry, and keep its value
+#[utoipa::path(patch, path = "/v1/tables/{table}/keys/{key}", tag = "records",
+    params(KeyPath, Conditions, ("ttl" = String, Query, description = "Delete the key after this long, or `never`", example = "30s")),
+    responses(
+        (status = 200, description = "On disk at a majority", body = Written, headers(("ETag" = String, description = "The new version, quoted"))),
+        (status = 404, description = "No such key"),
+        (status = 412, description = "The condition is not met"),
+        (status = 504, description = "It may or may not have been changed"),
+    ))]
+pub async fn patch(
+    Extension(visitor): Extension<Visitor>,
+    mut target: Target,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Problem> {
+    let (body, _) = read_value(&visitor, &headers, body).await?;
+    if !body.is_empty() {
+        return Err(Error::invalid("PATCH changes only the expiry, and takes no body").into());
+    }
+    let key = target.take_key()?;
+    let Target { table, mut parameters, .. } = target;
+    let ttl = parameters.take_parsed("ttl", |ttl| match ttl {
+        "never" => Ok(None),
+        ttl => parse_ttl(ttl).map(Some),
+    })?;
+    let expiry =
+        ttl.ok_or_else(|| Error::invalid("PATCH needs ?ttl= with a duration, or never"))?;
+    let timeout = parameters.finish()?;
+    let operation =
+        |condition| Operation::Expire { table: table.clone(), key: key.clone(), expiry, condition };
+    match Preconditions::parse(&headers)?.write(&visitor, &table, &key, timeout, operation).await {
+        Ok(Answer::Written(version)) => Ok(written(&key, version)),
+        Ok(_) => Err(no_such_key()),
+        // In HTTP, conditions count only where the request would succeed without them.
+        Err(error) if error.kind() == ErrorKind::ConditionFailed => {
+            match visitor.ask(Operation::Get { table, key, stale: false }, timeout).await {
+                Ok(Answer::Value(None)) => Err(no_such_key()),
+                _ => Err(error.into()),
+            }
+        }
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Remove a key
 #[utoipa::path(delete, path = "/v1/tables/{table}/keys/{key}", tag = "records",
-    params(KeyPath, ("If-Match" = Option<String>, Header, nullable = false, description = "Only if the key is at this version, or with `*` has any value")),
+    params(KeyPath, Conditions),
     responses(
         (status = 200, description = "Also when the key was absent", body = Written),
         (status = 412, description = "The condition is not met"),
@@ -90,7 +131,8 @@ pub async fn delete(
     target: Target,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
-    Ok(Json(write(&visitor, target, &headers, Content::Tombstone).await?.1).into_response())
+    let (key, _) = write(&visitor, target, &headers, Content::Tombstone).await?;
+    Ok(Json(key_json(&key)).into_response())
 }
 
 async fn write(
@@ -98,38 +140,48 @@ async fn write(
     mut target: Target,
     headers: &HeaderMap,
     content: Content,
-) -> Result<(Version, Map<String, Value>), Error> {
+) -> Result<(Key, Version), Error> {
     let (key, Target { table, mut parameters, .. }) = (target.take_key()?, target);
-    let mut answer = Map::new();
-    insert_bytes(&mut answer, "key", key.bytes());
     let expiry = match content {
-        Content::Value(_) => {
-            parameters.take_parsed("ttl", |ttl| Expiry::after(parse_duration(ttl)?))?
+        Content::Value(_) if parameters.has("ttl") => {
+            let expiry = parameters.take_parsed("ttl", parse_ttl)?;
+            // As from a variable that is not set. The key would stay for good.
+            Some(expiry.ok_or_else(|| Error::invalid("ttl is empty"))?)
         }
-        Content::Tombstone => None,
+        _ => None,
     };
-    let operation =
-        Operation::Write { table, key, content, condition: condition(headers)?, expiry };
-    match visitor.ask(operation, parameters.finish()?).await? {
-        Answer::Written(version) => Ok((version, answer)),
+    let timeout = parameters.finish()?;
+    let operation = |condition| Operation::Write {
+        table: table.clone(),
+        key: key.clone(),
+        content: content.clone(),
+        condition,
+        expiry,
+    };
+    match Preconditions::parse(headers)?.write(visitor, &table, &key, timeout, operation).await? {
+        Answer::Written(version) => Ok((key, version)),
         _ => unreachable!("a write is answered by its version"),
     }
 }
 
-fn condition(headers: &HeaderMap) -> Result<Option<Condition>, Error> {
-    let values = |name| {
-        headers.get_all(name).iter().map(|value| value.to_str().unwrap_or("")).collect::<Vec<_>>()
-    };
-    match (&values(IF_MATCH)[..], &values(IF_NONE_MATCH)[..]) {
-        ([], []) => Ok(None),
-        ([], ["*"]) => Ok(Some(Condition::Absent)),
-        (["*"], []) => Ok(Some(Condition::Present)),
-        ([tag], []) => match tag.trim_matches('"').parse() {
-            Ok(version) => Ok(Some(Condition::Version(version))),
-            Err(error) => Err(Error::invalid(format!("If-Match: {error}"))),
-        },
-        _ => Err(Error::invalid("a write takes one If-Match, or If-None-Match: *")),
-    }
+fn parse_ttl(text: &str) -> Result<Expiry, Error> {
+    Expiry::after(parse_duration(text)?)
+}
+
+fn written(key: &Key, version: Version) -> Response {
+    let mut answer = key_json(key);
+    answer.insert("version".to_owned(), version.to_string().into());
+    (etag(version), Json(answer)).into_response()
+}
+
+fn key_json(key: &Key) -> Map<String, Value> {
+    let mut object = Map::new();
+    insert_bytes(&mut object, "key", key.bytes());
+    object
+}
+
+fn no_such_key() -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, "no such key")
 }
 
 fn etag(version: Version) -> [(HeaderName, String); 1] {

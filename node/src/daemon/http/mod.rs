@@ -6,11 +6,14 @@ mod guard;
 mod keys;
 mod openapi;
 mod parameters;
+mod preconditions;
 mod probes;
 mod problem;
 mod query;
 mod range;
 mod reports;
+mod socket;
+mod streams;
 mod target;
 pub mod tls;
 mod visitor;
@@ -19,7 +22,10 @@ mod watch;
 use std::{sync::Arc, time::Duration};
 
 use axum::{Router, http::StatusCode, middleware, routing};
+use futures::TryFutureExt;
 use hyper::{
+    Request,
+    body::Incoming,
     server::conn::http1,
     service::{Service, service_fn},
 };
@@ -38,7 +44,12 @@ use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 pub use self::guard::Guard;
-use self::{parameters::Parameters, problem::Problem, visitor::Visitor};
+use self::{
+    parameters::Parameters,
+    problem::Problem,
+    socket::{Ending, Socket},
+    visitor::Visitor,
+};
 use crate::{
     shared::Shared,
     sockets::{Crowd, Place, accept_all},
@@ -71,24 +82,36 @@ pub async fn serve(
 }
 
 impl Server {
-    async fn admit(self: Arc<Self>, socket: TcpStream) {
-        let place = self.crowd.enter();
+    async fn admit(self: Arc<Self>, stream: TcpStream) {
+        let (place, ending) = (self.crowd.enter(), Arc::new(Ending::default()));
+        let mut socket = Socket::new(stream, ending.clone());
         let serve = async {
-            let Some(tls) = &self.tls else { return self.converse(socket, &place).await };
-            match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
-                Ok(Ok(secured)) => self.converse(secured, &place).await,
-                Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
-                Err(_) => {}
+            match &self.tls {
+                None => self.converse(&mut socket, &place, ending).await,
+                Some(tls) => match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(&mut socket)).await {
+                    Ok(Ok(secured)) => self.converse(secured, &place, ending).await,
+                    Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
+                    Err(_) => {}
+                },
             }
+            let _ = socket.close().await;
         };
         place.unless_evicted(serve).await;
     }
 
-    async fn converse(&self, socket: impl AsyncRead + AsyncWrite + Unpin, place: &Place<'_>) {
+    async fn converse(
+        &self,
+        socket: impl AsyncRead + AsyncWrite + Unpin,
+        place: &Place<'_>,
+        ending: Arc<Ending>,
+    ) {
         let routes = TowerToHyperService::new(self.router.clone());
-        let service = service_fn(|request| {
+        let service = service_fn(|request: Request<Incoming>| {
             place.mark_active();
-            routes.call(request)
+            let (ending, version) = (ending.clone(), request.version());
+            routes
+                .call(request)
+                .map_ok(move |response| response.map(|body| ending.watch(body, version)))
         });
         // A stream, such as a watch, is in use for as long as it is read.
         let socket = InspectWriter::new(socket, |_| place.mark_active());
@@ -105,13 +128,16 @@ impl Server {
 /// The handlers, with their description.
 fn routes() -> OpenApiRouter<Arc<Shared>> {
     // OpenAPI has no parameter that may hold `/`, so the routes of a key are only described so.
-    let one_key = routes!(keys::get, keys::put, keys::delete);
+    let one_key = routes!(keys::get, keys::put, keys::patch, keys::delete);
     let mut description = openapi::Frame::openapi();
     description.merge(OpenApiRouter::default().routes(one_key.clone()).into_openapi());
     OpenApiRouter::with_openapi(description)
         .route("/v1/tables/{table}/keys/{*key}", one_key.2.clone())
         .route("/v1/tables/{table}/keys/", one_key.2)
-        .route("/v1/tables/{table}/keys", routing::put(keys::put).delete(keys::delete))
+        .route(
+            "/v1/tables/{table}/keys",
+            routing::put(keys::put).patch(keys::patch).delete(keys::delete),
+        )
         .routes(routes!(range::get))
         .routes(routes!(watch::get))
         .routes(routes!(query::post))
@@ -135,6 +161,8 @@ fn router(guard: Guard, shared: Arc<Shared>) -> Router {
                 "this route takes only the methods in `Allow`",
             )
         })
+        .layer(middleware::from_fn(preconditions::on_reads))
         .layer(middleware::from_fn_with_state(Arc::new(guard), guard::check))
+        .layer(middleware::from_fn(watch::keep_event_source_going))
         .with_state(shared)
 }

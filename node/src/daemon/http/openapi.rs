@@ -27,6 +27,17 @@ pub struct KeyPath {
     key: String,
 }
 
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+pub struct Conditions {
+    /// Only if the key is at one of these versions, or with `*` has any value. A weak ETag never matches
+    #[param(rename = "If-Match", nullable = false)]
+    if_match: Option<String>,
+    /// Only if the key is at none of these versions, or with `*` has no value
+    #[param(rename = "If-None-Match", nullable = false)]
+    if_none_match: Option<String>,
+}
+
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
 pub struct Binary(Vec<u8>);
@@ -43,13 +54,15 @@ pub struct Record {
     /// When the key expires, if it does.
     #[schema(format = DateTime)]
     expires: Option<String>,
+    /// With `by`: its place in that order, behind which the parameter `cursor` starts.
+    cursor: Option<String>,
 }
 
 #[derive(ToSchema)]
 pub struct Written {
     key: Option<String>,
     key_base64: Option<String>,
-    /// The version that a put has given the key.
+    /// The version that a put or patch has given the key.
     version: Option<String>,
 }
 
@@ -73,8 +86,8 @@ static DOCUMENT: LazyLock<String> = LazyLock::new(|| {
         "description": "From `kruh token create`. It is needed if the cluster has a secret.",
     });
     for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
-        for (_, operation) in methods.as_object_mut().into_iter().flatten() {
-            complete(path, operation);
+        for (method, operation) in methods.as_object_mut().into_iter().flatten() {
+            complete(path, method, operation);
         }
     }
     format!("{document:#}\n")
@@ -87,7 +100,7 @@ pub async fn get() -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/json")], DOCUMENT.as_str())
 }
 
-fn complete(path: &str, operation: &mut Value) {
+fn complete(path: &str, method: &str, operation: &mut Value) {
     let mut errors = vec![
         ("403", "The token's role is too low, or the Host or Origin is foreign"),
         ("503", "Unavailable; nothing was written"),
@@ -107,11 +120,21 @@ fn complete(path: &str, operation: &mut Value) {
         operation["parameters"] = own.chain([timeout]).collect();
         errors.push(("400", "The request is wrong, and the message says how"));
     }
+    if operation["requestBody"].is_object() {
+        errors.push(("415", "The body has a Content-Encoding"));
+        errors.push(("501", "The body has a Transfer-Encoding other than chunked"));
+    }
+    if method == "get" {
+        errors.push(("412", "If-Match is not met"));
+    }
     let responses = &mut operation["responses"];
     errors.into_iter().for_each(|(status, text)| responses[status]["description"] = text.into());
     for (_, response) in responses.as_object_mut().into_iter().flatten().filter(|it| it.0 != "200")
     {
         response["content"]["application/json"]["schema"]["$ref"] =
             "#/components/schemas/Error".into();
+    }
+    if method == "get" {
+        responses["304"] = json!({"description": "If-None-Match has the current ETag, or is *"});
     }
 }

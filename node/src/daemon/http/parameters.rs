@@ -42,13 +42,19 @@ impl Parameters {
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>, Error> {
-        let parsed = self.take_filled(name).map(|value| parse(&String::from_utf8_lossy(&value)));
-        parsed.transpose().map_err(|error| Error::invalid(format!("{name}: {error}")))
+        let Some(value) = self.take_filled(name) else { return Ok(None) };
+        let text =
+            str::from_utf8(&value).map_err(|_| Error::invalid(format!("{name} is not UTF-8")))?;
+        parse(text).map(Some).map_err(|error| Error::invalid(format!("{name}: {error}")))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     /// A flag without a value is set.
     pub fn take_flag(&mut self, name: &str) -> Result<bool, Error> {
-        let is_given = self.0.contains_key(name);
+        let is_given = self.has(name);
         Ok(self.take_parsed(name, str::parse)?.unwrap_or(is_given))
     }
 

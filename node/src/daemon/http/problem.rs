@@ -1,13 +1,17 @@
 //! Errors as HTTP shows them.
 
 use axum::{
-    Json,
-    http::{StatusCode, header::WWW_AUTHENTICATE},
+    Extension, Json,
+    http::{
+        StatusCode,
+        header::{ACCEPT_ENCODING, WWW_AUTHENTICATE},
+    },
     response::{IntoResponse, Response},
 };
 use kruh_proto::{Error, ErrorKind};
 use serde_json::{Value, json};
 
+#[derive(Clone)]
 pub struct Problem {
     status: StatusCode,
     message: String,
@@ -49,6 +53,10 @@ impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let challenge =
             (self.status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
-        (self.status, challenge, Json(self.to_json())).into_response()
+        let codings = (self.status == StatusCode::UNSUPPORTED_MEDIA_TYPE)
+            .then_some([(ACCEPT_ENCODING, "identity")]);
+        let body = Json(self.to_json());
+        // The extension lets a layer show the problem in another form.
+        (self.status, challenge, codings, Extension(self), body).into_response()
     }
 }

@@ -1,12 +1,12 @@
 //! `POST /v1/query`.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
 use axum::{
     Extension,
     body::Body,
-    http::{HeaderMap, Uri, header::CONTENT_TYPE},
-    response::{IntoResponse, Response},
+    http::{HeaderMap, Uri},
+    response::Response,
 };
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -18,7 +18,11 @@ use kruh_proto::{
 };
 use serde_json::json;
 
-use super::{Parameters, Problem, Visitor, body::read_value};
+use super::{
+    Parameters, Problem, Visitor,
+    body::{check_is_plain, read_value},
+    streams::{self, error_line},
+};
 
 /// Every line repeats the columns' names, so a page is written out a little at a time.
 const CHUNK_BYTES: usize = 64 << 10;
@@ -36,7 +40,7 @@ struct Lines {
 
 /// Run a SQL SELECT
 ///
-/// A failure after the first rows ends the answer with a line that is an `Error`.
+/// A failure after the first rows sends a line that is an `Error`, and breaks the connection.
 #[utoipa::path(post, path = "/v1/query", operation_id = "query", tag = "records",
     params(
         ("explain" = Option<bool>, Query, description = "End with a line `{\"explain\": …}` that tells how it ran"),
@@ -46,7 +50,7 @@ struct Lines {
         ("deadline" = Option<String>, Query, description = "The longest that it may run", example = "1m"),
     ),
     request_body(content = String, content_type = "text/plain", example = "SELECT count(*) FROM default"),
-    responses((status = 200, description = "One row a line", content_type = "application/x-ndjson", body = Object)))]
+    responses((status = 200, description = "One row a line", content_type = "application/x-ndjson", body = Object, headers(("Kruh-Warning" = String, description = "A likely mistake in a condition, percent-encoded; one header for each")))))]
 pub async fn post(
     Extension(visitor): Extension<Visitor>,
     uri: Uri,
@@ -56,6 +60,7 @@ pub async fn post(
     let (body, _) = read_value(&visitor, &headers, body)
         .await
         .map_err(|error| if error.kind() == ErrorKind::TooLarge { too_long() } else { error })?;
+    check_is_plain(&headers)?;
     let mut parameters = Parameters::parse(&uri)?;
     let select = Select {
         sql: sql_text(&body)?.to_owned(),
@@ -71,16 +76,14 @@ pub async fn post(
         Lines { visitor, timeout, explains, page: Page::default(), written: 0, has_ended: false };
     lines.fetch(Request::Start(select)).await?;
     let first = lines.chunk().await?;
-    let rest = stream::unfold(lines, async |mut lines| {
+    let warnings = lines.page.explain.0.warnings.clone();
+    let rest = stream::try_unfold(lines, async |mut lines| {
         if lines.has_ended {
-            return None;
+            return Ok(None);
         }
-        let chunk = lines.chunk().await;
-        lines.has_ended |= chunk.is_err();
-        Some((chunk.unwrap_or_else(|error| error_line(error).into()), lines))
+        Ok(Some((lines.chunk().await?, lines)))
     });
-    let body = Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+    Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &warnings))
 }
 
 fn parse_join(text: &str) -> Result<Join, &'static str> {
@@ -90,10 +93,6 @@ fn parse_join(text: &str) -> Result<Join, &'static str> {
         "rehash" => Ok(Join::Rehash),
         _ => Err("it is auto, broadcast or rehash"),
     }
-}
-
-fn error_line(error: Error) -> String {
-    format!("{}\n", Problem::from(error).to_json())
 }
 
 impl Lines {

@@ -1,42 +1,46 @@
 //! A range of records, streamed as JSON Lines.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, time::Duration};
 
-use axum::{
-    Extension,
-    body::Body,
-    http::header::CONTENT_TYPE,
-    response::{IntoResponse, Response},
-};
+use axum::{Extension, response::Response};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use kruh_proto::{
-    Key, TableName,
+    Error, Key, TableName,
     client::{Answer, Operation},
+    cursor::format_cursor,
     query::{Page, Query, QueryKind, Range},
     text::{record_json, time_at},
 };
 use serde_json::Value;
 
-use super::{Parameters, Problem, Visitor, keys, openapi::Record, target::Target};
+use super::{Parameters, Problem, Visitor, keys, openapi::Record, streams, target::Target};
+
+/// A range's answer, a page at a time.
+struct Pages {
+    visitor: Visitor,
+    query: Query,
+    timeout: Duration,
+}
 
 /// List records in the order of their keys, or of a column
 ///
-/// A failure after the first records ends the answer with a line that is an `Error`.
+/// A failure after the first records sends a line that is an `Error`, and breaks the connection.
 #[utoipa::path(get, path = "/v1/tables/{table}/keys", operation_id = "range", tag = "records",
     params(
         ("table" = String, Path),
         ("from" = Option<String>, Query, description = "The lower bound, included"),
         ("to" = Option<String>, Query, description = "The upper bound, included"),
         ("prefix" = Option<String>, Query, description = "Only keys that start with this; with `by`, only such texts"),
-        ("after" = Option<String>, Query, description = "Start behind the record with this key"),
+        ("after" = Option<String>, Query, description = "Start behind this key; with `by`, use `cursor`"),
+        ("cursor" = Option<String>, Query, description = "With `by`: start behind the record that had this `cursor`"),
         ("limit" = Option<u64>, Query, description = "At most this many records"),
         ("reverse" = Option<bool>, Query, description = "Go from the upper bound to the lower"),
         ("by" = Option<String>, Query, description = "A column or SQL expression to order by, to which the bounds then apply", example = "_value"),
-        ("text" = Option<bool>, Query, description = "Take the bounds as text even if they spell numbers"),
+        ("text" = Option<bool>, Query, description = "With `by`: take the bounds as text even if they spell numbers"),
         ("where" = Option<String>, Query, description = "A SQL condition", example = "_value > 1"),
     ),
-    responses((status = 200, description = "One record a line", content_type = "application/x-ndjson", body = Record)))]
+    responses((status = 200, description = "One record a line", content_type = "application/x-ndjson", body = Record, headers(("Kruh-Warning" = String, description = "A likely mistake in a condition, percent-encoded; one header for each")))))]
 pub async fn get(visitor: Extension<Visitor>, target: Target) -> Result<Response, Problem> {
     match target.key {
         Some(_) => keys::get(visitor, target).await,
@@ -58,48 +62,45 @@ async fn range(
         prefix: parameters.take_filled("prefix"),
         text: parameters.take_flag("text")?,
         after: parameters.take_filled("after").map(Key::try_from).transpose()?,
+        cursor: parameters.take_parsed("cursor", text)?,
         limit: parameters.take_parsed("limit", str::parse)?,
         reverse: parameters.take_flag("reverse")?,
     };
     let filter = parameters.take_parsed("where", text)?;
-    let query =
-        Box::new(Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) });
-    let timeout = parameters.finish()?;
-    let fetch = move |cursor| {
-        let (visitor, operation) =
-            (visitor.clone(), Operation::Query { query: query.clone(), cursor });
-        async move {
-            match visitor.ask(operation, timeout).await? {
-                Answer::Page(page) => {
-                    Ok::<_, Problem>((visitor.charged(lines(&page).into())?, page.cursor))
-                }
-                _ => unreachable!("a query is answered by a page"),
-            }
+    let query = Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) };
+    let pages = Pages { visitor, query, timeout: parameters.finish()? };
+    let page = pages.fetch(None).await?;
+    let first = pages.lines(&page)?;
+    let rest = stream::try_unfold((pages, page.cursor), async |(pages, cursor)| {
+        if cursor.is_none() {
+            return Ok(None);
         }
-    };
-    let (first, cursor) = fetch(None).await?;
-    let rest = stream::unfold(cursor, move |cursor: Option<Bytes>| {
-        let page = cursor.map(|cursor| fetch(Some(cursor)));
-        async move {
-            Some(
-                page?
-                    .await
-                    .unwrap_or_else(|problem| (format!("{}\n", problem.to_json()).into(), None)),
-            )
-        }
+        let page = pages.fetch(cursor).await?;
+        Ok(Some((pages.lines(&page)?, (pages, page.cursor))))
     });
-    let body = Body::from_stream(stream::iter([first]).chain(rest).map(Ok::<_, Infallible>));
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], body).into_response())
+    Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &page.explain.0.warnings))
 }
 
-fn lines(page: &Page) -> String {
-    let records = page.rows.iter().map(|row| {
-        Value::from(record_json(
-            &row.place.key,
-            &row.value,
-            row.version,
-            row.expires_ms.map(time_at),
-        ))
-    });
-    records.map(|record| record.to_string() + "\n").collect()
+impl Pages {
+    async fn fetch(&self, cursor: Option<Bytes>) -> Result<Page, Error> {
+        let operation = Operation::Query { query: self.query.clone().into(), cursor };
+        match self.visitor.ask(operation, self.timeout).await? {
+            Answer::Page(page) => Ok(page),
+            _ => unreachable!("a query is answered by a page"),
+        }
+    }
+
+    fn lines(&self, page: &Page) -> Result<Bytes, Error> {
+        let mut lines = String::new();
+        for row in &page.rows {
+            let expires = row.expires_ms.map(time_at);
+            let mut record = record_json(&row.place.key, &row.value, row.version, expires);
+            if let QueryKind::Range(Range { by: Some(by), .. }) = &self.query.kind {
+                record.insert("cursor".to_owned(), format_cursor(by, &row.place).into());
+            }
+            lines += &Value::from(record).to_string();
+            lines.push('\n');
+        }
+        self.visitor.charged(lines.into())
+    }
 }

@@ -1,12 +1,16 @@
 //! A watch as server-sent events. This node follows the keys on the client's behalf, and polls only
 //! when the client has room for more.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
 use axum::{
     Extension,
-    body::Body,
-    http::header::{CACHE_CONTROL, CONTENT_TYPE},
+    extract::Request,
+    http::{
+        StatusCode,
+        header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE},
+    },
+    middleware::Next,
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
@@ -21,8 +25,9 @@ use kruh_proto::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Problem, Visitor, target::Target};
+use super::{Problem, Visitor, streams, target::Target};
 
+const EVENT_STREAM: &str = "text/event-stream";
 /// So that one watch cannot take the memory of all others.
 const MOST_REMEMBERED_BYTES: usize = 32 << 20;
 
@@ -40,7 +45,9 @@ struct Events {
 ///
 /// The events are `start`, a `put` for each current record, `caught_up`, and then `put` and
 /// `delete` as they happen. Each key's come in order. A value that was overwritten may be skipped,
-/// but never the last one. After `error` the stream ends, and a new one starts over.
+/// but never the last one. After `error` the connection breaks, and a new stream starts over.
+///
+/// With `Accept: text/event-stream`, a 503 comes as a 200 with only that event.
 #[utoipa::path(get, path = "/v1/tables/{table}/watch", operation_id = "watch", tag = "records",
     params(("table" = String, Path), ("prefix" = Option<String>, Query, description = "Only keys that start with this")),
     responses((status = 200, description = "Server-sent events, each with a JSON object", content_type = "text/event-stream", body = String)))]
@@ -54,15 +61,28 @@ pub async fn get(
     let (follower, timeout) = (Follower::new(rand::random(), topic), parameters.finish()?);
     let mut events = Events { visitor, timeout, follower, share: Share::default(), trouble: None };
     let first = [event("start", json!({})).into(), events.next().await?];
-    let rest = stream::unfold(Some(events), async |events| {
-        let mut events = events?;
-        Some(match events.next().await {
-            Ok(chunk) => (chunk, Some(events)),
-            Err(error) => (event("error", Problem::from(error).to_json()).into(), None),
-        })
-    });
-    let body = Body::from_stream(stream::iter(first).chain(rest).map(Ok::<_, Infallible>));
-    Ok(([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], body).into_response())
+    let rest =
+        stream::try_unfold(events, async |mut events| Ok(Some((events.next().await?, events))));
+    let chunks = stream::iter(first.map(Ok)).chain(rest);
+    Ok(streams::respond(EVENT_STREAM, chunks, |error| error_event(&error.into())))
+}
+
+/// An `EventSource` gives up for good at any status but 200, and reconnects when a stream ends. So it
+/// gets a 503, the guard's included, as a stream of one `error` event.
+pub async fn keep_event_source_going(request: Request, next: Next) -> Response {
+    // "", "v1", "tables", the table, "watch"
+    let is_watch = request.uri().path().split('/').nth(4) == Some("watch");
+    let mut accepted = request.headers().get_all(ACCEPT).iter().filter_map(|it| it.to_str().ok());
+    let wants_events =
+        is_watch && accepted.any(|it| it.to_ascii_lowercase().contains(EVENT_STREAM));
+    let response = next.run(request).await;
+    match response.extensions().get::<Problem>() {
+        Some(problem) if wants_events && response.status() == StatusCode::SERVICE_UNAVAILABLE => {
+            let headers = [(CONTENT_TYPE, EVENT_STREAM), (CACHE_CONTROL, "no-cache")];
+            (headers, error_event(problem)).into_response()
+        }
+        _ => response,
+    }
 }
 
 impl Events {
@@ -107,6 +127,10 @@ fn change_event(change: &Change) -> String {
             event("delete", deletion_json(key.bytes(), *version).into())
         }
     }
+}
+
+fn error_event(problem: &Problem) -> String {
+    event("error", problem.to_json())
 }
 
 /// JSON has no line breaks, so no value can start an event of its own.

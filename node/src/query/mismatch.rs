@@ -3,12 +3,23 @@
 
 use std::collections::BTreeMap;
 
-use kruh_proto::Scalar;
+use kruh_proto::{
+    Prefix, Scalar,
+    query::{Bounds, Query},
+};
 
-use super::report::shorten;
-use crate::sql::{Fields, Link, Node, Statement};
+use super::Queries;
+use crate::{
+    seam::Failure,
+    sql::{Expression, Fields, Link, Node, Statement},
+    storage::Snapshot,
+};
 
 const MOST_COMPARISONS: usize = 64;
+/// How many of its own records a node looks at for a range or top-k query.
+const SAMPLED_RECORDS: usize = 256;
+const SAMPLED_BYTES: usize = 1 << 20;
+const SHOWN_CHARS: usize = 200;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -17,11 +28,42 @@ enum Kind {
     Mixed,
 }
 
-pub(super) struct Comparisons {
+pub(crate) struct Comparisons {
     pairs: Vec<[Node; 2]>,
     labels: Vec<String>,
     /// What the compared columns have held, by table and name.
     kinds: BTreeMap<(usize, String), Kind>,
+}
+
+impl Queries {
+    /// The warnings about a range or top-k query's filter.
+    pub(super) async fn mismatches(&self, query: &Query) -> Result<Vec<String>, Failure> {
+        let Some(filter) = &query.filter else { return Ok(Vec::new()) };
+        let filter = Expression::parse(filter)?;
+        let comparisons = Comparisons::new([filter.root()], vec![query.table.to_string()]);
+        if comparisons.pairs.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (own, query) = (self.replication.own_snapshot(), query.clone());
+        self.env.blocking(move || sample(comparisons, &own, &query)).await
+    }
+}
+
+fn sample(
+    mut comparisons: Comparisons,
+    own: &Snapshot,
+    query: &Query,
+) -> Result<Vec<String>, Failure> {
+    let (everything, mut bytes) = (Bounds { from: None, to: None, prefix: None }, 0);
+    for scanned in own.scan(&query.table, &everything, None, false).take(SAMPLED_RECORDS) {
+        let Some((key, value)) = scanned?.to_row(&[Prefix::RING])? else { continue };
+        comparisons.take(0, &Fields::new(&key, &value));
+        bytes += value.len();
+        if bytes >= SAMPLED_BYTES {
+            break;
+        }
+    }
+    Ok(comparisons.warnings())
 }
 
 impl Comparisons {
@@ -30,12 +72,17 @@ impl Comparisons {
             Link::On(condition) => Some(condition),
             _ => None,
         });
-        let nodes = links.chain(&statement.filter).flat_map(Node::descendants);
+        let labels = statement.tables.iter().map(|table| table.label.clone()).collect();
+        Self::new(links.chain(&statement.filter), labels)
+    }
+
+    fn new<'a>(conditions: impl IntoIterator<Item = &'a Node>, labels: Vec<String>) -> Self {
+        let nodes = conditions.into_iter().flat_map(Node::descendants);
         let is_plain = |side: &&Node| side.literal().is_some() || column_name(side).is_some();
         let pairs = nodes.filter_map(Node::compared).filter(|sides| sides.iter().all(is_plain));
         Self {
             pairs: pairs.take(MOST_COMPARISONS).map(|sides| sides.map(Node::clone)).collect(),
-            labels: statement.tables.iter().map(|table| table.label.clone()).collect(),
+            labels,
             kinds: BTreeMap::new(),
         }
     }
@@ -58,10 +105,10 @@ impl Comparisons {
                 (Kind::Text, Kind::Number) => (right, left),
                 _ => return None,
             };
-            let (number, text) = (shorten(number), shorten(text));
+            let (number, text) = (number.to_string(), text.to_string());
             Some(format!(
-                "{number} is a number and {text} is text, which is above every number; \
-                 CAST converts either"
+                "{number:.SHOWN_CHARS$} is a number and {text:.SHOWN_CHARS$} is text, which is \
+                 above every number; CAST converts either"
             ))
         };
         let mut warnings: Vec<_> = self.pairs.iter().filter_map(warning).collect();
