@@ -39,6 +39,9 @@ fn list(lost: &[LostShard], output: &mut Output) -> Result<(), Failure> {
             _ if shard.survivors.is_empty() => "every record",
             _ if shard.set_aside => "all writes since the restored copies were made",
             _ if shard.outdated => "all writes since the shard moved",
+            _ if shard.undoes_deletes => {
+                "writes that the survivors missed, and deletes since the restored copies were made"
+            }
             _ => "writes that the survivors missed",
         };
         let (survivors, down) = (shard.survivors.join(" "), shard.down.join(" "));

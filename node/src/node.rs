@@ -76,6 +76,8 @@ pub struct Node {
     lobby: Arc<Lobby>,
     /// It holds replicas from an earlier start.
     has_stored_votes: bool,
+    /// It has founded its cluster in this start, or no flag tells it to join one.
+    may_be_founder: bool,
     has_entered: AtomicBool,
     overlay: Arc<Overlay>,
     replication: Arc<Replication>,
@@ -96,6 +98,7 @@ impl Node {
         let mut profile = Profile::load(&*env.disk)?;
         let is_restart = matches!(profile.membership, Some(Membership::Of(_)));
         let cluster = founding::find_or_found(&env, &config, &mut profile).await?;
+        let may_be_founder = config.join.is_empty() || (!is_restart && profile.peers.is_empty());
         let (disk, incarnation) = (env.disk.clone(), env.random());
         let history = Arc::new(env.blocking(move || History::begin(&*disk, incarnation)).await?);
         let stored = Stored {
@@ -141,6 +144,7 @@ impl Node {
             join: config.join,
             lobby: config.lobby,
             has_stored_votes,
+            may_be_founder,
             has_entered: false.into(),
             overlay,
             replication,
@@ -162,7 +166,7 @@ impl Node {
 
     async fn run_until_end(&self) -> Result<(), Fatal> {
         let take_part = async {
-            // A clone looks rolled back too, and is told apart only by its peers' objections.
+            // A clone looks rolled back too. Entering comes first, so that its peers refuse it as a clone.
             let doubter = self.overlay.enter(self.has_stored_votes).await?;
             tokio::select! {
                 biased;
@@ -212,18 +216,36 @@ impl Node {
     async fn until_called_while_empty(&self) -> Fatal {
         loop {
             let rejoin = self.lobby.next_call().await;
-            if rejoin.cluster != self.cluster()
-                && self.overlay.close_peers().is_empty()
-                && self.replication.own_snapshot().is_empty()
-            {
+            let is_empty = || self.replication.own_snapshot().is_empty();
+            // A write may come while it asks around.
+            if is_empty() && self.is_mistaken_for(rejoin.cluster).await && is_empty() {
                 let cause = format!(
-                    "this node founded a cluster that is still empty, and cluster {} has called \
+                    "this node is in a new cluster that is still empty, and cluster {} has called \
                      for a node at this address",
                     rejoin.cluster
                 );
                 return Fatal::MustRejoin { cause, rejoin };
             }
         }
+    }
+
+    /// Whether this node's cluster was started by mistake, in place of `caller`. A founder gives way
+    /// if no node has a record, and the nodes that joined through it then follow.
+    async fn is_mistaken_for(&self, caller: Cluster) -> bool {
+        if caller == self.cluster() {
+            return false;
+        }
+        if !self.may_be_founder {
+            let listed = founding::first_welcome(&self.env, &self.join, |it| it == caller);
+            return listed.await.is_some();
+        }
+        let Ok(reports) = self.api.census(self.overlay.me.id, None, Duration::MAX).await else {
+            return false;
+        };
+        let has_reported = |peer: &Peer| reports.iter().any(|report| report.peer.id == peer.id);
+        let mut holdings = reports.iter().flat_map(|report| &report.holds);
+        self.overlay.close_peers().iter().all(has_reported)
+            && holdings.all(|held| held.records == 0)
     }
 
     /// Hands over the shards that it keeps. [`Self::run`] must go on meanwhile.
@@ -242,7 +264,7 @@ impl Node {
 
     /// Takes the answer to an introduction.
     pub fn hear_welcome(&self, welcome: &Welcome) {
-        self.overlay.check_for_rollback(&welcome.node.address, welcome.remembered);
+        self.overlay.hear_welcome(welcome);
     }
 
     /// Answers a new link, whose other end has proved its right to call.

@@ -48,6 +48,11 @@ pub struct Range {
 }
 
 impl Range {
+    /// What a bound stands for in the order of a column.
+    pub fn bound_value(&self, bound: &Bytes) -> Scalar {
+        if self.text { Scalar::Text(bound.clone()) } else { Scalar::number_or_text(bound.clone()) }
+    }
+
     /// The place behind which it starts. Fails if it has a setting that its order would ignore.
     pub fn start(&self) -> Result<Option<Place>, Error> {
         match &self.by {

@@ -156,6 +156,8 @@ pub struct LostShard {
     pub outdated: bool,
     /// The only copies are in data directories that were rolled back and set aside.
     pub set_aside: bool,
+    /// Some copy is in such a directory, so keys that were deleted since it was made may return.
+    pub undoes_deletes: bool,
 }
 
 /// Where a key lives, and how a lookup got there. Nodes are given by their advertised addresses.

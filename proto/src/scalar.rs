@@ -57,9 +57,17 @@ impl Scalar {
         Some(Self::integer(if text.starts_with('-') { -magnitude } else { magnitude }))
     }
 
-    /// The number that `text` spells, or else the text itself.
+    /// Like [`Self::number`], for text that need not be one. `12e4567` is rather a hash than infinity,
+    /// so only `9e999`, as Kruh writes it, is infinite.
+    pub fn evident_number(text: &[u8]) -> Option<Self> {
+        let number = Self::number(text)?;
+        let overflows = matches!(number, Self::Real(real) if real.is_infinite());
+        (!overflows || matches!(text.trim_ascii(), b"9e999" | b"-9e999")).then_some(number)
+    }
+
+    /// The evident number that `text` spells, or else the text itself.
     pub fn number_or_text(text: Bytes) -> Self {
-        Self::number(&text).unwrap_or(Self::Text(text))
+        Self::evident_number(&text).unwrap_or(Self::Text(text))
     }
 
     pub fn is_number(&self) -> bool {

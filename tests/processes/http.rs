@@ -1,5 +1,7 @@
 //! The HTTP API.
 
+use std::io::Write;
+
 use serde_json::Value;
 use ureq::{Body, http::Response};
 
@@ -167,6 +169,10 @@ fn what_would_be_misread_or_ignored_is_refused() {
         }
     }
     assert_eq!(node.http("PUT", &format!("{key}?ttl="), &[], b"").status, 400);
+    let mut socket = std::net::TcpStream::connect(&node.http).unwrap();
+    write!(socket, "PUT {key}?ttl=1m HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
+    let reply = std::io::read_to_string(socket).unwrap();
+    assert!(reply.starts_with("HTTP/1.0 411") && reply.contains("PATCH"), "{reply}");
     assert_eq!(node.http("GET", key, &[], b"").body, b"whole");
     for query in ["text&from=a", "by=_value&after=k", "cursor=AA", "by=%FF"] {
         let reply = node.http("GET", &format!("/v1/tables/t/keys?{query}"), &[], b"");

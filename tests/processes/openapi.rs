@@ -111,7 +111,11 @@ fn every_operation_and_parameter_answers_as_it_is_described() {
                 operation["security"].is_array(),
                 "{route:?}"
             );
-            assert_eq!(api.call(route, "unknown=1", &allowed), 400, "{route:?}");
+            assert_eq!(
+                api.call(route, "unknown=1", &allowed) == 400,
+                path.starts_with("/v1/"),
+                "{route:?}"
+            );
             count += 1;
         }
     }

@@ -204,6 +204,10 @@ fn comparing_text_with_a_number_is_warned_of() {
         assert!(stderr("score < '1'").starts_with("warning: score is a number and '1' is text"));
         assert_eq!(stderr("score < 1"), "");
     }
+    let warning =
+        |to| node.kruh(&["range", "", to, "--by", "score", "-o", "json"]).expect(0).stderr;
+    assert!(warning("2024-02").starts_with("warning: score is a number and '2024-02' is text"));
+    assert_eq!(warning("2024"), "");
     for (method, path, body) in [
         ("GET", "/v1/tables/default/keys?where=score%3C'%C4%8D%25'", ""),
         ("POST", "/v1/query", "SELECT id FROM default WHERE score < 'č%'"),

@@ -68,6 +68,11 @@ fn the_command_prints_columns_in_the_order_selected_and_text_as_text() {
             "Height is a number and '160' is",
         ),
         ("SELECT 1 FROM patient WHERE ward IN (1, 2)", "1 is a number and ward is text"),
+        ("SELECT 1 FROM patient WHERE substr(ward, 1, 1) = 1", "1 is a number and substr("),
+        ("SELECT 1 FROM patient WHERE ward > 2024 - 1 - 1", "is a number and ward is text"),
+        ("SELECT 1 FROM patient WHERE id BETWEEN 1 AND '5'", "id is a number and '5' is"),
+        ("SELECT 1 FROM patient WHERE id IS '1'", "id is a number and '1' is"),
+        ("SELECT 1 FROM patient WHERE CASE id WHEN '1' THEN 1 END", "id is a number and '1' is"),
         ("SELECT 1 FROM patient p JOIN numbers n ON p.id = n._key", "p.id is a number and n."),
     ] {
         assert!(warnings(mismatch).contains(warning), "{mismatch}: {}", warnings(mismatch));

@@ -75,6 +75,45 @@ fn a_founder_that_is_called_late_gives_way_only_while_it_is_empty() {
 }
 
 #[test]
+fn an_empty_founder_gives_way_with_the_nodes_that_have_joined_it() {
+    for seed in 0..4 {
+        simulate(seed, 5, Settings::default(), async |world| {
+            world.put(0, "k", "v").await.unwrap();
+            world.until_tidy().await;
+            let cluster = world.clusters();
+            world.hosts().for_each(|host| world.crash(host));
+            [0, 1].into_iter().for_each(|host| world.wipe(host));
+            world.restart(0);
+            world.start(1, Some(0), None);
+            world.settle().await;
+            (2..5).for_each(|host| world.restart(host));
+            sleep(LONG).await;
+            assert_eq!(world.clusters(), cluster);
+            assert_eq!(world.status(0).await.unwrap().nodes_up(), 5);
+        });
+    }
+}
+
+#[test]
+fn a_machine_that_is_taken_for_another_cluster_joins_the_listed_one() {
+    for seed in 0..8 {
+        simulate(seed, 3, Settings::default(), async |world| {
+            let other = world.add(None, None);
+            world.served(other, "k").await;
+            world.wipe(2);
+            sleep(world.millis(0..2000)).await;
+            // Its old peers call while it opens its disk.
+            *world.disk(2).delay.lock() = Duration::from_secs(1);
+            world.start_expecting(2, 2, &[2, other]);
+            sleep(Duration::from_millis(1)).await;
+            *world.disk(2).delay.lock() = Duration::ZERO;
+            sleep(LONG).await;
+            assert_eq!(world.status(other).await.unwrap().nodes_up(), 2);
+        });
+    }
+}
+
+#[test]
 fn nodes_with_the_same_flags_found_exactly_one_cluster() {
     for seed in 0..40 {
         simulate(seed, 0, Settings::default(), async |world| {

@@ -9,11 +9,16 @@ use tokio::time::sleep;
 use crate::{
     client::records,
     disk::FaultyDisk,
-    world::{Settings, World, simulate},
+    world::{Exit, Settings, World, simulate},
 };
 
 /// Time for peers to hear of a node's progress, and to store it.
 const WITNESS_TIME: Duration = Duration::from_secs(2);
+
+/// The same keys in each round, with the round's number as their value.
+fn records_of_round(round: usize) -> Vec<(String, String)> {
+    records(300).into_iter().map(|(key, _)| (key, round.to_string())).collect()
+}
 
 impl World {
     fn restore(&self, host: usize, copy: Arc<FaultyDisk>) {
@@ -123,12 +128,17 @@ fn copies_of_one_moment_start_as_they_are() {
 fn recover_uses_what_was_set_aside_when_all_nodes_are_restored_from_different_moments() {
     for (size, replicas) in [(3, 3), (5, 3), (3, 1)] {
         simulate(4, size, Settings { replicas, ..Settings::default() }, async |world| {
-            world.load(0, &records(300)).await;
+            world.load(0, &records_of_round(0)).await;
             world.until_tidy().await;
+            let mut newest_copied = Vec::new();
+            for (key, _) in records(300) {
+                newest_copied.push(world.members(&key).await.into_iter().max().unwrap());
+            }
             let mut copies = Vec::new();
             for host in world.hosts() {
                 copies.push(world.disk(host).copy());
-                world.load(0, &records(300)).await;
+                world.load(0, &records_of_round(host + 1)).await;
+                world.until_tidy().await;
                 sleep(WITNESS_TIME).await;
             }
             copies.into_iter().enumerate().for_each(|(host, copy)| world.restore(host, copy));
@@ -139,10 +149,33 @@ fn recover_uses_what_was_set_aside_when_all_nodes_are_restored_from_different_mo
             let status = world.status(0).await.unwrap();
             assert!(status.lost.iter().all(|shard| !shard.survivors.is_empty()));
             assert_eq!(status.lost.iter().any(|shard| shard.set_aside), size > replicas.into());
+            assert!(status.lost.iter().all(|shard| shard.undoes_deletes));
             world.ask(0, Operation::Recover(Json(status))).await.unwrap();
             world.settle().await;
             world.until_tidy().await;
-            assert_eq!(world.scan(1).await.unwrap(), records(300));
+            let mut wanted = records(300);
+            for ((_, value), round) in wanted.iter_mut().zip(newest_copied) {
+                *value = round.to_string();
+            }
+            assert_eq!(world.scan(1).await.unwrap(), wanted);
+        });
+    }
+}
+
+#[test]
+fn nodes_that_a_recovery_gave_up_cannot_set_the_recovered_node_aside() {
+    for seed in 0..4 {
+        simulate(seed, 3, Settings::default().never_replacing(), async |world| {
+            world.lose_a_write_at_host_1().await;
+            world.restart(1);
+            world.recover_all(1).await;
+            world.put(1, "k", "recovered").await.unwrap();
+            for lost in [0, 2] {
+                world.restart(lost);
+                assert_eq!(world.until_exit(lost).await, Exit::GivenUp);
+            }
+            assert!(!world.was_set_aside(1));
+            assert_eq!(world.served(1, "k").await.unwrap(), "recovered");
         });
     }
 }

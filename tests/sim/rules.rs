@@ -55,10 +55,11 @@ impl World {
     async fn displace(&self) -> usize {
         let holder = self.members("k").await[0];
         loop {
-            let joiner = self.join();
+            self.join();
             self.settle().await;
-            if self.members("k").await != [holder] {
-                return joiner;
+            let members = self.members("k").await;
+            if members != [holder] {
+                return members[0];
             }
         }
     }

@@ -56,7 +56,7 @@ pub async fn restore(
     let file = open(&path).map_err(|error| unreadable(error.into()))?;
     if check {
         let contents = survey(&file, unix_ms(SystemTime::now())).map_err(unreadable)?;
-        note_expired(contents.expired);
+        note_expired(contents.expired, "this machine's clock");
         return contents.totals.report("the backup is whole:", output);
     }
     // This machine's clock must not decide which rows are left out.
@@ -103,14 +103,14 @@ pub async fn restore(
         ),
     })?;
     drop(bar);
-    note_expired(totals.rows - restored_rows);
+    note_expired(totals.rows - restored_rows, "the cluster's clocks");
     totals.rows = restored_rows;
     totals.report("restored", output)
 }
 
-fn note_expired(rows: u64) {
+fn note_expired(rows: u64, clock: &str) {
     if rows > 0 {
-        note(format_args!("{rows} of its rows have expired since, and are left out"));
+        note(format_args!("{rows} of its rows have expired since, by {clock}, and are left out"));
     }
 }
 

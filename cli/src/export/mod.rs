@@ -54,7 +54,9 @@ pub async fn run(
     };
 
     let (mut records, mut rows) = (table.range(Range::all()), 0);
+    let mut expiring = 0;
     while let Some(record) = records.next().await? {
+        expiring += u64::from(record.expires.is_some());
         match &mut sheet {
             Some(sheet) => sheet.push(&record.key, &record.value)?,
             None => write(&json_lines::line(&record.key, &record.value))?,
@@ -67,6 +69,11 @@ pub async fn run(
         return Err(Failure::input(format!(
             "there is no table {name:?}; `kruh tables` lists them"
         )));
+    }
+    if expiring > 0 {
+        note(format_args!(
+            "an export has no expiries, and {expiring} of these keys have one; a backup keeps them"
+        ));
     }
     if let Some(sheet) = &mut sheet {
         sheet.remarks().for_each(note);

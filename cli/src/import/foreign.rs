@@ -13,7 +13,7 @@ const SIGNATURES: [(&[u8], &str); 8] = [
     (b"\xd0\xcf\x11\xe0", "an Excel workbook (.xls); save the sheet as CSV"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd; pipe it from `zstdcat`"),
     (b"\xfd7zXZ\0", "compressed with xz; pipe it from `xzcat`"),
-    (b"BZh91AY&SY", "compressed with bzip2; pipe it from `bzcat`"),
+    (b"7z\xbc\xaf\x27\x1c", "a 7z archive; unpack it"),
     (b"PAR1\x15", "a Parquet file; convert it to CSV or JSON Lines"),
     (b"SQLite format 3\0", "a SQLite database; export a table as CSV"),
     (b"%PDF-", "a PDF document, and no table"),
@@ -29,6 +29,14 @@ const XML: &str = "XML, such as a web page or a workbook; save its table as CSV"
 pub fn describe(head: &[u8], encoding: &'static Encoding) -> Option<&'static str> {
     if let Some((_, what)) = SIGNATURES.iter().find(|(start, _)| head.starts_with(start)) {
         return Some(what);
+    }
+    let has_at =
+        |offset: usize, mark: &[u8]| head.get(offset..).is_some_and(|it| it.starts_with(mark));
+    if head.starts_with(b"BZh") && has_at(4, b"1AY&SY") {
+        return Some("compressed with bzip2; pipe it from `bzcat`");
+    }
+    if has_at(257, b"ustar\0") || has_at(257, b"ustar  \0") {
+        return Some("a tar archive; unpack it");
     }
     let text = encoding.decode(head).0.to_ascii_lowercase();
     let markup = text.trim_start().strip_prefix('<')?;

@@ -54,7 +54,11 @@ pub fn without_comments(rows: Vec<Row>, fixed: usize) -> Vec<Row> {
         || match table.role(place) {
             Role::Names => false,
             Role::Data => comment.filled() == table.width,
-            Role::Unknown => comment.filled() == table.width && !comment.is_prose(),
+            Role::Unknown => {
+                comment.filled() == table.width
+                    && !comment.is_prose()
+                    && comment.cell(0).trim() != "#"
+            }
         };
     if is_header {
         kept.insert(place, comment);

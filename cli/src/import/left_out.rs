@@ -66,7 +66,9 @@ impl LeftOut {
         for Omission { line, reason, excerpt } in &self.0 {
             remarks.push(format!("line {line} is left out as {reason}: {excerpt}"));
         }
-        if self.0.iter().any(|omission| omission.reason != Reason::Title) {
+        if self.0.iter().any(|omission| omission.reason == Reason::Wrapper) {
+            remarks.push("if the object is one row, put it in [ and ]".to_owned());
+        } else if self.0.iter().any(|omission| omission.reason != Reason::Title) {
             remarks.push("if that is data, give --keep-all".to_owned());
         }
         remarks

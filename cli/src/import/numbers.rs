@@ -90,11 +90,11 @@ pub fn is_number(cell: &str) -> bool {
     [Decimal::Point, Decimal::Comma].into_iter().any(|mark| Number::parse(cell, mark).is_some())
 }
 
-/// The JSON for `inf` or `-Infinity`, as Python, R and JavaScript write them.
+/// The JSON for `inf` or `-Infinity`, as Python, R and JavaScript write them, or for Kruh's `9e999`.
 pub fn infinity(cell: &str) -> Option<&'static str> {
     let cell = cell.trim();
     let word = cell.strip_prefix(['-', '+']).unwrap_or(cell);
-    if !word.eq_ignore_ascii_case("inf") && !word.eq_ignore_ascii_case("infinity") {
+    if !["inf", "infinity", INFINITY].iter().any(|known| word.eq_ignore_ascii_case(known)) {
         return None;
     }
     Some(if cell.starts_with('-') { NEGATIVE_INFINITY } else { INFINITY })

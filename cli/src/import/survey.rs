@@ -56,6 +56,7 @@ struct LastRow {
     line: u64,
     fills_only_first: bool,
     is_total: bool,
+    may_be_cut_off: bool,
 }
 
 /// The rows that leave off cells at their end.
@@ -98,15 +99,19 @@ impl<'a> Survey<'a> {
             self.leave_out(&row, Reason::Footer);
         }
         self.check_end()?;
-        let remarks = self.remarks();
         if let Some(row) = self.units.take() {
             if self.are_units_of_columns(&row) {
                 self.leave_out(&row, Reason::Units);
             } else {
                 self.check_width(&row)?;
                 self.note_cells(&row);
+                if row.width() < self.layout.least_width() {
+                    let count = 1 + self.short.as_ref().map_or(0, |short| short.count);
+                    self.short = Some(ShortRows { first: row, count, is_full_row_below: true });
+                }
             }
         }
+        let remarks = self.remarks();
         Ok(Findings { evidence: self.evidence, left_out: self.left_out, remarks })
     }
 
@@ -217,7 +222,7 @@ impl<'a> Survey<'a> {
         let is_above_numbers = |(place, _): (usize, &str)| self.evidence[place].has_only_numbers();
         // A table without any units has a row of dashes in their place.
         let mut filled = row.cells().map(str::trim).enumerate().filter(|cell| !cell.1.is_empty());
-        if filled.clone().all(|(_, cell)| cell == "-" && !self.import.is_null(cell)) {
+        if filled.clone().all(|(_, cell)| is_dashes(cell) && !self.import.is_null(cell)) {
             return filled.any(is_above_numbers);
         }
         self.words(row).all(fits) && self.words(row).any(is_above_numbers)
@@ -239,9 +244,9 @@ impl<'a> Survey<'a> {
         }
         match (header::kind(cell), header::kind(&self.first_cell_above)) {
             (Some(Kind::Text), Some(Kind::Text)) => {
-                row.follows_blank
-                    || cell.contains(char::is_whitespace)
-                    || letter_case(cell) != letter_case(self.first_cell_above.trim())
+                // A name may have fewer words than the one above it.
+                let mut above = word_shapes(&self.first_cell_above);
+                row.follows_blank || !word_shapes(cell).all(|shape| above.next() == Some(shape))
             }
             (Some(own), Some(above)) => own != above,
             _ => false,
@@ -277,7 +282,8 @@ impl<'a> Survey<'a> {
         let label = row.cells().find(|cell| !cell.is_empty()).unwrap_or_default();
         let label = label.trim().trim_end_matches(':');
         let is_total = TOTALS.iter().any(|total| total.eq_ignore_ascii_case(label));
-        self.last = Some(LastRow { line: row.line, fills_only_first, is_total });
+        let may_be_cut_off = is_short && row.lacks_line_break;
+        self.last = Some(LastRow { line: row.line, fills_only_first, is_total, may_be_cut_off });
         Ok(())
     }
 
@@ -338,7 +344,10 @@ impl<'a> Survey<'a> {
             return remarks;
         };
         let line = last.line;
-        if last.is_total {
+        if last.may_be_cut_off {
+            remarks
+                .push(format!("line {line} lacks cells and a line break; the file may be cut off"));
+        } else if last.is_total {
             remarks.push(format!("line {line} looks like a total, and is imported as a row"));
         } else if last.fills_only_first && !self.first_cell_above.is_empty() {
             remarks
@@ -348,13 +357,20 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// Tells `END` and `Confidential` from `nut`, and all three from `----`.
-fn letter_case(word: &str) -> (bool, bool, bool) {
-    (
-        word.contains(char::is_alphanumeric),
-        word.starts_with(char::is_uppercase),
-        word.contains(char::is_lowercase),
-    )
+/// Tells `END`, `Confidential`, `Source:`, `nut` and `----` from each other, word by word.
+fn word_shapes(text: &str) -> impl Iterator<Item = [bool; 4]> {
+    text.split_whitespace().map(|word| {
+        [
+            word.contains(char::is_alphanumeric),
+            word.starts_with(char::is_uppercase),
+            word.contains(char::is_lowercase),
+            word.ends_with(':'),
+        ]
+    })
+}
+
+fn is_dashes(cell: &str) -> bool {
+    cell.bytes().all(|byte| byte == b'-')
 }
 
 fn is_bracketed(cell: &str) -> bool {

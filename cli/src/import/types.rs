@@ -8,7 +8,7 @@ use super::{
 };
 
 /// Among numbers, these are null, in any letter case.
-const MISSING: [&str; 6] = ["NA", "N/A", "#N/A", "NaN", "null", "\\N"];
+const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "NaN", "-NaN", "null", "\\N"];
 /// A column with no more different texts than this has placeholders among its numbers.
 const MOST_PLACEHOLDERS: usize = 3;
 /// Fewer than one cell in so many do not make thousands of all the others.

@@ -129,6 +129,7 @@ impl Api {
             report.records = held().map(|held| held.records).max().unwrap_or(0);
             report.outdated = outdated;
             report.set_aside = voters == 0;
+            report.undoes_deletes = voters < holders.len();
             let survivors: Vec<_> = holders.iter().map(|&(node, _)| node.clone()).collect();
             let parts = overlapping.into_iter().map(|gap| gap.max(prefix));
             losses.extend(parts.map(|part| Loss::new(part, survivors.clone(), report.clone())));

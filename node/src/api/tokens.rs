@@ -130,6 +130,12 @@ impl Api {
             }
             TokenOperation::Create { role, name, ttl_ms } => {
                 let time = self.cluster_time(deadline).await?;
+                if ttl_ms.is_some() && time.is_in_doubt() {
+                    return Err(Error::unavailable(
+                        "the nodes' clocks disagree, so the token might outlive its time; \
+                         `kruh status` names the clocks",
+                    ));
+                }
                 let (id, created_ms) = (TokenId(self.env.random()), time.latest_ms);
                 let expires_ms = ttl_ms.map(|ttl_ms| created_ms.saturating_add(ttl_ms));
                 let grant = Grant { id, role, name, created_ms, expires_ms };

@@ -165,7 +165,7 @@ fn open_store(path: &Path, cache_bytes: u64, expected_commits: u64) -> Result<(S
         fjall::Result::Ok((store.last_commit()?, store))
     };
     let copy = SafetyCopy::make(path);
-    let damage = match refusing_on_panic(&copy, open).map_err(io_error) {
+    let damage = match refusing_on_panic(path, &copy, open).map_err(io_error) {
         Ok((Some(commits), store)) if commits >= expected_commits => {
             copy.discard();
             return Ok((store, commits));
@@ -185,13 +185,14 @@ fn open_store(path: &Path, cache_bytes: u64, expected_commits: u64) -> Result<(S
 }
 
 /// Fjall asserts on some of what it reads, also where a panic cannot be caught.
-fn refusing_on_panic<T>(copy: &SafetyCopy, open: impl FnOnce() -> T) -> T {
+fn refusing_on_panic<T>(store: &Path, copy: &SafetyCopy, open: impl FnOnce() -> T) -> T {
     let (report_panic, copy) = (panic::take_hook(), copy.clone());
+    let directory = store.parent().unwrap_or(store).display().to_string();
     panic::set_hook(Box::new(move |panic| {
         tracing::debug!("{panic}");
         copy.keep();
         tracing::error!(
-            "the data directory is damaged (its store cannot be read). {DAMAGE_ADVICE}"
+            "the data directory {directory} is damaged (its store cannot be read). {DAMAGE_ADVICE}"
         );
         std::process::exit(1);
     }));

@@ -86,8 +86,12 @@ impl Poll {
         self.votes.values().all(|(_, vote)| vote.as_ref() == Some(candidacy))
     }
 
+    /// The candidate may have been wiped since, or have restarted at another address.
     fn shows_withdrawn(&self, candidacy: &Candidacy) -> bool {
-        self.votes.get(&candidacy.address).is_some_and(|(_, vote)| vote.as_ref() != Some(candidacy))
+        self.votes.iter().any(|(address, (node, vote))| {
+            let is_candidate = *address == candidacy.address || *node == candidacy.node;
+            is_candidate && vote.as_ref() != Some(candidacy)
+        })
     }
 
     fn describe(&self, me: Id, expected: usize) -> String {
@@ -127,7 +131,8 @@ pub(super) async fn run(env: &Env, config: &Config, expected: usize) -> Result<O
         } else if vote.is_some_and(|candidacy| poll.shows_withdrawn(&candidacy)) {
             lobby.release_vote();
         } else if env.now() >= earliest_founding {
-            let candidacy = Candidacy { address: me.address.clone(), attempt: env.random() };
+            let candidacy =
+                Candidacy { node: me.id, address: me.address.clone(), attempt: env.random() };
             if have_met && lobby.stand(&candidacy) {
                 standing = Some(candidacy);
                 continue;

@@ -8,7 +8,8 @@ mod lobby;
 
 use std::io;
 
-use kruh_proto::{Cluster, link::Welcome};
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_proto::{Address, Cluster, link::Welcome};
 
 use self::election::Outcome;
 pub use self::lobby::Lobby;
@@ -66,9 +67,31 @@ async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
         }
     };
     lobby.set_voter(None);
+    // A machine may have been taken from one cluster for another, and the flags say which is meant.
+    if let Some(listed) = first_welcome(env, &config.join, |_| true).await {
+        return Ok(Outcome::Join(listed));
+    }
     tracing::info!("cluster {} has called for a node at this address", call.cluster);
     store(env, Profile::membership_change(&Membership::Rejoining(call.clone()))).await?;
     Ok(Outcome::Join(find_again(env, config, call).await?))
+}
+
+/// Greets each address once, and gives the first answer from a cluster that `is_wanted`.
+pub(crate) async fn first_welcome(
+    env: &Env,
+    addresses: &[Address],
+    is_wanted: impl Fn(Cluster) -> bool,
+) -> Option<Welcome> {
+    let mut greetings: FuturesUnordered<_> =
+        addresses.iter().map(|address| env.network.greet(address, None)).collect();
+    while let Some(answer) = greetings.next().await {
+        if let Ok(welcome) = answer
+            && is_wanted(welcome.cluster)
+        {
+            return Some(welcome);
+        }
+    }
+    None
 }
 
 async fn find_again(env: &Env, config: &Config, rejoin: Rejoin) -> Result<Welcome, Fatal> {

@@ -40,13 +40,21 @@ impl ClusterTime {
 
 #[derive(Default)]
 pub(super) struct Clocks {
-    /// How far each peer's clock is ahead of this node's.
-    offsets_ms: BTreeMap<Id, i64>,
+    readings: BTreeMap<Id, Reading>,
+    /// By how much the offsets have changed, in all.
+    drift_ms: u64,
     /// The monotonic time and the time of day at the last look.
     last_look: Option<(Duration, u64)>,
     has_jumped: bool,
     /// The nodes whose clocks the log has called wrong, which may include this one.
     pub reported: BTreeSet<Id>,
+}
+
+struct Reading {
+    /// How far the peer's clock is ahead of this node's.
+    offset_ms: i64,
+    /// [`Clocks::drift_ms`] at that moment.
+    drift_ms: u64,
 }
 
 impl Clocks {
@@ -56,7 +64,7 @@ impl Clocks {
         let gap = now.saturating_sub(then);
         let expected_ms = then_ms.saturating_add(gap.as_millis() as u64);
         if gap > LONGEST_GAP || own_ms.abs_diff(expected_ms) > TOLERANCE_MS {
-            self.offsets_ms.clear();
+            self.readings.clear();
             self.has_jumped = true;
         }
     }
@@ -71,8 +79,19 @@ impl Clocks {
     pub fn measure(&mut self, peer: Id, its_ms: u64, round_trip: Duration) {
         let least_ms = self.ahead_of_own(its_ms);
         let most_ms = least_ms.saturating_add(round_trip.as_millis() as i64 + 1);
-        let offset_ms = self.offsets_ms.entry(peer).or_insert(0);
-        *offset_ms = (*offset_ms).clamp(least_ms, most_ms);
+        let last_ms = self.offset_ms(peer);
+        let offset_ms = last_ms.unwrap_or(0).clamp(least_ms, most_ms);
+        if let Some(last_ms) = last_ms {
+            self.drift_ms = self.drift_ms.saturating_add(last_ms.abs_diff(offset_ms));
+        }
+        self.readings.insert(peer, Reading { offset_ms, drift_ms: self.drift_ms });
+    }
+
+    /// Whether other offsets have changed since the peer's was read. This node's own clock may be
+    /// the one that drifts, and the old offset would then give it a second vote.
+    pub fn is_outdated(&self, peer: Id) -> bool {
+        let reading = self.readings.get(&peer);
+        reading.is_some_and(|reading| self.drift_ms - reading.drift_ms > TOLERANCE_MS / 2)
     }
 
     /// Whether a time that a peer has sent of its own accord fits its offset.
@@ -82,16 +101,16 @@ impl Clocks {
     }
 
     pub fn offset_ms(&self, peer: Id) -> Option<i64> {
-        self.offsets_ms.get(&peer).copied()
+        self.readings.get(&peer).map(|reading| reading.offset_ms)
     }
 
     /// Whether no peer's clock differs enough from this node's for any two to be reported.
     pub fn all_agree(&self) -> bool {
-        self.offsets_ms.values().all(|offset_ms| offset_ms.unsigned_abs() <= TOLERANCE_MS / 2)
+        self.readings.values().all(|reading| reading.offset_ms.unsigned_abs() <= TOLERANCE_MS / 2)
     }
 
     pub fn forget(&mut self, peer: Id) {
-        self.offsets_ms.remove(&peer);
+        self.readings.remove(&peer);
         self.reported.remove(&peer);
     }
 

@@ -378,12 +378,14 @@ impl Contacts {
         if contact.peer.address != peer.address {
             return;
         }
+        let is_news =
+            !matches!(&contact.health, Health::Down { cause: known, .. } if **known == *cause);
+        if is_gone && is_news && (is_close || contact.lost) {
+            tracing::warn!("node {:.8} is no longer at {}: {cause}", peer.id, peer.address);
+        }
         contact.lost &= !is_gone;
         if let Health::Down { cause: known, .. } = &mut contact.health {
-            if is_gone && is_close && **known != *cause {
-                tracing::warn!("node {:.8} is no longer at {}: {cause}", peer.id, peer.address);
-            }
-            self.has_news |= **known != *cause;
+            self.has_news |= is_news;
             **known = cause.clone();
             return;
         }

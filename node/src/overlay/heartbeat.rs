@@ -52,7 +52,7 @@ impl Overlay {
         from: Id,
         pulse: Option<Pulse>,
     ) -> Result<Pulse, Failure> {
-        // A pulse would have the peer forget the progress by which it knows better.
+        // The peer would store this node's new progress over the one that proves the rollback.
         if self.rolled_back_by().is_some() {
             return Err(Failure::unavailable("its data directory was rolled back"));
         }

@@ -107,6 +107,7 @@ impl Overlay {
             address: self.me.address.clone(),
             callee,
             remembered: self.rollback.remembered(callee),
+            recovery: self.recovery(),
         }
     }
 
@@ -116,7 +117,8 @@ impl Overlay {
         welcome.recovery = self.recovery();
         match caller {
             Caller::Peer(introduction) if introduction.callee == self.me.id => {
-                self.check_for_rollback(&introduction.address, introduction.remembered);
+                let Introduction { address, remembered, recovery, .. } = introduction;
+                self.hear_witness(address, *remembered, *recovery);
                 welcome.remembered = self.rollback.remembered(from);
             }
             Caller::Client => {
@@ -129,9 +131,19 @@ impl Overlay {
         welcome
     }
 
-    /// `remembered` is how far the peer at `witness` knows this node to have got.
-    pub fn check_for_rollback(&self, witness: &Address, remembered: Option<Progress>) {
-        if let Some(remembered) = remembered {
+    /// Takes the answer to an introduction.
+    pub fn hear_welcome(&self, welcome: &Welcome) {
+        self.hear_witness(&welcome.node.address, welcome.remembered, welcome.recovery);
+    }
+
+    /// The peer at `witness` knows this node to have got as far as `remembered`, and knows of
+    /// `recovery`.
+    fn hear_witness(&self, witness: &Address, remembered: Option<Progress>, recovery: u64) {
+        self.hear_of_recovery(recovery);
+        // A recovery accepts that writes are lost, so what a node that missed it has seen is void.
+        if let Some(remembered) = remembered
+            && recovery == self.recovery()
+        {
             self.rollback.check(witness, remembered);
         }
         if self.rolled_back_by().is_some() {

@@ -8,6 +8,7 @@ use parking_lot::MutexGuard;
 use super::{
     Overlay,
     clocks::{Clocks, ClusterTime, describe_clock_error, error_ms},
+    contacts::Contacts,
 };
 
 impl Overlay {
@@ -16,14 +17,15 @@ impl Overlay {
         let (contacts, clocks) = (self.contacts.lock(), self.clocks());
         let (mut offsets_ms, mut awaits_reading) = (Vec::new(), false);
         for peer in contacts.leaves_and_fellows() {
-            match clocks.offset_ms(peer) {
+            match trusted_offset_ms(&contacts, &clocks, peer) {
                 Some(offset_ms) => offsets_ms.push(offset_ms),
                 None => awaits_reading |= contacts.down(peer).is_none(),
             }
         }
         if offsets_ms.is_empty() {
             // With one copy of each shard there are no fellows, and only the peers that are
-            // remembered tell that this node is not all that is left of its cluster.
+            // remembered tell that this node is not all that is left of its cluster. After
+            // a recovery it may well be, and waiting for a second clock would never end.
             let has_lost_peers = self.cluster.replicas == 1
                 && contacts.own_pulse().recovery == 0
                 && contacts.close_peers().len() >= 2;
@@ -91,10 +93,20 @@ impl Overlay {
         let (contacts, clocks) = (self.contacts.lock(), self.clocks());
         let mut offsets_ms = BTreeMap::from([(self.me.id, 0)]);
         for peer in contacts.leaves_and_fellows() {
-            offsets_ms.extend(clocks.offset_ms(peer).map(|offset_ms| (peer, offset_ms)));
+            if let Some(offset_ms) = trusted_offset_ms(&contacts, &clocks, peer) {
+                offsets_ms.insert(peer, offset_ms);
+            }
         }
         offsets_ms
     }
+}
+
+/// A peer that is down keeps its vote until its offset is outdated.
+fn trusted_offset_ms(contacts: &Contacts, clocks: &Clocks, peer: Id) -> Option<i64> {
+    if contacts.down(peer).is_some() && clocks.is_outdated(peer) {
+        return None;
+    }
+    clocks.offset_ms(peer)
 }
 
 fn clock_error_of(node: Id, offsets_ms: &BTreeMap<Id, i64>) -> i64 {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures::future::join_all;
 use kruh_proto::{
-    Error, Prefix, Scalar, limits,
+    Error, Prefix, limits,
     peer::{QueryRequest, Request},
     query::{
         Algorithm, Batch, Bounds, By, Order, Page, Place, Query, Range, Run, Sort, Sorted, TopK,
@@ -92,9 +92,7 @@ impl Queries {
         by: &str,
         mut work: Work,
     ) -> Result<Page, Error> {
-        let bound = |bound: &Option<Bytes>| {
-            bound.clone().map(if range.text { Scalar::Text } else { Scalar::number_or_text })
-        };
+        let bound = |bound: &Option<Bytes>| bound.as_ref().map(|bound| range.bound_value(bound));
         let values =
             Bounds { from: bound(&range.from), to: bound(&range.to), prefix: range.prefix.clone() };
         check_order(values.from.as_ref(), values.to.as_ref())?;

@@ -1,14 +1,13 @@
 //! Warns of conditions that compare numbers with text. That is no error, and gives a plausible
 //! wrong answer. It goes by a sample of the rows, so it may miss some.
 
-use std::collections::BTreeMap;
-
+use bytes::Bytes;
 use kruh_proto::{
-    Prefix, Scalar,
-    query::{Bounds, Query},
+    Error, Prefix, Scalar,
+    query::{Bounds, Query, QueryKind, Range},
 };
 
-use super::Queries;
+use super::{Queries, by_value::resolve, runs::by_expression};
 use crate::{
     seam::Failure,
     sql::{Expression, Fields, Link, Node, Statement},
@@ -16,6 +15,7 @@ use crate::{
 };
 
 const MOST_COMPARISONS: usize = 64;
+const MOST_WARNINGS: usize = 4;
 /// How many of its own records a node looks at for a range or top-k query.
 const SAMPLED_RECORDS: usize = 256;
 const SAMPLED_BYTES: usize = 1 << 20;
@@ -28,20 +28,35 @@ enum Kind {
     Mixed,
 }
 
-pub(crate) struct Comparisons {
-    pairs: Vec<[Node; 2]>,
-    labels: Vec<String>,
-    /// What the compared columns have held, by table and name.
-    kinds: BTreeMap<(usize, String), Kind>,
+#[derive(Default)]
+pub(crate) struct Comparisons(Vec<Comparison>);
+
+struct Comparison {
+    sides: [Side; 2],
+    advice: &'static str,
+}
+
+struct Side {
+    text: String,
+    /// Without the names of tables, so that it can be evaluated for one row.
+    node: Node,
+    /// The place in `FROM` of the table that it names.
+    table: Option<usize>,
+    /// What it has been for the rows so far.
+    kind: Option<Kind>,
 }
 
 impl Queries {
-    /// The warnings about a range or top-k query's filter.
+    /// The warnings about a range or top-k query's filter and bounds.
     pub(super) async fn mismatches(&self, query: &Query) -> Result<Vec<String>, Failure> {
-        let Some(filter) = &query.filter else { return Ok(Vec::new()) };
-        let filter = Expression::parse(filter)?;
-        let comparisons = Comparisons::new([filter.root()], vec![query.table.to_string()]);
-        if comparisons.pairs.is_empty() {
+        let mut comparisons = Comparisons::default();
+        if let Some(filter) = &query.filter {
+            comparisons.add_condition(Expression::parse(filter)?.root(), &[]);
+        }
+        if let QueryKind::Range(range) = &query.kind {
+            comparisons.add_bounds(range)?;
+        }
+        if comparisons.0.is_empty() {
             return Ok(Vec::new());
         }
         let (own, query) = (self.replication.own_snapshot(), query.clone());
@@ -68,69 +83,107 @@ fn sample(
 
 impl Comparisons {
     pub fn of(statement: &Statement) -> Self {
-        let links = statement.tables.iter().filter_map(|table| match &table.link {
-            Link::On(condition) => Some(condition),
-            _ => None,
-        });
-        let labels = statement.tables.iter().map(|table| table.label.clone()).collect();
-        Self::new(links.chain(&statement.filter), labels)
+        let labels: Vec<_> = statement.tables.iter().map(|table| table.label.as_str()).collect();
+        let mut comparisons = Self::default();
+        for table in &statement.tables {
+            if let Link::On(condition) = &table.link {
+                comparisons.add_condition(condition, &labels);
+            }
+        }
+        if let Some(filter) = &statement.filter {
+            comparisons.add_condition(filter, &labels);
+        }
+        comparisons
     }
 
-    fn new<'a>(conditions: impl IntoIterator<Item = &'a Node>, labels: Vec<String>) -> Self {
-        let nodes = conditions.into_iter().flat_map(Node::descendants);
-        let is_plain = |side: &&Node| side.literal().is_some() || column_name(side).is_some();
-        let pairs = nodes.filter_map(Node::compared).filter(|sides| sides.iter().all(is_plain));
-        Self {
-            pairs: pairs.take(MOST_COMPARISONS).map(|sides| sides.map(Node::clone)).collect(),
-            labels,
-            kinds: BTreeMap::new(),
+    fn add_condition(&mut self, condition: &Node, labels: &[&str]) {
+        let room = MOST_COMPARISONS.saturating_sub(self.0.len());
+        for [left, right] in condition.descendants().flat_map(Node::compared).take(room) {
+            if let (Some(left), Some(right)) = (Side::new(left, labels), Side::new(right, labels)) {
+                self.0.push(Comparison { sides: [left, right], advice: "CAST converts either" });
+            }
         }
+    }
+
+    fn add_bounds(&mut self, range: &Range) -> Result<(), Error> {
+        let Some(by) = &range.by else { return Ok(()) };
+        let by = by_expression(&resolve(by)?)?;
+        for bound in range.from.iter().chain(&range.to) {
+            let bound = Node::Literal(range.bound_value(bound));
+            if let (Some(by), Some(bound)) = (Side::new(by.root(), &[]), Side::new(&bound, &[])) {
+                let advice = "a bound that spells a number is one, unless `text` is given";
+                self.0.push(Comparison { sides: [by, bound], advice });
+            }
+        }
+        Ok(())
     }
 
     /// Looks at a row of the table at this place in `FROM`.
     pub fn take(&mut self, table: usize, row: &Fields) {
-        for name in self.pairs.iter().flatten().filter_map(column_name) {
-            if let Some(kind) = kind_of(&Node::named(name).evaluate(row)) {
-                let known = self.kinds.entry((table, name.to_owned())).or_insert(kind);
-                *known = if *known == kind { kind } else { Kind::Mixed };
+        for side in self.0.iter_mut().flat_map(|comparison| &mut comparison.sides) {
+            if !side.node.is_constant() && side.is_about(table, row) {
+                side.note(&side.node.evaluate(row));
             }
         }
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let warning = |[left, right]: &[Node; 2]| {
-            let (number, text) = match (self.kind(left)?, self.kind(right)?) {
-                _ if left.literal().and(right.literal()).is_some() => return None,
-                (Kind::Number, Kind::Text) => (left, right),
-                (Kind::Text, Kind::Number) => (right, left),
-                _ => return None,
+        let mut warnings = Vec::new();
+        for Comparison { sides: [left, right], advice } in &self.0 {
+            let (number, text) = match (left.kind, right.kind) {
+                _ if left.node.is_constant() && right.node.is_constant() => continue,
+                (Some(Kind::Number), Some(Kind::Text)) => (&left.text, &right.text),
+                (Some(Kind::Text), Some(Kind::Number)) => (&right.text, &left.text),
+                _ => continue,
             };
-            let (number, text) = (number.to_string(), text.to_string());
-            Some(format!(
-                "{number:.SHOWN_CHARS$} is a number and {text:.SHOWN_CHARS$} is text, which is \
-                 above every number; CAST converts either"
-            ))
-        };
-        let mut warnings: Vec<_> = self.pairs.iter().filter_map(warning).collect();
+            warnings.push(format!(
+                "{number} is a number and {text} is text, which is above every number; {advice}"
+            ));
+        }
         warnings.dedup();
+        warnings.truncate(MOST_WARNINGS);
         warnings
-    }
-
-    fn kind(&self, side: &Node) -> Option<Kind> {
-        let Some(name) = column_name(side) else { return kind_of(side.literal()?) };
-        let is_meant = |table: &usize| match side {
-            Node::Qualified(label, _) => label.eq_ignore_ascii_case(&self.labels[*table]),
-            _ => true,
-        };
-        let mut tables = (0..self.labels.len()).filter(is_meant);
-        tables.find_map(|table| self.kinds.get(&(table, name.to_owned())).copied())
     }
 }
 
-fn column_name(node: &Node) -> Option<&str> {
-    match node {
-        Node::Qualified(_, name) => Some(name),
-        _ => node.name(),
+impl Side {
+    /// `None` if no single row gives its value.
+    fn new(written: &Node, labels: &[&str]) -> Option<Self> {
+        let mut table = None;
+        for node in written.descendants() {
+            match node {
+                Node::Aggregate { .. } => return None,
+                Node::Qualified(label, _) => {
+                    let place = labels.iter().position(|it| it.eq_ignore_ascii_case(label))?;
+                    if *table.get_or_insert(place) != place {
+                        return None;
+                    }
+                }
+                _ => {}
+            }
+        }
+        let node = written.rewrite(&mut |node| match node {
+            Node::Qualified(_, name) => Ok(Some(Node::named(name))),
+            _ => Ok(None),
+        });
+        let text = format!("{:.SHOWN_CHARS$}", written.to_string());
+        let mut side = Self { text, node: node.ok()?, table, kind: None };
+        if side.node.is_constant() {
+            side.note(&side.node.evaluate(&Fields::new(&Bytes::new(), &Bytes::new())));
+        }
+        Some(side)
+    }
+
+    fn is_about(&self, table: usize, row: &Fields) -> bool {
+        let has_column = |node: &Node| !matches!(node, Node::Column(name) if !row.has(name));
+        self.table.is_none_or(|own| own == table) && self.node.descendants().all(has_column)
+    }
+
+    fn note(&mut self, value: &Scalar) {
+        if let Some(kind) = kind_of(value) {
+            let is_same = self.kind.is_none_or(|known| known == kind);
+            self.kind = Some(if is_same { kind } else { Kind::Mixed });
+        }
     }
 }
 

@@ -116,8 +116,16 @@ impl Queries {
         let Gathering { mut returned, sightings, .. } = gathering;
         // No write changes a row's key, so in that order none can come again.
         if !index.column.eq_ignore_ascii_case("_key") {
-            let sighted = |row: &Row| (row.place.key.clone(), sightings[&row.place.key]);
-            returned.add_rows(rows.iter().map(sighted).collect())?;
+            let last = after.as_ref().map(entry_at).transpose()?;
+            let mut sighted = Vec::new();
+            for row in &rows {
+                let (entry, mut sighting) = (entry_at(&row.place)?, sightings[&row.place.key]);
+                // A long text can move past the page's end and keep its entry, with the old ticket.
+                sighting.may_move_unmarked |=
+                    entry.is_cut() && last.as_ref().is_some_and(|last| last.ties() == entry.ties());
+                sighted.push((row.place.key.clone(), sighting));
+            }
+            returned.add_rows(sighted)?;
         }
         let sort = Sort { after, limit, ..sort };
         Ok((rows, Some(Ordered { index, sort, spans: left, returned })))

@@ -49,7 +49,7 @@ pub(super) struct Sighting {
     shard: Prefix,
     rank: Rank,
     mark: Mark,
-    may_move_unmarked: bool,
+    pub may_move_unmarked: bool,
 }
 
 impl Mark {

@@ -177,8 +177,11 @@ impl Keeper {
         self.vouch_for(&snapshot).await.map(|()| snapshot)
     }
 
-    /// Stamps those of `writes` whose conditions hold, in order and at once. `Deposed` means that
-    /// none was, also if an expiry needs the time and that is not known. They go on whether or not their outcomes are awaited.
+    /// Stamps those of `writes` whose conditions hold, in order and at once. They go on whether or
+    /// not their outcomes are awaited.
+    ///
+    /// `Deposed` means that none was stamped, so all may be sent again. It is also the answer while a
+    /// write has an expiry and the cluster's time is not known yet.
     pub fn issue(
         self: &Arc<Self>,
         writes: Vec<Write>,

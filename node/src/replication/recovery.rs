@@ -24,11 +24,17 @@ pub(super) struct Attendance {
     /// What is on disk. Some of these may have been called off.
     recoveries: Mutex<BTreeSet<u64>>,
     storing: tokio::sync::Mutex<()>,
+    /// A store that was set aside can be open only once.
+    reading_set_aside: tokio::sync::Mutex<()>,
 }
 
 impl Attendance {
     pub fn new(recoveries: BTreeSet<u64>) -> Self {
-        Self { recoveries: Mutex::new(recoveries), storing: Default::default() }
+        Self {
+            recoveries: Mutex::new(recoveries),
+            storing: Default::default(),
+            reading_set_aside: Default::default(),
+        }
     }
 }
 
@@ -101,6 +107,7 @@ impl Replication {
         if shards.is_empty() {
             return Ok(());
         }
+        let _reading = self.attendance.reading_set_aside.lock().await;
         let old = self.set_aside.open(&self.env).await?;
         for shard in shards {
             let (old, prefix) = (old.clone(), shard.id.prefix);

@@ -28,10 +28,22 @@ pub(crate) fn from_real(value: f64) -> Scalar {
 pub(super) fn number(value: &Scalar) -> Scalar {
     let Text(text) = value else { return value.clone() };
     let text = without_leading_space(text);
+    if let Some(infinity) = infinity(text) {
+        return infinity;
+    }
     let digits = |from| skip(text, from, usize::MAX, b"0123456789");
     let mantissa = digits(skip(text, digits(skip(text, 0, 1, b"+-")), 1, b"."));
     let exponent = digits(skip(text, skip(text, mantissa, 1, b"eE"), 1, b"+-"));
     spelt(&text[..exponent]).or_else(|| spelt(&text[..mantissa])).unwrap_or(Integer(0))
+}
+
+/// The text of an infinite real reads back as one, as in SQLite 3.55.
+fn infinity(text: &[u8]) -> Option<Scalar> {
+    let (word, real) = match text.strip_prefix(b"-") {
+        Some(word) => (word, f64::NEG_INFINITY),
+        None => (text.strip_prefix(b"+").unwrap_or(text), f64::INFINITY),
+    };
+    word.eq_ignore_ascii_case(b"inf").then_some(Real(real))
 }
 
 /// Where a number is needed, even an integer that is too long to be exact is one.
@@ -42,7 +54,9 @@ fn spelt(text: &[u8]) -> Option<Scalar> {
 /// A number, or text that is one as a whole. Anything else is null.
 pub(super) fn strict_number(value: &Scalar) -> Scalar {
     match value {
-        Text(text) => Scalar::number(text).unwrap_or(Null),
+        Text(text) => {
+            Scalar::number(text).or_else(|| infinity(without_leading_space(text))).unwrap_or(Null)
+        }
         other => other.clone(),
     }
 }

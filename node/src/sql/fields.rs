@@ -63,12 +63,8 @@ impl<'a> Fields<'a> {
 
     /// The number that the value spells, or else its text.
     fn whole_value(&self) -> Scalar {
-        match Scalar::number(object::without_byte_order_mark(self.value)) {
-            // A value such as `12e4567` is rather a hash than infinity, and hashes must stay apart.
-            Some(Scalar::Real(real)) if real.is_infinite() => Scalar::Text(self.value.clone()),
-            Some(number) => number,
-            None => Scalar::Text(self.value.clone()),
-        }
+        let number = Scalar::evident_number(object::without_byte_order_mark(self.value));
+        number.unwrap_or_else(|| Scalar::Text(self.value.clone()))
     }
 }
 

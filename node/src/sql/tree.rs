@@ -114,20 +114,24 @@ impl Node {
         Some([Self::chain((**first).clone(), left.to_vec()), right.clone()])
     }
 
-    /// The first two operands, if it starts with a comparison.
-    pub fn compared(&self) -> Option<[&Node; 2]> {
+    /// The pairs of operands that this node itself compares.
+    pub fn compared(&self) -> Vec<[&Node; 2]> {
         use Operator::{Equal, Greater, GreaterOrEqual, Less, LessOrEqual, NotEqual};
         match self {
-            Self::Chain(left, links) => match links.first()? {
-                (Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual, right) => {
-                    Some([left, right])
+            Self::Chain(left, links) => match links.first() {
+                Some((Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual, right)) => {
+                    vec![[left, right]]
                 }
-                _ => None,
+                _ => Vec::new(),
             },
-            Self::Call(Function::Between | Function::In, operands) => {
-                Some(operands.first_chunk::<2>()?.each_ref())
+            Self::Call(Function::Between | Function::In | Function::Is, operands) => {
+                operands.iter().skip(1).map(|other| [&operands[0], other]).collect()
             }
-            _ => None,
+            Self::Call(Function::Switch, operands) => {
+                let branches = operands[1..].chunks_exact(2);
+                branches.map(|branch| [&operands[0], &branch[0]]).collect()
+            }
+            _ => Vec::new(),
         }
     }
 

@@ -29,11 +29,14 @@ pub struct Introduction {
     pub callee: Id,
     /// How far the caller knows that node to have got.
     pub remembered: Option<Progress>,
+    /// The last recovery that the caller knows of.
+    pub recovery: u64,
 }
 
 /// One try of an empty node to be elected the founder of a cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidacy {
+    pub node: Id,
     pub address: Address,
     /// Random, and different for each try.
     pub attempt: u64,

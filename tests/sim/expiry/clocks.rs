@@ -73,6 +73,22 @@ fn two_clocks_that_disagree_shorten_no_life() {
 }
 
 #[test]
+fn a_clock_that_drifts_while_a_peer_is_down_shortens_no_life() {
+    simulate(4, 3, Settings::default().never_replacing(), async |world| {
+        let end = world.now() + TTL;
+        world.put_keys(0, "k").await;
+        world.crash(2);
+        // No step is large enough to be noticed as a jump.
+        for step in 1..=60 {
+            world.process(1).unwrap().set_time_wrong(step * 400);
+            sleep(Duration::from_millis(500)).await;
+        }
+        world.until_status_says(0, "the clock of").await;
+        assert_eq!(world.count_at(0, end - SLACK).await, KEYS);
+    });
+}
+
+#[test]
 fn a_node_that_starts_alone_with_the_only_copy_waits_for_a_second_clock() {
     simulate(3, 3, Settings { replicas: 1, ..Settings::default() }, async |world| {
         let end = world.now() + TTL;

@@ -365,8 +365,11 @@ fn an_index_by_older_rules_is_built_again_and_queries_scan_meanwhile() {
             };
 
             let log = world.lose(move |_, _, kind| kind == crash_at);
-            assert_eq!(plan_of_right_answer(Algorithm::Auto).await, "fd");
-            assert_eq!(plan_of_right_answer(Algorithm::Ta).await, "fd");
+            // Without accepts the catalog's shard stops, and no query is answered.
+            if crash_at != Kind::Accept {
+                assert_eq!(plan_of_right_answer(Algorithm::Auto).await, "fd");
+                assert_eq!(plan_of_right_answer(Algorithm::Ta).await, "fd");
+            }
             world.until_sent(&log, |_, _, kind| kind == crash_at).await;
             world.hosts().for_each(|host| world.crash(host));
             world.heal();

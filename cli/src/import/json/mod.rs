@@ -50,7 +50,10 @@ impl Json {
         import: &Import,
         left_out: &mut Vec<Omission>,
     ) -> Result<Option<Self>, Failure> {
-        let Some(shape) = Shape::detect(source, import, left_out)? else { return Ok(None) };
+        let mut details = Vec::new();
+        let Some(shape) = Shape::detect(source, import, left_out, &mut details)? else {
+            return Ok(None);
+        };
         if let Some(flag) = import.flag_for_delimited_text() {
             let reason = format!("it is for CSV and TSV, and {} is JSON", source.name);
             return Err(ignored(flag, "import", &reason));
@@ -61,7 +64,7 @@ impl Json {
             key: import.key.clone(),
             skipped: import.skip.unwrap_or(0),
             keeps_all: import.keep_all,
-            details: Vec::new(),
+            details,
         };
 
         let (mut is_export, mut first_mended, mut mended_rows) = (None, None, 0);
@@ -129,6 +132,8 @@ impl Json {
         if matches!(self.shape, Shape::Lines) {
             let mut cursor = source.read(self.skipped)?;
             while let Some((line, text)) = cursor.next_line(&mut buffer)? {
+                // A file that was appended brings its byte order mark.
+                let text = text.strip_prefix('\u{feff}').unwrap_or(text);
                 if shape::is_comment(text.as_bytes()) && !self.keeps_all {
                     take(Item::Comment(Omission::new(line, Reason::Comment, text)))?;
                 } else {
@@ -195,7 +200,11 @@ fn parse_line(line: &str) -> Result<Vec<Field<'_>>, String> {
     }
     form::fields(line).map_err(|error| {
         let cause = error.to_string().replace("line 1 ", "");
-        let hint = if error.is_eof() { "; `jq -c .` puts each on one line" } else { "" };
+        let hint = if error.is_eof() {
+            "; `jq -c .` puts each on one line, and `jq .a.b` picks an array of rows from within"
+        } else {
+            ""
+        };
         format!("JSON Lines has one whole JSON object on each line: {cause}{hint}")
     })
 }

@@ -12,7 +12,7 @@ use crate::{
         left_out::{Omission, Reason},
         names::named_columns,
         source::{Source, not_text},
-        summary::list,
+        summary::{excerpt, list},
     },
 };
 
@@ -35,16 +35,20 @@ struct Outline {
     fields: Vec<(String, u64)>,
     /// The places of the fields that are arrays of objects.
     arrays: Vec<usize>,
+    empty_arrays: Vec<usize>,
+    has_nested_object: bool,
     is_one_line: bool,
     is_whole_file: bool,
 }
 
 impl Shape {
-    /// `None` if the file is delimited text. What is beside the rows is added to `left_out`.
+    /// `None` if the file is delimited text. What is beside the rows is added to `left_out`, and a
+    /// reading that is in doubt to `details`.
     pub fn detect(
         source: &Source,
         import: &Import,
         left_out: &mut Vec<Omission>,
+        details: &mut Vec<String>,
     ) -> Result<Option<Self>, Failure> {
         let skipped = import.skip.unwrap_or(0);
         let mut cursor = start(source, skipped, |_| {})?;
@@ -64,12 +68,35 @@ impl Shape {
 
         let mut outline = Outline::default();
         let read = outline.read(&mut Scanner::new(start(source, skipped, |_| {})?));
+        let is_document = !outline.is_one_line || source.has_extension("json");
+        // The last page that an API gives has no rows.
+        if outline.arrays.is_empty()
+            && outline.is_whole_file
+            && is_document
+            && !outline.has_key(import)
+        {
+            outline.arrays = std::mem::take(&mut outline.empty_arrays);
+        }
         if outline.arrays.is_empty() {
+            if outline.is_whole_file && outline.has_nested_object && import.key.is_none() {
+                let hint = "the file is one object, so one row; if the rows lie deeper in it, \
+                            pick their array as with `jq .data.items`";
+                details.push(hint.to_owned());
+            }
             // If the first object is malformed, reading it as a line says how.
             return Ok(Some(Self::Lines));
         }
         read?;
-        if !outline.is_whole_file || outline.is_row(import) {
+        if !outline.is_whole_file || (outline.is_one_line && outline.is_exported()) {
+            return Ok(Some(Self::Lines));
+        }
+        // JSON Lines of one row looks like a wrapper if the row has a list, but a wrapper has no key.
+        if !is_document && outline.has_key(import) {
+            let (name, _) = &outline.fields[outline.arrays[0]];
+            details.push(format!(
+                "the object has the field of --key, so it is one row, and {} is a field of it",
+                excerpt(name)
+            ));
             return Ok(Some(Self::Lines));
         }
         let &[place] = &outline.arrays[..] else {
@@ -100,8 +127,11 @@ impl Outline {
             let name = scanner.name()?;
             self.fields.push((name, scanner.line()));
             if !scanner.accept(b'[')? {
+                self.has_nested_object |= scanner.peek()? == Some(b'{');
                 scanner.skip_value()?;
-            } else if !scanner.accept(b']')? {
+            } else if scanner.accept(b']')? {
+                self.empty_arrays.push(self.fields.len() - 1);
+            } else {
                 if scanner.peek()? == Some(b'{') {
                     self.arrays.push(self.fields.len() - 1);
                 }
@@ -119,14 +149,13 @@ impl Outline {
         Ok(())
     }
 
-    /// JSON Lines of one row looks like a wrapper if the row has a list, but a wrapper has no key.
-    fn is_row(&self, import: &Import) -> bool {
-        let mut names = self.fields.iter().map(|(name, _)| name.as_str());
-        let has_key = match &import.key {
-            Some(key) => named_columns(names, ("--key", key)).is_ok(),
-            None => names.any(|name| name == form::KEY || name == form::KEY_BASE64),
-        };
-        self.is_one_line && has_key
+    fn is_exported(&self) -> bool {
+        self.fields.iter().any(|(name, _)| name == form::KEY || name == form::KEY_BASE64)
+    }
+
+    fn has_key(&self, import: &Import) -> bool {
+        let names = self.fields.iter().map(|(name, _)| name.as_str());
+        import.key.as_ref().is_some_and(|key| named_columns(names, ("--key", key)).is_ok())
     }
 }
 

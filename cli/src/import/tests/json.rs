@@ -29,6 +29,8 @@ fn an_array_gives_the_records_of_json_lines() {
         assert_eq!(lines_left_out(&file, ""), left_out, "{file}");
         assert_eq!(plan(&file, "--strict").is_ok(), left_out.is_empty(), "{file}");
     }
+    assert_eq!(import(format!("\u{feff}{a}\n\u{feff}{b}\n"), ""), import(format!("{a}\n{b}"), ""));
+    assert_says(&format!("{{\"result\":{{\"rows\":[{a}]}}}}"), "", "if the rows lie deeper");
     assert_eq!(import("[ ]", ""), []);
     assert_eq!(import("[{\"_key\": \"k\", \"a\": 1}]", ""), [("k".into(), "{\"a\":1}".into())]);
     assert_eq!(values("[id],n\nx,1\n", ""), "{'[id]':'x','n':1}");
@@ -45,10 +47,24 @@ fn a_row_with_a_list_is_not_taken_for_a_wrapper() {
     assert_eq!(import(format!("{row}\n{row}"), "")[1].1, row);
     assert_eq!(import(row.replace("id", "_key"), "")[0].0, "7");
 
-    let mut file = tempfile::Builder::new().suffix(".JSONL").tempfile().unwrap();
-    file.write_all(row.as_bytes()).unwrap();
-    let import = Command::parse_from(["import", "file"]).import;
-    assert_eq!(Plan::check(Source::open(file.path(), None).unwrap(), &import).unwrap().rows, 1);
+    assert_says(row, "--key id", "so it is one row, and \"lines\" is a field of it");
+    assert_eq!(rows_in_file(".JSONL", row, &[]), 1);
+}
+
+#[test]
+fn a_json_file_is_a_wrapper_however_it_is_spaced() {
+    let page = r#"{"id":"request","items":[{"id":1},{"id":2}]}"#;
+    assert_eq!(rows_in_file(".json", page, &["--key", "id"]), 2);
+    assert_eq!(rows_in_file(".json", r#"{"count":0,"items":[]}"#, &[]), 0);
+    assert_eq!(import("{\n\"count\": 0,\n\"items\": []\n}", ""), []);
+    assert_eq!(rows_in_file(".json", r#"{"_key":"k","items":[]}"#, &[]), 1);
+}
+
+fn rows_in_file(ending: &str, text: &str, flags: &[&str]) -> u64 {
+    let mut file = tempfile::Builder::new().suffix(ending).tempfile().unwrap();
+    file.write_all(text.as_bytes()).unwrap();
+    let import = Command::parse_from([&["import", "file"], flags].concat()).import;
+    Plan::check(Source::open(file.path(), None).unwrap(), &import).unwrap().rows
 }
 
 #[test]

@@ -52,6 +52,8 @@ fn a_web_page_or_a_workbook_is_refused_as_what_it_is() {
         (gzip("<table><tr><td>1"), "file is a web page"),
         (utf16, "file is a web page"),
         (b"<?xml version=\"1.0\"?>\n<Workbook>".to_vec(), "file is XML"),
+        (b"BZh11AY&SY\xff".to_vec(), "file is compressed with bzip2"),
+        ([&[0; 257][..], b"ustar\0"].concat(), "file is a tar archive"),
         (b"PK\x03\x04\x14\0\xff".to_vec(), "file is a workbook (.xlsx or .ods)"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1".to_vec(), "file is an Excel workbook (.xls)"),
     ] {

@@ -21,6 +21,7 @@ fn lines_that_are_no_rows_are_left_out_and_named() {
         ("item|kg|note\nhex nut|4|zinc\npin|30|\nrod|7.5|\nBy Ann, Ben|\n", &[5]),
         ("item,kg,note\nhex nut,4,zinc\npin,30,\nrod,7.5,\nConfidential\n", &[5]),
         ("item,kg,note\n,-,\nhex nut,4,zinc\nITEM,KG,NOTE\npin,30,\nrod,7.5,\n", &[2, 4]),
+        ("item,kg,note\n----,--,----\nhex nut,4,zinc\npin,30,\nrod,7.5,\n", &[2]),
         ("item,kg,note\n,kg,\nhex nut,4,zinc\npin,30,\nrod,7.5,\n", &[2]),
         ("Stock\nitem,kg,note\n-,[kg],(text)\nhex nut,4,zinc\npin,30\nrod,7.5\n", &[1, 3]),
         ("item,kg,note\nhex nut,4,zinc\nitem,kg,note\npin,30,\nrod,7.5,\n", &[3]),
@@ -51,6 +52,8 @@ fn lines_that_are_no_rows_are_left_out_and_named() {
     assert!(plan(format!("Stock\n{CLEAN}"), "--skip 1 --strict").is_ok());
     assert_says("a,b\nx,1\nBy Ann,\n", "", "line 3 is left out as a footer: \"By Ann\"");
     assert_says("a,b,c\nx,1\ny,2,3\n", "", "left off at the end of 1 row, such as line 2");
+    assert_says("a,b,c\nx,y\nz,w\nu,v,t\n", "", "left off at the end of 2 rows, such as line 2");
+    assert_says("a,b,c\n1,x\n2,y,4\n3,Vlt", "", "line 4 lacks cells and a line break");
 }
 
 #[test]
@@ -81,6 +84,8 @@ fn a_real_row_that_resembles_such_a_line_is_kept() {
         "id,name\n1,ann\n2,ben\n3\n4\n",
         "day,n\n2024-01-30,1\n2024-01-31,\n",
         "name,n\nann,1\nben,\n",
+        "name,n\nAnn Lee,1\nBen Ng,\nCy Ott,\n",
+        "month,n\nJan 2024,1\nFeb 2024,\n",
         "name,n\nAnn Lee,1\nBen\n",
         "id,n\n#a1,1\n#22\n",
         "name,n\nAnn Lee,1\nBen Ng,\nCy Ott,3\nDi Poe,\n",

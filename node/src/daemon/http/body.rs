@@ -40,6 +40,16 @@ pub fn check_is_plain(headers: &HeaderMap) -> Result<(), Problem> {
     Ok(())
 }
 
+/// Refuses a request that declares no body, since `curl -X PUT …?ttl=1m` would blank the key.
+pub fn check_is_declared(headers: &HeaderMap) -> Result<(), Problem> {
+    if headers.contains_key(CONTENT_LENGTH) || headers.contains_key(TRANSFER_ENCODING) {
+        return Ok(());
+    }
+    let cause = "the request has no body; PATCH changes only the expiry, and `Content-Length: 0` \
+                 stores an empty value";
+    Err(Problem::new(StatusCode::LENGTH_REQUIRED, cause))
+}
+
 fn has_coding_besides(headers: &HeaderMap, name: HeaderName, known: &str) -> bool {
     let lines = headers.get_all(name).into_iter();
     let codings = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));

@@ -142,7 +142,7 @@ pub async fn check(
     let mut response = next.run(request).await;
     // A stored value must never be taken for a page or a script.
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    // A cache on the way would otherwise be free to serve an old value.
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    // A cache must not even revalidate, since versions start again in a cluster that was restored.
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     Ok(response)
 }

@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Problem, Visitor,
-    body::{check_is_plain, read_value},
+    body::{check_is_declared, check_is_plain, read_value},
     openapi::{Binary, Conditions, KeyPath, Written},
     preconditions::Preconditions,
     target::Target,
@@ -58,6 +58,7 @@ pub async fn get(
     request_body(content = Binary, content_type = "application/octet-stream", description = "0 to 4 MiB"),
     responses(
         (status = 200, description = "On disk at a majority", body = Written, headers(("ETag" = String, description = "The new version, quoted"))),
+        (status = 411, description = "The request declares no body"),
         (status = 412, description = "The condition is not met"),
         (status = 413, description = "The value is too large"),
         (status = 504, description = "It may or may not have been written"),
@@ -70,6 +71,7 @@ pub async fn put(
 ) -> Result<Response, Problem> {
     let (value, _share) = read_value(&visitor, &headers, body).await?;
     check_is_plain(&headers)?;
+    check_is_declared(&headers)?;
     let (key, version) = write(&visitor, target, &headers, Content::Value(value)).await?;
     Ok(written(&key, version))
 }
@@ -96,7 +98,7 @@ pub async fn patch(
     let key = target.take_key()?;
     let Target { table, mut parameters, .. } = target;
     let ttl = parameters.take_parsed("ttl", |ttl| match ttl {
-        "never" => Ok(None),
+        ttl if ttl.eq_ignore_ascii_case("never") => Ok(None),
         ttl => parse_ttl(ttl).map(Some),
     })?;
     let expiry =

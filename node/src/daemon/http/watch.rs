@@ -8,7 +8,7 @@ use axum::{
     extract::Request,
     http::{
         StatusCode,
-        header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE},
+        header::{ACCEPT, CONTENT_TYPE},
     },
     middleware::Next,
     response::{IntoResponse, Response},
@@ -78,7 +78,7 @@ pub async fn keep_event_source_going(request: Request, next: Next) -> Response {
     let response = next.run(request).await;
     match response.extensions().get::<Problem>() {
         Some(problem) if wants_events && response.status() == StatusCode::SERVICE_UNAVAILABLE => {
-            let headers = [(CONTENT_TYPE, EVENT_STREAM), (CACHE_CONTROL, "no-cache")];
+            let headers = [(CONTENT_TYPE, EVENT_STREAM)];
             (headers, error_event(problem)).into_response()
         }
         _ => response,

@@ -26,7 +26,13 @@ fn judge(hello: impl Serialize) -> Result<Admission, Rejection> {
 
 fn peer() -> Caller {
     let address = "b:1".parse().unwrap();
-    Caller::Peer(Introduction { cluster: CLUSTER, address, callee: Id::ZERO, remembered: None })
+    Caller::Peer(Introduction {
+        cluster: CLUSTER,
+        address,
+        callee: Id::ZERO,
+        remembered: None,
+        recovery: 0,
+    })
 }
 
 fn hello(pass: &Pass, caller: Caller) -> Hello {

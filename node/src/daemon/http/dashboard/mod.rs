@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use axum::{
     extract::Request,
-    http::header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, WWW_AUTHENTICATE},
+    http::header::{ACCEPT, CONTENT_SECURITY_POLICY, WWW_AUTHENTICATE},
     response::{Html, IntoResponse, Response},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -66,6 +66,6 @@ pub fn as_login(request: &Request, refusal: Response) -> Response {
 }
 
 fn page() -> Response {
-    let headers = [(CONTENT_SECURITY_POLICY, POLICY.as_str()), (CACHE_CONTROL, "no-cache")];
+    let headers = [(CONTENT_SECURITY_POLICY, POLICY.as_str())];
     (headers, Html(PAGE.as_str())).into_response()
 }
