@@ -36,7 +36,8 @@ pub fn cargo() -> Command {
 /// packages for a test. With `--tests` the features are this test's, so nothing is compiled twice.
 pub fn build(cargo: &mut Command) -> PathBuf {
     let is_release = std::env::current_exe().unwrap().ancestors().any(|at| at.ends_with("release"));
-    cargo.args(["build", "--workspace", "--bins", "--tests", "--message-format=json"]);
+    cargo.args(["build", "--workspace", "--bin=kruh", "--bin=kruhd", "--tests"]);
+    cargo.arg("--message-format=json");
     let messages = run(cargo.args(is_release.then_some("--release")), b"").json();
     let built = messages.iter().filter_map(|message| message["executable"].as_str());
     built.map(Path::new).find(|path| path.ends_with("kruhd")).unwrap().with_file_name("")

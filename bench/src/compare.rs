@@ -8,7 +8,9 @@ use serde::Serialize;
 
 use crate::{
     Format, Settings, chart,
-    driver::{self, Operation, Store, median},
+    driver::{
+        Operation, Store, median, {self},
+    },
     peers::{etcd, kademlia, kruh},
     servers::Servers,
 };

@@ -12,7 +12,7 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
-use kruh_proto::text::parse_duration;
+use kruh_types::text::parse_duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{compare::Compare, growth::Growth};

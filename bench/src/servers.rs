@@ -1,7 +1,9 @@
 //! The processes of one cluster. They end, and their data goes, when it is dropped.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     io,
     net::TcpListener,
     path::PathBuf,

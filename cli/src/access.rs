@@ -13,8 +13,8 @@ use kruh_client::{Client, Token};
 use kruh_proto::{
     access::{Grant, Role, TokenId, TokenOperation},
     client::Answer,
-    text::{format_time, parse_duration, time_at},
 };
+use kruh_types::text::{format_time, parse_duration, time_at};
 use serde_json::{Map, Value, json};
 
 use crate::{

@@ -10,7 +10,8 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kruh_client::Version;
-use kruh_proto::text::parse_duration;
+use kruh_import::Import;
+use kruh_types::text::parse_duration;
 
 use crate::{
     access::{SecretCommand, TokenCommand},
@@ -19,7 +20,6 @@ use crate::{
     export::Export,
     failure::Failure,
     flags,
-    import::Import,
     index::Index,
     output::Format,
     queries::args::{Range, TopK},

@@ -1,6 +1,8 @@
 //! Asks before a command that cannot be undone.
 
-use std::io::{self, IsTerminal};
+use std::io::{
+    IsTerminal, {self},
+};
 
 use crate::{failure::Failure, output::note};
 

@@ -57,3 +57,9 @@ impl From<Error> for Failure {
         Self::new(exit, error)
     }
 }
+
+impl From<kruh_import::FileError> for Failure {
+    fn from(error: kruh_import::FileError) -> Self {
+        Self::input(error)
+    }
+}

@@ -3,7 +3,8 @@
 use std::io::{IsTerminal, Read};
 
 use kruh_client::{Condition, Table, Version};
-use kruh_proto::{Key, limits, text::insert_bytes};
+use kruh_proto::{Key, limits};
+use kruh_types::text::insert_bytes;
 use serde_json::Map;
 
 use crate::{

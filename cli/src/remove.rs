@@ -1,6 +1,8 @@
 //! `delete --prefix` and `drop`.
 
-use std::io::{self, IsTerminal};
+use std::io::{
+    IsTerminal, {self},
+};
 
 use kruh_client::{Range, Table};
 use serde_json::Map;

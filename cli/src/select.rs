@@ -4,11 +4,8 @@ use std::{io::Read, time::Duration};
 
 use clap::ValueEnum;
 use kruh_client::{Bytes, Client, Selection, Value};
-use kruh_proto::{
-    Scalar, limits,
-    select::row_json,
-    text::{parse_duration, parse_size},
-};
+use kruh_proto::{Scalar, limits};
+use kruh_types::text::{parse_duration, parse_size, row_json};
 
 use crate::{
     failure::{Exit, Failure},
@@ -100,7 +97,7 @@ fn read_stdin() -> Result<String, Failure> {
     let mut sql = Vec::new();
     (std::io::stdin().take(limits::SQL_BYTES as u64 + 1).read_to_end(&mut sql))
         .map_err(|error| Failure::input(format!("cannot read stdin: {error}")))?;
-    Ok(kruh_proto::select::sql_text(&sql)?.to_owned())
+    Ok(kruh_types::text::sql_text(&sql)?.to_owned())
 }
 
 /// Returns the number of rows.

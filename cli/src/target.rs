@@ -1,10 +1,16 @@
 //! The file that an export or a backup goes to. An old one is replaced only by a complete one.
 
 use std::{
-    fs::{self, File, Permissions},
-    io::{self, BufWriter, Write},
-    os::fd::AsFd,
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    fs::{
+        File, Permissions, {self},
+    },
+    io::{
+        BufWriter, Write, {self},
+    },
+    os::{
+        fd::AsFd,
+        unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 

@@ -1,7 +1,7 @@
 //! `watch`.
 
 use kruh_client::{Event, Table};
-use kruh_proto::text::{deletion_json, record_json};
+use kruh_types::text::{deletion_json, record_json};
 
 use crate::{
     failure::Failure,

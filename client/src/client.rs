@@ -8,8 +8,8 @@ use kruh_proto::{
     limits,
     link::Pass,
     report::Json,
-    text::format_duration,
 };
+use kruh_types::text::format_duration;
 use tokio::time::{Instant, sleep};
 
 use crate::{

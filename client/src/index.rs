@@ -5,8 +5,8 @@ use std::time::Duration;
 use kruh_proto::{
     client::{Answer, Operation},
     index::IndexOperation,
-    text::format_duration,
 };
+use kruh_types::text::format_duration;
 use tokio::time::{Instant, sleep};
 
 use crate::{

@@ -5,7 +5,9 @@ use std::{collections::VecDeque, sync::Arc};
 use kruh_proto::{
     Key, Scalar, TableName,
     client::{Answer, Operation},
-    query::{self, Page, Query, QueryKind},
+    query::{
+        Page, Query, QueryKind, {self},
+    },
 };
 
 use crate::{Bytes, Error, Explain, Record, Table, session::unexpected};
@@ -266,7 +268,7 @@ impl Rows {
             key: row.place.key,
             value: row.value,
             version: row.version,
-            expires: row.expires_ms.map(kruh_proto::text::time_at),
+            expires: row.expires_ms.map(kruh_types::text::time_at),
             score: match row.place.value {
                 Scalar::Integer(score) if scored => Some(Score::Integer(score)),
                 Scalar::BigInteger(ref score) if scored => Some(match score.value().try_into() {

@@ -5,7 +5,9 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use kruh_proto::{
     Scalar,
     client::{Answer, Operation},
-    select::{self, Cursor, Page, Request, Tuple},
+    select::{
+        Cursor, Page, Request, Tuple, {self},
+    },
 };
 
 use crate::{
@@ -201,7 +203,7 @@ impl Selection {
     async fn fetch(&mut self) -> Result<bool, Error> {
         let Some(request) = self.next.clone() else { return Ok(false) };
         if let Request::Start(select) = &request {
-            select::check_length(select.sql.as_bytes())?;
+            kruh_types::limits::check_sql_length(select.sql.as_bytes())?;
         }
         let (answer, node) =
             self.session.request_at(self.node.as_ref(), Operation::Select(request)).await?;

@@ -12,9 +12,11 @@ use kruh_proto::{
     Address, Cluster, Id,
     client::{Answer, Operation, Request, Response},
     codec, limits,
-    link::{self, CallError, Caller, Connection, DialError, Identity, Pass, Rejection, Served},
-    text::format_duration,
+    link::{
+        CallError, Caller, Connection, DialError, Identity, Pass, Rejection, Served, {self},
+    },
 };
+use kruh_types::text::format_duration;
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},

@@ -10,8 +10,8 @@ use kruh_proto::{
     client::{Answer, Operation},
     cursor::format_cursor,
     query::Place,
-    text::time_at,
 };
+use kruh_types::text::time_at;
 
 use crate::{
     Bytes, Condition, Error, Location, Range, Rows, Score, TopK, Version,

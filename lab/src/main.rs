@@ -20,7 +20,9 @@ mod topk;
 
 use std::{
     collections::BTreeSet,
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     process::ExitCode,
 };
 

@@ -23,7 +23,9 @@ use kruh_proto::{
 
 use crate::{
     api::Api,
-    founding::{self, Lobby},
+    founding::{
+        Lobby, {self},
+    },
     index::Indexes,
     overlay::{Handler, JoinError, Overlay, RollbackGuard},
     query::Queries,

@@ -5,30 +5,24 @@
 
 pub mod access;
 pub mod client;
-pub mod codec;
 pub mod cursor;
 pub mod index;
-pub mod limits;
 pub mod link;
 pub mod peer;
 pub mod query;
 pub mod report;
 pub mod select;
-pub mod text;
 pub mod watch;
 
-mod error;
-mod key;
 mod node;
 mod record;
+mod record_key;
 mod ring;
-mod scalar;
 mod shard;
 
-pub use error::{Error, ErrorKind};
-pub use key::{Key, RecordKey, TableName};
+pub use kruh_types::{BigInteger, Error, ErrorKind, IBig, Key, Scalar, TableName, codec, limits};
 pub use node::{Address, Cluster, Peer, Progress, Zone};
 pub use record::{Condition, Content, Epoch, Expiry, Live, Rank, Record, Stamp, Version, Write};
+pub use record_key::RecordKey;
 pub use ring::{Id, Prefix};
-pub use scalar::{BigInteger, IBig, Scalar};
 pub use shard::{Members, Plan, Pointer, Shard, ShardId};

@@ -2,9 +2,10 @@
 
 use std::{fmt, net::IpAddr, str::FromStr, sync::Arc};
 
+use kruh_types::is_name_byte;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Id, key::is_name_byte, limits};
+use crate::{Error, Id, limits};
 
 /// `HOST:PORT`, where the host is an IP address or a name that is resolved on every dial.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::{Error, ErrorKind, RecordKey, limits};
+use crate::{Error, RecordKey, limits};
 
 /// One keeper's term of office in one generation of a shard.
 #[derive(
@@ -118,12 +118,7 @@ impl Content {
         if self.size() <= limits::VALUE_BYTES {
             return Ok(());
         }
-        Err(Self::too_large())
-    }
-
-    pub fn too_large() -> Error {
-        let message = format!("a value has at most {} MiB", limits::VALUE_BYTES >> 20);
-        Error::new(ErrorKind::TooLarge, message)
+        Err(limits::value_too_large())
     }
 }
 

@@ -1,18 +1,15 @@
 //! SQL statements as clients send them, and the parts of them that nodes run for each other.
 
-use std::fmt::Display;
-
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use crate::{
     Error, Peer, Prefix, Scalar,
-    codec::{self, list},
-    limits,
+    codec::{
+        list, {self},
+    },
     query::Quota,
     report::{Explain, Json},
-    text::insert_bytes,
 };
 
 /// A statement runs at the node that is sent `Start`, so the other two must go there too.
@@ -82,41 +79,6 @@ impl Tuple {
         let values = codec::decode(bytes).map(|Values(values)| values);
         values.map_err(|cause| Error::unavailable(format!("a node sent a damaged row: {cause}")))
     }
-}
-
-pub fn too_long() -> Error {
-    Error::invalid(format!("SQL has at most {} KiB", limits::SQL_BYTES >> 10))
-}
-
-pub fn check_length(sql: &[u8]) -> Result<(), Error> {
-    if sql.len() > limits::SQL_BYTES { Err(too_long()) } else { Ok(()) }
-}
-
-/// A statement that was read from a file or a request's body.
-pub fn sql_text(sql: &[u8]) -> Result<&str, Error> {
-    check_length(sql)?;
-    let text = std::str::from_utf8(sql)
-        .map_err(|cause| Error::invalid(format!("SQL must be UTF-8: {cause}")))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
-}
-
-/// A row as JSON output shows it. It is text, since a JSON value cannot hold every number.
-pub fn row_json(columns: &[String], values: impl IntoIterator<Item = Scalar>) -> String {
-    let mut members = Vec::new();
-    for (name, value) in columns.iter().zip(values) {
-        if let Scalar::Text(text) = &value {
-            let mut object = Map::new();
-            insert_bytes(&mut object, name, text);
-            members.extend(object.into_iter().map(|(name, text)| member_json(&name, text)));
-        } else {
-            members.push(member_json(name, value.number_text().as_deref().unwrap_or("null")));
-        }
-    }
-    format!("{{{}}}", members.join(","))
-}
-
-fn member_json(name: &str, json: impl Display) -> String {
-    format!("{}:{json}", Value::from(name))
 }
 
 /// Each names an attempt: one try at running a statement.

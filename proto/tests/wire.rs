@@ -260,7 +260,8 @@ fn peer_requests() -> Vec<peer::Request> {
 }
 
 fn peer_responses() -> Vec<peer::Response> {
-    use {WriteOutcome::*, peer::Response as R};
+    use WriteOutcome::*;
+    use peer::Response as R;
     let examined =
         Examined { rows: 1, columns_found: vec!["a".into()], columns_sampled: vec!["b".into()] };
     let batch = Batch { rows: vec![row()], frontier: Some(place()), examined: examined.clone() };

@@ -32,3 +32,6 @@ mod stories;
 mod tokens;
 mod watch;
 mod zones;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

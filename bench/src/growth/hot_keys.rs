@@ -6,13 +6,17 @@ use futures::future::try_join_all;
 use kruh_proto::{
     Key,
     client::{Answer, Operation, Request, Response},
-    link::{self, Caller, Connection, Identity},
+    link::{
+        Caller, Connection, Identity, {self},
+    },
 };
 use rand_distr::{Distribution, Zipf};
 
 use crate::{
     Settings,
-    driver::{self, check, key, value},
+    driver::{
+        check, key, value, {self},
+    },
     peers::kruh::{Cluster, TABLE},
 };
 

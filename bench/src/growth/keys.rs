@@ -7,7 +7,9 @@ use kruh_client::Range;
 
 use crate::{
     Settings,
-    driver::{self, Operation, SCAN_KEYS, key, median},
+    driver::{
+        Operation, SCAN_KEYS, key, median, {self},
+    },
     peers::kruh::Cluster,
 };
 

@@ -6,7 +6,9 @@ use anyhow::{Result, ensure};
 
 use crate::{
     Settings,
-    driver::{self, Operation, VALUE_BYTES, key, median, value},
+    driver::{
+        Operation, VALUE_BYTES, key, median, value, {self},
+    },
     peers::kruh::Cluster,
 };
 

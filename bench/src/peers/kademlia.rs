@@ -9,8 +9,9 @@ use futures::{StreamExt, future::try_join_all};
 use libp2p::{
     Multiaddr, Swarm, SwarmBuilder,
     kad::{
-        self, Event, GetRecordOk, Mode, QueryId, QueryResult, Quorum, Record, RecordKey,
+        Event, GetRecordOk, Mode, QueryId, QueryResult, Quorum, Record, RecordKey,
         store::{MemoryStore, MemoryStoreConfig},
+        {self},
     },
     multiaddr::Protocol,
     noise,

@@ -6,13 +6,16 @@ mod restore;
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, IsTerminal},
+    io::{
+        IsTerminal, {self},
+    },
     path::Path,
     time::SystemTime,
 };
 
 use kruh_client::{Client, Range};
-use kruh_proto::{Key, limits, text::unix_ms};
+use kruh_proto::{Key, limits};
+use kruh_types::text::unix_ms;
 use serde_json::Map;
 
 use self::format::{BLOCK_BYTES, Block, Decoder, Encoder};

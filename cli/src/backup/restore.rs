@@ -2,16 +2,16 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, Read, Seek},
+    io::{
+        BufReader, Read, Seek, {self},
+    },
     path::{Path, PathBuf},
     time::{Duration, Instant, SystemTime},
 };
 
 use kruh_client::{Client, ErrorKind, Table};
-use kruh_proto::{
-    Expiry,
-    text::{format_time, time_at, unix_ms},
-};
+use kruh_proto::Expiry;
+use kruh_types::text::{format_time, time_at, unix_ms};
 
 use super::{
     Totals,

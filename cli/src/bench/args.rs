@@ -3,10 +3,8 @@
 use std::{fmt, time::Duration};
 
 use clap::{ValueEnum, builder::RangedU64ValueParser};
-use kruh_proto::{
-    limits,
-    text::{format_duration, parse_duration, parse_size},
-};
+use kruh_proto::limits;
+use kruh_types::text::{format_duration, parse_duration, parse_size};
 
 use super::{ledger::HEADER_BYTES, requests::Request};
 use crate::{failure::Failure, flags::ignored};

@@ -2,9 +2,8 @@
 
 use std::fmt::Write;
 
+use kruh_import::export::CELL_ENDS;
 use kruh_proto::Scalar;
-
-use super::formulas::CELL_ENDS;
 
 /// Control characters, and those that reorder the text around them.
 fn steers(character: char) -> bool {

@@ -2,23 +2,24 @@
 //! or becomes a spreadsheet's formula.
 
 mod escape;
-mod formulas;
 mod grid;
 mod records;
 
 use std::{
     fmt::Display,
-    io::{self, BufWriter, IsTerminal, Stdout, Write},
+    io::{
+        BufWriter, IsTerminal, Stdout, Write, {self},
+    },
 };
 
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use kruh_import::export::guard_formulas;
 use serde_json::{Map, Value};
 
 use self::grid::Grid;
 pub use self::{
     escape::printable,
-    formulas::{guard_formulas, unguard_formulas},
     records::{RecordList, SortedBy},
 };
 use crate::failure::{Exit, Failure};

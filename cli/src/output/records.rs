@@ -1,7 +1,8 @@
 //! Records, in each of the formats.
 
 use kruh_client::Record;
-use kruh_proto::{Scalar, text::record_json};
+use kruh_proto::Scalar;
+use kruh_types::text::record_json;
 
 use super::{Format, Grid, Output};
 use crate::failure::Failure;

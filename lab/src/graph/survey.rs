@@ -8,7 +8,9 @@ use petgraph::unionfind::UnionFind;
 use super::{Model, generate, geometric::Geometric, power_law::PowerLaw, random::Random};
 use crate::{
     args::number_in,
-    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
+    harness::{
+        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
+    },
     net::{Item, Message, Sent},
     report::Measures,
     search::{Peer, Query, Search, Searching, flood::Flood},

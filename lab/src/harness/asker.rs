@@ -13,7 +13,9 @@ use super::{
 };
 use crate::net::{
     Purpose,
-    clock::{self, Millis},
+    clock::{
+        Millis, {self},
+    },
 };
 
 /// Bounds the memory of queries that overlap, whose answers may be all the data.

@@ -14,7 +14,9 @@ use super::{Scenario, world::Nodes};
 use crate::{
     net::{
         Address, Item,
-        clock::{self, Dice, Millis},
+        clock::{
+            Dice, Millis, {self},
+        },
     },
     system::Newcomer,
 };

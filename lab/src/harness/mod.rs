@@ -17,7 +17,9 @@ pub use self::{
     world::World,
 };
 use crate::{
-    net::clock::{self, Millis},
+    net::clock::{
+        Millis, {self},
+    },
     report::Measures,
     system::System,
 };

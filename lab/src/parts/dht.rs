@@ -14,11 +14,15 @@ use kruh_proto::{
     query::{Sort, Sorted},
 };
 
-use super::seam::{self, CLUSTER, Seam, locate};
+use super::seam::{
+    CLUSTER, Seam, locate, {self},
+};
 use crate::{
     net::{
         Address, Failed, Item, MOST_LATENCY, Message, Sent,
-        clock::{self, Millis},
+        clock::{
+            Millis, {self},
+        },
         every,
     },
     system::{Everyone, Newcomer, System},

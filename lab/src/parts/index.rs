@@ -19,8 +19,10 @@ use kruh_proto::{
 use parking_lot::Mutex;
 
 use super::dht::{Dht, MOST_REPLICAS, Record, RingNode};
-use crate::args::count_in;
-use crate::net::{Failed, Item, Message, Sent};
+use crate::{
+    args::count_in,
+    net::{Failed, Item, Message, Sent},
+};
 
 #[derive(Clone)]
 pub enum Indexed {

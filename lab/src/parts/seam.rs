@@ -16,7 +16,9 @@ use parking_lot::Mutex;
 use rand::RngExt;
 
 use super::dht::{Record, RingNode};
-use crate::net::{self, Message, clock};
+use crate::net::{
+    Message, clock, {self},
+};
 
 pub const CLUSTER: Cluster = Cluster { id: 1, replicas: 1 };
 

@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use kruh_proto::Prefix;
 
-use super::prefixes::{self, contains, sibling, spell};
+use super::prefixes::{
+    contains, sibling, spell, {self},
+};
 use crate::net::{Address, Failed, Item, Message, Sent};
 
 /// Whether two zones are neighbours. Whatever touches a half must touch the whole.

@@ -14,7 +14,9 @@ use rand::RngExt;
 
 use crate::{
     args::number_in,
-    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
+    harness::{
+        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
+    },
     net::{Item, Message, Sent, every},
     parts::index,
     report::Measures,

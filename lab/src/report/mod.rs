@@ -2,7 +2,9 @@
 
 mod plot;
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use clap::ValueEnum;
 use serde_json::{Map, Value};

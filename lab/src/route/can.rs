@@ -18,11 +18,15 @@ use crate::{
     args::count_in,
     net::{
         Failed, Item, Message, Sent,
-        clock::{self, Millis},
+        clock::{
+            Millis, {self},
+        },
     },
     parts::{
         prefixes::{around, bits, contains},
-        zones::{self, Zone, Zoned},
+        zones::{
+            Zone, Zoned, {self},
+        },
     },
     system::{Everyone, Newcomer, System},
 };

@@ -11,7 +11,9 @@ use super::ordered::{Ordered, Trees};
 use crate::{
     net::{Item, Message, Sent},
     parts::{
-        circle::{self, Seat, Seated},
+        circle::{
+            Seat, Seated, {self},
+        },
         links::{InOrder, Link},
     },
     system::{Everyone, Newcomer, System},

@@ -24,7 +24,9 @@ use rand_distr::Zipf;
 
 use crate::{
     args::number_in,
-    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
+    harness::{
+        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
+    },
     net::{Item, Message, Sent, every},
     parts::dht::MOST_REPLICAS,
     report::Measures,

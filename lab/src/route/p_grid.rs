@@ -21,7 +21,9 @@ use super::{Overlay, answer_if_held};
 use crate::{
     args::count_in,
     net::{Address, Failed, Item, Message, Sent, clock, spread},
-    parts::prefixes::{self, bits, contains, other_side, spell},
+    parts::prefixes::{
+        bits, contains, other_side, spell, {self},
+    },
     system::{Everyone, Newcomer, System},
 };
 

@@ -17,7 +17,9 @@ use crate::{
     args::count_in,
     net::{Failed, Item, Message, Sent},
     parts::{
-        circle::{self, Seat, Seated},
+        circle::{
+            Seat, Seated, {self},
+        },
         links::{InOrder, Link, best_first},
     },
     system::{Everyone, Newcomer, System},

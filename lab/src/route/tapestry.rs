@@ -19,7 +19,9 @@ use super::{Options, Overlay, answer_if_held};
 use crate::{
     net::{
         Address, Failed, Item, Message, Sent,
-        clock::{self, Millis},
+        clock::{
+            Millis, {self},
+        },
         every, spread,
     },
     parts::links::Link,

@@ -16,7 +16,9 @@ use super::{
 };
 use crate::net::{
     Address, Item, Message, Sent, all,
-    clock::{self, Millis},
+    clock::{
+        Millis, {self},
+    },
 };
 
 /// Each neighbour gets this many queries before it is judged.

@@ -17,7 +17,9 @@ use crate::{
     net::{Address, Sent, spread},
     parts::{
         prefixes::{bits, other_side},
-        zones::{self, Zone},
+        zones::{
+            Zone, {self},
+        },
     },
     system::Everyone,
 };

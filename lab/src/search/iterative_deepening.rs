@@ -14,7 +14,9 @@ use super::{
 };
 use crate::net::{
     MOST_LATENCY, Message, Sent,
-    clock::{self, Millis},
+    clock::{
+        Millis, {self},
+    },
 };
 
 #[derive(clap::Args, Clone)]

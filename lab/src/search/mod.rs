@@ -29,7 +29,9 @@ use self::{superpeers::Hybrid, workload::Interests};
 use crate::{
     args::{count_in, number_in},
     graph::Shape,
-    harness::{self, Entry, Population, Scenario},
+    harness::{
+        Entry, Population, Scenario, {self},
+    },
     net::{Message, Sent},
     report::Measures,
     system::{Everyone, Newcomer},

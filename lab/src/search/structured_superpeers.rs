@@ -20,7 +20,9 @@ use crate::{
     parts::{
         dht::position,
         prefixes::contains,
-        zones::{self, Zone},
+        zones::{
+            Zone, {self},
+        },
     },
     report::Measures,
     system::Everyone,

@@ -6,7 +6,9 @@ use super::{
     Options, Peer, Query, SYSTEMS, Search, Searching, flood::Flood, local_indices::LocalIndices,
 };
 use crate::{
-    harness::{self, Population, Question, Scenario, Wanted, Workload, World},
+    harness::{
+        Population, Question, Scenario, Wanted, Workload, World, {self},
+    },
     net::{Item, Message, Sent},
     report::Measures,
     testing::{options, run, turbulent},

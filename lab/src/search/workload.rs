@@ -11,7 +11,9 @@ use rand_distr::Zipf;
 use super::{Peer, Query, Search, Searching, peer};
 use crate::{
     args::{count_in, number_in},
-    harness::{self, Question, Scenario, Wanted, Workload, World},
+    harness::{
+        Question, Scenario, Wanted, Workload, World, {self},
+    },
     net::{Address, Item, Message, Sent, clock::Dice},
 };
 

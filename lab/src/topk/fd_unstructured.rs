@@ -17,7 +17,9 @@ use super::{
 use crate::{
     net::{
         Address, Failed, MOST_LATENCY, Message, Sent, all,
-        clock::{self, Millis},
+        clock::{
+            Millis, {self},
+        },
         spread,
     },
     search::{Peer, flood::Flood},

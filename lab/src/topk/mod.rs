@@ -16,7 +16,6 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow};
 use clap::value_parser;
-
 use rand::{RngExt, seq::SliceRandom};
 
 use self::{
@@ -27,7 +26,9 @@ use self::{
 use crate::{
     args::{count_in, number_in},
     graph::Shape,
-    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
+    harness::{
+        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
+    },
     net::{Item, Message, Sent},
     parts::index,
     report::Measures,

@@ -11,8 +11,8 @@ use kruh_proto::{
     access::{Grant, Role, TokenId, TokenOperation},
     client::Answer,
     link::Secret,
-    text::{format_time, time_at},
 };
+use kruh_types::text::{format_time, time_at};
 use parking_lot::Mutex;
 
 use super::{Api, grants::GrantList};

@@ -4,7 +4,9 @@ use std::{
     collections::BTreeSet,
     env,
     fmt::Display,
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     net::SocketAddr,
     path::PathBuf,
     time::Duration,
@@ -14,11 +16,8 @@ use clap::{
     Arg, CommandFactory, FromArgMatches, Parser, ValueEnum, builder::FalseyValueParser,
     value_parser,
 };
-use kruh_proto::{
-    Address, Error, Zone, limits,
-    peer::Routing,
-    text::{parse_duration, parse_size},
-};
+use kruh_proto::{Address, Error, Zone, limits, peer::Routing};
+use kruh_types::text::{parse_duration, parse_size};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// A node of Kruh, a self-organising key-value and table store.

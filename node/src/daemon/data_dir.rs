@@ -11,8 +11,12 @@
 //! | `set-aside/`, `rejoin` | [earlier stores](crate::set_aside), and the intent to add one |
 
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
-    io::{self, Read, Write},
+    fs::{
+        DirBuilder, File, TryLockError, {self},
+    },
+    io::{
+        Read, Write, {self},
+    },
     os::unix::fs::{DirBuilderExt, FileExt},
     panic,
     path::{Path, PathBuf},
@@ -30,7 +34,9 @@ use tokio::sync::SetOnce;
 
 use crate::{
     safety_copy::SafetyCopy,
-    set_aside::{self, Intent},
+    set_aside::{
+        Intent, {self},
+    },
     store::{Store, number},
 };
 

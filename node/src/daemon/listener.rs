@@ -3,7 +3,9 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kruh_node::Node;
-use kruh_proto::link::{self, Caller, Incoming, Rejection};
+use kruh_proto::link::{
+    Caller, Incoming, Rejection, {self},
+};
 use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},

@@ -4,12 +4,16 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{
     FutureExt,
-    future::{self, BoxFuture},
+    future::{
+        BoxFuture, {self},
+    },
 };
 use kruh_node::seam::{Failure, Network};
 use kruh_proto::{
     Address, Id, Peer,
-    link::{self, Caller, Candidacy, Connection, DialError, Pass, Welcome},
+    link::{
+        Caller, Candidacy, Connection, DialError, Pass, Welcome, {self},
+    },
     peer::{Request, Response},
 };
 use parking_lot::Mutex;

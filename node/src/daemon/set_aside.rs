@@ -4,8 +4,12 @@
 //! next start go on. Each folder in `set-aside/` is a whole data directory, and none is ever deleted.
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs::{
+        File, {self},
+    },
+    io::{
+        Write, {self},
+    },
     path::{Path, PathBuf},
 };
 

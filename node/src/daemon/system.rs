@@ -34,7 +34,7 @@ impl Scheduler for System {
     }
 
     fn unix_ms(&self) -> u64 {
-        kruh_proto::text::unix_ms(SystemTime::now())
+        kruh_types::text::unix_ms(SystemTime::now())
     }
 
     fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()> {

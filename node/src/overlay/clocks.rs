@@ -9,7 +9,8 @@ use std::{
     time::Duration,
 };
 
-use kruh_proto::{Expiry, Id, limits, text::format_duration};
+use kruh_proto::{Expiry, Id, limits};
+use kruh_types::text::format_duration;
 
 /// Clocks that differ by more are reported, and one that moves by more at once has jumped.
 const TOLERANCE_MS: u64 = 1000;

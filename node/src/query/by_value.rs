@@ -20,7 +20,9 @@ use super::{
 };
 use crate::{
     seam::{Backoff, Failure, answer},
-    sql::{self, Expression},
+    sql::{
+        Expression, {self},
+    },
 };
 
 const RETRY: Backoff = Backoff::millis(10, 500);

@@ -12,7 +12,9 @@ use kruh_proto::{
 
 use super::{
     Queries, Work,
-    columns::{self, Notes},
+    columns::{
+        Notes, {self},
+    },
     scan::{MOST_EXAMINED_BYTES, MOST_STEPS},
 };
 use crate::{seam::Failure, sql::Fields, storage::Snapshot};

@@ -11,7 +11,9 @@ use parking_lot::Mutex;
 
 use super::{
     Queries, Work,
-    columns::{self, Notes},
+    columns::{
+        Notes, {self},
+    },
     merge::quota,
     runs::by_expression,
     scan::MOST_EXAMINED_BYTES,

@@ -97,7 +97,8 @@ fn size(key: &RecordKey, copy: &Option<HotCopy>) -> usize {
 
 #[test]
 fn a_key_is_copied_at_its_second_read_and_makes_room_when_it_cools() {
-    use {bytes::Bytes, kruh_proto::Version};
+    use bytes::Bytes;
+    use kruh_proto::Version;
 
     let found =
         Some(Live { version: Version::ZERO, value: vec![0; 4000].into(), expires_ms: None });

@@ -14,7 +14,9 @@ use tokio::sync::oneshot;
 use super::{
     compare::Listing,
     read_site::ReadSite,
-    rules::{self, Decision, Denial, Install},
+    rules::{
+        Decision, Denial, Install, {self},
+    },
 };
 use crate::{
     seam::{Changes, Env, Failure, Signal},

@@ -12,7 +12,9 @@ use parking_lot::Mutex;
 use super::{
     compare::Listing,
     member::Member,
-    rules::{self, Install, InstallPart},
+    rules::{
+        Install, InstallPart, {self},
+    },
 };
 use crate::{
     overlay::Overlay,

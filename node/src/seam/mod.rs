@@ -13,24 +13,23 @@ mod signal;
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
 
+pub(crate) use backoff::Backoff;
 use bytes::Bytes;
 pub use byteview::ByteView;
+pub(crate) use claims::Claims;
+pub use failure::Failure;
+pub(crate) use failure::{answer, done};
 use futures::{FutureExt, future::BoxFuture};
 use kruh_proto::{
     Address, Id, Peer,
     link::{Candidacy, DialError, Welcome},
     peer::{Request, Response},
 };
-use tokio::sync::oneshot;
-
-pub(crate) use backoff::Backoff;
-pub(crate) use claims::Claims;
-pub use failure::Failure;
-pub(crate) use failure::{answer, done};
 pub use memory::MemoryDisk;
 pub use metrics::Metrics;
 pub(crate) use race::unless;
 pub(crate) use signal::Signal;
+use tokio::sync::oneshot;
 
 /// Requests may be lost, late or reordered, but each arrives at most once.
 pub trait Network: Send + Sync {

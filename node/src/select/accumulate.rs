@@ -3,11 +3,17 @@
 use std::cmp::Ordering;
 
 use kruh_proto::{
-    Scalar::{self, BigInteger, Integer, Null, Real, Text},
-    select::Accumulator::{self, Count, Empty, Greatest, Least, Sum},
+    Scalar::{
+        BigInteger, Integer, Null, Real, Text, {self},
+    },
+    select::Accumulator::{
+        Count, Empty, Greatest, Least, Sum, {self},
+    },
 };
 
-use crate::sql::{self, Aggregate, from_real, real};
+use crate::sql::{
+    Aggregate, from_real, real, {self},
+};
 
 /// The state after one value.
 pub(super) fn single(function: Aggregate, value: Scalar) -> Accumulator {

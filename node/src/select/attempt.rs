@@ -24,7 +24,9 @@ use super::{
     plan::{PLANNER, Program},
     reader::Listing,
     report::{Report, Stage, shorten},
-    session::{self, Session},
+    session::{
+        Session, {self},
+    },
     sweep::Origin,
 };
 use crate::{

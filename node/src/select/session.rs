@@ -6,8 +6,8 @@ use kruh_proto::{
     Error, Prefix,
     report::{Explain, Json},
     select::{Cursor, Page, Tuple},
-    text::format_duration,
 };
+use kruh_types::text::format_duration;
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 

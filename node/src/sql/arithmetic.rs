@@ -2,7 +2,9 @@
 
 use kruh_proto::{
     IBig,
-    Scalar::{self, Integer, Null, Real},
+    Scalar::{
+        Integer, Null, Real, {self},
+    },
 };
 
 use super::convert::{from_real, number, real, whole};

@@ -3,7 +3,9 @@
 use bytes::Bytes;
 use kruh_proto::{
     IBig,
-    Scalar::{self, BigInteger, Integer, Null, Real, Text},
+    Scalar::{
+        BigInteger, Integer, Null, Real, Text, {self},
+    },
 };
 
 use super::Type;

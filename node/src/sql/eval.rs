@@ -2,7 +2,9 @@
 
 use std::cmp::Ordering;
 
-use kruh_proto::Scalar::{self, BigInteger, Integer, Null, Real, Text};
+use kruh_proto::Scalar::{
+    BigInteger, Integer, Null, Real, Text, {self},
+};
 
 use super::{
     Function, Math, Node, Operator, arithmetic,

@@ -7,7 +7,9 @@ use kruh_proto::{Error, Scalar};
 
 use super::{
     Node,
-    object::{self, Member},
+    object::{
+        Member, {self},
+    },
     row::{Meter, Row},
 };
 

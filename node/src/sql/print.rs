@@ -1,6 +1,8 @@
 //! From the tree of an expression back to text that parses to the same.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{
+    Display, Formatter, {self},
+};
 
 use kruh_proto::Scalar;
 

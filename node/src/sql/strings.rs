@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use kruh_proto::{
-    Scalar::{self, Text},
+    Scalar::{
+        Text, {self},
+    },
     limits,
 };
 use memchr::memmem;

@@ -1,5 +1,7 @@
 use bytes::Bytes;
-use kruh_proto::Scalar::{self, Integer, Null, Real, Text};
+use kruh_proto::Scalar::{
+    Integer, Null, Real, Text, {self},
+};
 
 use super::{Expression, Fields};
 

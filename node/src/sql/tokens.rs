@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use kruh_proto::{Error, limits, select::check_length};
+use kruh_proto::{Error, limits};
+use kruh_types::limits::check_sql_length;
 use sqlparser::{
     dialect::SQLiteDialect,
     tokenizer::{Location, Token, Tokenizer},
@@ -36,7 +37,7 @@ pub(super) struct Tokens<'a> {
 
 /// Refuses text that is too long or has too many open brackets, whether or not it parses.
 pub(crate) fn check_limits(text: &str) -> Result<(), Error> {
-    check_length(text.as_bytes())?;
+    check_sql_length(text.as_bytes())?;
     let mut depth = 0_usize;
     for (token, _) in Tokens::new(text).map_or(Vec::new(), |tokens| tokens.tokens) {
         match token {
@@ -63,7 +64,7 @@ pub(super) fn is_reserved(word: &str) -> bool {
 
 impl<'a> Tokens<'a> {
     pub fn new(text: &'a str) -> Result<Self, Error> {
-        check_length(text.as_bytes())?;
+        check_sql_length(text.as_bytes())?;
         let located = Tokenizer::new(&SQLiteDialect {}, text)
             .tokenize_with_location()
             .map_err(|cause| Error::invalid(format!("cannot parse {}: {cause}", quote(text))))?;

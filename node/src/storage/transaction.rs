@@ -8,7 +8,9 @@ use serde::de::DeserializeOwned;
 use super::{
     Replica, Snapshot, Tally, layout,
     tally::Sums,
-    trail::{self, Step},
+    trail::{
+        Step, {self},
+    },
 };
 use crate::seam::{ByteView, Changes, Disk};
 

@@ -17,7 +17,9 @@ use super::{
     credentials::{Proof, node_id},
     frame::{Frame, Header, Kind},
     lanes::Link,
-    transport::{self, Socket, Stream},
+    transport::{
+        Socket, Stream, {self},
+    },
 };
 use crate::{Address, Id, access::TokenId, codec};
 

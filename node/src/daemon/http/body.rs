@@ -81,9 +81,9 @@ pub async fn read_value(
         received += chunk.len();
         share = share.and_then(|held| match received {
             ..=limits::VALUE_BYTES => Ok(held.and(visitor.take_share(steps * CHARGE_STEP_BYTES)?)),
-            _ => Err(Content::too_large()),
+            _ => Err(kruh_types::limits::value_too_large()),
         });
         if share.is_ok() { value.extend_from_slice(&chunk) } else { value = Vec::new() }
     }
-    Err(Content::too_large())
+    Err(kruh_types::limits::value_too_large())
 }

@@ -9,8 +9,8 @@ use axum::{
 use kruh_proto::{
     Content, Error, ErrorKind, Expiry, Key, Live, Version,
     client::{Answer, Operation},
-    text::{format_time, insert_bytes, parse_duration, time_at},
 };
+use kruh_types::text::{format_time, insert_bytes, parse_duration, time_at};
 use serde_json::{Map, Value};
 
 use super::{

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use axum::http::Uri;
 use bytes::Bytes;
-use kruh_proto::{Error, text::parse_duration};
+use kruh_proto::Error;
+use kruh_types::text::parse_duration;
 use percent_encoding::percent_decode_str;
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

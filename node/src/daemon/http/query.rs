@@ -13,15 +13,20 @@ use futures::{StreamExt, stream};
 use kruh_proto::{
     Error, ErrorKind,
     client::{Answer, Operation},
-    select::{Join, Page, Request, Select, Tuple, row_json, sql_text, too_long},
-    text::{parse_duration, parse_size},
+    select::{Join, Page, Request, Select, Tuple},
+};
+use kruh_types::{
+    limits::sql_too_long,
+    text::{parse_duration, parse_size, row_json, sql_text},
 };
 use serde_json::json;
 
 use super::{
     Parameters, Problem, Visitor,
     body::{check_is_plain, read_value},
-    streams::{self, error_line},
+    streams::{
+        error_line, {self},
+    },
 };
 
 /// Every line repeats the columns' names, so a page is written out a little at a time.
@@ -57,9 +62,9 @@ pub async fn post(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_value(&visitor, &headers, body)
-        .await
-        .map_err(|error| if error.kind() == ErrorKind::TooLarge { too_long() } else { error })?;
+    let (body, _) = read_value(&visitor, &headers, body).await.map_err(|error| {
+        if error.kind() == ErrorKind::TooLarge { sql_too_long() } else { error }
+    })?;
     check_is_plain(&headers)?;
     let mut parameters = Parameters::parse(&uri)?;
     let select = Select {

@@ -10,8 +10,8 @@ use kruh_proto::{
     client::{Answer, Operation},
     cursor::format_cursor,
     query::{Page, Query, QueryKind, Range},
-    text::{record_json, time_at},
 };
+use kruh_types::text::{record_json, time_at};
 use serde_json::Value;
 
 use super::{Parameters, Problem, Visitor, keys, openapi::Record, streams, target::Target};

@@ -8,7 +8,9 @@
 
 use std::{
     convert::Infallible,
-    io::{self, IoSlice},
+    io::{
+        IoSlice, {self},
+    },
     pin::Pin,
     sync::{
         Arc,

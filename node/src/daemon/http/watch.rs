@@ -19,9 +19,9 @@ use kruh_proto::{
     Error,
     client::{Answer, Operation},
     link::Share,
-    text::{deletion_json, record_json, time_at},
     watch::{Change, Follower, Topic},
 };
+use kruh_types::text::{deletion_json, record_json, time_at};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 

@@ -1,0 +1,16 @@
+//! The values, keys, limits and errors that every part of Kruh shares, with their encodings as bytes
+//! and as text. Nothing here knows of the ring.
+//!
+//! This crate is internal to Kruh: its Rust API is not stable. Programs use `kruh-client`.
+
+pub mod codec;
+pub mod limits;
+pub mod text;
+
+mod error;
+mod key;
+mod scalar;
+
+pub use error::{Error, ErrorKind};
+pub use key::{Key, TableName, is_name_byte};
+pub use scalar::{BigInteger, IBig, Scalar};
