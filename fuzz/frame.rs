@@ -1,3 +1,6 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| kruh_proto::link::fuzzing::frame(bytes));
+use kruh_messages::{Request, Response};
+use kruh_proto::link::fuzzing::frame;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| frame::<Request, Response>(bytes));

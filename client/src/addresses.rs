@@ -6,7 +6,7 @@ use kruh_proto::Address;
 use parking_lot::Mutex;
 
 /// Enough to outlast any failure that the cluster itself survives.
-const MOST_LEARNT: usize = 16;
+const MAX_LEARNT: usize = 16;
 
 pub(crate) struct Addresses {
     given: Vec<Address>,
@@ -34,7 +34,7 @@ impl Addresses {
         let learnt = &mut self.state.lock().learnt;
         if !self.given.contains(address) && !learnt.contains(address) {
             learnt.push_front(address.clone());
-            learnt.truncate(MOST_LEARNT);
+            learnt.truncate(MAX_LEARNT);
         }
     }
 

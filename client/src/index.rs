@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use kruh_proto::{
-    client::{Answer, Operation},
-    index::IndexOperation,
-};
+use kruh_proto::client::{Answer, IndexOperation, Operation};
 use kruh_types::text::format_duration;
 use tokio::time::{Instant, sleep};
 

@@ -15,6 +15,7 @@
 mod addresses;
 mod bulk;
 mod client;
+mod held;
 mod index;
 mod pace;
 mod query;

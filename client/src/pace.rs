@@ -9,7 +9,7 @@ use std::{
 use kruh_proto::limits;
 
 const FIRST_RECORDS: usize = 1024;
-const FEWEST_RECORDS: usize = 16;
+const MIN_RECORDS: usize = 16;
 
 pub(crate) struct Pace(AtomicUsize);
 
@@ -30,7 +30,7 @@ impl Pace {
         // A batch that was small and quick says nothing of a large one.
         let next =
             if fitting < records { fitting } else { fitting.min(2 * records).max(self.records()) };
-        self.0.store(next.clamp(FEWEST_RECORDS, limits::BATCH_RECORDS), Relaxed);
+        self.0.store(next.clamp(MIN_RECORDS, limits::BATCH_RECORDS), Relaxed);
     }
 }
 

@@ -10,7 +10,7 @@ use kruh_proto::{
     },
 };
 
-use crate::{Bytes, Error, Explain, Record, Table, session::unexpected};
+use crate::{Bytes, Error, Explain, Record, Table, held::HeldAnswer, session::unexpected};
 
 /// Which records [`Table::range`] returns. Both bounds are included, and an empty one is open.
 #[derive(Debug, Clone, Default)]
@@ -209,6 +209,7 @@ pub struct Rows {
     query: Result<Query, Error>,
     page: VecDeque<Record>,
     cursor: Option<Bytes>,
+    held: HeldAnswer,
     ended: bool,
     missing: Vec<String>,
     explain: Explain,
@@ -221,6 +222,7 @@ impl Rows {
             query,
             page: VecDeque::new(),
             cursor: None,
+            held: HeldAnswer::new(table.session.clone()),
             ended: false,
             missing: Vec::new(),
             explain: Explain::default(),
@@ -236,10 +238,10 @@ impl Rows {
                 QueryKind::Range(range) => (false, range.by.as_deref().map(Arc::from)),
             };
             let operation = Operation::Query { query, cursor: self.cursor.clone() };
-            match self.table.session.request(operation, None).await? {
-                Answer::Page(page) => self.take(page, scored, by),
-                _ => return Err(unexpected()),
-            }
+            let (answer, node) = self.table.session.request_at(self.held.node(), operation).await?;
+            let Answer::Page(page) = answer else { return Err(unexpected()) };
+            self.held.update(node, page.session);
+            self.take(page, scored, by);
         }
         Ok(self.page.pop_front())
     }
@@ -261,6 +263,12 @@ impl Rows {
     /// How the query has run so far.
     pub fn explain(&self) -> &Explain {
         &self.explain
+    }
+
+    /// Ends the query before its last record, and waits briefly until the node has heard of that.
+    /// Dropping it does the same in the background, which a program that is about to exit may not see through.
+    pub async fn close(mut self) {
+        self.held.close().await;
     }
 
     fn take(&mut self, page: Page, scored: bool, by: Option<Arc<str>>) {

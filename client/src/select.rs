@@ -6,13 +6,14 @@ use kruh_proto::{
     Scalar,
     client::{Answer, Operation},
     select::{
-        Cursor, Page, Request, Tuple, {self},
+        Page, Request, Tuple, {self},
     },
 };
 
 use crate::{
     Bytes, Client, Error, Explain,
-    session::{Node, Session, unexpected},
+    held::HeldAnswer,
+    session::{Session, unexpected},
 };
 
 /// A SQL `SELECT` with its settings, for [`Client::query`].
@@ -121,7 +122,7 @@ impl Row {
 pub struct Selection {
     session: Arc<Session>,
     /// Where the statement runs. The client may turn to another node meanwhile.
-    node: Option<Node>,
+    held: HeldAnswer,
     /// What to send for the next page.
     next: Option<Request>,
     columns: Arc<[String]>,
@@ -144,7 +145,7 @@ impl Client {
     pub fn query(&self, select: impl Into<Select>) -> Selection {
         Selection {
             session: self.session.clone(),
-            node: None,
+            held: HeldAnswer::new(self.session.clone()),
             next: Some(Request::Start(select.into().0)),
             columns: Arc::default(),
             page: VecDeque::new(),
@@ -194,9 +195,7 @@ impl Selection {
     /// Stops the work, and waits until the node has been told. A program that is about to exit
     /// needs this, since dropping tells it in the background.
     pub async fn close(mut self) {
-        if let Some(Request::Next(cursor)) = self.next.take() {
-            close(self.session.clone(), self.node.take(), cursor).await;
-        }
+        self.held.close().await;
     }
 
     /// False if there are no more pages.
@@ -206,34 +205,17 @@ impl Selection {
             kruh_types::limits::check_sql_length(select.sql.as_bytes())?;
         }
         let (answer, node) =
-            self.session.request_at(self.node.as_ref(), Operation::Select(request)).await?;
+            self.session.request_at(self.held.node(), Operation::Select(request)).await?;
         let Answer::Selected(page) = answer else { return Err(unexpected()) };
-        self.node = Some(node);
+        self.held.update(node, page.next);
         let Page { columns, rows, next, missing, explain } = page;
         self.page.extend(rows);
-        (self.columns, self.next, self.explain) =
-            (columns.into(), next.map(Request::Next), explain.0);
+        self.columns = columns.into();
+        self.next = next.map(Request::Next);
+        self.explain = explain.0;
         self.missing = missing.iter().map(ToString::to_string).collect();
         Ok(true)
     }
-}
-
-impl Drop for Selection {
-    fn drop(&mut self) {
-        if let (Some(Request::Next(cursor)), Ok(runtime)) =
-            (&self.next, tokio::runtime::Handle::try_current())
-        {
-            runtime.spawn(close(self.session.clone(), self.node.take(), *cursor));
-        }
-    }
-}
-
-/// If this fails, the node gives the statement up by itself, only later.
-async fn close(session: Arc<Session>, node: Option<Node>, cursor: Cursor) {
-    /// Whoever has stopped reading does not want to wait for a node that is gone.
-    const PATIENCE: Duration = Duration::from_secs(1);
-    let request = session.request_at(node.as_ref(), Operation::Select(Request::Close(cursor)));
-    let _ = tokio::time::timeout(PATIENCE, request).await;
 }
 
 fn value(scalar: Scalar) -> Value {

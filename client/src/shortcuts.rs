@@ -11,9 +11,9 @@ use crate::session::{Dialer, Node};
 /// Behind a published port no keeper can ever be reached, so failed dials are rarely repeated.
 const REDIAL_PAUSE: Duration = Duration::from_secs(30);
 /// The cache starts afresh at this size.
-const MOST_SHARDS: usize = 1 << 16;
+const MAX_SHARDS: usize = 1 << 16;
 /// Further keepers are reached through the home node.
-const MOST_LINKS: usize = 256;
+const MAX_LINKS: usize = 256;
 
 enum Link {
     Open(Node),
@@ -39,7 +39,7 @@ impl Shortcuts {
 
     pub fn learn(&self, prefix: Prefix, keeper: Peer) {
         let keepers = &mut self.known.lock().keepers;
-        if keepers.len() >= MOST_SHARDS {
+        if keepers.len() >= MAX_SHARDS {
             keepers.clear();
         }
         let inside: Vec<_> = keepers.range(prefix.subtree()).map(|(&inner, _)| inner).collect();
@@ -65,7 +65,7 @@ impl Shortcuts {
         match known.links.get(&keeper.id) {
             Some(Link::Open(node)) if node.connection.is_open() => return Some(node.clone()),
             Some(Link::NotBefore(then)) if Instant::now() < *then => return None,
-            None if known.links.len() >= MOST_LINKS => return None,
+            None if known.links.len() >= MAX_LINKS => return None,
             _ => {}
         }
         known.links.insert(keeper.id, Link::NotBefore(Instant::now() + REDIAL_PAUSE));

@@ -6,10 +6,9 @@ use std::{
 };
 
 use kruh_proto::{
-    Content, Expiry, Id, Key, Live, RecordKey, Scalar, TableName,
+    Content, Expiry, Id, Key, Live, Place, RecordKey, Scalar, TableName,
     client::{Answer, Operation},
     cursor::format_cursor,
-    query::Place,
 };
 use kruh_types::text::time_at;
 

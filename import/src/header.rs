@@ -9,7 +9,7 @@ use crate::export::form;
 /// In a narrower table, a title cannot be told from a header that lacks a name.
 const NARROWEST_UNDER_TITLE: usize = 3;
 /// A blank line further down than this many rows is a part of the table.
-const MOST_TITLES_ABOVE_BLANK: usize = 30;
+const MAX_TITLES_ABOVE_BLANK: usize = 30;
 const YEARS: std::ops::RangeInclusive<i64> = 1700..=2200;
 
 /// Where the table starts, as places among the sampled rows.
@@ -167,8 +167,7 @@ impl<'a> Table<'a> {
 
     /// A full row under a blank line, with none that is full above it.
     fn first_below_blank(&self) -> Option<usize> {
-        let place =
-            self.rows.iter().take(MOST_TITLES_ABOVE_BLANK).position(|row| self.is_full(row));
+        let place = self.rows.iter().take(MAX_TITLES_ABOVE_BLANK).position(|row| self.is_full(row));
         place.filter(|&place| {
             self.rows[place].follows_blank
                 && self.rows[0].is_filled(0)
@@ -198,7 +197,7 @@ impl<'a> Table<'a> {
 
     /// Lines such as `Source,World Bank` can be as wide as a narrow table below them.
     fn rival_of(&self, place: usize) -> Option<usize> {
-        let mut near = place + 1..self.rows.len().min(MOST_TITLES_ABOVE_BLANK);
+        let mut near = place + 1..self.rows.len().min(MAX_TITLES_ABOVE_BLANK);
         let rival = near.find(|&other| self.rows[other].follows_blank)?;
         let row = &self.rows[rival];
         let has_no_figures = |row: &Row| row.cells().all(|cell| kind(cell) == Some(Kind::Text));

@@ -4,7 +4,7 @@
 use csv_core::{ReadFieldResult, ReaderBuilder};
 
 use super::cursor::{BUFFER_BYTES, Cursor, ROW_BYTES, is_line_break, row_too_long};
-use crate::{FileError, export::form::MOST_COLUMNS};
+use crate::{FileError, export::form::MAX_COLUMNS};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Dialect {
@@ -135,8 +135,8 @@ impl<'a> Rows<'a> {
         self.row.cells.clear();
         (self.row.line, self.row.is_spaced) = (self.cursor.line(), self.dialect.is_spaced);
         while !self.read_cell(&mut text)? {
-            if self.row.width() >= MOST_COLUMNS {
-                let cause = format!("the row has more than {MOST_COLUMNS} cells");
+            if self.row.width() >= MAX_COLUMNS {
+                let cause = format!("the row has more than {MAX_COLUMNS} cells");
                 return Err(self.cursor.source.error_at(self.row.line, cause));
             }
             if self.dialect.is_spaced && self.cursor.skip_while(|byte| byte == b' ')? == 0 {

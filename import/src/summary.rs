@@ -2,7 +2,7 @@
 
 const LISTED_NAMES: usize = 20;
 const EXCERPT_CHARS: usize = 40;
-const MOST_REMARKS: usize = 20;
+const MAX_REMARKS: usize = 20;
 
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -27,7 +27,7 @@ pub fn column_remarks<'a>(remarks: impl Iterator<Item = (&'a str, String)>) -> V
     for (name, remark) in remarks {
         match groups.iter().position(|(_, known)| *known == remark) {
             Some(group) => groups[group].0.push(name),
-            None if groups.len() < MOST_REMARKS => groups.push((vec![name], remark)),
+            None if groups.len() < MAX_REMARKS => groups.push((vec![name], remark)),
             None => left_out += 1,
         }
     }

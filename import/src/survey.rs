@@ -19,8 +19,8 @@ use crate::FileError;
 
 const TOTALS: [&str; 5] = ["total", "totals", "grand total", "sum", "summe"];
 /// More rows than this at the end that fill one cell each are sparse data.
-const MOST_FOOTER_ROWS: usize = 100;
-const MOST_FOOTER_BYTES: usize = 1 << 20;
+const MAX_FOOTER_ROWS: usize = 100;
+const MAX_FOOTER_BYTES: usize = 1 << 20;
 /// These stand for "no unit" as well as for "no value", so they show neither.
 const PLACEHOLDERS: [&str; 3] = ["-", "--", "?"];
 
@@ -238,7 +238,7 @@ impl<'a> Survey<'a> {
         }
         if !self.footer.is_empty() {
             let bytes: usize = self.footer.iter().map(Row::bytes).sum();
-            return self.footer.len() < MOST_FOOTER_ROWS && bytes < MOST_FOOTER_BYTES;
+            return self.footer.len() < MAX_FOOTER_ROWS && bytes < MAX_FOOTER_BYTES;
         }
         let cell = row.cell(0).trim();
         if self.layout.has_hash_ids && cell.starts_with('#') {

@@ -12,7 +12,7 @@ use super::{
 /// Among numbers, these are null, in any letter case.
 const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "NaN", "-NaN", "null", "\\N"];
 /// A column with no more different texts than this has placeholders among its numbers.
-const MOST_PLACEHOLDERS: usize = 3;
+const MAX_PLACEHOLDERS: usize = 3;
 /// Fewer than one cell in so many do not make thousands of all the others.
 const STRAY_SHARE: u64 = 10;
 const MONTHS: [&str; 12] =
@@ -233,7 +233,7 @@ impl Evidence {
         }
         self.has_words = self.has_words || !(numbers::starts_like_number(cell) || is_date(cell));
         self.texts.add(cell, line);
-        if self.distinct_texts.len() <= MOST_PLACEHOLDERS {
+        if self.distinct_texts.len() <= MAX_PLACEHOLDERS {
             let text = excerpt(cell);
             if !self.distinct_texts.contains(&text) {
                 self.distinct_texts.push(text);
@@ -249,7 +249,7 @@ impl Evidence {
     fn why_text(&self) -> Option<String> {
         let others = self.texts.cells - self.near_numbers;
         let typed = self.numbers + self.booleans.cells;
-        let has_placeholders = typed > 0 && self.distinct_texts.len() <= MOST_PLACEHOLDERS;
+        let has_placeholders = typed > 0 && self.distinct_texts.len() <= MAX_PLACEHOLDERS;
         if self.booleans.any() && self.numbers > 0 && !self.texts.any() {
             Some(format!("is text because it has both numbers and {}", self.booleans.first))
         } else if self.texts.any() && (has_placeholders || typed + self.near_numbers >= others) {

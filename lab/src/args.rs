@@ -9,7 +9,7 @@ use clap::{
 
 use crate::{graph, harness::Entry, range, report::Format, route, search, topk};
 
-const MOST_NODES: usize = 100_000;
+const MAX_NODES: usize = 100_000;
 
 /// Runs classic peer-to-peer systems, and Kruh's own, on one seeded simulated network.
 #[derive(Parser)]
@@ -41,7 +41,7 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Comparison<O: clap::Args> {
     /// The size of the network; several, as in 100,1000, make a sweep
-    #[arg(short, long, value_name = "N", default_value = "1000", num_args = 1.., value_delimiter = ',', value_parser = count_in(2, MOST_NODES))]
+    #[arg(short, long, value_name = "N", default_value = "1000", num_args = 1.., value_delimiter = ',', value_parser = count_in(2, MAX_NODES))]
     pub nodes: Vec<usize>,
 
     /// The same seed gives the same results

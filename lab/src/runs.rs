@@ -18,10 +18,10 @@ use crate::{
 /// Without a terminal, a comparison that has taken this long logs each run that ends.
 const QUIET_TIME: Duration = Duration::from_secs(3);
 /// Runs go side by side only up to this many nodes, since the daemon's take tens of KiB each.
-const MOST_NODES_AT_ONCE: usize = 100_000;
+const MAX_NODES_AT_ONCE: usize = 100_000;
 
 /// Nodes that have left keep their memory.
-const MOST_ARRIVALS: usize = 200_000;
+const MAX_ARRIVALS: usize = 200_000;
 
 pub struct Run<'a, O> {
     pub system: &'a Entry<O>,
@@ -61,7 +61,7 @@ pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
     };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     thread::scope(|scope| {
-        (0..(MOST_NODES_AT_ONCE / largest).clamp(1, cores)).for_each(|_| _ = scope.spawn(work))
+        (0..(MAX_NODES_AT_ONCE / largest).clamp(1, cores)).for_each(|_| _ = scope.spawn(work))
     });
     all.finish_and_clear();
 
@@ -76,8 +76,8 @@ pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
 
 fn measure<O>(Run { system, scenario, options }: &Run<O>, progress: ProgressBar) -> Result<Line> {
     ensure!(
-        scenario.arrivals() <= MOST_ARRIVALS,
-        "with this churn, more than {MOST_ARRIVALS} nodes would join"
+        scenario.arrivals() <= MAX_ARRIVALS,
+        "with this churn, more than {MAX_ARRIVALS} nodes would join"
     );
     let measures = (system.run)(&Scenario { progress, ..scenario.clone() }, options)?;
     Ok(Line { system: system.name, nodes: scenario.nodes, measures })

@@ -1,25 +1,35 @@
 //! A Kruh node, apart from the operating system. `kruhd` and the simulation both run this code,
-//! each with its own implementation of the [`seam`].
+//! each with its own implementation of the [`platform`]. `docs/code-map.md` is a tour of it.
 //!
 //! This crate's Rust API is internal to Kruh and not stable. Programs use `kruh-client`.
 
 pub mod parts;
-pub mod seam;
+pub mod platform;
 
 mod api;
+mod background;
+mod dispatch;
+mod engine;
 mod founding;
 mod index;
+mod metrics;
 mod node;
 mod overlay;
-mod query;
+mod peers;
 mod replication;
-mod select;
-mod sql;
+mod rooms;
+mod router;
 mod storage;
+mod sync;
+mod tuning;
 mod watch;
+mod write;
 
-pub use founding::Lobby;
-pub use node::{Config, Fatal, Node};
-pub use overlay::JoinError;
-pub use replication::Tuning;
-pub use storage::{Rejoin, identity, is_record};
+pub use self::{
+    founding::Lobby,
+    metrics::Metrics,
+    node::{Config, Fatal, Node},
+    overlay::JoinError,
+    storage::{Rejoin, identity, is_record},
+    tuning::Tuning,
+};

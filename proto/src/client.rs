@@ -5,11 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Condition, Content, Error, Expiry, Key, Live, Peer, Prefix, TableName, Version,
-    access::{Grant, Role, TokenOperation},
+    access::{Grant, TokenOperation},
     codec::list,
-    index::IndexOperation,
     link::Served,
-    query::{Page, Query, QueryKind},
+    query::{Page, Query},
     report::{IndexStatus, Json, Location, Ring, Status, TableSize},
     select, watch,
 };
@@ -85,32 +84,20 @@ pub enum Operation {
     Time,
 }
 
-impl Operation {
-    /// Its name in metrics and messages, and the least role that may ask for it.
-    pub fn kind(&self) -> (&'static str, Role) {
-        match self {
-            Self::Get { .. } => ("get", Role::Read),
-            Self::Write { content: Content::Value(_), .. } => ("put", Role::Write),
-            Self::Write { content: Content::Tombstone, .. } => ("delete", Role::Write),
-            Self::Expire { .. } => ("expire", Role::Write),
-            Self::PutMany { .. } => ("put_many", Role::Write),
-            Self::DeletePrefix { .. } => ("delete_prefix", Role::Write),
-            Self::Query { query, .. } => match query.kind {
-                QueryKind::Range(_) => ("range", Role::Read),
-                QueryKind::TopK(_) => ("topk", Role::Read),
-            },
-            Self::Select(_) => ("query", Role::Read),
-            Self::Watch(_) => ("watch", Role::Read),
-            Self::Locate { .. } => ("locate", Role::Read),
-            Self::Status | Self::Ring | Self::Time => ("status", Role::Read),
-            Self::Tables { .. } => ("tables", Role::Read),
-            Self::Index(IndexOperation::List) => ("index", Role::Read),
-            Self::Index(_) => ("index", Role::Write),
-            Self::Leave { .. } => ("leave", Role::Admin),
-            Self::Recover(_) => ("recover", Role::Admin),
-            Self::Token(_) => ("token", Role::Admin),
-        }
-    }
+/// What a client asks about indexes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum IndexOperation {
+    Create {
+        table: TableName,
+        column: String,
+        /// Even if the table has rows and none has the column.
+        force: bool,
+    },
+    Drop {
+        table: TableName,
+        column: String,
+    },
+    List,
 }
 
 impl Served for Request {

@@ -1,9 +1,10 @@
 //! The text by which users go on with a range by a column: a row's place, and a checksum.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use kruh_types::Place;
 use sha2::{Digest, Sha256};
 
-use crate::{Error, codec, query::Place};
+use crate::{Error, codec};
 
 const CHECKSUM_BYTES: usize = 4;
 

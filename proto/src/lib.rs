@@ -6,9 +6,7 @@
 pub mod access;
 pub mod client;
 pub mod cursor;
-pub mod index;
 pub mod link;
-pub mod peer;
 pub mod query;
 pub mod report;
 pub mod select;
@@ -18,11 +16,11 @@ mod node;
 mod record;
 mod record_key;
 mod ring;
-mod shard;
 
-pub use kruh_types::{BigInteger, Error, ErrorKind, IBig, Key, Scalar, TableName, codec, limits};
+pub use kruh_types::{
+    BigInteger, Error, ErrorKind, IBig, Key, KeyRange, Place, Scalar, TableName, codec, limits,
+};
 pub use node::{Address, Cluster, Peer, Progress, Zone};
-pub use record::{Condition, Content, Epoch, Expiry, Live, Rank, Record, Stamp, Version, Write};
-pub use record_key::RecordKey;
+pub use record::{Condition, Content, Epoch, Expiry, Live, Version};
+pub use record_key::{OwnRecord, RecordKey};
 pub use ring::{Id, Prefix};
-pub use shard::{Members, Plan, Pointer, Shard, ShardId};

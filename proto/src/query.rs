@@ -1,16 +1,15 @@
-//! Queries as clients state them, and as keepers are asked to run their part.
-
-use std::cmp::Ordering;
+//! Ranges and top-k queries as clients state them, and their answers.
 
 use bytes::Bytes;
+use kruh_types::Place;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Id, Key, Live, Prefix, Rank, Scalar, TableName, Version,
+    Error, Key, Prefix, Scalar, TableName, Version,
     codec::list,
     cursor::parse_cursor,
-    index::Ticket,
     report::{Explain, Json},
+    select,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -91,41 +90,7 @@ pub enum Algorithm {
     Tput,
 }
 
-/// Where a row stands in a query's order. In the order of keys, `value` is null.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Place {
-    pub value: Scalar,
-    pub key: Bytes,
-}
-
-impl Place {
-    pub fn size(&self) -> usize {
-        self.value.size() + self.key.len()
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Order {
-    pub values_descend: bool,
-    pub keys_descend: bool,
-}
-
-impl Order {
-    /// `Less` if `left` is returned first.
-    pub fn compare(self, left: &Place, right: &Place) -> Ordering {
-        self.compare_values(&left.value, &right.value)
-            .then_with(|| directed(left.key.cmp(&right.key), self.keys_descend))
-    }
-
-    pub fn compare_values(self, left: &Scalar, right: &Scalar) -> Ordering {
-        directed(left.cmp(right), self.values_descend)
-    }
-}
-
-fn directed(ordering: Ordering, descends: bool) -> Ordering {
-    if descends { ordering.reverse() } else { ordering }
-}
-
+/// A record in an answer.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub place: Place,
@@ -134,160 +99,19 @@ pub struct Row {
     pub expires_ms: Option<u64>,
 }
 
-impl Row {
-    pub fn new(place: Place, Live { version, value, expires_ms }: Live) -> Self {
-        Self { place, value, version, expires_ms }
-    }
-
-    pub fn size(&self) -> usize {
-        self.place.size() + self.value.len()
-    }
-}
-
 /// One page of a query's answer.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Page {
     #[serde(deserialize_with = "list")]
     pub rows: Vec<Row>,
-    /// What to send, to any node, for the next page. Only nodes can read it.
+    /// What to send for the next page. Only nodes can read it.
     pub cursor: Option<Bytes>,
+    /// If this is set, the node that answered holds the rest of the answer. The next page must be
+    /// asked of the same node, and a client that stops early should close the session.
+    pub session: Option<select::Cursor>,
     /// The parts of the ring that the answer lacks so far.
     #[serde(deserialize_with = "list")]
     pub missing: Vec<Prefix>,
     /// The work for this page alone.
     pub explain: Json<Explain>,
-}
-
-/// Inclusive bounds, and a prefix that text must have.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Bounds<T> {
-    pub from: Option<T>,
-    pub to: Option<T>,
-    pub prefix: Option<Bytes>,
-}
-
-/// Asks a keeper for the next records in the order of keys.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Scan {
-    pub table: TableName,
-    pub keys: Bounds<Bytes>,
-    pub after: Option<Bytes>,
-    pub reverse: bool,
-    pub filter: Option<String>,
-    pub quota: Quota,
-}
-
-/// Where a keeper closes a batch. It returns at least one row if there is one.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Quota {
-    pub rows: u32,
-    pub bytes: u32,
-}
-
-/// One keeper's next rows.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Batch {
-    #[serde(deserialize_with = "list")]
-    pub rows: Vec<Row>,
-    /// The batch has every row up to this place. `None` if there are no more at all.
-    pub frontier: Option<Place>,
-    pub examined: Examined,
-}
-
-/// What keepers came across while they read. Tables have no schema, so this is how a misspelt
-/// column is noticed.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Examined {
-    pub rows: u64,
-    /// Those of the names that the query uses which some row has as a column, and that row's spelling.
-    #[serde(deserialize_with = "list")]
-    pub columns_found: Vec<String>,
-    /// Some of the table's columns, to suggest in place of an unknown one.
-    #[serde(deserialize_with = "list")]
-    pub columns_sampled: Vec<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum By {
-    Column(String),
-    Expression(String),
-}
-
-/// Asks a keeper to sort its rows into a run, which it holds until it has been read.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Sort {
-    pub table: TableName,
-    pub by: By,
-    pub values: Bounds<Scalar>,
-    pub filter: Option<String>,
-    pub order: Order,
-    pub after: Option<Place>,
-    /// No more rows than this will be read.
-    pub limit: Option<u64>,
-    /// Top-k: only numbers count, and each run reports its best ones.
-    pub scored: bool,
-    pub timeout_ms: u64,
-}
-
-/// A run that a keeper holds.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Run {
-    pub holder: Id,
-    pub id: u64,
-    /// How many of its rows can be part of the answer.
-    pub rows: u64,
-    /// Top-k: its best scores in order, each with how many rows have it.
-    #[serde(deserialize_with = "list")]
-    pub scores: Vec<(Scalar, u32)>,
-}
-
-/// The answer to a [`Sort`], from one keeper or merged from many.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sorted {
-    #[serde(deserialize_with = "list")]
-    pub runs: Vec<Run>,
-    #[serde(deserialize_with = "list")]
-    pub covered: Vec<Prefix>,
-    #[serde(deserialize_with = "list")]
-    pub nodes: Vec<Id>,
-    pub examined: Examined,
-}
-
-/// Asks a keeper for some rows by their keys.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Fetch {
-    pub table: TableName,
-    #[serde(deserialize_with = "list")]
-    pub keys: Vec<Key>,
-    pub by: By,
-    pub filter: Option<String>,
-    /// The keeper stops once its answer has this size.
-    pub bytes: u32,
-}
-
-/// What a keeper has under one key.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Fetched {
-    pub shard: Prefix,
-    /// The last version that the keeper had given out. Any later write in the shard is above it.
-    pub issued: Version,
-    /// The last ticket that it had given out for index entries.
-    pub ticket: Ticket,
-    pub stability: Stability,
-    /// The row's rank, and what `by` is for it.
-    pub found: Option<(Rank, Scalar)>,
-    /// The row, if it passes the filter.
-    pub value: Option<Bytes>,
-    pub expires_ms: Option<u64>,
-}
-
-/// Whether a row can come to another place in an index through an entry that has an earlier ticket
-/// than [`Fetched::ticket`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stability {
-    Stable,
-    /// A write to it is under way, or it has an entry for another spelling of the column.
-    Movable,
-    /// Only if a later keeper chooses a write that an earlier one left in doubt.
-    InDoubt,
 }

@@ -5,13 +5,18 @@ use std::fmt;
 use bytes::Bytes;
 use kruh_types::is_name_byte;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use crate::{
-    Id, Key, Prefix, TableName, codec,
-    index::{IndexId, Span},
-    limits,
-};
+use crate::{Id, Key, TableName, limits};
+
+/// The kinds of Kruh's own records. Each number is the first byte of their stored keys.
+#[derive(Debug, Clone, Copy)]
+pub enum OwnRecord {
+    ShardPlan = 0,
+    Registration = 1,
+    TrieNode = 2,
+    Catalog = 3,
+    Grants = 4,
+}
 
 /// What replication knows a record by: its table, a zero byte, and its key.
 ///
@@ -24,51 +29,17 @@ impl RecordKey {
     /// Room for a user's longest table and key, and for internal keys that embed them.
     const MAX_BYTES: usize = 4 * limits::KEY_BYTES;
 
-    const PLAN: u8 = 0;
-    const REGISTRATION: u8 = 1;
-    const TRIE_NODE: u8 = 2;
-    const CATALOG: u8 = 3;
-    const GRANTS: u8 = 4;
-
     pub fn new(table: &TableName, key: &Key) -> Self {
         Self(table.qualify(key.bytes()).into())
     }
 
-    pub fn plan(prefix: Prefix) -> Self {
-        Self([&[Self::PLAN][..], &prefix.to_bytes()].concat().into())
+    /// The key of one of Kruh's own records.
+    pub fn own(kind: OwnRecord, name: &[u8]) -> Self {
+        Self([&[kind as u8], name].concat().into())
     }
 
-    /// The record of the indexes that a shard maintains. Its first half has the same one.
-    pub fn registration(prefix: Prefix) -> Self {
-        Self([&[Self::REGISTRATION][..], &prefix.span().start().to_be_bytes()].concat().into())
-    }
-
-    /// Labels are long and follow from users' data, so their hash must resist collisions.
-    pub fn trie_node(index: IndexId, label: &Span) -> Self {
-        Self([&Self::trie(index).0, &Sha256::digest(codec::encode(label))[..]].concat().into())
-    }
-
-    /// What the keys of an index's nodes start with. They sort by the index.
-    pub fn trie(index: IndexId) -> Self {
-        Self([&[Self::TRIE_NODE][..], &index.to_be_bytes()].concat().into())
-    }
-
-    pub fn catalog() -> Self {
-        Self(Bytes::from_static(&[Self::CATALOG]))
-    }
-
-    /// The record that lists the valid tokens.
-    pub fn grants() -> Self {
-        Self(Bytes::from_static(&[Self::GRANTS]))
-    }
-
-    /// Whether it is one of Kruh's own records that any node may change.
-    pub fn is_shared(&self) -> bool {
-        matches!(self.0[..], [Self::CATALOG | Self::GRANTS])
-    }
-
-    pub fn is_plan(&self) -> bool {
-        self.0[0] == Self::PLAN
+    pub fn is(&self, kind: OwnRecord) -> bool {
+        self.0[0] == kind as u8
     }
 
     pub fn is_users(&self) -> bool {
@@ -83,10 +54,9 @@ impl RecordKey {
 
     /// The SHA-1 of the table and key. A plan or registration lies at the start of its own shard.
     pub fn position(&self) -> Id {
-        match (self.0[0], self.0[1..].first_chunk()) {
-            (Self::PLAN | Self::REGISTRATION, Some(start)) => {
-                Id::from_top(u64::from_be_bytes(*start))
-            }
+        let is_of_shard = self.is(OwnRecord::ShardPlan) || self.is(OwnRecord::Registration);
+        match self.0[1..].first_chunk() {
+            Some(start) if is_of_shard => Id::from_top(u64::from_be_bytes(*start)),
             _ => Id::hash(&self.0),
         }
     }

@@ -1,4 +1,4 @@
-//! The bytes of protocol version 2, and what the decoder makes of damaged ones.
+//! The bytes of clients' messages in protocol version 3, and what the decoder makes of damaged ones.
 
 #[path = "wire/access.rs"]
 mod access_control;
@@ -11,8 +11,9 @@ use std::fmt::Debug;
 
 use bytes::Bytes;
 use kruh_proto::{
-    client::{self, Answer, Operation},
-    peer::{self, *},
+    client::{
+        Answer, Operation, {self},
+    },
     query::*,
     report::Json,
     *,
@@ -38,31 +39,6 @@ fn prefix() -> Prefix {
     Prefix::around(ID, 6)
 }
 
-fn shard() -> Shard {
-    Shard {
-        id: ShardId { prefix: prefix(), generation: 2 },
-        members: vec![peer()].try_into().unwrap(),
-    }
-}
-
-fn pointer() -> Pointer {
-    Pointer { shard: shard(), keeper: Some((3, ID)) }
-}
-
-fn pulse(mode: Mode) -> Pulse {
-    Pulse {
-        peer: peer(),
-        incarnation: 1,
-        mode,
-        leaves: 2,
-        resignations: 3,
-        has_room: true,
-        recovery: 4,
-        commits: 5,
-        unix_ms: 6,
-    }
-}
-
 fn table() -> TableName {
     "t".parse().unwrap()
 }
@@ -71,16 +47,8 @@ fn key() -> Key {
     Key::new(b"k").unwrap()
 }
 
-fn record_key() -> RecordKey {
-    RecordKey::new(&table(), &key())
-}
-
-fn record() -> Record {
-    Record {
-        rank: Rank { accepted: EPOCH, version: VERSION },
-        content: Content::Value("v".into()),
-        expires_ms: Some(8),
-    }
+fn live() -> Live {
+    Live { version: VERSION, value: "v".into(), expires_ms: Some(8) }
 }
 
 fn place() -> Place {
@@ -89,24 +57,6 @@ fn place() -> Place {
 
 fn row() -> Row {
     Row { place: place(), value: "v".into(), version: VERSION, expires_ms: Some(8) }
-}
-
-fn sort(by: By) -> Box<Sort> {
-    Box::new(Sort {
-        table: table(),
-        by,
-        values: Bounds {
-            from: Some(Scalar::Integer(-1)),
-            to: Some(Scalar::Text("x".into())),
-            prefix: None,
-        },
-        filter: Some("f".into()),
-        order: Order { values_descend: true, keys_descend: false },
-        after: Some(Place { value: Scalar::Null, ..place() }),
-        limit: Some(4),
-        scored: true,
-        timeout_ms: 5,
-    })
 }
 
 fn client_requests() -> Vec<client::Request> {
@@ -137,7 +87,7 @@ fn client_requests() -> Vec<client::Request> {
         |algorithm| QueryKind::TopK(TopK { k: 3, by: "n".into(), ascending: true, algorithm });
     let operations = [
         Operation::Get { table: table(), key: key(), stale: true },
-        write(record().content, Condition::Absent),
+        write(Content::Value("v".into()), Condition::Absent),
         write(Content::Tombstone, Condition::Present),
         write(Content::Tombstone, Condition::Version(VERSION)),
         Operation::PutMany {
@@ -167,11 +117,12 @@ fn client_responses() -> Vec<client::Response> {
     let page = Page {
         rows: vec![row()],
         cursor: Some("c".into()),
+        session: Some(select::Cursor { session: 300, page: 2 }),
         missing: vec![prefix()],
         explain: Json(Default::default()),
     };
     let answers = [
-        Answer::Value(record().into_live()),
+        Answer::Value(Some(live())),
         Answer::Written(VERSION),
         Answer::Done,
         Answer::Page(page),
@@ -184,140 +135,6 @@ fn client_responses() -> Vec<client::Response> {
         .map(|kind| Err(Error::new(kind, "m")));
     let respond = |outcome| client::Response { outcome, shortcut: Some((prefix(), peer())) };
     answers.map(Ok).into_iter().chain(errors).map(respond).collect()
-}
-
-fn peer_requests() -> Vec<peer::Request> {
-    use ReplicationRequest as Replication;
-    let route = |routing, errand| {
-        OverlayRequest::Route(Route { target: ID, routing, visited: vec![ID], errand })
-    };
-    let overlay = [
-        OverlayRequest::Heartbeat(Some(pulse(Mode::Serving))),
-        OverlayRequest::Admit(pulse(Mode::Leaving)),
-        OverlayRequest::Leaves,
-        OverlayRequest::Rows,
-        route(Routing::Pastry, Errand::Nothing),
-        route(Routing::Chord, Errand::Publish(pointer())),
-        route(Routing::Chord, Errand::Find),
-    ];
-    let fenced = |request| Replication::Fenced { shard: shard().id, round: 3, request };
-    let open = |purpose| {
-        Replication::Transfer(1, Transfer::Open { shards: vec![shard()], bytes: 2, purpose })
-    };
-    let replication = [
-        Replication::Where(ID),
-        Replication::Announce(pointer()),
-        Replication::Nudge(shard().id),
-        Replication::Survey(shard().id),
-        fenced(Fenced::Promise),
-        fenced(Fenced::Digest),
-        fenced(Fenced::Compare(Compare::List { buckets: vec![1, 255], after: Some(record_key()) })),
-        fenced(Fenced::Fetch(vec![RecordKey::plan(prefix())])),
-        fenced(Fenced::Stamps(vec![record_key()])),
-        fenced(Fenced::Accept(vec![(record_key(), record())])),
-        fenced(Fenced::Purge(vec![(record_key(), record().stamp())])),
-        Replication::Confirm(vec![(shard().id, 3)]),
-        open(Purpose::CopyAhead),
-        open(Purpose::HandOver),
-        open(Purpose::CatchUp),
-        Replication::Transfer(1, Transfer::Compare(prefix(), Compare::Buckets)),
-        Replication::Transfer(1, Transfer::Stage(vec![(record_key(), Some(record()))])),
-        Replication::Transfer(1, Transfer::Install(vec![(prefix(), 1 << 100)])),
-        Replication::Transfer(1, Transfer::Abandon),
-        Replication::Retire(shard().id),
-        Replication::Read { key: record_key(), have: Some(VERSION) },
-        Replication::ReadStale(record_key()),
-        Replication::Rebuild(vec![shard()]),
-        Replication::Propose(vec![
-            peer::Proposal { shard: shard().id, round: 3, records: vec![(record_key(), record())] }
-                .into(),
-        ]),
-        Replication::Vouch(vec![(prefix(), 1 << 100)]),
-    ];
-    let (quota, [from, to, after]) =
-        (Quota { rows: 1, bytes: 2 }, ["a", "b", "c"].map(|text| Some(text.into())));
-    let scan = Scan {
-        table: table(),
-        keys: Bounds { from, to, prefix: None },
-        after,
-        reverse: true,
-        filter: None,
-        quota,
-    };
-    let queries = [
-        QueryRequest::Scan { within: vec![prefix()], scan: scan.into() },
-        QueryRequest::Sort { within: vec![prefix()], sort: sort(By::Column("n".into())) },
-        QueryRequest::ReadRun { run: 1, after: Some(place()), quota },
-        QueryRequest::ReleaseRun(1),
-    ];
-    let questions =
-        [Question::Census, Question::Sort(sort(By::Expression("n".into()))), Question::Attend(1)];
-    (overlay.map(peer::Request::Overlay).into_iter())
-        .chain(replication.map(peer::Request::Replication))
-        .chain(queries.map(peer::Request::Query))
-        .chain(questions.map(|question| peer::Request::Broadcast { until: ID, question }))
-        .collect()
-}
-
-fn peer_responses() -> Vec<peer::Response> {
-    use WriteOutcome::*;
-    use peer::Response as R;
-    let examined =
-        Examined { rows: 1, columns_found: vec!["a".into()], columns_sampled: vec!["b".into()] };
-    let batch = Batch { rows: vec![row()], frontier: Some(place()), examined: examined.clone() };
-    let run = Run { holder: ID, id: 1, rows: 2, scores: vec![(Scalar::Integer(3), 4)] };
-    let keeps = vec![KeeperReport { pointer: pointer(), lagging: vec![ID], changing: true }];
-    let report = NodeReport {
-        release: "1".into(),
-        peer: peer(),
-        mode: Mode::Serving,
-        has_room: true,
-        attended: 1,
-        peers: 2,
-        holds: vec![Holding {
-            shard: shard(),
-            records: 3,
-            planned: Some(shard().members),
-            is_superseded: true,
-        }],
-        keeps,
-        down: vec![(peer(), "m".into())],
-        clock_error_ms: -1,
-        set_aside: Vec::new(),
-    };
-    let standing = |role| R::Standing(Standing { promised_round: 3, role });
-    vec![
-        R::Done,
-        R::Refused(Refusal::Promised(EPOCH)),
-        R::Refused(Refusal::NotKeeper(Some(pointer()))),
-        R::Refused(Refusal::Failed(Error::invalid("m"))),
-        R::Pulse(pulse(Mode::Stopping)),
-        R::Admission(Admission::Admitted),
-        R::Admission(Admission::Clone(peer())),
-        R::Admission(Admission::Unreachable("m".into())),
-        R::Peers(vec![peer()]),
-        R::Routed(Routed { path: vec![peer()], around: Vec::new(), found: Some(pointer()) }),
-        R::Pointer(None),
-        standing(Role::Leads),
-        standing(Role::Follows(ID)),
-        standing(Role::Free),
-        standing(Role::Unwilling),
-        R::Digest(1),
-        R::Buckets(vec![1]),
-        R::Stamps(vec![(record_key(), record().stamp())]),
-        R::Listed { stamps: vec![(record_key(), record().stamp())], is_last: true },
-        R::Records(vec![(record_key(), None)]),
-        R::Confirmed(vec![None, Some(Refusal::Mark(2))]),
-        R::Opened(vec![prefix()]),
-        R::Unchanged,
-        R::Value(record().into_live()),
-        R::Written(vec![Chosen(VERSION), ConditionFailed(None), NotStamped, Unknown]),
-        R::Scanned { covered: vec![prefix()], batch: batch.clone() },
-        R::Sorted(Sorted { runs: vec![run], covered: vec![prefix()], nodes: vec![ID], examined }),
-        R::Batch(batch),
-        R::Census(vec![report]),
-        R::Vouched(vec![prefix()]),
-    ]
 }
 
 fn pinned(section: &str) -> Vec<Vec<u8>> {
@@ -357,28 +174,13 @@ fn client_responses_keep_their_bytes() {
 }
 
 #[test]
-fn peer_requests_keep_their_bytes() {
-    assert_pinned("peer requests", &peer_requests());
-}
-
-#[test]
-fn peer_responses_keep_their_bytes() {
-    assert_pinned("peer responses", &peer_responses());
-}
-
-#[test]
-fn plans_keep_their_bytes() {
-    assert_pinned("plans", &[Plan::Move(shard().members), Plan::Split]);
-}
-
-#[test]
 fn a_claimed_length_allocates_nothing() {
     let huge = codec::encode(&(1_u64 << 40));
     assert!(codec::decode::<Bytes>(&huge).is_err());
     assert!(codec::decode::<String>(&huge).is_err());
-    let list = |length| codec::encode(&peer::Response::Confirmed(vec![None; length]));
-    assert!(codec::decode::<peer::Response>(&list(limits::LIST_ELEMENTS)).is_ok());
-    assert!(codec::decode::<peer::Response>(&list(limits::LIST_ELEMENTS + 1)).is_err());
+    let list = |length| codec::encode(&vec![Scalar::Null; length]);
+    assert!(select::Tuple::unpack(&list(limits::LIST_ELEMENTS)).is_ok());
+    assert!(select::Tuple::unpack(&list(limits::LIST_ELEMENTS + 1)).is_err());
 }
 
 /// Whatever decodes is a valid message, so it survives another round trip.
@@ -393,11 +195,11 @@ proptest! {
 
     #[test]
     fn a_damaged_request_decodes_or_is_refused(
-        mut bytes in prop::sample::select(["client requests", "peer requests", "index requests", "watch operations", "watch requests"].map(pinned).concat()),
+        mut bytes in prop::sample::select(["client requests", "index operations", "watch operations"].map(pinned).concat()),
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
         damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         decodes_or_is_refused::<client::Request>(&bytes);
-        decodes_or_is_refused::<peer::Request>(&bytes);
+
     }
 }

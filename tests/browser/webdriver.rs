@@ -1,7 +1,9 @@
 //! Headless Chromium, driven by WebDriver.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     process::{Child, Command},
 };
 

@@ -1,7 +1,9 @@
 //! Starts and ends daemons. Each takes a free port and says which in its log.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     path::PathBuf,
     process::{Child, Command},
     sync::Arc,

@@ -1,7 +1,9 @@
 //! Disks that fill up, and files that are damaged.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process::Command,

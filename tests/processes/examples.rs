@@ -1,7 +1,9 @@
 //! The examples that the docs point to.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     process::Command,
     sync::Once,
 };

@@ -10,7 +10,9 @@ use kruh_client::{Client, ErrorKind};
 use kruh_proto::{
     Key,
     client::{Operation, Request, Response},
-    link::{self, CallError, Caller, Identity},
+    link::{
+        CallError, Caller, Identity, {self},
+    },
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

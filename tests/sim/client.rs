@@ -3,11 +3,15 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
+use kruh_messages::{
+    List, Pointer, Response, Stamp, TermId,
+    census::{Census, NodeReport},
+    replication::{CopyId, ListStamps, StampPage},
+};
 use kruh_proto::{
-    Condition, Content, Error, Key, Pointer, RecordKey, Stamp, TableName, Version,
+    Condition, Content, Error, Key, RecordKey, TableName, Version,
     access::TokenId,
     client::{Answer, Operation, Request},
-    peer::{self, Compare, Fenced, NodeReport, Question, ReplicationRequest, Response},
     query::{Page, Query, QueryKind, Row},
     report::{Location, Status},
 };
@@ -203,20 +207,14 @@ impl World {
     }
 
     /// Asks a node as a peer would, but outside the network.
-    pub async fn inspect(&self, host: usize, request: peer::Request) -> Option<Response> {
+    pub async fn inspect(&self, host: usize, request: kruh_messages::Request) -> Option<Response> {
         let from = self.id(host);
         self.on_node(host, async move |node| node.serve_peer(from, request).await).await
     }
 
     pub async fn census(&self, host: usize) -> Vec<NodeReport> {
-        match self
-            .inspect(
-                host,
-                peer::Request::Broadcast { until: self.id(host), question: Question::Census },
-            )
-            .await
-        {
-            Some(Response::Census(reports)) => reports,
+        match self.inspect(host, Census { until: self.id(host), recovery: None }.into()).await {
+            Some(Response::Census(List(reports))) => reports,
             other => panic!("{other:?}"),
         }
     }
@@ -240,18 +238,14 @@ impl World {
                 let (shard, round) = (keeper.pointer.shard.id, keeper.pointer.epoch().round);
                 let mut replicas = BTreeSet::new();
                 for member in keeper.pointer.shard.members.iter() {
-                    let request = Fenced::Compare(Compare::List {
-                        buckets: (0..=u8::MAX).collect(),
-                        after: None,
-                    });
-                    let request = peer::Request::Replication(ReplicationRequest::Fenced {
-                        shard,
-                        round,
-                        request,
-                    });
+                    let copy = CopyId::Replica(TermId { shard, round });
+                    let request =
+                        ListStamps { copy, buckets: (0..=u8::MAX).collect(), after: None }.into();
                     let is_live = |(_, stamp): &(RecordKey, Stamp)| stamp.value_bytes.is_some();
                     match self.inspect(self.host_at(member.address.as_str()), request).await {
-                        Some(Response::Listed { stamps, .. }) if stamps.iter().all(is_live) => {
+                        Some(Response::ListStamps(StampPage { stamps, .. }))
+                            if stamps.iter().all(is_live) =>
+                        {
                             replicas.insert(format!("{stamps:?}"))
                         }
                         Some(other) => {

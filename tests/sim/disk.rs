@@ -12,7 +12,7 @@ use std::{
 
 use kruh_node::{
     Rejoin,
-    seam::{ByteView, Changes, Disk, Entries, Entropy, MemoryDisk, View},
+    platform::{ByteView, Changes, Disk, Entries, Entropy, MemoryDisk, View},
 };
 use kruh_proto::Id;
 use parking_lot::Mutex;

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
+use kruh_messages::Request;
 use kruh_proto::{
     codec,
-    peer::Request,
     query::{Algorithm, QueryKind, TopK},
 };
 use tokio::time::{sleep, timeout};
@@ -55,8 +55,27 @@ fn damaged_requests_that_still_decode_panic_no_node() {
 
             let mut delivered = 0;
             for kind in [
-                Steps, Steps, Register, Overlay, Survey, Compare, Pointer, Other, Other, Other,
-                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire, Vouch, Scan, Ring,
+                Steps,
+                Steps,
+                Register,
+                Overlay,
+                PreVote,
+                Compare,
+                Pointer,
+                Other,
+                Other,
+                Other,
+                Accept,
+                Purge,
+                Open,
+                Stage,
+                Install,
+                Confirm,
+                Promise,
+                Retire,
+                MatchDigests,
+                Scan,
+                Notify,
             ] {
                 let requests = log.requests(|_, _, sent| sent == kind);
                 for _ in 0..if requests.is_empty() { 0 } else { 100 } {

@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use kruh_proto::{client::Operation, peer::Request};
+use kruh_messages::Request;
+use kruh_proto::client::Operation;
 use tokio::{sync::oneshot, time::sleep};
 
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
 
 /// New and moved nodes join through it, so it keeps its disk and its address.
 const SPONSOR: usize = 0;
-const MOST_HOSTS: usize = 9;
+const MAX_HOSTS: usize = 9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -154,7 +155,7 @@ impl<'a> Nemesis<'a> {
                 process.jump_clock(Duration::from_secs(world.pick(&[1, 10, 3600])));
                 process.set_time_wrong(world.pick(&[-3_600_000, -2000, 0, 2000, 3_600_000]));
             }
-            Join if world.hosts().end < MOST_HOSTS => _ = world.add(Some(SPONSOR), None),
+            Join if world.hosts().end < MAX_HOSTS => _ = world.add(Some(SPONSOR), None),
             Leave if self.can_spare(victim, 4) && !self.is_fragile.get() => {
                 self.doomed.borrow_mut().insert(victim);
                 let _ = world.ask(victim, Operation::Leave { force: true }).await;

@@ -10,14 +10,14 @@ use std::{
 
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
+use kruh_messages::{Request, Response};
 use kruh_node::{
     Node,
-    seam::{Failure, Network},
+    platform::{Failure, Network},
 };
 use kruh_proto::{
     Address, Id, Peer, codec,
     link::{CallError, Caller, Candidacy, DialError, Introduction, Served, Welcome},
-    peer::{Request, Response},
 };
 use tokio::time::sleep;
 

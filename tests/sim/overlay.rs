@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use kruh_proto::peer::Routing;
+use kruh_messages::overlay::Routing;
 use tokio::time::sleep;
 
 use crate::world::{Settings, simulate};

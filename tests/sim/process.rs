@@ -12,7 +12,7 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use kruh_node::{
     Lobby, Node,
-    seam::{Entropy, Scheduler},
+    platform::{Entropy, Scheduler},
 };
 use kruh_proto::Id;
 use parking_lot::Mutex;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use kruh_messages::Request;
 use kruh_proto::{
-    ErrorKind, Key, Scalar,
+    ErrorKind, Key, Place, Scalar,
     cursor::format_cursor,
-    peer::{QueryRequest, Request},
-    query::{Algorithm, Place, Query, QueryKind, Range, Row, TopK},
+    query::{Algorithm, Query, QueryKind, Range, Row, TopK},
 };
 
 use crate::{
@@ -223,7 +223,7 @@ fn a_sorted_query_starts_again_if_a_node_dies_before_its_first_page() {
         let query = top_k(400, "n", false);
         let (wanted, mut losses) = (world.rows(0, &query).await.unwrap(), 0..1);
         let lose_one = move |_, _, request: &Request| match request {
-            Request::Query(QueryRequest::ReadRun { .. }) if losses.next().is_some() => Fate::Lost,
+            Request::ReadRun(_) if losses.next().is_some() => Fate::Lost,
             _ => Fate::Delivered,
         };
         world.weather(|weather| weather.script = Some(Box::new(lose_one)));

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use kruh_messages::census::Census;
 use kruh_proto::{
     Error, ErrorKind,
     client::Operation,
-    peer::{Question, Request},
     report::{Json, Status},
 };
 use tokio::time::sleep;
@@ -143,7 +143,7 @@ fn a_majority_that_was_only_cut_off_ends_when_it_is_heard_again() {
         world.recover(0, status).await.unwrap();
         world.put(0, "k", "v").await.unwrap();
         // Having attended one that was called off is no excuse.
-        let attend = Request::Broadcast { until: world.id(1), question: Question::Attend(1 << 20) };
+        let attend = Census { until: world.id(1), recovery: Some(1 << 20) }.into();
         world.inspect(1, attend).await;
         world.heal();
         for host in [1, 2] {

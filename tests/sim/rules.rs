@@ -3,16 +3,19 @@
 
 use std::time::Duration;
 
-use kruh_proto::{
-    Condition, Content, ErrorKind, Rank, Record, RecordKey, Shard, Version,
-    peer::{Fenced, Refusal, ReplicationRequest, Request, Response},
+use kruh_messages::{
+    List, Rank, Record, Refusal, Request, Response, Shard, TermId, replication,
+    replication::{GetDigest, Proposal, Propose},
 };
+use kruh_proto::{Condition, Content, ErrorKind, RecordKey, Version};
 use tokio::time::sleep;
 
 use crate::{
     client::{key, records, table},
     network::Fate,
-    script::Kind::{self, *},
+    script::Kind::{
+        *, {self},
+    },
     world::{Settings, World, simulate},
 };
 
@@ -84,7 +87,7 @@ fn digests_tell_apart_the_epochs_in_which_one_write_was_accepted() {
         let [first, second, third] = world.strand_two_writes().await;
         // The third takes over, and accepts "first" again, but alone.
         let log =
-            world.lose(move |from, _, kind| (from, kind) == (first, Survey) || kind == Accept);
+            world.lose(move |from, _, kind| (from, kind) == (first, PreVote) || kind == Accept);
         world.restart(first);
         world.until_sent(&log, |_, _, kind| kind == Accept).await;
         world
@@ -128,7 +131,7 @@ fn a_keeper_that_restarts_needs_a_new_round() {
         world.put(0, "k", "one").await.unwrap();
         let before = world.put(0, "k", "two").await.unwrap();
         let [keeper, ..] = world.three_members("k").await;
-        world.lose(move |from, _, kind| from != keeper && kind == Survey);
+        world.lose(move |from, _, kind| from != keeper && kind == PreVote);
         world.crash(keeper);
         world.restart(keeper);
         assert_eq!(world.served(keeper, "k").await, is("two"));
@@ -144,8 +147,8 @@ fn only_a_node_with_a_replica_of_that_generation_confirms() {
         let ([keeper, other, _], old) = (world.three_members("k").await, world.shard().await);
         let members = world.members("k").await;
         let outsider = (0..4).find(|host| !members.contains(host)).unwrap();
-        let confirm = ReplicationRequest::Confirm(vec![(old.id, 1)]);
-        let Response::Confirmed(refusals) = world.deliver(outsider, confirm).await else {
+        let confirm = replication::Confirm(List(vec![TermId { shard: old.id, round: 1 }]));
+        let Response::Confirm(List(refusals)) = world.deliver(outsider, confirm).await else {
             panic!()
         };
         assert!(matches!(refusals[..], [Some(Refusal::Mark(_))]), "{refusals:?}");
@@ -180,14 +183,15 @@ fn a_keeper_that_has_promised_a_rival_steps_down() {
         world.put(0, "k", "chosen").await.unwrap();
         let ([keeper, ..], shard) = (world.three_members("k").await, world.shard().await);
         world.lose(move |from, to, kind| {
-            (from, kind) == (keeper, Survey) || (to, kind) == (keeper, Promise)
+            (from, kind) == (keeper, PreVote) || (to, kind) == (keeper, Promise)
         });
         // A rival's write reaches this node alone, so the others would still confirm it.
         let rank = Rank { accepted: shard.epoch(9), version: Version::new(shard.epoch(9), 1) };
         let record = Record { rank, content: Content::Value("unchosen".into()), expires_ms: None };
-        let request = Fenced::Accept(vec![(RecordKey::new(&table(), &key("k")), record)]);
-        let accept = ReplicationRequest::Fenced { shard: shard.id, round: 9, request };
-        assert_eq!(world.deliver(keeper, accept).await, Response::Done);
+        let records = vec![(RecordKey::new(&table(), &key("k")), record)];
+        let proposal = Proposal { term: TermId { shard: shard.id, round: 9 }, records };
+        let accept = Propose(List(vec![proposal.into()]));
+        assert_eq!(world.deliver(keeper, accept).await, Response::Propose(List(vec![None])));
         assert_eq!(world.served(keeper, "k").await, is("chosen"));
     });
 }
@@ -224,7 +228,7 @@ fn a_tombstone_stays_until_every_member_has_it() {
         let [keeper, _, lagging] = world.three_members("k").await;
         world.lose(move |from, to, kind| {
             (to == lagging && matches!(kind, Accept | Promise | Digest))
-                || (from != keeper && kind == Survey)
+                || (from != keeper && kind == PreVote)
         });
         world.write(keeper, "k", None, None).await.unwrap();
         // In a new epoch, nothing else holds the purge back.
@@ -282,7 +286,11 @@ fn a_keeper_with_a_plan_neither_repairs_nor_purges() {
         world.restart(keeper);
         world.until_sent(&log, |_, _, kind| kind == Open).await;
         sleep(A_WHILE).await;
-        let is_of_old = |request: &Request| matches!(request, Request::Replication(ReplicationRequest::Fenced { shard, .. }) if *shard == old.id);
+        let is_of_old = |request: &Request| match request {
+            Request::GetDigest(GetDigest(term))
+            | Request::Purge(replication::Purge { term, .. }) => term.shard == old.id,
+            _ => false,
+        };
         assert!(!log.requests(|_, _, kind| matches!(kind, Digest | Purge)).iter().any(is_of_old));
         world.heal();
         world.settle().await;
@@ -345,7 +353,7 @@ fn an_install_replaces_the_older_replica() {
         world.until_tidy().await;
 
         // It must not learn that it was replaced before it is a member again.
-        world.lose(move |from, _, kind| from == away && matches!(kind, Pointer | Survey));
+        world.lose(move |from, _, kind| from == away && matches!(kind, Pointer | PreVote));
         assert_eq!(world.disk(away).stored_records(), 1);
         world.restart(away);
         world.until(async || world.status(away).await.ok_or("it is starting")).await;
@@ -375,8 +383,7 @@ fn a_mark_outlives_its_replica() {
 
         assert!(install.len() >= 3);
         for request in install {
-            let Request::Replication(step) = request else { unreachable!() };
-            world.deliver(former, step).await;
+            world.deliver(former, request).await;
         }
         assert_eq!(world.held(former).await, []);
     });
@@ -400,10 +407,10 @@ fn a_late_notice_deletes_no_newer_replica() {
     simulate(17, 1, Settings { replicas: 1, ..one_shard() }, async |world| {
         world.put(0, "k", "v").await.unwrap();
         let visitor = world.displace().await;
-        let notice = ReplicationRequest::Retire(world.shard().await.id);
+        let notice = replication::Retire(world.shard().await.id);
         world.leave(visitor).await;
         assert_eq!(world.members("k").await, [0]);
-        assert_eq!(world.deliver(0, notice).await, Response::Done);
+        assert_eq!(world.deliver(0, notice).await, Response::Retire(()));
         assert_eq!(world.get(0, "k").await, Ok(is("v")));
     });
 }

@@ -8,10 +8,13 @@ use std::{
 };
 
 use futures::future::join_all;
+use kruh_messages::{
+    Request, Response,
+    overlay::{Route, RouteAction, Routing},
+};
 use kruh_node::Tuning;
 use kruh_proto::{
     Id, Prefix,
-    peer::{Errand, OverlayRequest, ReplicationRequest, Request, Response, Route, Routing},
     query::{QueryKind, Range},
 };
 use parking_lot::Mutex;
@@ -66,9 +69,10 @@ impl World {
         let lookup = async || {
             let target = Id::hash(&self.random(0..u64::MAX).to_be_bytes());
             let owner = ids[ids.partition_point(|&id| id < target) % ids.len()];
-            let route = Route { target, routing, visited: Vec::new(), errand: Errand::Nothing };
-            let request = Request::Overlay(OverlayRequest::Route(route));
-            let Response::Routed(routed) = self.inspect(self.pick(hosts), request).await? else {
+            let route =
+                Route { target, routing, visited: Vec::new(), action: RouteAction::Nothing };
+            let request = Request::Route(route);
+            let Response::Route(routed) = self.inspect(self.pick(hosts), request).await? else {
                 return None;
             };
             (routed.path.last()?.id == owner).then_some(routed.path.len() - 1)
@@ -97,13 +101,16 @@ impl World {
         let reached = Arc::<Mutex<BTreeSet<_>>>::default();
         let seen = reached.clone();
         let watch = move |_, to, request: &Request| {
-            use ReplicationRequest::{Confirm, Read, Where};
             let is_for_query = matches!(
                 request,
-                Request::Query(_)
-                    | Request::Index(_)
-                    | Request::Replication(Confirm(_) | Read { .. } | Where(_))
-                    | Request::Overlay(OverlayRequest::Route(Route { errand: Errand::Find, .. }))
+                Request::RunTask(_)
+                    | Request::FetchRows(_)
+                    | Request::TrieSteps(_)
+                    | Request::ReportStale(_)
+                    | Request::Confirm(_)
+                    | Request::Read(_)
+                    | Request::FindPointer(_)
+                    | Request::Route(Route { action: RouteAction::Find, .. })
             );
             seen.lock().extend(is_for_query.then_some(to));
             Fate::Delivered

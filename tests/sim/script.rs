@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use kruh_proto::{
-    ErrorKind,
-    index::IndexRequest,
-    peer::{Fenced, QueryRequest, ReplicationRequest, Request, Response, Transfer},
-    watch,
+use kruh_messages::{
+    Request, Response,
+    replication::{CopyId, GetBuckets, ListStamps},
 };
+use kruh_proto::ErrorKind;
 use parking_lot::Mutex;
 
 use crate::{network::Fate, world::World};
@@ -16,14 +15,14 @@ use crate::{network::Fate, world::World};
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Overlay,
-    Survey,
+    PreVote,
     Promise,
     Digest,
     Compare,
     Accept,
     Purge,
     Confirm,
-    Vouch,
+    MatchDigests,
     /// Of one key, current or stale.
     Read,
     Scan,
@@ -38,35 +37,38 @@ pub enum Kind {
     Steps,
     Register,
     /// Tells a watch of news.
-    Ring,
+    Notify,
     Other,
 }
 
 impl Kind {
     pub fn of(request: &Request) -> Self {
-        use ReplicationRequest as R;
         match request {
-            Request::Overlay(_) => Self::Overlay,
-            Request::Replication(R::Survey(_)) => Self::Survey,
-            Request::Replication(R::Fenced { request: Fenced::Promise, .. }) => Self::Promise,
-            Request::Replication(R::Fenced { request: Fenced::Digest, .. }) => Self::Digest,
-            Request::Replication(R::Fenced { request: Fenced::Compare(_), .. }) => Self::Compare,
-            Request::Replication(R::Fenced { request: Fenced::Accept(_), .. }) => Self::Accept,
-            Request::Replication(R::Propose(_)) => Self::Accept,
-            Request::Replication(R::Fenced { request: Fenced::Purge(_), .. }) => Self::Purge,
-            Request::Replication(R::Confirm(_)) => Self::Confirm,
-            Request::Replication(R::Vouch(_)) => Self::Vouch,
-            Request::Replication(R::Read { .. } | R::ReadStale(_)) => Self::Read,
-            Request::Query(QueryRequest::Scan { .. }) => Self::Scan,
-            Request::Replication(R::Transfer(_, Transfer::Open { .. })) => Self::Open,
-            Request::Replication(R::Transfer(_, Transfer::Stage(_))) => Self::Stage,
-            Request::Replication(R::Transfer(_, Transfer::Install(_))) => Self::Install,
-            Request::Replication(R::Retire(_)) => Self::Retire,
-            Request::Replication(R::Rebuild(_)) => Self::Rebuild,
-            Request::Replication(R::Where(_) | R::Announce(_)) => Self::Pointer,
-            Request::Index(IndexRequest::Steps(..)) => Self::Steps,
-            Request::Index(IndexRequest::Register { .. }) => Self::Register,
-            Request::Watch(watch::PeerRequest::Ring { .. }) => Self::Ring,
+            Request::Heartbeat(_)
+            | Request::Admit(_)
+            | Request::GetLeaves(_)
+            | Request::GetRows(_)
+            | Request::Route(_) => Self::Overlay,
+            Request::PreVote(_) => Self::PreVote,
+            Request::Promise(_) => Self::Promise,
+            Request::GetDigest(_) => Self::Digest,
+            Request::GetBuckets(GetBuckets(CopyId::Replica(_)))
+            | Request::ListStamps(ListStamps { copy: CopyId::Replica(_), .. }) => Self::Compare,
+            Request::Propose(_) => Self::Accept,
+            Request::Purge(_) => Self::Purge,
+            Request::Confirm(_) => Self::Confirm,
+            Request::MatchDigests(_) => Self::MatchDigests,
+            Request::Read(_) | Request::ReadStale(_) => Self::Read,
+            Request::RunTask(_) => Self::Scan,
+            Request::OpenTransfer(_) => Self::Open,
+            Request::Stage(_) => Self::Stage,
+            Request::Install(_) => Self::Install,
+            Request::Retire(_) => Self::Retire,
+            Request::Rebuild(_) => Self::Rebuild,
+            Request::FindPointer(_) | Request::Announce(_) => Self::Pointer,
+            Request::TrieSteps(_) => Self::Steps,
+            Request::Register(_) => Self::Register,
+            Request::Notify(_) => Self::Notify,
             _ => Self::Other,
         }
     }
@@ -120,8 +122,8 @@ impl World {
     }
 
     /// Delivers a request that was sent long ago, or that a rival might send.
-    pub async fn deliver(&self, host: usize, request: ReplicationRequest) -> Response {
-        self.inspect(host, Request::Replication(request)).await.unwrap()
+    pub async fn deliver(&self, host: usize, request: impl Into<Request>) -> Response {
+        self.inspect(host, request.into()).await.unwrap()
     }
 
     /// Leaves `value` on the keeper's disk alone, and crashes the keeper.

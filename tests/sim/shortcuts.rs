@@ -3,10 +3,8 @@
 use std::{cell::Cell, time::Duration};
 
 use futures::future::{join, join_all};
-use kruh_proto::{
-    ErrorKind,
-    peer::{ReplicationRequest, Request},
-};
+use kruh_messages::Request;
+use kruh_proto::ErrorKind;
 use tokio::time::sleep;
 
 use crate::{
@@ -61,7 +59,7 @@ fn a_node_with_every_shard_reads_a_range_itself_but_only_where_it_is_current() {
         world.until_tidy().await;
         let log = world.lose(|_, _, _| false);
         assert_eq!(world.scan(0).await.unwrap(), records);
-        assert_eq!((log.count(Vouch), log.count(Scan)), (2, 0));
+        assert_eq!((log.count(MatchDigests), log.count(Scan)), (2, 0));
 
         let log = world.lose(|_, to, kind| to == 0 && matches!(kind, Accept | Digest));
         for (key, value) in &mut records[..20] {
@@ -81,7 +79,7 @@ fn a_keeper_that_cannot_confirm_its_term_vouches_for_nothing() {
         let [_, member, _] = world.three_members("k").await;
         let log = world.lose(|_, _, kind| kind == Confirm);
         assert_eq!(world.scan(member).await.unwrap_err().kind(), ErrorKind::Unavailable);
-        assert!(log.count(Vouch) > 0);
+        assert!(log.count(MatchDigests) > 0);
     });
 }
 
@@ -98,7 +96,7 @@ fn the_copy_of_a_hot_key_spares_its_value_and_is_never_read_as_current_once_it_i
         let last_read = log.requests(|from, _, kind| (from, kind) == (outsider, Read)).pop();
         assert!(matches!(
             last_read,
-            Some(Request::Replication(ReplicationRequest::Read { have, .. })) if have == Some(first)
+            Some(Request::Read(kruh_messages::replication::Read { have, .. })) if have == Some(first)
         ));
 
         world.put(keeper, "k", "second").await.unwrap();

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use kruh_proto::{
-    ErrorKind,
-    client::Operation,
-    peer::{Purpose, ReplicationRequest, Response, Transfer},
+use kruh_messages::{
+    Response,
+    replication::{OpenTransfer, Purpose},
 };
+use kruh_proto::{ErrorKind, client::Operation};
 use tokio::time::sleep;
 
 use crate::{
@@ -108,10 +108,14 @@ fn a_node_that_is_leaving_takes_no_new_shard_from_a_keeper_that_has_not_heard() 
         let mut shard = world.pointers().await.remove(0).shard;
         shard.id.generation += 1;
         shard.members = vec![world.census(leaver).await.remove(0).peer].try_into().unwrap();
-        let open = Transfer::Open { shards: vec![shard], bytes: 0, purpose: Purpose::CopyAhead };
-        let offer =
-            async || world.deliver(leaver, ReplicationRequest::Transfer(1, open.clone())).await;
-        assert!(matches!(offer().await, Response::Opened(_)));
+        let open = OpenTransfer {
+            transfer: 1,
+            shards: vec![shard],
+            bytes: 0,
+            purpose: Purpose::CopyAhead,
+        };
+        let offer = async || world.deliver(leaver, open.clone()).await;
+        assert!(matches!(offer().await, Response::OpenTransfer(_)));
         world.ask(leaver, Operation::Leave { force: false }).await.unwrap();
         assert!(matches!(offer().await, Response::Refused(_)));
     });

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use kruh_proto::{
-    ErrorKind, RecordKey,
+    ErrorKind, OwnRecord, RecordKey,
     access::{Role, TokenId, TokenOperation},
     client::{Answer, Operation},
 };
@@ -62,7 +62,7 @@ fn tokens_that_are_created_at_once_all_work_and_share_one_read() {
         let answers = join_all(tokens.iter().cycle().take(100).copied().map(status)).await;
         assert!(answers.iter().all(Result::is_ok));
         let of_grants = log.requests(|_, _, kind| kind == Kind::Read).into_iter();
-        let name = format!("{:?}", RecordKey::grants());
+        let name = format!("{:?}", RecordKey::own(OwnRecord::Grants, &[]));
         assert!(of_grants.filter(|read| format!("{read:?}").contains(&name)).count() <= 1);
     });
 }

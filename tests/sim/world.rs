@@ -2,8 +2,9 @@
 
 use std::{fmt::Display, ops::Range, sync::Arc, time::Duration};
 
-use kruh_node::{Config, Fatal, JoinError, Node, Tuning, seam::Env};
-use kruh_proto::{Address, Id, Peer, link::Secret, peer::Routing};
+use kruh_messages::overlay::Routing;
+use kruh_node::{Config, Fatal, JoinError, Node, Tuning, platform::Env};
+use kruh_proto::{Address, Id, Peer, link::Secret};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use tokio::time::{Instant, sleep};

@@ -27,9 +27,14 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
 /// [`encode`], for a caller that has its length already.
 pub fn encode_measured<T: Serialize>(value: &T, length: usize) -> Bytes {
     let mut bytes = Vec::with_capacity(length);
-    bincode::serde::encode_into_std_write(value, &mut bytes, config::standard())
-        .expect("Kruh's types encode without error");
+    encode_into(value, &mut bytes);
     bytes.into()
+}
+
+/// Appends the encoding to `buffer`, which must be in memory.
+pub fn encode_into<T: Serialize>(value: &T, buffer: &mut impl std::io::Write) {
+    bincode::serde::encode_into_std_write(value, buffer, config::standard())
+        .expect("Kruh's types encode without error");
 }
 
 /// The length of `encode(value)`, without building it.

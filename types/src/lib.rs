@@ -9,8 +9,12 @@ pub mod text;
 
 mod error;
 mod key;
+mod key_range;
+mod place;
 mod scalar;
 
 pub use error::{Error, ErrorKind};
 pub use key::{Key, TableName, is_name_byte};
+pub use key_range::KeyRange;
+pub use place::Place;
 pub use scalar::{BigInteger, IBig, Scalar};

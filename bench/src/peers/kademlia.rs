@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// A node drops the streams of a connection past 32, and is late in counting the closed ones.
-const MOST_QUERIES: usize = 16;
+const MAX_QUERIES: usize = 16;
 
 type Node = Swarm<kad::Behaviour<MemoryStore>>;
 type Reply = oneshot::Sender<Result<Option<Bytes>>>;
@@ -76,7 +76,7 @@ pub async fn start() -> Result<(Servers, Kademlia)> {
     }
     let (queries, queue) = mpsc::unbounded_channel();
     tokio::spawn(run_queries(client, queue));
-    Ok((servers, Kademlia { queries, turns: Semaphore::new(MOST_QUERIES) }))
+    Ok((servers, Kademlia { queries, turns: Semaphore::new(MAX_QUERIES) }))
 }
 
 async fn introduce(client: &mut Node, address: Multiaddr) -> Result<()> {

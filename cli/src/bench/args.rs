@@ -10,10 +10,10 @@ use super::{ledger::HEADER_BYTES, requests::Request};
 use crate::{failure::Failure, flags::ignored};
 
 /// The ledger takes 72 bytes a key.
-const MOST_KEYS: u64 = 10_000_000;
-const MOST_IN_FLIGHT: u64 = 65_536;
+const MAX_KEYS: u64 = 10_000_000;
+const MAX_IN_FLIGHT: u64 = 65_536;
 /// What the values of all requests in flight may take of this process.
-const MOST_BYTES_IN_FLIGHT: usize = 1 << 30;
+const MAX_BYTES_IN_FLIGHT: usize = 1 << 30;
 pub const SCAN_KEYS: usize = 100;
 
 #[derive(Debug, clap::Args)]
@@ -25,13 +25,13 @@ pub struct Bench {
     #[arg(long, default_value = "uniform", ignore_case = true)]
     pub distribution: Distribution,
     /// How many keys are loaded first
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = up_to(MOST_KEYS))]
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = up_to(MAX_KEYS))]
     pub keys: usize,
     /// The size of each value, from 16 bytes to 4MiB
     #[arg(long, value_name = "SIZE", default_value = "256", value_parser = parse_value_size)]
     pub value_size: usize,
     /// How many requests are in flight
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = up_to(MOST_IN_FLIGHT))]
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = up_to(MAX_IN_FLIGHT))]
     pub concurrency: usize,
     /// How long the mix runs
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
@@ -90,7 +90,7 @@ fn parse_value_size(text: &str) -> Result<usize, String> {
 impl Bench {
     pub fn check(&self) -> Result<(), Failure> {
         let values = if self.workload == Workload::Scan { SCAN_KEYS.min(self.keys) } else { 1 };
-        if self.concurrency * values * self.value_size > MOST_BYTES_IN_FLIGHT {
+        if self.concurrency * values * self.value_size > MAX_BYTES_IN_FLIGHT {
             return Err(Failure::input(
                 "over 1 GiB of values would be in flight; lower --concurrency or --value-size",
             ));

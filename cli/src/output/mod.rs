@@ -14,7 +14,6 @@ use std::{
 
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use kruh_import::export::guard_formulas;
 use serde_json::{Map, Value};
 
 use self::grid::Grid;

@@ -82,10 +82,15 @@ async fn print(
     flags: &QueryFlags,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let (is_for_people, mut is_empty) = (output.format == Format::Table, true);
+    let is_for_people = output.format == Format::Table;
+    let mut is_empty = true;
     let mut list = RecordList::new(output, by);
     while let Some(record) = rows.next().await? {
-        list.push(&record)?;
+        if let Err(failure) = list.push(&record) {
+            // The node may hold the rest of the answer, as when the output goes to `head`.
+            rows.close().await;
+            return Err(failure);
+        }
         is_empty = false;
     }
     list.finish()?;

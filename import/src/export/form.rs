@@ -20,7 +20,7 @@ pub const JSON: &str = "_json";
 pub const RESERVED: [&str; 6] = [KEY, KEY_BASE64, VALUE, VALUE_BASE64, FIELDS, JSON];
 
 /// As many as a spreadsheet holds.
-pub const MOST_COLUMNS: usize = 16_384;
+pub const MAX_COLUMNS: usize = 16_384;
 
 pub type Field<'a> = (String, &'a RawValue);
 

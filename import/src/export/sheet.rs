@@ -17,8 +17,8 @@ use super::form::{
 };
 use crate::{FileError, export::guard_formulas};
 
-const MOST_OWN_COLUMNS: usize = form::MOST_COLUMNS - form::RESERVED.len();
-const MOST_NAME_BYTES: usize = 1 << 20;
+const MAX_OWN_COLUMNS: usize = form::MAX_COLUMNS - form::RESERVED.len();
+const MAX_NAME_BYTES: usize = 1 << 20;
 
 pub struct Sheet {
     delimiter: char,
@@ -104,8 +104,8 @@ impl Sheet {
 
     fn has_room_for(&self, cells: &[(String, Cell)]) -> bool {
         let new = cells.iter().filter(|(name, _)| !self.places.contains_key(name));
-        self.places.len() + new.clone().count() <= MOST_OWN_COLUMNS
-            && self.name_bytes + new.map(|(name, _)| name.len()).sum::<usize>() <= MOST_NAME_BYTES
+        self.places.len() + new.clone().count() <= MAX_OWN_COLUMNS
+            && self.name_bytes + new.map(|(name, _)| name.len()).sum::<usize>() <= MAX_NAME_BYTES
     }
 
     fn add_columns(&mut self, cells: Vec<(String, Cell)>) {

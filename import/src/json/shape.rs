@@ -118,7 +118,7 @@ impl Outline {
         let first_line = scanner.line();
         loop {
             // An object with more fields than a table has columns is no wrapper.
-            if self.fields.len() == form::MOST_COLUMNS {
+            if self.fields.len() == form::MAX_COLUMNS {
                 return Ok(());
             }
             let name = scanner.name()?;

@@ -133,7 +133,7 @@ fn json_lines_keep_the_spelling_of_a_row_and_csv_keeps_its_meaning() {
 
 #[test]
 fn a_row_with_more_fields_than_a_sheet_has_columns_goes_whole() {
-    let wide = Value::from_iter((0..form::MOST_COLUMNS).map(|n| (format!("c{n}"), n))).to_string();
+    let wide = Value::from_iter((0..form::MAX_COLUMNS).map(|n| (format!("c{n}"), n))).to_string();
     let records = table(&[("a", &wide), ("b", r#"{"c1":1}"#)]);
     let file = as_sheet(&records, ',');
     assert!(file.starts_with("_key,c1,_value\n"));

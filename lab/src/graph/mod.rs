@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A flood over more would take many gigabytes.
-const MOST_LINKS: f64 = 5e6;
+const MAX_LINKS: f64 = 5e6;
 
 /// Each vertex's neighbours.
 pub type Links = Vec<Vec<Address>>;
@@ -35,8 +35,8 @@ fn generate(model: &dyn Model, scenario: &Scenario) -> anyhow::Result<Links> {
     let vertices = scenario.peak();
     let count = model.mean_degree(vertices) * vertices as f64 / 2.0;
     anyhow::ensure!(
-        count <= MOST_LINKS,
-        "the graph would have {count:.0} links, and the limit is {MOST_LINKS}"
+        count <= MAX_LINKS,
+        "the graph would have {count:.0} links, and the limit is {MAX_LINKS}"
     );
     let mut links = vec![Vec::new(); vertices];
     for [one, other] in

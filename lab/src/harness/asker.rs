@@ -19,7 +19,7 @@ use crate::net::{
 };
 
 /// Bounds the memory of queries that overlap, whose answers may be all the data.
-const MOST_ITEMS_AT_ONCE: usize = 2_000_000;
+const MAX_ITEMS_AT_ONCE: usize = 2_000_000;
 
 pub(super) struct Asker<'a, 'w> {
     pub scenario: &'a Scenario,
@@ -54,7 +54,7 @@ impl Asker<'_, '_> {
             let delay =
                 clock::random(|dice| dice.random_range(0..=if take_turns { 0 } else { window }));
             batch.push(ask_one(question, delay, std::mem::take(&mut is_traced)));
-            if take_turns || items > MOST_ITEMS_AT_ONCE {
+            if take_turns || items > MAX_ITEMS_AT_ONCE {
                 join_all(batch.drain(..)).await;
                 items = 0;
             }

@@ -23,7 +23,7 @@ use crate::{
 
 /// The daemon refreshes its tables once in this time, and others are tended once.
 pub(super) const UPKEEP_PERIOD: Millis = 5000;
-const MOST_TENDING_ROUNDS: usize = 64;
+const MAX_TENDING_ROUNDS: usize = 64;
 /// Where joins may overlap, the network grows by one part in this many at a time.
 const WAVE_PARTS: usize = 4;
 
@@ -178,7 +178,7 @@ impl dyn Nodes + '_ {
     /// Lets the nodes finish their work, and checks the structure.
     pub(super) async fn settle(&self) -> Result<()> {
         clock::sleep(self.settles_in()).await;
-        for _ in 0..MOST_TENDING_ROUNDS {
+        for _ in 0..MAX_TENDING_ROUNDS {
             if !self.tend_all().await {
                 return self.check().context("the structure is broken");
             }

@@ -16,7 +16,7 @@ pub struct Failed;
 pub type Sent<T = ()> = Result<T, Failed>;
 
 /// What all copies of a message share.
-struct Errand<N> {
+struct RouteAction<N> {
     network: Arc<Network<N>>,
     origin: Address,
     purpose: Purpose,
@@ -24,26 +24,26 @@ struct Errand<N> {
 }
 
 pub struct Message<N> {
-    errand: Arc<Errand<N>>,
+    action: Arc<RouteAction<N>>,
     at: Address,
     hops: u32,
 }
 
 impl<N> Clone for Message<N> {
     fn clone(&self) -> Self {
-        Self { errand: self.errand.clone(), ..*self }
+        Self { action: self.action.clone(), ..*self }
     }
 }
 
 impl<N> Network<N> {
     /// Something for the node at `origin` to do, with a bill of its own.
     pub fn start(self: &Arc<Self>, origin: Address, purpose: Purpose) -> Message<N> {
-        let errand = Errand { network: self.clone(), origin, purpose, bill: Mutex::default() };
-        Message { errand: Arc::new(errand), at: origin, hops: 0 }
+        let action = RouteAction { network: self.clone(), origin, purpose, bill: Mutex::default() };
+        Message { action: Arc::new(action), at: origin, hops: 0 }
     }
 
     pub fn bill(&self, message: &Message<N>) -> Bill {
-        message.errand.bill.lock().clone()
+        message.action.bill.lock().clone()
     }
 }
 
@@ -53,7 +53,7 @@ impl<N> Message<N> {
     }
 
     pub fn origin(&self) -> Address {
-        self.errand.origin
+        self.action.origin
     }
 
     pub fn hops(&self) -> u32 {
@@ -62,11 +62,11 @@ impl<N> Message<N> {
 
     /// Whether the node that it is at still runs.
     pub fn is_alive(&self) -> bool {
-        self.errand.network.is_up(self.at)
+        self.action.network.is_up(self.at)
     }
 
     pub fn here<T>(&self, action: impl FnOnce(&mut N) -> T) -> T {
-        action(&mut self.errand.network.0.lock().hosts[self.at].node)
+        action(&mut self.action.network.0.lock().hosts[self.at].node)
     }
 
     /// One hop. If it fails, the message is still where it was.
@@ -74,7 +74,7 @@ impl<N> Message<N> {
         if to != self.at {
             self.travel(to, Some(self.hops + 1)).await?;
             self.hops += 1;
-            let mut bill = self.errand.bill.lock();
+            let mut bill = self.action.bill.lock();
             bill.hops = bill.hops.max(self.hops);
         }
         Ok(())
@@ -133,7 +133,7 @@ impl<N> Message<N> {
     pub async fn answer(&self, items: Vec<Item>) -> Sent<Self> {
         let mut copy = self.clone();
         copy.pass(self.origin()).await?;
-        self.errand.bill.lock().answers.push(Answer {
+        self.action.bill.lock().answers.push(Answer {
             items,
             hops: self.hops,
             arrived: clock::now(),
@@ -144,16 +144,16 @@ impl<N> Message<N> {
     /// Only the origin knows this.
     pub fn has_answer(&self) -> bool {
         assert_eq!(self.at, self.origin());
-        !self.errand.bill.lock().answers.is_empty()
+        !self.action.bill.lock().answers.is_empty()
     }
 
     /// The start of another round, whose hops count on from all that it has waited for.
     pub fn next_round(&self) -> Self {
-        Self { hops: self.errand.bill.lock().hops, ..self.clone() }
+        Self { hops: self.action.bill.lock().hops, ..self.clone() }
     }
 
     async fn travel(&mut self, to: Address, hop: Option<u32>) -> Sent {
-        let (Errand { network, purpose, bill, .. }, sent) = (&*self.errand, clock::now());
+        let (RouteAction { network, purpose, bill, .. }, sent) = (&*self.action, clock::now());
         bill.lock().messages += 1;
         clock::sleep(network.post(self.at, to, *purpose != Purpose::Upkeep)).await;
         let is_lost = !network.is_up(to);

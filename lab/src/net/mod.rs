@@ -28,7 +28,7 @@ pub type Item = u64;
 const LEAST_LATENCY: f64 = 5.0;
 const LATENCY_ACROSS: f64 = 15.0;
 /// Between opposite corners.
-pub const MOST_LATENCY: Millis = 27;
+pub const MAX_LATENCY: Millis = 27;
 const TIMEOUT: Millis = 100;
 
 pub struct Host<N> {

@@ -7,19 +7,22 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::ensure;
 use futures::{FutureExt, future::BoxFuture};
-use kruh_node::{parts::Ring, seam::Env};
-use kruh_proto::{
-    Id, Peer,
-    peer::{Question, Request, Response, Routed, Routing},
-    query::{Sort, Sorted},
+use kruh_messages::{
+    Request, Response,
+    engine::Ranking,
+    overlay::{Routed, Routing},
 };
+use kruh_node::{parts::Ring, platform::Env};
+use kruh_proto::{Id, Peer};
+use kruh_sql::plan::RecordQuery;
 
-use super::seam::{
-    CLUSTER, Seam, locate, {self},
+use super::{
+    seam,
+    seam::{CLUSTER, Seam, locate},
 };
 use crate::{
     net::{
-        Address, Failed, Item, MOST_LATENCY, Message, Sent,
+        Address, Failed, Item, MAX_LATENCY, Message, Sent,
         clock::{
             Millis, {self},
         },
@@ -29,19 +32,19 @@ use crate::{
 };
 
 /// A node's leaf set must reach past the holders of its records.
-pub const MOST_REPLICAS: i64 = 7;
+pub const MAX_REPLICAS: i64 = 7;
 /// For the neighbours to hear of a joiner, and to call it back.
-const JOIN_NEWS_TIME: Millis = 3 * MOST_LATENCY;
+const JOIN_NEWS_TIME: Millis = 3 * MAX_LATENCY;
 /// A neighbour to which a heartbeat is on its way hears of a leave only at the next tick.
-const LEAVE_NEWS_TIME: Millis = 250 + 3 * MOST_LATENCY;
+const LEAVE_NEWS_TIME: Millis = 250 + 3 * MAX_LATENCY;
 
 pub trait Record: Clone + Send + Sync + 'static {
     /// The data in it.
     fn items(&self) -> Vec<Item>;
 
     /// A node's answer to FD.
-    fn rank(_: &RingNode<Self>, _: &Sort) -> Sorted {
-        Sorted::default()
+    fn rank(_: &RingNode<Self>, _: &RecordQuery) -> Ranking {
+        Ranking::default()
     }
 }
 
@@ -78,11 +81,11 @@ impl<R: Record> RingNode<R> {
 
     pub fn serve(&self, from: Id, request: Request) -> BoxFuture<'static, Response> {
         let ring = self.ring.clone();
-        let Request::Broadcast { until, question: Question::Sort(sort) } = request else {
+        let Request::RankArc(rank) = request else {
             return ring.serve(from, request);
         };
-        let own = R::rank(self, &sort);
-        async move { Response::Sorted(ring.sort_arc(until, sort, own).await) }.boxed()
+        let own = R::rank(self, &rank.query);
+        async move { Response::RankArc(ring.rank_arc(rank, own).await.into()) }.boxed()
     }
 }
 

@@ -7,18 +7,19 @@ use futures::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
+use kruh_messages::{
+    index::{Edit, FencingToken, IndexId, Step, Stepped, TrieNode},
+    overlay::Routing,
+};
 use kruh_node::{
     Tuning,
-    parts::{Chart, Traffic, Trie, TrieHome, Walk, take_step},
+    parts::{Traffic, Trie, TrieCache, TrieHome, Walk, take_step},
 };
-use kruh_proto::{
-    Error, Key, RecordKey, Scalar,
-    index::{Edit, Entry, IndexId, Span, Step, Stepped, Ticket, TrieNode},
-    peer::Routing,
-};
+use kruh_proto::{Error, Key, Scalar};
+use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 
-use super::dht::{Dht, MOST_REPLICAS, Record, RingNode};
+use super::dht::{Dht, MAX_REPLICAS, Record, RingNode};
 use crate::{
     args::count_in,
     net::{Failed, Item, Message, Sent},
@@ -50,7 +51,7 @@ pub fn item_of(key: &Key) -> Item {
 pub struct Session<'a> {
     dht: &'a Dht<Indexed>,
     message: &'a Message<RingNode<Indexed>>,
-    chart: Mutex<Chart>,
+    chart: Mutex<TrieCache>,
     leaf_entries: usize,
 }
 
@@ -70,7 +71,7 @@ impl<'a> Session<'a> {
     ) -> Sent {
         let entry = |(value, item): (Scalar, Item)| {
             let key = Key::new(&item.to_be_bytes()).expect("eight bytes are a key");
-            (Entry::new(&value, &key), Ticket::new(Default::default(), 1))
+            (Entry::new(&value, &key), FencingToken::new(Default::default(), 1))
         };
         let mut entries: Vec<_> = values.map(entry).collect();
         entries.sort();
@@ -101,14 +102,14 @@ impl<'a> Session<'a> {
                 Err(error) => (Err(error), None),
             }
         };
-        let position = RecordKey::trie_node(index, label).position();
+        let position = kruh_node::parts::trie_node_key(index, label).position();
         let outcome = self.dht.update(round, position, take).await;
         outcome.unwrap_or_else(|Failed| Err(Error::unavailable("a node is gone")))
     }
 }
 
 impl TrieHome for Session<'_> {
-    fn chart(&self) -> &Mutex<Chart> {
+    fn cache(&self) -> &Mutex<TrieCache> {
         &self.chart
     }
 
@@ -135,7 +136,7 @@ impl TrieHome for Session<'_> {
 #[group(id = "ring")]
 pub struct Options {
     /// On the daemon's ring: copies of each record; a daemon keeps 3
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=MOST_REPLICAS))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=MAX_REPLICAS))]
     pub replicas: u8,
 
     /// In a Prefix Hash Tree: the entries above which a leaf splits

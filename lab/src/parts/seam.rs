@@ -6,11 +6,11 @@
 use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use kruh_node::seam::{Entropy, Env, Failure, Job, MemoryDisk, Network, Scheduler};
+use kruh_messages::{Request, Response};
+use kruh_node::platform::{Entropy, Env, Failure, Job, MemoryDisk, Network, Scheduler};
 use kruh_proto::{
     Address, Cluster, Id, Peer,
     link::{CallError, Candidacy, DialError, Welcome},
-    peer::{OverlayRequest, Request, Response},
 };
 use parking_lot::Mutex;
 use rand::RngExt;
@@ -82,9 +82,7 @@ impl<R: Record> Seam<R> {
         let (caller, from) = (message.at(), message.here(|node| node.id()));
         let to = locate(&peer.address);
         let arrived = match request {
-            Request::Overlay(OverlayRequest::Route(_)) | Request::Broadcast { .. } => {
-                message.go(to).await
-            }
+            Request::Route(_) | Request::RankArc(_) => message.go(to).await,
             _ => message.pass(to).await,
         };
         arrived.map_err(|_| gone())?;

@@ -6,10 +6,9 @@
 //! The trie's rules, its search and its walk are the daemon's code, on the daemon's Pastry. Every
 //! query starts cold, whereas a daemon remembers the trie's shape and the keepers.
 
-use kruh_proto::{
-    Scalar,
-    index::{IndexId, Span},
-};
+use kruh_messages::index::IndexId;
+use kruh_proto::Scalar;
+use kruh_sql::order::Span;
 
 use super::{Options, Range, Ranges};
 use crate::{

@@ -31,14 +31,14 @@ use crate::{
     system::{Everyone, Newcomer, System},
 };
 
-const MOST_DIMENSIONS: usize = 12;
+const MAX_DIMENSIONS: usize = 12;
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Systems")]
 #[group(id = "can")]
 pub struct Options {
     /// can: the dimensions of the torus
-    #[arg(long, value_name = "D", default_value_t = 2, value_parser = count_in(1, MOST_DIMENSIONS))]
+    #[arg(long, value_name = "D", default_value_t = 2, value_parser = count_in(1, MAX_DIMENSIONS))]
     pub dimensions: usize,
 
     /// can: a key is hot after this many requests within the time that a copy lasts

@@ -6,7 +6,7 @@
 //! This is the daemon's overlay, with its joins, heartbeats and repairs. It also has 16 leaves and
 //! keeps Pastry's rows, and its answers come back along the route.
 
-use kruh_proto::peer::Routing;
+use kruh_messages::overlay::Routing;
 
 use super::hashed::{Hashed, Table};
 

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use kruh_proto::peer::Routing;
+use kruh_messages::overlay::Routing;
 
 use super::{Options, Overlay};
 use crate::{

@@ -28,7 +28,7 @@ use crate::{
         Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
     },
     net::{Item, Message, Sent, every},
-    parts::dht::MOST_REPLICAS,
+    parts::dht::MAX_REPLICAS,
     report::Measures,
     system::System,
 };
@@ -74,7 +74,7 @@ pub struct Options {
     pub zipf: f64,
 
     /// chord, pastry, can: copies of each key, at successors or under several hash functions
-    #[arg(long, help_heading = "Systems", value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=MOST_REPLICAS))]
+    #[arg(long, help_heading = "Systems", value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=MAX_REPLICAS))]
     pub replicas: u8,
 
     #[command(flatten)]

@@ -6,7 +6,7 @@
 //! This is the daemon's overlay, as it routes by default. A key belongs to the first node after it
 //! and not to the closest, and there is no neighbourhood set. It also keeps Chord's fingers.
 
-use kruh_proto::peer::Routing;
+use kruh_messages::overlay::Routing;
 
 use super::hashed::{Hashed, Table};
 

@@ -18,7 +18,7 @@ use crate::net::{Address, Item, Message, Sent, all, clock};
 const REWARD: f64 = 4.0;
 const PENALTY: f64 = 0.7;
 /// Odds stay within this factor of even, so that a peer can change its mind.
-const MOST_ODDS: f64 = 256.0;
+const MAX_ODDS: f64 = 256.0;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Policy {
@@ -61,7 +61,7 @@ impl Odds {
 
     fn scale(&mut self, file: Item, neighbour: Address, factor: f64) {
         let odds = self.of(file, neighbour) * factor;
-        self.steps.insert((file, neighbour), odds.clamp(1.0 / MOST_ODDS, MOST_ODDS));
+        self.steps.insert((file, neighbour), odds.clamp(1.0 / MAX_ODDS, MAX_ODDS));
     }
 }
 

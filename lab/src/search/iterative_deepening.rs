@@ -13,7 +13,7 @@ use super::{
     flood::{Plain, Wave},
 };
 use crate::net::{
-    MOST_LATENCY, Message, Sent,
+    MAX_LATENCY, Message, Sent,
     clock::{
         Millis, {self},
     },
@@ -44,7 +44,7 @@ impl Search for IterativeDeepening {
         let mut depth = 0;
         while depth < self.ttl && !message.has_answer() {
             depth = self.ttl.min(depth + self.step);
-            let patience = Millis::from(depth + 1) * MOST_LATENCY;
+            let patience = Millis::from(depth + 1) * MAX_LATENCY;
             join(Plain.flood(message.clone(), query, depth), clock::sleep(patience)).await;
         }
         Ok(())

@@ -29,10 +29,10 @@ use crate::{
 };
 
 /// Their tables together grow as the square of this.
-const MOST_FULL_SUPERPEERS: usize = 4000;
+const MAX_FULL_SUPERPEERS: usize = 4000;
 
 pub fn run(scenario: &Scenario, options: &Options) -> anyhow::Result<Measures> {
-    let least = scenario.nodes.div_ceil(MOST_FULL_SUPERPEERS);
+    let least = scenario.nodes.div_ceil(MAX_FULL_SUPERPEERS);
     ensure!(
         options.superpeers.clients >= least,
         "each super-peer knows all others, so --clients must be at least {least}"

@@ -11,10 +11,12 @@
 
 use std::collections::BTreeSet;
 
-use kruh_proto::{
-    Scalar,
-    query::{Bounds, By, Order, Run, Sort, Sorted},
+use kruh_messages::{
+    engine,
+    engine::{Owner, RankArc, RankedRun},
 };
+use kruh_proto::Scalar;
+use kruh_sql::plan::{By, Order, RecordQuery};
 
 use super::{Options, Ranking, Row, TopK};
 use crate::{
@@ -26,25 +28,21 @@ const TIMEOUT: Millis = 10_000;
 
 pub struct Fd(Dht<Row>);
 
-fn to_sort(ranking: &Ranking) -> Sort {
+fn to_query(ranking: &Ranking) -> RecordQuery {
     let weights: Vec<_> = ranking.weights.iter().map(u32::to_string).collect();
-    Sort {
-        table: "rows".parse().expect("it is a name"),
-        by: By::Expression(weights.join(" ")),
-        values: Bounds { from: None, to: None, prefix: None },
-        filter: None,
+    RecordQuery {
+        by: Some(By::Expression(weights.join(" "))),
         order: Order { values_descend: true, keys_descend: false },
-        after: None,
         limit: Some(ranking.k as u64),
-        scored: true,
-        timeout_ms: TIMEOUT,
+        is_top_k: true,
+        ..RecordQuery::all("rows".parse().expect("it is a name"))
     }
 }
 
-fn to_ranking(sort: &Sort) -> Ranking {
-    let (By::Expression(weights) | By::Column(weights)) = &sort.by;
+fn to_ranking(query: &RecordQuery) -> Ranking {
+    let weights = query.by.as_ref().map_or("", By::text);
     let weights = weights.split(' ').flat_map(str::parse).collect();
-    Ranking { number: 0, weights, k: sort.limit.unwrap_or(0) as usize }
+    Ranking { number: 0, weights, k: query.limit.unwrap_or(0) as usize }
 }
 
 impl Record for Row {
@@ -53,14 +51,19 @@ impl Record for Row {
     }
 
     /// The run's number is its holder's address.
-    fn rank(node: &RingNode<Self>, sort: &Sort) -> Sorted {
-        let ranking = to_ranking(sort);
+    fn rank(node: &RingNode<Self>, query: &RecordQuery) -> engine::Ranking {
+        let ranking = to_ranking(query);
         let best = ranking.best(node.own_records().copied());
         let scores: Vec<_> =
             best.into_iter().map(|row| (Scalar::Integer(ranking.score(row).into()), 1)).collect();
-        let run =
-            Run { holder: node.id(), id: node.address() as u64, rows: scores.len() as u64, scores };
-        Sorted { runs: vec![run], ..Sorted::default() }
+        let run = RankedRun {
+            holder: node.ring.me().clone(),
+            run: node.address() as u64,
+            covered: Vec::new(),
+            scores,
+            is_unfinished: false,
+        };
+        engine::Ranking { runs: vec![run], ..Default::default() }
     }
 }
 
@@ -83,14 +86,16 @@ impl TopK for Fd {
     }
 
     async fn top(&self, message: Message<Self::Node>, ranking: &Ranking) -> Sent {
-        let sort = Box::new(to_sort(ranking));
-        let (ring, own) = message.here(|node| (node.ring.clone(), Row::rank(node, &sort)));
-        let sorting = ring.sort_arc(ring.me().id, sort, own);
+        let query = Box::new(to_query(ranking));
+        let (ring, own) = message.here(|node| (node.ring.clone(), Row::rank(node, &query)));
+        let owner = Owner { attempt: 0, coordinator: ring.me().clone(), memory_bytes: 0 };
+        let sorting =
+            ring.rank_arc(RankArc { until: ring.me().id, owner, query, timeout_ms: TIMEOUT }, own);
         let sorted = self.0.seam.on_behalf(message.clone(), sorting).await.ok_or(Failed)?;
-        let fetch = |run: &Run| {
-            message.ask(run.id as Address, |node| ranking.best(node.own_records().copied()))
+        let fetch = |run: &RankedRun| {
+            message.ask(run.run as Address, |node| ranking.best(node.own_records().copied()))
         };
-        let winners = all(sorted.runs.iter().filter(|run| run.rows > 0).map(fetch)).await;
+        let winners = all(sorted.runs.iter().filter(|run| !run.scores.is_empty()).map(fetch)).await;
         ranking
             .answer(&message, winners.into_iter().flatten().flatten().collect::<BTreeSet<_>>())
             .await

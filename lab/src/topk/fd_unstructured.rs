@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     net::{
-        Address, Failed, MOST_LATENCY, Message, Sent, all,
+        Address, Failed, MAX_LATENCY, Message, Sent, all,
         clock::{
             Millis, {self},
         },
@@ -95,7 +95,7 @@ async fn report(
     ttl: u32,
 ) -> Sent {
     // Enough for a hop down and a hop up at each level below.
-    clock::sleep(Millis::from(ttl) * 2 * MOST_LATENCY).await;
+    clock::sleep(Millis::from(ttl) * 2 * MAX_LATENCY).await;
     let scores = message.here(|peer| peer.memory.get_mut(&ranking.number).map(std::mem::take));
     let mut scores = scores.filter(|_| message.is_alive()).ok_or(Failed)?;
     keep_best(&mut scores, ranking.k);

@@ -4,11 +4,10 @@
 use std::marker::PhantomData;
 
 use futures::future::try_join_all;
+use kruh_messages::index::IndexId;
 use kruh_node::parts::{Item as Listed, Lists, Reader, Walk};
-use kruh_proto::{
-    Key, Scalar,
-    index::{Entry, IndexId, Span},
-};
+use kruh_proto::{Key, Scalar};
+use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 
 use super::{Options, Ranking, Row, TopK};

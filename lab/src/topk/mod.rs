@@ -20,7 +20,7 @@ use rand::{RngExt, seq::SliceRandom};
 
 use self::{
     lists::DhTop,
-    row::{MOST_COLUMNS, Ranking, Row},
+    row::{MAX_COLUMNS, Ranking, Row},
     unindexed::AtPeers,
 };
 use crate::{
@@ -76,7 +76,7 @@ pub struct Options {
     pub rows: usize,
 
     /// How many columns are summed, each with a weight from 1 to 10 that the query draws
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count_in(1, MOST_COLUMNS))]
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count_in(1, MAX_COLUMNS))]
     pub columns: usize,
 
     /// The share of each value that a row's columns have in common

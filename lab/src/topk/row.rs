@@ -6,7 +6,7 @@ use rand::RngExt;
 
 use crate::net::{Item, Message, Sent, clock::Dice};
 
-pub const MOST_COLUMNS: usize = 3;
+pub const MAX_COLUMNS: usize = 3;
 
 /// Its columns have 16 bits each, and the rest sets it apart from its equals.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,7 +16,7 @@ impl Row {
     pub fn random(correlation: f64, dice: &mut Dice) -> Self {
         let common: f64 = dice.random();
         let mut bits = Item::from(dice.random::<u16>());
-        for _ in 0..MOST_COLUMNS {
+        for _ in 0..MAX_COLUMNS {
             let value = correlation * common + (1.0 - correlation) * dice.random::<f64>();
             bits = bits << 16 | (value * f64::from(u16::MAX)) as Item;
         }

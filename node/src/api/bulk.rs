@@ -3,60 +3,59 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use kruh_messages::Write;
 use kruh_proto::{
-    Condition, Content, Error, ErrorKind, Expiry, Key, RecordKey, TableName, Version, Write,
+    Condition, Content, Error, ErrorKind, Expiry, Key, RecordKey, TableName, Version,
     client::Answer,
     limits,
     query::{Query, QueryKind, Range, Row},
 };
 
-use super::Api;
+use crate::{engine::Engine, router::Writer};
 
-impl Api {
-    pub(super) async fn put_many(
-        &self,
-        table: &TableName,
-        records: Vec<(Key, Bytes, Option<Expiry>)>,
-        deadline: Duration,
-    ) -> Result<(), Error> {
-        let put = |(key, value, expiry)| Write {
-            expiry,
-            ..Write::new(RecordKey::new(table, &key), Content::Value(value))
-        };
-        let writes: Vec<_> = records.into_iter().map(put).collect();
-        writes.iter().try_for_each(|write| write.content.check_size())?;
-        // What a keeper sends on is larger than what came in, and must still fit a frame.
-        let bytes: usize =
-            writes.iter().map(|write| write.key.bytes().len() + write.content.size()).sum();
-        if writes.len() > limits::BATCH_RECORDS || bytes > limits::FRAME_BYTES / 2 {
-            return Err(Error::new(ErrorKind::TooLarge, "the batch is too large"));
-        }
-        sum_up(&self.replication.gateway.write(writes, deadline).await)
+pub(crate) async fn put_many(
+    writer: &Writer,
+    table: &TableName,
+    records: Vec<(Key, Bytes, Option<Expiry>)>,
+    deadline: Duration,
+) -> Result<(), Error> {
+    let put = |(key, value, expiry)| Write {
+        expiry,
+        ..Write::new(RecordKey::new(table, &key), Content::Value(value))
+    };
+    let writes: Vec<_> = records.into_iter().map(put).collect();
+    writes.iter().try_for_each(|write| write.content.check_size())?;
+    // What a keeper sends on is larger than what came in, and must still fit a frame.
+    let bytes: usize =
+        writes.iter().map(|write| write.key.bytes().len() + write.content.size()).sum();
+    if writes.len() > limits::BATCH_RECORDS || bytes > limits::FRAME_BYTES / 2 {
+        return Err(Error::new(ErrorKind::TooLarge, "the batch is too large"));
     }
+    sum_up(&writer.write(writes, deadline).await)
+}
 
-    /// A key is deleted only at the version that the scan found, so a late or repeated request
-    /// does nothing that an earlier one could not have done.
-    pub(super) async fn delete_prefix(
-        &self,
-        table: TableName,
-        prefix: Bytes,
-        cursor: Option<Bytes>,
-        deadline: Duration,
-    ) -> Result<Answer, Error> {
-        let range = Range { prefix: Some(prefix).filter(|it| !it.is_empty()), ..Range::default() };
-        let query =
-            Query { table, filter: None, allow_partial: false, kind: QueryKind::Range(range) };
-        let page = self.queries.page(&query, cursor, deadline).await?;
-        let delete = |row: Row| {
-            let key = RecordKey::new(&query.table, &row.place.key.try_into()?);
-            Ok(Write::new(key, Content::Tombstone).only_if(Condition::Version(row.version)))
-        };
-        let deletes = page.rows.into_iter().map(delete).collect::<Result<_, Error>>()?;
-        let mut outcomes = self.replication.gateway.write(deletes, deadline).await;
-        outcomes.retain(|it| !it.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConditionFailed));
-        sum_up(&outcomes)?;
-        Ok(Answer::Deleted { keys: outcomes.len() as u64, cursor: page.cursor })
-    }
+/// A key is deleted only at the version that the scan found, so a late or repeated request
+/// does nothing that an earlier one could not have done.
+pub(crate) async fn delete_prefix(
+    engine: &Engine,
+    writer: &Writer,
+    table: TableName,
+    prefix: Bytes,
+    cursor: Option<Bytes>,
+    deadline: Duration,
+) -> Result<Answer, Error> {
+    let range = Range { prefix: Some(prefix).filter(|it| !it.is_empty()), ..Range::default() };
+    let query = Query { table, filter: None, allow_partial: false, kind: QueryKind::Range(range) };
+    let page = engine.records_page(&query, cursor, deadline).await?;
+    let delete = |row: Row| {
+        let key = RecordKey::new(&query.table, &row.place.key.try_into()?);
+        Ok(Write::new(key, Content::Tombstone).only_if(Condition::Version(row.version)))
+    };
+    let deletes = page.rows.into_iter().map(delete).collect::<Result<_, Error>>()?;
+    let mut outcomes = writer.write(deletes, deadline).await;
+    outcomes.retain(|it| !it.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConditionFailed));
+    sum_up(&outcomes)?;
+    Ok(Answer::Deleted { keys: outcomes.len() as u64, cursor: page.cursor })
 }
 
 fn sum_up(outcomes: &[Result<Version, Error>]) -> Result<(), Error> {

@@ -3,30 +3,35 @@
 //! It is the list of grants, followed by the list of the fingerprints of the secrets that their
 //! tokens were made with. Data format 1 had only the first.
 
+use std::io;
+
 use bytes::Bytes;
 use kruh_proto::{
-    Error,
-    access::{Grant, TokenId},
+    Error, OwnRecord, RecordKey,
+    access::{Grant, Role, TokenId},
     codec,
     link::Secret,
 };
 
-const MOST_TOKENS: usize = 1024;
+use crate::storage::{Form, Stored, damaged};
+
+const MAX_TOKENS: usize = 1024;
 const NAME_BYTES: usize = 100;
 
 /// The grants of the tokens that were made with the cluster's secret. A new secret ends the others.
 #[derive(Default)]
-pub(super) struct GrantList {
+pub(crate) struct GrantList {
     pub grants: Vec<Grant>,
-    /// It is of data format 1, so its tokens are taken to be made with the present secret.
+    /// The record is of data format 1, so its tokens are taken to be made with the present secret.
     pub lacks_fingerprints: bool,
 }
 
 impl GrantList {
     pub fn decode(stored: Option<&Bytes>, secret: &Secret) -> Result<Self, Error> {
         let Some(stored) = stored else { return Ok(Self::default()) };
-        let (all, length): (Vec<Grant>, _) =
+        let (forms, length): (Form<Vec<Grant>>, _) =
             codec::decode_front(stored).map_err(Error::unavailable)?;
+        let all = Vec::<Grant>::from_form(forms).map_err(Error::unavailable)?;
         if length == stored.len() {
             return Ok(Self { grants: all, lacks_fingerprints: true });
         }
@@ -42,7 +47,7 @@ impl GrantList {
     }
 
     pub fn encode(&self, secret: &Secret) -> Bytes {
-        codec::encode(&(&self.grants, vec![secret.fingerprint(); self.grants.len()]))
+        codec::encode(&(self.grants.to_form(), vec![secret.fingerprint(); self.grants.len()]))
     }
 
     pub fn find(&self, id: TokenId) -> Option<&Grant> {
@@ -63,8 +68,8 @@ impl GrantList {
     /// Adding the same grant again changes nothing.
     pub fn add(&mut self, new: &Grant) -> Result<(), Error> {
         self.remove(new.id);
-        if self.grants.len() >= MOST_TOKENS {
-            return Err(Error::invalid(format!("a cluster has at most {MOST_TOKENS} tokens")));
+        if self.grants.len() >= MAX_TOKENS {
+            return Err(Error::invalid(format!("a cluster has at most {MAX_TOKENS} tokens")));
         }
         if new.name.len() > NAME_BYTES {
             return Err(Error::invalid(format!("a token's name has at most {NAME_BYTES} bytes")));
@@ -74,10 +79,29 @@ impl GrantList {
     }
 }
 
+pub(crate) fn grants_key() -> RecordKey {
+    RecordKey::own(OwnRecord::Grants, &[])
+}
+
+/// A role is stored as its place in this list.
+const STORED_ROLES: [Role; 3] = [Role::Read, Role::Write, Role::Admin];
+
+impl Stored for Grant {
+    type Form = (u64, usize, String, u64, Option<u64>);
+
+    fn to_form(&self) -> Self::Form {
+        let role = STORED_ROLES.iter().position(|role| *role == self.role).expect("each is listed");
+        (self.id.0, role, self.name.clone(), self.created_ms, self.expires_ms)
+    }
+
+    fn from_form((id, role, name, created_ms, expires_ms): Self::Form) -> io::Result<Self> {
+        let role = *STORED_ROLES.get(role).ok_or_else(|| damaged("a token's role"))?;
+        Ok(Self { id: TokenId(id), role, name, created_ms, expires_ms })
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use kruh_proto::access::Role;
-
     use super::*;
 
     #[test]

@@ -1,17 +1,21 @@
-//! A node's departure. It only says that it is leaving: the keepers move its shards, as they would
+//! A node's departure. The node only says that it is leaving: the keepers move its shards, as they would
 //! for any other reason, and it watches until they are done.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use kruh_proto::{
-    Error, Id, Prefix,
-    client::Answer,
-    peer::{KeeperReport, Mode, NodeReport},
+use kruh_messages::{
+    census::{KeeperReport, NodeReport},
+    overlay::Mode,
 };
+use kruh_proto::{Error, Id, Prefix, client::Answer};
 use parking_lot::Mutex;
 
-use super::{Api, status::keepers};
-use crate::seam::Signal;
+use super::{census::Reporter, status::keepers};
+use crate::{
+    peers::{FailureDetector, Peers},
+    platform::Env,
+    sync::Signal,
+};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a client's question waits for the end, before it is told the progress.
@@ -19,38 +23,51 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 /// A client between two questions gets its next one in before the node exits.
 const LINGER: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
-pub(super) struct Departure {
+pub(crate) struct Departure {
+    env: Env,
+    peers: Arc<Peers>,
+    detector: Arc<FailureDetector>,
+    reporter: Arc<Reporter>,
     /// The shards that are not safe elsewhere yet. `None` unless the node is leaving.
     remaining: Mutex<Option<u64>>,
     changed: Signal,
 }
 
 impl Departure {
+    pub fn new(
+        env: Env,
+        peers: Arc<Peers>,
+        detector: Arc<FailureDetector>,
+        reporter: Arc<Reporter>,
+    ) -> Self {
+        Self {
+            env,
+            peers,
+            detector,
+            reporter,
+            remaining: Mutex::default(),
+            changed: Signal::default(),
+        }
+    }
+
     async fn until_done(&self) {
         self.changed.until(|| *self.remaining.lock() == Some(0)).await;
     }
-}
 
-impl Api {
     /// Returns when the node has left and may exit.
     pub async fn until_left(&self) {
-        self.departure.until_done().await;
+        self.until_done().await;
         self.env.sleep(LINGER).await;
     }
 
-    pub(super) async fn leave(
-        self: &Arc<Self>,
-        force: bool,
-        deadline: Duration,
-    ) -> Result<Answer, Error> {
-        if self.departure.remaining.lock().is_none() {
-            let reports = self.census(self.overlay.me.id, None, deadline).await?;
+    pub async fn leave(self: &Arc<Self>, force: bool, deadline: Duration) -> Result<Answer, Error> {
+        if self.remaining.lock().is_none() {
+            let reports = self.reporter.census(deadline).await?;
             let others = reports[1..].iter().filter(|report| report.mode == Mode::Serving).count();
             if others == 0 {
                 return Err(Error::invalid("no other node is up to take this one's data"));
             }
-            let replicas = usize::from(self.overlay.cluster.replicas);
+            let replicas = usize::from(self.peers.cluster.replicas);
             if let Some((down, _)) = reports[0].down.first().filter(|_| others < replicas && !force)
             {
                 return Err(Error::invalid(format!(
@@ -60,28 +77,26 @@ impl Api {
                 )));
             }
             let held = reports[0].holds.len() as u64;
-            if self.departure.remaining.lock().replace(held.max(1)).is_none() {
+            if self.remaining.lock().replace(held.max(1)).is_none() {
                 tracing::info!("leaving: handing over {held} shards");
-                self.overlay.set_mode(Mode::Leaving);
+                self.detector.announce_mode(Mode::Leaving);
                 self.env.spawn(self.clone().watch_departure());
             }
         }
-        self.env
-            .before(deadline.min(self.env.after(PROGRESS_INTERVAL)), self.departure.until_done())
-            .await;
-        Ok(match *self.departure.remaining.lock() {
+        self.env.before(deadline.min(self.env.after(PROGRESS_INTERVAL)), self.until_done()).await;
+        Ok(match *self.remaining.lock() {
             Some(shards @ 1..) => Answer::Leaving { shards },
             _ => Answer::Done,
         })
     }
 
     async fn watch_departure(self: Arc<Self>) {
-        let me = self.overlay.me.id;
+        let me = self.peers.me.id;
         loop {
-            let reports = self.census(me, None, Duration::MAX).await;
+            let reports = self.reporter.census(Duration::MAX).await;
             let remaining = reports.map_or(1, |reports| remaining(me, &reports));
-            *self.departure.remaining.lock() = Some(remaining);
-            self.departure.changed.notify();
+            *self.remaining.lock() = Some(remaining);
+            self.changed.notify();
             if remaining == 0 {
                 return;
             }

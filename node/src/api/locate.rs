@@ -1,38 +1,46 @@
 //! Where a key lives, how a lookup gets there, and what each member holds for it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
+use kruh_messages::{overlay::RouteAction, replication::ReadStale};
 use kruh_proto::{
     Error, Peer, RecordKey,
-    peer::{Errand, ReplicationRequest, Request},
     report::{Location, ReplicaStatus},
 };
 
-use super::Api;
-use crate::seam::answer;
+use crate::{overlay::Overlay, peers::Peers, platform::Env, router::Reader};
 
 /// A member that takes longer is shown as down.
-const MEMBER_PATIENCE: Duration = Duration::from_secs(1);
+const MEMBER_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Api {
-    pub(super) async fn locate(
-        &self,
-        key: &RecordKey,
-        deadline: Duration,
-    ) -> Result<Location, Error> {
-        let pointer = self.replication.gateway.locate(key, deadline).await?;
-        let lookup =
-            self.env.before(deadline, self.overlay.route(key.position(), Errand::Nothing)).await;
+pub(crate) struct Locator {
+    env: Env,
+    peers: Arc<Peers>,
+    overlay: Arc<Overlay>,
+    reader: Arc<Reader>,
+}
+
+impl Locator {
+    pub fn new(env: Env, peers: Arc<Peers>, overlay: Arc<Overlay>, reader: Arc<Reader>) -> Self {
+        Self { env, peers, overlay, reader }
+    }
+
+    pub async fn locate(&self, key: &RecordKey, deadline: Duration) -> Result<Location, Error> {
+        let pointer = self.reader.locate(key, deadline).await?;
+        let lookup = self
+            .env
+            .before(deadline, self.overlay.route(key.position(), RouteAction::Nothing))
+            .await;
         let routed =
             lookup.ok_or_else(|| Error::unavailable("the lookup did not end in time"))??;
         let (members, address) = (&pointer.shard.members, |peer| self.address(peer));
-        let give_up = deadline.min(self.env.after(MEMBER_PATIENCE));
+        let give_up = deadline.min(self.env.after(MEMBER_TIMEOUT));
         let copies: Vec<_> = members.iter().map(|it| self.copy_at(it, key, give_up)).collect();
         let mut location = Location::default();
         location.replicas = join_all(copies).await;
         location.position = key.position().to_string();
-        location.start = self.overlay.me.address.to_string();
+        location.start = self.peers.me.address.to_string();
         location.hops = routed.path.iter().skip(1).map(address).collect();
         location.keeper = pointer.keeper().map(address).unwrap_or_default();
         location.members = members.iter().map(address).collect();
@@ -42,15 +50,15 @@ impl Api {
     }
 
     async fn copy_at(&self, member: &Peer, key: &RecordKey, give_up: Duration) -> ReplicaStatus {
-        let request = Request::Replication(ReplicationRequest::ReadStale(key.clone()));
-        let found = answer!(self.overlay.call_until(give_up, member, &request).await, Value);
+        let found = self.peers.call_until(give_up, member, ReadStale(key.clone())).await;
         let mut copy = ReplicaStatus::default();
-        (copy.node, copy.up) = (self.address(member), found.is_ok());
+        copy.node = self.address(member);
+        copy.up = found.is_ok();
         copy.version = found.ok().flatten().map(|live| live.version.to_string());
         copy
     }
 
     fn address(&self, peer: &Peer) -> String {
-        self.overlay.latest(peer).address.to_string()
+        self.peers.latest(peer).address.to_string()
     }
 }

@@ -1,10 +1,15 @@
-//! What a node does for a client, whichever way the request came.
+//! What a node does for a client, whichever door the request came through.
+//!
+//! Every door turns its requests into a `kruh_proto::client::Operation`, so roles are checked and metrics
+//! are counted here, once. Nothing here knows of HTTP or of links.
 
 mod bulk;
+mod census;
 mod grants;
 mod indexes;
 mod leave;
 mod locate;
+mod policy;
 mod recover;
 mod status;
 mod tokens;
@@ -12,76 +17,54 @@ mod tokens;
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
+use kruh_messages::Write;
 use kruh_proto::{
-    Error, RecordKey, Write,
+    Error, RecordKey,
     access::TokenId,
     client::{Answer, Operation, Request, Response},
-    link::{Secret, Served},
-    report::Json,
+    link::Served,
+    report::{Json, Ring},
 };
 
-use self::{leave::Departure, tokens::Grants};
+pub(crate) use self::{census::Reporter, leave::Departure, locate::Locator, tokens::Tokens};
 use crate::{
-    index::Indexes,
-    overlay::{ClusterTime, Overlay},
-    query::{Queries, Work},
-    replication::Replication,
-    seam::Env,
-    select::Selects,
-    watch::Watches,
+    engine::Engine,
+    index::IndexCatalog,
+    peers::ClusterClock,
+    platform::{Env, Failure},
+    router::Routers,
+    watch::Polls,
 };
 
 pub(crate) struct Api {
-    env: Env,
-    overlay: Arc<Overlay>,
-    replication: Arc<Replication>,
-    indexes: Arc<Indexes>,
-    queries: Arc<Queries>,
-    selects: Arc<Selects>,
-    watches: Arc<Watches>,
-    secret: Option<Secret>,
-    departure: Departure,
-    grants: Grants,
+    pub env: Env,
+    pub clock: Arc<ClusterClock>,
+    pub routers: Routers,
+    pub catalog: Arc<IndexCatalog>,
+    pub engine: Arc<Engine>,
+    pub polls: Arc<Polls>,
+    pub tokens: Arc<Tokens>,
+    pub reporter: Arc<Reporter>,
+    pub locator: Locator,
+    pub departure: Arc<Departure>,
+    /// The depth at which `recover` cuts a part of the ring of which nothing is left.
+    pub first_depth: u8,
 }
 
 impl Api {
-    pub fn new(
-        env: Env,
-        secret: Option<Secret>,
-        (overlay, replication, indexes): (Arc<Overlay>, Arc<Replication>, Arc<Indexes>),
-        (queries, selects, watches): (Arc<Queries>, Arc<Selects>, Arc<Watches>),
-    ) -> Self {
-        let (departure, grants) = Default::default();
-        Self {
-            env,
-            overlay,
-            replication,
-            indexes,
-            queries,
-            selects,
-            watches,
-            secret,
-            departure,
-            grants,
-        }
-    }
-
-    pub fn start(self: &Arc<Self>) {
-        self.env.spawn(self.clone().upgrade_grants());
-    }
-
     /// A caller without a `token` may do anything.
-    pub async fn serve(self: &Arc<Self>, request: Request, token: Option<TokenId>) -> Response {
+    pub async fn serve(&self, request: Request, token: Option<TokenId>) -> Response {
         let position = match &request.operation {
             Operation::Get { table, key, stale: false }
             | Operation::Write { table, key, .. }
             | Operation::Expire { table, key, .. } => Some(RecordKey::new(table, key).position()),
             _ => None,
         };
-        let ((name, needed), began) = (request.operation.kind(), self.env.now());
+        let (name, needed) = policy::name_and_role(&request.operation);
+        let began = self.env.now();
         let deadline = began.saturating_add(Duration::from_millis(request.timeout_ms));
         let role = match token {
-            Some(token) => self.role_of(token, deadline).await,
+            Some(token) => self.tokens.role_of(token, deadline).await,
             None => Ok(needed),
         };
         let waits = request.waits();
@@ -94,84 +77,80 @@ impl Api {
         };
         // What has happened during the wait is not for a token that has ended meanwhile.
         if let Some(token) = token.filter(|_| waits && outcome.is_ok()) {
-            outcome = self.role_of(token, deadline).await.and(outcome);
+            outcome = self.tokens.role_of(token, deadline).await.and(outcome);
         }
         let failure = outcome.as_ref().err().map(Error::kind);
         self.env.metrics.count_request(name, failure, self.env.now() - began);
         Response {
             outcome,
-            shortcut: position.and_then(|position| self.replication.gateway.shortcut(position)),
+            shortcut: position.and_then(|position| self.routers.router.shortcut(position)),
         }
     }
 
-    async fn cluster_time(&self, deadline: Duration) -> Result<ClusterTime, Error> {
-        let time = self.env.before(deadline, self.overlay.until_cluster_time()).await;
-        time.ok_or_else(|| Error::unavailable("no other node's clock can be read to tell the time"))
-    }
-
     /// All but the most frequent operation are boxed, or it would carry the largest one's state.
-    async fn run(
-        self: &Arc<Self>,
-        operation: Operation,
-        deadline: Duration,
-    ) -> Result<Answer, Error> {
-        let gateway = &self.replication.gateway;
+    async fn run(&self, operation: Operation, deadline: Duration) -> Result<Answer, Error> {
+        let Routers { reader, writer, .. } = &self.routers;
         Ok(match operation {
             Operation::Get { table, key, stale: false } => {
-                Answer::Value(self.replication.read(&RecordKey::new(&table, &key), deadline).await?)
+                Answer::Value(reader.read(&RecordKey::new(&table, &key), deadline).await?)
             }
             Operation::Get { table, key, stale: true } => Answer::Value(
-                gateway.read_stale(&RecordKey::new(&table, &key), deadline).boxed().await?,
+                reader.read_stale(&RecordKey::new(&table, &key), deadline).boxed().await?,
             ),
             Operation::Write { table, key, content, condition, expiry } => {
                 content.check_size()?;
                 let write = Write { key: RecordKey::new(&table, &key), content, condition, expiry };
-                Answer::Written(gateway.write_one(write, deadline).boxed().await?)
+                Answer::Written(writer.write_one(write, deadline).boxed().await?)
             }
             Operation::Expire { table, key, expiry, condition } => {
                 let key = RecordKey::new(&table, &key);
-                match gateway.set_expiry(key, expiry, condition, deadline).boxed().await? {
+                match writer.set_expiry(key, expiry, condition, deadline).boxed().await? {
                     Some(version) => Answer::Written(version),
                     None => Answer::Value(None),
                 }
             }
             Operation::PutMany { table, records } => {
-                self.put_many(&table, records, deadline).boxed().await?;
+                bulk::put_many(writer, &table, records, deadline).boxed().await?;
                 Answer::Done
             }
             Operation::Query { query, cursor } => {
-                Answer::Page(self.queries.page(&query, cursor, deadline).boxed().await?)
+                Answer::Page(self.engine.records_page(&query, cursor, deadline).boxed().await?)
             }
             Operation::Locate { table, key } => Answer::Location(Json(
-                self.locate(&RecordKey::new(&table, &key), deadline).boxed().await?,
+                self.locator.locate(&RecordKey::new(&table, &key), deadline).boxed().await?,
             )),
             Operation::Select(request) => {
-                Answer::Selected(self.selects.page(request, deadline).boxed().await?)
+                Answer::Selected(self.engine.statement_page(request, deadline).boxed().await?)
             }
             Operation::Tables { after } => {
-                let tables = async { self.queries.tables(after, &mut Work::new(deadline)).await };
-                Answer::Tables(Json(tables.boxed().await?))
+                Answer::Tables(Json(self.engine.tables(after, deadline).boxed().await?))
             }
-            Operation::Index(operation) => {
-                Answer::Indexes(Json(self.index(operation, deadline).boxed().await?))
-            }
-            Operation::Watch(poll) => {
-                Answer::News(self.watches.poll(poll, deadline).boxed().await?)
-            }
+            Operation::Index(operation) => Answer::Indexes(Json(
+                indexes::run(&self.catalog, &self.engine, operation, deadline).boxed().await?,
+            )),
+            Operation::Watch(poll) => Answer::News(self.polls.poll(poll, deadline).boxed().await?),
             Operation::DeletePrefix { table, prefix, cursor } => {
-                self.delete_prefix(table, prefix, cursor, deadline).boxed().await?
+                bulk::delete_prefix(&self.engine, writer, table, prefix, cursor, deadline)
+                    .boxed()
+                    .await?
             }
             Operation::Status => Answer::Status(Json(self.ring(deadline).boxed().await?.status)),
             Operation::Ring => Answer::Ring(Json(self.ring(deadline).boxed().await?)),
-            Operation::Time => {
-                Answer::Time { unix_ms: self.cluster_time(deadline).boxed().await?.earliest_ms }
-            }
-            Operation::Token(operation) => self.token(operation, deadline).boxed().await?,
-            Operation::Leave { force } => self.leave(force, deadline).boxed().await?,
+            Operation::Time => Answer::Time {
+                unix_ms: self.clock.time_before(deadline).boxed().await?.earliest_ms,
+            },
+            Operation::Token(operation) => self.tokens.run(operation, deadline).boxed().await?,
+            Operation::Leave { force } => self.departure.leave(force, deadline).boxed().await?,
             Operation::Recover(Json(accepted)) => {
-                self.recover(&accepted, deadline).boxed().await?;
+                recover::recover(&self.reporter, self.first_depth, &accepted, deadline)
+                    .boxed()
+                    .await?;
                 Answer::Done
             }
         })
+    }
+
+    async fn ring(&self, deadline: Duration) -> Result<Ring, Failure> {
+        status::ring(&self.reporter, &self.catalog, self.first_depth, deadline).await
     }
 }

@@ -1,4 +1,4 @@
-//! The cluster's status, judged from what each node says about itself in one broadcast.
+//! The cluster's status, judged from what each node says about itself in one census.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,64 +6,50 @@ use std::{
 };
 
 use futures::future::join;
+use kruh_messages::{
+    census::{FailingJob, KeeperReport, NodeReport},
+    overlay::Mode,
+};
 use kruh_proto::{
     Cluster, Id, Peer, Prefix,
-    peer::{KeeperReport, Mode, NodeReport, Question, Response},
     report::{NodeStatus, Ring, ShardStatus, Status, Work, ZoneStatus},
 };
+use kruh_types::text::format_duration;
 
-use super::{Api, recover::Loss};
+use super::{
+    census::Reporter,
+    recover::{Loss, losses},
+};
 use crate::{
-    overlay::{LEAVES_EACH_SIDE, describe_clock_error},
+    index::IndexCatalog,
+    peers::{LEAVES_EACH_SIDE, describe_clock_error},
+    platform::Failure,
     replication::choose_members,
-    seam::Failure,
 };
 
-/// A node that takes longer than this to report is left out.
-const CENSUS_TIMEOUT: Duration = Duration::from_secs(5);
 /// The status does not wait for a catalog that is out of reach.
-const CATALOG_PATIENCE: Duration = Duration::from_millis(250);
-const MOST_SHARDS_NAMED: usize = 8;
+const CATALOG_TIMEOUT: Duration = Duration::from_millis(250);
+const MAX_SHARDS_NAMED: usize = 8;
 
-impl Api {
-    /// The reports of this node, first, and of those before `until`. Each attends `recovery` before
-    /// it reports.
-    pub async fn census(
-        &self,
-        until: Id,
-        recovery: Option<u64>,
-        deadline: Duration,
-    ) -> Result<Vec<NodeReport>, Failure> {
-        let deadline = deadline.min(self.env.after(CENSUS_TIMEOUT));
-        if let Some(recovery) = recovery {
-            self.replication.attend(recovery).await?;
-        }
-        let mut reports = vec![self.replication.report()];
-        let question = recovery.map_or(Question::Census, Question::Attend);
-        for response in self.overlay.ask_arc(until, &question, deadline).await {
-            if let Response::Census(more) = response {
-                reports.extend(more);
-            }
-        }
-        Ok(reports)
-    }
-
-    pub(super) async fn ring(&self, deadline: Duration) -> Result<Ring, Failure> {
-        let building = self.indexes.building(deadline.min(self.env.after(CATALOG_PATIENCE)));
-        let (reports, building) =
-            join(self.census(self.overlay.me.id, None, deadline), building).await;
-        let (reports, building) = (reports?, building.unwrap_or_default());
-        let mut ring = judge(self.overlay.cluster, &reports, self.losses(&reports));
-        let names: Vec<_> =
-            building.iter().map(|it| format!("{}.{}", it.table, it.column)).collect();
-        let indexing = format!("indexes being built ({})", names.join(", "));
-        ring.status.work.extend(work("indexing", names.len(), &indexing));
-        Ok(ring)
-    }
+pub(crate) async fn ring(
+    reporter: &Reporter,
+    catalog: &IndexCatalog,
+    first_depth: u8,
+    deadline: Duration,
+) -> Result<Ring, Failure> {
+    let building = catalog.building(deadline.min(reporter.env.after(CATALOG_TIMEOUT)));
+    let (reports, building) = join(reporter.census(deadline), building).await;
+    let (reports, building) = (reports?, building.unwrap_or_default());
+    let losses = losses(&reporter.peers, first_depth, &reports);
+    let mut ring = judge(reporter.peers.cluster, &reports, losses);
+    let names: Vec<_> = building.iter().map(|it| format!("{}.{}", it.table, it.column)).collect();
+    let indexing = format!("indexes being built ({})", names.join(", "));
+    ring.status.work.extend(work("indexing", names.len(), &indexing));
+    Ok(ring)
 }
 
 /// The newest claim to each part of the ring. A deposed keeper may not have noticed yet.
-pub(super) fn keepers(reports: &[NodeReport]) -> Vec<&KeeperReport> {
+pub(crate) fn keepers(reports: &[NodeReport]) -> Vec<&KeeperReport> {
     let mut claims: Vec<_> = reports.iter().flat_map(|report| &report.keeps).collect();
     claims.sort_by_key(|claim| (claim.pointer.shard.id.prefix, claim.pointer.epoch()));
     let mut newest: Vec<&KeeperReport> = Vec::new();
@@ -120,6 +106,7 @@ fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
             status.problems.push(format!("the clock of {address} is {error} its peers'. Set it"));
         }
     }
+    status.problems.extend(reports.iter().flat_map(failing_work));
     status.lost = losses.into_iter().map(|loss| loss.report).collect();
     status.healthy = status.settled && status.problems.is_empty();
     status.cluster = cluster.to_string();
@@ -132,11 +119,12 @@ fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
     status.nodes.sort_by(|left, right| left.address.cmp(&right.address));
     status.zones = zones(&status.nodes, &up, &keepers);
     let mut ring = Ring::default();
-    (ring.status, ring.shards) = (status, shards);
+    ring.status = status;
+    ring.shards = shards;
     ring
 }
 
-/// As they describe themselves now.
+/// The shard's members that are up, as they describe themselves now.
 fn live_members<'a>(keeper: &'a KeeperReport, up: &'a Up) -> impl Iterator<Item = &'a Peer> {
     keeper.pointer.shard.members.iter().filter_map(|member| Some(&up.get(&member.id)?.peer))
 }
@@ -179,10 +167,28 @@ fn kept_shards(cluster: Cluster, up: &Up, keepers: &[&KeeperReport]) -> Vec<Shar
 
 fn shard_status(prefix: Prefix, state: &str) -> ShardStatus {
     let mut status = ShardStatus::default();
-    (status.shard, status.state) = (prefix.to_string(), state.to_owned());
-    (status.start, status.share) =
-        (*prefix.span().start() as f64 / u64::MAX as f64, prefix.share());
+    status.shard = prefix.to_string();
+    status.state = state.to_owned();
+    status.start = *prefix.span().start() as f64 / u64::MAX as f64;
+    status.share = prefix.share();
     status
+}
+
+/// One line for each kind of background work that keeps failing at a node.
+fn failing_work(report: &NodeReport) -> Vec<String> {
+    let mut lines = Vec::new();
+    for same in report.failing.chunk_by(|one, next| one.job == next.job) {
+        let FailingJob { job, failing_for_ms, last_cause, .. } = &same[0];
+        let shards: Vec<_> = same.iter().filter_map(|failing| failing.shard).collect();
+        let place =
+            if shards.is_empty() { String::new() } else { format!(" in {}", describe(&shards)) };
+        let time = format_duration(Duration::from_secs(failing_for_ms / 1000));
+        lines.push(format!(
+            "{} has failed at {job}{place} for {time}: {last_cause}",
+            report.peer.address
+        ));
+    }
+    lines
 }
 
 fn unserved(lost: &[Prefix], gaps: &[Prefix]) -> Vec<String> {
@@ -234,8 +240,9 @@ fn zones(nodes: &[NodeStatus], up: &Up, keepers: &[&KeeperReport]) -> Vec<ZoneSt
     let mut zones: BTreeMap<String, ZoneStatus> = BTreeMap::new();
     for (name, node) in nodes.iter().filter_map(|node| Some((node.zone.as_ref()?, node))) {
         let zone = zones.entry(name.clone()).or_default();
-        (zone.zone, zone.nodes, zone.up) =
-            (name.clone(), zone.nodes + 1, zone.up + u64::from(node.up));
+        zone.zone = name.clone();
+        zone.nodes += 1;
+        zone.up += u64::from(node.up);
     }
     for keeper in keepers {
         let live: Vec<_> = live_members(keeper, up).map(|member| &member.zone).collect();
@@ -264,8 +271,8 @@ fn describe(parts: &[Prefix]) -> String {
         return "the whole ring".to_owned();
     }
     let share = 100.0 * parts.iter().map(|part| part.share()).sum::<f64>();
-    let mut named: Vec<_> = parts.iter().take(MOST_SHARDS_NAMED).map(Prefix::to_string).collect();
-    named.extend((parts.len() > MOST_SHARDS_NAMED).then(|| "…".to_owned()));
+    let mut named: Vec<_> = parts.iter().take(MAX_SHARDS_NAMED).map(Prefix::to_string).collect();
+    named.extend((parts.len() > MAX_SHARDS_NAMED).then(|| "…".to_owned()));
     format!("{share:.1}% of the ring (shards {})", named.join(", "))
 }
 

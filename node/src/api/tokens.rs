@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, RecordKey,
+    Error,
     access::{Grant, Role, TokenId, TokenOperation},
     client::Answer,
     link::Secret,
@@ -15,21 +15,17 @@ use kruh_proto::{
 use kruh_types::text::{format_time, time_at};
 use parking_lot::Mutex;
 
-use super::{Api, grants::GrantList};
-use crate::seam::Signal;
+use super::grants::{GrantList, grants_key};
+use crate::{
+    peers::ClusterClock, platform::Env, replication::Replicas, router::Routers, sync::Signal,
+};
 
 /// How long a node goes by what it has read.
 const LEASE: Duration = Duration::from_millis(500);
-/// It outlasts a lease even on a clock that runs at half the speed.
+/// This wait outlasts a lease even on a clock that runs at half the speed.
 const REVOCATION_WAIT: Duration = LEASE.saturating_mul(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(super) struct Grants {
-    known: Mutex<Known>,
-    changed: Signal,
-}
 
 #[derive(Default)]
 struct Known {
@@ -39,7 +35,7 @@ struct Known {
     is_reading: bool,
 }
 
-/// By both clocks, since the monotonic one stands still while the machine is suspended.
+/// A moment by both clocks, since the monotonic one stands still while the machine is suspended.
 #[derive(Clone, Copy)]
 struct Moment {
     now: Duration,
@@ -53,22 +49,40 @@ impl Moment {
     }
 }
 
-impl Api {
+pub(crate) struct Tokens {
+    env: Env,
+    clock: Arc<ClusterClock>,
+    routers: Routers,
+    secret: Option<Secret>,
+    known: Mutex<Known>,
+    changed: Signal,
+}
+
+impl Tokens {
+    pub fn new(
+        env: Env,
+        clock: Arc<ClusterClock>,
+        routers: Routers,
+        secret: Option<Secret>,
+    ) -> Self {
+        Self { env, clock, routers, secret, known: Mutex::default(), changed: Signal::default() }
+    }
+
     /// The role of a token whose key has been proved.
     pub async fn role_of(self: &Arc<Self>, id: TokenId, deadline: Duration) -> Result<Role, Error> {
         let (asked, mut outcome) = (self.moment(), None);
-        let decided = self.grants.changed.until(|| {
+        let decided = self.changed.until(|| {
             outcome = self.judge_token(id, asked);
             outcome.is_some()
         });
         self.env.before(deadline, decided).await;
         let Some(outcome) = outcome else {
-            let cause = self.replication.gateway.unavailable(RecordKey::grants().position());
+            let cause = self.routers.router.unavailable(grants_key().position());
             return Err(Error::unavailable(format!("the token cannot be checked: {cause}")));
         };
         let (role, expires_ms) = outcome?;
         if let Some(at_ms) = expires_ms
-            && at_ms <= self.cluster_time(deadline).await?.latest_ms
+            && at_ms <= self.clock.time_before(deadline).await?.latest_ms
         {
             let at = format_time(time_at(at_ms));
             return Err(Error::denied(format!("token {id} expired at {at}")));
@@ -83,7 +97,7 @@ impl Api {
         id: TokenId,
         asked: Moment,
     ) -> Option<Result<(Role, Option<u64>), Error>> {
-        let mut known = self.grants.known.lock();
+        let mut known = self.known.lock();
         let is_read_since = known.as_of.is_some_and(|read| read.now >= asked.now);
         let is_leased = known.as_of.is_some_and(|read| asked.is_within_lease_of(read));
         match known.list.find(id) {
@@ -103,20 +117,20 @@ impl Api {
         None
     }
 
-    /// It goes on until it has the current record.
+    /// Tries until it has the current record.
     async fn renew_lease(self: Arc<Self>) {
         loop {
             let began = self.moment();
             if let Ok(list) = self.read_grants(self.env.after(READ_TIMEOUT)).await {
-                *self.grants.known.lock() = Known { list, as_of: Some(began), is_reading: false };
-                self.grants.changed.notify();
+                *self.known.lock() = Known { list, as_of: Some(began), is_reading: false };
+                self.changed.notify();
                 return;
             }
             self.env.scheduler.sleep_until(began.now + RETRY_PAUSE).await;
         }
     }
 
-    pub(super) async fn token(
+    pub async fn run(
         &self,
         operation: TokenOperation,
         deadline: Duration,
@@ -125,11 +139,11 @@ impl Api {
         match operation {
             TokenOperation::List => {
                 let mut list = self.read_grants(deadline).await?;
-                list.remove_expired(self.cluster_time(deadline).await?.earliest_ms);
+                list.remove_expired(self.clock.time_before(deadline).await?.earliest_ms);
                 Ok(Answer::Grants(list.grants))
             }
             TokenOperation::Create { role, name, ttl_ms } => {
-                let time = self.cluster_time(deadline).await?;
+                let time = self.clock.time_before(deadline).await?;
                 if ttl_ms.is_some() && time.is_in_doubt() {
                     return Err(Error::unavailable(
                         "the nodes' clocks disagree, so the token might outlive its time; \
@@ -165,9 +179,9 @@ impl Api {
 
     /// Has the grants of data format 1 name the present secret, so that the next one ends them in
     /// the list too. Any node that holds such a record does it, in one write.
-    pub(super) async fn upgrade_grants(self: Arc<Self>) {
+    pub async fn upgrade_grants(self: Arc<Self>, replicas: Arc<Replicas>) {
         let Ok(secret) = self.secret() else { return };
-        let own = self.replication.own_snapshot().record(&RecordKey::grants()).ok().flatten();
+        let own = replicas.own_snapshot().record(&grants_key()).ok().flatten();
         let own = GrantList::decode(own.as_ref().and_then(|record| record.content.value()), secret);
         if !own.is_ok_and(|list| list.lacks_fingerprints) {
             return;
@@ -178,7 +192,7 @@ impl Api {
     }
 
     async fn read_grants(&self, deadline: Duration) -> Result<GrantList, Error> {
-        let found = self.replication.gateway.read(&RecordKey::grants(), deadline).await?;
+        let found = self.routers.reader.read(&grants_key(), deadline).await?;
         GrantList::decode(found.as_ref().map(|live| &live.value), self.secret()?)
     }
 
@@ -193,7 +207,7 @@ impl Api {
             change(&mut list)?;
             Ok((Some(list.encode(secret)), ()))
         };
-        self.replication.gateway.update(RecordKey::grants(), deadline, next).await
+        self.routers.writer.update(grants_key(), deadline, next).await
     }
 
     fn secret(&self) -> Result<&Secret, Error> {

@@ -16,7 +16,8 @@ use clap::{
     Arg, CommandFactory, FromArgMatches, Parser, ValueEnum, builder::FalseyValueParser,
     value_parser,
 };
-use kruh_proto::{Address, Error, Zone, limits, peer::Routing};
+use kruh_messages::overlay::Routing;
+use kruh_proto::{Address, Error, Zone, limits};
 use kruh_types::text::{parse_duration, parse_size};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 

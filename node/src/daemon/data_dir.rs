@@ -27,7 +27,7 @@ use anyhow::{Context, Result, bail};
 use fjall::PersistMode;
 use kruh_node::{
     Fatal,
-    seam::{Changes, Disk, View},
+    platform::{Changes, Disk, View},
 };
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;

@@ -18,8 +18,8 @@ use crate::{
 };
 
 /// Sockets that have not proved anything yet.
-const MOST_HANDSHAKES: usize = 512;
-const MOST_CLIENTS: usize = 4096;
+const MAX_HANDSHAKES: usize = 512;
+const MAX_CLIENTS: usize = 4096;
 /// Whoever is refused tends to try again, and must not flood the log.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -32,7 +32,7 @@ struct Door {
 
 /// Returns once the daemon is closing and every caller has hung up.
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
-    let (handshakes, clients) = (Crowd::new(MOST_HANDSHAKES), Crowd::new(MOST_CLIENTS));
+    let (handshakes, clients) = (Crowd::new(MAX_HANDSHAKES), Crowd::new(MAX_CLIENTS));
     let door = Arc::new(Door { shared, handshakes, clients, last_warning: Mutex::default() });
     accept_all(listener, &door.shared.closing, |socket, from| door.clone().admit(socket, from))
         .await;

@@ -1,6 +1,6 @@
 //! `kruhd`: plugs the operating system into the node's seam, and runs it until it is told to stop.
 
-#![expect(clippy::disallowed_methods, reason = "this is the real side of the seam")]
+#![expect(clippy::disallowed_methods, reason = "this is the real side of the platform")]
 
 mod args;
 mod data_dir;
@@ -26,7 +26,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use kruh_node::{Config, Fatal, Node, Rejoin, Tuning, seam::Env};
+use kruh_node::{Config, Fatal, Node, Rejoin, Tuning, platform::Env};
 use kruh_proto::{Address, Peer, link::Secret};
 use rustix::process::Signal;
 use tokio::{

@@ -8,13 +8,13 @@ use futures::{
         BoxFuture, {self},
     },
 };
-use kruh_node::seam::{Failure, Network};
+use kruh_messages::{Request, Response};
+use kruh_node::platform::{Failure, Network};
 use kruh_proto::{
     Address, Id, Peer,
     link::{
         Caller, Candidacy, Connection, DialError, Pass, Welcome, {self},
     },
-    peer::{Request, Response},
 };
 use parking_lot::Mutex;
 

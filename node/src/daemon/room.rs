@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kruh_node::{Node, seam::Metrics};
+use kruh_node::{Metrics, Node};
 use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{args::Args, data_dir::DataDir, shared::Shared};
@@ -22,11 +22,11 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a process that has been started again waits before it opens its store.
 const PAUSE_VARIABLE: &str = "KRUHD_PAUSE_MILLIS";
 /// The pause doubles up to this while the store keeps failing soon after it is opened.
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const MAX_PAUSE: Duration = Duration::from_secs(8);
 /// A disk is nearly full with less free than the store may need for its work, and this much more.
 const RESERVE_BYTES: u64 = 64 << 20;
 /// The store merges only a part of its files at a time.
-const MOST_WORKING_BYTES: u64 = 2 << 30;
+const MAX_WORKING_BYTES: u64 = 2 << 30;
 /// With less, the node would only fail again at its first large commit.
 const STARTING_BYTES: u64 = 24 << 20;
 
@@ -78,7 +78,7 @@ pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>, metrics: 
             disk.check();
             metrics.disk_used_bytes.set(disk.used_bytes() as i64);
             metrics.disk_free_bytes.set(space(&path).map_or(0, |[free, _]| free as i64));
-            has_free(&path, disk.working_bytes().min(MOST_WORKING_BYTES), RESERVE_BYTES)
+            has_free(&path, disk.working_bytes().min(MAX_WORKING_BYTES), RESERVE_BYTES)
         };
         node.set_room(spawn_blocking(check).await.unwrap_or(true));
         sleep(CHECK_INTERVAL).await;
@@ -87,8 +87,8 @@ pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>, metrics: 
 
 /// Returns only if it fails.
 pub fn start_again(program: &Path, uptime: Duration) -> io::Error {
-    let last = pause().filter(|&last| uptime < last + LONGEST_PAUSE);
-    let pause = last.map_or(CHECK_INTERVAL, |last| LONGEST_PAUSE.min(2 * last));
+    let last = pause().filter(|&last| uptime < last + MAX_PAUSE);
+    let pause = last.map_or(CHECK_INTERVAL, |last| MAX_PAUSE.min(2 * last));
     same_command(program).env(PAUSE_VARIABLE, pause.as_millis().to_string()).exec()
 }
 
@@ -100,9 +100,7 @@ pub fn same_command(program: &Path) -> Command {
 }
 
 fn pause() -> Option<Duration> {
-    Some(
-        Duration::from_millis(std::env::var(PAUSE_VARIABLE).ok()?.parse().ok()?).min(LONGEST_PAUSE),
-    )
+    Some(Duration::from_millis(std::env::var(PAUSE_VARIABLE).ok()?.parse().ok()?).min(MAX_PAUSE))
 }
 
 /// Finds a quota, which the free space does not show.

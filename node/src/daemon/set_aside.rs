@@ -100,7 +100,7 @@ fn sync(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use kruh_node::seam::Disk;
+    use kruh_node::platform::Disk;
     use kruh_proto::Cluster;
 
     use super::*;

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use kruh_node::{Lobby, Node, seam::Metrics};
+use kruh_node::{Lobby, Metrics, Node};
 use kruh_proto::{
     Id,
     link::{Budget, Caller, Identity, Rejection, Secret, Welcome},

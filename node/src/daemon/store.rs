@@ -1,4 +1,4 @@
-//! Fjall as the seam's disk.
+//! Fjall as the platform's disk.
 //!
 //! Records have a keyspace of their own. The rest is small and changes with every write, so apart
 //! from the values it stays in the cache, and merging it rewrites none of them.
@@ -16,7 +16,7 @@ use fjall::{
 };
 use kruh_node::{
     is_record,
-    seam::{ByteView, Changes, Entries, View},
+    platform::{ByteView, Changes, Entries, View},
 };
 
 use crate::data_dir::FirstFailure;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use kruh_node::seam::{Entropy, Job, Scheduler};
+use kruh_node::platform::{Entropy, Job, Scheduler};
 use tokio::{runtime::Handle, time::Instant};
 
 pub struct System {

@@ -15,14 +15,10 @@ use kruh_proto::{
     link::{Candidacy, DialError, Rejection, Welcome},
 };
 
-use crate::{
-    Config,
-    overlay::{CALL_WAIT, JoinError},
-    seam::Env,
-};
+use crate::{Config, overlay::JoinError, peers::CALL_WAIT, platform::Env};
 
 /// The pause between two polls is random within this, so that candidates fall out of step.
-const LONGEST_PAUSE_MS: u64 = 250;
+const MAX_PAUSE_MS: u64 = 250;
 
 pub(super) enum Outcome {
     Join(Welcome),
@@ -143,6 +139,6 @@ pub(super) async fn run(env: &Env, config: &Config, expected: usize) -> Result<O
                 last_logged = state;
             }
         }
-        env.sleep(Duration::from_millis(1 + env.random() % LONGEST_PAUSE_MS)).await;
+        env.sleep(Duration::from_millis(1 + env.random() % MAX_PAUSE_MS)).await;
     }
 }

@@ -6,7 +6,7 @@ use kruh_proto::{
 };
 use parking_lot::Mutex;
 
-use crate::{seam::Signal, storage::Rejoin};
+use crate::{storage::Rejoin, sync::Signal};
 
 /// It exists before the node does, since calls come while the node has no cluster.
 #[derive(Default)]

@@ -15,9 +15,10 @@ use self::election::Outcome;
 pub use self::lobby::Lobby;
 use crate::{
     Config, Fatal,
-    overlay::{CALL_WAIT, find_cluster},
+    overlay::find_cluster,
+    peers::CALL_WAIT,
+    platform::{Changes, Env},
     replication,
-    seam::{Changes, Env},
     storage::{Membership, Profile, Rejoin, Snapshot, Transaction},
 };
 

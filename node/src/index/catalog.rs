@@ -4,29 +4,45 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use kruh_proto::{
-    Error, Prefix, RecordKey, ShardId, TableName,
-    index::{Catalog, Index, IndexId, IndexRequest},
-    peer::{Request, Response},
-    report::IndexStatus,
+use kruh_messages::{
+    ShardId,
+    index::{Catalog, Index, IndexId, Register, Registered},
 };
+use kruh_proto::{Error, Prefix, TableName, report::IndexStatus};
 
 use super::{
-    Indexes,
+    forms::catalog_key,
     upgrade::{decode_catalog, encode_catalog, replace_indexes},
 };
-use crate::{replication::Traffic, seam::Failure};
+use crate::{
+    background::Job,
+    peers::Peers,
+    platform::{Env, Failure},
+    replication::Replicas,
+    router::{Routers, Traffic},
+};
 
-/// Each shard stores the list.
-const MOST_INDEXES: usize = 256;
-/// Each slows the table's writes.
-const MOST_IN_TABLE: usize = 16;
+/// Each shard stores the list of all indexes.
+const MAX_INDEXES: usize = 256;
+/// Each index slows its table's writes.
+const MAX_IN_TABLE: usize = 16;
 const COLUMN_BYTES: usize = 256;
 
-const TENDING_INTERVAL: Duration = Duration::from_secs(1);
-const TENDING_PATIENCE: Duration = Duration::from_secs(30);
+const SPREADING_INTERVAL: Duration = Duration::from_secs(1);
+const SPREADING_TIMEOUT: Duration = Duration::from_secs(30);
 
-impl Indexes {
+pub(crate) struct IndexCatalog {
+    env: Env,
+    peers: Arc<Peers>,
+    routers: Routers,
+    replicas: Arc<Replicas>,
+}
+
+impl IndexCatalog {
+    pub fn new(env: Env, peers: Arc<Peers>, routers: Routers, replicas: Arc<Replicas>) -> Self {
+        Self { env, peers, routers, replicas }
+    }
+
     /// The indexes that queries of `table` can use.
     pub async fn ready(
         &self,
@@ -35,8 +51,7 @@ impl Indexes {
         traffic: &mut Traffic,
     ) -> Result<Vec<Index>, Error> {
         let Catalog { mut indexes, building, .. } = self.read_catalog(deadline).await?;
-        let pointer = self.replication.pointer(RecordKey::catalog().position());
-        traffic.nodes.extend(pointer.and_then(|pointer| Some(pointer.keeper?.1)));
+        traffic.nodes.extend(self.routers.router.known_keeper(catalog_key().position()));
         traffic.rounds += 1;
         indexes.retain(|index| index.table == *table && !building.contains(&index.id));
         Ok(indexes)
@@ -72,7 +87,8 @@ impl Indexes {
 
     pub async fn remove(&self, index: IndexId, deadline: Duration) -> Result<(), Error> {
         self.change_catalog(deadline, |catalog| {
-            if catalog.indexes.extract_if(.., |other| other.id == index).count() > 0 {
+            if let Some(place) = catalog.indexes.iter().position(|other| other.id == index) {
+                catalog.indexes.remove(place);
                 catalog.revision = catalog.revision.saturating_add(1);
                 catalog.building.retain(|&other| other != index);
             }
@@ -90,16 +106,14 @@ impl Indexes {
             // What is known is reported even if some shard does not answer.
             let give_up = now + deadline.saturating_sub(now) / 2;
             let ask = |keeper, within| {
-                let request =
-                    Request::Index(IndexRequest::Register { within, catalog: catalog.clone() });
+                let register = Register { within, catalog: catalog.clone() };
                 async move {
-                    match self.overlay.call_until(give_up, &keeper, &request).await? {
-                        Response::Registered { covered, unbuilt } => Ok((covered, unbuilt)),
-                        _ => Err(Failure::misfit()),
-                    }
+                    let Registered { covered, unbuilt } =
+                        self.peers.call_until(give_up, &keeper, register).await?;
+                    Ok((covered, unbuilt))
                 }
             };
-            let coverage = self.replication.gateway.cover(vec![Prefix::RING], give_up, ask).await?;
+            let coverage = self.routers.router.cover(vec![Prefix::RING], give_up, ask).await?;
             shares_left.extend(coverage.answers.into_iter().flat_map(|(_, unbuilt)| unbuilt));
             for gap in &coverage.missing {
                 shares_left.extend(catalog.building.iter().map(|&id| (id, gap.share())));
@@ -117,32 +131,39 @@ impl Indexes {
         let status = |index: &Index| {
             let left = shares_left.iter().filter(|(id, _)| *id == index.id).map(|(_, share)| share);
             let mut status = IndexStatus::default();
-            (status.table, status.column) = (index.table.to_string(), index.column.clone());
-            (status.state, status.progress) = match left.copied().reduce(|sum, share| sum + share) {
-                _ if !catalog.building.contains(&index.id) => ("ready".to_owned(), 1.0),
-                left => ("building".to_owned(), (1.0 - left.unwrap_or(1.0)).max(0.0)),
-            };
+            status.table = index.table.to_string();
+            status.column = index.column.clone();
+            if catalog.building.contains(&index.id) {
+                let left = left.copied().reduce(|sum, share| sum + share).unwrap_or(1.0);
+                status.state = "building".to_owned();
+                status.progress = (1.0 - left).max(0.0);
+            } else {
+                status.state = "ready".to_owned();
+                status.progress = 1.0;
+            }
             status
         };
         Ok(catalog.indexes.iter().map(status).collect())
     }
 
-    pub(super) async fn tend_catalog(self: Arc<Self>) {
-        let key = RecordKey::catalog();
+    /// The catalog's keeper goes on where a client has left off.
+    pub async fn keep_spreading(self: Arc<Self>, job: Job) {
         loop {
-            self.env.tick(TENDING_INTERVAL).await;
-            let latest = self
-                .replication
-                .keeper_at(key.position())
-                .and_then(|keeper| keeper.latest([&key]).ok());
-            let Some(Ok(stored)) = latest.map(|latest| latest.value(&key)) else { continue };
-            let catalog = self.catalog_in(stored.as_ref()).unwrap_or_default();
-            if !is_settled(&catalog)
-                && let Err(error) = self.advance(self.env.after(TENDING_PATIENCE)).await
-            {
-                tracing::debug!("the catalog has not reached every shard: {error}");
+            self.env.tick(SPREADING_INTERVAL).await;
+            if self.own_copy().is_some_and(|catalog| !is_settled(&catalog)) {
+                let advanced = self.advance(self.env.after(SPREADING_TIMEOUT)).await;
+                job.record(&advanced.map_err(Failure::from));
+            } else {
+                job.succeed();
             }
         }
+    }
+
+    /// The catalog, if this node keeps it.
+    fn own_copy(&self) -> Option<Catalog> {
+        let key = catalog_key();
+        let latest = self.replicas.keeper_at(key.position())?.latest([&key]).ok()?;
+        self.catalog_in(latest.value(&key).ok()?.as_ref()).ok()
     }
 
     /// `change` is tried again after a conflict, and must do nothing if it has been done already.
@@ -158,28 +179,24 @@ impl Indexes {
             if catalog == as_stored {
                 return Ok((None, catalog));
             }
-            check_size(&catalog).map(|()| (Some(encode_catalog(&catalog)), catalog))
+            check_size(&catalog)?;
+            Ok((Some(encode_catalog(&catalog)), catalog))
         };
-        self.replication.gateway.update(RecordKey::catalog(), deadline, next).await
+        self.routers.writer.update(catalog_key(), deadline, next).await
     }
 
     async fn read_catalog(&self, deadline: Duration) -> Result<Catalog, Error> {
-        let found = self.replication.gateway.read(&RecordKey::catalog(), deadline).await?;
+        let found = self.routers.reader.read(&catalog_key(), deadline).await?;
         self.catalog_in(found.as_ref().map(|live| &live.value))
     }
 
     /// The indexes that are being built, as any copy of the catalog has them.
     pub async fn building(&self, deadline: Duration) -> Result<Vec<Index>, Error> {
-        let found = self.replication.gateway.read_stale(&RecordKey::catalog(), deadline).await?;
+        let found = self.routers.reader.read_stale(&catalog_key(), deadline).await?;
         let Catalog { mut indexes, building, .. } =
             self.catalog_in(found.as_ref().map(|live| &live.value))?;
         indexes.retain(|index| building.contains(&index.id));
         Ok(indexes)
-    }
-
-    /// Any lower one is from before the last recovery.
-    pub(super) fn first_revision(&self) -> u64 {
-        ShardId::rebuilt(Prefix::RING, self.overlay.recovery()).map_or(0, |shard| shard.generation)
     }
 
     /// The catalog that a stored record stands for. Indexes that cannot be trusted are replaced
@@ -187,13 +204,18 @@ impl Indexes {
     fn catalog_in(&self, stored: Option<&Bytes>) -> Result<Catalog, Error> {
         let (mut catalog, is_outdated) = decode_catalog(stored)?;
         // A recovery may lose entries, bring back rows, and lose revisions that must not come again.
-        let is_recovered = catalog.revision < self.first_revision();
+        let is_recovered = catalog.revision < first_revision(&self.peers);
         if is_outdated || is_recovered {
-            catalog.revision = catalog.revision.max(self.first_revision());
+            catalog.revision = catalog.revision.max(first_revision(&self.peers));
             replace_indexes(&mut catalog);
         }
         Ok(catalog)
     }
+}
+
+/// Any lower revision is from before the last recovery.
+pub(crate) fn first_revision(peers: &Peers) -> u64 {
+    ShardId::rebuilt(Prefix::RING, peers.recovery()).map_or(0, |shard| shard.generation)
 }
 
 fn is_settled(catalog: &Catalog) -> bool {
@@ -205,11 +227,11 @@ fn find(catalog: &Catalog, table: &TableName, column: &str) -> Option<IndexId> {
     catalog.indexes.iter().find(is_it).map(|index| index.id)
 }
 
-pub(super) fn check_size(Catalog { indexes, .. }: &Catalog) -> Result<(), Error> {
+pub(crate) fn check_size(Catalog { indexes, .. }: &Catalog) -> Result<(), Error> {
     let beside = |index: &Index| indexes.iter().filter(|other| other.table == index.table).count();
-    if indexes.len() > MOST_INDEXES || indexes.iter().any(|index| beside(index) > MOST_IN_TABLE) {
+    if indexes.len() > MAX_INDEXES || indexes.iter().any(|index| beside(index) > MAX_IN_TABLE) {
         return Err(Error::invalid(format!(
-            "a table has at most {MOST_IN_TABLE} indexes, and a cluster {MOST_INDEXES}"
+            "a table has at most {MAX_IN_TABLE} indexes, and a cluster {MAX_INDEXES}"
         )));
     }
     if indexes.iter().any(|index| index.column.len() > COLUMN_BYTES) {

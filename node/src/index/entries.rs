@@ -3,33 +3,30 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use kruh_proto::{
-    Error, Key, RecordKey, Scalar,
-    index::{Entry, Index, IndexId},
-};
+use kruh_messages::index::{Index, IndexId};
+use kruh_proto::{Error, Key, RecordKey, Scalar};
+use kruh_sql::{Expr, Fields, order::Entry};
 
-use crate::sql::{Expression, Fields};
+const MAX_SPELLINGS: usize = 16;
 
-const MOST_SPELLINGS: usize = 16;
-
-pub(super) type Entries = BTreeSet<(IndexId, Entry)>;
+pub(crate) type Entries = BTreeSet<(IndexId, Entry)>;
 
 /// A row's entries in those of `indexes` that are on its table. It has one for each spelling of the
 /// column, since a query sees the one that it names, and a null one if it lacks the column.
-pub(super) fn entries_of<'a>(
+pub(crate) fn entries_of<'a>(
     indexes: impl IntoIterator<Item = &'a Index>,
     key: &RecordKey,
     value: Option<&Bytes>,
 ) -> Entries {
     let mut entries = Entries::new();
     for_each_value(indexes, key, value, |index, value, key| {
-        _ = entries.insert((index.id, Entry::new(&value, key)))
+        entries.insert((index.id, Entry::new(&value, key)));
     });
     entries
 }
 
 /// Each entry repeats the key, so a row must not have very many.
-pub(super) fn check_spellings(
+pub(crate) fn check_spellings(
     indexes: &[Index],
     key: &RecordKey,
     value: Option<&Bytes>,
@@ -38,9 +35,9 @@ pub(super) fn check_spellings(
     for_each_value(indexes, key, value, |index, _, _| {
         *counts.entry(&index.column).or_default() += 1
     });
-    match counts.into_iter().find(|&(_, count)| count > MOST_SPELLINGS) {
+    match counts.into_iter().find(|&(_, count)| count > MAX_SPELLINGS) {
         Some((column, _)) => Err(Error::invalid(format!(
-            "a row has over {MOST_SPELLINGS} fields named like the indexed column {column:?}"
+            "a row has over {MAX_SPELLINGS} fields named like the indexed column {column:?}"
         ))),
         None => Ok(()),
     }
@@ -56,7 +53,7 @@ fn for_each_value<'a>(
     let Ok(key) = Key::try_from(key) else { return };
     let row = Fields::new(key.bytes(), value);
     for index in indexes.into_iter().filter(|index| index.table == table) {
-        let column = Expression::column(&index.column);
+        let column = Expr::named(&index.column);
         if column.columns().is_empty() || !row.has(&index.column) {
             take(index, column.evaluate(&row), &key);
         } else {

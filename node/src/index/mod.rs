@@ -1,111 +1,101 @@
-//! Indexes: Prefix Hash Trees (Ramabhadran, Ratnasamy, Hellerstein and Shenker 2004) whose nodes
-//! are replicated records like any other.
+//! Indexes: an index that is ready has an entry for every row that is chosen or may still be.
 //!
-//! An index that is ready has an entry for every row that is chosen or may still be. It may hold
-//! others too, so readers check entries against rows. `docs/indexes.md` says why that holds. Leaves
-//! that have been emptied are not merged.
+//! An index may hold other entries too, so readers check entries against rows. `docs/indexes.md` says
+//! why that holds. Each index is a Prefix Hash Tree (Ramabhadran, Ratnasamy, Hellerstein and Shenker,
+//! "Prefix Hash Tree: an indexing data structure over distributed hash tables", 2004), whose nodes are
+//! replicated records like any other. Leaves that have been emptied are not merged.
 
-mod build;
+mod builder;
 mod catalog;
-mod chart;
-mod clear;
-mod edits;
+mod collector;
+mod dropped;
 mod entries;
-mod moves;
-mod nodes;
+mod forms;
 mod pht;
-mod register;
-mod sweep;
+mod shard;
 mod trie;
+mod trie_cache;
+mod trie_store;
+mod tries;
 mod upgrade;
 mod walk;
-mod ward;
-mod writes;
+mod writer;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use kruh_proto::{
-    Prefix,
-    index::{Edit, IndexId, IndexRequest},
-    peer::Response,
+use self::{builder::Builder, trie_store::TrieStore};
+pub(crate) use self::{
+    catalog::IndexCatalog,
+    collector::Collector,
+    shard::{IndexedShards, Upkeep},
+    tries::Tries,
+    writer::IndexWriter,
 };
-use parking_lot::Mutex;
-
-pub(crate) use self::moves::Upkeep;
 pub use self::{
-    chart::Chart,
+    forms::trie_node_key,
     pht::take_step,
     trie::{Trie, TrieHome},
+    trie_cache::TrieCache,
     walk::Walk,
 };
-use self::{edits::Gathered, ward::Ward};
 use crate::{
-    overlay::Overlay,
-    replication::{Keeper, Replication},
-    seam::{Env, Failure, Signal},
+    background::Background, peers::Peers, platform::Env, replication::Replicas, router::Routers,
 };
 
+/// Wires the parts together. Whoever needs one of them is handed only that.
 pub(crate) struct Indexes {
-    env: Env,
-    overlay: Arc<Overlay>,
-    replication: Arc<Replication>,
-    wards: Mutex<BTreeMap<Prefix, Arc<Ward>>>,
-    chart: Mutex<Chart>,
-    gathered: Mutex<BTreeMap<(IndexId, Edit), Gathered>>,
-    /// Held from reading trie nodes until their new states are stamped.
-    stepping: Mutex<()>,
-    /// The share of each shard's rows that this node has added to an index that is being built.
-    added: Mutex<BTreeMap<(IndexId, Prefix), f64>>,
-    /// Fires when a shard of this node hears that an index was added or dropped.
-    registered: Signal,
-    registrations: Mutex<u64>,
+    pub catalog: Arc<IndexCatalog>,
+    pub shards: Arc<IndexedShards>,
+    pub tries: Arc<Tries>,
+    pub store: TrieStore,
+    pub builder: Arc<Builder>,
+    pub collector: Arc<Collector>,
+    pub writer: Arc<IndexWriter>,
 }
 
 impl Indexes {
-    pub fn new(env: Env, overlay: Arc<Overlay>, replication: Arc<Replication>) -> Self {
-        let (wards, chart, gathered, stepping, added, registered, registrations) =
-            Default::default();
+    pub fn new(
+        env: &Env,
+        peers: &Arc<Peers>,
+        replicas: &Arc<Replicas>,
+        routers: &Routers,
+        leaf_entries: usize,
+    ) -> Self {
+        let router = &routers.router;
+        let shards = Arc::new(IndexedShards::new(replicas.clone()));
+        let tries = Arc::new(Tries::new(env.clone(), peers.clone(), router.clone(), leaf_entries));
+        let collector = Arc::new(Collector::new(
+            env.clone(),
+            peers.clone(),
+            router.clone(),
+            replicas.clone(),
+            shards.clone(),
+            tries.clone(),
+        ));
         Self {
-            env,
-            overlay,
-            replication,
-            wards,
-            chart,
-            gathered,
-            stepping,
-            added,
-            registered,
-            registrations,
+            catalog: IndexCatalog::new(
+                env.clone(),
+                peers.clone(),
+                routers.clone(),
+                replicas.clone(),
+            )
+            .into(),
+            store: TrieStore::new(peers.clone(), replicas.clone(), shards.clone(), leaf_entries),
+            builder: Builder::new(env.clone(), replicas.clone(), shards.clone(), tries.clone())
+                .into(),
+            writer: IndexWriter::new(shards.clone(), tries.clone(), collector.clone()).into(),
+            shards,
+            tries,
+            collector,
         }
     }
 
-    pub fn start(self: &Arc<Self>) {
-        self.env.spawn(self.clone().keep_building());
-        self.env.spawn(self.clone().keep_clearing());
-        self.env.spawn(self.clone().tend_catalog());
-    }
-
-    pub async fn handle(self: &Arc<Self>, request: IndexRequest) -> Result<Response, Failure> {
-        match request {
-            IndexRequest::Steps(index, steps) => {
-                self.take_steps(index, steps).await.map(Response::Stepped)
-            }
-            IndexRequest::Register { within, catalog } => self.register(&within, &catalog).await,
-            IndexRequest::Suspect(index, entries) => {
-                self.hear_of_stale(&index, entries).map(|()| Response::Done)
-            }
-        }
-    }
-
-    /// The ward of this keeper's term.
-    fn ward(&self, keeper: &Arc<Keeper>) -> Result<Arc<Ward>, Failure> {
-        let (mut wards, prefix) = (self.wards.lock(), keeper.shard().id.prefix);
-        if let Some(ward) = wards.get(&prefix).filter(|ward| Arc::ptr_eq(&ward.keeper, keeper)) {
-            return Ok(ward.clone());
-        }
-        // This fails once the term is over, so a term never has two wards.
-        let ward = Arc::new(Ward::load(keeper.clone())?);
-        wards.insert(prefix, ward.clone());
-        Ok(ward)
+    pub fn start(&self, env: &Env, background: &Arc<Background>) {
+        env.spawn(self.builder.clone().run(background.job("building an index", None)));
+        let deleting = background.job("deleting a dropped index", None);
+        env.spawn(dropped::keep_deleting(env.clone(), self.shards.clone(), deleting));
+        env.spawn(
+            self.catalog.clone().keep_spreading(background.job("registering an index", None)),
+        );
     }
 }

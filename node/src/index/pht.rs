@@ -7,15 +7,14 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use kruh_proto::{
-    Error,
-    index::{Edit, Entry, Span, Split, Step, Stepped, Ticket, TrieNode},
-};
+use kruh_messages::index::{Edit, FencingToken, Split, Step, Stepped, TrieNode};
+use kruh_proto::Error;
+use kruh_sql::order::{Entry, Span};
 
 /// A leaf of long entries splits before it has as many as its capacity.
 const LEAF_BYTES: usize = 16 << 10;
 
-type Listed = [(Entry, Ticket)];
+type Listed = [(Entry, FencingToken)];
 
 /// The answer to `step`, and the node's next state if that differs.
 pub fn take_step(
@@ -44,17 +43,22 @@ pub fn take_step(
 
 fn edit_leaf(
     label: &Span,
-    held: Vec<(Entry, Ticket)>,
+    held: Vec<(Entry, FencingToken)>,
     edit: Edit,
-    entries: Vec<(Entry, Ticket)>,
+    entries: Vec<(Entry, FencingToken)>,
     capacity: usize,
 ) -> Result<(Stepped, Option<TrieNode>), Error> {
     check_within(label, &entries)?;
-    let (mut held, mut is_changed): (BTreeMap<_, _>, _) = (held.into_iter().collect(), false);
-    for (entry, ticket) in entries {
+    let mut held: BTreeMap<_, _> = held.into_iter().collect();
+    let mut is_changed = false;
+    for (entry, token) in entries {
         match (edit, held.get(&entry).copied()) {
-            (Edit::Insert, last) if last < Some(ticket) => _ = held.insert(entry, ticket),
-            (Edit::Remove, Some(last)) if last <= ticket => _ = held.remove(&entry),
+            (Edit::Insert, last) if last < Some(token) => {
+                held.insert(entry, token);
+            }
+            (Edit::Remove, Some(last)) if last <= token => {
+                held.remove(&entry);
+            }
             _ => continue,
         }
         is_changed = true;
@@ -68,8 +72,10 @@ fn edit_leaf(
 }
 
 fn check_within(label: &Span, entries: &Listed) -> Result<(), Error> {
-    let is_within = entries.iter().all(|(entry, _)| label.contains(entry.bytes()));
-    is_within.then_some(()).ok_or_else(|| Error::invalid("an index entry lies outside its leaf"))
+    if entries.iter().any(|(entry, _)| !label.contains(entry.bytes())) {
+        return Err(Error::invalid("an index entry lies outside its leaf"));
+    }
+    Ok(())
 }
 
 fn fits(entries: &Listed, capacity: usize) -> bool {
@@ -107,7 +113,7 @@ fn cut(label: &Span, mut entries: &Listed, capacity: usize) -> Vec<Bytes> {
 }
 
 /// The length of the shortest prefix of `point` that lies wholly within `label`.
-pub(super) fn depth_within(label: &Span, point: &[u8]) -> usize {
+pub(crate) fn depth_within(label: &Span, point: &[u8]) -> usize {
     let padding = label.start.last().map_or(0, |last| last.trailing_zeros() as usize);
     let from_start = (shared_bits(point, &label.start) + 1).min(8 * label.start.len() - padding);
     from_start.max(shared_bits(point, &label.end) + 1)
@@ -122,7 +128,7 @@ fn shared_bits(left: &[u8], right: &[u8]) -> usize {
 }
 
 /// The labels into which `cuts` divide `label`, in order.
-pub(super) fn children(label: &Span, cuts: &[Bytes]) -> Result<Vec<Span>, Error> {
+pub(crate) fn children(label: &Span, cuts: &[Bytes]) -> Result<Vec<Span>, Error> {
     let starts = [&label.start].into_iter().chain(cuts);
     let ends = cuts.iter().chain([&label.end]);
     let children: Vec<_> = starts
@@ -133,7 +139,7 @@ pub(super) fn children(label: &Span, cuts: &[Bytes]) -> Result<Vec<Span>, Error>
     is_sound.then_some(children).ok_or_else(damaged)
 }
 
-pub(super) fn damaged() -> Error {
+pub(crate) fn damaged() -> Error {
     Error::unavailable("an index is damaged; drop it and create it again")
 }
 
@@ -163,7 +169,10 @@ mod tests {
             loop {
                 match self.step(
                     &label,
-                    Step::Edit(edit, vec![(entry.clone(), Ticket::new(Epoch::default(), counter))]),
+                    Step::Edit(
+                        edit,
+                        vec![(entry.clone(), FencingToken::new(Epoch::default(), counter))],
+                    ),
                 ) {
                     Stepped::Found(Some(TrieNode::Inner(cuts))) => {
                         let mut children = children(&label, &cuts).unwrap().into_iter();

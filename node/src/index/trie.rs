@@ -4,18 +4,16 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use kruh_proto::{
-    Error,
-    index::{Edit, Entry, IndexId, Span, Split, Step, Stepped, Ticket, TrieNode},
-    limits,
-};
+use kruh_messages::index::{Edit, FencingToken, IndexId, Split, Step, Stepped, TrieNode};
+use kruh_proto::{Error, limits};
+use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 
-use super::{Chart, pht};
-use crate::replication::Traffic;
+use super::{pht, trie_cache::TrieCache};
+use crate::router::Traffic;
 
 /// The nodes that one round visits.
-pub(super) const MOST_LABELS: usize = 512;
+pub(crate) const MAX_LABELS: usize = 512;
 /// What one edit brings a leaf. The split that follows must fit a record, with all its cuts.
 const EDIT_ENTRIES: usize = 4096;
 const EDIT_BYTES: usize = 384 << 10;
@@ -25,12 +23,12 @@ const STEPS_BEFORE_PROBING: u32 = 3;
 const PROBED_BITS: RangeInclusive<usize> = 2..=32;
 const FIRST_PROBED_BITS: usize = 4;
 
-pub(super) enum Lapse {
+pub enum TrieError {
     Dropped,
     Failed(Error),
 }
 
-impl From<Error> for Lapse {
+impl From<Error> for TrieError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -38,7 +36,7 @@ impl From<Error> for Lapse {
 
 /// Where the nodes of tries are kept.
 pub trait TrieHome: Sync {
-    fn chart(&self) -> &Mutex<Chart>;
+    fn cache(&self) -> &Mutex<TrieCache>;
 
     /// Has each step taken at its node. An answer other than the first may be left out.
     fn send<'a>(
@@ -54,7 +52,7 @@ pub struct Trie<'a> {
     home: &'a dyn TrieHome,
     id: IndexId,
     deadline: Duration,
-    pub(super) traffic: Traffic,
+    pub traffic: Traffic,
     /// How many rounds in a row have started at a node that was no leaf.
     steps_down: u32,
     probed_bits: usize,
@@ -66,19 +64,19 @@ impl<'a> Trie<'a> {
         Self { home, id, deadline, traffic, steps_down: 0, probed_bits: FIRST_PROBED_BITS }
     }
 
-    pub(super) fn label_at(&self, point: &Bytes) -> Span {
-        self.home.chart().lock().label_at(self.id, point)
+    pub fn label_at(&self, point: &Bytes) -> Span {
+        self.home.cache().lock().label_at(self.id, point)
     }
 
-    pub(super) fn label_below(&self, point: &Bytes) -> Span {
-        self.home.chart().lock().label_below(self.id, point)
+    pub fn label_below(&self, point: &Bytes) -> Span {
+        self.home.cache().lock().label_below(self.id, point)
     }
 
     /// Edits `entries`, which are in order, and tells `progress` how many are done.
     pub async fn edit(
         mut self,
         edit: Edit,
-        entries: Vec<(Entry, Ticket)>,
+        entries: Vec<(Entry, FencingToken)>,
         progress: impl Fn(usize),
     ) -> Result<(), Error> {
         let (mut runs, mut done) = (vec![entries], 0);
@@ -87,8 +85,8 @@ impl<'a> Trie<'a> {
             let Some((_, Step::Edit(_, first))) = steps.first() else { return Ok(()) };
             let answers = match self.visit(first[0].0.bytes(), &steps).await {
                 Ok(answers) => answers,
-                Err(Lapse::Dropped) => return Ok(()),
-                Err(Lapse::Failed(error)) => return Err(error),
+                Err(TrieError::Dropped) => return Ok(()),
+                Err(TrieError::Failed(error)) => return Err(error),
             };
             for ((_, step), answer) in steps.into_iter().zip(answers) {
                 let Step::Edit(_, entries) = step else { continue };
@@ -102,9 +100,9 @@ impl<'a> Trie<'a> {
     }
 
     /// Takes the edits for one round out of `runs`.
-    fn plan(&self, edit: Edit, runs: &mut Vec<Vec<(Entry, Ticket)>>) -> Vec<(Span, Step)> {
+    fn plan(&self, edit: Edit, runs: &mut Vec<Vec<(Entry, FencingToken)>>) -> Vec<(Span, Step)> {
         let (mut steps, mut later, mut bytes) = (Vec::new(), Vec::new(), 0);
-        while steps.len() < MOST_LABELS && bytes < limits::BATCH_BYTES {
+        while steps.len() < MAX_LABELS && bytes < limits::BATCH_BYTES {
             let Some(mut run) = runs.pop() else { break };
             let Some((last, _)) = run.last() else { continue };
             let label = self.label_at(last.bytes());
@@ -115,7 +113,11 @@ impl<'a> Trie<'a> {
             let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
             let (mut sample, mut rest) = (Vec::new(), Vec::new());
             for (at, entry) in group.into_iter().enumerate() {
-                if at % stride == 0 { &mut sample } else { &mut rest }.push(entry);
+                if at % stride == 0 {
+                    sample.push(entry);
+                } else {
+                    rest.push(entry);
+                }
             }
             bytes +=
                 label.size() + sample.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
@@ -127,13 +129,13 @@ impl<'a> Trie<'a> {
         steps
     }
 
-    /// One round of `steps`, of which the first is on the way to `point`. The chart learns what they
+    /// One round of `steps`, of which the first is on the way to `point`. The cache learns what they
     /// find, so a step that met no leaf gets further the next time.
-    pub(super) async fn visit(
+    pub async fn visit(
         &mut self,
         point: &Bytes,
         steps: &[(Span, Step)],
-    ) -> Result<Vec<Option<Stepped>>, Lapse> {
+    ) -> Result<Vec<Option<Stepped>>, TrieError> {
         let probe = steps.first().and_then(|(label, _)| self.probe(label, point));
         let all: Vec<_> = steps.iter().chain(&probe).collect();
         let mut answers = self.send(&all).await?;
@@ -176,7 +178,7 @@ impl<'a> Trie<'a> {
             .then(|| (Span::prefix(point, depth()), Step::Read))
     }
 
-    async fn finish(&mut self, splits: &[(&Span, &Split)]) -> Result<(), Lapse> {
+    async fn finish(&mut self, splits: &[(&Span, &Split)]) -> Result<(), TrieError> {
         let (mut creations, mut labels) = (Vec::new(), Vec::new());
         for &(label, Split { entries, cuts }) in splits {
             let mut entries = entries.iter().peekable();
@@ -196,8 +198,8 @@ impl<'a> Trie<'a> {
         Ok(())
     }
 
-    async fn complete(&mut self, steps: Vec<(Span, Step)>) -> Result<(), Lapse> {
-        for batch in steps.chunks(MOST_LABELS) {
+    async fn complete(&mut self, steps: Vec<(Span, Step)>) -> Result<(), TrieError> {
+        for batch in steps.chunks(MAX_LABELS) {
             let mut left: Vec<_> = batch.iter().collect();
             while !left.is_empty() {
                 let mut answers = self.send(&left).await?.into_iter();
@@ -207,13 +209,17 @@ impl<'a> Trie<'a> {
         Ok(())
     }
 
-    async fn send(&mut self, steps: &[&(Span, Step)]) -> Result<Vec<Option<Stepped>>, Lapse> {
+    async fn send(&mut self, steps: &[&(Span, Step)]) -> Result<Vec<Option<Stepped>>, TrieError> {
         let answers = self.home.send(self.id, steps, self.deadline, &mut self.traffic).await?;
-        if answers.contains(&Some(Stepped::Dropped)) { Err(Lapse::Dropped) } else { Ok(answers) }
+        if answers.contains(&Some(Stepped::Dropped)) {
+            Err(TrieError::Dropped)
+        } else {
+            Ok(answers)
+        }
     }
 
     fn learn(&self, labels: &[Span]) {
-        let mut chart = self.home.chart().lock();
-        labels.iter().for_each(|label| chart.learn(self.id, label));
+        let mut cache = self.home.cache().lock();
+        labels.iter().for_each(|label| cache.learn(self.id, label));
     }
 }

@@ -6,7 +6,10 @@
 //! the new catalog has been written, and a crash at any point leaves nothing to mend.
 
 use bytes::Bytes;
-use kruh_proto::{Error, codec, index::Catalog};
+use kruh_messages::index::Catalog;
+use kruh_proto::{Error, codec};
+
+use crate::storage::Stored;
 
 /// Raise this with any change that gives a stored row another entry. It is the byte behind the
 /// catalog, which the first rules left out.
@@ -16,19 +19,20 @@ use kruh_proto::{Error, codec, index::Catalog};
 /// | 2 | exact integers past 63 bits, infinite reals, and the fields of rows that are not strict JSON |
 const ENTRY_RULES: u8 = 2;
 
-pub(super) fn encode_catalog(catalog: &Catalog) -> Bytes {
-    codec::encode(&(catalog, ENTRY_RULES))
+pub(crate) fn encode_catalog(catalog: &Catalog) -> Bytes {
+    codec::encode(&(catalog.to_form(), ENTRY_RULES))
 }
 
 /// The catalog as it is stored, and whether its indexes were built by other rules than today's.
-pub(super) fn decode_catalog(stored: Option<&Bytes>) -> Result<(Catalog, bool), Error> {
+pub(crate) fn decode_catalog(stored: Option<&Bytes>) -> Result<(Catalog, bool), Error> {
     let Some(stored) = stored else { return Ok((Catalog::default(), false)) };
-    let (catalog, length) = codec::decode_front(stored).map_err(Error::unavailable)?;
+    let (form, length) = codec::decode_front(stored).map_err(Error::unavailable)?;
+    let catalog = Catalog::from_form(form).map_err(Error::unavailable)?;
     Ok((catalog, stored[length..] != [ENTRY_RULES]))
 }
 
 /// Drops every index, and adds one on the same column under a new id.
-pub(super) fn replace_indexes(catalog: &mut Catalog) {
+pub(crate) fn replace_indexes(catalog: &mut Catalog) {
     for index in &mut catalog.indexes {
         catalog.revision = catalog.revision.saturating_add(1);
         index.id = catalog.revision;

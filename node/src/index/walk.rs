@@ -1,22 +1,15 @@
 //! Reads the entries in some spans of an index, in order, several leaves at a time.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    time::Duration,
-};
+use std::collections::{BTreeMap, VecDeque};
 
-use kruh_proto::{
-    Error,
-    index::{Entry, IndexId, Span, Step, Stepped, Ticket, TrieNode},
-};
+use kruh_messages::index::{FencingToken, Step, Stepped, TrieNode};
+use kruh_proto::Error;
+use kruh_sql::order::{Entry, Span};
 
-use super::{
-    Indexes,
-    trie::{Lapse, MOST_LABELS, Trie},
-};
-use crate::replication::Traffic;
+use super::trie::{MAX_LABELS, Trie, TrieError};
+use crate::router::Traffic;
 
-/// The leaves of a walk's first round. It grows while all that are read are empty.
+/// The leaves of a walk's first round. The number grows while all that are read are empty.
 const FIRST_LABELS: usize = 3;
 
 pub struct Walk<'a> {
@@ -27,21 +20,8 @@ pub struct Walk<'a> {
     /// What is left to read, in the order of the walk.
     spans: VecDeque<Span>,
     /// Leaves that were read before their turn.
-    leaves: BTreeMap<Span, Vec<(Entry, Ticket)>>,
-    entries: VecDeque<(Entry, Ticket)>,
-}
-
-impl Indexes {
-    pub fn walk(
-        &self,
-        index: IndexId,
-        spans: Vec<Span>,
-        is_backward: bool,
-        deadline: Duration,
-    ) -> Walk<'_> {
-        let leaf_entries = self.replication.tuning.leaf_entries;
-        Walk::new(Trie::new(self, index, deadline), spans, is_backward, leaf_entries)
-    }
+    leaves: BTreeMap<Span, Vec<(Entry, FencingToken)>>,
+    entries: VecDeque<(Entry, FencingToken)>,
 }
 
 impl<'a> Walk<'a> {
@@ -57,21 +37,21 @@ impl<'a> Walk<'a> {
 
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
     pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
-        Ok(self.next_with_tickets(wanted).await?.into_iter().map(|(entry, _)| entry).collect())
+        Ok(self.next_with_tokens(wanted).await?.into_iter().map(|(entry, _)| entry).collect())
     }
 
-    pub async fn next_with_tickets(
+    pub async fn next_with_tokens(
         &mut self,
         wanted: usize,
-    ) -> Result<Vec<(Entry, Ticket)>, Error> {
+    ) -> Result<Vec<(Entry, FencingToken)>, Error> {
         let mut width = FIRST_LABELS;
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
             let (before, held) = (self.spans.front().cloned(), self.entries.len());
-            self.read(width.max(expected).min(MOST_LABELS)).await?;
+            self.read(width.max(expected).min(MAX_LABELS)).await?;
             self.advance();
             if self.spans.front() != before.as_ref() && self.entries.len() == held {
-                width = (width + width / 2).min(MOST_LABELS);
+                width = (width + width / 2).min(MAX_LABELS);
             }
         }
         Ok(self.entries.drain(..).collect())
@@ -110,8 +90,8 @@ impl<'a> Walk<'a> {
         let Some(Span { start, end }) = self.spans.front() else { return Ok(()) };
         let point = if self.is_backward { just_below(end) } else { start.clone() };
         let answers = self.trie.visit(&point, &steps).await.map_err(|lapse| match lapse {
-            Lapse::Dropped => Error::unavailable("the query's index was dropped; run it again"),
-            Lapse::Failed(error) => error,
+            TrieError::Dropped => Error::unavailable("the query's index was dropped; run it again"),
+            TrieError::Failed(error) => error,
         })?;
         for ((label, _), answer) in steps.into_iter().zip(answers) {
             let entries = match answer {
@@ -128,7 +108,7 @@ impl<'a> Walk<'a> {
     /// Takes the entries of the leaves whose turn has come.
     fn advance(&mut self) {
         while let Some(mut span) = self.spans.pop_front() {
-            // By its place and not by the chart, which may have learnt of a split meanwhile.
+            // A leaf is judged by its place and not by the cache, which may have learnt of a split meanwhile.
             let is_behind = |label: &Span| {
                 if self.is_backward { label.start >= span.end } else { label.end <= span.start }
             };
@@ -139,7 +119,9 @@ impl<'a> Walk<'a> {
                     self.leaves.first_entry()
                 };
                 match next {
-                    Some(leaf) if is_behind(leaf.key()) => _ = leaf.remove(),
+                    Some(leaf) if is_behind(leaf.key()) => {
+                        leaf.remove();
+                    }
                     next => break next.map(|leaf| leaf.key().clone()),
                 }
             };

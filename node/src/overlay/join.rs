@@ -1,26 +1,30 @@
 //! Entering the ring, for the first time or after a restart.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_messages::overlay::{Admission, Admit, NodeState};
 use kruh_proto::{
     Address, Cluster, Peer,
     link::{DialError, Rejection, Welcome},
-    peer::{Admission, OverlayRequest, Pulse, Request},
 };
 
-use super::{CALL_WAIT, Overlay, contacts::TICK};
-use crate::seam::{Backoff, Env, Failure, answer};
+use super::stabilise::Stabiliser;
+use crate::{
+    peers::{CALL_TIMEOUT, CALL_WAIT, FailureDetector, Peers, TICK},
+    platform::{Env, Failure},
+    sync::Backoff,
+};
 
 const JOIN_RETRY: Backoff = Backoff::millis(20, 300);
 /// Nodes are often started together, so a short wait for one is not worth a line in the log.
 const QUIET_TRIES: u32 = 16;
 /// A restarting node waits this long for a remembered peer to object before it takes part.
 const OBJECTION_WAIT: Duration = Duration::from_secs(1);
-/// It waits this long for a peer that runs and is still opening its data directory.
+/// A restarting node waits this long for a peer that runs and is still opening its data directory.
 const STARTING_PEER_WAIT: Duration = Duration::from_secs(5);
 /// Time for a new name to appear in DNS.
-const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(10);
+const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Why this node must not take part.
 #[derive(Debug, thiserror::Error)]
@@ -81,17 +85,33 @@ async fn greet(env: &Env, address: &Address) -> Result<Welcome, JoinError> {
     }
 }
 
-impl Overlay {
+pub(crate) struct Joiner {
+    env: Env,
+    peers: Arc<Peers>,
+    detector: Arc<FailureDetector>,
+    stabiliser: Arc<Stabiliser>,
+}
+
+impl Joiner {
+    pub fn new(
+        env: Env,
+        peers: Arc<Peers>,
+        detector: Arc<FailureDetector>,
+        stabiliser: Arc<Stabiliser>,
+    ) -> Self {
+        Self { env, peers, detector, stabiliser }
+    }
+
     /// Finds this node's place through the peers that it remembers, and starts the upkeep. With
     /// none of them up it starts alone, and they find each other later. If none admits it, and one
     /// says that it cannot reach it, that one's address is returned.
     ///
     /// A node that has `stored_votes`, from an earlier start, first gives its peers time to show
     /// that its data directory was rolled back.
-    pub async fn enter(self: &Arc<Self>, stored_votes: bool) -> Result<Option<Address>, JoinError> {
+    pub async fn enter(&self, stored_votes: bool) -> Result<Option<Address>, JoinError> {
         let started = self.env.now();
-        self.env.spawn(self.clone().send_heartbeats());
-        let remembered = self.contacts.lock().close_peers();
+        self.env.spawn(self.detector.clone().send_heartbeats());
+        let remembered = self.peers.close_peers();
         let mut asks: FuturesUnordered<_> = remembered
             .iter()
             .map(|peer| async move { (peer, self.ask_admission(peer).await) })
@@ -111,32 +131,32 @@ impl Overlay {
         let sponsor = self.env.before(self.env.after(OBJECTION_WAIT), first_to_admit).await;
         if let Some(sponsor) = sponsor.transpose()?.flatten() {
             doubter = None;
-            self.env.before(self.env.after(OBJECTION_WAIT), self.take_place(sponsor)).await;
+            self.env
+                .before(self.env.after(OBJECTION_WAIT), self.stabiliser.take_place(sponsor))
+                .await;
         }
         // Any of them may know of a recovery that this node has missed.
-        let all_tried = self.changed.until(|| !self.contacts.lock().has_untried());
+        let all_tried = self.peers.changed.until(|| !self.peers.has_untried());
         self.env.before(self.env.after(TICK), all_tried).await;
         if stored_votes {
             self.wait_for_witnesses(&remembered, started).await;
         }
-        self.contacts.lock().announced = true;
-        self.changed.notify();
-        self.probe_close_peers();
-        self.start_upkeep();
+        self.peers.announce();
+        self.detector.probe_close_peers();
+        self.stabiliser.start();
         Ok(doubter)
     }
 
     /// If all the peers that it remembers answer, one of them has seen whatever this node did later.
     /// Otherwise the only witness may be a node that it has never heard of, and that has to call.
     async fn wait_for_witnesses(&self, remembered: &[Peer], started: Duration) {
-        let is_caught = || self.rolled_back_by().is_some();
+        let is_caught = || self.peers.rolled_back_by().is_some();
         let have_all_answered = || {
-            let contacts = self.contacts.lock();
-            !remembered.is_empty() && remembered.iter().all(|peer| contacts.up(peer.id).is_some())
+            !remembered.is_empty() && remembered.iter().all(|peer| self.peers.up(peer.id).is_some())
         };
-        let answered = self.changed.until(|| is_caught() || have_all_answered());
+        let answered = self.peers.changed.until(|| is_caught() || have_all_answered());
         self.env.before(started + CALL_WAIT, answered).await;
-        let opened = self.changed.until(|| is_caught() || !self.contacts.lock().has_starting());
+        let opened = self.peers.changed.until(|| is_caught() || !self.peers.has_starting());
         self.env.before(started + STARTING_PEER_WAIT, opened).await;
     }
 
@@ -151,7 +171,7 @@ impl Overlay {
                 // Whatever turns up at an old address later must not end a node that is serving.
                 Err(refusal @ (JoinError::Rejected(..) | JoinError::OtherCluster(..)))
                     if self.env.now() > started + OBJECTION_WAIT
-                        && self.tables().leaves().next().is_some() =>
+                        && self.peers.tables().leaves().next().is_some() =>
                 {
                     tracing::warn!("{refusal}; this node goes on with the peers that it has");
                 }
@@ -166,11 +186,11 @@ impl Overlay {
         let (mut backoff, mut give_up) = (JOIN_RETRY, None);
         loop {
             let Welcome { node, cluster, .. } = greet(&self.env, address).await?;
-            if cluster != self.cluster {
+            if cluster != self.peers.cluster {
                 return Err(JoinError::OtherCluster(address.clone(), cluster));
             }
-            if node.id == self.me.id {
-                return if node == self.me {
+            if node.id == self.peers.me.id {
+                return if node == self.peers.me {
                     Ok(false)
                 } else {
                     Err(JoinError::Clone(node.address))
@@ -179,7 +199,7 @@ impl Overlay {
             // The given address is known to work, which the advertised one is not.
             let asked = Peer { address: address.clone(), ..node.clone() };
             match self.ask_admission(&asked).await {
-                Ok(true) if self.take_place(&node).await => {
+                Ok(true) if self.stabiliser.take_place(&node).await => {
                     tracing::info!("joined through {address}");
                     return Ok(true);
                 }
@@ -188,9 +208,12 @@ impl Overlay {
                     node.address
                 ),
                 Ok(_) => {}
-                Err(JoinError::Unreachable { .. })
-                    if self.env.now()
-                        < *give_up.get_or_insert(self.env.after(UNREACHABLE_PATIENCE)) => {}
+                Err(refusal @ JoinError::Unreachable { .. }) => {
+                    let deadline = *give_up.get_or_insert(self.env.after(UNREACHABLE_TIMEOUT));
+                    if self.env.now() >= deadline {
+                        return Err(refusal);
+                    }
+                }
                 Err(refusal) => return Err(refusal),
             }
             backoff.pause(&self.env).await;
@@ -199,17 +222,16 @@ impl Overlay {
 
     /// `false` if there was no answer.
     async fn ask_admission(&self, peer: &Peer) -> Result<bool, JoinError> {
-        let request = Request::Overlay(OverlayRequest::Admit(self.own_pulse()));
-        let call = self.env.network.call(peer, &request);
-        let Some(result) = self.env.before(self.env.after(super::CALL_TIMEOUT), call).await else {
+        let admit = Admit(self.peers.own_state());
+        let Some(result) = self.peers.call_address(CALL_TIMEOUT, peer, admit).await else {
             return Ok(false);
         };
-        match answer!(result, Admission) {
+        match result {
             Ok(Admission::Admitted) => Ok(true),
             Ok(Admission::Clone(original)) => Err(JoinError::Clone(original.address)),
             Ok(Admission::Unreachable(cause)) => Err(JoinError::Unreachable {
                 peer: peer.address.clone(),
-                advertised: self.me.address.clone(),
+                advertised: self.peers.me.address.clone(),
                 cause: cause.replace(char::is_control, " "),
             }),
             Err(Failure::Dial(DialError::Rejected(rejection))) if !rejection.is_passing() => {
@@ -219,54 +241,21 @@ impl Overlay {
         }
     }
 
-    pub(super) async fn on_admit(&self, joiner: Pulse) -> Admission {
-        if joiner.peer.id == self.me.id {
-            return Admission::Clone(self.me.clone());
+    pub async fn on_admit(&self, joiner: NodeState) -> Admission {
+        if joiner.peer.id == self.peers.me.id {
+            return Admission::Clone(self.peers.me.clone());
         }
-        let is_another = |pulse: &Pulse| pulse.incarnation != joiner.incarnation;
-        let known = self.contacts.lock().up(joiner.peer.id).cloned();
+        let is_another = |state: &NodeState| state.incarnation != joiner.incarnation;
+        let known = self.peers.up(joiner.peer.id);
         if let Some(known) = known.filter(|known| known.address != joiner.peer.address)
-            && self.heartbeat(&known).await.is_ok_and(|pulse| is_another(&pulse))
+            && self.detector.heartbeat(&known).await.is_ok_and(|state| is_another(&state))
         {
             return Admission::Clone(known);
         }
-        match self.heartbeat(&joiner.peer).await {
-            Ok(pulse) if is_another(&pulse) => Admission::Clone(pulse.peer),
+        match self.detector.heartbeat(&joiner.peer).await {
+            Ok(state) if is_another(&state) => Admission::Clone(state.peer),
             Ok(_) => Admission::Admitted,
             Err(failure) => Admission::Unreachable(failure.to_string()),
         }
-    }
-
-    /// Looks this node's own id up through `sponsor`, and takes its successor's whole leaf set in
-    /// one step. The nodes on the way supply rows, as in Pastry.
-    pub(super) async fn take_place(&self, sponsor: &Peer) -> bool {
-        self.reach(sponsor.clone()).await;
-        let Ok(routed) = self.route_from(sponsor, self.me.id, vec![self.me.id]).await else {
-            return false;
-        };
-        self.consider(routed.around).await;
-        if !self.tables().is_whole_ring() {
-            join_all(routed.path.iter().map(|hop| self.learn_from(hop, OverlayRequest::Rows)))
-                .await;
-        }
-        true
-    }
-
-    /// Asks `peer` for some of the nodes that it knows, and tries those that would be of use.
-    pub(super) async fn learn_from(&self, peer: &Peer, request: OverlayRequest) -> bool {
-        let Ok(peers) = answer!(self.call(peer, &Request::Overlay(request)).await, Peers) else {
-            return false;
-        };
-        self.consider(peers).await;
-        true
-    }
-
-    pub(super) async fn consider(&self, peers: Vec<Peer>) {
-        /// More than any table of a real ring holds.
-        const MOST_CONSIDERED: usize = 256;
-        let tables = self.tables();
-        let wanted = peers.into_iter().filter(|peer| tables.wants(peer.id)).take(MOST_CONSIDERED);
-        let wanted: BTreeMap<_, _> = wanted.map(|peer| (peer.id, peer)).collect();
-        join_all(wanted.into_values().map(|peer| self.reach(peer))).await;
     }
 }

@@ -1,25 +1,31 @@
 //! Pointers to shards: those that keepers publish here, and those that this node has looked up.
 //!
-//! It is only a cache. A shard's members stand near its position, so when the node there has no
+//! The directory is only a cache. A shard's members stand near its position, so when the node there has no
 //! pointer, its neighbours are asked.
+//!
+//! Keepers publish their pointers along a route, as objects are published in Tapestry (Zhao and others,
+//! "Tapestry: a resilient global-scale overlay for service deployment", 2004).
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use kruh_proto::{
-    Epoch, Id, Peer, Pointer, Prefix,
-    peer::{Errand, ReplicationRequest},
+use kruh_messages::{
+    Pointer,
+    overlay::{Route, RouteAction, Routed},
+    replication::FindPointer,
 };
+use kruh_proto::{Epoch, Id, Peer, Prefix};
 use parking_lot::Mutex;
 
-use super::request;
 use crate::{
     overlay::Overlay,
-    seam::{Backoff, Claims, Env, Signal, answer, unless},
+    peers::Peers,
+    platform::{Env, Failure},
+    sync::{Backoff, Claims, Signal, unless},
 };
 
 /// Enough for 2 TiB of shards. Past it, a neighbouring pointer makes room.
-const MOST_POINTERS: usize = 1 << 16;
+const MAX_POINTERS: usize = 1 << 16;
 /// Searches for unknown shards are shared within prefixes of this depth.
 const UNKNOWN_DEPTH: u8 = 6;
 /// While a shard's members answer, only every so many tries go round the ring as well.
@@ -27,10 +33,11 @@ const TRIES_PER_RING_SEARCH: u32 = 4;
 /// Where a shard is wider than a leaf set, its position is guessed for these depths.
 const GUESSED_DEPTHS: std::ops::RangeInclusive<u8> = 1..=16;
 
-pub(super) struct Directory {
+pub(crate) struct Directory {
     env: Env,
+    peers: Arc<Peers>,
     overlay: Arc<Overlay>,
-    /// A prefix may stay beside its descendants. It is a lead for the parts that they lack.
+    /// A prefix may stay beside its descendants. Its pointer is a lead for the parts that they lack.
     pointers: Mutex<BTreeMap<Prefix, Pointer>>,
     /// The prefixes that some request is searching for.
     searches: Claims<Prefix>,
@@ -39,9 +46,15 @@ pub(super) struct Directory {
 }
 
 impl Directory {
-    pub fn new(env: Env, overlay: Arc<Overlay>) -> Self {
-        let (pointers, searches, changed) = Default::default();
-        Self { env, overlay, pointers, searches, changed }
+    pub fn new(env: Env, peers: Arc<Peers>, overlay: Arc<Overlay>) -> Self {
+        Self {
+            env,
+            peers,
+            overlay,
+            pointers: Mutex::default(),
+            searches: Claims::default(),
+            changed: Signal::default(),
+        }
     }
 
     pub fn find(&self, position: Id) -> Option<Pointer> {
@@ -73,10 +86,12 @@ impl Directory {
         if covering(&pointers, prefix).is_some_and(|known| known.epoch() >= pointer.epoch()) {
             return;
         }
-        if pointers.len() >= MOST_POINTERS {
+        if pointers.len() >= MAX_POINTERS {
             let neighbour =
                 pointers.range(prefix..).chain(&*pointers).map(|(&other, _)| other).next();
-            neighbour.and_then(|neighbour| pointers.remove(&neighbour));
+            if let Some(neighbour) = neighbour {
+                pointers.remove(&neighbour);
+            }
         }
         // Only a recovery makes a shard newer than its parts.
         let older = pointers.extract_if(prefix.subtree(), |_, part| part.epoch() < pointer.epoch());
@@ -84,6 +99,24 @@ impl Directory {
         pointers.insert(prefix, pointer);
         drop(pointers);
         self.changed.notify();
+    }
+
+    /// Passes a lookup on, after doing what it asks of each node on its way.
+    pub async fn route(&self, route: Route) -> Result<Routed, Failure> {
+        match &route.action {
+            RouteAction::Nothing => {}
+            RouteAction::Publish(pointer) => self.learn(pointer.clone()),
+            RouteAction::Find => {
+                if let found @ Some(_) = self.find(route.target) {
+                    return Ok(Routed {
+                        path: vec![self.peers.me.clone()],
+                        around: Vec::new(),
+                        found,
+                    });
+                }
+            }
+        }
+        self.overlay.forward(route).await
     }
 
     pub fn epoch(&self, position: Id) -> Option<Epoch> {
@@ -108,30 +141,32 @@ impl Directory {
                 backoff.pause(&self.env).await;
             }
         };
-        // It is large and rare, and would be carried along by every request.
+        // The search is large and rare, and unboxed it would be carried along by every request.
         Box::pin(unless(search, self.until_newer(position, stale))).await;
     }
 
     /// Asks the shard's last known members, and then the ring if they know nothing or `thorough`.
-    /// It stops at the first newer pointer.
+    /// The search stops at the first newer pointer.
     pub async fn search(&self, position: Id, thorough: bool) {
         let known = self.find(position);
         let stale = known.as_ref().map(Pointer::epoch);
         let search = async {
             if let Some(known) = &known {
                 let others: Vec<_> =
-                    known.shard.members.others(self.overlay.me.id).cloned().collect();
+                    known.shard.members.others(self.peers.me.id).cloned().collect();
                 if self.ask(&others, position).await && !thorough {
                     return;
                 }
-            } else if let Ok(routed) = self.overlay.route(position, Errand::Find).await {
-                routed.found.into_iter().for_each(|pointer| self.learn(pointer));
+            } else if let Ok(routed) = self.overlay.route(position, RouteAction::Find).await
+                && let Some(pointer) = routed.found
+            {
+                self.learn(pointer);
             }
             for target in self.targets(position) {
                 if self.epoch(position) > stale {
                     return;
                 }
-                if let Ok(routed) = self.overlay.route(target, Errand::Nothing).await
+                if let Ok(routed) = self.overlay.route(target, RouteAction::Nothing).await
                     && self.ask(&routed.around, position).await
                 {
                     return;
@@ -154,15 +189,14 @@ impl Directory {
 
     /// Whether any of `peers`, besides this node, has a pointer.
     pub async fn ask(&self, peers: &[Peer], position: Id) -> bool {
-        let request = request(ReplicationRequest::Where(position));
-        let others = peers.iter().filter(|peer| peer.id != self.overlay.me.id);
+        let others = peers.iter().filter(|peer| peer.id != self.peers.me.id);
         let mut answers = FuturesUnordered::new();
         for peer in others {
-            answers.push(self.overlay.call(peer, &request));
+            answers.push(self.peers.call(peer, FindPointer(position)));
         }
         let mut is_known = false;
         while let Some(result) = answers.next().await {
-            if let Ok(Some(pointer)) = answer!(result, Pointer) {
+            if let Ok(Some(pointer)) = result {
                 self.learn(pointer);
                 is_known = true;
             }

@@ -1,129 +1,69 @@
 //! Replication: each key is linearizable, and an acknowledged write is on disk at a majority.
 //!
-//! It is the Update Management Service (Akbarinia, Pacitti and Valduriez 2007): one peer, the
-//! keeper, stamps a shard's writes, and a reader needs only the last timestamp. Unlike there, the
-//! keeper is fenced by a majority of the shard's members, so safety never depends on the ring, a
-//! clock or a failure detector. `docs/replication.md` states the protocol. It relies on the overlay
-//! to keep out a data directory that was rolled back.
+//! The protocol is Multi-Paxos with a stable leader, run for each key by itself (Lamport, "Paxos made
+//! simple", 2001). The leader is called the keeper. A shard has no log: a member stores only the
+//! highest-ranked record of each key. Reads use ReadIndex and elections use a pre-vote (Ongaro,
+//! "Consensus: bridging theory and practice", 2014). Members change by a stop sign (Lamport, Malkhi and
+//! Zhou, "Reconfiguring a state machine", 2010).
+//!
+//! The versions are the timestamps of UMS (Akbarinia, Pacitti and Valduriez, "Data currency in
+//! replicated DHTs", 2007), in which one peer stamps all writes to a key, and a reader needs only the last
+//! timestamp. UMS trusts the ring to name that peer. Here a timestamp is an epoch and a counter, and the
+//! epoch is Paxos's ballot: the shard's generation and the keeper's round. A keeper may stamp only after
+//! a majority has promised its ballot, so a new keeper's timestamps are above all earlier ones. A record's
+//! rank puts the ballot in which it was accepted before its timestamp. That lets a new keeper have a
+//! record accepted again under its own ballot, as Paxos demands, while the version stays the same.
+//!
+//! Safety never depends on the ring, a clock or the failure detector. It does depend on `peers` to keep
+//! out a data directory that was rolled back. Replication knows nothing of indexes or watches, which
+//! follow a keeper as [`ShardObserver`]s. `docs/replication.md` states the protocol.
+//!
+//! | Folder | Role |
+//! |---|---|
+//! | `acceptor/` | a member's promises and accepted records, on disk |
+//! | `leader/` | a keeper's term: the takeover, proposals, reads and expiry |
+//! | `lifecycle/` | which role this node has in each shard: elections, the leader loop and maintenance |
+//! | `reconfig/` | placement, moves, splits and recovery |
+//! | `repair/` | anti-entropy, and the purge of tombstones |
 
-mod ballot;
-mod change;
-mod compare;
-mod confirm;
-mod copies;
-mod courier;
+mod acceptor;
 mod directory;
-mod duties;
-mod election;
-mod expiry;
-mod gateway;
-mod journal;
-mod keeper;
-mod kept;
-mod lines;
-mod member;
-mod pacing;
-mod placement;
-mod read_site;
-mod reads;
-mod recovery;
+mod leader;
+mod lifecycle;
+mod observer;
+mod reconfig;
 mod repair;
-mod report;
-mod rules;
-mod scatter;
-mod seats;
-mod set_aside;
-mod staging;
-mod standby;
-mod takeover;
-mod term;
-mod transfer;
-mod update;
-mod vouch;
 
-use std::{
-    collections::BTreeSet,
-    io,
-    sync::{Arc, OnceLock, Weak},
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::future::join;
-use kruh_proto::{
-    Id, Peer, Pointer, Prefix, Shard, ShardId,
-    peer::{Refusal, ReplicationRequest, Request, Response, Standing},
-};
-use tokio::sync::Semaphore;
+use kruh_messages::{Shard, ShardId, replication::CopyId};
+use kruh_proto::{Id, Peer, Prefix};
 
-pub use self::scatter::Traffic;
-use self::{
-    confirm::Confirmer, courier::Courier, directory::Directory, keeper::Read, member::Member,
-    pacing::Pacing, recovery::Attendance, seats::Seats, staging::Staging,
-};
 pub(crate) use self::{
-    expiry::ExpiryListener,
-    gateway::{Coverage, Gateway},
-    journal::Excerpt,
-    keeper::{Keeper, Latest},
-    kept::Kept,
-    placement::choose_members,
-    set_aside::SetAside,
+    acceptor::Acceptor,
+    directory::Directory,
+    leader::{Keeper, Latest, MAX_GATHERING},
+    lifecycle::{KeptRecords, Replicas},
+    observer::ShardObserver,
+    reconfig::{Recovery, SetAside, choose_members},
+};
+use self::{
+    leader::{KeeperContext, Proposer, ReadIndex},
+    lifecycle::{Election, Leader, Supervisor},
+    reconfig::{Pacing, Reconfigurer, Staging},
+    repair::Listing,
 };
 use crate::{
-    overlay::Overlay,
-    seam::{Claims, Env, Failure},
-    storage::{History, Snapshot, Tally, Transaction},
+    background::Background,
+    overlay::RingMember,
+    platform::{Env, Failure},
+    storage::{Digests, History, Snapshot, Transaction},
+    tuning::Tuning,
 };
 
-/// Moves and installs that a node drives at once, so that they leave room for clients.
-const CONCURRENT_CHANGES: usize = 8;
-
-/// Settings that affect only speed and placement, never safety.
-#[derive(Debug, Clone)]
-pub struct Tuning {
-    /// How long a member may be down before its replicas are rebuilt elsewhere.
-    pub replace_after: Duration,
-    /// A new cluster has 2^`first_depth` shards.
-    pub first_depth: u8,
-    /// A shard splits above this size.
-    pub shard_bytes: u64,
-    /// Shards split when the ring has grown so that nodes would hold fewer.
-    pub fewest_shards_a_node: u8,
-    /// How long tombstones gather before they are purged.
-    pub purge_after: Duration,
-    /// Nodes that share a shard send no heartbeat until they have been silent for this long.
-    pub heartbeat_pause: Duration,
-    /// A leaf of an index splits above this many entries.
-    pub leaf_entries: usize,
-    /// The room for copies of hot keys.
-    pub hot_cache_bytes: usize,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        Self {
-            // Longer than a reboot.
-            replace_after: Duration::from_secs(60),
-            // 64 shards spread evenly over a small cluster, which then need not split any.
-            first_depth: 6,
-            // An install is staged in memory and committed as one batch.
-            shard_bytes: 32 << 20,
-            // With fewer, the nodes' loads differ too much.
-            fewest_shards_a_node: 8,
-            // A purge costs the shard one takeover.
-            purge_after: Duration::from_secs(60),
-            // One at every tick, so that a keeper that freezes is replaced in about a second.
-            heartbeat_pause: Duration::ZERO,
-            // An edit rewrites its leaf, and a range reads one for about every 40 rows.
-            leaf_entries: 64,
-            // Room for a few of the largest values.
-            hot_cache_bytes: 32 << 20,
-        }
-    }
-}
-
 /// What a start finds on disk.
-pub(crate) struct Stored {
+pub(crate) struct StoredState {
     pub snapshot: Snapshot,
     pub history: Arc<History>,
     /// The recoveries that this node has attended.
@@ -131,25 +71,106 @@ pub(crate) struct Stored {
     pub set_aside: SetAside,
 }
 
+/// Wires the roles together. Whoever needs one of them is handed only that.
 pub(crate) struct Replication {
-    pub gateway: Gateway,
-    pub tuning: Tuning,
-    env: Env,
-    overlay: Arc<Overlay>,
-    member: Arc<Member>,
-    directory: Arc<Directory>,
-    confirmer: Arc<Confirmer>,
-    courier: Arc<Courier>,
-    vouching: vouch::Waiting,
-    staging: Staging,
-    seats: Seats,
-    attendance: Attendance,
-    set_aside: SetAside,
-    change_permits: Semaphore,
-    pacing: Pacing,
-    /// By the fellow, and the parent of the shard that it lacks.
-    fellow_installs: Claims<(Id, Option<Prefix>)>,
-    expiry_listener: OnceLock<Weak<dyn ExpiryListener>>,
+    pub acceptor: Arc<Acceptor>,
+    pub directory: Arc<Directory>,
+    pub replicas: Arc<Replicas>,
+    pub staging: Arc<Staging>,
+    pub recovery: Arc<Recovery>,
+    pub pacing: Arc<Pacing>,
+}
+
+impl Replication {
+    pub fn new(env: &Env, ring: &RingMember, stored: StoredState) -> Self {
+        let StoredState { snapshot, history, attended, set_aside } = stored;
+        let peers = &ring.peers;
+        let newest = ShardId { prefix: Prefix::RING, generation: snapshot.mark(Prefix::RING) };
+        peers.hear_of_recovery(newest.recovery());
+        let acceptor = Arc::new(Acceptor::new(env.clone(), snapshot, history));
+        let directory = Arc::new(Directory::new(env.clone(), peers.clone(), ring.overlay.clone()));
+        Self {
+            replicas: Replicas::new(
+                env.clone(),
+                peers.clone(),
+                acceptor.clone(),
+                directory.clone(),
+            )
+            .into(),
+            staging: Staging::new(env.clone(), peers.clone(), acceptor.clone()).into(),
+            recovery: Recovery::new(
+                env.clone(),
+                peers.clone(),
+                acceptor.clone(),
+                set_aside,
+                attended,
+            )
+            .into(),
+            pacing: Pacing::new(env.clone()).into(),
+            acceptor,
+            directory,
+        }
+    }
+
+    /// Starts to take part in elections.
+    pub fn start(
+        &self,
+        env: &Env,
+        ring: &RingMember,
+        tuning: &Tuning,
+        background: &Arc<Background>,
+        observers: Vec<Arc<dyn ShardObserver>>,
+    ) {
+        let peers = &ring.peers;
+        let keepers = KeeperContext {
+            proposer: Proposer::new(env.clone(), peers.clone()).into(),
+            read_index: ReadIndex::new(env.clone(), peers.clone()).into(),
+            clock: ring.clock.clone(),
+            observers,
+        };
+        let reconfigurer = Arc::new(Reconfigurer::new(
+            env.clone(),
+            peers.clone(),
+            self.acceptor.clone(),
+            self.directory.clone(),
+            background.clone(),
+        ));
+        let leader = Leader {
+            keepers: keepers.into(),
+            reconfigurer: reconfigurer.clone(),
+            directory: self.directory.clone(),
+            overlay: ring.overlay.clone(),
+            pacing: self.pacing.clone(),
+            background: background.clone(),
+            tuning: tuning.clone(),
+        };
+        let election = Election {
+            env: env.clone(),
+            peers: peers.clone(),
+            acceptor: self.acceptor.clone(),
+            replicas: self.replicas.clone(),
+            directory: self.directory.clone(),
+            recovery: self.recovery.clone(),
+            leader,
+        };
+        let supervisor =
+            Supervisor { election, reconfigurer, heartbeat_pause: tuning.heartbeat_pause };
+        env.spawn(Arc::new(supervisor).run());
+        let (staging, pacing) = (self.staging.clone(), self.pacing.clone());
+        env.spawn(async move {
+            join(staging.expire_transfers(), pacing.watch_load()).await;
+        });
+    }
+
+    /// The records that the node `from` wants to compare with its own.
+    pub async fn listing(&self, from: Id, copy: CopyId) -> Result<Listing, Failure> {
+        match copy {
+            CopyId::Replica(term) => {
+                Ok(Listing::of_replica(self.acceptor.fenced(term).await?, term.shard)?)
+            }
+            CopyId::TransferBase(transfer, prefix) => self.staging.base(from, transfer, prefix),
+        }
+    }
 }
 
 /// Makes `founder` the one member of a new cluster's shards.
@@ -158,203 +179,6 @@ pub(crate) fn found(transaction: &mut Transaction, founder: &Peer, tuning: &Tuni
         let members =
             vec![founder.clone()].try_into().expect("one node is a valid list of members");
         let shard = Shard { id: ShardId { prefix, generation: 1 }, members };
-        transaction.create_replica(shard, Tally::new(prefix));
+        transaction.create_replica(shard, Digests::new(prefix));
     }
-}
-
-impl Replication {
-    pub fn new(env: Env, tuning: Tuning, overlay: Arc<Overlay>, stored: Stored) -> Self {
-        let Stored { snapshot, history, attended, set_aside } = stored;
-        let newest = ShardId { prefix: Prefix::RING, generation: snapshot.mark(Prefix::RING) };
-        overlay.hear_of_recovery(newest.recovery());
-        let member = Arc::new(Member::new(env.clone(), snapshot, history));
-        let directory = Arc::new(Directory::new(env.clone(), overlay.clone()));
-        Self {
-            gateway: Gateway::new(
-                env.clone(),
-                overlay.clone(),
-                directory.clone(),
-                member.clone(),
-                &tuning,
-            ),
-            confirmer: Arc::new(Confirmer::new(env.clone(), overlay.clone())),
-            courier: Arc::new(Courier::new(env.clone(), overlay.clone())),
-            vouching: Default::default(),
-            staging: Staging::new(env.clone(), overlay.clone(), member.clone()),
-            seats: Seats::default(),
-            attendance: Attendance::new(attended),
-            set_aside,
-            change_permits: Semaphore::new(CONCURRENT_CHANGES),
-            pacing: Pacing::new(env.clone()),
-            fellow_installs: Claims::default(),
-            expiry_listener: OnceLock::new(),
-            env,
-            tuning,
-            overlay,
-            member,
-            directory,
-        }
-    }
-
-    pub fn set_expiry_listener(&self, listener: Weak<dyn ExpiryListener>) {
-        let _ = self.expiry_listener.set(listener);
-    }
-
-    /// Commits what this node decides as a member. It ends only if the disk fails.
-    pub async fn run_commits(&self) -> io::Error {
-        self.member.run().await
-    }
-
-    /// Starts to take part in elections.
-    pub fn start(self: &Arc<Self>) {
-        self.env.spawn(self.clone().fill_seats());
-        let this = self.clone();
-        self.env.spawn(async move {
-            join(this.staging.expire_transfers(), this.pacing.watch_load()).await;
-        });
-    }
-
-    pub async fn handle(&self, from: Id, request: ReplicationRequest) -> Result<Response, Failure> {
-        if !self.overlay.may_vote() {
-            Box::pin(self.hold_back(&request)).await?;
-        }
-        match request {
-            ReplicationRequest::Where(position) => Ok(Response::Pointer(self.pointer(position))),
-            ReplicationRequest::Announce(pointer) => {
-                self.seats.nudge_unless_following(pointer.shard.id, from);
-                self.learn(pointer);
-                Ok(Response::Done)
-            }
-            ReplicationRequest::Nudge(shard) => {
-                self.seats.nudge(shard);
-                Ok(Response::Done)
-            }
-            ReplicationRequest::Survey(shard) => {
-                let promised_round = rules::replica(&self.member.snapshot(), shard)?.promised_round;
-                Ok(Response::Standing(Standing { promised_round, role: self.role(shard) }))
-            }
-            ReplicationRequest::Fenced { shard, round, request } => {
-                Box::pin(self.member.answer(shard, round, request)).await
-            }
-            ReplicationRequest::Confirm(terms) => {
-                Ok(Response::Confirmed(self.member.confirm(terms).await))
-            }
-            ReplicationRequest::Propose(proposals) => {
-                Ok(Response::Confirmed(self.member.accept(proposals).await?))
-            }
-            ReplicationRequest::Vouch(digests) => {
-                Ok(Response::Vouched(Box::pin(self.vouch(digests)).await))
-            }
-            ReplicationRequest::Transfer(number, step) => {
-                Box::pin(self.staging.answer(from, number, step)).await
-            }
-            ReplicationRequest::Retire(successor) => {
-                Box::pin(self.retire(successor)).await.map(|()| Response::Done)
-            }
-            ReplicationRequest::Read { key, have } => {
-                let position = key.position();
-                let keeper = self.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
-                match keeper.read(&key, have).await? {
-                    Read::Value(current) => Ok(Response::Value(current)),
-                    Read::Unchanged => Ok(Response::Unchanged),
-                    Read::Deposed => Err(self.not_keeper(position)),
-                }
-            }
-            ReplicationRequest::ReadStale(key) => match self.member.read_own(&key).await? {
-                Some(held) => Ok(Response::Value(held)),
-                None => Err(self.not_keeper(key.position())),
-            },
-            ReplicationRequest::Rebuild(shards) => {
-                Box::pin(self.rebuild(shards)).await.map(|()| Response::Done)
-            }
-        }
-    }
-
-    /// Keeps this node from acting as a member while its data directory may be rolled back.
-    async fn hold_back(&self, request: &ReplicationRequest) -> Result<(), Failure> {
-        use ReplicationRequest::*;
-        match request {
-            // An election would wait for the answer.
-            Survey(_) => return Err(Failure::unavailable("it has only just started")),
-            Fenced { .. } | Confirm(_) | Propose(_) | Transfer(..) | Retire(_) | Rebuild(_) => {
-                self.overlay.changed.until(|| self.overlay.may_vote()).await;
-            }
-            Where(_) | Announce(_) | Nudge(_) | Vouch(_) | Read { .. } | ReadStale(_) => {}
-        }
-        Ok(())
-    }
-
-    /// The newest pointer that this node has for `position`.
-    pub fn pointer(&self, position: Id) -> Option<Pointer> {
-        self.directory.find(position)
-    }
-
-    pub fn learn(&self, pointer: Pointer) {
-        self.directory.learn(pointer);
-    }
-
-    /// Notes a client's request, or a part of one that a peer passes on. Some moves give way to them.
-    pub fn count_request(&self) {
-        self.pacing.count_request();
-    }
-
-    /// This node's office for `position`, if it believes that it is the keeper.
-    pub fn keeper_at(&self, position: Id) -> Option<Arc<Keeper>> {
-        self.seats.keeper_at(position)
-    }
-
-    /// Its offices for shards that overlap `within`, each with the part that it has of it.
-    pub fn keepers_within(&self, within: &[Prefix]) -> Vec<(Arc<Keeper>, Prefix)> {
-        // A peer may name a part many times.
-        let mut parts = within.to_vec();
-        parts.sort();
-        parts.dedup_by(|part, earlier| earlier.covers(*part));
-        parts.into_iter().flat_map(|part| self.seats.keepers_within(part)).collect()
-    }
-
-    /// This node's replicas, which may be out of date.
-    pub fn own_snapshot(&self) -> Snapshot {
-        self.member.snapshot()
-    }
-
-    /// A snapshot, and the parts of `within` in which each of its records was current at some
-    /// moment during this call.
-    pub async fn current_snapshot(&self, within: &[Prefix]) -> (Snapshot, Vec<Prefix>) {
-        let kept = self.keepers_within(within);
-        // Taken after the keepers, so that each has finished its takeover in it.
-        let snapshot = self.member.snapshot();
-        let vouch = |(keeper, part): (Arc<Keeper>, _)| (keeper.vouch_for(&snapshot), part);
-        let mut covered = Vec::new();
-        for (vouched, part) in kept.into_iter().map(vouch).collect::<Vec<_>>() {
-            covered.extend(vouched.await.ok().map(|()| part));
-        }
-        covered.sort();
-        (snapshot, covered)
-    }
-
-    /// A full disk takes its node out, so values are refused before that would cost the majority.
-    /// Reads and deletes then go on.
-    pub fn check_room(&self, shard: &Shard) -> Result<(), Failure> {
-        let up = || shard.members.iter().filter(|member| !self.overlay.is_down(member.id));
-        let mut full = up().filter(|member| !self.overlay.has_room(member.id)).peekable();
-        if full.peek().is_none() || up().count() - full.clone().count() >= shard.members.majority()
-        {
-            return Ok(());
-        }
-        let full: Vec<_> =
-            full.map(|member| self.overlay.latest(member).address.to_string()).collect();
-        Err(Failure::unavailable(format!("the disk is nearly full at {}", full.join(", "))))
-    }
-
-    pub fn not_keeper(&self, position: Id) -> Failure {
-        Refusal::NotKeeper(self.pointer(position)).into()
-    }
-
-    fn me(&self) -> Id {
-        self.overlay.me.id
-    }
-}
-
-fn request(request: ReplicationRequest) -> Request {
-    Request::Replication(request)
 }

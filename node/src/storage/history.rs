@@ -9,24 +9,24 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use kruh_proto::{Progress, codec};
+use kruh_proto::Progress;
 
-use super::layout;
-use crate::seam::{Changes, Disk};
+use super::{Stored, layout};
+use crate::platform::{Changes, Disk};
 
 /// Bounds the list, for a node that is started over and over.
-const MOST_EARLIER_STARTS: usize = 1024;
+const MAX_EARLIER_STARTS: usize = 1024;
 
 pub(crate) struct History {
-    /// The oldest comes first.
+    /// The oldest start comes first.
     earlier_starts: Vec<Progress>,
     incarnation: u64,
-    /// Only those that are on disk.
+    /// Only the commits that are on disk count.
     commits: AtomicU64,
 }
 
 impl History {
-    /// For a node that stores nothing.
+    /// The history of a node that stores nothing.
     pub fn empty(incarnation: u64) -> Self {
         Self { earlier_starts: Vec::new(), incarnation, commits: 0.into() }
     }
@@ -38,12 +38,12 @@ impl History {
         let mut earlier_starts: Vec<Progress> =
             layout::read(&*view, layout::EARLIER_STARTS)?.unwrap_or_default();
         earlier_starts.extend(last);
-        earlier_starts.drain(..earlier_starts.len().saturating_sub(MOST_EARLIER_STARTS));
+        earlier_starts.drain(..earlier_starts.len().saturating_sub(MAX_EARLIER_STARTS));
 
         let commits = last.map_or(0, |last| last.commits).into();
         let history = Self { earlier_starts, incarnation, commits };
         let mut changes = history.next_commit();
-        let encoded = codec::encode(&history.earlier_starts);
+        let encoded = history.earlier_starts.to_stored();
         changes.insert(layout::EARLIER_STARTS.to_vec(), Some(encoded));
         disk.commit(changes)?;
         history.count_commit();
@@ -58,7 +58,7 @@ impl History {
     pub fn next_commit(&self) -> Changes {
         let mut next = self.progress();
         next.commits += 1;
-        [(layout::PROGRESS.to_vec(), Some(codec::encode(&next)))].into()
+        [(layout::PROGRESS.to_vec(), Some(next.to_stored()))].into()
     }
 
     /// Call this once that commit is durable.
@@ -73,7 +73,7 @@ impl History {
         match starts.find(|start| start.incarnation == progress.incarnation) {
             Some(start) => progress.commits <= start.commits,
             None => {
-                let has_forgotten_some = self.earlier_starts.len() == MOST_EARLIER_STARTS;
+                let has_forgotten_some = self.earlier_starts.len() == MAX_EARLIER_STARTS;
                 has_forgotten_some && progress.commits < self.earlier_starts[0].commits
             }
         }
@@ -83,7 +83,7 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::seam::MemoryDisk;
+    use crate::platform::MemoryDisk;
 
     fn run(disk: &MemoryDisk, incarnation: u64, commits: usize) -> History {
         let history = History::begin(disk, incarnation).unwrap();
@@ -112,7 +112,7 @@ mod tests {
     fn a_start_that_has_dropped_off_the_list_raises_no_alarm() {
         let disk = MemoryDisk::default();
         let first = run(&disk, 0, 1).progress();
-        let starts = 1..=MOST_EARLIER_STARTS as u64 + 1;
+        let starts = 1..=MAX_EARLIER_STARTS as u64 + 1;
         let last = starts.map(|incarnation| run(&disk, incarnation, 0)).last().unwrap();
         assert!(last.includes(first));
         assert!(!last.includes(Progress { incarnation: u64::MAX, ..last.progress() }));

@@ -1,4 +1,5 @@
-//! The keys and values of data format 2. Values are in the codec's encoding. Format 1 lacked the
+//! The keys and values of data format 2. Values are the codec's encoding of their
+//! [forms](super::forms). Format 1 lacked the
 //! keys `h`, `e` and `w`, which may be absent.
 //!
 //! | Key | Value |
@@ -11,8 +12,8 @@
 //! | `w` | the progress that this node has witnessed at each peer |
 //! | `a` | the recoveries attended |
 //! | `s` prefix | a replica's shard and promised round |
-//! | `t` prefix bucket | the bucket's sums, unless the trail has later ones; absent when it is empty |
-//! | `u` slot | a step of the [trail](super::trail) |
+//! | `t` prefix bucket | the bucket's sums, unless the digest log has later ones; absent when it is empty |
+//! | `u` slot | a step of the [digest log](super::digest_log) |
 //! | `m` prefix | the mark: the last generation installed |
 //! | `p` position key | the record's stamp |
 //! | `r` key | its position (not encoded), then the record |
@@ -23,10 +24,12 @@
 use std::{io, ops::Range};
 
 use bytes::Bytes;
-use kruh_proto::{Id, Prefix, Rank, Record, RecordKey, codec};
-use serde::{Deserialize, de::DeserializeOwned};
+use kruh_messages::{Rank, Record};
+use kruh_proto::{Id, Prefix, RecordKey, codec};
+use serde::de::DeserializeOwned;
 
-use crate::seam::{Entries, View};
+use super::Stored;
+use crate::platform::{Entries, View};
 
 pub const IDENTITY: &[u8] = b"i";
 pub const MEMBERSHIP: &[u8] = b"c";
@@ -37,7 +40,7 @@ pub const WITNESSED: &[u8] = b"w";
 pub const ATTENDED: &[u8] = b"a";
 pub const REPLICAS: &[u8] = b"s";
 pub const BUCKETS: &[u8] = b"t";
-pub const TRAIL: &[u8] = b"u";
+pub const DIGEST_LOG: &[u8] = b"u";
 pub const MARKS: &[u8] = b"m";
 const STAMPS: &[u8] = b"p";
 const RECORDS: &[u8] = b"r";
@@ -92,7 +95,7 @@ pub fn parse_record(key: &[u8]) -> io::Result<RecordKey> {
 }
 
 pub fn record_value(position: Id, record: &Record) -> Bytes {
-    codec::encode(&(position.top().to_be_bytes(), record))
+    codec::encode(&(position.top().to_be_bytes(), record.to_form()))
 }
 
 /// Takes a position off the front. Only its leading 64 bits are kept, which decide the shard.
@@ -101,8 +104,7 @@ pub fn split_position(bytes: &[u8]) -> io::Result<(Id, &[u8])> {
     Ok((Id::from_top(u64::from_be_bytes(*top)), rest))
 }
 
-/// An encoded record whose value is not copied. Content is encoded as an option is.
-#[derive(Deserialize)]
+/// A stored record whose value is not copied.
 pub struct InPlace<'a> {
     pub rank: Rank,
     pub value: Option<&'a [u8]>,
@@ -110,7 +112,8 @@ pub struct InPlace<'a> {
 }
 
 pub fn parse_in_place(record: &[u8]) -> io::Result<InPlace<'_>> {
-    codec::decode(record).map_err(damaged)
+    let (rank, value, expires_ms) = codec::decode(record).map_err(damaged)?;
+    Ok(InPlace { rank: Rank::from_form(rank)?, value, expires_ms })
 }
 
 /// The keys that start with `prefix`, which has some byte below 0xff.
@@ -123,10 +126,11 @@ pub fn entries(view: &dyn View, keys: Range<Vec<u8>>) -> Entries<'_> {
     if keys.is_empty() { Box::new(std::iter::empty()) } else { view.range(keys) }
 }
 
-pub fn read<T: DeserializeOwned>(view: &dyn View, key: &[u8]) -> io::Result<Option<T>> {
-    view.get(key)?.map(|bytes| decode(&bytes)).transpose()
+pub fn read<T: Stored>(view: &dyn View, key: &[u8]) -> io::Result<Option<T>> {
+    view.get(key)?.map(|bytes| T::from_stored(&bytes)).transpose()
 }
 
+/// Decodes a value that is its own form.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     codec::decode(bytes).map_err(damaged)
 }

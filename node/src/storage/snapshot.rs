@@ -2,38 +2,39 @@
 
 use std::{io, ops::RangeInclusive, sync::Arc};
 
-use bytes::Bytes;
+use bytes::BytesMut;
+use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{
-    Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, TableName, Version, query::Bounds,
+    Id, KeyRange, Place, Prefix, RecordKey, Scalar, TableName, Version, limits, query::Row,
 };
 use rpds::RedBlackTreeMapSync as Map;
 
-use super::{Tally, layout, trail};
-use crate::seam::{ByteView, Disk, View};
+use super::{Digests, Stored, digest_log, layout};
+use crate::platform::{ByteView, Disk, View};
 
 /// A node's copy of one generation of a shard. It is what gives the node a vote.
 #[derive(Debug, Clone)]
 pub(crate) struct Replica {
     pub shard: Shard,
     pub promised_round: u64,
-    pub tally: Tally,
+    pub digests: Digests,
 }
 
-/// Cheap to clone, and never changed by later commits.
+/// A snapshot is cheap to clone, and later commits never change it.
 #[derive(Clone)]
 pub(crate) struct Snapshot {
     pub(super) view: Arc<dyn View>,
     /// No two of these overlap.
     pub(super) replicas: Map<Prefix, Replica>,
     pub(super) marks: Map<Prefix, u64>,
-    /// The number of the trail's next step.
+    /// The number of the digest log's next step.
     pub(super) next_step: u64,
 }
 
 /// A record met in a scan. It is decoded, and copied out of the store, only as far as it is wanted.
 pub(crate) struct Scanned {
     key: ByteView,
-    /// Where the user's key begins in it.
+    /// Where the user's key begins in `key`.
     key_start: usize,
     stored: ByteView,
 }
@@ -44,13 +45,21 @@ pub(crate) struct LiveInPlace<'a> {
     pub expires_ms: Option<u64>,
 }
 
+impl LiveInPlace<'_> {
+    /// Copies the record out of the store, into `buffer`.
+    pub fn to_row(&self, key: &[u8], buffer: &mut BytesMut) -> Row {
+        buffer.reserve(key.len() + self.value.len());
+        buffer.extend_from_slice(key);
+        buffer.extend_from_slice(self.value);
+        let mut value = buffer.split().freeze();
+        let place = Place { value: Scalar::Null, key: value.split_to(key.len()) };
+        Row { place, value, version: self.version, expires_ms: self.expires_ms }
+    }
+}
+
 impl Scanned {
     pub fn key(&self) -> &[u8] {
         &self.key[self.key_start..]
-    }
-
-    pub fn to_key(&self) -> Bytes {
-        Bytes::copy_from_slice(self.key())
     }
 
     pub fn stored_bytes(&self) -> usize {
@@ -67,11 +76,6 @@ impl Scanned {
         let layout::InPlace { rank, value, expires_ms } = layout::parse_in_place(record)?;
         Ok(value.map(|value| LiveInPlace { version: rank.version, value, expires_ms }))
     }
-
-    /// Copies of the key and of the [live](Self::live) value.
-    pub fn to_row(&self, covered: &[Prefix]) -> io::Result<Option<(Bytes, Bytes)>> {
-        Ok(self.live(covered)?.map(|live| (self.to_key(), Bytes::copy_from_slice(live.value))))
-    }
 }
 
 impl Snapshot {
@@ -79,24 +83,28 @@ impl Snapshot {
         let view = disk.view();
         let (mut replicas, mut marks) = (Map::new_sync(), Map::new_sync());
         for entry in view.range(layout::starting_with(layout::REPLICAS)) {
-            let (shard, promised_round): (Shard, u64) = layout::decode(&entry?.1)?;
-            let mut tally = Tally::new(shard.id.prefix);
+            let (shard, promised_round): (Shard, u64) = Stored::from_stored(&entry?.1)?;
+            let mut digests = Digests::new(shard.id.prefix);
             for entry in view.range(layout::starting_with(&layout::buckets(shard.id.prefix))) {
                 let (key, sums) = entry?;
-                tally.set(key[key.len() - 1], layout::decode(&sums)?);
+                digests.set(key[key.len() - 1], layout::decode(&sums)?);
             }
-            replicas.insert_mut(shard.id.prefix, Replica { shard, promised_round, tally });
+            replicas.insert_mut(shard.id.prefix, Replica { shard, promised_round, digests });
         }
         for entry in view.range(layout::starting_with(layout::MARKS)) {
             let (key, generation) = entry?;
             marks.insert_mut(layout::parse_mark(&key)?, layout::decode(&generation)?);
         }
         let mut next_step = 0;
-        for step in trail::load(&*view)? {
+        for step in digest_log::load(&*view)? {
             next_step = step.number + 1;
             for (shard, bucket, sums) in step.buckets {
-                let replica = replicas.get_mut(&shard.prefix).filter(|it| it.shard.id == shard);
-                replica.into_iter().for_each(|replica| replica.tally.set(bucket, sums));
+                let shard = ShardId::from_form(shard)?;
+                if let Some(replica) = replicas.get_mut(&shard.prefix)
+                    && replica.shard.id == shard
+                {
+                    replica.digests.set(bucket, sums);
+                }
             }
         }
         Ok(Self { view, replicas, marks, next_step })
@@ -108,7 +116,7 @@ impl Snapshot {
 
     /// Whether no replica has any record, not even a tombstone or one of the cluster's own.
     pub fn is_empty(&self) -> bool {
-        self.replicas().all(|replica| replica.tally.total().bytes == 0)
+        self.replicas().all(|replica| replica.digests.total().bytes == 0)
     }
 
     /// The replica of this very generation.
@@ -141,7 +149,7 @@ impl Snapshot {
 
     pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
         let stored = self.view.get(&layout::record(key.bytes()))?;
-        stored.map(|stored| layout::decode(layout::split_position(&stored)?.1)).transpose()
+        stored.map(|stored| Record::from_stored(layout::split_position(&stored)?.1)).transpose()
     }
 
     pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
@@ -161,21 +169,21 @@ impl Snapshot {
         layout::entries(&*self.view, keys).map(|entry| {
             let (key, stamp) = entry?;
             let (position, key) = layout::parse_stamp(&key)?;
-            Ok((position, key, layout::decode(&stamp)?))
+            Ok((position, key, Stamp::from_stored(&stamp)?))
         })
     }
 
-    /// The tally of the records in `prefix`. Unless a replica has just that prefix, it takes a scan.
-    pub fn tally(&self, prefix: Prefix) -> io::Result<Tally> {
+    /// The digests of the records in `prefix`. Unless a replica has just that prefix, this takes a scan.
+    pub fn digests(&self, prefix: Prefix) -> io::Result<Digests> {
         if let Some(replica) = self.replicas.get(&prefix) {
-            return Ok(replica.tally.clone());
+            return Ok(replica.digests.clone());
         }
-        let mut tally = Tally::new(prefix);
+        let mut digests = Digests::new(prefix);
         for entry in self.stamps(prefix.span(), None) {
             let (position, key, stamp) = entry?;
-            tally.replace(position, &key, None, Some(stamp));
+            digests.replace(position, &key, None, Some(stamp));
         }
-        Ok(tally)
+        Ok(digests)
     }
 
     /// The keys of the records with values, in all replicas, from `start` up to `end`.
@@ -194,23 +202,24 @@ impl Snapshot {
         layout::entries(&*self.view, keys).filter_map(move |entry| live(entry).transpose())
     }
 
-    /// A table's records in all replicas, in one pass by key, starting behind `after`.
+    /// A table's records in all replicas, in one pass by key.
     pub fn scan<'a>(
         &'a self,
         table: &TableName,
-        bounds: &Bounds<Bytes>,
-        after: Option<&Bytes>,
+        keys: &KeyRange,
         reverse: bool,
     ) -> impl Iterator<Item = io::Result<Scanned>> + use<'a> {
-        let at = |key: &[u8]| layout::record(&table.qualify(key));
-        let mut keys = layout::starting_with(&at(bounds.prefix.as_deref().unwrap_or_default()));
-        let (above, below) = if reverse { (None, after) } else { (after, None) };
-        let starts = [bounds.from.as_ref().map(|key| at(key)), above.map(|key| successor(at(key)))];
-        let ends = [bounds.to.as_ref().map(|key| successor(at(key))), below.map(|key| at(key))];
-        keys.start = starts.into_iter().flatten().fold(keys.start, Ord::max);
-        keys.end = ends.into_iter().flatten().fold(keys.end, Ord::min);
-
-        let (key_start, mut entries) = (at(b"").len(), layout::entries(&*self.view, keys));
+        // The store panics on a bound far longer than any key, and the rest of one makes no difference.
+        let at = |bound: &[u8]| {
+            layout::record(&table.qualify(&bound[..bound.len().min(limits::KEY_BYTES + 1)]))
+        };
+        let mut stored_keys = layout::starting_with(&at(b""));
+        let key_start = stored_keys.start.len();
+        stored_keys.start = at(&keys.start);
+        if let Some(end) = &keys.end {
+            stored_keys.end = at(end);
+        }
+        let mut entries = layout::entries(&*self.view, stored_keys);
         std::iter::from_fn(move || if reverse { entries.next_back() } else { entries.next() })
             .map(move |entry| entry.map(|(key, stored)| Scanned { key, key_start, stored }))
     }

@@ -2,21 +2,23 @@
 
 use std::{io, ops::Range};
 
-use kruh_proto::{Id, Prefix, Record, RecordKey, Shard, ShardId, Stamp, codec};
+use kruh_messages::{Record, Shard, ShardId, Stamp};
+use kruh_proto::{Id, Prefix, RecordKey, codec};
 use serde::de::DeserializeOwned;
 
 use super::{
-    Replica, Snapshot, Tally, layout,
-    tally::Sums,
-    trail::{
+    Digests, Replica, Snapshot, Stored,
+    digest_log::{
         Step, {self},
     },
+    digests::Sums,
+    layout,
 };
-use crate::seam::{ByteView, Changes, Disk};
+use crate::platform::{ByteView, Changes, Disk};
 
-/// It reads its own changes.
+/// A transaction reads its own changes.
 pub(crate) struct Transaction {
-    /// Its replicas and marks are up to date; its view lacks `changes`.
+    /// The replicas and marks here are up to date, but the view lacks `changes`.
     state: Snapshot,
     changes: Changes,
     /// The buckets whose sums have changed, perhaps more than once each.
@@ -32,7 +34,7 @@ impl Transaction {
     /// Returns once the changes, and `more` beside them, are durable.
     pub fn commit(mut self, disk: &dyn Disk, more: Changes) -> io::Result<Snapshot> {
         self.changes.extend(more);
-        self.extend_trail()?;
+        self.extend_digest_log()?;
         if !self.changes.is_empty() {
             disk.commit(self.changes)?;
             self.state.view = disk.view();
@@ -66,13 +68,13 @@ impl Transaction {
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        self.read(&layout::stamp(position, key))
+        self.read(&layout::stamp(position, key), Stamp::from_stored)
     }
 
     pub fn set_promised_round(&mut self, prefix: Prefix, round: u64) {
         let replica = self.replica_mut(prefix);
         replica.promised_round = round;
-        let header = codec::encode(&(&replica.shard, round));
+        let header = codec::encode(&(replica.shard.to_form(), round));
         self.changes.insert(layout::replica(prefix), Some(header));
         self.is_reshaped = true;
     }
@@ -81,31 +83,32 @@ impl Transaction {
     pub fn replace(
         &mut self,
         prefix: Prefix,
-        (position, key): (Id, &RecordKey),
+        position: Id,
+        key: &RecordKey,
         old: Option<Stamp>,
         new: Option<&Record>,
     ) {
-        let Replica { shard, tally, .. } = self.replica_mut(prefix);
-        let touched = (shard.id, tally.replace(position, key, old, new.map(Record::stamp)));
+        let Replica { shard, digests, .. } = self.replica_mut(prefix);
+        let touched = (shard.id, digests.replace(position, key, old, new.map(Record::stamp)));
         self.touched.push(touched);
         self.write_record(position, key, new);
     }
 
-    /// Changes a record but no tally, which [`Self::create_replica`] must then supply.
+    /// Changes a record but not the digests, which [`Self::create_replica`] must then supply.
     pub fn write_record(&mut self, position: Id, key: &RecordKey, record: Option<&Record>) {
-        let stamp = record.map(|record| codec::encode(&record.stamp()));
+        let stamp = record.map(|record| record.stamp().to_stored());
         self.changes.insert(layout::stamp(position, key), stamp);
         let stored = record.map(|record| layout::record_value(position, record));
         self.changes.insert(layout::record(key.bytes()), stored);
     }
 
     /// Makes the records in the shard's prefix a replica with no promise, and sets its mark.
-    pub fn create_replica(&mut self, shard: Shard, tally: Tally) {
+    pub fn create_replica(&mut self, shard: Shard, digests: Digests) {
         let ShardId { prefix, generation } = shard.id;
-        for (bucket, sums) in tally.buckets().filter(|(_, sums)| *sums != Sums::default()) {
+        for (bucket, sums) in digests.buckets().filter(|(_, sums)| *sums != Sums::default()) {
             self.write_bucket(prefix, bucket, sums);
         }
-        self.state.replicas.insert_mut(prefix, Replica { shard, promised_round: 0, tally });
+        self.state.replicas.insert_mut(prefix, Replica { shard, promised_round: 0, digests });
         self.set_promised_round(prefix, 0);
         self.state.marks.insert_mut(prefix, generation);
         self.changes.insert(layout::mark(prefix), Some(codec::encode(&generation)));
@@ -129,20 +132,22 @@ impl Transaction {
         Ok(())
     }
 
-    fn extend_trail(&mut self) -> io::Result<()> {
+    fn extend_digest_log(&mut self) -> io::Result<()> {
         let mut touched = std::mem::take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
-        for touched in touched.chunks(trail::BUCKETS_IN_STEP) {
-            let (number, key) = (self.state.next_step, trail::key(self.state.next_step));
-            for (shard, bucket, sums) in
-                self.read(&key)?.into_iter().flat_map(|it: Step| it.buckets)
-            {
+        for touched in touched.chunks(digest_log::BUCKETS_IN_STEP) {
+            let (number, key) = (self.state.next_step, digest_log::key(self.state.next_step));
+            let overwritten = self.read(&key, layout::decode::<Step>)?;
+            for (shard, bucket, sums) in overwritten.into_iter().flat_map(|step| step.buckets) {
+                let shard = ShardId::from_form(shard)?;
                 if self.sums(shard, bucket) == Some(sums) {
                     self.write_bucket(shard.prefix, bucket, sums);
                 }
             }
-            let current = |&(shard, bucket): &_| Some((shard, bucket, self.sums(shard, bucket)?));
+            let current = |&(shard, bucket): &(ShardId, u8)| {
+                Some((shard.to_form(), bucket, self.sums(shard, bucket)?))
+            };
             let step = Step { number, buckets: touched.iter().filter_map(current).collect() };
             self.changes.insert(key, Some(codec::encode(&step)));
             self.state.next_step += 1;
@@ -151,17 +156,17 @@ impl Transaction {
     }
 
     fn sums(&self, shard: ShardId, bucket: u8) -> Option<Sums> {
-        self.replica(shard).map(|replica| replica.tally.bucket(bucket))
+        self.replica(shard).map(|replica| replica.digests.bucket(bucket))
     }
 
-    fn read<T: DeserializeOwned>(&self, key: &[u8]) -> io::Result<Option<T>> {
+    fn read<T>(&self, key: &[u8], decode: fn(&[u8]) -> io::Result<T>) -> io::Result<Option<T>> {
         match self.changes.get(key) {
-            Some(changed) => changed.as_deref().map(layout::decode).transpose(),
-            None => layout::read(&*self.state.view, key),
+            Some(changed) => changed.as_deref().map(decode).transpose(),
+            None => self.state.view.get(key)?.as_deref().map(decode).transpose(),
         }
     }
 
-    /// Those that are stored or changed; some may come twice.
+    /// The keys in this range that are stored or changed. Some may come twice.
     fn keys(&self, keys: Range<Vec<u8>>) -> io::Result<Vec<ByteView>> {
         let changed = self.changes.range(keys.clone()).map(|(key, _)| Ok(ByteView::new(key)));
         changed.chain(self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key))).collect()

@@ -9,13 +9,17 @@ use tokio::io::{AsyncWriteExt, DuplexStream};
 use tokio_util::sync::CancellationToken;
 
 use super::{Budget, Caller, Identity, Secret, Welcome, accept, frame::Header, transport};
-use crate::{Cluster, Peer, client, codec, limits, peer};
+use crate::{Cluster, Peer, client, codec, limits};
 
 const CLUSTER: Cluster = Cluster { id: 1, replicas: 3 };
 
+pub trait Message: Serialize + DeserializeOwned + Debug {}
+
+impl<T: Serialize + DeserializeOwned + Debug> Message for T {}
+
 /// One frame. Whatever it decodes to is a valid message, and so survives another round trip.
-pub fn frame(mut bytes: &[u8]) {
-    fn round_trip<T: Serialize + DeserializeOwned + Debug>(payload: &[u8]) {
+pub fn frame<PeerRequest: Message, PeerResponse: Message>(mut bytes: &[u8]) {
+    fn round_trip<T: Message>(payload: &[u8]) {
         if let Ok(message) = codec::decode::<T>(payload) {
             let encoded = codec::encode(&message);
             assert_eq!(codec::encode(&codec::decode::<T>(&encoded).unwrap()), encoded);
@@ -27,8 +31,8 @@ pub fn frame(mut bytes: &[u8]) {
     if let Ok(payload) = read.now_or_never().unwrap().map(|frame| frame.payload) {
         round_trip::<client::Request>(&payload);
         round_trip::<client::Response>(&payload);
-        round_trip::<peer::Request>(&payload);
-        round_trip::<peer::Response>(&payload);
+        round_trip::<PeerRequest>(&payload);
+        round_trip::<PeerResponse>(&payload);
     }
 }
 
@@ -51,14 +55,7 @@ async fn listen(socket: DuplexStream, secret: Option<&Secret>) -> bool {
     let welcome = |_, _: &Caller| Ok(Welcome::new(node, CLUSTER));
     let Ok(Ok(incoming)) = accept(socket, &identity, secret, welcome).await else { return false };
     let (closing, budget) = (CancellationToken::new(), Budget::new(1 << 20));
-    let _ = match incoming.caller {
-        Caller::Client | Caller::Newcomer(_) => {
-            incoming.serve(&closing, &budget, async |echo: client::Request| echo).await
-        }
-        Caller::Peer(_) => {
-            incoming.serve(&closing, &budget, async |echo: peer::Request| echo).await
-        }
-    };
+    let _ = incoming.serve(&closing, &budget, async |echo: client::Request| echo).await;
     true
 }
 
@@ -90,9 +87,9 @@ fn a_hello_gets_in_unless_it_is_damaged_or_lacks_the_secret() {
     let hello = |choice, newest| {
         handshake(&[&[choice, 0, 0, 0, 13][..], &[0; 9], &[1, newest, 0, 0]].concat())
     };
-    assert!(hello(2, 2) && hello(2, 9));
-    assert!(!hello(2, 1) && !hello(3, 2) && !hello(0, 2));
+    assert!(hello(2, 3) && hello(2, 9));
+    assert!(!hello(2, 2) && !hello(3, 3) && !hello(0, 3));
     // A length past the limit of a handshake's frames.
     assert!(!handshake(&[2, 0xff, 0xff, 0xff, 0xff]));
-    frame(&[&[0, 0, 0, 12, 1][..], &[0; 8], &[9, 5, 0]].concat());
+    frame::<u8, u8>(&[&[0, 0, 0, 12, 1][..], &[0; 8], &[9, 5, 0]].concat());
 }

@@ -58,7 +58,7 @@ pub struct Welcome {
 
 impl Welcome {
     /// As many of the longest addresses as fit a frame of the handshake.
-    pub const MOST_NEIGHBOURS: usize = 8;
+    pub const MAX_NEIGHBOURS: usize = 8;
 
     /// Of a node that knows no other.
     pub fn new(node: Peer, cluster: Cluster) -> Self {

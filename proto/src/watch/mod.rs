@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use self::follower::{Change, Follower};
-use crate::{Error, Key, Peer, Prefix, TableName, Version, codec::list};
+use crate::{Error, Key, Prefix, TableName, Version, codec::list};
 
 /// The keys that are watched.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -87,23 +87,6 @@ pub enum State {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum PeerRequest {
-    /// To a keeper, which answers at once by `Updates`, and rings `gateway` at the next write.
-    Fetch {
-        gateway: Peer,
-        poll: Poll,
-        /// The keeper stops once its answer has this size.
-        bytes: u32,
-    },
-    /// From a keeper: these watches may have news in its shard. Answered by `Done`.
-    Ring {
-        shard: Prefix,
-        #[serde(deserialize_with = "list")]
-        watches: Vec<u64>,
-    },
-}
-
 impl Topic {
     pub fn new(table: TableName, prefix: &[u8]) -> Result<Self, Error> {
         Ok(Self { table, prefix: (!prefix.is_empty()).then(|| Key::new(prefix)).transpose()? })
@@ -116,14 +99,14 @@ impl Topic {
 }
 
 impl Poll {
-    const MOST_CURSORS: usize = 1 << 16;
+    const MAX_CURSORS: usize = 1 << 16;
 
     /// Refuses cursors that are too many, overlap or are out of order.
     pub fn check(&self) -> Result<(), Error> {
-        if self.cursors.len() > Self::MOST_CURSORS {
+        if self.cursors.len() > Self::MAX_CURSORS {
             return Err(Error::invalid(format!(
                 "a watch follows at most {} shards",
-                Self::MOST_CURSORS
+                Self::MAX_CURSORS
             )));
         }
         let is_before =

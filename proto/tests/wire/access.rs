@@ -17,5 +17,5 @@ fn token_messages_keep_their_bytes() {
         "token answers",
         &[Answer::Token("t".into(), grant.clone()), Answer::Grants(vec![grant])],
     );
-    assert_eq!(RecordKey::grants().bytes()[..], [4]);
+    assert_eq!(RecordKey::own(kruh_proto::OwnRecord::Grants, &[]).bytes()[..], [4]);
 }

@@ -1,6 +1,6 @@
 //! The messages of watches, and of deletes by prefix.
 
-use kruh_proto::watch::{Cursor, Entry, Listing, News, PeerRequest, Poll, State, Topic, Update};
+use kruh_proto::watch::{Cursor, Entry, Listing, News, Poll, State, Topic, Update};
 
 use super::*;
 
@@ -32,16 +32,4 @@ fn answers_keep_their_bytes() {
     let news = News { updates: updates(), obstacle: Some(Error::unavailable("e")) };
     let deleted = Answer::Deleted { keys: 2, cursor: Some("c".into()) };
     assert_pinned("watch answers", &[Answer::News(news), deleted]);
-}
-
-#[test]
-fn peer_requests_keep_their_bytes() {
-    let fetch = PeerRequest::Fetch { gateway: peer(), poll: poll(), bytes: 9 };
-    let ring = PeerRequest::Ring { shard: prefix(), watches: vec![5] };
-    assert_pinned("watch requests", &[fetch, ring].map(Request::Watch));
-}
-
-#[test]
-fn peer_responses_keep_their_bytes() {
-    assert_pinned("watch responses", &[Response::Updates(updates())]);
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kruh_proto::{
-    ErrorKind, Scalar,
+    ErrorKind, Place, Scalar,
     cursor::format_cursor,
-    query::{Algorithm, Place, Query, QueryKind, Range, Row, TopK},
+    query::{Algorithm, Query, QueryKind, Range, Row, TopK},
     report::Explain,
 };
 use serde_json::{Map, Value, json};

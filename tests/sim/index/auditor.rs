@@ -5,8 +5,9 @@ use std::{cell::Cell, collections::BTreeSet};
 use futures::future::{join_all, join3};
 use kruh_proto::{
     Error,
-    query::{Algorithm, Order, QueryKind, Row, TopK},
+    query::{Algorithm, QueryKind, Row, TopK},
 };
+use kruh_sql::plan::Order;
 use tokio::time::sleep;
 
 use super::{by, creation};
@@ -87,7 +88,8 @@ impl<'a> Auditor<'a> {
         assert_eq!(keys.len(), found.len(), "a row came twice: {found:?}");
         let order = Order { values_descend: is_top_k, keys_descend: false };
         assert!(
-            found.is_sorted_by(|row, next| order.compare(&row.place, &next.place).is_lt()),
+            found
+                .is_sorted_by(|row, next| order.sort_key(&row.place) < order.sort_key(&next.place)),
             "{found:?}"
         );
         let is_old = |row: &Row| {

@@ -7,8 +7,7 @@ mod stories;
 
 use kruh_proto::{
     Error,
-    client::{Answer, Operation},
-    index::IndexOperation,
+    client::{Answer, IndexOperation, Operation},
     query::{Query, QueryKind, Range},
     report::IndexStatus,
 };

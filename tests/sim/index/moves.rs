@@ -3,13 +3,14 @@
 use std::{cell::Cell, collections::BTreeSet, ops::Range, time::Duration};
 
 use futures::future::{join, join_all};
+use kruh_messages::{Request, index::TrieSteps};
 use kruh_proto::{
     Scalar,
     client::{Answer, Operation},
-    index::IndexRequest,
-    peer::Request,
     query::{Algorithm, Query, QueryKind, Row, TopK},
-    select::{self, Select, Tuple},
+    select::{
+        Select, Tuple, {self},
+    },
 };
 use serde_json::json;
 use tokio::time::sleep;
@@ -72,7 +73,9 @@ fn a_row_whose_write_was_under_way_does_not_come_twice() {
         // The new entries are in the first index before the query starts, and the rows wait for
         // those in the second.
         let delay = |_, _, request: &Request| match request {
-            Request::Index(IndexRequest::Steps(2, _)) => Fate::Late(Duration::from_millis(800)),
+            Request::TrieSteps(TrieSteps { index: 2, .. }) => {
+                Fate::Late(Duration::from_millis(800))
+            }
             _ => Fate::Delivered,
         };
         world.weather(|weather| weather.script = Some(Box::new(delay)));

@@ -3,15 +3,19 @@
 use std::time::Duration;
 
 use futures::future::join;
+use kruh_messages::{
+    List, Request, Response, Write,
+    index::{Catalog, Edit, Index, Step, Stepped, TrieSteps},
+    replication::WriteBatch,
+};
 use kruh_proto::{
-    Content, ErrorKind, RecordKey, Scalar, Write,
-    client::Operation,
+    Content, ErrorKind, OwnRecord, RecordKey, Scalar,
+    client::{IndexOperation, Operation},
     codec,
-    index::{Catalog, Edit, Entry, Index, IndexOperation, IndexRequest, Span, Step, Stepped},
-    peer::{Request, Response},
     query::{Algorithm, QueryKind, TopK},
     report::Json,
 };
+use kruh_sql::order::{Entry, Span};
 use tokio::time::sleep;
 
 use super::{by, creation};
@@ -30,7 +34,7 @@ fn one_shard() -> Settings {
 }
 
 fn has_step(request: &Request, is_wanted: fn(&Step) -> bool) -> bool {
-    matches!(request, Request::Index(IndexRequest::Steps(_, steps)) if steps.iter().any(|(_, step)| is_wanted(step)))
+    matches!(request, Request::TrieSteps(TrieSteps { steps, .. }) if steps.iter().any(|(_, step)| is_wanted(step)))
 }
 
 impl World {
@@ -52,7 +56,7 @@ impl World {
 
     /// A key whose keeper does not keep the root of the first index, so that its edits are sent.
     async fn key_away_from_root(&self) -> String {
-        let root = RecordKey::trie_node(1, &Span::all()).position();
+        let root = kruh_node::parts::trie_node_key(1, &Span::all()).position();
         let pointers = self.pointers().await;
         let keeper = |position| {
             pointers
@@ -75,7 +79,7 @@ impl World {
     /// Holds back the insertions into the first index.
     fn delay_insertions(&self, delay: Duration) {
         self.decide(move |request| match request {
-            Request::Index(IndexRequest::Steps(1, _))
+            Request::TrieSteps(TrieSteps { index: 1, .. })
                 if has_step(request, |step| matches!(step, Step::Edit(Edit::Insert, _))) =>
             {
                 Fate::Late(delay)
@@ -97,7 +101,8 @@ impl World {
         self.create_index("n").await;
         let entry = Entry::new(&Scalar::Integer(99), &key("odd"));
         let removal = Step::Edit(Edit::Remove, vec![(entry, version)]);
-        let removal = Request::Index(IndexRequest::Steps(1, vec![(Span::all(), removal)]));
+        let removal =
+            Request::TrieSteps(TrieSteps { index: 1, steps: vec![(Span::all(), removal)] });
         let rows = self.rows_by_index("n").await;
         for host in self.running() {
             self.inspect(host, removal.clone()).await;
@@ -106,8 +111,12 @@ impl World {
 
         let indexes = vec![Index { id: 1, table: table(), column: "n".to_owned() }];
         let catalog = Catalog { revision: 1, indexes, building: Vec::new(), spread: 1 };
-        let write = Write::new(RecordKey::catalog(), Content::Value(codec::encode(&catalog)));
-        let write = Request::Write { writes: vec![write], patience_ms: 1000 };
+        let write = Write::new(
+            RecordKey::own(OwnRecord::Catalog, &[]),
+            Content::Value(codec::encode(&catalog)),
+        );
+        let write =
+            kruh_messages::Request::from(WriteBatch { writes: vec![write], timeout_ms: 1000 });
         for host in self.running() {
             self.inspect(host, write.clone()).await;
         }
@@ -151,11 +160,9 @@ fn a_late_removal_spares_the_entry_of_a_value_that_came_back() {
         for host in world.running() {
             answers.push(world.inspect(host, removal.clone()).await);
         }
-        assert!(
-            answers.iter().any(
-                |answer| matches!(answer, Some(Response::Stepped(steps)) if steps[0].is_some())
-            )
-        );
+        assert!(answers.iter().any(
+            |answer| matches!(answer, Some(Response::TrieSteps(List(steps))) if steps[0].is_some())
+        ));
         assert_eq!(world.by_index(0).await.0, ["1"]);
     });
 }
@@ -327,9 +334,10 @@ fn a_recovery_builds_every_index_again() {
         };
         world.ask(0, Operation::Recover(Json(world.until(is_lost).await))).await.unwrap();
         // A query that is under way must not take what is left of the old index for all of it.
-        let read = Request::Index(IndexRequest::Steps(1, vec![(Span::all(), Step::Read)]));
+        let read =
+            Request::TrieSteps(TrieSteps { index: 1, steps: vec![(Span::all(), Step::Read)] });
         let answer = async || match world.inspect(0, read.clone()).await {
-            Some(Response::Stepped(mut steps)) => steps.remove(0).ok_or("no keeper"),
+            Some(Response::TrieSteps(List(mut steps))) => steps.remove(0).ok_or("no keeper"),
             other => panic!("{other:?}"),
         };
         assert_eq!(world.until(answer).await, Stepped::Dropped);

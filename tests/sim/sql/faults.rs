@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use kruh_messages::{
+    Request as PeerRequest,
+    engine::{Append, RunTask},
+};
 use kruh_proto::{
     ErrorKind, codec,
-    peer::Request::Select as Part,
-    select::{Join, PeerRequest, Request, Select},
+    select::{Join, Request, Select},
 };
 use parking_lot::Mutex;
 use serde_json::json;
@@ -47,8 +50,8 @@ fn rows_that_may_have_been_rehashed_are_not_sent_twice() {
         let seen = attempts.clone();
         let script = move |_, _, request: &_| {
             let (is_add, attempt) = match request {
-                Part(PeerRequest::Add { attempt, .. }) => (true, *attempt),
-                Part(PeerRequest::Run(task)) => (false, task.attempt),
+                PeerRequest::Append(Append { attempt, .. }) => (true, *attempt),
+                PeerRequest::RunTask(RunTask(task)) => (false, task.attempt),
                 _ => return Fate::Delivered,
             };
             // One for each attempt.
@@ -163,7 +166,7 @@ fn damaged_tasks_that_still_decode_panic_no_node() {
                 _ => bytes[at] = world.pick(&[0, 1, 2, 3, 200]),
             }
             if let Ok(request) = codec::decode(&bytes) {
-                let asked = world.inspect(world.pick(&[1, 2]), Part(request));
+                let asked = world.inspect(world.pick(&[1, 2]), request);
                 delivered += usize::from(timeout(Duration::from_secs(1), asked).await.is_ok());
             }
         }

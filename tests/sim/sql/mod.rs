@@ -8,13 +8,12 @@ mod generate;
 mod resources;
 mod values;
 
+use kruh_messages::Request as PeerRequest;
 use kruh_proto::{
     Error, ErrorKind, Scalar,
-    client::{Answer, Operation},
-    index::IndexOperation,
-    peer,
+    client::{Answer, IndexOperation, Operation},
     report::Explain,
-    select::{Join, Page, PeerRequest, Request, Select, Tuple},
+    select::{Join, Page, Request, Select, Tuple},
 };
 use rusqlite::{Connection, types::ValueRef};
 use serde_json::{Value, json};
@@ -47,12 +46,23 @@ fn joined(sql: &str, join: Join) -> Select {
     Select { join, ..select(sql) }
 }
 
-/// The requests of statements among those in `log`.
+/// The requests of queries among those in `log`.
 fn sent(log: &Log) -> Vec<PeerRequest> {
-    let requests = log.requests(|_, _, _| true).into_iter();
+    use PeerRequest::*;
+    let mut requests = log.requests(|_, _, _| true);
+    requests.retain(|request| {
+        matches!(
+            request,
+            RunTask(_)
+                | ReadRun(_)
+                | FetchRows(_)
+                | Hold(_)
+                | Append(_)
+                | Release(_)
+                | IsRunning(_)
+        )
+    });
     requests
-        .filter_map(|it| if let peer::Request::Select(it) = it { Some(it) } else { None })
-        .collect()
 }
 
 impl World {

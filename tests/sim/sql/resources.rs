@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use kruh_messages::Request as PeerRequest;
 use kruh_proto::{
     ErrorKind,
-    select::{Join, PeerRequest, Request, Select},
+    select::{Join, Request, Select},
 };
 use tokio::time::sleep;
 
@@ -91,7 +92,7 @@ fn the_work_stops_when_the_client_closes_or_does_not_come_back() {
     simulate(3, 3, Settings::default(), async |world| {
         Twins::new(world, &[("a", 20)]).await;
         slow_down(world);
-        let is_task = |request: &_| matches!(request, PeerRequest::Run(_));
+        let is_task = |request: &_| matches!(request, PeerRequest::RunTask(_));
         let whole = world.lose(|_, _, _| false);
         world.sql(0, joined(SLOW, Join::Rehash)).await.unwrap();
         until_released(world, &whole).await;
@@ -127,7 +128,7 @@ fn rows_are_held_for_a_slow_reader_and_not_for_a_node_that_has_died() {
         let log = world.lose(|_, _, _| false);
         sleep(Duration::from_secs(60)).await;
         // A node asks about its rows for as long as it holds them.
-        let enquiries = count(&log, |request| matches!(request, PeerRequest::Enquire(_)));
+        let enquiries = count(&log, |request| matches!(request, PeerRequest::IsRunning(_)));
         assert!((2..=6).contains(&enquiries), "{enquiries}");
     });
 }

@@ -39,12 +39,12 @@ fn a_change_comes_at_once_and_within_a_round_if_its_ring_is_lost() {
             let delay = delay(world, &mut watcher, 0, &format!("a/{n}")).await;
             assert!(delay < Duration::from_millis(50), "{delay:?}");
         }
-        let log = world.lose(|_, _, kind| kind == Kind::Ring);
+        let log = world.lose(|_, _, kind| kind == Kind::Notify);
         for n in 20..30 {
             let delay = delay(world, &mut watcher, 0, &format!("a/{n}")).await;
             assert!(delay < Duration::from_millis(3100), "{delay:?}");
         }
-        assert!(log.count(Kind::Ring) > 0);
+        assert!(log.count(Kind::Notify) > 0);
     });
 }
 
@@ -55,7 +55,7 @@ fn writes_to_other_keys_ring_no_watcher() {
         watcher.until_current().await;
         let log = world.lose(|_, _, _| false);
         world.load(1, &records(200)).await;
-        assert_eq!((watcher.poll(0).await, log.count(Kind::Ring)), (Ok(vec![]), 0));
+        assert_eq!((watcher.poll(0).await, log.count(Kind::Notify)), (Ok(vec![]), 0));
     });
 }
 

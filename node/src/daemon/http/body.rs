@@ -11,7 +11,7 @@ use axum::{
 };
 use bytes::Bytes;
 use futures::StreamExt;
-use kruh_proto::{Content, Error, limits, link::Share};
+use kruh_proto::{Error, limits, link::Share};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Problem, Visitor};

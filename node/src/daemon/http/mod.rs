@@ -55,7 +55,7 @@ use crate::{
     sockets::{Crowd, Place, accept_all},
 };
 
-const MOST_CONNECTIONS: usize = 4096;
+const MAX_CONNECTIONS: usize = 4096;
 /// How long a connection may wait before or between requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ pub async fn serve(
     guard: Guard,
     shared: Arc<Shared>,
 ) {
-    let (router, crowd) = (router(guard, shared.clone()), Crowd::new(MOST_CONNECTIONS));
+    let (router, crowd) = (router(guard, shared.clone()), Crowd::new(MAX_CONNECTIONS));
     let server = Arc::new(Server { shared, router, tls, crowd });
     accept_all(listener, &server.shared.closing, |socket, _| server.clone().admit(socket)).await;
 }

@@ -146,10 +146,7 @@ impl Lines {
 impl Drop for Lines {
     fn drop(&mut self) {
         if let Some(cursor) = self.page.next {
-            let (visitor, timeout) = (self.visitor.clone(), self.timeout);
-            tokio::spawn(async move {
-                visitor.ask(Operation::Select(Request::Close(cursor)), timeout).await
-            });
+            self.visitor.close_session(cursor, self.timeout);
         }
     }
 }

@@ -10,6 +10,7 @@ use kruh_proto::{
     client::{Answer, Operation},
     cursor::format_cursor,
     query::{Page, Query, QueryKind, Range},
+    select,
 };
 use kruh_types::text::{record_json, time_at};
 use serde_json::Value;
@@ -21,6 +22,8 @@ struct Pages {
     visitor: Visitor,
     query: Query,
     timeout: Duration,
+    /// The session in which this node holds the rest of the answer, if it does.
+    session: Option<select::Cursor>,
 }
 
 /// List records in the order of their keys, or of a column
@@ -68,24 +71,33 @@ async fn range(
     };
     let filter = parameters.take_parsed("where", text)?;
     let query = Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) };
-    let pages = Pages { visitor, query, timeout: parameters.finish()? };
-    let page = pages.fetch(None).await?;
+    let mut pages = Pages { visitor, query, timeout: parameters.finish()?, session: None };
+    let mut page = pages.fetch(None).await?;
+    let mut warnings = std::mem::take(&mut page.explain.0.warnings);
+    // A sort may yet fail before its first row, and only a response that has not begun has a status.
+    while page.rows.is_empty() && page.session.is_some() {
+        page = pages.fetch(page.cursor).await?;
+        warnings.append(&mut page.explain.0.warnings);
+    }
     let first = pages.lines(&page)?;
-    let rest = stream::try_unfold((pages, page.cursor), async |(pages, cursor)| {
+    let rest = stream::try_unfold((pages, page.cursor), async |(mut pages, cursor)| {
         if cursor.is_none() {
             return Ok(None);
         }
         let page = pages.fetch(cursor).await?;
         Ok(Some((pages.lines(&page)?, (pages, page.cursor))))
     });
-    Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &page.explain.0.warnings))
+    Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &warnings))
 }
 
 impl Pages {
-    async fn fetch(&self, cursor: Option<Bytes>) -> Result<Page, Error> {
+    async fn fetch(&mut self, cursor: Option<Bytes>) -> Result<Page, Error> {
         let operation = Operation::Query { query: self.query.clone().into(), cursor };
         match self.visitor.ask(operation, self.timeout).await? {
-            Answer::Page(page) => Ok(page),
+            Answer::Page(page) => {
+                self.session = page.session;
+                Ok(page)
+            }
             _ => unreachable!("a query is answered by a page"),
         }
     }
@@ -102,5 +114,13 @@ impl Pages {
             lines.push('\n');
         }
         self.visitor.charged(lines.into())
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if let Some(cursor) = self.session {
+            self.visitor.close_session(cursor, self.timeout);
+        }
     }
 }

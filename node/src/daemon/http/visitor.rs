@@ -26,6 +26,13 @@ pub fn node(shared: &Shared) -> Result<&Arc<Node>, Error> {
 }
 
 impl Visitor {
+    /// Ends a query whose answer nobody reads any more.
+    pub fn close_session(&self, cursor: kruh_proto::select::Cursor, timeout: Duration) {
+        let visitor = self.clone();
+        let close = Operation::Select(kruh_proto::select::Request::Close(cursor));
+        tokio::spawn(async move { visitor.ask(close, timeout).await });
+    }
+
     pub async fn ask(&self, operation: Operation, timeout: Duration) -> Result<Answer, Error> {
         let request = Request { timeout_ms: timeout.as_millis() as u64, operation };
         node(&self.shared)?.serve_client(request, self.token).await.outcome

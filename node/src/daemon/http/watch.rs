@@ -29,7 +29,7 @@ use super::{Problem, Visitor, streams, target::Target};
 
 const EVENT_STREAM: &str = "text/event-stream";
 /// So that one watch cannot take the memory of all others.
-const MOST_REMEMBERED_BYTES: usize = 32 << 20;
+const MAX_REMEMBERED_BYTES: usize = 32 << 20;
 
 struct Events {
     visitor: Visitor,
@@ -104,7 +104,7 @@ impl Events {
         if was_behind && self.follower.has_caught_up() {
             chunk += &event("caught_up", json!({}));
         }
-        if self.follower.bytes() > MOST_REMEMBERED_BYTES {
+        if self.follower.bytes() > MAX_REMEMBERED_BYTES {
             return Err(Error::invalid(
                 "a watch by HTTP follows about 200,000 keys at most; give a longer prefix, or use \
                  `kruh watch` or the client crate",

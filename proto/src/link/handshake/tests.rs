@@ -90,7 +90,7 @@ fn the_longest_welcome_fits_its_frame() {
     let address: Address = format!("{}:65535", "h".repeat(253)).parse().unwrap();
     let zone = Some("🌍".repeat(crate::limits::NAME_CHARS).parse().unwrap());
     let mut welcome = Welcome::new(Peer { id: Id::ZERO, address: address.clone(), zone }, CLUSTER);
-    welcome.neighbours = vec![address; Welcome::MOST_NEIGHBOURS];
+    welcome.neighbours = vec![address; Welcome::MAX_NEIGHBOURS];
     let credential = Credential::Token(TokenId(u64::MAX), [0; 32]);
     let verdict = Verdict::Welcome { version: VERSIONS.1, welcome, credential };
     assert!(codec::encoded_len(&verdict) < HANDSHAKE_FRAME_BYTES);

@@ -1,0 +1,374 @@
+//! The bytes of the messages between nodes in protocol version 3. If one changes, the version in
+//! `proto/src/link/handshake.rs` must be raised, so that old and new nodes refuse each other.
+
+use kruh_messages::{census::*, engine::*, index::*, overlay::*, replication::*, watch::*, *};
+use kruh_proto::{
+    watch::{Poll, Topic},
+    *,
+};
+use kruh_sql::{
+    order::{Entry, Span},
+    plan::{By, Columns, PlanSpec, RecordQuery},
+};
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+
+/// One call a line: the request and its response, in hexadecimal.
+const PINNED: &str = include_str!("wire.txt");
+
+const EPOCH: Epoch = Epoch { generation: 2, round: 300 };
+const VERSION: Version = Version::new(EPOCH, 7);
+const RANK: Rank = Rank { accepted: EPOCH, version: VERSION };
+const ID: Id = Id([0xa4; 20]);
+const SHARD: ShardId = ShardId { prefix: Prefix::RING, generation: 2 };
+const TERM: TermId = TermId { shard: SHARD, round: 300 };
+const QUOTA: Quota = Quota { rows: 1, bytes: 2, slice_ms: 3 };
+
+fn peer() -> Peer {
+    Peer { id: ID, address: "a:1".parse().unwrap(), zone: Some("z".parse().unwrap()) }
+}
+
+fn shard() -> Shard {
+    Shard { id: SHARD, members: vec![peer()].try_into().unwrap() }
+}
+
+fn pointer() -> Pointer {
+    Pointer { shard: shard(), keeper: Some((3, ID)) }
+}
+
+fn table() -> TableName {
+    "t".parse().unwrap()
+}
+
+fn user_key() -> Key {
+    Key::new(b"k").unwrap()
+}
+
+fn key() -> RecordKey {
+    RecordKey::new(&table(), &user_key())
+}
+
+fn record() -> Record {
+    Record { rank: RANK, content: Content::Value("v".into()), expires_ms: Some(8) }
+}
+
+fn ring() -> Vec<Prefix> {
+    vec![Prefix::RING]
+}
+
+type Exchange = (Request, Response);
+
+fn overlay_calls() -> Vec<Exchange> {
+    let state = NodeState {
+        peer: peer(),
+        incarnation: 1,
+        mode: Mode::Leaving,
+        leaves: 2,
+        resignations: 3,
+        has_room: true,
+        recovery: 4,
+        commits: 5,
+        unix_ms: 6,
+    };
+    let route = Route {
+        target: ID,
+        routing: Routing::Chord,
+        visited: vec![ID],
+        action: RouteAction::Publish(pointer()),
+    };
+    let held = ReplicaReport {
+        shard: shard(),
+        records: 1,
+        planned: Some(shard().members),
+        is_superseded: true,
+    };
+    let report = NodeReport {
+        peer: peer(),
+        mode: Mode::Stopping,
+        has_room: false,
+        attended: 1,
+        peers: 2,
+        holds: vec![held.clone()],
+        keeps: vec![KeeperReport { pointer: pointer(), lagging: vec![ID], changing: true }],
+        down: vec![(peer(), "d".into())],
+        release: "r".into(),
+        clock_error_ms: -3,
+        set_aside: vec![held],
+        failing: vec![FailingJob {
+            job: "j".into(),
+            shard: Some(Prefix::RING),
+            failing_for_ms: 4,
+            last_cause: "c".into(),
+        }],
+    };
+    vec![
+        (Heartbeat(Some(state.clone())).into(), Response::Heartbeat(state.clone())),
+        (Admit(state).into(), Response::Admit(Admission::Unreachable("u".into()))),
+        (GetLeaves.into(), Response::GetLeaves(List(vec![peer()]))),
+        (GetRows.into(), Response::GetRows(List(vec![peer()]))),
+        (
+            route.into(),
+            Response::Route(Routed {
+                path: vec![peer()],
+                around: Vec::new(),
+                found: Some(pointer()),
+            }),
+        ),
+        (Census { until: ID, recovery: Some(1) }.into(), Response::Census(List(vec![report]))),
+    ]
+}
+
+fn replication_calls() -> Vec<Exchange> {
+    let proposal = Proposal { term: TERM, records: vec![(key(), record())] };
+    let refusals = [
+        Refusal::Promised(EPOCH),
+        Refusal::Mark(1),
+        Refusal::NotKeeper(Some(pointer())),
+        Refusal::Busy,
+    ];
+    let stamps = vec![(key(), record().stamp())];
+    let records = vec![(key(), Some(record()))];
+    let write = Write {
+        expiry: Some(Expiry::AtMs(9)),
+        ..Write::new(key(), Content::Tombstone).only_if(Condition::Version(VERSION))
+    };
+    let outcomes = vec![
+        WriteOutcome::Chosen(VERSION),
+        WriteOutcome::ConditionFailed(None),
+        WriteOutcome::NotStamped,
+        WriteOutcome::Unknown,
+    ];
+    vec![
+        (FindPointer(ID).into(), Response::FindPointer(Some(pointer()))),
+        (Announce(pointer()).into(), Response::Announce(())),
+        (Nudge(SHARD).into(), Response::Refused(Refusal::Failed(Error::invalid("e")))),
+        (
+            PreVote(SHARD).into(),
+            Response::PreVote(Standing { promised_round: 1, role: Role::Follows(ID) }),
+        ),
+        (Promise(TERM).into(), Response::Promise(u128::MAX)),
+        (
+            Propose(List(vec![proposal.into()])).into(),
+            Response::Propose(List(refusals.map(Some).into())),
+        ),
+        (Confirm(List(vec![TERM])).into(), Response::Confirm(List(vec![None]))),
+        (GetDigest(TERM).into(), Response::GetDigest(1)),
+        (GetBuckets(CopyId::Replica(TERM)).into(), Response::GetBuckets(List(vec![1]))),
+        (
+            ListStamps {
+                copy: CopyId::TransferBase(1, Prefix::RING),
+                buckets: vec![2],
+                after: Some(key()),
+            }
+            .into(),
+            Response::ListStamps(StampPage { stamps: stamps.clone(), is_last: true }),
+        ),
+        (
+            GetStamps { term: TERM, keys: vec![key()] }.into(),
+            Response::GetStamps(List(stamps.clone())),
+        ),
+        (
+            GetRecords { term: TERM, keys: vec![key()] }.into(),
+            Response::GetRecords(List(records.clone())),
+        ),
+        (Purge { term: TERM, tombstones: stamps }.into(), Response::Purge(())),
+        (
+            OpenTransfer {
+                transfer: 1,
+                shards: vec![shard()],
+                bytes: 2,
+                purpose: Purpose::CatchUp,
+            }
+            .into(),
+            Response::OpenTransfer(List(ring())),
+        ),
+        (Stage { transfer: 1, records }.into(), Response::Stage(())),
+        (Install { transfer: 1, digests: vec![(Prefix::RING, 2)] }.into(), Response::Install(())),
+        (AbandonTransfer(1).into(), Response::AbandonTransfer(())),
+        (Retire(SHARD).into(), Response::Retire(())),
+        (Rebuild(List(vec![shard()])).into(), Response::Rebuild(())),
+        (
+            WriteBatch { writes: vec![write], timeout_ms: 1 }.into(),
+            Response::WriteBatch(List(outcomes)),
+        ),
+        (
+            Read { key: key(), have: Some(VERSION) }.into(),
+            Response::Read(Current::Value(record().into_live())),
+        ),
+        (ReadStale(key()).into(), Response::ReadStale(record().into_live())),
+        (MatchDigests(List(vec![(Prefix::RING, 1)])).into(), Response::MatchDigests(List(ring()))),
+    ]
+}
+
+fn index_and_watch_calls() -> Vec<Exchange> {
+    let index = Index { id: 5, table: table(), column: "n".into() };
+    let entry = Entry::new(&Scalar::Integer(1), &user_key());
+    let entries = vec![(entry.clone(), VERSION)];
+    let steps = [
+        Step::Read,
+        Step::Edit(Edit::Remove, entries.clone()),
+        Step::Create(entries.clone()),
+        Step::Seal,
+    ];
+    let split = Split { entries: entries.clone(), cuts: vec![" ".into()] };
+    let stepped = [
+        Stepped::Done(Some(split)),
+        Stepped::Found(Some(TrieNode::Leaf(entries))),
+        Stepped::Dropped,
+    ];
+    let catalog =
+        Catalog { revision: 6, indexes: vec![index.clone()], building: vec![5], spread: 4 };
+    let poll = Poll { watch: 1, topic: Topic::new(table(), b"k").unwrap(), cursors: Vec::new() };
+    vec![
+        (
+            TrieSteps { index: 5, steps: steps.map(|step| (Span::all(), step)).into() }.into(),
+            Response::TrieSteps(List(stepped.map(Some).into())),
+        ),
+        (
+            Register { within: ring(), catalog }.into(),
+            Response::Register(Registered { covered: ring(), unbuilt: vec![(5, 0.5)] }),
+        ),
+        (ReportStale { index, entries: vec![entry] }.into(), Response::ReportStale(())),
+        (
+            FetchUpdates { subscriber: peer(), poll, bytes: 2 }.into(),
+            Response::FetchUpdates(List(Vec::new())),
+        ),
+        (Notify { shard: Prefix::RING, watches: vec![1] }.into(), Response::Notify(())),
+    ]
+}
+
+fn engine_calls() -> Vec<Exchange> {
+    let owner = Owner { attempt: 1, coordinator: peer(), memory_bytes: 2 };
+    let columns = Columns(vec!["c".into()]);
+    let statement =
+        PlanSpec::Statement { sql: "S".into(), columns: vec![columns.clone()], order: vec![0] };
+    let probe = PlanSpec::Probe { table: table(), keys: KeyRange::default(), names: columns };
+    let query = Box::new(RecordQuery {
+        by: Some(By::Expression("e".into())),
+        limit: Some(3),
+        ..RecordQuery::all(table())
+    });
+    let start = Position { key: "k".into(), matches: vec![(3, true)] };
+    let rows = vec![KeyedRow { key: "k".into(), row: "r".into() }];
+    let examined = Examined { rows: 1, columns: vec!["c".into()], sampled: vec!["s".into()] };
+    let batch = Box::new(Batch {
+        covered: ring(),
+        rows: rows.clone(),
+        next: Some(start.clone()),
+        run: Some(1),
+        examined: examined.clone(),
+        rows_kept: 2,
+        rows_joined: vec![3],
+    });
+    let task = |plan, input, output| {
+        RunTask(Box::new(Task {
+            attempt: 1,
+            plan,
+            input,
+            until: 2,
+            output,
+            start: start.clone(),
+            quota: QUOTA,
+        }))
+        .into()
+    };
+    let scan = Input::Table { step: 1, within: ring(), reverse: true };
+    let window = Window { after: Some("a".into()), before: Some("b".into()), rows: Some(1) };
+    let run = RankedRun {
+        holder: peer(),
+        run: 1,
+        covered: ring(),
+        scores: vec![(Scalar::Real(0.5), 2)],
+        is_unfinished: false,
+    };
+    let fetched = Fetched {
+        shard: Prefix::RING,
+        issued: VERSION,
+        token: VERSION,
+        stability: Stability::InDoubt,
+        found: Some((RANK, Scalar::Null)),
+        value: Some("v".into()),
+        expires_ms: Some(8),
+    };
+    vec![
+        (
+            task(statement, scan.clone(), Output::Sorted(window)),
+            Response::RunTask(TaskOutcome::Ran(batch.clone())),
+        ),
+        (
+            task(probe.clone(), Input::Held(Relation::Joined(1)), Output::Rehash(vec![peer()])),
+            Response::RunTask(TaskOutcome::Lacks(Relation::Table(1))),
+        ),
+        (
+            task(
+                PlanSpec::Records(query.clone()),
+                scan,
+                Output::Run { owner: owner.clone(), rows: None },
+            ),
+            Response::Refused(Refusal::Busy),
+        ),
+        (ReadRun { attempt: 1, run: 2, quota: QUOTA }.into(), Response::ReadRun(batch)),
+        (
+            RankArc { until: ID, owner: owner.clone(), query, timeout_ms: 1 }.into(),
+            Response::RankArc(Ranking { runs: vec![run], examined: examined.clone() }.into()),
+        ),
+        (
+            FetchRows { plan: probe, step: 0, keys: vec![user_key()], bytes: 1 }.into(),
+            Response::FetchRows(FetchedRows { rows: vec![Some(fetched)], examined }),
+        ),
+        (
+            Hold { owner, relation: Relation::Table(1), rows: rows.clone() }.into(),
+            Response::Hold(()),
+        ),
+        (Append { attempt: 1, relation: Relation::Joined(1), rows }.into(), Response::Append(())),
+        (Release(1).into(), Response::Release(())),
+        (IsRunning(1).into(), Response::IsRunning(true)),
+        (
+            CountTables { within: ring(), after: Some(table()) }.into(),
+            Response::CountTables(TableSizes { covered: ring(), sizes: vec![(table(), 1, 2)] }),
+        ),
+    ]
+}
+
+fn calls() -> Vec<Exchange> {
+    [overlay_calls(), replication_calls(), index_and_watch_calls(), engine_calls()].concat()
+}
+
+#[test]
+fn calls_keep_their_bytes() {
+    let mut lines = String::new();
+    for exchange in calls() {
+        assert_eq!(codec::decode::<Exchange>(&codec::encode(&exchange)).unwrap(), exchange);
+        lines += &format!("{:x} {:x}\n", codec::encode(&exchange.0), codec::encode(&exchange.1));
+    }
+    assert!(lines == PINNED, "the bytes are now:\n{lines}");
+}
+
+#[test]
+fn a_list_past_the_limit_is_refused() {
+    let list = |length| codec::encode(&Response::Confirm(List(vec![None; length])));
+    assert!(codec::decode::<Response>(&list(limits::LIST_ELEMENTS)).is_ok());
+    assert!(codec::decode::<Response>(&list(limits::LIST_ELEMENTS + 1)).is_err());
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 4000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    /// Whatever decodes is a valid message, so it survives another round trip.
+    #[test]
+    fn a_damaged_call_decodes_or_is_refused(
+        exchange in prop::sample::select(calls()),
+        damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+    ) {
+        let mut bytes = codec::encode(&exchange).to_vec();
+        for (at, byte) in damage {
+            *at.get_mut(&mut bytes) = byte;
+        }
+        if let Ok(decoded) = codec::decode::<Exchange>(&bytes) {
+            let again = codec::encode(&decoded);
+            prop_assert_eq!(codec::encode(&codec::decode::<Exchange>(&again).unwrap()), again);
+        }
+    }
+}

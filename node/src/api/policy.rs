@@ -1,0 +1,34 @@
+//! Which role may ask for what.
+
+use kruh_proto::{
+    Content,
+    access::Role,
+    client::{IndexOperation, Operation},
+    query::QueryKind,
+};
+
+/// The name of an operation in metrics and messages, and the least role that may ask for it.
+pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
+    match operation {
+        Operation::Get { .. } => ("get", Role::Read),
+        Operation::Write { content: Content::Value(_), .. } => ("put", Role::Write),
+        Operation::Write { content: Content::Tombstone, .. } => ("delete", Role::Write),
+        Operation::Expire { .. } => ("expire", Role::Write),
+        Operation::PutMany { .. } => ("put_many", Role::Write),
+        Operation::DeletePrefix { .. } => ("delete_prefix", Role::Write),
+        Operation::Query { query, .. } => match query.kind {
+            QueryKind::Range(_) => ("range", Role::Read),
+            QueryKind::TopK(_) => ("topk", Role::Read),
+        },
+        Operation::Select(_) => ("query", Role::Read),
+        Operation::Watch(_) => ("watch", Role::Read),
+        Operation::Locate { .. } => ("locate", Role::Read),
+        Operation::Status | Operation::Ring | Operation::Time => ("status", Role::Read),
+        Operation::Tables { .. } => ("tables", Role::Read),
+        Operation::Index(IndexOperation::List) => ("index", Role::Read),
+        Operation::Index(_) => ("index", Role::Write),
+        Operation::Leave { .. } => ("leave", Role::Admin),
+        Operation::Recover(_) => ("recover", Role::Admin),
+        Operation::Token(_) => ("token", Role::Admin),
+    }
+}

@@ -1,0 +1,310 @@
+//! Runs a query in a session, from its plan to its last row.
+//!
+//! Until the client has rows, an attempt can be thrown away for another: when a node that held rows is
+//! lost, when the keepers meet columns that the plan did not know of, or when a sort outgrows the
+//! coordinator and must be left to the keepers.
+
+use std::sync::Arc;
+
+use kruh_messages::engine::{Output, Relation};
+use kruh_proto::{Error, select::Join};
+use kruh_sql::{
+    plan::{By, PhysicalPlan, PlanSpec, RecordQuery},
+    quote,
+};
+use parking_lot::Mutex;
+
+use super::{
+    attempt::{Abort, Attempt},
+    execution::Execution,
+    joins,
+    report::{Stage, shorten},
+    scan::{Origin, Scan},
+    session::Session,
+};
+use crate::{
+    engine::{
+        operators::{Answer, Arrival},
+        planning::{Estimate, Observed, Schema, Verdict, check_columns, estimate, join_order},
+    },
+    platform::{Env, Failure},
+    sync::Backoff,
+};
+
+const MAX_ATTEMPTS: u32 = 5;
+const RETRY: Backoff = Backoff::millis(50, 1000);
+/// The rows of a `*` are held back up to here. If there are more, the rest of the table is searched
+/// for columns first, since none can be added once the client has rows.
+const HELD_BACK_BYTES: usize = 4 << 20;
+
+/// What a client has asked, with what has been learnt about it so far.
+pub(crate) enum Subject {
+    Statement { sql: String, join: Join, schema: Option<Schema> },
+    Records(RecordQuery),
+}
+
+impl Subject {
+    /// A new attempt, and an estimate for each table if the plan had a use for them.
+    async fn plan<'a>(
+        &mut self,
+        execution: &'a mut Execution,
+    ) -> Result<(Attempt<'a>, Vec<Estimate>), Error> {
+        let (sql, known) = match self {
+            Self::Statement { sql, schema, .. } => (sql.clone(), schema),
+            Self::Records(query) => {
+                return Ok((Attempt::for_records(execution, query)?, Vec::new()));
+            }
+        };
+        let services = execution.services.clone();
+        let schema = match known {
+            Some(schema) => schema,
+            None => {
+                let (sql, own) = (sql.clone(), services.replicas.own_snapshot());
+                let schema = services.worker.compute(move || Schema::sample(&sql, &own)).await?;
+                execution.report.totals.warnings = schema.comparisons.warnings();
+                known.insert(schema)
+            }
+        };
+        let plan = schema.plan(execution).await?;
+        let own = services.replicas.own_snapshot();
+        let arrange = move || {
+            // A point query should not pay for a sample.
+            let has_filter = plan.sources.iter().any(|source| source.filter.is_some());
+            let has_choices = plan.sources.len() > 1 || (plan.limit.is_some() && has_filter);
+            let estimates = if has_choices { estimate(&plan, &own)? } else { Vec::new() };
+            let order = join_order(&plan, &estimates);
+            Ok::<_, Failure>((PhysicalPlan::new(plan, &order)?, order, estimates))
+        };
+        let (physical, order, estimates) = services.worker.compute(arrange).await?;
+        let spec = PlanSpec::Statement { sql, columns: schema.columns(), order };
+        Ok((Attempt::new(execution, spec, physical.into()), estimates))
+    }
+
+    fn learn(&mut self, observed: &Observed) -> Result<(), Error> {
+        if let Self::Statement { schema: Some(schema), .. } = self {
+            for (table, columns) in &observed.columns {
+                for name in &columns.names {
+                    schema.learn(*table, name)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) async fn run(
+    mut execution: Execution,
+    mut subject: Subject,
+    session: &Session,
+) -> Result<(), Error> {
+    let env = execution.services.env.clone();
+    let mut backoff = RETRY;
+    let mut plans = 1;
+    let mut sorts_in_runs = false;
+    loop {
+        execution.report.restart();
+        execution.until_wanted().await;
+        let (attempt, estimates) = subject.plan(&mut execution).await?;
+        // Only rows that keep gaining columns while they are read can use the plans up.
+        let is_final = plans == MAX_ATTEMPTS;
+        let mut driver =
+            Driver { attempt, subject: &mut subject, session, sorts_in_runs, is_final };
+        let outcome = driver.run(&estimates).await;
+        let Driver { attempt, is_final, .. } = driver;
+        subject.learn(&attempt.observed)?;
+        drop(attempt);
+        match outcome {
+            Ok(()) => break,
+            Err(Abort::Failed(error)) => return Err(error),
+            Err(Abort::Lost(cause)) if is_final || backoff.tries() + 1 == MAX_ATTEMPTS => {
+                return Err(Error::unavailable(format!(
+                    "the query lost a node half-way ({cause}); run it again"
+                )));
+            }
+            Err(Abort::Lost(_)) => backoff.pause(&env).await,
+            Err(Abort::SchemaDrift) => plans += 1,
+            Err(Abort::Overflow) => sorts_in_runs = true,
+        }
+    }
+    session.report(execution.report.explain(), &execution.missing);
+    Ok(())
+}
+
+struct Driver<'a, 'e> {
+    attempt: Attempt<'e>,
+    subject: &'a mut Subject,
+    session: &'a Session,
+    sorts_in_runs: bool,
+    /// The client has rows, or no new plan may be made.
+    is_final: bool,
+}
+
+/// The answer is worked on by other threads, and a million rows take a while to free.
+struct SharedAnswer {
+    answer: Arc<Mutex<Answer>>,
+    env: Env,
+}
+
+impl Drop for SharedAnswer {
+    fn drop(&mut self) {
+        let last = self.answer.clone();
+        self.env.scheduler.spawn_blocking(Box::new(move || last.lock().clear()));
+    }
+}
+
+impl Driver<'_, '_> {
+    async fn run(&mut self, estimates: &[Estimate]) -> Result<(), Abort> {
+        let physical = self.attempt.physical.clone();
+        let services = self.attempt.execution.services.clone();
+        let origin = match &*self.subject {
+            _ if physical.plan.limit == Some(0) => {
+                Origin::Held { relation: Relation::Joined(0), nodes: Vec::new() }
+            }
+            Subject::Statement { join, .. } => {
+                joins::prepare(&mut self.attempt, *join, estimates).await?
+            }
+            Subject::Records(_) => Origin::Table { step: 0, reverse: false },
+        };
+        let shared = SharedAnswer {
+            answer: Arc::new(Mutex::new(self.start_answer(&origin))),
+            env: services.env.clone(),
+        };
+        let answer = &shared.answer;
+        let mut scan =
+            Scan::new(&self.attempt, origin.clone(), physical.steps.len(), Output::Nothing);
+        if let Subject::Records(query) = &*self.subject
+            && query.is_top_k
+            && !scan.is_done()
+        {
+            scan.start_by_fd(&mut self.attempt, query).await;
+        }
+        while !scan.is_done() && !answer.lock().is_complete() {
+            {
+                let answer = answer.lock();
+                scan.output = answer.output(&self.attempt.owner);
+                scan.rows_wanted = if answer.is_blocking() { None } else { answer.rows_left() };
+            }
+            let rows = scan.round(&mut self.attempt).await?;
+            let taker = answer.clone();
+            services.worker.compute(move || taker.lock().take(rows)).await?;
+            if answer.lock().has_overflowed() {
+                return Err(Abort::Overflow);
+            }
+            if !scan.is_done() && !answer.lock().is_complete() {
+                self.deliver_early(answer, &origin).await?;
+            }
+        }
+        loop {
+            let drainer = answer.clone();
+            let has_more = services.worker.compute(move || drainer.lock().drain()).await?;
+            self.deliver(answer).await?;
+            if !has_more {
+                return Ok(());
+            }
+            self.attempt.execution.until_wanted().await;
+        }
+    }
+
+    fn start_answer(&mut self, origin: &Origin) -> Answer {
+        let Attempt { physical, execution, workspace, .. } = &mut self.attempt;
+        let (plan, report) = (&physical.plan, &mut execution.report);
+        let is_top_k = matches!(self.subject, Subject::Records(query) if query.is_top_k);
+        let keeps_key_order = matches!(origin, Origin::Table { .. }) || physical.steps.len() == 1;
+        let is_ordered =
+            plan.order.is_empty() || (keeps_key_order && physical.key_order().is_some());
+        if let Some(grouping) = &plan.grouping {
+            let terms: Vec<_> =
+                grouping.values[..grouping.terms].iter().map(|term| plan.show(term)).collect();
+            let by =
+                if terms.is_empty() { String::new() } else { format!("by {}", terms.join(", ")) };
+            report.begin(Stage::Group, "aggregate", shorten(by));
+        }
+        if !is_ordered {
+            let first = plan.rows_wanted().map(|rows| format!("for the first {rows}"));
+            report.begin(Stage::Sort, "sort", first.unwrap_or_default());
+        }
+        report.begin(
+            Stage::Answer,
+            "answer",
+            if plan.is_distinct { "without repeats" } else { "" }.into(),
+        );
+        let arrival = if is_top_k || self.sorts_in_runs {
+            Arrival::FromRuns
+        } else if is_ordered && !plan.is_distinct {
+            Arrival::ByKey
+        } else {
+            Arrival::Unordered
+        };
+        Answer::new(physical.clone(), arrival, &workspace.budget)
+    }
+
+    /// Delivers rows while the first table is still being read.
+    async fn deliver_early(
+        &mut self,
+        answer: &Mutex<Answer>,
+        origin: &Origin,
+    ) -> Result<(), Abort> {
+        let ready_bytes = answer.lock().ready_bytes;
+        // Runs have read their whole input before they give a row.
+        let may_gain_columns = matches!(origin, Origin::Table { .. })
+            && self.attempt.physical.source(0).listed.is_some()
+            && !self.is_final
+            && !self.sorts_in_runs;
+        if ready_bytes == 0 || (may_gain_columns && ready_bytes < HELD_BACK_BYTES) {
+            return Ok(());
+        }
+        if may_gain_columns {
+            Scan::new(&self.attempt, origin.clone(), 1, Output::Nothing)
+                .finish(&mut self.attempt)
+                .await?;
+        }
+        self.deliver(answer).await
+    }
+
+    async fn deliver(&mut self, answer: &Mutex<Answer>) -> Result<(), Abort> {
+        self.check_plan().await?;
+        self.is_final = true;
+        let mut answer = answer.lock();
+        let report = &mut self.attempt.execution.report;
+        report.set(Stage::Group, answer.counts.grouped);
+        report.set(Stage::Sort, answer.counts.sorted);
+        report.set(Stage::Answer, answer.counts.answered);
+        answer.ready_bytes = 0;
+        self.session.push(&self.attempt.physical.plan.names, std::mem::take(&mut answer.ready));
+        Ok(())
+    }
+
+    /// Checks what the plan took for granted against the columns that have been met.
+    async fn check_plan(&mut self) -> Result<(), Abort> {
+        let Attempt { execution, physical, observed, .. } = &mut self.attempt;
+        if let Subject::Records(query) = self.subject {
+            if self.is_final {
+                return Ok(());
+            }
+            return match check_columns(execution, query, observed).await? {
+                Verdict::Sound => Ok(()),
+                Verdict::Wrong(error) => Err(error.into()),
+                Verdict::ByIsColumn => {
+                    query.by = query.by.as_ref().map(|by| By::Column(by.text().to_owned()));
+                    Err(Abort::SchemaDrift)
+                }
+            };
+        }
+        if !self.is_final && !observed.columns.is_empty() {
+            return Err(Abort::SchemaDrift);
+        }
+        for (table, columns) in &observed.columns {
+            let source = &physical.plan.sources[*table];
+            let is_found =
+                |name: &&String| columns.names.iter().any(|it| it.eq_ignore_ascii_case(name));
+            if let Some(name) = source.watched.iter().find(is_found) {
+                let (name, table) = (quote(name), quote(&source.label));
+                return Err(Abort::Failed(Error::invalid(format!(
+                    "{name} is ambiguous, since some rows of {table} have such a column; put its \
+                     table before it, or choose another alias"
+                ))));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,24 @@
+//! The node that was asked: it drives a plan, and hands its client the answer in pages.
+//!
+//! An answer in the order of keys or of an index is made page by page, and the client's cursor is all the
+//! state there is (`pages.rs`). Any other is made by a task that lives in a `Session` (`driver.rs`).
+
+mod attempt;
+mod driver;
+mod execution;
+mod joins;
+mod lookups;
+pub(crate) mod pages;
+mod report;
+mod scan;
+mod session;
+mod sessions;
+
+pub(crate) use self::{
+    attempt::Attempt,
+    driver::Subject,
+    execution::{Execution, incomplete},
+    report::Report,
+    scan::{Origin, Scan},
+    sessions::Sessions,
+};

@@ -1,0 +1,364 @@
+//! Takes a task over the whole of its input, in rounds of one batch from each node, and merges the batches.
+//!
+//! A task over a table can be repeated at any keeper, so it outlasts moves and crashes. Rehashed rows and
+//! sorted runs are lost with their node.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use kruh_messages::engine::{
+    Batch, Input, KeyedRow, Output, Position, Quota, RankArc, RankedRun, ReadRun, Relation, Task,
+};
+use kruh_proto::{Error, Peer, Prefix};
+use kruh_sql::plan::RecordQuery;
+
+use super::{
+    attempt::{Abort, Attempt},
+    execution::Execution,
+    report::{Part, Stage},
+};
+use crate::{
+    engine::Services,
+    platform::Failure,
+    router::{CheckedReplicas, Coverage},
+};
+
+/// What one round brings from all nodes together.
+const ROUND_BYTES: f64 = (4 << 20) as f64;
+/// Even with very many keepers, each is asked for enough to be worth the message.
+const MIN_BYTES: f64 = (32 << 10) as f64;
+/// A task that ends this soon keeps no client waiting for its next page.
+const MAX_SLICE_MS: u128 = 250;
+
+/// Where a scan's rows are.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    Table { step: usize, reverse: bool },
+    Held { relation: Relation, nodes: Vec<Peer> },
+}
+
+pub(crate) struct Scan {
+    origin: Origin,
+    until: usize,
+    pub output: Output,
+    /// About how many more rows are of use.
+    pub rows_wanted: Option<u64>,
+    partitions: Vec<Partition>,
+    /// Rows that wait until no partition can have one with an earlier key.
+    early: Vec<KeyedRow>,
+    rounds: u32,
+}
+
+/// A part of the input that one node reads, and how far it has come.
+struct Partition {
+    site: Site,
+    next: Position,
+    /// Where the last batch started.
+    last_start: Bytes,
+}
+
+#[derive(Clone)]
+enum Site {
+    /// The keepers of these parts of the ring, whoever they are by now.
+    Shards(Vec<Prefix>),
+    /// This node's own replicas.
+    Replicas(Arc<CheckedReplicas>),
+    Holder(Peer),
+    /// FD knows how many rows of a run can be part of the answer.
+    Run {
+        holder: Peer,
+        run: u64,
+        winners: Option<u64>,
+    },
+}
+
+impl Scan {
+    pub fn new(attempt: &Attempt, origin: Origin, until: usize, output: Output) -> Self {
+        let sites = match &origin {
+            Origin::Table { .. } => {
+                vec![Site::Shards(Prefix::RING.without(&attempt.execution.missing))]
+            }
+            Origin::Held { nodes, .. } => nodes.iter().cloned().map(Site::Holder).collect(),
+        };
+        let mut scan = Self {
+            origin,
+            until,
+            output,
+            rows_wanted: None,
+            partitions: Vec::new(),
+            early: Vec::new(),
+            rounds: 0,
+        };
+        scan.start_at(sites);
+        scan
+    }
+
+    fn start_at(&mut self, sites: Vec<Site>) {
+        self.partitions.clear();
+        for site in sites {
+            if !matches!(&site, Site::Shards(parts) if parts.is_empty()) {
+                self.partitions.push(Partition {
+                    site,
+                    next: Position::default(),
+                    last_start: Bytes::new(),
+                });
+            }
+        }
+    }
+
+    /// Has a new scan start with a follower read, if this node holds every shard.
+    pub async fn start_from_replicas(&mut self, execution: &mut Execution) {
+        let Services { env, follower_reads, .. } = &*execution.services;
+        let checked = env.before(execution.give_up(), follower_reads.checked_replicas()).await;
+        if let Some(own) = checked.flatten()
+            && !own.current.is_empty()
+        {
+            execution.report.nodes.extend(&own.keepers);
+            execution.report.totals.rounds += 1;
+            self.start_at(vec![Site::Shards(own.unsure.clone()), Site::Replicas(own)]);
+        }
+    }
+
+    /// Has a new scan start from the runs that FD's broadcast opens. The shards that it has missed open
+    /// theirs in the first round.
+    pub async fn start_by_fd(&mut self, attempt: &mut Attempt<'_>, query: &RecordQuery) {
+        let services = attempt.execution.services.clone();
+        let me = services.peers.me.id;
+        let timeout_ms = attempt.execution.timeout.as_millis() as u64;
+        let rank = RankArc {
+            until: me,
+            owner: attempt.owner.clone(),
+            query: query.clone().into(),
+            timeout_ms,
+        };
+        let ranking = services.worker.rank_arc(rank).await;
+        let report = &mut attempt.execution.report;
+        report.totals.rounds += 1;
+        report.received(me, &ranking, ranking.examined.rows);
+        report.nodes.extend(ranking.runs.iter().map(|ranked| ranked.holder.id));
+        attempt.observed.add(0, ranking.examined);
+
+        let mut covered = Vec::new();
+        let mut sites = Vec::new();
+        for RankedRun { holder, run, covered: its_parts, scores, is_unfinished } in ranking.runs {
+            covered.extend(its_parts);
+            if run != 0 {
+                attempt.note_holder(&holder);
+            }
+            if is_unfinished {
+                sites.push(Site::Run { holder, run, winners: None });
+            } else if !scores.is_empty() {
+                let winners = scores.iter().map(|(_, rows)| u64::from(*rows)).sum();
+                sites.push(Site::Run { holder, run, winners: Some(winners) });
+            }
+        }
+        covered.sort();
+        // A shard that changed hands during the broadcast may have been counted twice.
+        if !covered.windows(2).any(|pair| pair[0].overlaps(pair[1])) {
+            covered.extend(&attempt.execution.missing);
+            sites.push(Site::Shards(Prefix::RING.without(&covered)));
+            self.start_at(sites);
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.partitions.is_empty()
+    }
+
+    pub async fn finish(mut self, attempt: &mut Attempt<'_>) -> Result<(), Abort> {
+        while !self.is_done() {
+            self.round(attempt).await?;
+        }
+        Ok(())
+    }
+
+    /// The next rows. If the output has an order, they are merged into it.
+    pub async fn round(&mut self, attempt: &mut Attempt<'_>) -> Result<Vec<KeyedRow>, Abort> {
+        attempt.execution.until_wanted().await;
+        let share = 1.0 / self.partitions.len() as f64;
+        // A partition that is more than a batch ahead of the others waits for them.
+        let is_passed = self.passed();
+        let due: Vec<_> =
+            self.partitions.extract_if(.., |partition| is_passed(&partition.last_start)).collect();
+        let mut advances = Vec::new();
+        for partition in &due {
+            advances.push(self.advance(attempt, partition, share));
+        }
+        let coverages = join_all(advances).await;
+        let mut rounds = 0;
+        for (partition, coverage) in due.into_iter().zip(coverages) {
+            let coverage = coverage?;
+            rounds = rounds.max(coverage.rounds);
+            attempt.execution.go_without(coverage.missing)?;
+            for (_, (node, batch)) in coverage.answers {
+                self.take(attempt, &partition, node, batch);
+            }
+        }
+        attempt.execution.report.totals.rounds += rounds;
+        self.rounds = self.rounds.saturating_add(1);
+
+        match self.is_reversed() {
+            Some(false) => self.early.sort_by(|left, right| left.key.cmp(&right.key)),
+            Some(true) => self.early.sort_by(|left, right| right.key.cmp(&left.key)),
+            None => {}
+        }
+        let is_passed = self.passed();
+        let certain = self.early.partition_point(|keyed| is_passed(&keyed.key));
+        Ok(self.early.drain(..certain).collect())
+    }
+
+    /// The key up to which every partition has given its rows. `None` if all have ended.
+    pub fn frontier(&self) -> Option<Bytes> {
+        let keys = self.partitions.iter().map(|partition| &partition.next.key);
+        if self.is_reversed() == Some(true) { keys.max().cloned() } else { keys.min().cloned() }
+    }
+
+    /// For rows that are merged by their keys: whether the order is reversed.
+    fn is_reversed(&self) -> Option<bool> {
+        match (&self.origin, &self.output) {
+            (Origin::Table { reverse, .. }, Output::Rows) => Some(*reverse),
+            (_, Output::Run { .. }) => Some(false),
+            _ => None,
+        }
+    }
+
+    /// Tells of a key whether every partition has come as far, or no order is kept.
+    fn passed(&self) -> impl Fn(&Bytes) -> bool + use<> {
+        let (is_reversed, frontier) = (self.is_reversed(), self.frontier());
+        move |key| match (is_reversed, &frontier) {
+            _ if key.is_empty() => true,
+            (Some(true), Some(frontier)) => key >= frontier,
+            (Some(false), Some(frontier)) => key <= frontier,
+            _ => true,
+        }
+    }
+
+    /// Keys are hashed, so a node with `share` of the input has about that share of the next rows. A
+    /// little more makes it unlikely that one runs out early.
+    fn quota(&self, execution: &Execution, share: f64) -> Quota {
+        let wanted = self.rows_wanted.unwrap_or(u64::MAX) as f64;
+        let expected = wanted * share;
+        let ample = (expected + 3.0 * expected.sqrt() + 2.0).min(wanted);
+        // If the guess has been too low, as when rows repeat, the rounds must not stay small.
+        let rows = ample * 2_f64.powi(self.rounds.min(32) as i32);
+        let bytes = (ROUND_BYTES * share).max(MIN_BYTES);
+        let slice_ms = (execution.timeout.as_millis() / 8).min(MAX_SLICE_MS) as u64;
+        Quota { rows: rows.min(bytes / 16.0) as u32, bytes: bytes as u32, slice_ms }
+    }
+
+    /// The partition's next batch, or one from each of its keepers. `share` is for a site that cannot tell its own.
+    async fn advance(
+        &self,
+        attempt: &Attempt<'_>,
+        partition: &Partition,
+        share: f64,
+    ) -> Result<Coverage<(Peer, Batch)>, Abort> {
+        let execution = &*attempt.execution;
+        let task = |within: Vec<Prefix>| {
+            let (input, share) = match self.origin {
+                Origin::Table { step, reverse } => {
+                    let share = within.iter().map(|part| part.share()).sum();
+                    (Input::Table { step: step as u8, within, reverse }, share)
+                }
+                Origin::Held { relation, .. } => (Input::Held(relation), share),
+            };
+            Task {
+                attempt: attempt.owner.attempt,
+                plan: attempt.spec.clone(),
+                input,
+                until: self.until as u8,
+                output: self.output.clone(),
+                start: partition.next.clone(),
+                quota: self.quota(execution, share),
+            }
+        };
+        let (node, batch) = match &partition.site {
+            Site::Shards(parts) => return ask_keepers(attempt, parts, task).await,
+            Site::Replicas(own) => {
+                let batch =
+                    execution.services.worker.run_on_replicas(task(own.current.clone()), own).await;
+                (&execution.services.peers.me, batch)
+            }
+            Site::Holder(node) => (node, attempt.run_at(node, task(Vec::new())).await),
+            Site::Run { holder, run, winners } => {
+                let mut quota = self.quota(execution, share);
+                if let Some(winners) = *winners {
+                    quota.rows = winners.min(u32::MAX.into()) as u32;
+                }
+                let read = ReadRun { attempt: attempt.owner.attempt, run: *run, quota };
+                (holder, execution.call(holder, read).await.map(|batch| *batch))
+            }
+        };
+        let batch = batch.map_err(|failure| Abort::lost(failure.at(node)))?;
+        let rounds = u64::from(!matches!(partition.site, Site::Replicas(_)));
+        Ok(Coverage {
+            answers: vec![(node.id, (node.clone(), batch))],
+            missing: Vec::new(),
+            rounds,
+        })
+    }
+
+    /// Counts a batch, keeps its rows, and notes where its part of the input goes on.
+    fn take(&mut self, attempt: &mut Attempt, partition: &Partition, node: Peer, mut batch: Batch) {
+        let report = &mut attempt.execution.report;
+        report.received(node.id, &batch, batch.examined.rows);
+        for (step, rows) in batch.rows_joined.iter().enumerate() {
+            report.count(Stage::Step(step, Part::Join), *rows);
+        }
+        if let Origin::Table { step, .. } = self.origin {
+            if self.output != Output::Nothing {
+                report.count(Stage::Step(step, Part::Read), batch.rows_kept);
+            }
+            attempt.observed.add(attempt.physical.steps[step].table, batch.examined);
+        }
+        let site = match (batch.run, partition.site.clone()) {
+            (Some(run), _) => Site::Run { holder: node, run, winners: None },
+            (None, Site::Shards(_) | Site::Replicas(_)) => Site::Shards(batch.covered),
+            (None, Site::Run { holder, run, winners }) => {
+                let winners =
+                    winners.map(|winners| winners.saturating_sub(batch.rows.len() as u64));
+                Site::Run { holder, run, winners }
+            }
+            (None, holder) => holder,
+        };
+        self.early.append(&mut batch.rows);
+        if let Some(next) = batch.next
+            && !matches!(site, Site::Run { winners: Some(0), .. })
+        {
+            self.partitions.push(Partition { site, next, last_start: partition.next.key.clone() });
+        }
+    }
+}
+
+async fn ask_keepers(
+    attempt: &Attempt<'_>,
+    parts: &[Prefix],
+    task: impl Fn(Vec<Prefix>) -> Task,
+) -> Result<Coverage<(Peer, Batch)>, Abort> {
+    let is_in_doubt = &AtomicBool::new(false);
+    let ask = |keeper: Peer, within| {
+        let task = task(within);
+        async move {
+            let rehashes = matches!(task.output, Output::Rehash(_));
+            match attempt.run_at(&keeper, task).await {
+                Ok(batch) => Ok((batch.covered.clone(), (keeper, batch))),
+                // The keeper may have sent some of its rows on, and nobody must send them again.
+                Err(failure @ (Failure::Call(_) | Failure::Refused(_))) if rehashes => {
+                    is_in_doubt.store(true, Relaxed);
+                    Err(Error::from(failure).into())
+                }
+                Err(failure) => Err(failure),
+            }
+        }
+    };
+    let execution = &*attempt.execution;
+    match execution.services.router.cover(parts.to_vec(), execution.give_up(), ask).await {
+        Ok(coverage) => Ok(coverage),
+        Err(error) if is_in_doubt.load(Relaxed) => Err(Abort::lost(error)),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,145 @@
+//! The query engine: ranges, top-k and SQL all run as one kind of plan.
+//!
+//! Each record that goes into an answer was current at some moment during the query, a row that nobody
+//! writes meanwhile is answered exactly, and none comes twice. The shards that answered must tile the ring.
+//!
+//! The design is PIER's (Huebsch, Hellerstein, Lanham, Loo, Shenker and Stoica, "Querying the Internet with
+//! PIER", 2003). The node that is asked is the coordinator. It hands out tasks: bounded pieces of work that
+//! filter, join, aggregate or sort rows where they are. Nothing runs that it has not just asked for, so a
+//! query goes no faster than its client reads.
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `planning/` | what a plan needs to know of the data: columns and sizes. Plans themselves are `kruh_sql::plan` |
+//! | `access/` | finds a table's rows by key or through indexes, with `top/` for TA, BPA and TPUT |
+//! | `operators/` | what happens to rows, on any node: filters, joins, groups and sorts |
+//! | `coordinator/` | drives scans, joins and FD, and pages the answer |
+//! | `worker/` | runs the tasks, and holds rows between them |
+
+mod access;
+mod coordinator;
+pub(crate) mod fd;
+mod operators;
+mod planning;
+pub(crate) mod top;
+mod worker;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use kruh_proto::{
+    Error, KeyRange, TableName,
+    query::{Page, Query},
+    report::TableSize,
+    select,
+};
+use kruh_sql::{Expr, unknown_column};
+
+pub(crate) use self::worker::Worker;
+use self::{
+    coordinator::{Execution, Sessions, Subject, pages},
+    planning::{describe, list_tables},
+};
+use crate::{
+    index::{Collector, IndexCatalog, Tries},
+    overlay::Overlay,
+    peers::Peers,
+    platform::Env,
+    replication::Replicas,
+    router::{FollowerReads, Router},
+};
+
+/// How long a statement may keep its client waiting, in all.
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
+
+/// The rooms that a coordinator works with.
+pub(crate) struct Services {
+    pub env: Env,
+    pub peers: Arc<Peers>,
+    pub overlay: Arc<Overlay>,
+    pub replicas: Arc<Replicas>,
+    pub router: Arc<Router>,
+    pub follower_reads: Arc<FollowerReads>,
+    pub catalog: Arc<IndexCatalog>,
+    pub tries: Arc<Tries>,
+    pub collector: Arc<Collector>,
+    pub worker: Arc<Worker>,
+}
+
+pub(crate) struct Engine {
+    services: Arc<Services>,
+    sessions: Arc<Sessions>,
+}
+
+impl Engine {
+    pub fn new(services: Services) -> Self {
+        let sessions =
+            Sessions::new(services.env.clone(), services.worker.workspaces.memory.clone());
+        Self { services: services.into(), sessions: sessions.into() }
+    }
+
+    pub fn worker(&self) -> &Worker {
+        &self.services.worker
+    }
+
+    /// The first page of a range or top-k query, or the one that `cursor` points at.
+    pub async fn records_page(
+        &self,
+        query: &Query,
+        cursor: Option<Bytes>,
+        deadline: Duration,
+    ) -> Result<Page, Error> {
+        let execution = Execution::new(&self.services, deadline, query.allow_partial);
+        pages::page(execution, &self.sessions, query, cursor).await
+    }
+
+    pub async fn statement_page(
+        &self,
+        request: select::Request,
+        deadline: Duration,
+    ) -> Result<select::Page, Error> {
+        let cursor = match request {
+            select::Request::Start(select) => {
+                let mut execution = Execution::new(&self.services, deadline, select.allow_partial);
+                execution.limit_memory(select.memory_bytes)?;
+                let allowed = select.deadline_ms.map_or(DEFAULT_DEADLINE, Duration::from_millis);
+                let subject =
+                    Subject::Statement { sql: select.sql, join: select.join, schema: None };
+                self.sessions.open(execution, subject, allowed).await?
+            }
+            select::Request::Next(cursor) => cursor,
+            select::Request::Close(cursor) => {
+                self.sessions.close(cursor);
+                return Ok(select::Page::default());
+            }
+        };
+        self.sessions.page(cursor, deadline).await
+    }
+
+    /// The next tables by name.
+    pub async fn tables(
+        &self,
+        after: Option<TableName>,
+        deadline: Duration,
+    ) -> Result<Vec<TableSize>, Error> {
+        list_tables(&self.services, after, deadline).await
+    }
+
+    /// Fails if the table has rows and none has this column. The error ends with `advice`, unless
+    /// there is a similar column to suggest.
+    pub async fn check_column(
+        &self,
+        table: &TableName,
+        column: &str,
+        advice: &str,
+        deadline: Duration,
+    ) -> Result<(), Error> {
+        let names = Expr::named(column).columns();
+        let mut execution = Execution::new(&self.services, deadline, false);
+        let observed = describe(&mut execution, table, &KeyRange::default(), &names).await?;
+        if observed.rows > 0 && !observed.has_all(&names) {
+            return Err(unknown_column(column, &observed.sampled, advice));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Counts the memory that queries hold at a node, each against its own budget and all together.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use kruh_proto::{Error, limits};
+
+/// What all the queries at a node may hold together.
+const POOL_BYTES: usize = 2 * limits::SELECT_MEMORY_BYTES;
+
+#[derive(Default)]
+pub(crate) struct Pool(AtomicUsize);
+
+/// What one attempt may hold at this node.
+pub(crate) struct Budget {
+    pool: Arc<Pool>,
+    used: AtomicUsize,
+    pub max_bytes: usize,
+}
+
+/// Part of a budget. Dropping a charge gives the bytes back.
+pub(crate) struct Charge {
+    budget: Arc<Budget>,
+    bytes: usize,
+    /// What the memory is for, in words.
+    purpose: &'static str,
+}
+
+pub(crate) fn size_text(bytes: usize) -> String {
+    match bytes {
+        ..1024 => format!("{bytes} bytes"),
+        _ if bytes.is_multiple_of(1 << 20) => format!("{} MiB", bytes >> 20),
+        _ => format!("{} KiB", bytes >> 10),
+    }
+}
+
+impl Pool {
+    pub fn is_crowded(&self) -> bool {
+        self.0.load(Relaxed) > POOL_BYTES / 2
+    }
+
+    pub fn budget(self: &Arc<Self>, memory_bytes: u64) -> Arc<Budget> {
+        let max_bytes = memory_bytes.min(limits::SELECT_MEMORY_BYTES as u64) as usize;
+        Arc::new(Budget { pool: self.clone(), used: AtomicUsize::new(0), max_bytes })
+    }
+}
+
+impl Budget {
+    pub fn charge(self: &Arc<Self>, purpose: &'static str) -> Charge {
+        Charge { budget: self.clone(), bytes: 0, purpose }
+    }
+
+    pub fn is_pool_crowded(&self) -> bool {
+        self.pool.is_crowded()
+    }
+
+    pub fn left_bytes(&self) -> usize {
+        self.max_bytes.saturating_sub(self.used.load(Relaxed))
+    }
+}
+
+impl Charge {
+    /// Changes the charge to this many bytes. They are counted even if that fails.
+    pub fn set(&mut self, bytes: usize) -> Result<(), Error> {
+        // Wrapping makes one addition do for growing and for shrinking.
+        let (change, has_grown) = (bytes.wrapping_sub(self.bytes), bytes > self.bytes);
+        let add = |count: &AtomicUsize| count.fetch_add(change, Relaxed).wrapping_add(change);
+        let (own, all) = (add(&self.budget.used), add(&self.budget.pool.0));
+        self.bytes = bytes;
+        if has_grown && own > self.budget.max_bytes {
+            return Err(Error::invalid(format!(
+                "the statement is past its memory budget of {} at a node, for {}; have it take \
+                 fewer rows or columns",
+                size_text(self.budget.max_bytes),
+                self.purpose
+            )));
+        }
+        if has_grown && all > POOL_BYTES {
+            let most = size_text(POOL_BYTES);
+            return Err(Error::unavailable(format!(
+                "the queries at a node hold all the {most} of memory that it has for them"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, bytes: usize) -> Result<(), Error> {
+        self.set(self.bytes + bytes)
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let _ = self.set(0);
+    }
+}

@@ -1,0 +1,21 @@
+//! What happens to rows. Operators are synchronous, and know nothing of the network.
+
+mod answer;
+mod budget;
+mod groups;
+mod join_table;
+mod pass;
+mod reader;
+pub(crate) mod record;
+mod sink;
+mod sorter;
+
+pub(crate) use self::{
+    answer::{Answer, Arrival},
+    budget::{Budget, Charge, Pool, size_text},
+    join_table::JoinTable,
+    pass::{MAX_WORK_BYTES, Pass, load},
+    reader::{ColumnList, TableReader},
+    sink::{JoinPacker, Sink},
+    sorter::Sorter,
+};

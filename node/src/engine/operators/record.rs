@@ -1,0 +1,32 @@
+//! Whole records as the rows of an answer. The value comes last, as it is, so a packed record is taken apart
+//! without a copy, and one that was packed without its value can be given it later.
+
+use bytes::{BufMut, Bytes, BytesMut};
+use kruh_proto::{Error, Place, Scalar, Version, codec, query::Row};
+use kruh_sql::plan::misfit;
+
+pub(crate) fn pack(
+    record: &Row,
+    sorted_by: &Scalar,
+    has_value: bool,
+    buffer: &mut BytesMut,
+) -> Bytes {
+    let Row { place, value, version, expires_ms } = record;
+    codec::encode_into(&(sorted_by, version, expires_ms, place.key.len()), &mut buffer.writer());
+    buffer.extend_from_slice(&place.key);
+    if has_value {
+        buffer.extend_from_slice(value);
+    }
+    buffer.split().freeze()
+}
+
+pub(crate) fn unpack(mut packed: Bytes) -> Result<Row, Error> {
+    let (header, header_bytes) = codec::decode_front(&packed).map_err(|_| misfit())?;
+    let (sorted_by, version, expires_ms, key_bytes): (Scalar, Version, Option<u64>, usize) = header;
+    let mut value = packed.split_off(header_bytes);
+    if key_bytes > value.len() {
+        return Err(misfit());
+    }
+    let key = value.split_to(key_bytes);
+    Ok(Row { place: Place { value: sorted_by, key }, value, version, expires_ms })
+}

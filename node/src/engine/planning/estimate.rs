@@ -1,0 +1,115 @@
+//! Guesses how many rows of each table a statement needs, and chooses the order of its joins.
+//!
+//! Keys are hashed, so the records in any arc of the ring are a fair sample of every table, and a
+//! node needs to ask nobody. A wrong guess costs time, and never changes the answer.
+
+use kruh_proto::{Content, RecordKey, Scalar, TableName};
+use kruh_sql::plan::Plan;
+
+use crate::{engine::operators::TableReader, platform::Failure, storage::Snapshot};
+
+/// The keys of so many records are counted, and the values of so many of each table are read.
+const COUNTED_RECORDS: usize = 4096;
+const READ_RECORDS: usize = 128;
+const FIRM_RECORDS: u32 = 16;
+const READ_BYTES: usize = 1 << 20;
+/// What a row takes in a join table besides its text, and what each of its values does.
+const ROW_BYTES: usize = 12;
+const VALUE_BYTES: usize = 4;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Estimate {
+    pub rows: f64,
+    /// The rows that pass the table's filter, and the bytes of their needed columns.
+    pub kept_rows: f64,
+    pub kept_bytes: f64,
+    /// Enough of the sample passed the filter for that to be no accident.
+    pub is_firm: bool,
+}
+
+/// About how many rows a table has. The sample is small, since a query through an index takes little.
+pub(crate) fn estimate_rows(table: &TableName, snapshot: &Snapshot) -> Result<u64, Failure> {
+    let (keys, share) = sample(snapshot, COUNTED_RECORDS / 8)?;
+    let start = table.qualify(b"");
+    Ok((keys.iter().filter(|key| key.bytes().starts_with(&start)).count() as f64 / share) as u64)
+}
+
+/// An estimate for each table in `FROM`.
+pub(crate) fn estimate(plan: &Plan, snapshot: &Snapshot) -> Result<Vec<Estimate>, Failure> {
+    let (keys, share) = sample(snapshot, COUNTED_RECORDS)?;
+    let mut values = vec![Scalar::Null; plan.slots.len()];
+    let mut estimates = Vec::new();
+    for (table, source) in plan.sources.iter().enumerate() {
+        let slots = plan.needed_slots(table);
+        let mut reader = TableReader::new(plan, table, &slots)?;
+        let own: Vec<_> = (keys.iter())
+            .filter_map(|key| Some((key, key.split().filter(|(name, _)| *name == source.table)?.1)))
+            .collect();
+        let (mut read, mut kept, mut bytes) = (0, 0, 0);
+        for (record_key, key) in own.iter().take(READ_RECORDS) {
+            let content = snapshot.record(record_key)?.map(|record| record.content);
+            let Some(Content::Value(value)) = content.filter(|_| reader.work < READ_BYTES) else {
+                break;
+            };
+            read += 1;
+            if reader.read(key, &value, &mut values)? {
+                kept += 1;
+                bytes += ROW_BYTES
+                    + slots.iter().map(|&slot| VALUE_BYTES + values[slot].size()).sum::<usize>();
+            }
+        }
+        // A table of which the sample has nothing is at most about this large.
+        let rows = (own.len() as f64).max(0.5) / share;
+        let scale = rows / f64::from(read.max(1));
+        estimates.push(match read {
+            0 => Estimate { rows, kept_rows: rows, kept_bytes: rows, is_firm: false },
+            _ => Estimate {
+                rows,
+                kept_rows: f64::from(kept) * scale,
+                kept_bytes: bytes as f64 * scale,
+                is_firm: kept >= FIRM_RECORDS,
+            },
+        });
+    }
+    Ok(estimates)
+}
+
+/// The keys of the live records in some share of the ring, which is not zero.
+fn sample(snapshot: &Snapshot, records: usize) -> Result<(Vec<RecordKey>, f64), Failure> {
+    let (mut keys, mut share, mut counted) = (Vec::new(), 0.0, 0);
+    for prefix in snapshot.replicas().map(|replica| replica.shard.id.prefix) {
+        for entry in snapshot.stamps(prefix.span(), None) {
+            let (position, key, stamp) = entry?;
+            keys.extend(stamp.value_bytes.map(|_| key));
+            counted += 1;
+            if counted == records {
+                let reached = (position.top() - prefix.span().start()) as f64 + 1.0;
+                return Ok((keys, share + reached / 2_f64.powi(64)));
+            }
+        }
+        share += prefix.share();
+    }
+    Ok((keys, if share > 0.0 { share } else { 1.0 }))
+}
+
+/// The largest table is read where it is, and the others are brought to it: first those that an
+/// equality ties to the tables so far, and of those the smallest. From the first left join on, the
+/// order is as written.
+pub(crate) fn join_order(plan: &Plan, estimates: &[Estimate]) -> Vec<u8> {
+    let inner = plan.sources.iter().take_while(|source| !source.is_optional).count();
+    let bytes = |table: usize| estimates.get(table).map_or(0, |it| it.kept_bytes as u64);
+    let (mut left, mut order, mut joined) = (Vec::from_iter(0..inner), Vec::new(), 0_u64);
+    let ties = plan.ties();
+    loop {
+        let is_loose = |table: usize| ties[table].iter().all(|others| others & !joined != 0);
+        let next = match joined {
+            0 => left.iter().rev().max_by_key(|&&table| bytes(table)),
+            _ => left.iter().min_by_key(|&&table| (is_loose(table), bytes(table))),
+        };
+        let Some(&next) = next else { break };
+        left.retain(|&table| table != next);
+        order.push(next);
+        joined |= 1 << next;
+    }
+    order.into_iter().chain(inner..plan.sources.len()).map(|table| table as u8).collect()
+}

@@ -1,0 +1,145 @@
+//! Checks a client's range or top-k query, and states it as the query that a plan is made from.
+//!
+//! Such a query is planned without a look at the table. Its columns are checked afterwards, against what
+//! came out of running it.
+
+use kruh_proto::{
+    Error, Key, KeyRange, limits,
+    query::{Algorithm, Query, QueryKind},
+};
+use kruh_sql::{
+    Expr, QUOTING_ADVICE,
+    plan::{By, Comparisons, Order, RecordQuery},
+    unknown_column,
+};
+
+use super::{describe, describe::Observed, sample_rows};
+use crate::{
+    engine::{Services, coordinator::Execution},
+    platform::Failure,
+};
+
+pub(crate) fn lower(query: &Query) -> Result<RecordQuery, Error> {
+    let mut lowered = RecordQuery::all(query.table.clone());
+    lowered.filter = query.filter.clone();
+    match &query.kind {
+        QueryKind::TopK(top_k) => {
+            if top_k.k > limits::TOP_K {
+                return Err(Error::invalid(format!("K is at most {}", limits::TOP_K)));
+            }
+            if query.allow_partial && !matches!(top_k.algorithm, Algorithm::Auto | Algorithm::Fd) {
+                return Err(Error::invalid(
+                    "ta, bpa and tput read indexes, which need every shard, so they cannot give a \
+                     partial answer; fd can",
+                ));
+            }
+            lowered.by = Some(By::guess(&top_k.by)?);
+            lowered.is_top_k = true;
+            lowered.order.values_descend = !top_k.ascending;
+            lowered.limit = Some(top_k.k.into());
+        }
+        QueryKind::Range(range) => {
+            lowered.order = Order { values_descend: range.reverse, keys_descend: range.reverse };
+            lowered.after = range.start()?;
+            lowered.limit = range.limit;
+            if let Some(by) = &range.by {
+                lowered.by = Some(By::guess(by)?);
+                lowered.from = range.from.as_ref().map(|bound| range.bound_value(bound));
+                lowered.to = range.to.as_ref().map(|bound| range.bound_value(bound));
+                lowered.prefix = range.prefix.clone();
+                check_order(&lowered.from, &lowered.to)?;
+            } else {
+                check_order(&range.from, &range.to)?;
+                for bound in [&range.from, &range.to, &range.prefix].into_iter().flatten() {
+                    if !bound.is_empty() {
+                        Key::new(bound)?;
+                    }
+                }
+                lowered.keys.start_at(range.from.as_deref().unwrap_or_default());
+                lowered.keys.keep_prefix(range.prefix.as_deref().unwrap_or_default());
+                if let Some(to) = &range.to {
+                    lowered.keys.end_at(to);
+                }
+            }
+        }
+    }
+    Ok(lowered)
+}
+
+fn check_order<T: Ord>(from: &Option<T>, to: &Option<T>) -> Result<(), Error> {
+    if let (Some(from), Some(to)) = (from, to)
+        && from > to
+    {
+        return Err(Error::invalid(
+            "the range starts after its end; give the lower bound first, also in reverse",
+        ));
+    }
+    Ok(())
+}
+
+/// Warns of a filter or a bound that compares numbers with text.
+pub(crate) async fn warnings(
+    services: &Services,
+    query: &RecordQuery,
+) -> Result<Vec<String>, Failure> {
+    let mut comparisons = Comparisons::of_records(query)?;
+    if comparisons.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (own, table) = (services.replicas.own_snapshot(), query.table.clone());
+    let sample = move || {
+        sample_rows(&own, &table, &KeyRange::default(), |_, row| {
+            comparisons.take(0, row);
+            Ok(())
+        })?;
+        Ok(comparisons.warnings())
+    };
+    services.worker.compute(sample).await
+}
+
+pub(crate) enum Verdict {
+    Sound,
+    /// What was taken for an expression is the name of a column.
+    ByIsColumn,
+    Wrong(Error),
+}
+
+/// Whether the table has the columns that `query` took for granted. `observed` came out of running it,
+/// and the table is searched only for what that leaves open.
+pub(crate) async fn check_columns(
+    execution: &mut Execution,
+    query: &RecordQuery,
+    observed: &Observed,
+) -> Result<Verdict, Error> {
+    let expression = match &query.by {
+        Some(By::Expression(text)) => Some(text),
+        _ => None,
+    };
+    if expression.is_some_and(|text| observed.has(text)) {
+        return Ok(Verdict::ByIsColumn);
+    }
+    let mut names = query.columns()?;
+    names.retain(|name| !observed.has(name));
+    let may_lack_table = query.is_top_k && observed.rows == 0;
+    if (names.is_empty() && !may_lack_table) || !execution.missing.is_empty() {
+        return Ok(Verdict::Sound);
+    }
+    let described = describe(execution, &query.table, &query.keys, &names).await?;
+    if described.rows == 0 && query.is_top_k {
+        return Ok(Verdict::Wrong(Error::invalid(format!(
+            "there is no table \"{}\"",
+            query.table
+        ))));
+    }
+    let Some(unknown) = names.iter().find(|name| described.rows > 0 && !described.has(name)) else {
+        return Ok(Verdict::Sound);
+    };
+    let mut error = unknown_column(unknown, &described.sampled, QUOTING_ADVICE);
+    if let Some(By::Column(text)) = &query.by
+        && text == unknown
+        && let Err(syntax) = Expr::parse(text)
+    {
+        error = Error::invalid(format!("{error} (as an expression: {syntax})"));
+    }
+    Ok(Verdict::Wrong(error))
+}

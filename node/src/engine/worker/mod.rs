@@ -1,0 +1,265 @@
+//! A node's part in the queries that it, or another node, coordinates.
+
+mod fetch;
+mod run;
+mod task;
+mod workspace;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use kruh_messages::engine::{
+    Append, AttemptId, Batch, CountTables, Examined, FetchRows, FetchedRows, Hold, Input, KeyedRow,
+    Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task,
+    TaskOutcome,
+};
+use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits};
+use kruh_sql::plan::{PhysicalPlan, misfit};
+use tokio::sync::Semaphore;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub(crate) use self::workspace::Workspace;
+use self::{
+    run::Run,
+    task::{InputRows, ReadyTask, first_join},
+    workspace::Workspaces,
+};
+use super::{fd, operators::Sink};
+use crate::{
+    index::IndexedShards,
+    overlay::Overlay,
+    peers::Peers,
+    platform::{Env, Failure},
+    replication::Replicas,
+    router::CheckedReplicas,
+};
+
+/// Each piece of work takes a thread, as a commit does.
+const MAX_THREADS: usize = 16;
+/// What all top-k algorithms together may remember of the items that they have come across.
+const LISTED_BYTES: usize = 384 << 20;
+
+pub(crate) struct Worker {
+    pub workspaces: Arc<Workspaces>,
+    pub listed_bytes: Semaphore,
+    env: Env,
+    peers: Arc<Peers>,
+    overlay: Arc<Overlay>,
+    replicas: Arc<Replicas>,
+    indexed: Arc<IndexedShards>,
+    threads: Arc<Semaphore>,
+}
+
+impl Worker {
+    pub fn new(
+        env: Env,
+        peers: Arc<Peers>,
+        overlay: Arc<Overlay>,
+        replicas: Arc<Replicas>,
+        indexed: Arc<IndexedShards>,
+    ) -> Self {
+        let workspaces = Arc::new(Workspaces::new(env.clone(), peers.clone()));
+        Self {
+            workspaces,
+            listed_bytes: Semaphore::new(LISTED_BYTES),
+            env,
+            peers,
+            overlay,
+            replicas,
+            indexed,
+            threads: Semaphore::new(MAX_THREADS).into(),
+        }
+    }
+
+    /// Runs `job` on another thread, once one of those for queries is free.
+    pub async fn compute<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
+        let permit = self.threads.clone().acquire_owned().await;
+        let job = move || {
+            let _permit = permit;
+            job()
+        };
+        self.env.blocking(job).await
+    }
+
+    pub async fn run(&self, task: Task) -> Result<TaskOutcome, Failure> {
+        let workspace = self.workspaces.find(task.attempt);
+        let held = |relation| workspace.as_ref().and_then(|workspace| workspace.relation(relation));
+        let mut joins = Vec::new();
+        for step in first_join(&task)..task.until {
+            match held(Relation::Table(step)) {
+                Some(rows) => joins.push((step.into(), rows)),
+                None => return Ok(TaskOutcome::Lacks(Relation::Table(step))),
+            }
+        }
+        let rows = match &task.input {
+            Input::Table { within, .. } => {
+                let (snapshot, covered) = self.replicas.current_snapshot(within).await;
+                InputRows::Stored(snapshot, covered)
+            }
+            Input::Held(relation) => InputRows::Held(held(*relation).ok_or_else(lost_rows)?),
+        };
+        let ready = ReadyTask { task, rows, joins };
+        let batch = match ready.task.output.clone() {
+            Output::Run { owner, rows } => {
+                let covered = ready.covered().to_vec();
+                let workspace = self.workspaces.open(owner);
+                let budget = workspace.budget.clone();
+                let run = self.compute(move || Run::new(ready, rows, &budget)).await?;
+                let run = Some(workspace.add_run(run));
+                Batch { covered, run, next: Some(Position::default()), ..Batch::default() }
+            }
+            Output::Rehash(nodes) => {
+                let (attempt, relation) = (ready.task.attempt, ready.output_relation());
+                let mut batch = self.run_once(ready).await?;
+                self.rehash(attempt, relation, std::mem::take(&mut batch.rows), &nodes).await?;
+                batch
+            }
+            _ => self.run_once(ready).await?,
+        };
+        Ok(TaskOutcome::Ran(batch.into()))
+    }
+
+    /// Runs a task over this node's own replicas, which their keepers have found current.
+    pub async fn run_on_replicas(
+        &self,
+        task: Task,
+        replicas: &CheckedReplicas,
+    ) -> Result<Batch, Failure> {
+        let rows = InputRows::Stored(replicas.snapshot.clone(), replicas.current.clone());
+        self.run_once(ReadyTask { task, rows, joins: Vec::new() }).await
+    }
+
+    async fn run_once(&self, ready: ReadyTask) -> Result<Batch, Failure> {
+        let env = self.env.clone();
+        let pass = move || {
+            let Task { plan, output, start, quota, .. } = &ready.task;
+            let physical = PhysicalPlan::from_spec(plan)?;
+            let sink = Sink::new(&physical, output, ready.output_relation(), *quota)?;
+            ready.pass(&env, &physical, sink, start, *quota)
+        };
+        self.compute(pass).await
+    }
+
+    /// Sends each row to the node at which all rows with its key meet.
+    async fn rehash(
+        &self,
+        attempt: AttemptId,
+        relation: Relation,
+        rows: Vec<KeyedRow>,
+        nodes: &[Peer],
+    ) -> Result<(), Error> {
+        let mut shares = vec![Vec::new(); nodes.len()];
+        for keyed in rows {
+            let node = xxh3_64_with_seed(&keyed.key, attempt).checked_rem(nodes.len() as u64);
+            shares[node.ok_or_else(misfit)? as usize].push(keyed);
+        }
+        let mut sends = Vec::new();
+        for (node, rows) in nodes.iter().zip(shares).filter(|(_, rows)| !rows.is_empty()) {
+            let sent = self.peers.call(node, Append { attempt, relation, rows });
+            sends.push(async move { sent.await.map_err(|failure| failure.at(node)) });
+        }
+        join_all(sends).await.into_iter().collect()
+    }
+
+    pub async fn read_run(
+        &self,
+        ReadRun { attempt, run, quota }: ReadRun,
+    ) -> Result<Batch, Failure> {
+        let run = self
+            .workspaces
+            .find(attempt)
+            .and_then(|workspace| workspace.run(run))
+            .ok_or_else(lost_rows)?;
+        let env = self.env.clone();
+        self.compute(move || run.lock().read(&env, quota)).await
+    }
+
+    /// FD's step at this node.
+    pub async fn rank_arc(&self, rank: RankArc) -> Ranking {
+        let timeout = Duration::from_millis(rank.timeout_ms);
+        // The other half of the time is for the way back up the tree.
+        let own = self.rank_own(&rank, self.env.after(timeout / 2));
+        fd::rank_arc(&self.overlay, &rank, self.env.after(timeout), own).await
+    }
+
+    async fn rank_own(&self, rank: &RankArc, deadline: Duration) -> Result<Ranking, Failure> {
+        let (snapshot, covered) = self.replicas.current_snapshot(&[Prefix::RING]).await;
+        let ready = ReadyTask::ranking(rank, snapshot, covered.clone());
+        let budget = self.workspaces.budget_for(&rank.owner);
+        let mut run = Run::new(ready, rank.query.limit, &budget)?;
+        let mut examined = Examined::default();
+        while run.is_sorting() && self.env.now() < deadline {
+            let env = self.env.clone();
+            let (sorted, same_run) = self.compute(move || (run.sort_on(&env, None), run)).await;
+            run = same_run;
+            let more = sorted?.examined;
+            examined.rows += more.rows;
+            examined.columns.extend(more.columns);
+        }
+        let is_unfinished = run.is_sorting() || run.has_left_rows_out();
+        let scores = if is_unfinished { Vec::new() } else { run.scores()? };
+        let mut ranked =
+            RankedRun { holder: self.peers.me.clone(), run: 0, covered, scores, is_unfinished };
+        if is_unfinished || !ranked.scores.is_empty() {
+            ranked.run = self.workspaces.open(rank.owner.clone()).add_run(run);
+        }
+        Ok(Ranking { runs: vec![ranked], examined })
+    }
+
+    pub async fn fetch_rows(&self, mut request: FetchRows) -> Result<FetchedRows, Failure> {
+        request.keys.truncate(limits::KEYS_IN_REQUEST);
+        let spec = request.plan.clone();
+        let physical = self.compute(move || PhysicalPlan::from_spec(&spec)).await?;
+        let step = physical.steps.get(usize::from(request.step)).ok_or_else(misfit)?;
+        let table = &physical.plan.sources[step.table].table;
+        let keys: Vec<_> = request.keys.iter().map(|key| RecordKey::new(table, key)).collect();
+        let mut kept = self.replicas.latest(&keys);
+        // No await comes between, so that the upkeep is of the same moment as the rows.
+        let mut upkeep = Vec::new();
+        for (keeper, _) in &kept.shards {
+            upkeep.push(self.indexed.of(keeper)?.upkeep());
+        }
+        kept.confirm().await;
+        self.compute(move || fetch::read(&physical, &request, &keys, &kept, &upkeep)).await
+    }
+
+    pub async fn hold(&self, Hold { owner, relation, rows }: Hold) -> Result<(), Error> {
+        let workspace = self.workspaces.open(owner);
+        self.compute(move || workspace.hold(relation, &rows)).await
+    }
+
+    pub async fn append(&self, Append { attempt, relation, rows }: Append) -> Result<(), Error> {
+        let workspace = self.workspaces.find(attempt).ok_or_else(lost_rows)?;
+        self.env.blocking(move || workspace.append(relation, &rows)).await
+    }
+
+    pub async fn count_tables(
+        &self,
+        CountTables { within, after }: CountTables,
+    ) -> Result<TableSizes, Failure> {
+        let (snapshot, covered) = self.replicas.current_snapshot(&within).await;
+        let count = move || {
+            let mut sizes = BTreeMap::<TableName, (u64, u64)>::new();
+            for entry in covered.iter().flat_map(|part| snapshot.stamps(part.span(), None)) {
+                let (_, key, stamp) = entry?;
+                if let (Some((table, key)), Some(value_bytes)) = (key.split(), stamp.value_bytes)
+                    && after.as_ref().is_none_or(|after| table > *after)
+                {
+                    let (rows, bytes) = sizes.entry(table).or_default();
+                    *rows += 1;
+                    *bytes += key.len() as u64 + u64::from(value_bytes);
+                    if sizes.len() > limits::TABLES_IN_PAGE {
+                        sizes.pop_last();
+                    }
+                }
+            }
+            let sizes = sizes.into_iter().map(|(table, (rows, bytes))| (table, rows, bytes));
+            Ok(TableSizes { sizes: sizes.collect(), covered })
+        };
+        self.compute(count).await
+    }
+}
+
+pub(crate) fn lost_rows() -> Error {
+    Error::unavailable("it no longer holds the query's rows")
+}

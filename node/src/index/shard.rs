@@ -1,0 +1,168 @@
+//! What a keeper knows, for one term, about the indexes on its shard's rows.
+//!
+//! Each decision is taken under the shard's lock, together with the stamp or the token that it
+//! leads to.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use kruh_messages::{
+    Write,
+    index::{Catalog, FencingToken, Index, IndexId},
+};
+use kruh_proto::{Content, Key, Prefix};
+use kruh_sql::order::Entry;
+use parking_lot::Mutex;
+
+use super::{entries::Entries, forms::registration_key};
+use crate::{
+    platform::Failure,
+    replication::{Keeper, Replicas},
+    storage::Stored,
+};
+
+/// A shard's copy of the catalog. It is stored among the shard's records, so that each keeper has it.
+#[derive(Clone, Default)]
+pub(crate) struct Registration {
+    pub revision: u64,
+    pub indexes: Vec<Index>,
+    /// The indexes that lack older rows of this shard, each with the generation that heard of it.
+    pub unbuilt: BTreeMap<IndexId, u64>,
+}
+
+impl Registration {
+    pub fn find(&self, id: IndexId) -> Option<&Index> {
+        self.indexes.iter().find(|index| index.id == id)
+    }
+
+    pub fn has_dropped(&self, id: IndexId) -> bool {
+        id <= self.revision && self.find(id).is_none()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub registration: Arc<Registration>,
+    /// The entries of writes that are not stamped yet, each with how many of them need it.
+    pub intended: BTreeMap<(IndexId, Entry), usize>,
+    /// Entries that may be garbage.
+    pub candidates: Entries,
+    pub is_collecting: bool,
+    /// The revision as of which the shard holds no node of a dropped index.
+    pub cleared: u64,
+    tokens: u64,
+}
+
+pub(crate) struct IndexedShard {
+    pub keeper: Arc<Keeper>,
+    pub state: Mutex<State>,
+}
+
+impl IndexedShard {
+    pub fn load(keeper: Arc<Keeper>) -> Result<Self, Failure> {
+        let key = registration_key(keeper.shard().id.prefix);
+        let stored = keeper.latest([&key])?.value(&key)?;
+        let registration = stored.as_deref().map(Registration::from_stored).transpose()?;
+        let state =
+            State { registration: Arc::new(registration.unwrap_or_default()), ..State::default() };
+        Ok(Self { keeper, state: Mutex::new(state) })
+    }
+
+    pub fn registration(&self) -> Arc<Registration> {
+        self.state.lock().registration.clone()
+    }
+
+    /// The next fencing token. It is above all earlier ones, also those of earlier keepers.
+    pub fn token(&self, state: &mut State) -> FencingToken {
+        state.tokens += 1;
+        FencingToken::new(self.keeper.epoch(), state.tokens)
+    }
+
+    pub fn upkeep(&self) -> Upkeep {
+        let mut state = self.state.lock();
+        Upkeep {
+            token: self.token(&mut state),
+            moving: state.intended.keys().map(|(_, entry)| entry.key()).collect(),
+            has_settled_doubts: self.keeper.has_settled_doubts(),
+        }
+    }
+
+    /// Tells whether the catalog was news.
+    pub fn register(&self, catalog: &Catalog) -> Result<bool, Failure> {
+        let mut state = self.state.lock();
+        let (old, generation) = (&state.registration, self.keeper.shard().id.generation);
+        if catalog.revision <= old.revision {
+            return Ok(false);
+        }
+        let since = |id| old.find(id).map_or(Some(generation), |_| old.unbuilt.get(&id).copied());
+        let unbuilt =
+            catalog.indexes.iter().filter_map(|index| Some((index.id, since(index.id)?))).collect();
+        let next =
+            Registration { revision: catalog.revision, indexes: catalog.indexes.clone(), unbuilt };
+        self.store(&mut state, next)?;
+        Ok(true)
+    }
+
+    pub fn mark_built(&self, index: IndexId) -> Result<(), Failure> {
+        let mut state = self.state.lock();
+        let mut next = Registration::clone(&state.registration);
+        if next.unbuilt.remove(&index).is_none() {
+            return Ok(());
+        }
+        self.store(&mut state, next)
+    }
+
+    fn store(&self, state: &mut State, registration: Registration) -> Result<(), Failure> {
+        let key = registration_key(self.keeper.shard().id.prefix);
+        let content = Content::Value(registration.to_stored());
+        // Unless the record is chosen the term ends, and this state with it.
+        drop(self.keeper.issue(vec![Write::new(key, content)])?);
+        state.registration = Arc::new(registration);
+        Ok(())
+    }
+}
+
+/// A shard's index upkeep at one moment. A row that gets another entry later has that entry inserted
+/// with a higher token, unless the row is among `moving` or has a write in doubt.
+pub(crate) struct Upkeep {
+    pub token: FencingToken,
+    /// The keys of the writes whose entries are on their way.
+    pub moving: BTreeSet<Key>,
+    pub has_settled_doubts: bool,
+}
+
+/// The index state of each shard that this node keeps.
+pub(crate) struct IndexedShards {
+    pub replicas: Arc<Replicas>,
+    shards: Mutex<BTreeMap<Prefix, Arc<IndexedShard>>>,
+}
+
+impl IndexedShards {
+    pub fn new(replicas: Arc<Replicas>) -> Self {
+        Self { replicas, shards: Mutex::default() }
+    }
+
+    /// The state for this keeper's term.
+    pub fn of(&self, keeper: &Arc<Keeper>) -> Result<Arc<IndexedShard>, Failure> {
+        let (mut shards, prefix) = (self.shards.lock(), keeper.shard().id.prefix);
+        if let Some(shard) = shards.get(&prefix).filter(|shard| Arc::ptr_eq(&shard.keeper, keeper))
+        {
+            return Ok(shard.clone());
+        }
+        // This fails once the term is over, so a term never has two states.
+        let shard = Arc::new(IndexedShard::load(keeper.clone())?);
+        shards.insert(prefix, shard.clone());
+        Ok(shard)
+    }
+
+    pub fn all(&self) -> Vec<Arc<IndexedShard>> {
+        let keepers = self.replicas.keepers_within(&[Prefix::RING]);
+        keepers.iter().filter_map(|(keeper, _)| self.of(keeper).ok()).collect()
+    }
+
+    pub fn forget_ended_terms(&self) {
+        self.shards.lock().retain(|_, shard| !shard.keeper.is_over());
+    }
+}

@@ -1,0 +1,521 @@
+//! What a node believes about each peer that it deals with. This is plain state, which the
+//! failure detector drives.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use kruh_messages::overlay::{Mode, NodeState};
+use kruh_proto::{
+    Address, Id, Peer,
+    link::{CallError, DialError, Rejection},
+};
+
+use super::tables::Tables;
+use crate::platform::Failure;
+
+/// The pace of heartbeats between nodes that share a shard.
+pub(crate) const TICK: Duration = Duration::from_millis(250);
+/// A peer is down once a heartbeat has gone unanswered for this many ticks. Counting ticks, not
+/// time, keeps a node that was itself paused from blaming everyone else.
+const SILENT_TICKS: u32 = 4;
+/// The same for a first contact, which has a connection to set up.
+const FIRST_SILENT_TICKS: u32 = 12;
+const LEAF_INTERVAL: Duration = Duration::from_secs(1);
+/// Fingers and rows are mostly checked by being used.
+const FAR_INTERVAL: Duration = Duration::from_secs(30);
+/// The longest time for which the address of a close peer that is down goes without a call.
+pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(1);
+/// A node that has listened for this long has been called by each peer that misses it. The margin
+/// is for the handshake, and for a caller that is busy.
+pub(crate) const CALL_WAIT: Duration = MAX_SILENCE.saturating_add(Duration::from_millis(500));
+/// A try that is due waits for the next tick.
+const MAX_RETRY_INTERVAL: Duration = MAX_SILENCE.saturating_sub(TICK);
+/// A peer in no table is forgotten after this long without use.
+const UNUSED_LIFETIME: Duration = Duration::from_secs(60);
+/// Calls to one peer at a time. More would only pile up in memory.
+const MAX_CALLS: u32 = 8192;
+/// How many lost neighbours are tried for ever, so that the sides of a partition find each other.
+const MAX_LOST: usize = 32;
+
+#[derive(Debug, Clone, PartialEq)]
+enum Health {
+    Untried,
+    Up,
+    Down { since: Duration, cause: Box<Failure> },
+}
+
+struct Contact {
+    peer: Peer,
+    health: Health,
+    state: Option<NodeState>,
+    round_trip: Duration,
+    /// Ticks without any answer since the heartbeat that is on its way was sent.
+    silent_ticks: Option<u32>,
+    probed_at: Duration,
+    reached_at: Duration,
+    used_at: Duration,
+    calls: u32,
+    /// Something suggests that `health` is out of date.
+    in_doubt: bool,
+    /// A heartbeat was called for while one was on its way, which may lack the news.
+    is_probe_due: bool,
+    /// The peer was a neighbour, and may be on the other side of a partition.
+    lost: bool,
+    /// Another address that the peer was said to have while it was down.
+    rumoured: Option<Address>,
+}
+
+impl Contact {
+    fn new(peer: Peer, now: Duration) -> Box<Self> {
+        Box::new(Self {
+            peer,
+            health: Health::Untried,
+            state: None,
+            round_trip: Duration::MAX,
+            silent_ticks: None,
+            probed_at: now,
+            reached_at: Duration::ZERO,
+            used_at: now,
+            calls: 0,
+            in_doubt: true,
+            is_probe_due: false,
+            lost: false,
+            rumoured: None,
+        })
+    }
+}
+
+/// What a tick leaves to be done.
+#[derive(Default)]
+pub(super) struct Due {
+    pub probes: Vec<Peer>,
+    pub rumours: Vec<Peer>,
+    pub forgotten: Vec<Id>,
+}
+
+pub(super) struct Contacts {
+    own: NodeState,
+    /// Whether this node tells peers about itself yet.
+    pub announced: bool,
+    /// The contacts are boxed, since a B-tree's nodes are often half empty.
+    contacts: BTreeMap<Id, Box<Contact>>,
+    fellows: BTreeSet<Id>,
+    fellow_interval: Duration,
+    tables: Arc<Tables>,
+    membership: u64,
+    has_news: bool,
+}
+
+impl Contacts {
+    pub fn new(me: Peer, incarnation: u64, remembered: Vec<Peer>, now: Duration) -> Self {
+        let lost =
+            |peer: Peer| (peer.id, Box::new(Contact { lost: true, ..*Contact::new(peer, now) }));
+        Self {
+            contacts: remembered.into_iter().filter(|peer| peer.id != me.id).map(lost).collect(),
+            tables: Arc::new(Tables::new(me.id)),
+            // Counters start at random, so that a restart changes them too.
+            own: NodeState {
+                peer: me,
+                incarnation,
+                mode: Mode::Serving,
+                leaves: incarnation,
+                resignations: incarnation,
+                has_room: true,
+                recovery: 0,
+                commits: 0,
+                unix_ms: 0,
+            },
+            announced: false,
+            fellows: BTreeSet::new(),
+            fellow_interval: Duration::ZERO,
+            membership: 0,
+            has_news: false,
+        }
+    }
+
+    /// The state lacks the commits and the time, which are read as it is sent.
+    pub fn own_state(&self) -> &NodeState {
+        &self.own
+    }
+
+    /// The last state of a node, which may be this one.
+    pub fn state(&self, node: Id) -> Option<&NodeState> {
+        if node == self.own.peer.id {
+            return Some(&self.own);
+        }
+        self.contacts.get(&node)?.state.as_ref()
+    }
+
+    pub fn tables(&self) -> Arc<Tables> {
+        self.tables.clone()
+    }
+
+    pub fn membership(&self) -> u64 {
+        self.membership
+    }
+
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
+
+    pub fn knows(&self, node: Id) -> bool {
+        self.contacts.contains_key(&node)
+    }
+
+    pub fn up(&self, node: Id) -> Option<&Peer> {
+        self.contacts.get(&node).filter(|contact| contact.health == Health::Up).map(|up| &up.peer)
+    }
+
+    /// Since when the node is down, and why.
+    pub fn down(&self, node: Id) -> Option<(Duration, &Failure)> {
+        match &self.contacts.get(&node)?.health {
+            Health::Down { since, cause } => Some((*since, cause)),
+            _ => None,
+        }
+    }
+
+    pub fn has_untried(&self) -> bool {
+        self.contacts.values().any(|contact| contact.health == Health::Untried)
+    }
+
+    /// Whether some peer runs, but has not opened its data directory yet.
+    pub fn has_starting(&self) -> bool {
+        let starting = Failure::Dial(Rejection::Starting.into());
+        self.contacts.keys().any(|&id| self.down(id).is_some_and(|(_, cause)| *cause == starting))
+    }
+
+    /// Whether this node, or a peer that is up, listens at `address`.
+    pub fn knows_who_is_at(&self, address: &Address) -> bool {
+        let mut up = self.contacts.values().filter(|contact| contact.health == Health::Up);
+        self.own.peer.address == *address || up.any(|contact| contact.peer.address == *address)
+    }
+
+    pub fn has_fellows(&self) -> bool {
+        !self.fellows.is_empty()
+    }
+
+    pub fn leaves_and_fellows(&self) -> impl Iterator<Item = Id> {
+        let leaves = self.tables.leaves().map(|leaf| leaf.id);
+        leaves.filter(|leaf| !self.fellows.contains(leaf)).chain(self.fellows.iter().copied())
+    }
+
+    /// The leaves, the fellows and the lost: those worth finding again after a restart.
+    pub fn close_peers(&self) -> Vec<Peer> {
+        let close =
+            self.contacts.iter().filter(|&(&id, contact)| contact.lost || self.is_close(id));
+        close.map(|(_, contact)| contact.peer.clone()).collect()
+    }
+
+    pub fn fellows_down(&self) -> Vec<Id> {
+        self.fellows.iter().copied().filter(|&id| self.down(id).is_some()).collect()
+    }
+
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.own.mode = mode;
+        self.membership += 1;
+        self.has_news = true;
+    }
+
+    pub fn set_room(&mut self, has_room: bool) -> bool {
+        std::mem::replace(&mut self.own.has_room, has_room)
+    }
+
+    /// This node's heartbeats pass the recovery on.
+    pub fn hear_of_recovery(&mut self, recovery: u64) {
+        self.has_news |= recovery > self.own.recovery;
+        self.own.recovery = self.own.recovery.max(recovery);
+    }
+
+    pub fn count_resignation(&mut self) {
+        self.own.resignations = self.own.resignations.wrapping_add(1);
+    }
+
+    pub fn set_fellows(
+        &mut self,
+        fellows: impl IntoIterator<Item = Peer>,
+        pause: Duration,
+        now: Duration,
+    ) {
+        self.fellow_interval = pause;
+        self.fellows.clear();
+        for peer in fellows.into_iter().filter(|peer| peer.id != self.own.peer.id) {
+            self.fellows.insert(peer.id);
+            self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer, now));
+        }
+    }
+
+    /// The address to call `peer` at, unless it is down.
+    pub fn begin_call(&mut self, peer: &Peer, now: Duration) -> Result<Peer, CallError> {
+        let contact =
+            self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer.clone(), now));
+        contact.used_at = now;
+        if let Health::Down { .. } = contact.health {
+            contact.in_doubt = true;
+            if peer.address != contact.peer.address {
+                contact.rumoured = Some(peer.address.clone());
+            }
+            return Err(CallError::Unreachable("it is down".to_owned()));
+        }
+        if contact.calls >= MAX_CALLS {
+            return Err(CallError::Busy);
+        }
+        contact.calls += 1;
+        Ok(contact.peer.clone())
+    }
+
+    pub fn end_call(&mut self, node: Id) {
+        if let Some(contact) = self.contacts.get_mut(&node) {
+            contact.calls -= 1;
+        }
+    }
+
+    /// Has the next tick send a heartbeat to `node`.
+    pub fn doubt(&mut self, node: Id) {
+        if let Some(contact) = self.contacts.get_mut(&node) {
+            contact.in_doubt = true;
+        }
+    }
+
+    /// Learns from how a call went.
+    pub fn called(&mut self, peer: &Peer, failure: Option<&Failure>, now: Duration) {
+        let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
+        match failure {
+            Some(failure @ Failure::Dial(_)) => self.failed(peer, failure, now),
+            Some(Failure::Call(CallError::Lost(_) | CallError::Unreachable(_))) => {
+                contact.in_doubt = true;
+            }
+            // The queue may be this node's own.
+            Some(Failure::Call(CallError::Busy)) => {}
+            _ => contact.silent_ticks = contact.silent_ticks.map(|_| 0),
+        }
+    }
+
+    /// The peer to send a heartbeat to, unless one is on its way.
+    pub fn begin_probe(&mut self, node: Id, now: Duration) -> Option<Peer> {
+        let contact = self.contacts.get_mut(&node)?;
+        contact.is_probe_due = contact.silent_ticks.is_some();
+        if contact.is_probe_due {
+            return None;
+        }
+        contact.in_doubt = false;
+        contact.silent_ticks = Some(0);
+        contact.probed_at = now;
+        Some(contact.peer.clone())
+    }
+
+    /// A heartbeat that left at `sent_at` got no state. That is old news if a later one did.
+    pub fn missed(&mut self, peer: &Peer, failure: &Failure, sent_at: Duration, now: Duration) {
+        let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
+        if contact.reached_at > sent_at || contact.peer.address != peer.address {
+            return;
+        }
+        contact.silent_ticks = None;
+        if *failure != CallError::Busy.into() {
+            self.failed(peer, failure, now);
+        }
+    }
+
+    /// A peer has answered at the address in its state.
+    pub fn reached(&mut self, state: NodeState, round_trip: Duration, now: Duration) {
+        let peer = state.peer.clone();
+        let is_close = self.is_close(peer.id);
+        let contact =
+            self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer.clone(), now));
+        if matches!(contact.health, Health::Down { .. }) && (is_close || contact.lost) {
+            tracing::info!("node {} is up", peer.address);
+        }
+        let (was_up, has_moved) = (contact.health == Health::Up, contact.peer != peer);
+        if has_moved {
+            contact.peer = peer.clone();
+        }
+        contact.health = Health::Up;
+        contact.lost = false;
+        contact.in_doubt = false;
+        contact.silent_ticks = None;
+        contact.reached_at = now;
+        contact.round_trip = contact.round_trip.min(round_trip);
+        let round_trip = contact.round_trip;
+        if !was_up {
+            Arc::make_mut(&mut self.tables).insert(&peer, round_trip);
+            self.note_change(peer.id, false);
+        } else if has_moved {
+            self.rebuild_tables();
+            self.note_change(peer.id, false);
+        }
+        self.heard(state);
+    }
+
+    /// A peer's own heartbeat saves this node's, unless its failure must be noticed at once.
+    pub fn greeted(&mut self, state: NodeState, now: Duration) {
+        if let Some(contact) = self.contacts.get_mut(&state.peer.id) {
+            contact.probed_at = now;
+        }
+        self.heard(state);
+    }
+
+    /// Takes the news in the state of a peer that is up.
+    fn heard(&mut self, state: NodeState) {
+        self.hear_of_recovery(state.recovery);
+        let Some(contact) = self.contacts.get_mut(&state.peer.id) else { return };
+        if contact.state.as_ref().is_some_and(|last| !state.has_news_since(last)) {
+            return;
+        }
+        let last_mode = contact.state.as_ref().map_or(Mode::Serving, |last| last.mode);
+        if last_mode != state.mode {
+            self.membership += 1;
+        }
+        self.has_news = true;
+        contact.state = Some(NodeState { peer: contact.peer.clone(), ..state });
+    }
+
+    /// `peer` could not be reached at that address.
+    fn failed(&mut self, peer: &Peer, cause: &Failure, now: Duration) {
+        let (is_close, was_leaf) = (self.is_close(peer.id), self.tables.is_leaf(peer.id));
+        let is_gone = match cause {
+            Failure::Dial(DialError::Stranger) => true,
+            // Until then the address is the way to whichever node of the cluster has it now.
+            Failure::Dial(DialError::OtherNode) => self.knows_who_is_at(&peer.address),
+            _ => false,
+        };
+        let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
+        if contact.peer.address != peer.address {
+            return;
+        }
+        let is_news =
+            !matches!(&contact.health, Health::Down { cause: known, .. } if **known == *cause);
+        if is_gone && is_news && (is_close || contact.lost) {
+            tracing::warn!("node {:.8} is no longer at {}: {cause}", peer.id, peer.address);
+        }
+        contact.lost &= !is_gone;
+        if let Health::Down { cause: known, .. } = &mut contact.health {
+            self.has_news |= is_news;
+            **known = cause.clone();
+            return;
+        }
+        let mode = contact.state.as_ref().map(|state| state.mode);
+        match mode {
+            _ if !is_close => tracing::debug!("node {} is down: {cause}", peer.address),
+            None => tracing::info!("node {} is not up yet: {cause}", peer.address),
+            Some(Mode::Serving) => tracing::warn!("node {} is down: {cause}", peer.address),
+            Some(Mode::Leaving) => tracing::info!("node {} has left", peer.address),
+            Some(Mode::Stopping) => tracing::info!("node {} has stopped", peer.address),
+        }
+        contact.health = Health::Down { since: now, cause: cause.clone().into() };
+        contact.lost |= is_close && !is_gone && mode != Some(Mode::Leaving);
+        self.forget_longest_lost();
+        if self.tables.contains(peer.id) {
+            self.rebuild_tables();
+        }
+        self.note_change(peer.id, was_leaf);
+    }
+
+    pub fn tick(&mut self, now: Duration) -> Due {
+        let tables = self.tables();
+        let (mut due, mut silent, mut to_probe) = (Due::default(), Vec::new(), Vec::new());
+        for (id, contact) in &mut self.contacts {
+            if let Some(address) = contact.rumoured.take() {
+                due.rumours.push(Peer { address, ..contact.peer.clone() });
+            }
+            if let Some(ticks) = &mut contact.silent_ticks {
+                *ticks += 1;
+                let is_first = contact.health == Health::Untried;
+                if *ticks >= if is_first { FIRST_SILENT_TICKS } else { SILENT_TICKS } {
+                    silent.push(contact.peer.clone());
+                }
+                continue;
+            }
+            let (is_fellow, quiet) =
+                (self.fellows.contains(id), now.saturating_sub(contact.probed_at));
+            let interval = match contact.health {
+                _ if contact.in_doubt || contact.is_probe_due || contact.calls > 0 => {
+                    Duration::ZERO
+                }
+                Health::Down { since, .. } if is_fellow || contact.lost => {
+                    (now.saturating_sub(since) / 4).min(MAX_RETRY_INTERVAL)
+                }
+                _ if is_fellow => self.fellow_interval,
+                _ if quiet < LEAF_INTERVAL => continue,
+                _ if tables.is_leaf(*id) => LEAF_INTERVAL,
+                _ if quiet < FAR_INTERVAL => continue,
+                _ if tables.contains(*id) => FAR_INTERVAL,
+                _ if now.saturating_sub(contact.used_at) < UNUSED_LIFETIME => continue,
+                _ => {
+                    due.forgotten.push(*id);
+                    continue;
+                }
+            };
+            if quiet >= interval {
+                to_probe.push(*id);
+            }
+        }
+        for id in &due.forgotten {
+            self.contacts.remove(id);
+        }
+        for peer in silent {
+            self.failed(&peer, &Failure::lost("it does not answer"), now);
+        }
+        due.probes = to_probe.into_iter().filter_map(|id| self.begin_probe(id, now)).collect();
+        due
+    }
+
+    pub fn is_close(&self, node: Id) -> bool {
+        self.fellows.contains(&node) || self.tables.is_leaf(node)
+    }
+
+    fn forget_longest_lost(&mut self) {
+        let mut lost: Vec<_> = self.contacts.values_mut().filter(|contact| contact.lost).collect();
+        lost.sort_by_key(|contact| match contact.health {
+            Health::Down { since, .. } => std::cmp::Reverse(since),
+            _ => std::cmp::Reverse(Duration::MAX),
+        });
+        for contact in lost.into_iter().skip(MAX_LOST) {
+            contact.lost = false;
+        }
+    }
+
+    fn rebuild_tables(&mut self) {
+        let mut tables = Tables::new(self.own.peer.id);
+        for contact in self.contacts.values().filter(|contact| contact.health == Health::Up) {
+            tables.insert(&contact.peer, contact.round_trip);
+        }
+        self.tables = Arc::new(tables);
+    }
+
+    /// A node has come, gone or moved. A far one matters only to the calls that wait for it.
+    fn note_change(&mut self, node: Id, was_leaf: bool) {
+        if was_leaf || self.tables.is_leaf(node) {
+            self.own.leaves = self.own.leaves.wrapping_add(1);
+        }
+        if was_leaf || self.is_close(node) {
+            self.membership += 1;
+        }
+        self.has_news = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn contacts_of(number: u8) -> Contacts {
+        let address = format!("node{number}:1").parse().unwrap();
+        let me = Peer { id: Id::hash(&[number]), address, zone: None };
+        Contacts::new(me, 0, Vec::new(), Duration::ZERO)
+    }
+
+    #[test]
+    fn news_that_comes_while_a_heartbeat_is_on_its_way_goes_out_at_the_next_tick() {
+        let (mut contacts, state) = (contacts_of(1), contacts_of(2).own_state().clone());
+        let (peer, now) = (state.peer.clone(), Duration::ZERO);
+        contacts.reached(state.clone(), now, now);
+        assert!(contacts.begin_probe(peer.id, now).is_some());
+        assert!(contacts.begin_probe(peer.id, now).is_none());
+        contacts.reached(state.clone(), now, now);
+        assert_eq!(contacts.tick(TICK).probes, [peer]);
+        contacts.reached(state, now, TICK);
+        assert_eq!(contacts.tick(2 * TICK).probes, []);
+    }
+}

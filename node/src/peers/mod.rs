@@ -1,0 +1,379 @@
+//! The other nodes: which of them are up, and calls to them.
+//!
+//! A call is typed, arrives at most once, and gives up when its peer is found down. Peers are found down
+//! by heartbeats, an eventually perfect failure detector (Chandra and Toueg, "Unreliable failure
+//! detectors for reliable distributed systems", 1996). It can be wrong, so only speed and liveness may
+//! depend on it. Nothing here knows of shards or records.
+
+mod clocks;
+mod cluster_clock;
+mod contacts;
+mod heartbeat;
+mod rollback;
+mod tables;
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use kruh_messages::{
+    Call, Request, Response,
+    overlay::{Mode, NodeState},
+};
+use kruh_proto::{
+    Address, Cluster, Id, Peer, Progress,
+    link::{CallError, Caller, Introduction, Welcome},
+};
+use parking_lot::Mutex;
+
+use self::contacts::Contacts;
+pub(crate) use self::{
+    clocks::{ClusterTime, describe_clock_error},
+    cluster_clock::ClusterClock,
+    contacts::{CALL_WAIT, MAX_SILENCE, TICK},
+    heartbeat::FailureDetector,
+    rollback::RollbackGuard,
+    tables::{LEAVES_EACH_SIDE, Tables},
+};
+use crate::{
+    platform::{Env, Failure},
+    sync::{Signal, unless},
+};
+
+/// A peer that answers heartbeats gets this long for any other request: enough for a slow disk.
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Answers requests, so that a node can call itself as it calls any peer.
+pub(crate) trait Handler: Send + Sync {
+    fn handle(self: Arc<Self>, from: Id, request: Request) -> BoxFuture<'static, Response>;
+}
+
+pub(crate) struct Peers {
+    pub me: Peer,
+    pub cluster: Cluster,
+    /// Fires when any peer's health or state changes, or this node's mode.
+    pub changed: Signal,
+    pub rollback: RollbackGuard,
+    env: Env,
+    contacts: Mutex<Contacts>,
+    handler: OnceLock<Weak<dyn Handler>>,
+}
+
+impl Peers {
+    /// `known` is what was stored of the close peers.
+    pub fn new(
+        env: Env,
+        me: Peer,
+        cluster: Cluster,
+        known: Vec<Peer>,
+        rollback: RollbackGuard,
+    ) -> Self {
+        let incarnation = rollback.own_progress().incarnation;
+        let contacts = Contacts::new(me.clone(), incarnation, known, env.now());
+        rollback.retain(|peer| contacts.knows(peer));
+        Self {
+            me,
+            cluster,
+            changed: Signal::default(),
+            rollback,
+            env,
+            contacts: Mutex::new(contacts),
+            handler: OnceLock::new(),
+        }
+    }
+
+    pub fn set_handler(&self, handler: Weak<dyn Handler>) {
+        let _ = self.handler.set(handler);
+    }
+
+    /// Makes a call, and gives up when the peer is found down.
+    pub fn call<C: Call>(
+        &self,
+        peer: &Peer,
+        call: C,
+    ) -> impl Future<Output = Result<C::Reply, Failure>> {
+        self.call_until(self.env.after(CALL_TIMEOUT), peer, call)
+    }
+
+    /// Like [`Self::call`], with a deadline of the caller's choice.
+    pub fn call_until<C: Call>(
+        &self,
+        deadline: Duration,
+        peer: &Peer,
+        call: C,
+    ) -> impl Future<Output = Result<C::Reply, Failure>> {
+        self.exchange_until(deadline, peer, call.into()).map(reply_to::<C>)
+    }
+
+    /// Makes a call unless the peer is down already, and waits for as long as it takes.
+    pub fn call_patiently<C: Call>(
+        &self,
+        peer: &Peer,
+        call: C,
+    ) -> impl Future<Output = Result<C::Reply, Failure>> {
+        self.exchange(peer, call.into()).map(reply_to::<C>)
+    }
+
+    /// Calls exactly this address, whatever is believed about the peer. `None` if it stays silent.
+    pub async fn call_address<C: Call>(
+        &self,
+        timeout: Duration,
+        peer: &Peer,
+        call: C,
+    ) -> Option<Result<C::Reply, Failure>> {
+        let request = call.into();
+        let response =
+            self.env.before(self.env.after(timeout), self.env.network.call(peer, &request));
+        response.await.map(reply_to::<C>)
+    }
+
+    /// Makes a call whose loss does no harm, without waiting.
+    pub fn tell(self: &Arc<Self>, peer: &Peer, call: impl Call<Reply = ()>) {
+        let (peers, peer, request) = (self.clone(), peer.clone(), call.into());
+        self.env.spawn(async move {
+            let _ = peers.exchange_until(peers.env.after(CALL_TIMEOUT), &peer, request).await;
+        });
+    }
+
+    async fn exchange_until(
+        &self,
+        deadline: Duration,
+        peer: &Peer,
+        request: Request,
+    ) -> Result<Response, Failure> {
+        let exchange = unless(self.until_down(peer.id), self.exchange(peer, request));
+        let result = self.env.before(deadline, exchange).await.flatten();
+        result.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
+    }
+
+    async fn exchange(&self, peer: &Peer, request: Request) -> Result<Response, Failure> {
+        let response = if peer.id == self.me.id {
+            let handler = self.handler.get().and_then(Weak::upgrade).ok_or(CallError::Busy)?;
+            handler.handle(self.me.id, request).await
+        } else {
+            let peer = self.contacts.lock().begin_call(peer, self.env.now())?;
+            let _in_progress = CallInProgress { peers: self, callee: peer.id };
+            let result = self.env.network.call(&peer, &request).await;
+            self.update(|contacts| contacts.called(&peer, result.as_ref().err(), self.env.now()));
+            result?
+        };
+        // The call may have opened the link that told of the rollback. A keeper must not go on.
+        if self.rolled_back_by().is_some() {
+            return Err(Failure::lost("this node's data directory was rolled back"));
+        }
+        Ok(response)
+    }
+
+    /// What this node says of itself on a new link to `callee`.
+    pub fn introduce(&self, callee: Id) -> Introduction {
+        Introduction {
+            cluster: self.cluster,
+            address: self.me.address.clone(),
+            callee,
+            remembered: self.rollback.remembered(callee),
+            recovery: self.recovery(),
+        }
+    }
+
+    /// What it answers on a new link from `from`.
+    pub fn welcome(&self, from: Id, caller: &Caller) -> Welcome {
+        let mut welcome = Welcome::new(self.me.clone(), self.cluster);
+        welcome.recovery = self.recovery();
+        match caller {
+            Caller::Peer(introduction) if introduction.callee == self.me.id => {
+                let Introduction { address, remembered, recovery, .. } = introduction;
+                self.hear_witness(address, *remembered, *recovery);
+                welcome.remembered = self.rollback.remembered(from);
+            }
+            Caller::Client => {
+                let tables = self.tables();
+                let leaves = tables.leaves().take(Welcome::MAX_NEIGHBOURS);
+                welcome.neighbours = leaves.map(|leaf| leaf.address.clone()).collect();
+            }
+            Caller::Peer(_) | Caller::Newcomer(_) => {}
+        }
+        welcome
+    }
+
+    /// Takes the answer to an introduction.
+    pub fn hear_welcome(&self, welcome: &Welcome) {
+        self.hear_witness(&welcome.node.address, welcome.remembered, welcome.recovery);
+    }
+
+    /// The peer at `witness` knows this node to have got as far as `remembered`, and knows of
+    /// `recovery`.
+    fn hear_witness(&self, witness: &Address, remembered: Option<Progress>, recovery: u64) {
+        self.hear_of_recovery(recovery);
+        // A recovery accepts that writes are lost, so what a node that missed it has seen is void.
+        if let Some(remembered) = remembered
+            && recovery == self.recovery()
+        {
+            self.rollback.check(witness, remembered);
+        }
+        if self.rolled_back_by().is_some() {
+            self.changed.notify();
+        }
+    }
+
+    /// The peer that has shown this node's data directory to be rolled back, if one has.
+    pub fn rolled_back_by(&self) -> Option<&Address> {
+        self.rollback.caught_by()
+    }
+
+    /// Whether the peers have had their chance to object to this node, and none has.
+    pub fn may_vote(&self) -> bool {
+        self.contacts.lock().announced && self.rolled_back_by().is_none()
+    }
+
+    /// From now on, this node's heartbeats tell its peers about it.
+    pub fn announce(&self) {
+        self.contacts.lock().announced = true;
+        self.changed.notify();
+    }
+
+    /// What this node says about itself in a heartbeat.
+    pub fn own_state(&self) -> NodeState {
+        let mut state = self.contacts.lock().own_state().clone();
+        state.commits = self.rollback.own_progress().commits;
+        state.unix_ms = self.env.unix_ms();
+        state
+    }
+
+    /// The peer with this id, if it is up.
+    pub fn up(&self, node: Id) -> Option<Peer> {
+        self.contacts.lock().up(node).cloned()
+    }
+
+    pub fn has_untried(&self) -> bool {
+        self.contacts.lock().has_untried()
+    }
+
+    /// Whether some peer runs, but has not opened its data directory yet.
+    pub fn has_starting(&self) -> bool {
+        self.contacts.lock().has_starting()
+    }
+
+    pub fn fellows_down(&self) -> Vec<Id> {
+        self.contacts.lock().fellows_down()
+    }
+
+    /// The leaves, each with the counter that changes with its own leaf set.
+    pub fn leaf_versions(&self) -> Vec<(Peer, u64)> {
+        let contacts = self.contacts.lock();
+        let version = |leaf: &Peer| Some((leaf.clone(), contacts.state(leaf.id)?.leaves));
+        contacts.tables().leaves().filter_map(version).collect()
+    }
+
+    /// A peer that has not been tried yet is not down.
+    pub fn is_down(&self, node: Id) -> bool {
+        self.down_for(node).is_some()
+    }
+
+    /// Whether this node knows of others and reaches none of them.
+    pub fn is_cut_off(&self) -> bool {
+        let contacts = self.contacts.lock();
+        contacts.tables().leaves().next().is_none() && !contacts.close_peers().is_empty()
+    }
+
+    /// The leaves, the fellows, and those that were such until they went down.
+    pub fn close_peers(&self) -> Vec<Peer> {
+        self.contacts.lock().close_peers()
+    }
+
+    pub fn down_for(&self, node: Id) -> Option<Duration> {
+        let (since, _) = self.contacts.lock().down(node)?;
+        Some(self.env.now().saturating_sub(since))
+    }
+
+    pub fn why_down(&self, node: Id) -> Option<String> {
+        self.contacts.lock().down(node).map(|(_, cause)| cause.to_string())
+    }
+
+    pub async fn until_down(&self, node: Id) {
+        self.changed.until(|| self.is_down(node)).await;
+    }
+
+    /// `peer`, with the address and zone at which it was last reached.
+    pub fn latest(&self, peer: &Peer) -> Peer {
+        self.contacts.lock().state(peer.id).map_or(peer, |state| &state.peer).clone()
+    }
+
+    /// What a node, which may be this one, last said that it is doing.
+    pub fn mode(&self, node: Id) -> Mode {
+        self.contacts.lock().state(node).map_or(Mode::Serving, |state| state.mode)
+    }
+
+    /// Whether a node, which may be this one, last said that its disk is not nearly full.
+    pub fn has_room(&self, node: Id) -> bool {
+        self.contacts.lock().state(node).is_none_or(|state| state.has_room)
+    }
+
+    /// Returns whether the disk had room before.
+    pub fn set_room(&self, has_room: bool) -> bool {
+        self.contacts.lock().set_room(has_room)
+    }
+
+    /// The last recovery that any node is known to have carried out.
+    pub fn recovery(&self) -> u64 {
+        self.contacts.lock().own_state().recovery
+    }
+
+    pub fn hear_of_recovery(&self, recovery: u64) {
+        self.update(|contacts| contacts.hear_of_recovery(recovery));
+    }
+
+    /// A counter that changes when that node gives up a shard or restarts.
+    pub fn resignations(&self, node: Id) -> Option<u64> {
+        self.contacts.lock().state(node).map(|state| state.resignations)
+    }
+
+    /// A counter that changes when a leaf or a fellow comes or goes, or a node changes its mode.
+    pub fn membership(&self) -> u64 {
+        self.contacts.lock().membership()
+    }
+
+    pub fn count_resignation(&self) {
+        self.contacts.lock().count_resignation();
+    }
+
+    /// Names the fellows: the peers whose failure must be noticed at once.
+    pub fn set_fellows(&self, fellows: impl IntoIterator<Item = Peer>, heartbeat_pause: Duration) {
+        self.contacts.lock().set_fellows(fellows, heartbeat_pause, self.env.now());
+    }
+
+    pub fn tables(&self) -> Arc<Tables> {
+        self.contacts.lock().tables()
+    }
+
+    /// Changes the contacts, and wakes those who wait if that gave them news.
+    fn update<T>(&self, change: impl FnOnce(&mut Contacts) -> T) -> T {
+        let mut contacts = self.contacts.lock();
+        let result = change(&mut contacts);
+        let has_news = contacts.take_news();
+        drop(contacts);
+        if has_news {
+            self.changed.notify();
+        }
+        result
+    }
+}
+
+fn reply_to<C: Call>(result: Result<Response, Failure>) -> Result<C::Reply, Failure> {
+    match result? {
+        Response::Refused(refusal) => Err(refusal.into()),
+        response => C::reply_in(response).ok_or_else(Failure::misfit),
+    }
+}
+
+struct CallInProgress<'a> {
+    peers: &'a Peers,
+    callee: Id,
+}
+
+impl Drop for CallInProgress<'_> {
+    fn drop(&mut self) {
+        self.peers.contacts.lock().end_call(self.callee);
+    }
+}

@@ -1,0 +1,205 @@
+//! All that protocol code can reach outside itself: the network, the disk, time and randomness.
+//!
+//! The daemon, the simulation and the lab each implement these traits. For a seed to replay, protocol
+//! code also uses only ordered maps, `biased` selects, and a `Signal` to wake tasks.
+
+mod failure;
+mod memory;
+
+use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+pub use byteview::ByteView;
+pub use failure::Failure;
+use futures::{FutureExt, future::BoxFuture};
+use kruh_messages::{Request, Response};
+use kruh_proto::{
+    Address, Id, Peer,
+    link::{Candidacy, DialError, Welcome},
+};
+pub use memory::MemoryDisk;
+use tokio::sync::oneshot;
+
+use crate::{metrics::Metrics, sync::unless};
+
+/// Requests may be lost, late or reordered, but each arrives at most once.
+pub trait Network: Send + Sync {
+    /// Asks who is at `address`. With a candidacy, it also asks an empty node there for its vote.
+    fn greet<'a>(
+        &'a self,
+        address: &'a Address,
+        candidacy: Option<Candidacy>,
+    ) -> BoxFuture<'a, Result<Welcome, DialError>>;
+
+    /// Sends `request` to exactly this node of this cluster. The call may wait for ever. Before the
+    /// first request on a link, the two nodes [introduce](crate::Node::introduce) themselves.
+    fn call<'a>(
+        &'a self,
+        peer: &'a Peer,
+        request: &'a Request,
+    ) -> BoxFuture<'a, Result<Response, Failure>>;
+
+    /// Drops any connection to `node`, so that the next call dials afresh.
+    fn hang_up(&self, node: Id);
+}
+
+/// Keys with their new values; `None` removes one.
+pub type Changes = BTreeMap<Vec<u8>, Option<Bytes>>;
+
+/// One ordered map of bytes. The methods block.
+pub trait Disk: Send + Sync {
+    /// The map as it is now. Later commits do not show in it.
+    fn view(&self) -> Arc<dyn View>;
+
+    /// Applies all of `changes` or none, and returns once they would survive a power cut. After an
+    /// error it is unknown which.
+    fn commit(&self, changes: Changes) -> io::Result<()>;
+
+    /// Opens the disk that this one replaced when the node last had to [rejoin](crate::Rejoin).
+    fn open_set_aside(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+        Ok(None)
+    }
+}
+
+pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(ByteView, ByteView)>> + 'a>;
+
+/// What a view gives may be part of a whole block of the store, so copy what is to be kept.
+pub trait View: Send + Sync {
+    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>>;
+
+    /// `keys` is never empty or reversed, and has only [records](crate::is_record) or none.
+    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_>;
+}
+
+pub type Job = Box<dyn FnOnce() + Send>;
+
+/// Time and tasks. A crash drops every task, so any await may be the last.
+pub trait Scheduler: Send + Sync {
+    /// The time since some moment before this process started. This clock never goes back.
+    fn now(&self) -> Duration;
+
+    /// The time of day, in milliseconds of Unix time. This clock may be wrong, and may jump either
+    /// way, so decisions go by the `ClusterClock`.
+    fn unix_ms(&self) -> u64;
+
+    fn sleep_until(&self, time: Duration) -> BoxFuture<'static, ()>;
+
+    fn spawn(&self, task: BoxFuture<'static, ()>);
+
+    /// Runs `job` where it cannot delay other tasks.
+    fn spawn_blocking(&self, job: Job);
+
+    /// Like [`Self::spawn_blocking`], for the group commits, which follow one another.
+    fn spawn_commit(&self, job: Job) {
+        self.spawn_blocking(job);
+    }
+}
+
+pub trait Entropy: Send + Sync {
+    /// In the daemon this must be fit for keys.
+    fn random(&self) -> u64;
+}
+
+#[derive(Clone)]
+pub struct Env {
+    pub network: Arc<dyn Network>,
+    pub disk: Arc<dyn Disk>,
+    pub scheduler: Arc<dyn Scheduler>,
+    pub entropy: Arc<dyn Entropy>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Env {
+    pub(crate) fn now(&self) -> Duration {
+        self.scheduler.now()
+    }
+
+    pub(crate) fn unix_ms(&self) -> u64 {
+        self.scheduler.unix_ms()
+    }
+
+    /// The time that is `duration` from now.
+    pub(crate) fn after(&self, duration: Duration) -> Duration {
+        self.now().saturating_add(duration)
+    }
+
+    pub(crate) async fn sleep(&self, duration: Duration) {
+        self.scheduler.sleep_until(self.after(duration)).await;
+    }
+
+    /// Sleeps until the next multiple of `period`, so that an idle node's tasks wake together.
+    pub(crate) async fn tick(&self, period: Duration) {
+        let elapsed = Duration::from_nanos((self.now().as_nanos() % period.as_nanos()) as u64);
+        self.sleep(period - elapsed).await;
+    }
+
+    /// The result of `work`, or `None` if `deadline` comes first.
+    pub(crate) fn before<W: Future>(
+        &self,
+        deadline: Duration,
+        work: W,
+    ) -> impl Future<Output = Option<W::Output>> {
+        unless(async move { self.scheduler.sleep_until(deadline).await }, work)
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.scheduler.spawn(task.boxed());
+    }
+
+    /// Runs `work` to its end even if the returned future is dropped.
+    pub(crate) fn detach<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let (sender, result) = oneshot::channel();
+        self.spawn(work.map(|result| drop(sender.send(result))));
+        outcome(result)
+    }
+
+    /// Runs work that reads much of the disk or writes to it.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (job, result) = with_result(job);
+        self.scheduler.spawn_blocking(job);
+        outcome(result).await
+    }
+
+    pub(crate) async fn committing<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (job, result) = with_result(job);
+        self.scheduler.spawn_commit(job);
+        outcome(result).await
+    }
+
+    pub(crate) fn random(&self) -> u64 {
+        self.entropy.random()
+    }
+
+    /// Rotates `items` so that a random one comes first.
+    pub(crate) fn rotate<T>(&self, items: &mut [T]) {
+        items.rotate_left(self.random().checked_rem(items.len() as u64).unwrap_or(0) as usize);
+    }
+
+    pub(crate) fn pick<'a, T>(&self, items: &'a [T]) -> Option<&'a T> {
+        items.get(self.random().checked_rem(items.len() as u64)? as usize)
+    }
+}
+
+fn with_result<T: Send + 'static>(
+    job: impl FnOnce() -> T + Send + 'static,
+) -> (Job, oneshot::Receiver<T>) {
+    let (sender, result) = oneshot::channel();
+    (Box::new(move || drop(sender.send(job()))), result)
+}
+
+/// Work is dropped unfinished only when the process ends, and then so is whoever waits for it.
+async fn outcome<T>(result: oneshot::Receiver<T>) -> T {
+    match result.await {
+        Ok(value) => value,
+        Err(_) => std::future::pending().await,
+    }
+}

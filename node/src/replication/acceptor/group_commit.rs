@@ -1,0 +1,174 @@
+//! Group commit: all the decisions that are waiting, in any shard, reach the disk with one sync.
+
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+
+use kruh_messages::Refusal;
+use kruh_proto::Error;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::{
+    platform::{Changes, Disk, Env},
+    storage::{History, Snapshot, Transaction},
+    sync::Signal,
+};
+
+/// A commit takes no more decisions once it has this much, so that none waits for a huge one.
+const GROUP_BYTES: usize = 16 << 20;
+
+/// A node whose commit takes this long leaves its shards to others. Large ones on a busy disk take
+/// a second or two.
+const STALL: Duration = Duration::from_secs(4);
+
+/// There is one for each rule that was applied.
+type Refusals = Vec<Option<Refusal>>;
+
+type Rules = Box<dyn FnOnce(&mut Transaction) -> io::Result<Refusals> + Send>;
+
+/// The reply is sent only once the rules' changes, and all before them, are durable and published.
+type Reply = oneshot::Sender<(Refusals, Snapshot)>;
+
+struct Pending {
+    rules: Rules,
+    bytes: usize,
+    reply: Reply,
+}
+
+pub(crate) struct GroupCommit {
+    /// Fires when a promise rises, a replica comes or goes, or the disk stalls or resumes.
+    pub changed: Signal,
+    env: Env,
+    durable: Mutex<Snapshot>,
+    history: Arc<History>,
+    is_stalled: Mutex<bool>,
+    queue: Mutex<VecDeque<Pending>>,
+    queued: Signal,
+}
+
+/// What one commit came to.
+struct Committed {
+    decisions: Vec<Refusals>,
+    is_reshaped: bool,
+    snapshot: Snapshot,
+}
+
+impl GroupCommit {
+    pub fn new(env: Env, stored: Snapshot, history: Arc<History>) -> Self {
+        Self {
+            changed: Signal::default(),
+            env,
+            durable: Mutex::new(stored),
+            history,
+            is_stalled: Mutex::new(false),
+            queue: Mutex::default(),
+            queued: Signal::default(),
+        }
+    }
+
+    pub fn durable(&self) -> Snapshot {
+        self.durable.lock().clone()
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        *self.is_stalled.lock()
+    }
+
+    /// Applies `rules` in the next commit, and returns once that is durable.
+    pub async fn submit(
+        &self,
+        bytes: usize,
+        rules: impl FnOnce(&mut Transaction) -> io::Result<Refusals> + Send + 'static,
+    ) -> Result<(Refusals, Snapshot), Refusal> {
+        // Callers give up and try again, so the queue would grow for as long as the stall lasts.
+        if self.is_stalled() {
+            return Err(Refusal::Failed(Error::unavailable("its disk has stalled")));
+        }
+        let (reply, decided) = oneshot::channel();
+        self.queue.lock().push_back(Pending { rules: Box::new(rules), bytes, reply });
+        self.queued.notify();
+        match decided.await {
+            Ok(decided) => Ok(decided),
+            // The commit failed, so the node is about to exit. What reached the disk is unknown,
+            // and silence is the only answer that is true either way.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// Commits all waiting decisions together, over and over, until the disk fails.
+    pub async fn run(&self) -> io::Error {
+        loop {
+            self.queued.until(|| !self.queue.lock().is_empty()).await;
+            let (rules, replies) = self.take_group();
+            let (disk, history, base) =
+                (self.env.disk.clone(), self.history.clone(), self.durable());
+            let began = self.env.now();
+            let committing = self.env.committing(move || commit(rules, base, &*disk, &history));
+            let Committed { decisions, is_reshaped, snapshot } =
+                match self.watch_for_stall(committing).await {
+                    Ok(committed) => committed,
+                    Err(error) => return error,
+                };
+            self.env.metrics.commit_seconds.observe((self.env.now() - began).as_secs_f64());
+            *self.durable.lock() = snapshot.clone();
+            if is_reshaped {
+                self.changed.notify();
+            }
+            for (reply, refusals) in replies.into_iter().zip(decisions) {
+                let _ = reply.send((refusals, snapshot.clone()));
+            }
+        }
+    }
+
+    async fn watch_for_stall<T>(&self, commit: impl Future<Output = T>) -> T {
+        let mut commit = std::pin::pin!(commit);
+        if let Some(outcome) = self.env.before(self.env.after(STALL), &mut commit).await {
+            return outcome;
+        }
+        tracing::warn!("the disk has stalled: a commit is taking over {STALL:?}");
+        self.set_stalled(true);
+        let outcome = commit.await;
+        self.set_stalled(false);
+        outcome
+    }
+
+    fn set_stalled(&self, is_stalled: bool) {
+        *self.is_stalled.lock() = is_stalled;
+        self.changed.notify();
+    }
+
+    fn take_group(&self) -> (Vec<Rules>, Vec<Reply>) {
+        let mut queue = self.queue.lock();
+        let mut rules = Vec::new();
+        let mut replies = Vec::new();
+        let mut bytes = 0;
+        while bytes < GROUP_BYTES
+            && let Some(pending) = queue.pop_front()
+        {
+            bytes += pending.bytes;
+            rules.push(pending.rules);
+            replies.push(pending.reply);
+        }
+        (rules, replies)
+    }
+}
+
+fn commit(
+    group: Vec<Rules>,
+    base: Snapshot,
+    disk: &dyn Disk,
+    history: &History,
+) -> io::Result<Committed> {
+    let mut transaction = Transaction::new(base);
+    let mut decisions = Vec::new();
+    for rules in group {
+        decisions.push(rules(&mut transaction)?);
+    }
+    let is_reshaped = transaction.is_reshaped();
+    let has_changes = !transaction.is_empty();
+    let progress = if has_changes { history.next_commit() } else { Changes::new() };
+    let snapshot = transaction.commit(disk, progress)?;
+    if has_changes {
+        history.count_commit();
+    }
+    Ok(Committed { decisions, is_reshaped, snapshot })
+}

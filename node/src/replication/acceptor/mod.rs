@@ -1,0 +1,203 @@
+//! Paxos's acceptor, for all the shards of which this node is a member. No answer leaves before what it
+//! says is on disk. The decisions themselves are in `rules.rs`.
+
+mod group_commit;
+mod read_pool;
+pub(crate) mod rules;
+
+use std::{io, sync::Arc};
+
+use futures::future::join_all;
+use kruh_messages::{Digest, Record, Refusal, ShardId, Stamp, TermId, replication::Proposal};
+use kruh_proto::{Live, RecordKey, Version};
+
+use self::{
+    group_commit::GroupCommit,
+    read_pool::ReadPool,
+    rules::{Decision, Denial, Install},
+};
+use super::repair::Batches;
+use crate::{
+    platform::{Env, Failure},
+    storage::{History, Snapshot, Transaction},
+};
+
+pub(crate) struct Acceptor {
+    pub commits: GroupCommit,
+    env: Env,
+    reads: ReadPool,
+}
+
+impl Acceptor {
+    pub fn new(env: Env, stored: Snapshot, history: Arc<History>) -> Self {
+        Self {
+            commits: GroupCommit::new(env.clone(), stored, history),
+            reads: ReadPool::new(env.clone()),
+            env,
+        }
+    }
+
+    /// What is on disk. That has everything for which this member has ever answered.
+    pub fn snapshot(&self) -> Snapshot {
+        self.commits.durable()
+    }
+
+    /// The key as this node's replica has it, or `None` without a replica.
+    pub async fn read_own(&self, key: &RecordKey) -> io::Result<Option<Option<Live>>> {
+        let snapshot = self.snapshot();
+        if snapshot.replica_at(key.position()).is_none() {
+            return Ok(None);
+        }
+        self.read_live(snapshot, key).await.map(Some)
+    }
+
+    pub async fn read_live(&self, snapshot: Snapshot, key: &RecordKey) -> io::Result<Option<Live>> {
+        let record = self.reads.run(key, move |key| snapshot.record(key)).await?;
+        Ok(record.and_then(Record::into_live))
+    }
+
+    /// `None` unless the key has a value.
+    pub async fn read_version(
+        &self,
+        snapshot: Snapshot,
+        key: &RecordKey,
+    ) -> io::Result<Option<Version>> {
+        let stamp = self.reads.run(key, move |key| snapshot.stamp(key)).await?;
+        Ok(stamp.and_then(Stamp::live_version))
+    }
+
+    /// Paxos's first phase. The digest tells the candidate whether their records differ.
+    pub async fn promise(&self, term: TermId) -> Result<Digest, Refusal> {
+        let snapshot = self.decide(0, move |t| rules::promise(t, term.shard, term.round)).await?;
+        digest_in(&snapshot, term)
+    }
+
+    /// Paxos's second phase. For each proposal, the result says why it was not accepted, if so.
+    pub async fn accept(
+        &self,
+        proposals: Vec<Arc<Proposal>>,
+    ) -> Result<Vec<Option<Refusal>>, Failure> {
+        let mut bytes = 0;
+        for (key, record) in proposals.iter().flat_map(|proposal| &proposal.records) {
+            record.content.check_size()?;
+            bytes += key.bytes().len() + record.content.size();
+        }
+        let accept_each = move |transaction: &mut Transaction| {
+            let mut refusals = Vec::new();
+            for proposal in proposals {
+                let TermId { shard, round } = proposal.term;
+                refusals.push(refusal(rules::accept(
+                    transaction,
+                    shard,
+                    round,
+                    &proposal.records,
+                ))?);
+            }
+            Ok(refusals)
+        };
+        let (refusals, _) = self.commits.submit(bytes, accept_each).await?;
+        Ok(refusals)
+    }
+
+    /// For each term, why it is over, if it is.
+    pub async fn confirm(&self, terms: Vec<TermId>) -> Vec<Option<Refusal>> {
+        let snapshot = self.snapshot();
+        let mut refusals = vec![None; terms.len()];
+        let mut doubts = Vec::new();
+        for (term, refusal) in terms.into_iter().zip(&mut refusals) {
+            if rules::promised_to(&snapshot, term.shard, term.round).is_err() {
+                doubts.push(async move { *refusal = self.fenced(term).await.err() });
+            }
+        }
+        join_all(doubts).await;
+        refusals
+    }
+
+    pub async fn digest(&self, term: TermId) -> Result<Digest, Refusal> {
+        digest_in(&self.fenced(term).await?, term)
+    }
+
+    /// The records of as many of the first `keys` as fit one batch.
+    pub async fn records(
+        &self,
+        term: TermId,
+        keys: Vec<RecordKey>,
+    ) -> Result<Vec<(RecordKey, Option<Record>)>, Failure> {
+        let snapshot = self.fenced(term).await?;
+        Ok(Batches::new(&snapshot, keys).next(&self.env).await?.unwrap_or_default())
+    }
+
+    /// The stamps of those of `keys` that have a record.
+    pub async fn stamps(
+        &self,
+        term: TermId,
+        keys: Vec<RecordKey>,
+    ) -> Result<Vec<(RecordKey, Stamp)>, Failure> {
+        let snapshot = self.fenced(term).await?;
+        let read = move || {
+            let mut stamps = Vec::new();
+            for key in keys {
+                if let Some(stamp) = snapshot.stamp(&key)? {
+                    stamps.push((key, stamp));
+                }
+            }
+            Ok(stamps)
+        };
+        self.env.blocking(read).await
+    }
+
+    pub async fn purge(
+        &self,
+        term: TermId,
+        tombstones: Vec<(RecordKey, Stamp)>,
+    ) -> Result<(), Refusal> {
+        self.decide(0, move |t| rules::purge(t, term.shard, term.round, &tombstones))
+            .await
+            .map(drop)
+    }
+
+    pub async fn install(&self, install: Install) -> Result<(), Refusal> {
+        let bytes = install.changes.values().flatten().map(|record| record.content.size()).sum();
+        self.decide(bytes, move |t| rules::install(t, install)).await.map(drop)
+    }
+
+    pub async fn retire(&self, successor: ShardId) -> Result<(), Refusal> {
+        self.decide(0, move |t| rules::retire(t, successor)).await.map(drop)
+    }
+
+    /// A snapshot in which the replica has promised `round`. Mostly it has already, and then
+    /// nothing waits for the disk: a higher promise that is not durable yet has told nobody.
+    pub async fn fenced(&self, TermId { shard, round }: TermId) -> Result<Snapshot, Refusal> {
+        let mut snapshot = self.snapshot();
+        if rules::replica(&snapshot, shard)?.promised_round < round {
+            snapshot = self.decide(0, move |t| rules::fence(t, shard, round)).await?;
+        }
+        rules::promised_to(&snapshot, shard, round)?;
+        Ok(snapshot)
+    }
+
+    async fn decide(
+        &self,
+        bytes: usize,
+        rule: impl FnOnce(&mut Transaction) -> Decision + Send + 'static,
+    ) -> Result<Snapshot, Refusal> {
+        let (refusals, snapshot) =
+            self.commits.submit(bytes, |t| Ok(vec![refusal(rule(t))?])).await?;
+        match refusals.into_iter().flatten().next() {
+            Some(refusal) => Err(refusal),
+            None => Ok(snapshot),
+        }
+    }
+}
+
+fn digest_in(snapshot: &Snapshot, term: TermId) -> Result<Digest, Refusal> {
+    Ok(rules::promised_to(snapshot, term.shard, term.round)?.digests.total().digest)
+}
+
+fn refusal(decision: Decision) -> io::Result<Option<Refusal>> {
+    match decision {
+        Ok(()) => Ok(None),
+        Err(Denial::Refused(refusal)) => Ok(Some(refusal)),
+        Err(Denial::Disk(error)) => Err(error),
+    }
+}

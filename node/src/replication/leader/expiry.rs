@@ -1,0 +1,182 @@
+//! Expiry is a delete that the keeper stamps when the cluster's time has certainly come. No current
+//! read looks at a clock, so a key that anyone has found gone stays gone, whatever the clocks do.
+
+use std::{collections::BTreeSet, io, ops::RangeInclusive, sync::Arc, time::Duration};
+
+use kruh_messages::{Digest, Write, replication::WriteOutcome};
+use kruh_proto::{Condition, Content, RecordKey};
+
+use super::{
+    expiry_queue::{KEYS_IN_BATCH, MAX_HELD, Soonest},
+    keeper::Keeper,
+    term::Deposed,
+};
+use crate::{
+    background::Job, platform::Failure, replication::acceptor::rules, storage::Snapshot,
+    sync::Backoff,
+};
+
+/// The time of day can jump, so it is read again this often.
+const MAX_SLEEP: Duration = Duration::from_secs(1);
+
+const RETRY: Backoff = Backoff::millis(20, 2000);
+
+/// A keeper's queue, for its next term, and the digest of the records that it is for.
+pub(crate) struct ExpiryHandOver {
+    soonest: Soonest,
+    digest: Digest,
+}
+
+/// Deletes the keys of one keeper's shard when their time has come.
+pub(crate) struct Expirer<'a> {
+    pub keeper: &'a Arc<Keeper>,
+}
+
+impl Expirer<'_> {
+    /// Spares the keeper's next term a pass over the shard. The keeper must be closed.
+    pub fn hand_over(&self) -> Option<ExpiryHandOver> {
+        let soonest = std::mem::take(&mut *self.keeper.expiries.soonest.lock());
+        if !soonest.is_whole {
+            return None;
+        }
+        Some(ExpiryHandOver { soonest, digest: self.digest()? })
+    }
+
+    fn digest(&self) -> Option<Digest> {
+        let snapshot = self.keeper.term.own_snapshot().ok()?;
+        Some(snapshot.replica(self.keeper.shard().id)?.digests.total().digest)
+    }
+
+    /// Deletes what expired while the shard had no keeper. This must end before the new one serves.
+    pub async fn expire_overdue(&self, hand_over: Option<ExpiryHandOver>) -> Result<(), Failure> {
+        match hand_over.filter(|hand_over| self.digest() == Some(hand_over.digest)) {
+            Some(ExpiryHandOver { soonest, .. }) => *self.keeper.expiries.soonest.lock() = soonest,
+            None => self.refill().await?,
+        }
+        self.expire_due().await
+    }
+
+    pub async fn keep_expiring<Never>(&self, job: Job) -> Never {
+        let expiries = &self.keeper.expiries;
+        loop {
+            let next_ms = expiries.next_ms();
+            let is_changed = expiries.changed.until(|| expiries.next_ms() != next_ms);
+            match next_ms {
+                Some(at_ms) => {
+                    let left =
+                        Duration::from_millis(at_ms.saturating_sub(self.earliest_ms().await));
+                    self.keeper
+                        .term
+                        .env
+                        .before(self.keeper.term.env.after(left.min(MAX_SLEEP)), is_changed)
+                        .await;
+                }
+                None => is_changed.await,
+            }
+            let mut outcome = self.expire_due().await;
+            let mut backoff = RETRY;
+            while outcome.is_err() {
+                job.record(&outcome);
+                expiries.soonest.lock().is_whole = false;
+                backoff.pause(&self.keeper.term.env).await;
+                outcome = self.expire_overdue(None).await;
+            }
+            job.succeed();
+        }
+    }
+
+    /// The time of day, or less if the clocks leave a doubt.
+    async fn earliest_ms(&self) -> u64 {
+        self.keeper.context.clock.until_time().await.earliest_ms
+    }
+
+    async fn expire_due(&self) -> Result<(), Failure> {
+        if self.keeper.expiries.next_ms().is_none() {
+            return Ok(());
+        }
+        let now_ms = self.earliest_ms().await;
+        while self.keeper.expiries.next_ms().is_some_and(|at_ms| at_ms <= now_ms) {
+            let keys = self.keeper.expiries.take_due(now_ms);
+            if keys.is_empty() {
+                self.refill().await?;
+            } else {
+                self.expire(keys, now_ms).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn expire(&self, keys: Vec<RecordKey>, now_ms: u64) -> Result<(), Failure> {
+        let (before, mut deletes) = (self.keeper.latest(&keys)?, Vec::new());
+        for key in keys.into_iter().collect::<BTreeSet<_>>() {
+            if let Some(stamp) = before.stamp(&key)?
+                && stamp.expires_ms.is_some_and(|at_ms| at_ms <= now_ms)
+            {
+                let is_same = Condition::Version(stamp.rank.version);
+                deletes.push(Write::new(key, Content::Tombstone).only_if(is_same));
+            }
+        }
+        if deletes.is_empty() {
+            return Ok(());
+        }
+        let keys: Vec<_> = deletes.iter().map(|delete| delete.key.clone()).collect();
+        let is_open =
+            |outcome: &_| matches!(outcome, WriteOutcome::NotStamped | WriteOutcome::Unknown);
+        if self.keeper.issue(deletes)?.await.iter().any(is_open) {
+            return Err(Deposed.into());
+        }
+        self.keeper.term.env.metrics.expired_keys.inc_by(keys.len() as u64);
+        for observer in &self.keeper.context.observers {
+            observer.clone().expired(self.keeper, &keys, &before);
+        }
+        Ok(())
+    }
+
+    /// One pass over the shard, which expires what is due and fills the queue with what is next.
+    /// Writes that are stamped meanwhile enter that by themselves.
+    async fn refill(&self) -> Result<(), Failure> {
+        *self.keeper.expiries.soonest.lock() = Soonest::default();
+        self.keeper.until_chosen().await?;
+        let snapshot = self.keeper.term.own_snapshot()?;
+        let digests = &rules::replica(&snapshot, self.keeper.shard().id)?.digests;
+        let buckets = digests.buckets().filter(|(_, sums)| sums.expiring > 0);
+        let spans = buckets.map(|(bucket, _)| digests.span(bucket..=bucket)).collect();
+        let mut pass = Pass { snapshot, spans, later: Soonest::default() };
+        while !pass.spans.is_empty() {
+            let now_ms = self.earliest_ms().await;
+            let due;
+            (due, pass) =
+                self.keeper.term.env.blocking(move || (pass.next_due(now_ms), pass)).await;
+            for keys in due?.chunks(MAX_HELD) {
+                self.expire(keys.to_vec(), now_ms).await?;
+            }
+        }
+        self.keeper.expiries.soonest.lock().complete_with(pass.later);
+        Ok(())
+    }
+}
+
+struct Pass {
+    snapshot: Snapshot,
+    /// The positions that are still to be looked at.
+    spans: Vec<RangeInclusive<u64>>,
+    later: Soonest,
+}
+
+impl Pass {
+    /// About a batch of keys, or all that are left.
+    fn next_due(&mut self, now_ms: u64) -> io::Result<Vec<RecordKey>> {
+        let mut due = Vec::new();
+        while let Some(span) = self.spans.pop_if(|_| due.len() < KEYS_IN_BATCH) {
+            for entry in self.snapshot.stamps(span, None) {
+                let (_, key, stamp) = entry?;
+                match stamp.expires_ms {
+                    Some(at_ms) if at_ms <= now_ms => due.push(key),
+                    Some(at_ms) => self.later.add((at_ms, key)),
+                    None => {}
+                }
+            }
+        }
+        Ok(due)
+    }
+}

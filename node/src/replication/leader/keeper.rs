@@ -1,0 +1,388 @@
+//! A keeper's service to clients: it stamps writes, and answers reads with chosen records only.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use bytes::Bytes;
+use futures::{
+    FutureExt, TryFutureExt,
+    future::{Shared, try_join},
+};
+use kruh_messages::{
+    Rank, Record, Shard, Stamp, TermId, Write,
+    replication::{Current, WriteOutcome},
+};
+use kruh_proto::{Content, Epoch, Expiry, OwnRecord, RecordKey, Version};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{
+    expiry_queue::ExpiryQueue,
+    proposer::Proposer,
+    read_index::ReadIndex,
+    term::{Deposed, Term},
+};
+use crate::{
+    peers::{ClusterClock, ClusterTime},
+    platform::Failure,
+    replication::observer::ShardObserver,
+    storage::Snapshot,
+};
+
+/// A choice ends well when a batch of writes is chosen, and with an error when the term ends first.
+type Choice = Shared<oneshot::Receiver<()>>;
+
+#[derive(Default)]
+struct State {
+    is_closed: bool,
+    is_changing: bool,
+    wants_generation: bool,
+    /// The counter of the last write.
+    counter: u64,
+    /// The latest write of each key, until it is chosen. After that it is on this node's disk.
+    issued: BTreeMap<RecordKey, (Record, Choice)>,
+    /// The batches that are not chosen yet, by their last counter.
+    in_flight: BTreeMap<u64, Choice>,
+}
+
+/// Some of a shard's records at one moment, with the writes that were not chosen yet. None may be
+/// shown to anyone before [`Keeper::confirm`].
+#[derive(Clone)]
+pub(crate) struct Latest {
+    snapshot: Snapshot,
+    issued: BTreeMap<RecordKey, Record>,
+    /// Every later write in the shard has a higher version.
+    pub last_version: Version,
+}
+
+impl Latest {
+    pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
+        match self.issued.get(key) {
+            Some(record) => Ok(Some(record.clone())),
+            None => self.snapshot.record(key),
+        }
+    }
+
+    pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
+        match self.issued.get(key) {
+            Some(record) => Ok(Some(record.stamp())),
+            None => self.snapshot.stamp(key),
+        }
+    }
+
+    pub fn value(&self, key: &RecordKey) -> io::Result<Option<Bytes>> {
+        Ok(self.record(key)?.and_then(|record| record.content.value().cloned()))
+    }
+}
+
+/// What all the keepers of a node share.
+pub(crate) struct KeeperContext {
+    pub proposer: Arc<Proposer>,
+    pub read_index: Arc<ReadIndex>,
+    pub clock: Arc<ClusterClock>,
+    pub observers: Vec<Arc<dyn ShardObserver>>,
+}
+
+/// A keeper exists only after its takeover has ended.
+pub(crate) struct Keeper {
+    pub(in crate::replication) term: Arc<Term>,
+    pub(in crate::replication) context: Arc<KeeperContext>,
+    pub(in crate::replication) expiries: ExpiryQueue,
+    state: Mutex<State>,
+}
+
+impl Keeper {
+    pub fn new(term: Arc<Term>, context: Arc<KeeperContext>) -> Self {
+        Self { term, context, expiries: ExpiryQueue::default(), state: Mutex::default() }
+    }
+
+    pub fn term_id(&self) -> TermId {
+        self.term.id()
+    }
+
+    pub fn shard(&self) -> &Shard {
+        &self.term.shard
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.term.epoch()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.term.is_over()
+    }
+
+    /// Whether a write that an earlier keeper left in doubt can no longer be chosen.
+    pub fn has_settled_doubts(&self) -> bool {
+        self.term.has_repaired_all()
+    }
+
+    /// Doubts are settled by repairing every member. While one is down, only a new generation does.
+    pub fn settle_doubts(&self) {
+        let is_blocked = self.term.others().any(|other| self.term.peers.is_down(other.id));
+        self.state.lock().wants_generation |= is_blocked;
+    }
+
+    pub fn wants_generation(&self) -> bool {
+        self.state.lock().wants_generation
+    }
+
+    pub fn latest<'a>(
+        &self,
+        keys: impl IntoIterator<Item = &'a RecordKey>,
+    ) -> Result<Latest, Deposed> {
+        let state = self.state.lock();
+        let issued = |key: &RecordKey| Some((key.clone(), state.issued.get(key)?.0.clone()));
+        Ok(Latest {
+            snapshot: self.serving(&state)?,
+            issued: keys.into_iter().filter_map(issued).collect(),
+            last_version: Version::new(self.term.epoch(), state.counter),
+        })
+    }
+
+    /// Succeeds once all that has been issued is chosen, and a majority has confirmed this term.
+    pub async fn confirm(&self) -> Result<(), Deposed> {
+        self.chosen_snapshot().await.map(drop)
+    }
+
+    /// The key's latest record, once that is chosen and a majority has confirmed this term.
+    pub async fn read(&self, key: &RecordKey, have: Option<Version>) -> Result<Current, Failure> {
+        let (snapshot, issued) = {
+            let state = self.state.lock();
+            (self.serving(&state)?, state.issued.get(key).cloned())
+        };
+        let (record, choice) = issued.unzip();
+        self.confirm_after(choice).await?;
+        if let Some(record) = record {
+            if have.is_some() && record.stamp().live_version() == have {
+                return Ok(Current::Unchanged);
+            }
+            return Ok(Current::Value(record.into_live()));
+        }
+        // The disk is read last, so that waiting reads hold no values.
+        let acceptor = &self.term.acceptor;
+        if have.is_some() && acceptor.read_version(snapshot.clone(), key).await? == have {
+            return Ok(Current::Unchanged);
+        }
+        Ok(Current::Value(acceptor.read_live(snapshot, key).await?))
+    }
+
+    /// Succeeds if this shard's records in `snapshot`, which the caller has just taken, are all
+    /// chosen and none was out of date when it was taken. The members are asked at once.
+    pub fn confirm_snapshot(
+        &self,
+        snapshot: &Snapshot,
+    ) -> impl Future<Output = Result<(), Deposed>> + use<> {
+        let state = self.state.lock();
+        let is_serving = self.serving(&state).and_then(|_| self.term.check(snapshot));
+        let in_flight: Vec<_> = state.in_flight.values().cloned().collect();
+        let confirmed = is_serving.map(|()| self.confirm_after(in_flight));
+        async { confirmed?.await }
+    }
+
+    /// This node's records, all of them chosen.
+    pub async fn chosen_snapshot(&self) -> Result<Snapshot, Deposed> {
+        let snapshot = self.term.own_snapshot()?;
+        self.confirm_snapshot(&snapshot).await?;
+        Ok(snapshot)
+    }
+
+    /// Stamps those of `writes` whose conditions hold, in order and at once. They go on whether or
+    /// not their outcomes are awaited.
+    ///
+    /// `Deposed` means that none was stamped, so all may be sent again. That is also the answer while a
+    /// write has an expiry and the cluster's time is not known yet.
+    pub fn issue(
+        self: &Arc<Self>,
+        writes: Vec<Write>,
+    ) -> Result<impl Future<Output = Vec<WriteOutcome>> + use<>, Deposed> {
+        // All are stamped or none, so that the writes keep their order when they are sent again.
+        let mut time = None;
+        if writes.iter().any(|write| write.expiry.is_some()) {
+            time = Some(self.context.clock.time().ok_or(Deposed)?);
+        }
+        let mut state = self.state.lock();
+        let snapshot = self.serving(&state)?;
+        let (chosen, choice) = oneshot::channel();
+        let choice = choice.shared();
+        let mut outcomes = Vec::new();
+        let mut records = Vec::new();
+        // The writes on which conditions have failed, and which are not chosen yet.
+        let mut seen = Vec::new();
+        for write in writes {
+            if let Some(outcome) = self.objection(&state, &snapshot, &write) {
+                if let (WriteOutcome::ConditionFailed(_), Some((_, earlier))) =
+                    (outcome, state.issued.get(&write.key))
+                {
+                    seen.push(earlier.clone());
+                }
+                outcomes.push(outcome);
+                continue;
+            }
+            let record = self.stamp(&mut state, &write.key, write.content, write.expiry.zip(time));
+            state.issued.insert(write.key.clone(), (record.clone(), choice.clone()));
+            outcomes.push(WriteOutcome::Chosen(record.rank.version));
+            records.push((write.key, record));
+        }
+        if !records.is_empty() {
+            let batch = state.counter;
+            state.in_flight.insert(batch, choice.clone());
+            for observer in &self.context.observers {
+                observer.stamped(self.term.id(), &records);
+            }
+            // The batch has a task of its own, since it must go on even if its client has gone.
+            self.term.env.spawn(self.clone().replicate(batch, records, chosen));
+        }
+        Ok(self.clone().settle(outcomes, choice, seen))
+    }
+
+    async fn settle(
+        self: Arc<Self>,
+        outcomes: Vec<WriteOutcome>,
+        choice: Choice,
+        seen: Vec<Choice>,
+    ) -> Vec<WriteOutcome> {
+        let has = |kind: fn(&WriteOutcome) -> bool| outcomes.iter().any(kind);
+        let is_unknown =
+            has(|outcome| matches!(outcome, WriteOutcome::Chosen(_))) && choice.await.is_err();
+        // A failed condition is a read.
+        let is_unconfirmed = has(|outcome| matches!(outcome, WriteOutcome::ConditionFailed(_)))
+            && self.confirm_after(seen).await.is_err();
+        let settle = |outcome| match outcome {
+            WriteOutcome::Chosen(_) if is_unknown => WriteOutcome::Unknown,
+            WriteOutcome::ConditionFailed(_) if is_unconfirmed => WriteOutcome::NotStamped,
+            outcome => outcome,
+        };
+        outcomes.into_iter().map(settle).collect()
+    }
+
+    /// Succeeds once all that has been issued is chosen, and so on this node's disk.
+    pub async fn until_chosen(&self) -> Result<(), Deposed> {
+        let in_flight: Vec<_> = self.state.lock().in_flight.values().cloned().collect();
+        all_chosen(in_flight).await
+    }
+
+    /// Stops serving, and lets the writes in flight be chosen.
+    pub async fn close(&self) -> Result<(), Deposed> {
+        self.state.lock().is_closed = true;
+        self.until_chosen().await?;
+        self.term.own_snapshot().map(drop)
+    }
+
+    /// Closes, and then has a record chosen.
+    pub async fn close_with(&self, key: RecordKey, content: Content) -> Result<(), Deposed> {
+        self.close().await?;
+        let record = self.stamp(&mut self.state.lock(), &key, content, None);
+        self.context.proposer.choose(&self.term, vec![(key, record)]).await
+    }
+
+    /// A full disk takes its node out, so values are refused before that would cost the majority.
+    /// Reads and deletes then go on.
+    pub fn check_room(&self) -> Result<(), Failure> {
+        let (peers, members) = (&self.term.peers, &self.term.shard.members);
+        let mut with_room = 0;
+        let mut full = Vec::new();
+        for member in members.iter().filter(|member| !peers.is_down(member.id)) {
+            if peers.has_room(member.id) {
+                with_room += 1;
+            } else {
+                full.push(peers.latest(member).address.to_string());
+            }
+        }
+        if full.is_empty() || with_room >= members.majority() {
+            return Ok(());
+        }
+        Err(Failure::unavailable(format!("the disk is nearly full at {}", full.join(", "))))
+    }
+
+    pub fn is_changing(&self) -> bool {
+        let state = self.state.lock();
+        state.is_changing || state.is_closed
+    }
+
+    pub fn set_changing(&self, is_changing: bool) {
+        self.state.lock().is_changing = is_changing;
+    }
+
+    fn serving(&self, state: &State) -> Result<Snapshot, Deposed> {
+        if state.is_closed { Err(Deposed) } else { self.term.own_snapshot() }
+    }
+
+    /// Why `write` must not be stamped, if there is a reason.
+    fn objection(&self, state: &State, snapshot: &Snapshot, write: &Write) -> Option<WriteOutcome> {
+        if write.key.is(OwnRecord::ShardPlan)
+            || !self.term.shard.id.prefix.contains(write.key.position())
+        {
+            return Some(WriteOutcome::NotStamped);
+        }
+        let condition = write.condition?;
+        let latest = match state.issued.get(&write.key) {
+            Some((record, _)) => Ok(Some(record.stamp())),
+            None => snapshot.stamp(&write.key),
+        };
+        let current = match latest {
+            Ok(latest) => latest.and_then(Stamp::live_version),
+            Err(error) => {
+                tracing::error!("cannot read a record: {error}");
+                return Some(WriteOutcome::NotStamped);
+            }
+        };
+        if condition.holds(current) { None } else { Some(WriteOutcome::ConditionFailed(current)) }
+    }
+
+    /// Gives a write the next timestamp. This is UMS's `gen_ts`.
+    fn stamp(
+        &self,
+        state: &mut State,
+        key: &RecordKey,
+        content: Content,
+        expiry: Option<(Expiry, ClusterTime)>,
+    ) -> Record {
+        state.counter += 1;
+        let epoch = self.term.epoch();
+        let (content, expires_ms) = match expiry.filter(|_| content != Content::Tombstone) {
+            Some((expiry, time)) => match time.moment_of(expiry) {
+                Some(at_ms) => (content, Some(at_ms)),
+                None => (Content::Tombstone, None),
+            },
+            None => (content, None),
+        };
+        if let Some(at_ms) = expires_ms {
+            self.expiries.note(at_ms, key);
+        }
+        let rank = Rank { accepted: epoch, version: Version::new(epoch, state.counter) };
+        Record { rank, content, expires_ms }
+    }
+
+    async fn replicate(
+        self: Arc<Self>,
+        batch: u64,
+        records: Vec<(RecordKey, Record)>,
+        chosen: oneshot::Sender<()>,
+    ) {
+        // On failure the term is over, so nobody looks at what stays in `issued`.
+        if self.context.proposer.choose(&self.term, records.clone()).await.is_ok() {
+            let mut state = self.state.lock();
+            for (key, record) in records {
+                if state.issued.get(&key).is_some_and(|(latest, _)| latest.rank == record.rank) {
+                    state.issued.remove(&key);
+                }
+            }
+            state.in_flight.remove(&batch);
+            let _ = chosen.send(());
+        }
+    }
+
+    fn confirm_after<C: IntoIterator<Item = Choice>>(
+        &self,
+        choices: C,
+    ) -> impl Future<Output = Result<(), Deposed>> + use<C> {
+        try_join(self.context.read_index.confirm(&self.term), all_chosen(choices)).map_ok(drop)
+    }
+}
+
+async fn all_chosen(choices: impl IntoIterator<Item = Choice>) -> Result<(), Deposed> {
+    for choice in choices {
+        choice.await.map_err(|_| Deposed)?;
+    }
+    Ok(())
+}

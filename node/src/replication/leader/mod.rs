@@ -1,0 +1,24 @@
+//! The keeper: Paxos's distinguished proposer, for one shard and one term.
+//!
+//! A `Term` begins with `take_over`, which is Paxos's first phase. Only then is there a [`Keeper`]. It
+//! stamps writes and has the `Proposer` get them chosen, and it answers reads through `ReadIndex`.
+
+mod expiry;
+mod expiry_queue;
+mod keeper;
+mod proposer;
+mod read_index;
+mod send_queues;
+mod takeover;
+mod term;
+mod thrifty;
+
+pub(crate) use self::{
+    expiry::{Expirer, ExpiryHandOver},
+    keeper::{Keeper, KeeperContext, Latest},
+    proposer::Proposer,
+    read_index::ReadIndex,
+    send_queues::MAX_GATHERING,
+    takeover::take_over,
+    term::Term,
+};

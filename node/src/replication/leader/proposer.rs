@@ -1,0 +1,174 @@
+//! Paxos's second phase. Records are chosen once they are on disk at a majority that includes the keeper.
+//!
+//! One message to a peer carries all that waits for it, in all the shards that the two share. Each
+//! proposal in it is fenced, and answered, by itself.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use kruh_messages::{
+    List, Record,
+    replication::{Proposal, Propose},
+};
+use kruh_proto::{Id, Peer, RecordKey, codec, limits};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{
+    send_queues::{MAX_GATHERING, SendQueues},
+    term::{Deposed, Term},
+};
+use crate::{
+    peers::Peers,
+    platform::Env,
+    sync::{Backoff, unless},
+};
+
+const RETRY: Backoff = Backoff::millis(10, 200);
+
+/// A keeper whose members are up but do not accept steps down after this, so another can try.
+const CHOICE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A proposal of this size gains nothing by waiting for others, and must not pile up.
+const LARGE_BYTES: usize = 16 << 10;
+/// Up to here a message takes the link's lane for small frames, where no transfer is in its way.
+const MESSAGE_BYTES: usize = limits::SMALL_FRAME_BYTES - 64;
+
+pub(crate) struct Proposer {
+    env: Env,
+    peers: Arc<Peers>,
+    queues: SendQueues<Arc<InFlight>>,
+}
+
+impl Proposer {
+    pub fn new(env: Env, peers: Arc<Peers>) -> Self {
+        Self { env, peers, queues: SendQueues::default() }
+    }
+
+    /// Sends `records` to all members, and returns when they are chosen. Otherwise the term ends,
+    /// and it stays open whether they ever will be.
+    pub async fn choose(
+        self: &Arc<Self>,
+        term: &Arc<Term>,
+        records: Vec<(RecordKey, Record)>,
+    ) -> Result<(), Deposed> {
+        let (chosen, choice) = oneshot::channel();
+        let proposal = Arc::new(Proposal { term: term.id(), records });
+        let bytes = codec::encoded_len(&proposal);
+        let opened = self.env.now();
+        let votes = Mutex::new(Votes { count: 0, includes_keeper: false, chosen: Some(chosen) });
+        let in_flight = Arc::new(InFlight { proposal, bytes, term: term.clone(), opened, votes });
+        for member in term.shard.members.iter() {
+            let is_urgent = bytes > LARGE_BYTES || term.thrifty.is_urgent(member.id, opened);
+            let start = || self.env.spawn(self.clone().send_waiting(member.clone()));
+            self.queues.push(member.id, in_flight.clone(), is_urgent, start);
+        }
+        let choice = self.env.before(opened + CHOICE_TIMEOUT, choice);
+        if let Some(Some(Ok(()))) = unless(term.until_over(), choice).await {
+            return Ok(());
+        }
+        term.end();
+        Err(Deposed)
+    }
+
+    async fn send_waiting(self: Arc<Self>, member: Peer) {
+        while let Some((message, is_full)) = self.queues.next(&self.env, member.id, fill).await {
+            let answered = self.env.detach(self.clone().deliver(member.clone(), message));
+            if !is_full {
+                self.env.before(self.env.after(MAX_GATHERING), answered).await;
+            }
+        }
+    }
+
+    async fn deliver(self: Arc<Self>, member: Peer, message: Vec<Arc<InFlight>>) {
+        let proposals = message.iter().map(|in_flight| in_flight.proposal.clone()).collect();
+        let mut refusals = match self.peers.call(&member, Propose(List(proposals))).await {
+            Ok(List(refusals)) => refusals.into_iter(),
+            Err(_) => Vec::new().into_iter(),
+        };
+        for in_flight in message {
+            match refusals.next() {
+                Some(None) => in_flight.count(member.id),
+                Some(Some(refusal)) => {
+                    in_flight.term.heed(&refusal);
+                    in_flight.miss(&member);
+                }
+                None => in_flight.miss(&member),
+            }
+        }
+    }
+}
+
+/// The proposals of one message, and whether it had no room for all.
+fn fill(waiting: &mut VecDeque<Arc<InFlight>>) -> (Vec<Arc<InFlight>>, bool) {
+    let mut message = Vec::new();
+    let mut bytes = 0;
+    while let Some(next) = waiting.front() {
+        bytes += next.bytes;
+        if bytes > MESSAGE_BYTES && !message.is_empty() {
+            break;
+        }
+        message.extend(waiting.pop_front());
+    }
+    (message, bytes > MESSAGE_BYTES)
+}
+
+/// A proposal on its way to the members, and who has accepted it.
+struct InFlight {
+    proposal: Arc<Proposal>,
+    /// The size of the proposal in a message.
+    bytes: usize,
+    term: Arc<Term>,
+    opened: Duration,
+    votes: Mutex<Votes>,
+}
+
+struct Votes {
+    /// Each member is counted once, since it is asked again only until it has accepted.
+    count: usize,
+    includes_keeper: bool,
+    /// The channel is used up by the choice, and closed when the keeper gives up.
+    chosen: Option<oneshot::Sender<()>>,
+}
+
+impl InFlight {
+    fn count(&self, member: Id) {
+        let (mut votes, term) = (self.votes.lock(), &self.term);
+        if votes.count + usize::from(!votes.includes_keeper) < term.shard.members.majority() {
+            term.thrifty.note_needed(member, self.opened, term.env.now());
+        }
+        votes.count += 1;
+        votes.includes_keeper |= member == self.term.me();
+        let is_chosen = votes.includes_keeper && votes.count >= term.shard.members.majority();
+        if is_chosen && let Some(chosen) = votes.chosen.take() {
+            let _ = chosen.send(());
+        }
+    }
+
+    /// The member has not accepted. It is asked again until the matter is settled, and repair does
+    /// the rest.
+    fn miss(self: Arc<Self>, member: &Peer) {
+        self.term.mark_lagging(member.id);
+        self.term.thrifty.note_failed(member.id, self.term.env.now());
+        if self.is_open() {
+            self.term.env.spawn(self.clone().ask_again(member.clone()));
+        }
+    }
+
+    async fn ask_again(self: Arc<Self>, member: Peer) {
+        let (term, mut backoff) = (&self.term, RETRY);
+        loop {
+            backoff.pause(&term.env).await;
+            if !self.is_open() {
+                return;
+            }
+            match term.propose_to(&member, self.proposal.clone()).await {
+                Ok(()) => return self.count(member.id),
+                Err(_) => term.mark_lagging(member.id),
+            }
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        self.votes.lock().chosen.as_ref().is_some_and(|chosen| !chosen.is_closed())
+    }
+}

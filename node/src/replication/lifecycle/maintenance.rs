@@ -1,0 +1,260 @@
+//! What a serving keeper does in the background: it repairs members, purges tombstones, and prepares the
+//! shard's next move or split. All run one after another in one task, so no repair or purge can overlap
+//! a plan.
+
+use std::time::Duration;
+
+use kruh_messages::{
+    ShardPlan,
+    overlay::{Mode, RouteAction},
+};
+use kruh_proto::Peer;
+use tokio::sync::SemaphorePermit;
+
+use super::leader_loop::Leader;
+use crate::{
+    platform::Failure,
+    replication::{
+        Keeper,
+        acceptor::rules,
+        leader::Term,
+        reconfig::{Incumbent, Situation, Transfer, Turn},
+        repair::{purge, repair},
+    },
+    storage::Sums,
+    sync::Backoff,
+};
+
+/// How often a keeper looks at its own state. That sends nothing unless something is due.
+const INTERVAL: Duration = Duration::from_secs(1);
+const RETRY: Backoff = Backoff::millis(20, 2000);
+/// Nodes often come and go together, and one move is cheaper than several.
+const MEMBERSHIP_PAUSE: Duration = Duration::from_millis(50);
+/// In a large ring the answer to a publication is also how the keeper learns of new nodes.
+const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
+/// Digests are compared this often even if no member is known to lag.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(120);
+
+/// Why a keeper stops serving of its own accord.
+pub(crate) enum Exit<'a> {
+    Stop,
+    /// A keeper's own tombstones can be purged only in a later epoch.
+    Renew,
+    Change(PreparedChange<'a>),
+}
+
+pub(crate) struct PreparedChange<'a> {
+    pub plan: ShardPlan,
+    /// What the new members have staged.
+    pub copies: Vec<Transfer>,
+    _permit: SemaphorePermit<'a>,
+    _turn: Option<Turn<'a>>,
+}
+
+pub(crate) struct Maintenance<'a> {
+    leader: &'a Leader,
+    keeper: &'a Keeper,
+    term: &'a Term,
+    publish_at: Duration,
+    audit_at: Duration,
+    purge_at: Option<Duration>,
+    /// The term began in order to purge. What that purge leaves is new, and can wait its turn.
+    is_renewal: bool,
+    /// The nodes around the shard as of the last publication, and the membership at that time.
+    around: Option<(Vec<Peer>, u64)>,
+    /// The last situation, if it called for no plan. Planning is most of an idle keeper's work.
+    at_rest: Option<Situation>,
+    last_turn: Option<Duration>,
+}
+
+impl<'a> Maintenance<'a> {
+    pub fn new(leader: &'a Leader, keeper: &'a Keeper, is_renewal: bool) -> Self {
+        let now = keeper.term.env.now();
+        Self {
+            leader,
+            keeper,
+            term: &keeper.term,
+            publish_at: now,
+            audit_at: now + AUDIT_INTERVAL,
+            purge_at: is_renewal.then_some(now),
+            is_renewal,
+            around: None,
+            at_rest: None,
+            last_turn: None,
+        }
+    }
+
+    /// Returns when the keeper should stop serving.
+    pub async fn run(mut self) -> Exit<'a> {
+        let term = self.term;
+        let Term { env, peers, .. } = term;
+        let job = |name| self.leader.background.job(name, Some(term.shard.id.prefix));
+        let repairing = job("repairing replicas");
+        let changing = job("moving or splitting");
+        let purging = job("purging tombstones");
+        let mut backoff = RETRY;
+        loop {
+            let membership = peers.membership();
+            // A change gets its turn even if a repair fails, since a move may be the cure for that.
+            let repaired = self.repair_members().await;
+            repairing.record(&repaired);
+            let mut exit = self.prepare_change().await;
+            changing.record(&exit);
+            if let Ok(None) = exit {
+                exit = self.purge_if_due().await;
+                purging.record(&exit);
+            }
+            match exit {
+                Ok(Some(exit)) => return exit,
+                Ok(None) if repaired.is_ok() => backoff.reset(),
+                _ => {
+                    let retry_at = env.after(backoff.next(env));
+                    env.before(retry_at, self.until_membership_changes(membership)).await;
+                    continue;
+                }
+            }
+            let needs_repair = || term.lagging().into_keys().any(|member| !peers.is_down(member));
+            tokio::select! {
+                biased;
+                () = self.until_membership_changes(membership) => {}
+                () = term.changed.until(needs_repair) => env.sleep(MEMBERSHIP_PAUSE).await,
+                () = env.tick(INTERVAL) => {}
+            }
+        }
+    }
+
+    async fn until_membership_changes(&self, membership: u64) {
+        let Term { env, peers, .. } = self.term;
+        peers.changed.until(|| peers.membership() != membership).await;
+        env.sleep(MEMBERSHIP_PAUSE).await;
+    }
+
+    async fn repair_members(&mut self) -> Result<(), Failure> {
+        let term = self.term;
+        let is_audit = term.env.now() >= self.audit_at;
+        if is_audit {
+            self.audit_at = term.env.after(AUDIT_INTERVAL);
+        }
+        let lagging = term.lagging();
+        let mut outcome = Ok(());
+        for member in term.others() {
+            let reasons = lagging.get(&member.id).copied();
+            if (reasons.is_none() && !is_audit) || term.peers.is_down(member.id) {
+                continue;
+            }
+            if let Err(failure) = repair(self.keeper, member).await {
+                term.mark_lagging(member.id);
+                outcome = Err(failure.at(member).into());
+            } else if let Some(reasons) = reasons {
+                term.mark_repaired(member.id, reasons);
+            }
+        }
+        outcome
+    }
+
+    async fn purge_if_due(&mut self) -> Result<Option<Exit<'a>>, Failure> {
+        let term = self.term;
+        if self.totals()?.tombstones == 0 {
+            self.purge_at = None;
+            return Ok(None);
+        }
+        let purge_at = *self.purge_at.get_or_insert(term.env.after(self.leader.tuning.purge_after));
+        let are_all_here =
+            term.lagging().is_empty() && !term.others().any(|other| term.peers.is_down(other.id));
+        if term.env.now() < purge_at || !are_all_here {
+            return Ok(None);
+        }
+        purge(self.keeper).await?;
+        self.purge_at = None;
+        let was_renewal = std::mem::take(&mut self.is_renewal);
+        if self.totals()?.tombstones > 0 && !was_renewal { Ok(Some(Exit::Renew)) } else { Ok(None) }
+    }
+
+    /// If the shard should move or split, does all that can be done while it still serves.
+    async fn prepare_change(&mut self) -> Result<Option<Exit<'a>>, Failure> {
+        let Leader { reconfigurer, pacing, .. } = self.leader;
+        let plan = self.wanted_plan().await?;
+        self.keeper.set_changing(plan.is_some());
+        let Some(plan) = plan else { return Ok(None) };
+        let mut turn = None;
+        if self.only_balances(&plan) {
+            match pacing.try_turn(&mut self.last_turn) {
+                Ok(granted) => turn = granted,
+                Err(_) => return Ok(None),
+            }
+        }
+        let permit = reconfigurer.permits.acquire().await.map_err(Failure::unavailable)?;
+        let Some(plan) = self.wanted_plan().await? else { return Ok(None) };
+        let copies = reconfigurer.copy_ahead(self.keeper, &plan).await?;
+        // A chosen plan must be seen through, so it is dropped now if the nodes have changed.
+        if self.wanted_plan().await?.as_ref() != Some(&plan) {
+            return Err(Failure::unavailable("placement changed while the shard was copied"));
+        }
+        Ok(Some(Exit::Change(PreparedChange { plan, copies, _permit: permit, _turn: turn })))
+    }
+
+    /// Whether the shard has all its copies, on nodes that mean to stay, and the plan moves one.
+    fn only_balances(&self, plan: &ShardPlan) -> bool {
+        let Term { peers, shard, .. } = self.term;
+        let stays =
+            |member: &Peer| !peers.is_down(member.id) && peers.mode(member.id) != Mode::Leaving;
+        matches!(plan, ShardPlan::Move(next) if next.len() == shard.members.len())
+            && shard.members.iter().all(stays)
+    }
+
+    async fn wanted_plan(&mut self) -> Result<Option<ShardPlan>, Failure> {
+        let plan = self.placement_plan().await?;
+        if plan.is_none() && self.keeper.wants_generation() {
+            return Ok(Some(ShardPlan::Move(self.term.shard.members.clone())));
+        }
+        Ok(plan)
+    }
+
+    async fn placement_plan(&mut self) -> Result<Option<ShardPlan>, Failure> {
+        let Term { peers, shard, .. } = self.term;
+        let around = self.publish_if_due().await?;
+        let totals = self.totals()?;
+        let incumbent = |member: &Peer| Incumbent {
+            peer: peers.latest(member),
+            down_for: peers.down_for(member.id),
+            is_leaving: peers.mode(member.id) == Mode::Leaving,
+        };
+        let situation = Situation {
+            shard: shard.clone(),
+            is_large: totals.bytes > self.leader.tuning.shard_bytes && totals.records > 1,
+            incumbents: shard.members.iter().map(incumbent).collect(),
+            around,
+            replicas: peers.cluster.replicas,
+        };
+        if self.at_rest.as_ref() == Some(&situation) {
+            return Ok(None);
+        }
+        let plan = situation.plan(&self.leader.tuning);
+        self.at_rest = plan.is_none().then_some(situation);
+        Ok(plan)
+    }
+
+    /// Publishes the shard's pointer, and returns the nodes around its position.
+    async fn publish_if_due(&mut self) -> Result<Vec<Peer>, Failure> {
+        let term = self.term;
+        let membership = term.peers.membership();
+        let whole_ring = self.leader.overlay.whole_ring();
+        let is_stale = self.around.as_ref().is_none_or(|&(_, as_of)| as_of != membership);
+        if term.env.now() >= self.publish_at || (is_stale && whole_ring.is_none()) {
+            let position = term.shard.id.prefix.middle();
+            let routed =
+                self.leader.overlay.route(position, RouteAction::Publish(term.pointer())).await?;
+            self.around = Some((routed.around, membership));
+            self.publish_at = term.env.after(PUBLISH_INTERVAL);
+        }
+        Ok(match (whole_ring, &self.around) {
+            (Some(all), _) => all,
+            (None, Some((around, _))) => around.clone(),
+            (None, None) => Vec::new(),
+        })
+    }
+
+    fn totals(&self) -> Result<Sums, Failure> {
+        Ok(rules::replica(&self.term.own_snapshot()?, self.term.shard.id)?.digests.total())
+    }
+}

@@ -1,0 +1,26 @@
+//! How the rooms above replication follow what happens at a keeper.
+
+use std::sync::Arc;
+
+use kruh_messages::{Record, TermId};
+use kruh_proto::{Prefix, RecordKey};
+
+use super::{Keeper, Latest};
+
+/// Observers are called on the protocol's thread, so they must not wait.
+pub(crate) trait ShardObserver: Send + Sync {
+    /// The keeper of `term` has given these records their versions. They are not chosen yet. The
+    /// keeper is locked meanwhile, so the observer must not call it.
+    fn stamped(&self, _term: TermId, _records: &[(RecordKey, Record)]) {}
+
+    /// The keeper has deleted `keys` at their expiry. `before` has their records as they were.
+    fn expired(self: Arc<Self>, _keeper: &Arc<Keeper>, _keys: &[RecordKey], _before: &Latest) {}
+
+    fn term_ended(&self, _term: TermId) {}
+
+    /// The key of a record that the observer keeps in each shard. It must be the same for a shard and
+    /// its first half. A split copies the record to the second.
+    fn shard_record(&self, _shard: Prefix) -> Option<RecordKey> {
+        None
+    }
+}

@@ -1,0 +1,131 @@
+//! Builds the rooms of a node, each from those below it, and starts their background work.
+
+use std::sync::Arc;
+
+use crate::{
+    api::{Api, Departure, Locator, Reporter, Tokens},
+    background::Background,
+    engine::{Engine, Services, Worker},
+    index::Indexes,
+    node::Config,
+    overlay::RingMember,
+    platform::Env,
+    replication::{Replication, ShardObserver, StoredState},
+    router::{FollowerReads, Routers},
+    tuning::Tuning,
+    watch::{ChangeFeeds, Polls, Publisher},
+    write::WritePath,
+};
+
+pub(crate) struct Rooms {
+    pub ring: RingMember,
+    pub replication: Replication,
+    pub indexes: Indexes,
+    pub write_path: WritePath,
+    pub publisher: Publisher,
+    pub api: Api,
+    env: Env,
+    tuning: Tuning,
+    background: Arc<Background>,
+    feeds: Arc<ChangeFeeds>,
+}
+
+impl Rooms {
+    pub fn new(env: &Env, config: &Config, ring: RingMember, stored: StoredState) -> Self {
+        let RingMember { peers, clock, detector, overlay, .. } = &ring;
+        let tuning = config.tuning.clone();
+        let background = Arc::new(Background::new(env.clone()));
+
+        let replication = Replication::new(env, &ring, stored);
+        let Replication { acceptor, directory, replicas, recovery, .. } = &replication;
+        let routers = Routers::new(env, &ring, &replication, tuning.hot_cache_bytes);
+        let router = &routers.router;
+
+        let indexes = Indexes::new(env, peers, replicas, &routers, tuning.leaf_entries);
+        let write_path = WritePath::new(env.clone(), replicas.clone(), indexes.writer.clone());
+        let feeds = Arc::new(ChangeFeeds::new(env.clone(), peers.clone()));
+        let publisher = Publisher::new(env.clone(), replicas.clone(), feeds.clone());
+
+        let worker = Worker::new(
+            env.clone(),
+            peers.clone(),
+            overlay.clone(),
+            replicas.clone(),
+            indexes.shards.clone(),
+        );
+        let engine = Engine::new(Services {
+            env: env.clone(),
+            peers: peers.clone(),
+            overlay: overlay.clone(),
+            replicas: replicas.clone(),
+            router: router.clone(),
+            follower_reads: FollowerReads::new(
+                env.clone(),
+                peers.clone(),
+                directory.clone(),
+                acceptor.clone(),
+            )
+            .into(),
+            catalog: indexes.catalog.clone(),
+            tries: indexes.tries.clone(),
+            collector: indexes.collector.clone(),
+            worker: worker.into(),
+        });
+
+        let reporter = Arc::new(Reporter {
+            env: env.clone(),
+            peers: peers.clone(),
+            clock: clock.clone(),
+            overlay: overlay.clone(),
+            replicas: replicas.clone(),
+            recovery: recovery.clone(),
+            background: background.clone(),
+        });
+        let api = Api {
+            env: env.clone(),
+            clock: clock.clone(),
+            catalog: indexes.catalog.clone(),
+            engine: engine.into(),
+            polls: Polls::new(env.clone(), peers.clone(), router.clone()).into(),
+            tokens: Tokens::new(env.clone(), clock.clone(), routers.clone(), config.secret.clone())
+                .into(),
+            locator: Locator::new(
+                env.clone(),
+                peers.clone(),
+                overlay.clone(),
+                routers.reader.clone(),
+            ),
+            departure: Departure::new(
+                env.clone(),
+                peers.clone(),
+                detector.clone(),
+                reporter.clone(),
+            )
+            .into(),
+            reporter,
+            routers,
+            first_depth: tuning.first_depth,
+        };
+        Self {
+            ring,
+            replication,
+            indexes,
+            write_path,
+            publisher,
+            api,
+            env: env.clone(),
+            tuning,
+            background,
+            feeds,
+        }
+    }
+
+    pub fn start(&self) {
+        let observers: Vec<Arc<dyn ShardObserver>> =
+            vec![self.indexes.collector.clone(), self.feeds.clone()];
+        self.replication.start(&self.env, &self.ring, &self.tuning, &self.background, observers);
+        self.indexes.start(&self.env, &self.background);
+        self.env.spawn(self.feeds.clone().keep_forgetting_idle_topics());
+        self.env.spawn(self.api.tokens.clone().upgrade_grants(self.replication.replicas.clone()));
+    }
+}

@@ -1,0 +1,237 @@
+//! Takes writes to their keepers, each at most once.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream::FuturesUnordered};
+use kruh_messages::{
+    List, Refusal, Write,
+    replication::{WriteBatch, WriteOutcome},
+};
+use kruh_proto::{
+    Condition, Content, Epoch, Error, ErrorKind, Expiry, Id, Peer, Prefix, RecordKey, Version,
+};
+
+use super::{RETRY, Router, reads::Reader};
+use crate::{
+    peers::Peers,
+    platform::{Env, Failure},
+    sync::{Backoff, unless},
+};
+
+/// A keeper that stops refuses new connections while its last answers are still on their way.
+const LAST_ANSWER_WAIT: Duration = Duration::from_millis(250);
+
+const CONFLICT_RETRY: Backoff = Backoff::millis(2, 200);
+
+/// Writes that are still to be sent, each with its place in the request.
+type Unsent = Vec<(usize, Write)>;
+
+/// What came of sending some writes once.
+struct Sent {
+    decided: Vec<(usize, Result<Version, Error>)>,
+    /// The writes that were certainly not stamped.
+    unsent: Unsent,
+    backoff: Backoff,
+}
+
+impl Sent {
+    fn failed(group: Unsent, error: Error) -> Self {
+        let decided = group.into_iter().map(|(place, _)| (place, Err(error.clone()))).collect();
+        Self { decided, unsent: Vec::new(), backoff: RETRY }
+    }
+}
+
+pub(crate) struct Writer {
+    env: Env,
+    peers: Arc<Peers>,
+    router: Arc<Router>,
+    reader: Arc<Reader>,
+}
+
+impl Writer {
+    pub fn new(env: Env, peers: Arc<Peers>, router: Arc<Router>, reader: Arc<Reader>) -> Self {
+        Self { env, peers, router, reader }
+    }
+
+    /// [`Self::write`] for the frequent case, without the cost of grouping.
+    pub async fn write_one(&self, write: Write, deadline: Duration) -> Result<Version, Error> {
+        let mut sent = self.try_writes(vec![(0, write)], RETRY, deadline).await;
+        loop {
+            if let Some((_, outcome)) = sent.decided.pop() {
+                return outcome;
+            }
+            sent = self.try_writes(sent.unsent, sent.backoff, deadline).await;
+        }
+    }
+
+    /// The outcome of each write, in order. The writes for one shard travel together.
+    pub async fn write(
+        &self,
+        writes: Vec<Write>,
+        deadline: Duration,
+    ) -> Vec<Result<Version, Error>> {
+        let mut outcomes = Vec::new();
+        let mut tries = FuturesUnordered::new();
+        let mut unsent: Unsent = writes.into_iter().enumerate().collect();
+        let mut backoff = RETRY;
+        loop {
+            let mut groups: BTreeMap<Prefix, Unsent> = BTreeMap::new();
+            for (place, write) in unsent {
+                let shard = self.router.directory.group(write.key.position());
+                groups.entry(shard).or_default().push((place, write));
+            }
+            for group in groups.into_values() {
+                tries.push(self.try_writes(group, backoff.clone(), deadline));
+            }
+            let Some(sent) = tries.next().await else { break };
+            outcomes.extend(sent.decided);
+            unsent = sent.unsent;
+            backoff = sent.backoff;
+        }
+        outcomes.sort_by_key(|(place, _)| *place);
+        outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+    }
+
+    /// Changes a record by compare-and-swap.
+    ///
+    /// `change` gets the current value, and gives the next one if there is to be one. It is called
+    /// again after a conflict or a doubt, so it must not make its change twice.
+    pub async fn update<T>(
+        &self,
+        key: RecordKey,
+        deadline: Duration,
+        mut change: impl FnMut(Option<&Bytes>) -> Result<(Option<Bytes>, T), Error>,
+    ) -> Result<T, Error> {
+        let (mut backoff, mut doubt) = (CONFLICT_RETRY, None);
+        loop {
+            let read = self.reader.read(&key, deadline).await;
+            let found = read.map_err(|error| doubt.clone().unwrap_or(error))?;
+            let (next, result) = change(found.as_ref().map(|live| &live.value))?;
+            let Some(next) = next else { return Ok(result) };
+            let is_same = found.map_or(Condition::Absent, |live| Condition::Version(live.version));
+            let write = Write::new(key.clone(), Content::Value(next)).only_if(is_same);
+            match self.write_one(write, deadline).await {
+                Ok(_) => return Ok(result),
+                Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => doubt = Some(error),
+                Err(error) => return Err(doubt.unwrap_or(error)),
+            }
+            backoff.pause(&self.env).await;
+        }
+    }
+
+    /// Writes the key's value again with another expiry. `None` if the key has no value.
+    pub async fn set_expiry(
+        &self,
+        key: RecordKey,
+        expiry: Option<Expiry>,
+        condition: Option<Condition>,
+        deadline: Duration,
+    ) -> Result<Option<Version>, Error> {
+        let mut backoff = CONFLICT_RETRY;
+        loop {
+            let found = self.reader.read(&key, deadline).await?;
+            let current = found.as_ref().map(|live| live.version);
+            if condition.is_some_and(|condition| !condition.holds(current)) {
+                return Err(condition_failed(current));
+            }
+            let Some(live) = found else { return Ok(None) };
+            let write = Write {
+                key: key.clone(),
+                content: Content::Value(live.value),
+                condition: Some(Condition::Version(live.version)),
+                expiry,
+            };
+            match self.write_one(write, deadline).await {
+                Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
+                outcome => return outcome.map(Some),
+            }
+            backoff.pause(&self.env).await;
+            if self.env.now() >= deadline {
+                return Err(Error::unavailable("other writes kept changing the key"));
+            }
+        }
+    }
+
+    /// Sends `group` once, to the keeper of its first key.
+    async fn try_writes(&self, group: Unsent, mut backoff: Backoff, deadline: Duration) -> Sent {
+        let position = group[0].1.key.position();
+        let found = self.env.before(deadline, self.router.keeper(position, &mut backoff)).await;
+        let Some((keeper, epoch)) = found.filter(|_| self.env.now() < deadline) else {
+            return Sent::failed(group, self.router.unavailable(position));
+        };
+        let writes = group.iter().map(|(_, write)| write.clone()).collect();
+        // The rest of the time is for the answer, which is worth more than "unknown".
+        let timeout_ms = (deadline.saturating_sub(self.env.now()) / 10 * 9).as_millis() as u64;
+        let reply = self
+            .send_once(&keeper, epoch, position, WriteBatch { writes, timeout_ms }, deadline)
+            .await;
+        let unknown = |cause: &dyn std::fmt::Display| {
+            Error::outcome_unknown(format!("its keeper {}: {cause}", keeper.address))
+        };
+        let (answers, failure) = match reply {
+            Ok(List(answers)) if answers.len() == group.len() => (answers, None),
+            Ok(_) => return Sent::failed(group, unknown(&Failure::misfit())),
+            Err(failure) if failure.is_in_doubt() => return Sent::failed(group, unknown(&failure)),
+            Err(failure @ Failure::Refused(Refusal::Failed(_))) => {
+                return Sent::failed(group, failure.at(&keeper));
+            }
+            Err(failure) => (vec![WriteOutcome::NotStamped; group.len()], Some(failure)),
+        };
+
+        let mut decided = Vec::new();
+        let mut unsent = Vec::new();
+        for ((place, write), answer) in group.into_iter().zip(answers) {
+            self.reader.hot_keys.forget(&write.key);
+            match answer {
+                WriteOutcome::Chosen(version) => decided.push((place, Ok(version))),
+                WriteOutcome::ConditionFailed(current) => {
+                    decided.push((place, Err(condition_failed(current))))
+                }
+                WriteOutcome::Unknown => {
+                    decided.push((place, Err(unknown(&"it lost its majority"))))
+                }
+                WriteOutcome::NotStamped => unsent.push((place, write)),
+            }
+        }
+        if decided.is_empty() {
+            self.env
+                .before(deadline, self.router.redirect(position, epoch, failure, &mut backoff))
+                .await;
+        }
+        Sent { decided, unsent, backoff }
+    }
+
+    /// A keeper that seems down may only be slow, and its answer is worth more than "unknown". So
+    /// the wait ends only once another has taken its place.
+    async fn send_once(
+        &self,
+        keeper: &Peer,
+        epoch: Epoch,
+        position: Id,
+        batch: WriteBatch,
+        deadline: Duration,
+    ) -> Result<List<WriteOutcome>, Failure> {
+        let replaced = async {
+            let mut backoff = RETRY;
+            loop {
+                self.peers.until_down(keeper.id).await;
+                if self.router.directory.epoch(position) > Some(epoch) {
+                    return self.env.sleep(LAST_ANSWER_WAIT).await;
+                }
+                self.router.directory.refresh(position, Some(epoch), &mut backoff).await;
+            }
+        };
+        let sent =
+            unless(self.env.before(deadline, replaced), self.peers.call_patiently(keeper, batch));
+        sent.await.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
+    }
+}
+
+fn condition_failed(current: Option<Version>) -> Error {
+    let found = current.map_or("the key is absent".to_owned(), |version| {
+        format!("the key is at version {version}")
+    });
+    Error::new(ErrorKind::ConditionFailed, format!("condition not met: {found}"))
+}

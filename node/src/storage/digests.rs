@@ -1,0 +1,131 @@
+//! A replica's digests and counts, kept up to date record by record.
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use kruh_messages::{Digest, Stamp};
+use kruh_proto::{Id, Prefix, RecordKey};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::Stored;
+
+/// The bits after a shard's prefix that choose a bucket. A full shard of small records has a few
+/// hundred in each, which is what one difference costs to find.
+const BUCKET_BITS: u32 = 8;
+/// Snapshots share the groups of buckets that a commit leaves alone.
+const GROUP: usize = 1 << (BUCKET_BITS / 2);
+/// What a record is taken to cost besides its key and value.
+const RECORD_OVERHEAD_BYTES: u64 = 64;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Sums {
+    pub digest: Digest,
+    /// Users' records, without tombstones.
+    pub records: u64,
+    pub tombstones: u64,
+    pub bytes: u64,
+    /// Records that have an expiry.
+    pub expiring: u64,
+}
+
+impl Sums {
+    fn of(key: &RecordKey, stamp: Stamp) -> Self {
+        // Digests are stored, so these bytes are part of the data format.
+        let ranked = kruh_proto::codec::encode(&(key.bytes(), stamp.rank.to_form()));
+        Self {
+            digest: xxh3_128(&ranked),
+            records: (stamp.value_bytes.is_some() && key.is_users()).into(),
+            tombstones: stamp.value_bytes.is_none().into(),
+            bytes: RECORD_OVERHEAD_BYTES
+                + key.bytes().len() as u64
+                + u64::from(stamp.value_bytes.unwrap_or(0)),
+            expiring: stamp.expires_ms.is_some().into(),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.digest = self.digest.wrapping_add(other.digest);
+        self.records = self.records.wrapping_add(other.records);
+        self.tombstones = self.tombstones.wrapping_add(other.tombstones);
+        self.bytes = self.bytes.wrapping_add(other.bytes);
+        self.expiring = self.expiring.wrapping_add(other.expiring);
+    }
+
+    fn negated(self) -> Self {
+        Self {
+            digest: self.digest.wrapping_neg(),
+            records: self.records.wrapping_neg(),
+            tombstones: self.tombstones.wrapping_neg(),
+            bytes: self.bytes.wrapping_neg(),
+            expiring: self.expiring.wrapping_neg(),
+        }
+    }
+}
+
+/// The sums of the records in one prefix, in total and by bucket.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Digests {
+    prefix: Prefix,
+    total: Sums,
+    groups: [Arc<[Sums; GROUP]>; GROUP],
+}
+
+impl Digests {
+    pub fn new(prefix: Prefix) -> Self {
+        let empty = Arc::default();
+        Self { prefix, total: Sums::default(), groups: std::array::from_fn(|_| Arc::clone(&empty)) }
+    }
+
+    pub fn prefix(&self) -> Prefix {
+        self.prefix
+    }
+
+    pub fn total(&self) -> Sums {
+        self.total
+    }
+
+    pub fn buckets(&self) -> impl Iterator<Item = (u8, Sums)> {
+        (0..=u8::MAX).zip(self.groups.iter().flat_map(|group| group.iter()).copied())
+    }
+
+    /// The leading 64 bits of the positions in these buckets.
+    pub fn span(&self, buckets: RangeInclusive<u8>) -> RangeInclusive<u64> {
+        let (start, shift) = (*self.prefix.span().start(), self.shift());
+        let first = |bucket: &u8| start | u64::from(*bucket) << shift;
+        first(buckets.start())..=first(buckets.end()) | ((1 << shift) - 1)
+    }
+
+    /// Accounts for a key's record changing from `old` to `new`. Returns its bucket.
+    pub fn replace(
+        &mut self,
+        position: Id,
+        key: &RecordKey,
+        old: Option<Stamp>,
+        new: Option<Stamp>,
+    ) -> u8 {
+        let bucket = (position.top() >> self.shift()) as u8;
+        let mut change = new.map(|stamp| Sums::of(key, stamp)).unwrap_or_default();
+        change.add(old.map(|stamp| Sums::of(key, stamp).negated()).unwrap_or_default());
+        self.add(bucket, change);
+        bucket
+    }
+
+    pub(super) fn bucket(&self, bucket: u8) -> Sums {
+        self.groups[usize::from(bucket) / GROUP][usize::from(bucket) % GROUP]
+    }
+
+    pub(super) fn set(&mut self, bucket: u8, mut sums: Sums) {
+        sums.add(self.bucket(bucket).negated());
+        self.add(bucket, sums);
+    }
+
+    fn add(&mut self, bucket: u8, sums: Sums) {
+        self.total.add(sums);
+        let group = Arc::make_mut(&mut self.groups[usize::from(bucket) / GROUP]);
+        group[usize::from(bucket) % GROUP].add(sums);
+    }
+
+    fn shift(&self) -> u32 {
+        u64::BITS - u32::from(self.prefix.depth()) - BUCKET_BITS
+    }
+}

@@ -1,0 +1,57 @@
+//! The way in for writes at their keeper. A batch is admitted, gets its index entries, and is stamped.
+//! Whatever else must happen around the stamping of a client's write belongs here.
+
+use std::{sync::Arc, time::Duration};
+
+use kruh_messages::{
+    Refusal,
+    replication::{WriteBatch, WriteOutcome},
+};
+use kruh_proto::{Content, Error, Id, OwnRecord, RecordKey};
+
+use crate::{
+    index::IndexWriter,
+    platform::{Env, Failure},
+    replication::Replicas,
+};
+
+pub(crate) struct WritePath {
+    env: Env,
+    replicas: Arc<Replicas>,
+    indexes: Arc<IndexWriter>,
+}
+
+impl WritePath {
+    pub fn new(env: Env, replicas: Arc<Replicas>, indexes: Arc<IndexWriter>) -> Self {
+        Self { env, replicas, indexes }
+    }
+
+    /// The outcome of each write. After an error, none was stamped.
+    pub async fn write(
+        &self,
+        WriteBatch { writes, timeout_ms }: WriteBatch,
+    ) -> Result<Vec<WriteOutcome>, Failure> {
+        for write in &writes {
+            write.content.check_size()?;
+            if !is_open_to_all(&write.key) {
+                return Err(Error::invalid("only its keeper writes such a record").into());
+            }
+        }
+        let position = writes.first().map_or(Id::ZERO, |write| write.key.position());
+        let keeper =
+            self.replicas.keeper_at(position).ok_or_else(|| self.replicas.not_keeper(position))?;
+        if writes.iter().any(|write| write.key.is_users() && write.content != Content::Tombstone) {
+            keeper.check_room()?;
+        }
+        let deadline = self.env.after(Duration::from_millis(timeout_ms));
+        match self.indexes.write(&keeper, writes, deadline).await {
+            Err(Failure::Refused(Refusal::NotKeeper(_))) => Err(self.replicas.not_keeper(position)),
+            outcomes => outcomes,
+        }
+    }
+}
+
+/// Whether any node may ask for a write to this record.
+fn is_open_to_all(key: &RecordKey) -> bool {
+    key.is_users() || key.is(OwnRecord::Catalog) || key.is(OwnRecord::Grants)
+}

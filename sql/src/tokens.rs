@@ -1,0 +1,265 @@
+//! SQL text as tokens, and the place in them that the parser has reached.
+//!
+//! Only sqlparser's tokenizer is used. Its parser ranks operators otherwise than SQLite does, and
+//! some nested input takes it exponential time.
+
+use std::ops::Range;
+
+use kruh_types::{Error, limits, limits::check_sql_length};
+use sqlparser::{
+    dialect::SQLiteDialect,
+    tokenizer::{Location, Token, Tokenizer},
+};
+
+use crate::{quote, suggestion};
+
+/// The words that are names only in quotes, besides those of [`UNSUPPORTED`].
+const RESERVED: [&str; 27] = [
+    "ALL", "AND", "AS", "BETWEEN", "CASE", "DISTINCT", "ELSE", "ESCAPE", "FROM", "GROUP", "HAVING",
+    "IN", "IS", "ISNULL", "JOIN", "LIMIT", "NOT", "NOTNULL", "NULL", "ON", "OR", "ORDER", "SELECT",
+    "THEN", "USING", "WHEN", "WHERE",
+];
+const UNSUPPORTED: [&str; 6] = ["COLLATE", "EXCEPT", "EXISTS", "INTERSECT", "INTO", "UNION"];
+/// Words that can be names, and start unsupported syntax where no name can stand.
+const ALSO_UNSUPPORTED: [&str; 13] = [
+    "FETCH", "FILTER", "FULL", "ILIKE", "MATCH", "NATURAL", "OVER", "REGEXP", "RIGHT", "TOP",
+    "VALUES", "WINDOW", "WITH",
+];
+
+pub(crate) struct Tokens<'a> {
+    text: &'a str,
+    /// Without space and comments, each with its bytes in `text`.
+    tokens: Vec<(Token, Range<usize>)>,
+    at: usize,
+    depth: usize,
+}
+
+/// Refuses text that is too long or has too many open brackets, whether or not it parses.
+pub fn check_limits(text: &str) -> Result<(), Error> {
+    check_sql_length(text.as_bytes())?;
+    let mut depth = 0_usize;
+    for (token, _) in Tokens::new(text).map_or(Vec::new(), |tokens| tokens.tokens) {
+        match token {
+            Token::LParen if depth == limits::SQL_DEPTH => return Err(too_deep()),
+            Token::LParen => depth += 1,
+            Token::RParen => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn too_deep() -> Error {
+    Error::invalid(format!("an expression nests at most {} deep", limits::SQL_DEPTH))
+}
+
+fn is_among(word: &str, words: &[&str]) -> bool {
+    words.iter().any(|other| other.eq_ignore_ascii_case(word))
+}
+
+pub(crate) fn is_reserved(word: &str) -> bool {
+    is_among(word, &RESERVED) || is_among(word, &UNSUPPORTED)
+}
+
+impl<'a> Tokens<'a> {
+    pub fn new(text: &'a str) -> Result<Self, Error> {
+        check_sql_length(text.as_bytes())?;
+        let located = Tokenizer::new(&SQLiteDialect {}, text)
+            .tokenize_with_location()
+            .map_err(|cause| Error::invalid(format!("cannot parse {}: {cause}", quote(text))))?;
+        let (mut reached, mut offset) = (Location::new(1, 1), 0);
+        let mut offset_of = |location: Location| {
+            while let Some(passed) = text[offset..].chars().next().filter(|_| reached < location) {
+                offset += passed.len_utf8();
+                reached = match passed {
+                    '\n' => Location::new(reached.line + 1, 1),
+                    _ => Location::new(reached.line, reached.column + 1),
+                };
+            }
+            offset
+        };
+        let tokens = (located.into_iter())
+            .filter(|located| !matches!(located.token, Token::Whitespace(_)))
+            .map(|located| {
+                (located.token, offset_of(located.span.start)..offset_of(located.span.end))
+            });
+        Ok(Self { text, tokens: tokens.collect(), at: 0, depth: 0 })
+    }
+
+    pub fn peek(&self, ahead: usize) -> &Token {
+        self.tokens.get(self.at + ahead).map_or(&Token::EOF, |(token, _)| token)
+    }
+
+    pub fn skip(&mut self, tokens: usize) {
+        self.at += tokens;
+    }
+
+    /// Where the next token starts in the text.
+    pub fn offset(&self) -> usize {
+        self.tokens.get(self.at).map_or(self.text.len(), |(_, bytes)| bytes.start)
+    }
+
+    /// The text from `offset` to the end of the last token taken.
+    pub fn text_since(&self, offset: usize) -> &'a str {
+        let last = self.at.checked_sub(1).and_then(|last| self.tokens.get(last));
+        last.and_then(|(_, bytes)| self.text.get(offset..bytes.end)).unwrap_or_default()
+    }
+
+    /// The text from the next token on.
+    pub fn text_ahead(&self) -> &'a str {
+        &self.text[self.offset()..]
+    }
+
+    /// Whether the next token starts the right side of a comparison, or the list of an `IN`.
+    pub fn follows_comparison(&self) -> bool {
+        use Token::{DoubleEq, Eq, Gt, GtEq, LParen, Lt, LtEq, Neq, Word};
+        let mut passed = self.tokens.iter().take(self.at).map(|(token, _)| token);
+        match passed.rfind(|token| **token != LParen) {
+            Some(Eq | DoubleEq | Neq | Lt | LtEq | Gt | GtEq) => true,
+            Some(Word(word)) => is_among(&word.value, &["BETWEEN", "AND", "IN", "IS"]),
+            _ => false,
+        }
+    }
+
+    /// Whether the next token follows the last one without any space.
+    pub fn is_attached(&self) -> bool {
+        let pair = self.tokens.get(self.at.saturating_sub(1)..self.at + 1);
+        matches!(pair, Some([(_, last), (_, next)]) if last.end == next.start)
+    }
+
+    pub fn take(&mut self, token: &Token) -> bool {
+        let is_next = self.peek(0) == token;
+        self.at += usize::from(is_next);
+        is_next
+    }
+
+    pub fn expect(&mut self, token: &Token) -> Result<(), Error> {
+        if self.take(token) { Ok(()) } else { Err(self.unexpected(&quote(token), &[])) }
+    }
+
+    /// A word that is not in quotes.
+    pub fn word(&self, ahead: usize) -> Option<&str> {
+        match self.peek(ahead) {
+            Token::Word(word) if word.quote_style.is_none() => Some(&word.value),
+            _ => None,
+        }
+    }
+
+    /// Whether these words, separated by spaces, come next.
+    pub fn has_words(&self, words: &str) -> bool {
+        words.split(' ').enumerate().all(|(ahead, wanted)| {
+            self.word(ahead).is_some_and(|word| word.eq_ignore_ascii_case(wanted))
+        })
+    }
+
+    pub fn take_words(&mut self, words: &str) -> bool {
+        let are_next = self.has_words(words);
+        if are_next {
+            self.at += words.split(' ').count();
+        }
+        are_next
+    }
+
+    pub fn expect_words(&mut self, words: &str) -> Result<(), Error> {
+        if self.take_words(words) { Ok(()) } else { Err(self.unexpected(words, &[words])) }
+    }
+
+    pub fn expect_end(&self, wanted: &str, keywords: &[&str]) -> Result<(), Error> {
+        if self.at < self.tokens.len() { Err(self.unexpected(wanted, keywords)) } else { Ok(()) }
+    }
+
+    /// A name in quotes, or a word that is not reserved.
+    pub fn take_name(&mut self) -> Option<String> {
+        let Token::Word(word) = self.peek(0) else { return None };
+        let name = (word.quote_style.is_some() || !is_reserved(&word.value))
+            .then(|| word.value.clone())?;
+        self.at += 1;
+        Some(name)
+    }
+
+    pub fn is_at_unsupported_word(&self) -> bool {
+        self.word(0)
+            .is_some_and(|word| is_among(word, &UNSUPPORTED) || is_among(word, &ALSO_UNSUPPORTED))
+    }
+
+    /// One or more of `item`, separated by commas.
+    pub fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        let mut items = vec![item(self)?];
+        while self.take(&Token::Comma) {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    /// Parses something that is one level further down. All recursion goes through here.
+    pub fn nested<T>(
+        &mut self,
+        parse: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        if self.depth == limits::SQL_DEPTH {
+            return Err(too_deep());
+        }
+        self.depth += 1;
+        let parsed = parse(self);
+        self.depth -= 1;
+        parsed
+    }
+
+    /// Says that the next token is not `wanted`. If it or the one before it, which may have passed
+    /// for an alias, is near one of `keywords`, that is suggested.
+    pub fn unexpected(&self, wanted: &str, keywords: &[&str]) -> Error {
+        let cause = match self.tokens.get(self.at) {
+            None => format!("it ends where {wanted} should follow"),
+            Some(_) if self.has_words("SELECT") => {
+                "a subquery or second SELECT is not supported".to_owned()
+            }
+            Some((token, bytes)) => {
+                let found = quote(&self.text[bytes.clone()]);
+                if self.is_at_unsupported_word() || !is_supported(token) {
+                    format!("{found} is not supported")
+                } else {
+                    let before = self.text[..bytes.start].trim_end();
+                    let tail = before.char_indices().rev().nth(24).map_or(0, |(at, _)| at);
+                    let place = match &before[tail..] {
+                        "" => "at the start".to_owned(),
+                        before => format!("after `{before}`"),
+                    };
+                    format!("expected {wanted} {place}, found {found}{}", self.hint(keywords))
+                }
+            }
+        };
+        Error::invalid(format!("cannot parse {}: {cause}", quote(self.text)))
+    }
+
+    fn hint(&self, keywords: &[&str]) -> String {
+        let near = |(token, _): &(Token, _)| match token {
+            Token::Word(word) if word.quote_style.is_none() && !is_among(&word.value, keywords) => {
+                Some(suggestion(&word.value, keywords.iter().copied()))
+            }
+            _ => None,
+        };
+        let last_two = self.tokens[..=self.at].iter().rev().take(2);
+        match (last_two.filter_map(near).find(|hint| !hint.is_empty()), self.word(0)) {
+            (Some(hint), _) => hint,
+            (None, Some(word)) if is_reserved(word) => "; as a name it needs \"quotes\"".to_owned(),
+            _ if self.at > 1 && self.tokens[self.at - 2..self.at].iter().all(is_word) => {
+                "; a name with spaces needs \"quotes\"".to_owned()
+            }
+            _ => String::new(),
+        }
+    }
+}
+
+fn is_word<T>((token, _): &(Token, T)) -> bool {
+    matches!(token, Token::Word(word) if !is_reserved(&word.value))
+}
+
+fn is_supported(token: &Token) -> bool {
+    use Token::*;
+    matches!(token, Word(_) | Number(..) | SingleQuotedString(_) | Period | SemiColon)
+        || matches!(token, Plus | Minus | Mul | Div | Mod | StringConcat | Comma | LParen | RParen)
+        || matches!(token, Eq | DoubleEq | Neq | Lt | LtEq | Gt | GtEq)
+}

@@ -1,0 +1,238 @@
+//! Builds, walks and rewrites the tree of an expression.
+
+use std::collections::BTreeSet;
+
+use kruh_types::{Error, Scalar, limits};
+
+use crate::{
+    Expr, Function, Operator, convert::truth, eval, row::Row, suggest::quote, tokens::Tokens,
+};
+
+impl Expr {
+    /// Parses an expression over one record, as `--by` and `--where` take it.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let mut tokens = Tokens::new(text)?;
+        let root = tokens.expression()?;
+        tokens.expect_end("an operator or the end (a name with spaces needs \"quotes\")", &[])?;
+        for part in root.descendants() {
+            if let Self::Qualified(..) | Self::Aggregate { .. } = part {
+                return Err(Error::invalid(format!("{} works only in a SELECT", quote(part))));
+            }
+        }
+        if root.columns().len() > limits::SQL_COLUMNS {
+            let most = limits::SQL_COLUMNS;
+            return Err(Error::invalid(format!("an expression names at most {most} columns")));
+        }
+        Ok(root)
+    }
+
+    /// The names of the fields that it reads, each once, in the order in which they are written.
+    pub fn columns(&self) -> Vec<String> {
+        let mut seen = BTreeSet::new();
+        let mut columns = Vec::new();
+        for part in self.descendants() {
+            if let Self::Column(name) = part
+                && seen.insert(name)
+            {
+                columns.push(name.clone());
+            }
+        }
+        columns
+    }
+
+    /// `_key` and `_value` win over fields of those names.
+    pub fn named(name: &str) -> Self {
+        if name.eq_ignore_ascii_case("_key") {
+            Self::Key
+        } else if name.eq_ignore_ascii_case("_value") {
+            Self::Value
+        } else {
+            Self::Column(name.to_owned())
+        }
+    }
+
+    /// Sorts the literals of an `IN` list, so that a long one can be searched by halves.
+    pub(crate) fn call(function: Function, mut operands: Vec<Expr>) -> Self {
+        if let (Function::In, [_, list @ ..]) = (function, &mut operands[..]) {
+            list.sort_by(|left, right| left.literal().cmp(&right.literal()));
+        }
+        Self::Call(function, operands)
+    }
+
+    /// The conditions joined by `AND`, or `None` if there are none.
+    pub fn all(conditions: impl IntoIterator<Item = Expr>) -> Option<Self> {
+        let mut conditions = conditions.into_iter();
+        let first = conditions.next()?;
+        let links: Vec<_> = conditions.map(|condition| (Operator::And, condition)).collect();
+        Some(Self::chain(first, links))
+    }
+
+    pub fn equality(left: Expr, right: Expr) -> Self {
+        Self::binary(left, Operator::Equal, right)
+    }
+
+    pub(crate) fn binary(left: Expr, operator: Operator, right: Expr) -> Self {
+        Self::chain(left, vec![(operator, right)])
+    }
+
+    pub(crate) fn chain(first: Expr, links: Vec<(Operator, Expr)>) -> Self {
+        if links.is_empty() { first } else { Self::Chain(first.into(), links) }
+    }
+
+    pub fn evaluate(&self, row: &impl Row) -> Scalar {
+        eval::evaluate(self, row)
+    }
+
+    /// Whether it is true, and so neither false nor null.
+    pub fn holds(&self, row: &impl Row) -> bool {
+        truth(&self.evaluate(row)) == Some(true)
+    }
+
+    pub fn literal(&self) -> Option<&Scalar> {
+        static BOOLEANS: [Scalar; 2] = [Scalar::Integer(0), Scalar::Integer(1)];
+        match self {
+            Self::Literal(value) => Some(value),
+            Self::Boolean(truth) => Some(&BOOLEANS[usize::from(*truth)]),
+            _ => None,
+        }
+    }
+
+    /// The integer, if it is one with nothing but signs before it.
+    pub fn signed_integer(&self) -> Option<i64> {
+        match self {
+            Self::Literal(Scalar::Integer(integer)) => Some(*integer),
+            Self::Call(Function::Plus, operands) => operands.first()?.signed_integer(),
+            Self::Call(Function::Negate, operands) => {
+                operands.first()?.signed_integer()?.checked_neg()
+            }
+            _ => None,
+        }
+    }
+
+    /// The name, if it is a column without a table.
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Key => Some("_key"),
+            Self::Value => Some("_value"),
+            Self::Column(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    pub fn is_constant(&self) -> bool {
+        self.descendants().all(|expr| {
+            expr.literal().is_some()
+                || matches!(expr, Self::Chain(..) | Self::Call(..) | Self::Case(..))
+        })
+    }
+
+    /// Unlike `==`, it tells `1` from `1.0`.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let is_real = |expr: &Expr| matches!(expr, Self::Literal(Scalar::Real(_)));
+        self == other && self.descendants().map(is_real).eq(other.descendants().map(is_real))
+    }
+
+    /// The conditions that must all hold for this one to.
+    pub fn into_conjuncts(self) -> Vec<Expr> {
+        match self {
+            Self::Chain(first, mut links) if matches!(links.last(), Some((Operator::And, _))) => {
+                let other = links.iter().rposition(|(operator, _)| *operator != Operator::And);
+                let rest = links.split_off(other.map_or(0, |at| at + 1));
+                let parts = rest.into_iter().map(|(_, part)| part);
+                let parts = std::iter::once(Self::chain(*first, links)).chain(parts);
+                parts.flat_map(Self::into_conjuncts).collect()
+            }
+            other => vec![other],
+        }
+    }
+
+    /// The two sides, if it is `a = b`.
+    pub fn equated(&self) -> Option<[Expr; 2]> {
+        let Self::Chain(first, links) = self else { return None };
+        let ((Operator::Equal, right), left) = links.split_last()? else { return None };
+        Some([Self::chain((**first).clone(), left.to_vec()), right.clone()])
+    }
+
+    /// The pairs of operands that this expression itself compares.
+    pub fn compared(&self) -> Vec<[&Expr; 2]> {
+        use Operator::{Equal, Greater, GreaterOrEqual, Less, LessOrEqual, NotEqual};
+        match self {
+            Self::Chain(left, links) => match links.first() {
+                Some((Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual, right)) => {
+                    vec![[left, right]]
+                }
+                _ => Vec::new(),
+            },
+            Self::Call(Function::Between | Function::In | Function::Is, operands) => {
+                operands.iter().skip(1).map(|other| [&operands[0], other]).collect()
+            }
+            Self::Call(Function::Switch, operands) => {
+                let branches = operands[1..].chunks_exact(2);
+                branches.map(|branch| [&operands[0], &branch[0]]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// This expression and all below it, in the order in which they are written.
+    pub fn descendants(&self) -> impl Iterator<Item = &Expr> {
+        let mut stack = vec![self];
+        std::iter::from_fn(move || {
+            let expr = stack.pop()?;
+            stack.extend(expr.children().into_iter().rev());
+            Some(expr)
+        })
+    }
+
+    pub(crate) fn height(&self) -> usize {
+        1 + self.children().into_iter().map(Self::height).max().unwrap_or(0)
+    }
+
+    /// A copy in which each part for which `replace` has another is that one, from the top down.
+    pub fn rewrite(
+        &self,
+        replace: &mut dyn FnMut(&Expr) -> Result<Option<Expr>, Error>,
+    ) -> Result<Expr, Error> {
+        if let Some(replacement) = replace(self)? {
+            return Ok(replacement);
+        }
+        let mut children = Vec::new();
+        for child in self.children() {
+            children.push(child.rewrite(replace)?);
+        }
+        Ok(self.with_children(children))
+    }
+
+    fn children(&self) -> Vec<&Expr> {
+        match self {
+            Self::Chain(first, links) => {
+                std::iter::once(&**first).chain(links.iter().map(|(_, operand)| operand)).collect()
+            }
+            Self::Call(_, operands) | Self::Aggregate { operands, .. } => operands.iter().collect(),
+            Self::Case(branches, otherwise) => {
+                let parts = branches.iter().flat_map(|(condition, result)| [condition, result]);
+                parts.chain([&**otherwise]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn with_children(&self, children: Vec<Expr>) -> Expr {
+        let mut children = children.into_iter();
+        let mut next = || children.next().expect("there is one for each child");
+        match self {
+            Self::Chain(_, links) => Self::Chain(
+                next().into(),
+                links.iter().map(|(operator, _)| (*operator, next())).collect(),
+            ),
+            Self::Case(branches, _) => {
+                Self::Case(branches.iter().map(|_| (next(), next())).collect(), next().into())
+            }
+            Self::Call(function, _) => Self::call(*function, children.collect()),
+            &Self::Aggregate { function, is_distinct, .. } => {
+                Self::Aggregate { function, is_distinct, operands: children.collect() }
+            }
+            leaf => leaf.clone(),
+        }
+    }
+}
