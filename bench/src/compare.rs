@@ -8,9 +8,7 @@ use serde::Serialize;
 
 use crate::{
     Format, Settings, chart,
-    driver::{
-        Operation, Store, median, {self},
-    },
+    driver::{self, Operation, Store, median},
     peers::{etcd, kademlia, kruh},
     servers::Servers,
 };

@@ -1,9 +1,7 @@
 //! The processes of one cluster. They end, and their data goes, when it is dropped.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io,
     net::TcpListener,
     path::PathBuf,
@@ -76,20 +74,20 @@ impl Servers {
 
     /// The resident memory of the largest server.
     pub fn memory_mib(&self) -> Result<f64> {
-        self.most_mib(|status| status.vmrss)
+        self.max_mib(|status| status.vmrss)
     }
 
     /// The same without mapped files.
     pub fn heap_mib(&self) -> Result<f64> {
-        self.most_mib(|status| status.rssanon)
+        self.max_mib(|status| status.rssanon)
     }
 
     /// The most that any server has ever had resident.
     pub fn peak_memory_mib(&self) -> Result<f64> {
-        self.most_mib(|status| status.vmhwm)
+        self.max_mib(|status| status.vmhwm)
     }
 
-    fn most_mib(&self, kib: fn(Status) -> Option<u64>) -> Result<f64> {
+    fn max_mib(&self, kib: fn(Status) -> Option<u64>) -> Result<f64> {
         let kib =
             self.read(|process| Ok(kib(process.status()?).context("no such figure")? as f64))?;
         Ok(kib.into_iter().fold(0.0, f64::max) / 1024.0)

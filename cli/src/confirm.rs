@@ -1,8 +1,6 @@
 //! Asks before a command that cannot be undone.
 
-use std::io::{
-    IsTerminal, {self},
-};
+use std::io::{self, IsTerminal};
 
 use crate::{failure::Failure, output::note};
 

@@ -1,8 +1,6 @@
 //! `delete --prefix` and `drop`.
 
-use std::io::{
-    IsTerminal, {self},
-};
+use std::io::{self, IsTerminal};
 
 use kruh_client::{Range, Table};
 use serde_json::Map;

@@ -1,12 +1,8 @@
 //! The file that an export or a backup goes to. An old one is replaced only by a complete one.
 
 use std::{
-    fs::{
-        File, Permissions, {self},
-    },
-    io::{
-        BufWriter, Write, {self},
-    },
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, Write},
     os::{
         fd::AsFd,
         unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},

@@ -5,9 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use kruh_proto::{
     Key, Scalar, TableName,
     client::{Answer, Operation},
-    query::{
-        Page, Query, QueryKind, {self},
-    },
+    query::{self, Page, Query, QueryKind},
 };
 
 use crate::{Bytes, Error, Explain, Record, Table, held::HeldAnswer, session::unexpected};

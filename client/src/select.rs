@@ -5,9 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use kruh_proto::{
     Scalar,
     client::{Answer, Operation},
-    select::{
-        Page, Request, Tuple, {self},
-    },
+    select::{self, Page, Request, Tuple},
 };
 
 use crate::{

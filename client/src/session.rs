@@ -12,9 +12,7 @@ use kruh_proto::{
     Address, Cluster, Id,
     client::{Answer, Operation, Request, Response},
     codec, limits,
-    link::{
-        CallError, Caller, Connection, DialError, Identity, Pass, Rejection, Served, {self},
-    },
+    link::{self, CallError, Caller, Connection, DialError, Identity, Pass, Rejection, Served},
 };
 use kruh_types::text::format_duration;
 use tokio::{
@@ -36,7 +34,7 @@ const DIAL_STAGGER: Duration = Duration::from_millis(100);
 /// Behind a published port no learnt address answers, and must not hold up the error for long.
 const LEARNT_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a keeper may be silent before requests go to the home node, which knows who is up.
-const SHORTCUT_PATIENCE: Duration = Duration::from_secs(1);
+const SHORTCUT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Keeps deadlines within what a clock can hold.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -149,15 +147,15 @@ impl Session {
         let _turn = if writes { Some(self.turn_to_write(&request, deadline).await?) } else { None };
         let mut shortcut = position.and_then(|position| self.shortcuts.keeper_of(position));
         loop {
-            let mut patience = deadline + ANSWER_GRACE;
-            let mut doubt_at = patience;
+            let mut give_up_at = deadline + ANSWER_GRACE;
+            let mut doubt_at = give_up_at;
             let node = match shortcut.take() {
                 Some(keeper) if writes => {
-                    doubt_at = Instant::now() + SHORTCUT_PATIENCE;
+                    doubt_at = Instant::now() + SHORTCUT_TIMEOUT;
                     keeper
                 }
                 Some(keeper) => {
-                    patience = Instant::now() + SHORTCUT_PATIENCE.min(self.timeout / 2);
+                    give_up_at = Instant::now() + SHORTCUT_TIMEOUT.min(self.timeout / 2);
                     keeper
                 }
                 None => match pinned.filter(|node| node.connection.is_open()) {
@@ -168,11 +166,11 @@ impl Session {
             let left = deadline.saturating_duration_since(Instant::now());
             request.timeout_ms = left.as_millis() as u64;
             let mut call = pin!(node.connection.call(&request));
-            let mut answer = timeout_at(patience.min(doubt_at), &mut call).await;
-            if answer.is_err() && doubt_at < patience {
+            let mut answer = timeout_at(give_up_at.min(doubt_at), &mut call).await;
+            if answer.is_err() && doubt_at < give_up_at {
                 // This write cannot be sent again, but later ones need not follow it.
                 self.shortcuts.forget(node.id);
-                answer = timeout_at(patience, call).await;
+                answer = timeout_at(give_up_at, call).await;
             }
             let failure = match answer {
                 Ok(Ok(Response { outcome, shortcut })) => {

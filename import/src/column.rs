@@ -1,12 +1,8 @@
 //! Turns cells into the fields of a JSON object.
 
 use super::{
-    numbers::{
-        Number, {self},
-    },
-    types::{
-        Type, is_missing, {self},
-    },
+    numbers::{self, Number},
+    types::{self, Type, is_missing},
 };
 
 pub struct Column {

@@ -113,17 +113,17 @@ impl<'a> Cursor<'a> {
         Ok((!text.is_empty()).then_some((self.line(), text)))
     }
 
-    /// Passes the rest of the line, or `most_bytes` of it.
-    pub fn start_of_line(&mut self, most_bytes: usize) -> Result<String, FileError> {
+    /// Passes the rest of the line, or `max_bytes` of it.
+    pub fn start_of_line(&mut self, max_bytes: usize) -> Result<String, FileError> {
         let mut buffer = Vec::new();
-        self.take_line(&mut buffer, most_bytes)?;
+        self.take_line(&mut buffer, max_bytes)?;
         Ok(String::from_utf8_lossy(&buffer).into_owned())
     }
 
-    fn take_line(&mut self, buffer: &mut Vec<u8>, most_bytes: usize) -> Result<(), FileError> {
+    fn take_line(&mut self, buffer: &mut Vec<u8>, max_bytes: usize) -> Result<(), FileError> {
         loop {
             let ahead = self.peek()?;
-            let ahead = &ahead[..ahead.len().min(most_bytes - buffer.len())];
+            let ahead = &ahead[..ahead.len().min(max_bytes - buffer.len())];
             let end = ahead.iter().position(|&byte| is_line_break(byte));
             let length = end.unwrap_or(ahead.len());
             buffer.extend_from_slice(&ahead[..length]);

@@ -4,9 +4,7 @@ use std::cmp::Reverse;
 
 use super::{
     Import,
-    header::{
-        Kind, Start, {self},
-    },
+    header::{self, Kind, Start},
     left_out::{Omission, Reason},
     numbers,
     rows::{Dialect, Row, Rows},

@@ -3,9 +3,7 @@
 use std::{
     fmt::Display,
     fs::File,
-    io::{
-        BufRead, BufReader, Read, Seek, SeekFrom, Write, {self},
-    },
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     path::Path,
     time::SystemTime,
 };

@@ -4,9 +4,7 @@
 use super::{
     Import,
     exported::Exported,
-    header::{
-        Kind, {self},
-    },
+    header::{self, Kind},
     layout::Layout,
     left_out::{Omission, Reason},
     numbers,

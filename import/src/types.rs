@@ -3,9 +3,7 @@
 use serde_json::value::RawValue;
 
 use super::{
-    numbers::{
-        Decimal, Number, {self},
-    },
+    numbers::{self, Decimal, Number},
     summary::{count, excerpt},
 };
 

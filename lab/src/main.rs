@@ -20,9 +20,7 @@ mod topk;
 
 use std::{
     collections::BTreeSet,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     process::ExitCode,
 };
 

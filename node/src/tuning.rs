@@ -11,7 +11,7 @@ pub struct Tuning {
     /// A shard splits above this size.
     pub shard_bytes: u64,
     /// Shards split when the ring has grown so that nodes would hold fewer.
-    pub fewest_shards_a_node: u8,
+    pub min_shards_a_node: u8,
     /// How long tombstones gather before they are purged.
     pub purge_after: Duration,
     /// Nodes that share a shard send no heartbeat until they have been silent for this long.
@@ -32,7 +32,7 @@ impl Default for Tuning {
             // An install is staged in memory and committed as one batch.
             shard_bytes: 32 << 20,
             // With fewer, the nodes' loads differ too much.
-            fewest_shards_a_node: 8,
+            min_shards_a_node: 8,
             // A purge costs the shard one takeover.
             purge_after: Duration::from_secs(60),
             // One at every tick, so that a keeper that freezes is replaced in about a second.

@@ -5,9 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Prefix, Scalar,
-    codec::{
-        list, {self},
-    },
+    codec::{self, list},
     report::{Explain, Json},
 };
 

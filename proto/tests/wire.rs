@@ -11,9 +11,7 @@ use std::fmt::Debug;
 
 use bytes::Bytes;
 use kruh_proto::{
-    client::{
-        Answer, Operation, {self},
-    },
+    client::{self, Answer, Operation},
     query::*,
     report::Json,
     *,

@@ -2,9 +2,7 @@
 
 use kruh_types::{
     IBig,
-    Scalar::{
-        Integer, Null, Real, {self},
-    },
+    Scalar::{self, Integer, Null, Real},
 };
 
 use crate::convert::{from_real, number, real, whole};

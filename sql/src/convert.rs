@@ -3,9 +3,7 @@
 use bytes::Bytes;
 use kruh_types::{
     IBig,
-    Scalar::{
-        BigInteger, Integer, Null, Real, Text, {self},
-    },
+    Scalar::{self, BigInteger, Integer, Null, Real, Text},
 };
 
 use crate::Type;

@@ -2,9 +2,7 @@
 
 use std::cmp::Ordering;
 
-use kruh_types::Scalar::{
-    BigInteger, Integer, Null, Real, Text, {self},
-};
+use kruh_types::Scalar::{self, BigInteger, Integer, Null, Real, Text};
 
 use crate::{
     Expr, Function, Operator, arithmetic,

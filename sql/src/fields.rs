@@ -7,9 +7,7 @@ use kruh_types::{Error, Scalar};
 
 use crate::{
     Expr,
-    object::{
-        Member, {self},
-    },
+    object::{self, Member},
     row::{Meter, Row},
 };
 

@@ -1,8 +1,6 @@
 //! From the tree of an expression back to text that parses to the same.
 
-use std::fmt::{
-    Display, Formatter, {self},
-};
+use std::fmt::{self, Display, Formatter};
 
 use kruh_types::Scalar;
 

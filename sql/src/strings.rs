@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use kruh_types::{
-    Scalar::{
-        Text, {self},
-    },
+    Scalar::{self, Text},
     limits,
 };
 use memchr::memmem;

@@ -1,7 +1,5 @@
 use bytes::Bytes;
-use kruh_types::Scalar::{
-    Integer, Null, Real, Text, {self},
-};
+use kruh_types::Scalar::{self, Integer, Null, Real, Text};
 
 use crate::{Fields, expr::Expr};
 

@@ -1,9 +1,7 @@
 //! Headless Chromium, driven by WebDriver.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     process::{Child, Command},
 };
 
@@ -11,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use ureq::Agent;
 
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TIMEOUT, eventually};
 
 /// WebDriver's codes for keys.
 pub const ENTER: &str = "\u{e007}";
@@ -37,7 +35,7 @@ impl Browser {
             .spawn()
             .expect("these tests need Chromium and chromedriver");
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(PATIENCE)).build().into();
+        let agent = config.timeout_global(Some(TIMEOUT)).build().into();
         let mut browser = Self { driver, agent, url: String::new(), folder };
         browser.url = eventually("chromedriver listens", || {
             let log = fs::read_to_string(browser.folder.path().join("driver.log")).ok()?;

@@ -2,7 +2,7 @@
 
 use std::{fs, net::TcpListener, process::Command};
 
-use crate::support::{PATIENCE, Ran, binary, build, cargo, column, root, run};
+use crate::support::{Ran, TIMEOUT, binary, build, cargo, column, root, run};
 
 /// Stands in for the build stage, which needs a base image.
 const LOCAL_BUILD_STAGE: &str = "FROM scratch AS build\nCOPY out /out\n";
@@ -81,8 +81,7 @@ impl Project {
         let address = self.address(node);
         let mut kruh = binary("kruh");
         run(
-            kruh.args(["--node", &address, "--timeout", &PATIENCE.as_secs().to_string()])
-                .args(args),
+            kruh.args(["--node", &address, "--timeout", &TIMEOUT.as_secs().to_string()]).args(args),
             stdin.as_bytes(),
         )
     }

@@ -21,7 +21,7 @@ use cluster::{Cluster, Daemon};
 use futures::future::join_all;
 use kruh_client::{Client, Table};
 use rustix::process::Signal;
-use support::{PATIENCE, items};
+use support::{TIMEOUT, items};
 use tokio::runtime::Runtime;
 
 const RUNS: usize = 7;
@@ -130,7 +130,7 @@ fn outages(runtime: &Runtime, what: &str, strike: fn(&mut Daemon), undo: fn(&mut
 /// Puts and gets, as many as three nodes take. A takeover shows as a new epoch in versions.
 fn overload(runtime: &Runtime, in_flight: usize, value_bytes: usize, is_indexed: bool) {
     let cluster = Cluster::start(3, &[]);
-    let (table, value) = (table(&cluster.nodes[0], PATIENCE), noise(value_bytes));
+    let (table, value) = (table(&cluster.nodes[0], TIMEOUT), noise(value_bytes));
     if is_indexed {
         runtime.block_on(table.create_index("_value", |_| {})).unwrap();
     }

@@ -1,9 +1,7 @@
 //! Secrets, tokens and TLS.
 
 use std::{
-    fs::{
-        Permissions, {self},
-    },
+    fs::{self, Permissions},
     io::{Read, Write},
     net::TcpStream,
     os::unix::fs::{MetadataExt, PermissionsExt},

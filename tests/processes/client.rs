@@ -6,13 +6,13 @@ use kruh_client::{Client, Condition, ErrorKind, Event, Range, Table};
 use rustix::process::Signal;
 use tokio::time::timeout;
 
-use crate::{cluster::Cluster, support::PATIENCE};
+use crate::{cluster::Cluster, support::TIMEOUT};
 
 fn table(cluster: &Cluster, nodes: &[usize]) -> Table {
     let builder = nodes
         .iter()
         .fold(Client::builder(), |builder, &node| builder.node(&cluster.nodes[node].address));
-    builder.timeout(PATIENCE).build().unwrap().table("t").unwrap()
+    builder.timeout(TIMEOUT).build().unwrap().table("t").unwrap()
 }
 
 #[tokio::test]
@@ -57,7 +57,7 @@ async fn a_client_goes_straight_to_keepers() {
     table.get(&key).await.unwrap();
 
     // The keeper is dialled in the background, and from then on the first node is not asked.
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + TIMEOUT;
     loop {
         let before = gets_at_first();
         table.get(&key).await.unwrap();
@@ -71,7 +71,7 @@ async fn a_client_goes_straight_to_keepers() {
 #[tokio::test]
 async fn a_client_goes_on_to_the_nodes_that_it_was_given_or_has_learnt() {
     let mut cluster = Cluster::start(3, &[]);
-    let builder = Client::builder().node(&cluster.nodes[0].address).timeout(PATIENCE);
+    let builder = Client::builder().node(&cluster.nodes[0].address).timeout(TIMEOUT);
     let only_first = builder.build().unwrap();
     only_first.status().await.unwrap();
     table(&cluster, &[1]).put("k", "v").await.unwrap();
@@ -104,7 +104,7 @@ async fn a_shard_that_outgrows_its_limit_splits() {
         in_first_shard.zip(0..9).map(|(key, byte)| (key, vec![byte; 4 << 20])).collect();
     table.put_many(records.clone()).await.unwrap();
 
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + TIMEOUT;
     while client.status().await.unwrap().shards <= 64 {
         assert!(tokio::time::Instant::now() < deadline, "the shard does not split");
         tokio::time::sleep(std::time::Duration::from_millis(50)).await;
@@ -164,7 +164,7 @@ async fn a_watch_whose_calls_are_cut_short_loses_nothing() {
                 }
             }
         };
-        let event = timeout(PATIENCE, impatient).await.unwrap();
+        let event = timeout(TIMEOUT, impatient).await.unwrap();
         assert!(matches!(event, Event::Put(record) if record.version == version));
     }
 }

@@ -1,9 +1,7 @@
 //! Starts and ends daemons. Each takes a free port and says which in its log.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     path::PathBuf,
     process::{Child, Command},
     sync::Arc,
@@ -13,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{PATIENCE, Ran, binary, eventually, run};
+use crate::support::{Ran, TIMEOUT, binary, eventually, run};
 
 pub struct Daemon {
     pub address: String,
@@ -183,7 +181,7 @@ impl Daemon {
     /// The timeout is long unless `args` set one, so that a busy machine fails no test.
     pub fn cli(&self, args: &[&str]) -> Command {
         let mut command = binary("kruh");
-        command.args(["--node", &self.address, "--timeout", &PATIENCE.as_secs().to_string()]);
+        command.args(["--node", &self.address, "--timeout", &TIMEOUT.as_secs().to_string()]);
         command.args(self.flags.iter().filter(|flag| flag.starts_with("--secret-file=")));
         command.args(args);
         command

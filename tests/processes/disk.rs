@@ -1,9 +1,7 @@
 //! Disks that fill up, and files that are damaged.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process::Command,

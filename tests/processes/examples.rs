@@ -1,9 +1,7 @@
 //! The examples that the docs point to.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     process::Command,
     sync::Once,
 };

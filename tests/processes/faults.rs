@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::{
     clients::Clients,
     cluster::Cluster,
-    support::{PATIENCE, eventually, items},
+    support::{TIMEOUT, eventually, items},
     workload::Workload,
 };
 
@@ -43,7 +43,7 @@ fn keys_stay_linearizable_while_daemons_are_killed_and_frozen() {
 #[test]
 fn a_rolling_restart_a_join_and_a_leave_fail_no_request() {
     let mut cluster = Cluster::start(4, &[]);
-    let (clients, workload) = (clients(&cluster, &[0], PATIENCE), Workload::new(2, 100));
+    let (clients, workload) = (clients(&cluster, &[0], TIMEOUT), Workload::new(2, 100));
     clients.check(&workload, &[0], || {
         for node in 1..4 {
             cluster.nodes[node].terminate();
@@ -110,7 +110,7 @@ fn recover_shows_the_losses_and_rebuilds_only_when_told_to() {
 async fn a_client_does_not_take_a_wiped_founder_for_its_cluster() {
     let mut cluster = Cluster::start(3, &[]);
     let builder = cluster.nodes.iter().fold(Client::builder(), |all, node| all.node(&node.address));
-    let table = builder.timeout(PATIENCE).build().unwrap().table("t").unwrap();
+    let table = builder.timeout(TIMEOUT).build().unwrap().table("t").unwrap();
     table.put("k", "v").await.unwrap();
     // With data of its own before its peers are back, it stays apart.
     cluster.nodes.iter_mut().for_each(|node| node.kill());

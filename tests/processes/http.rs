@@ -7,7 +7,7 @@ use ureq::{Body, http::Response};
 
 use crate::{
     cluster::{Cluster, Daemon},
-    support::{PATIENCE, column, eventually, items, json_lines},
+    support::{TIMEOUT, column, eventually, items, json_lines},
 };
 
 pub struct Reply {
@@ -28,7 +28,7 @@ impl Daemon {
         let agent = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
-            .timeout_global(Some(PATIENCE))
+            .timeout_global(Some(TIMEOUT))
             .build()
             .new_agent();
         let request = ureq::http::Request::builder()

@@ -10,15 +10,13 @@ use kruh_client::{Client, ErrorKind};
 use kruh_proto::{
     Key,
     client::{Operation, Request, Response},
-    link::{
-        CallError, Caller, Identity, {self},
-    },
+    link::{self, CallError, Caller, Identity},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     cluster::Cluster,
-    support::{PATIENCE, eventually},
+    support::{TIMEOUT, eventually},
 };
 
 const LARGE: usize = 4 << 20;
@@ -96,7 +94,7 @@ async fn a_link_that_asks_for_too_much_at_once_is_told_to_wait() {
         link::dial(&address, None, &Identity::generate(), None, Caller::Client).await.unwrap();
     let (table, key) = ("default".parse().unwrap(), Key::new(b"large").unwrap());
     let get = Request {
-        timeout_ms: PATIENCE.as_millis() as u64,
+        timeout_ms: TIMEOUT.as_millis() as u64,
         operation: Operation::Get { table, key, stale: false },
     };
 
@@ -117,7 +115,7 @@ async fn a_link_that_asks_for_too_much_at_once_is_told_to_wait() {
 async fn more_writes_than_the_nodes_can_take_are_put_off_and_none_is_lost() {
     let cluster = Cluster::start(3, &[]);
     let client =
-        Client::builder().node(&cluster.nodes[0].address).timeout(PATIENCE).build().unwrap();
+        Client::builder().node(&cluster.nodes[0].address).timeout(TIMEOUT).build().unwrap();
     let table = client.table("t").unwrap();
     let puts = join_all((0..12_000).map(|n| table.put(n.to_string(), n.to_string()))).await;
     let stored = table.range(kruh_client::Range::all()).collect().await.unwrap();

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    support::{PATIENCE, json_lines},
+    support::{TIMEOUT, json_lines},
 };
 
 const PATIENTS: &str = r#"{"id": 1, "name": "=Ada", "disease": "diabetes", "height": 160, "weight": 170, "ward": "A"}
@@ -146,7 +146,7 @@ fn http_streams_rows_and_refuses_with_the_cause() {
 async fn the_client_gives_typed_rows() {
     let cluster = cluster();
     let client =
-        Client::builder().node(&cluster.nodes[1].address).timeout(PATIENCE).build().unwrap();
+        Client::builder().node(&cluster.nodes[1].address).timeout(TIMEOUT).build().unwrap();
     let sql =
         "SELECT ward, count(*) AS n, avg(height) FROM patient JOIN numbers USING (id) GROUP BY 1";
     let mut selection = client.query(Select::new(sql).join(Join::Broadcast));

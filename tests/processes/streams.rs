@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use crate::{
     cluster::{Cluster, Daemon},
-    support::{PATIENCE, items},
+    support::{TIMEOUT, items},
 };
 
 /// As nginx asks by default. Returns when the answer has begun.
 fn ask_in_http_1_0(node: &Daemon, request: &str, body: &str) -> TcpStream {
     let mut socket = TcpStream::connect(&node.http).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let head = format!("Host: {}\r\nContent-Length: {}", node.http, body.len());
     write!(socket, "{request} HTTP/1.0\r\n{head}\r\n\r\n{body}").unwrap();
     socket.peek(&mut [0]).unwrap();

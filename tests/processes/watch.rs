@@ -2,9 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io::{BufRead, BufReader, Lines},
     process::Child,
 };

@@ -232,10 +232,10 @@ impl<'a> Nemesis<'a> {
         Some(self.world.pick(&ends))
     }
 
-    fn can_spare(&self, victim: usize, fewest_hosts: usize) -> bool {
+    fn can_spare(&self, victim: usize, min_hosts: usize) -> bool {
         let staying = self.world.hosts().filter(|host| !self.doomed.borrow().contains(host));
         let staying: Vec<_> = staying.collect();
-        victim != SPONSOR && staying.contains(&victim) && staying.len() >= fewest_hosts
+        victim != SPONSOR && staying.contains(&victim) && staying.len() >= min_hosts
     }
 
     /// Whether every shard has three complete copies, and no node is on its way out.

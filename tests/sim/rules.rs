@@ -13,9 +13,7 @@ use tokio::time::sleep;
 use crate::{
     client::{key, records, table},
     network::Fate,
-    script::Kind::{
-        *, {self},
-    },
+    script::Kind::{self, *},
     world::{Settings, World, simulate},
 };
 
@@ -48,9 +46,9 @@ impl World {
     async fn strand_two_writes(&self) -> [usize; 3] {
         self.put(0, "k", "before").await.unwrap();
         let [first, ..] = self.three_members("k").await;
-        self.strand(first, "k", "first").await;
+        self.leave_in_doubt(first, "k", "first").await;
         let second = self.members("k").await[0];
-        self.strand(second, "k", "second").await;
+        self.leave_in_doubt(second, "k", "second").await;
         [first, second, 3 - first - second]
     }
 
@@ -247,7 +245,7 @@ fn a_tombstone_stays_until_every_member_has_it() {
 fn the_tombstone_of_a_repair_never_outranks_a_put() {
     simulate(10, 3, one_shard(), async |world| {
         let [stray, other, _] = world.three_members("k").await;
-        world.strand(stray, "k", "stranded").await;
+        world.leave_in_doubt(stray, "k", "in doubt").await;
         assert_eq!(world.served(other, "k").await, None);
         // The put comes after the repair has looked at its own records, and misses the stray.
         let log = world.script(move |_, to, kind| match kind {

@@ -127,7 +127,7 @@ impl World {
     }
 
     /// Leaves `value` on the keeper's disk alone, and crashes the keeper.
-    pub async fn strand(&self, keeper: usize, key: &str, value: &str) {
+    pub async fn leave_in_doubt(&self, keeper: usize, key: &str, value: &str) {
         self.lose(|_, _, kind| kind == Kind::Accept);
         assert_eq!(
             self.put(keeper, key, value).await.unwrap_err().kind(),

@@ -27,10 +27,10 @@ fn a_write_that_is_not_chosen_is_not_read() {
         let [keeper, ..] = world.three_members("k").await;
         world.lose(|_, _, kind| kind == Kind::Accept);
         assert_eq!(
-            world.put(keeper, "k", "stranded").await.unwrap_err().kind(),
+            world.put(keeper, "k", "in doubt").await.unwrap_err().kind(),
             ErrorKind::OutcomeUnknown
         );
-        assert_eq!(world.read(keeper, "k", true).await.unwrap().unwrap().1, "stranded");
+        assert_eq!(world.read(keeper, "k", true).await.unwrap().unwrap().1, "in doubt");
         assert_eq!(world.get(keeper, "k").await.unwrap_err().kind(), ErrorKind::Unavailable);
         assert_eq!(world.scan(keeper).await.unwrap_err().kind(), ErrorKind::Unavailable);
     });
@@ -40,7 +40,7 @@ fn a_write_that_is_not_chosen_is_not_read() {
 fn repair_buries_a_write_that_was_never_chosen() {
     simulate(4, 3, never_replacing(), async |world| {
         let [keeper, other, _] = world.three_members("k").await;
-        world.strand(keeper, "k", "stranded").await;
+        world.leave_in_doubt(keeper, "k", "in doubt").await;
         assert_eq!(world.get(other, "k").await, Ok(None));
         world.restart(keeper);
         world.settle().await;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use crate::{disk::FaultyDisk, network::Weather, process::Process};
 
 /// In simulated time. A wait this long has failed: even a slow clock has had an audit by then.
-const PATIENCE: Duration = Duration::from_secs(240);
+const TIMEOUT: Duration = Duration::from_secs(240);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -57,7 +57,7 @@ impl Settings {
 
     /// The whole ring is one shard, until that grows large.
     pub fn one_shard(mut self) -> Self {
-        (self.tuning.first_depth, self.tuning.fewest_shards_a_node) = (0, 0);
+        (self.tuning.first_depth, self.tuning.min_shards_a_node) = (0, 0);
         self
     }
 }
@@ -299,8 +299,8 @@ impl World {
         let secret = Some(Secret::new("only tokens are made from it").unwrap());
         let lobby = process.lobby.clone();
         let config = Config { me, join, expect, lobby, replicas, routing, tuning, secret };
-        let (seam, disk) = (Arc::new(process.clone()), process.disk.clone());
-        let (network, scheduler, metrics) = (seam.clone(), seam, Arc::default());
+        let (platform, disk) = (Arc::new(process.clone()), process.disk.clone());
+        let (network, scheduler, metrics) = (platform.clone(), platform, Arc::default());
         let env = Env { network, disk, scheduler, entropy: Arc::new(self.clone()), metrics };
         process.clone().run(async move {
             let run = async {
@@ -408,12 +408,12 @@ impl World {
 
     /// Tries `probe` until it succeeds. Its last error is the test's failure.
     pub async fn until<T, E: Display>(&self, probe: impl AsyncFn() -> Result<T, E>) -> T {
-        let deadline = self.now() + PATIENCE;
+        let deadline = self.now() + TIMEOUT;
         loop {
             self.check();
             match probe().await {
                 Ok(value) => return value,
-                Err(obstacle) => assert!(self.now() < deadline, "after {PATIENCE:?}: {obstacle}"),
+                Err(obstacle) => assert!(self.now() < deadline, "after {TIMEOUT:?}: {obstacle}"),
             }
             sleep(Duration::from_millis(200)).await;
         }

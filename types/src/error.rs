@@ -1,3 +1,5 @@
+//! The error that clients see, and its kinds.
+
 use serde::{Deserialize, Serialize};
 
 /// What became of a request that did not succeed.

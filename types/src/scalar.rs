@@ -180,9 +180,7 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::{
-        Scalar::{
-            Integer, Null, Real, Text, {self},
-        },
+        Scalar::{self, Integer, Null, Real, Text},
         *,
     };
     use crate::codec;

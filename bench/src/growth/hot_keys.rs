@@ -6,17 +6,13 @@ use futures::future::try_join_all;
 use kruh_proto::{
     Key,
     client::{Answer, Operation, Request, Response},
-    link::{
-        Caller, Connection, Identity, {self},
-    },
+    link::{self, Caller, Connection, Identity},
 };
 use rand_distr::{Distribution, Zipf};
 
 use crate::{
     Settings,
-    driver::{
-        check, key, value, {self},
-    },
+    driver::{self, check, key, value},
     peers::kruh::{Cluster, TABLE},
 };
 

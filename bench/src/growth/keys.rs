@@ -7,9 +7,7 @@ use kruh_client::Range;
 
 use crate::{
     Settings,
-    driver::{
-        Operation, SCAN_KEYS, key, median, {self},
-    },
+    driver::{self, Operation, SCAN_KEYS, key, median},
     peers::kruh::Cluster,
 };
 

@@ -6,9 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::{
     Settings,
-    driver::{
-        Operation, VALUE_BYTES, key, median, value, {self},
-    },
+    driver::{self, Operation, VALUE_BYTES, key, median, value},
     peers::kruh::Cluster,
 };
 

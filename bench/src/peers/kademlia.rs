@@ -9,9 +9,8 @@ use futures::{StreamExt, future::try_join_all};
 use libp2p::{
     Multiaddr, Swarm, SwarmBuilder,
     kad::{
-        Event, GetRecordOk, Mode, QueryId, QueryResult, Quorum, Record, RecordKey,
+        self, Event, GetRecordOk, Mode, QueryId, QueryResult, Quorum, Record, RecordKey,
         store::{MemoryStore, MemoryStoreConfig},
-        {self},
     },
     multiaddr::Protocol,
     noise,

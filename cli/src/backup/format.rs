@@ -4,9 +4,7 @@
 //! bytes, a [`Block`] in the codec's encoding, and the SHA-256 of the previous checksum and that
 //! encoding. Numbers are big-endian. So a block cannot be changed, moved or left out unnoticed.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 
 use kruh_client::Bytes;
 use kruh_proto::{Content, Key, TableName, codec, limits};

@@ -6,9 +6,7 @@ mod restore;
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{
-        IsTerminal, {self},
-    },
+    io::{self, IsTerminal},
     path::Path,
     time::SystemTime,
 };

@@ -2,9 +2,7 @@
 
 use std::{
     fs::File,
-    io::{
-        BufReader, Read, Seek, {self},
-    },
+    io::{self, BufReader, Read, Seek},
     path::{Path, PathBuf},
     time::{Duration, Instant, SystemTime},
 };

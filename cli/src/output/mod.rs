@@ -7,9 +7,7 @@ mod records;
 
 use std::{
     fmt::Display,
-    io::{
-        BufWriter, IsTerminal, Stdout, Write, {self},
-    },
+    io::{self, BufWriter, IsTerminal, Stdout, Write},
 };
 
 use clap::ValueEnum;

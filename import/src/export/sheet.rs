@@ -5,16 +5,12 @@ use std::{
     borrow::Cow,
     collections::{BTreeSet, HashMap},
     fs::File,
-    io::{
-        BufRead, BufReader, BufWriter, Read, Seek, Write, {self},
-    },
+    io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write},
 };
 
 use serde_json::Value;
 
-use super::form::{
-    Field, {self},
-};
+use super::form::{self, Field};
 use crate::{FileError, export::guard_formulas};
 
 const MAX_OWN_COLUMNS: usize = form::MAX_COLUMNS - form::RESERVED.len();

@@ -20,9 +20,7 @@ use super::{
 };
 use crate::{
     FileError,
-    export::form::{
-        Field, {self},
-    },
+    export::form::{self, Field},
 };
 
 pub struct Json {

@@ -1,8 +1,6 @@
 //! What is refused, and how it is said.
 
-use std::io::{
-    BufReader, Write, {self},
-};
+use std::io::{self, BufReader, Write};
 
 use clap::Parser;
 

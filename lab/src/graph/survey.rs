@@ -8,9 +8,7 @@ use petgraph::unionfind::UnionFind;
 use super::{Model, generate, geometric::Geometric, power_law::PowerLaw, random::Random};
 use crate::{
     args::number_in,
-    harness::{
-        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
-    },
+    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
     net::{Item, Message, Sent},
     report::Measures,
     search::{Peer, Query, Search, Searching, flood::Flood},

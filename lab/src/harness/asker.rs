@@ -13,9 +13,7 @@ use super::{
 };
 use crate::net::{
     Purpose,
-    clock::{
-        Millis, {self},
-    },
+    clock::{self, Millis},
 };
 
 /// Bounds the memory of queries that overlap, whose answers may be all the data.

@@ -14,9 +14,7 @@ use super::{Scenario, world::Nodes};
 use crate::{
     net::{
         Address, Item,
-        clock::{
-            Dice, Millis, {self},
-        },
+        clock::{self, Dice, Millis},
     },
     system::Newcomer,
 };

@@ -17,9 +17,7 @@ pub use self::{
     world::World,
 };
 use crate::{
-    net::clock::{
-        Millis, {self},
-    },
+    net::clock::{self, Millis},
     report::Measures,
     system::System,
 };

@@ -23,9 +23,7 @@ use super::{
 use crate::{
     net::{
         Address, Failed, Item, MAX_LATENCY, Message, Sent,
-        clock::{
-            Millis, {self},
-        },
+        clock::{self, Millis},
         every,
     },
     system::{Everyone, Newcomer, System},

@@ -16,9 +16,7 @@ use parking_lot::Mutex;
 use rand::RngExt;
 
 use super::dht::{Record, RingNode};
-use crate::net::{
-    Message, clock, {self},
-};
+use crate::net::{self, Message, clock};
 
 pub const CLUSTER: Cluster = Cluster { id: 1, replicas: 1 };
 

@@ -6,9 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use kruh_proto::Prefix;
 
-use super::prefixes::{
-    contains, sibling, spell, {self},
-};
+use super::prefixes::{self, contains, sibling, spell};
 use crate::net::{Address, Failed, Item, Message, Sent};
 
 /// Whether two zones are neighbours. Whatever touches a half must touch the whole.

@@ -14,9 +14,7 @@ use rand::RngExt;
 
 use crate::{
     args::number_in,
-    harness::{
-        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
-    },
+    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
     net::{Item, Message, Sent, every},
     parts::index,
     report::Measures,

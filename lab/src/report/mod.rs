@@ -2,9 +2,7 @@
 
 mod plot;
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use clap::ValueEnum;
 use serde_json::{Map, Value};

@@ -18,15 +18,11 @@ use crate::{
     args::count_in,
     net::{
         Failed, Item, Message, Sent,
-        clock::{
-            Millis, {self},
-        },
+        clock::{self, Millis},
     },
     parts::{
         prefixes::{around, bits, contains},
-        zones::{
-            Zone, Zoned, {self},
-        },
+        zones::{self, Zone, Zoned},
     },
     system::{Everyone, Newcomer, System},
 };

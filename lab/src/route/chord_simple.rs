@@ -11,9 +11,7 @@ use super::ordered::{Ordered, Trees};
 use crate::{
     net::{Item, Message, Sent},
     parts::{
-        circle::{
-            Seat, Seated, {self},
-        },
+        circle::{self, Seat, Seated},
         links::{InOrder, Link},
     },
     system::{Everyone, Newcomer, System},

@@ -24,9 +24,7 @@ use rand_distr::Zipf;
 
 use crate::{
     args::number_in,
-    harness::{
-        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
-    },
+    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
     net::{Item, Message, Sent, every},
     parts::dht::MAX_REPLICAS,
     report::Measures,

@@ -21,9 +21,7 @@ use super::{Overlay, answer_if_held};
 use crate::{
     args::count_in,
     net::{Address, Failed, Item, Message, Sent, clock, spread},
-    parts::prefixes::{
-        bits, contains, other_side, spell, {self},
-    },
+    parts::prefixes::{self, bits, contains, other_side, spell},
     system::{Everyone, Newcomer, System},
 };
 

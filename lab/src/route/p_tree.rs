@@ -17,9 +17,7 @@ use crate::{
     args::count_in,
     net::{Failed, Item, Message, Sent},
     parts::{
-        circle::{
-            Seat, Seated, {self},
-        },
+        circle::{self, Seat, Seated},
         links::{InOrder, Link, best_first},
     },
     system::{Everyone, Newcomer, System},

@@ -19,9 +19,7 @@ use super::{Options, Overlay, answer_if_held};
 use crate::{
     net::{
         Address, Failed, Item, Message, Sent,
-        clock::{
-            Millis, {self},
-        },
+        clock::{self, Millis},
         every, spread,
     },
     parts::links::Link,

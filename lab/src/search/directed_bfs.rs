@@ -16,9 +16,7 @@ use super::{
 };
 use crate::net::{
     Address, Item, Message, Sent, all,
-    clock::{
-        Millis, {self},
-    },
+    clock::{self, Millis},
 };
 
 /// Each neighbour gets this many queries before it is judged.

@@ -17,9 +17,7 @@ use crate::{
     net::{Address, Sent, spread},
     parts::{
         prefixes::{bits, other_side},
-        zones::{
-            Zone, {self},
-        },
+        zones::{self, Zone},
     },
     system::Everyone,
 };

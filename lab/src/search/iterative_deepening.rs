@@ -14,9 +14,7 @@ use super::{
 };
 use crate::net::{
     MAX_LATENCY, Message, Sent,
-    clock::{
-        Millis, {self},
-    },
+    clock::{self, Millis},
 };
 
 #[derive(clap::Args, Clone)]

@@ -29,9 +29,7 @@ use self::{superpeers::Hybrid, workload::Interests};
 use crate::{
     args::{count_in, number_in},
     graph::Shape,
-    harness::{
-        Entry, Population, Scenario, {self},
-    },
+    harness::{self, Entry, Population, Scenario},
     net::{Message, Sent},
     report::Measures,
     system::{Everyone, Newcomer},

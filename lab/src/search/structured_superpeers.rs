@@ -20,9 +20,7 @@ use crate::{
     parts::{
         dht::position,
         prefixes::contains,
-        zones::{
-            Zone, {self},
-        },
+        zones::{self, Zone},
     },
     report::Measures,
     system::Everyone,

@@ -6,9 +6,7 @@ use super::{
     Options, Peer, Query, SYSTEMS, Search, Searching, flood::Flood, local_indices::LocalIndices,
 };
 use crate::{
-    harness::{
-        Population, Question, Scenario, Wanted, Workload, World, {self},
-    },
+    harness::{self, Population, Question, Scenario, Wanted, Workload, World},
     net::{Item, Message, Sent},
     report::Measures,
     testing::{options, run, turbulent},

@@ -11,9 +11,7 @@ use rand_distr::Zipf;
 use super::{Peer, Query, Search, Searching, peer};
 use crate::{
     args::{count_in, number_in},
-    harness::{
-        Question, Scenario, Wanted, Workload, World, {self},
-    },
+    harness::{self, Question, Scenario, Wanted, Workload, World},
     net::{Address, Item, Message, Sent, clock::Dice},
 };
 

@@ -17,9 +17,7 @@ use super::{
 use crate::{
     net::{
         Address, Failed, MAX_LATENCY, Message, Sent, all,
-        clock::{
-            Millis, {self},
-        },
+        clock::{self, Millis},
         spread,
     },
     search::{Peer, flood::Flood},

@@ -26,9 +26,7 @@ use self::{
 use crate::{
     args::{count_in, number_in},
     graph::Shape,
-    harness::{
-        Entry, Population, Question, Scenario, Wanted, Workload, World, {self},
-    },
+    harness::{self, Entry, Population, Question, Scenario, Wanted, Workload, World},
     net::{Item, Message, Sent},
     parts::index,
     report::Measures,

@@ -4,9 +4,7 @@ use std::{
     collections::BTreeSet,
     env,
     fmt::Display,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     net::SocketAddr,
     path::PathBuf,
     time::Duration,

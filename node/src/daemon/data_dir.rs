@@ -11,12 +11,8 @@
 //! | `set-aside/`, `rejoin` | [earlier stores](crate::set_aside), and the intent to add one |
 
 use std::{
-    fs::{
-        DirBuilder, File, TryLockError, {self},
-    },
-    io::{
-        Read, Write, {self},
-    },
+    fs::{self, DirBuilder, File, TryLockError},
+    io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, FileExt},
     panic,
     path::{Path, PathBuf},
@@ -34,9 +30,7 @@ use tokio::sync::SetOnce;
 
 use crate::{
     safety_copy::SafetyCopy,
-    set_aside::{
-        Intent, {self},
-    },
+    set_aside::{self, Intent},
     store::{Store, number},
 };
 

@@ -3,19 +3,14 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kruh_node::Node;
-use kruh_proto::link::{
-    Caller, Incoming, Rejection, {self},
-};
+use kruh_proto::link::{self, Caller, Incoming, Rejection};
 use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
     time::Instant,
 };
 
-use crate::{
-    shared::Shared,
-    sockets::{Crowd, accept_all},
-};
+use crate::{connection_limit::ConnectionLimit, shared::Shared, sockets::accept_all};
 
 /// Sockets that have not proved anything yet.
 const MAX_HANDSHAKES: usize = 512;
@@ -25,14 +20,15 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 struct Door {
     shared: Arc<Shared>,
-    handshakes: Crowd,
-    clients: Crowd,
+    handshakes: ConnectionLimit,
+    clients: ConnectionLimit,
     last_warning: Mutex<Option<Instant>>,
 }
 
 /// Returns once the daemon is closing and every caller has hung up.
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
-    let (handshakes, clients) = (Crowd::new(MAX_HANDSHAKES), Crowd::new(MAX_CLIENTS));
+    let (handshakes, clients) =
+        (ConnectionLimit::new(MAX_HANDSHAKES), ConnectionLimit::new(MAX_CLIENTS));
     let door = Arc::new(Door { shared, handshakes, clients, last_warning: Mutex::default() });
     accept_all(listener, &door.shared.closing, |socket, from| door.clone().admit(socket, from))
         .await;
@@ -61,14 +57,13 @@ impl Door {
         let (remote, Shared { closing, link_budget, .. }) = (incoming.remote, &*self.shared);
         let ended = match incoming.caller {
             Caller::Client | Caller::Newcomer(_) => {
-                let (place, token) = (self.clients.enter(), incoming.token);
+                let (slot, token) = (self.clients.enter(), incoming.token);
                 let serve = |request| {
-                    place.mark_active();
+                    slot.mark_active();
                     let node = node.clone();
                     async move { node.serve_client(request, token).await }
                 };
-                place
-                    .unless_evicted(incoming.serve(closing, link_budget, serve))
+                slot.unless_evicted(incoming.serve(closing, link_budget, serve))
                     .await
                     .unwrap_or(Ok(()))
             }

@@ -1,13 +1,14 @@
-//! `kruhd`: plugs the operating system into the node's seam, and runs it until it is told to stop.
+//! `kruhd`: plugs the operating system into the node's platform, and runs it until it is told to stop.
 
 #![expect(clippy::disallowed_methods, reason = "this is the real side of the platform")]
 
 mod args;
+mod connection_limit;
 mod data_dir;
+mod disk_guard;
 mod http;
 mod listener;
 mod network;
-mod room;
 mod safety_copy;
 mod set_aside;
 mod shared;
@@ -90,10 +91,12 @@ fn main() -> ExitCode {
     {
         error = start_as_new_node(program, &args.data_dir, cause, rejoin.clone());
     }
-    if room::is_full(&error, &args.data_dir) {
+    if disk_guard::is_full(&error, &args.data_dir) {
         tracing::error!("{error:#}; the disk is full, so this node waits for room");
-        let cause = program
-            .map_or_else(|error| error, |program| room::start_again(&program, started.elapsed()));
+        let cause = program.map_or_else(
+            |error| error,
+            |program| disk_guard::start_again(&program, started.elapsed()),
+        );
         error = error.context(format!("cannot start again ({cause})"));
     }
     if let Some(Fatal::GivenUp) = error.downcast_ref()
@@ -122,7 +125,7 @@ fn start_as_new_node(
             tracing::warn!(
                 "{cause}. Its data is set aside in {folder}, and it joins as a new node"
             );
-            room::same_command(program).exec()
+            disk_guard::same_command(program).exec()
         }
         Err(error) => error,
     };
@@ -160,7 +163,7 @@ async fn run(args: &Args) -> Result<()> {
 
     let in_data_dir = || format!("data directory {}", args.data_dir.display());
     let open = async {
-        let disk = Arc::new(room::open(args, &shared).await.with_context(in_data_dir)?);
+        let disk = Arc::new(disk_guard::open(args, &shared).await.with_context(in_data_dir)?);
         abort_on_panic();
         anyhow::Ok((open_node(args, advertised, disk.clone(), &shared).await?, disk))
     };
@@ -168,7 +171,7 @@ async fn run(args: &Args) -> Result<()> {
         opened = open => opened?,
         () = &mut stop_requested => return Ok(()),
     };
-    tokio::spawn(room::watch(
+    tokio::spawn(disk_guard::watch(
         args.data_dir.clone(),
         disk.clone(),
         node.clone(),

@@ -1,20 +1,16 @@
-//! The seam's network: one outgoing link to each peer, dialled when it is first needed.
+//! The platform's network: one outgoing link to each peer, dialled when it is first needed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::{
     FutureExt,
-    future::{
-        BoxFuture, {self},
-    },
+    future::{self, BoxFuture},
 };
 use kruh_messages::{Request, Response};
 use kruh_node::platform::{Failure, Network};
 use kruh_proto::{
     Address, Id, Peer,
-    link::{
-        Caller, Candidacy, Connection, DialError, Pass, Welcome, {self},
-    },
+    link::{self, Caller, Candidacy, Connection, DialError, Pass, Welcome},
 };
 use parking_lot::Mutex;
 

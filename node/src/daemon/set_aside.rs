@@ -4,12 +4,8 @@
 //! next start go on. Each folder in `set-aside/` is a whole data directory, and none is ever deleted.
 
 use std::{
-    fs::{
-        File, {self},
-    },
-    io::{
-        Write, {self},
-    },
+    fs::{self, File},
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 

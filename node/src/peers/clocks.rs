@@ -78,10 +78,10 @@ impl Clocks {
     /// The peer read `its_ms` at some moment of a round trip that has just ended. The offset moves
     /// only as far as that proves it wrong, so clocks that agree have none, however slow the link.
     pub fn measure(&mut self, peer: Id, its_ms: u64, round_trip: Duration) {
-        let least_ms = self.ahead_of_own(its_ms);
-        let most_ms = least_ms.saturating_add(round_trip.as_millis() as i64 + 1);
+        let min_ms = self.ahead_of_own(its_ms);
+        let max_ms = min_ms.saturating_add(round_trip.as_millis() as i64 + 1);
         let last_ms = self.offset_ms(peer);
-        let offset_ms = last_ms.unwrap_or(0).clamp(least_ms, most_ms);
+        let offset_ms = last_ms.unwrap_or(0).clamp(min_ms, max_ms);
         if let Some(last_ms) = last_ms {
             self.drift_ms = self.drift_ms.saturating_add(last_ms.abs_diff(offset_ms));
         }

@@ -1,3 +1,5 @@
+//! Why a call to a peer can fail.
+
 use std::io;
 
 use kruh_messages::Refusal;

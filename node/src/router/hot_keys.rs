@@ -15,7 +15,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 const ENTRY_OVERHEAD_BYTES: usize = 200;
 
 pub(crate) struct HotKeys {
-    most_bytes: usize,
+    max_bytes: usize,
     periods: Mutex<Periods>,
 }
 
@@ -48,8 +48,8 @@ impl HotCopy {
 }
 
 impl HotKeys {
-    pub fn new(most_bytes: usize) -> Self {
-        Self { most_bytes, periods: Mutex::default() }
+    pub fn new(max_bytes: usize) -> Self {
+        Self { max_bytes, periods: Mutex::default() }
     }
 
     pub fn get(&self, key: &RecordKey) -> Option<HotCopy> {
@@ -62,7 +62,7 @@ impl HotKeys {
         let mut periods = self.periods.lock();
         let is_hot = periods.remove(key);
         let copy = found.clone().filter(|_| is_hot).map(|record| HotCopy { record, as_of });
-        let (bytes, room) = (size(key, &copy), self.most_bytes / 2);
+        let (bytes, room) = (size(key, &copy), self.max_bytes / 2);
         if bytes > room {
             return;
         }

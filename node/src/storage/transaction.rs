@@ -4,13 +4,10 @@ use std::{io, ops::Range};
 
 use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey, codec};
-use serde::de::DeserializeOwned;
 
 use super::{
     Digests, Replica, Snapshot, Stored,
-    digest_log::{
-        Step, {self},
-    },
+    digest_log::{self, Step},
     digests::Sums,
     layout,
 };

@@ -1,3 +1,5 @@
+//! Exponential backoff.
+
 use std::time::Duration;
 
 use crate::platform::Env;

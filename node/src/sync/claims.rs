@@ -1,3 +1,5 @@
+//! Keeps two tasks from doing the same job at once.
+
 use std::collections::BTreeSet;
 
 use parking_lot::Mutex;

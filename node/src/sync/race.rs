@@ -1,3 +1,5 @@
+//! A race of two futures, whose winner does not depend on chance.
+
 use std::{
     pin::Pin,
     task::{Context, Poll},

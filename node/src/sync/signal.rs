@@ -1,3 +1,5 @@
+//! A condition variable for tasks.
+
 use tokio::sync::Notify;
 
 /// Wakes the tasks that wait for some state to change, in the order in which they came.

@@ -53,14 +53,11 @@ impl Frame {
 }
 
 impl Header {
-    pub async fn read(
-        stream: &mut (impl AsyncRead + Unpin),
-        most_bytes: usize,
-    ) -> io::Result<Self> {
+    pub async fn read(stream: &mut (impl AsyncRead + Unpin), max_bytes: usize) -> io::Result<Self> {
         use Kind::*;
         let invalid = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
         let payload_bytes = (stream.read_u32().await? as usize).checked_sub(HEADER_BYTES);
-        let payload_bytes = (payload_bytes.filter(|&bytes| bytes <= most_bytes))
+        let payload_bytes = (payload_bytes.filter(|&bytes| bytes <= max_bytes))
             .ok_or_else(|| invalid("a frame is too short or too long"))?;
         let code = stream.read_u8().await?;
         let kind = [Open, Request, Response, Busy, Unreadable, Closing]

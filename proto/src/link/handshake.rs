@@ -17,9 +17,7 @@ use super::{
     credentials::{Proof, node_id},
     frame::{Frame, Header, Kind},
     lanes::Link,
-    transport::{
-        Socket, Stream, {self},
-    },
+    transport::{self, Socket, Stream},
 };
 use crate::{Address, Id, access::TokenId, codec};
 

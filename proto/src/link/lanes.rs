@@ -103,13 +103,13 @@ impl Link {
 
 async fn read<T, F: Future<Output = io::Result<()>>>(
     stream: impl AsyncRead + Unpin,
-    most_bytes: usize,
+    max_bytes: usize,
     admit: impl Fn(&Header) -> Option<T>,
     receive: impl Fn(Frame, Option<T>) -> F,
 ) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
-        let header = match Header::read(&mut stream, most_bytes).await {
+        let header = match Header::read(&mut stream, max_bytes).await {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
             header => header?,
         };

@@ -8,9 +8,7 @@ use kruh_proto::{
     Scalar,
     client::{Answer, Operation},
     query::{Algorithm, Query, QueryKind, Row, TopK},
-    select::{
-        Select, Tuple, {self},
-    },
+    select::{self, Select, Tuple},
 };
 use serde_json::json;
 use tokio::time::sleep;

@@ -26,7 +26,7 @@ use crate::{
     world::{Settings, World, simulate},
 };
 
-/// Longer than any sweep or chore waits.
+/// Longer than any garbage collection or maintenance waits.
 const A_WHILE: Duration = Duration::from_secs(5);
 
 fn one_shard() -> Settings {
@@ -228,7 +228,7 @@ fn a_write_in_doubt_from_before_the_index_is_never_chosen() {
     simulate(4, 3, one_shard(), async |world| {
         world.put(0, "k", "1").await.unwrap();
         let [first, ..] = world.three_members("k").await;
-        world.strand(first, "k", "2").await;
+        world.leave_in_doubt(first, "k", "2").await;
         world.create_index("_value").await;
         world.crash(world.members("k").await[0]);
         world.restart(first);

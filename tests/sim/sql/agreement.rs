@@ -114,7 +114,7 @@ fn a_join_goes_on_where_its_last_task_stopped() {
 fn keepers_filter_project_limit_and_aggregate() {
     simulate(3, 4, Settings::default(), async |world| {
         let twins = Twins::new(world, &[("a", 5000), ("b", 40)]).await;
-        for (sql, plan, most_read) in [
+        for (sql, plan, max_read) in [
             ("SELECT id FROM a WHERE id % 1000 = 7", "scan", 5000),
             ("SELECT s, avg(x), count(DISTINCT n > 0) FROM a GROUP BY s", "scan, aggregate", 5000),
             ("SELECT id FROM a ORDER BY n + id % 9 DESC, id LIMIT 5", "scan, sort", 5000),
@@ -129,7 +129,7 @@ fn keepers_filter_project_limit_and_aggregate() {
         ] {
             let explain = twins.agree(2, select(sql)).await.explain;
             assert_eq!((&explain.plan[..], explain.nodes), (plan, 4), "{sql}");
-            assert!(explain.rows_read <= most_read && explain.bytes < 5000, "{sql}: {explain:?}");
+            assert!(explain.rows_read <= max_read && explain.bytes < 5000, "{sql}: {explain:?}");
         }
         let all = world.sql(3, select("SELECT _key FROM a")).await.unwrap().rows;
         assert!(all.len() == 5000 && all.is_sorted());

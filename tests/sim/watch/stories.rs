@@ -91,7 +91,7 @@ fn a_watcher_that_falls_behind_the_journal_catches_up() {
         world.put(0, "key, soon gone", "v").await.unwrap();
         watcher.until_current().await;
         world.write(0, "key, soon gone", None, None).await.unwrap();
-        // More keys than the journal holds, and more bytes than one answer.
+        // More keys than the change feed holds, and more bytes than one answer.
         let large = records(6000).into_iter().map(|(name, value)| (name, value.repeat(100)));
         world.load(0, &large.collect::<Vec<_>>()).await;
         watcher.until_current().await;
@@ -110,7 +110,7 @@ fn a_write_that_is_never_chosen_is_never_reported() {
             sleep(Duration::from_millis(20)).await;
             while watcher.poll(keeper).await.is_ok() {}
         };
-        timeout(Duration::from_secs(60), join(world.strand(keeper, "k", "stranded"), poll))
+        timeout(Duration::from_secs(60), join(world.leave_in_doubt(keeper, "k", "in doubt"), poll))
             .await
             .unwrap();
         assert_eq!(world.served(other, "k").await.unwrap(), "chosen");

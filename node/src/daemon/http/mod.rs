@@ -51,8 +51,9 @@ use self::{
     visitor::Visitor,
 };
 use crate::{
+    connection_limit::{ConnectionLimit, Slot},
     shared::Shared,
-    sockets::{Crowd, Place, accept_all},
+    sockets::accept_all,
 };
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -66,7 +67,7 @@ struct Server {
     shared: Arc<Shared>,
     router: Router,
     tls: Option<TlsAcceptor>,
-    crowd: Crowd,
+    connections: ConnectionLimit,
 }
 
 /// Returns once the daemon is closing and the requests in progress have been answered.
@@ -76,45 +77,46 @@ pub async fn serve(
     guard: Guard,
     shared: Arc<Shared>,
 ) {
-    let (router, crowd) = (router(guard, shared.clone()), Crowd::new(MAX_CONNECTIONS));
-    let server = Arc::new(Server { shared, router, tls, crowd });
+    let (router, connections) =
+        (router(guard, shared.clone()), ConnectionLimit::new(MAX_CONNECTIONS));
+    let server = Arc::new(Server { shared, router, tls, connections });
     accept_all(listener, &server.shared.closing, |socket, _| server.clone().admit(socket)).await;
 }
 
 impl Server {
     async fn admit(self: Arc<Self>, stream: TcpStream) {
-        let (place, ending) = (self.crowd.enter(), Arc::new(Ending::default()));
+        let (slot, ending) = (self.connections.enter(), Arc::new(Ending::default()));
         let mut socket = Socket::new(stream, ending.clone());
         let serve = async {
             match &self.tls {
-                None => self.converse(&mut socket, &place, ending).await,
+                None => self.converse(&mut socket, &slot, ending).await,
                 Some(tls) => match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(&mut socket)).await {
-                    Ok(Ok(secured)) => self.converse(secured, &place, ending).await,
+                    Ok(Ok(secured)) => self.converse(secured, &slot, ending).await,
                     Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
                     Err(_) => {}
                 },
             }
             let _ = socket.close().await;
         };
-        place.unless_evicted(serve).await;
+        slot.unless_evicted(serve).await;
     }
 
     async fn converse(
         &self,
         socket: impl AsyncRead + AsyncWrite + Unpin,
-        place: &Place<'_>,
+        slot: &Slot<'_>,
         ending: Arc<Ending>,
     ) {
         let routes = TowerToHyperService::new(self.router.clone());
         let service = service_fn(|request: Request<Incoming>| {
-            place.mark_active();
+            slot.mark_active();
             let (ending, version) = (ending.clone(), request.version());
             routes
                 .call(request)
                 .map_ok(move |response| response.map(|body| ending.watch(body, version)))
         });
         // A stream, such as a watch, is in use for as long as it is read.
-        let socket = InspectWriter::new(socket, |_| place.mark_active());
+        let socket = InspectWriter::new(socket, |_| slot.mark_active());
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
         let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(socket), service));

@@ -24,9 +24,7 @@ use serde_json::json;
 use super::{
     Parameters, Problem, Visitor,
     body::{check_is_plain, read_value},
-    streams::{
-        error_line, {self},
-    },
+    streams::{self, error_line},
 };
 
 /// Every line repeats the columns' names, so a page is written out a little at a time.

@@ -8,9 +8,7 @@
 
 use std::{
     convert::Infallible,
-    io::{
-        IoSlice, {self},
-    },
+    io::{self, IoSlice},
     pin::Pin,
     sync::{
         Arc,

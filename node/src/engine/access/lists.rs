@@ -19,7 +19,7 @@ use tokio::sync::SemaphorePermit;
 
 use super::{
     Found, Rest, WHOLE_ANSWER_BYTES, gather::Gathering, index_on, reader::IndexReader,
-    returned::Returned, trail::Trail,
+    returned::Returned, visited::Visited,
 };
 use crate::{
     engine::top::{Item, Lists, Reader, bpa, ta, tput},
@@ -167,7 +167,7 @@ async fn gather_top(
             let rises = weight.is_sign_positive();
             walks.push((
                 table.walk(index.id, spans.clone(), rises),
-                Trail::new(index.id, spans, rises),
+                Visited::new(index.id, spans, rises),
             ));
         }
         walks
@@ -201,11 +201,11 @@ async fn gather_top(
     reader.lists.table.report.totals.depth = depth.map(|depth| depth as u64);
 
     walked.append(&mut reader.lists.walks);
-    for (walk, mut trail) in walked {
+    for (walk, mut visited) in walked {
         if !walk.is_over() {
-            trail.end_at_last_entry();
+            visited.end_at_last_entry();
         }
-        let moved = trail.retrace(reader.lists.table).await?;
+        let moved = visited.retrace(reader.lists.table).await?;
         reader.see(moved).await?;
     }
     Ok(())
@@ -213,7 +213,7 @@ async fn gather_top(
 
 struct IndexLists<'r, 'a> {
     table: &'r mut IndexReader<'a>,
-    walks: Vec<(Walk<'a>, Trail)>,
+    walks: Vec<(Walk<'a>, Visited)>,
     gathering: &'r mut Gathering,
     max_rows: Option<u64>,
     held_bytes: Vec<SemaphorePermit<'a>>,
@@ -233,8 +233,8 @@ impl IndexLists<'_, '_> {
             0,
             pages.iter().flatten().map(|entry| ITEM_OVERHEAD_BYTES + entry.bytes().len()).sum(),
         )?;
-        for ((_, trail), page) in self.walks.iter_mut().zip(&pages) {
-            trail.entries.extend(page.iter().cloned());
+        for ((_, visited), page) in self.walks.iter_mut().zip(&pages) {
+            visited.entries.extend(page.iter().cloned());
         }
         Ok(pages)
     }
@@ -261,8 +261,8 @@ impl Lists for IndexLists<'_, '_> {
 
     async fn read(&mut self, wanted: &[usize]) -> Result<Vec<Vec<Item>>, Halt> {
         let pages = self.entries(wanted).await?;
-        let items = |(page, (_, trail)): (Vec<Entry>, &(Walk, Trail))| {
-            let rises = trail.was_backward;
+        let items = |(page, (_, visited)): (Vec<Entry>, &(Walk, Visited))| {
+            let rises = visited.was_backward;
             let item = |entry: &Entry| {
                 let (floor, ceiling) = entry.number()?;
                 Some(Item { key: entry.key(), value: if rises { ceiling } else { -floor } })

@@ -9,7 +9,7 @@ mod narrow;
 mod ordered;
 mod reader;
 mod returned;
-mod trail;
+mod visited;
 
 use kruh_messages::index::Index;
 use kruh_proto::{

@@ -5,15 +5,11 @@ use std::ops::ControlFlow;
 use futures::future::try_join_all;
 use kruh_messages::index::Index;
 use kruh_proto::{Error, Key, Scalar, query::Row};
-use kruh_sql::{
-    Expr,
-    order::Span,
-    plan::Source,
-};
+use kruh_sql::{Expr, order::Span, plan::Source};
 
 use super::{
     LOOKUP_COST, WHOLE_ANSWER_BYTES, gather::Gathering, index_on, reader::IndexReader,
-    returned::Returned, trail::Trail,
+    returned::Returned, visited::Visited,
 };
 
 const MAX_ENTRIES: u64 = 100_000;
@@ -54,9 +50,9 @@ pub(crate) async fn narrowest_keys(
     leads: &[Lead<'_>],
     max_entries: u64,
 ) -> Result<Option<Vec<Key>>, Error> {
-    let Some(trail) = narrowest(reader, leads, max_entries).await? else { return Ok(None) };
-    let mut keys = trail.keys();
-    keys.extend(trail.retrace(reader).await?);
+    let Some(visited) = narrowest(reader, leads, max_entries).await? else { return Ok(None) };
+    let mut keys = visited.keys();
+    keys.extend(visited.retrace(reader).await?);
     Ok(Some(keys))
 }
 
@@ -66,28 +62,28 @@ async fn narrowest(
     reader: &mut IndexReader<'_>,
     leads: &[Lead<'_>],
     max_entries: u64,
-) -> Result<Option<Trail>, Error> {
+) -> Result<Option<Visited>, Error> {
     let start = |(index, spans): &Lead| {
         let walk = reader.walk(index.id, spans.clone(), false);
-        (walk, Trail::new(index.id, spans.clone(), false))
+        (walk, Visited::new(index.id, spans.clone(), false))
     };
     let mut walks: Vec<_> = leads.iter().map(start).collect();
     let mut wanted = FIRST_ENTRIES;
     while !walks.is_empty() {
         let reads: Vec<_> = walks
             .iter_mut()
-            .map(|(walk, trail)| walk.next(wanted.saturating_sub(trail.entries.len())))
+            .map(|(walk, visited)| walk.next(wanted.saturating_sub(visited.entries.len())))
             .collect();
         let pages = try_join_all(reads).await?;
         reader.report.spent(walks.iter_mut().map(|(walk, _)| walk.take_traffic()));
-        for ((_, trail), page) in walks.iter_mut().zip(pages) {
-            trail.entries.extend(page);
+        for ((_, visited), page) in walks.iter_mut().zip(pages) {
+            visited.entries.extend(page);
         }
         if let Some(ended) = walks.iter().position(|(walk, _)| walk.is_over()) {
-            let (_, trail) = walks.swap_remove(ended);
-            return Ok(Some(trail));
+            let (_, visited) = walks.swap_remove(ended);
+            return Ok(Some(visited));
         }
-        walks.retain(|(_, trail)| trail.entries.len() as u64 <= max_entries);
+        walks.retain(|(_, visited)| visited.entries.len() as u64 <= max_entries);
         wanted = (2 * wanted).min(max_entries as usize + 1);
     }
     Ok(None)
@@ -136,10 +132,10 @@ pub(crate) async fn read_matches(
         let Some(index) = index_on(indexes, column) else { return Ok(None) };
         let spans = values.iter().map(|value| Span::between(Some(value), Some(value))).collect();
         // A row that moves has another partner, so the index needs no second walk.
-        let Some(trail) = narrowest(reader, &[(index, spans)], max_entries).await? else {
+        let Some(visited) = narrowest(reader, &[(index, spans)], max_entries).await? else {
             return Ok(None);
         };
-        keys = trail.keys();
+        keys = visited.keys();
     }
     rows_among(reader, keys).await
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Found, Rest, WHOLE_ANSWER_BYTES, gather::Gathering, reader::IndexReader, returned::Returned,
-    trail::Trail,
+    visited::Visited,
 };
 
 /// How much one page may take.
@@ -169,12 +169,12 @@ async fn gather(
         steps: 0,
         last: None,
     };
-    let mut trail = Trail::new(index.id, spans.clone(), order.values_descend);
-    let unread = follow(reader, index, &mut trail, &mut page, gathering).await?;
+    let mut visited = Visited::new(index.id, spans.clone(), order.values_descend);
+    let unread = follow(reader, index, &mut visited, &mut page, gathering).await?;
     let has_enough = limit.is_some_and(|limit| page.rows as u64 >= limit);
     // Where pages follow, rows can slip behind between them anyway.
     if unread.is_empty() || has_enough {
-        let moved = trail.retrace(reader).await?;
+        let moved = visited.retrace(reader).await?;
         let take = |at: usize, fetched| {
             gathering.offer(&moved[at], fetched);
             ControlFlow::Continue(())
@@ -204,17 +204,17 @@ async fn gather(
     Ok(Gathered { rows, left, has_all_wanted })
 }
 
-/// Fetches the row of each entry until the page is full. Cuts `trail` down to what it has passed,
+/// Fetches the row of each entry until the page is full. Cuts `visited` down to what it has passed,
 /// and returns the rest.
 async fn follow(
     reader: &mut IndexReader<'_>,
     index: &Index,
-    trail: &mut Trail,
+    visited: &mut Visited,
     page: &mut Progress,
     gathering: &mut Gathering,
 ) -> Result<Vec<Span>, Error> {
     let order = gathering.order;
-    let mut unread = trail.spans.clone();
+    let mut unread = visited.spans.clone();
     let mut queue = VecDeque::new();
     let mut is_last = false;
     let mut stale = Vec::new();
@@ -245,7 +245,7 @@ async fn follow(
             page.row_bytes = gathering.sorter.buffer.bytes();
             page.is_out_of_room = gathering.sorter.is_short;
             page.entry_bytes += entry.bytes().len();
-            trail.entries.insert(entry.clone());
+            visited.entries.insert(entry.clone());
             page.last = Some(entry);
             if page.takes(queue.front()) {
                 ControlFlow::Continue(())
@@ -263,7 +263,7 @@ async fn follow(
     reader.services.collector.report_stale(index, stale);
     if !unread.is_empty() {
         let passed = page.last.as_ref().map(|last| behind(last, order.reversed()));
-        trail.spans = Span::intersect(&trail.spans, &passed.unwrap_or_default());
+        visited.spans = Span::intersect(&visited.spans, &passed.unwrap_or_default());
     }
     Ok(unread)
 }

@@ -40,7 +40,7 @@ const HELD_BACK_BYTES: usize = 4 << 20;
 /// What a client has asked, with what has been learnt about it so far.
 pub(crate) enum Subject {
     Statement { sql: String, join: Join, schema: Option<Schema> },
-    Records(RecordQuery),
+    Records(Box<RecordQuery>),
 }
 
 impl Subject {

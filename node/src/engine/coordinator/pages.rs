@@ -32,9 +32,7 @@ use super::{
     sessions::Sessions,
 };
 use crate::engine::{
-    access::{
-        Found, Rest, Returned, index_on, rank_page, {self},
-    },
+    access::{self, Found, Rest, Returned, index_on, rank_page},
     operators::record,
     planning::{Verdict, check_columns, describe, lower, warnings},
 };
@@ -135,7 +133,7 @@ async fn first_page(
     }
     execution.report.method = Some(if query.is_top_k { "fd" } else { "sort" });
     let deadline = execution.deadline;
-    let cursor = sessions.open(execution, Subject::Records(query), Duration::MAX).await?;
+    let cursor = sessions.open(execution, Subject::Records(query.into()), Duration::MAX).await?;
     session_page(sessions, cursor, &Explain::default(), deadline).await
 }
 

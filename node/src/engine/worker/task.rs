@@ -2,9 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kruh_messages::engine::{
-    Batch, Input, Output, Position, Quota, RankArc, Relation, Task,
-};
+use kruh_messages::engine::{Batch, Input, Output, Position, Quota, RankArc, Relation, Task};
 use kruh_proto::Prefix;
 use kruh_sql::plan::{PhysicalPlan, PlanSpec, misfit};
 

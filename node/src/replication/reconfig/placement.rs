@@ -75,7 +75,7 @@ impl Situation {
     pub fn plan(&self, tuning: &Tuning) -> Option<ShardPlan> {
         let prefix = self.shard.id.prefix;
         let shards_a_node = f64::from(self.replicas) / prefix.share() / self.ring_size();
-        if (self.is_large || shards_a_node < tuning.fewest_shards_a_node.into())
+        if (self.is_large || shards_a_node < tuning.min_shards_a_node.into())
             && prefix.children().is_some()
         {
             return Some(ShardPlan::Split);
@@ -105,7 +105,7 @@ impl Situation {
         if self.incumbents.iter().any(|member| member.down_for.is_some() && is_wanted(member)) {
             return None;
         }
-        // With no node to replace it, a member that is down keeps its seat if that does not raise
+        // With no node to replace it, a member that is down stays a member if that does not raise
         // the majority. Should it return, its vote is of use at once.
         if members.len() < usize::from(self.replicas)
             && members.len().is_multiple_of(2)

@@ -119,6 +119,15 @@ fn the_higher_rank_stays_whatever_the_order_of_arrival() {
 }
 
 #[test]
+fn a_proposal_that_comes_again_writes_nothing() {
+    let member = Member::new();
+    member.accept(2, "k", value(2, 1)).unwrap();
+    let mut transaction = Transaction::new(member.state());
+    assert!(accept(&mut transaction, FIRST, 2, &[(key("k"), value(2, 1))]).is_ok());
+    assert!(transaction.is_empty());
+}
+
+#[test]
 fn only_that_very_tombstone_of_an_earlier_epoch_is_purged() {
     let (member, tombstone) = (Member::new(), record(1, 2, Content::Tombstone));
     let purge_in =
@@ -192,7 +201,7 @@ fn data_format_1_keeps_its_bytes() {
 }
 
 #[test]
-fn digests_outlast_restarts_while_the_trail_comes_round_and_the_replica_is_replaced() {
+fn digests_outlast_restarts_while_their_log_wraps_around_and_the_replica_is_replaced() {
     let member = Member::new();
     let (mut state, mut shard) = (member.state(), FIRST);
     for commit in 1..=3000_u64 {

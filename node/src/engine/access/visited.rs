@@ -13,7 +13,7 @@ use kruh_sql::order::{Entry, Span};
 use super::reader::IndexReader;
 
 /// The stretch of an index that a walk has passed.
-pub(crate) struct Trail {
+pub(crate) struct Visited {
     pub index: IndexId,
     pub spans: Vec<Span>,
     pub was_backward: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Trail {
     pub entries: BTreeSet<Entry>,
 }
 
-impl Trail {
+impl Visited {
     pub fn new(index: IndexId, spans: Vec<Span>, was_backward: bool) -> Self {
         Self { index, spans, was_backward, entries: BTreeSet::new() }
     }
@@ -30,7 +30,7 @@ impl Trail {
         self.entries.iter().map(Entry::key).collect()
     }
 
-    /// Cuts the trail short, for a walk that stopped before the end of its spans.
+    /// Cuts the spans short, for a walk that stopped before the end of its spans.
     pub fn end_at_last_entry(&mut self) {
         let passed = if self.was_backward {
             self.entries.first().map(|last| Span { start: last.bytes().clone(), ..Span::all() })
@@ -40,7 +40,7 @@ impl Trail {
         self.spans = Span::intersect(&self.spans, passed.as_slice());
     }
 
-    /// The keys of the entries that lie on the trail now, and that its walk did not find.
+    /// The keys of the entries that lie in the spans now, and that the first walk did not find.
     pub async fn retrace(&self, reader: &mut IndexReader<'_>) -> Result<Vec<Key>, Error> {
         let mut walk = reader.walk(self.index, self.spans.clone(), !self.was_backward);
         let mut keys = Vec::new();

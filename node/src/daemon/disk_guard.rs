@@ -1,4 +1,4 @@
-//! Outlasts a full disk.
+//! The disk guard: it lets a node outlast a full disk.
 //!
 //! After a failed commit the store takes no more until it is opened again. So the daemon replaces
 //! itself with a new process, which to the protocol is a crash, and that one waits for room.
