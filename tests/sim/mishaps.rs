@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use crate::{
     client::records,
     disk::Commits,
+    script::Kind,
     world::{Exit, Settings, World, simulate},
 };
 
@@ -196,5 +197,29 @@ fn when_most_disks_are_nearly_full_only_puts_are_refused() {
         world.write(0, "k", None, None).await.unwrap();
         set_room(2, true).await;
         world.load(0, &records(RECORDS)).await;
+    });
+}
+
+#[test]
+fn background_work_that_keeps_failing_is_in_the_status_until_it_works_again() {
+    simulate(1, 3, Settings::default().one_shard(), async |world| {
+        let [keeper, _, lagging] = world.three_members("k").await;
+        let is_repair = |kind| matches!(kind, Kind::Accept | Kind::Digest | Kind::Compare);
+        world.lose(move |_, to, kind| to == lagging && is_repair(kind));
+        let began = world.now();
+        world.put(keeper, "k", "v").await.unwrap();
+
+        let named = format!("{} has failed at repairing replicas", world.address(keeper));
+        let problem = async || {
+            let status = world.status(lagging).await.unwrap();
+            status.problems.into_iter().find(|problem| problem.starts_with(&named))
+        };
+        let line = world.until(async || problem().await.ok_or("no such problem")).await;
+        assert!(line.contains(world.address(lagging).as_str()), "{line}");
+        assert!(world.now() - began >= Duration::from_secs(30));
+
+        world.heal();
+        world.until(async || problem().await.map_or(Ok(()), Err)).await;
+        assert_eq!(world.stale(lagging, "k").await.as_deref(), Some("v"));
     });
 }

@@ -143,17 +143,26 @@ fn any_node_goes_on_with_a_range_of_keys_after_a_crash() {
 }
 
 #[test]
-fn a_run_larger_than_its_window_is_read_in_several_passes() {
+fn a_sort_that_outgrows_the_coordinator_is_merged_from_runs_of_several_passes() {
+    // Each row counts twice, as a sort key and as a value, so these pass half the budget of 256 MiB.
+    const ROWS: usize = 100;
     simulate(4, 1, Settings::default(), async |world| {
         let row =
-            |n: usize| (format!("key{n:02}"), format!("{:02}{}", 59 - n, "x".repeat(700_000)));
-        for n in 0..60 {
+            |n: usize| (format!("key{n:02}"), format!("{:02}{}", 99 - n, "x".repeat(700_000)));
+        for n in 0..ROWS {
             world.load(0, &[row(n)]).await;
         }
         let query =
             query(QueryKind::Range(Range { by: Some("_value".to_owned()), ..Range::default() }));
-        let wanted: Vec<_> = (0..60).rev().map(|n| row(n).0).collect();
-        assert_eq!(keys(&world.rows(0, &query).await.unwrap()), wanted);
+        let mut page = world.page(0, &query, None).await.unwrap();
+        let (mut found, mut rows_read) = (keys(&page.rows), page.explain.0.rows_read);
+        while page.cursor.is_some() {
+            page = world.page(0, &query, page.cursor).await.unwrap();
+            found.extend(keys(&page.rows));
+            rows_read += page.explain.0.rows_read;
+        }
+        assert_eq!(found, Vec::from_iter((0..ROWS).rev().map(|n| row(n).0)));
+        assert!(rows_read >= 3 * ROWS as u64, "{rows_read}");
     });
 }
 

@@ -7,7 +7,8 @@ use kruh_messages::{
     engine::{Append, RunTask},
 };
 use kruh_proto::{
-    ErrorKind, codec,
+    ErrorKind, Scalar, codec,
+    query::{QueryKind, Range},
     select::{Join, Request, Select},
 };
 use parking_lot::Mutex;
@@ -16,7 +17,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{Twins, generate::Generator, joined, select, sent};
 use crate::{
+    client::query,
     network::Fate,
+    script::Kind,
     world::{Settings, simulate},
 };
 
@@ -38,6 +41,57 @@ fn a_broadcast_join_outlasts_a_crash_and_a_rehashed_one_says_that_it_did_not() {
         let error = world.sql_rest(0, rehashed).await.map(drop).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains("lost a node half-way"), "{error}");
+    });
+}
+
+#[test]
+fn a_range_by_a_column_and_an_order_by_meet_crashes_alike() {
+    simulate(8, 5, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("t", 12_000)]).await;
+        let sql = "SELECT _key FROM t WHERE n IS NOT NULL ORDER BY n, _key";
+        let range = query(QueryKind::Range(Range { by: Some("n".to_owned()), ..Range::default() }));
+        let start = async || {
+            let (records, rows) =
+                tokio::join!(biased; world.page(0, &range, None), world.sql_start(0, select(sql)));
+            (records.unwrap(), rows)
+        };
+        let finish = async |(records, rows)| {
+            let records = world.rest(0, &range, records).await;
+            let keys = records.map(|records| {
+                Vec::from_iter(records.into_iter().map(|it| vec![Scalar::Text(it.place.key)]))
+            });
+            let rows = world.sql_rest(0, rows).await.map(|answered| answered.rows);
+            [keys, rows].map(|answer| answer.map_err(|error| error.kind()))
+        };
+        let whole = [Ok(twins.wanted(sql)), Ok(twins.wanted(sql))];
+
+        // A keeper dies while the table is read.
+        let log = world.script(|_, to, kind| match (to, kind) {
+            (1, Kind::Scan) => Fate::Lost,
+            _ => Fate::Delivered,
+        });
+        let crash = async {
+            world.until_sent(&log, |_, to, kind| (to, kind) == (1, Kind::Scan)).await;
+            world.crash(1);
+        };
+        let (started, ()) = tokio::join!(biased; start(), crash);
+        assert!(finish(started).await == whole);
+        world.settle().await;
+
+        // A keeper dies when the clients have their first rows.
+        let started = start().await;
+        world.crash(2);
+        assert!(finish(started).await == whole);
+        world.settle().await;
+
+        // The node that was asked dies.
+        let started = start().await;
+        world.crash(0);
+        world.restart(0);
+        world.settle().await;
+        assert!(
+            finish(started).await == [Err(ErrorKind::Unavailable), Err(ErrorKind::Unavailable)]
+        );
     });
 }
 
@@ -143,7 +197,7 @@ fn damaged_tasks_that_still_decode_panic_no_node() {
     simulate(7, 3, Settings::default(), async |world| {
         Twins::new(world, &[("a", 30), ("b", 200)]).await;
         let log = world.lose(|_, _, _| false);
-        // These are left unread, so that the nodes hold their piles.
+        // These are left unread, so that the nodes hold their join tables.
         let from =
             format!("'{}' FROM b LEFT JOIN a USING (n) JOIN b c ON c.s = a.s", "-".repeat(999));
         for join in [Join::Broadcast, Join::Rehash] {
