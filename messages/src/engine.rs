@@ -30,7 +30,7 @@ pub struct Task {
     pub plan: PlanSpec,
     pub input: Input,
     /// The first step that is not taken.
-    pub until: u8,
+    pub end_step: u8,
     pub output: Output,
     pub start: Position,
     pub quota: Quota,
@@ -193,19 +193,21 @@ pub struct Ranking {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RankedRun {
     pub holder: Peer,
-    pub run: u64,
+    /// `None` if the holder has no row for the answer, and so keeps no run.
+    pub run: Option<u64>,
     #[serde(deserialize_with = "list")]
     pub covered: Vec<Prefix>,
     /// The scores that can still be among the best, in order, each with how many rows have it.
     #[serde(deserialize_with = "list")]
     pub scores: Vec<(Scalar, u32)>,
-    /// The holder's time ran out, so its scores are not known yet.
+    /// The scores are not known: the holder's time ran out, or its best rows exceed one window.
     pub is_unfinished: bool,
 }
 
 /// Asks a keeper for some rows of a step's table, by their keys.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FetchRows {
+    pub table: TableName,
     pub plan: PlanSpec,
     pub step: u8,
     #[serde(deserialize_with = "list")]
@@ -238,8 +240,8 @@ pub struct Fetched {
     pub expires_ms: Option<u64>,
 }
 
-/// Whether a row can come to another place in an index through an entry that has an earlier token
-/// than [`Fetched::token`].
+/// Whether a row's indexed value can change without its entry getting a later token than
+/// [`Fetched::token`]. A reader tells by later tokens which rows it may have returned already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stability {
     Stable,

@@ -244,7 +244,7 @@ fn engine_calls() -> Vec<Exchange> {
     let columns = Columns(vec!["c".into()]);
     let statement =
         PlanSpec::Statement { sql: "S".into(), columns: vec![columns.clone()], order: vec![0] };
-    let probe = PlanSpec::Probe { table: table(), keys: KeyRange::default(), names: columns };
+    let probe = PlanSpec::Probe { table: table(), names: columns };
     let query = Box::new(RecordQuery {
         by: Some(By::Expression("e".into())),
         limit: Some(3),
@@ -267,7 +267,7 @@ fn engine_calls() -> Vec<Exchange> {
             attempt: 1,
             plan,
             input,
-            until: 2,
+            end_step: 2,
             output,
             start: start.clone(),
             quota: QUOTA,
@@ -278,7 +278,7 @@ fn engine_calls() -> Vec<Exchange> {
     let window = Window { after: Some("a".into()), before: Some("b".into()), rows: Some(1) };
     let run = RankedRun {
         holder: peer(),
-        run: 1,
+        run: Some(1),
         covered: ring(),
         scores: vec![(Scalar::Real(0.5), 2)],
         is_unfinished: false,
@@ -315,7 +315,8 @@ fn engine_calls() -> Vec<Exchange> {
             Response::RankArc(Ranking { runs: vec![run], examined: examined.clone() }.into()),
         ),
         (
-            FetchRows { plan: probe, step: 0, keys: vec![user_key()], bytes: 1 }.into(),
+            FetchRows { table: table(), plan: probe, step: 0, keys: vec![user_key()], bytes: 1 }
+                .into(),
             Response::FetchRows(FetchedRows { rows: vec![Some(fetched)], examined }),
         ),
         (

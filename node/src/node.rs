@@ -92,7 +92,8 @@ impl Node {
         let is_restart = matches!(profile.membership, Some(Membership::Of(_)));
         let cluster = founding::find_or_found(&env, &config, &mut profile).await?;
         let may_be_founder = config.join.is_empty() || (!is_restart && profile.peers.is_empty());
-        let (disk, incarnation) = (env.disk.clone(), env.random());
+        let disk = env.disk.clone();
+        let incarnation = env.random();
         let history = Arc::new(env.blocking(move || History::begin(&*disk, incarnation)).await?);
         let stored = StoredState {
             snapshot: Snapshot::load(&*env.disk)?,
@@ -201,7 +202,8 @@ impl Node {
             return false;
         }
         if !self.may_be_founder {
-            let listed = founding::first_welcome(&self.env, &self.join, |it| it == caller);
+            let listed =
+                founding::first_welcome(&self.env, &self.join, |cluster| cluster == caller);
             return listed.await.is_some();
         }
         let Ok(reports) = self.rooms.api.reporter.census(Duration::MAX).await else {

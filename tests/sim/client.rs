@@ -130,6 +130,14 @@ impl World {
         }
     }
 
+    pub async fn pages(&self, host: usize, query: &Query) -> Result<Vec<Page>, Error> {
+        let mut pages = vec![self.page(host, query, None).await?];
+        while let Some(cursor) = pages.last().and_then(|page| page.cursor.clone()) {
+            pages.push(self.page(host, query, Some(cursor)).await?);
+        }
+        Ok(pages)
+    }
+
     /// The rows of `page` and of all pages after it.
     pub async fn rest(
         &self,

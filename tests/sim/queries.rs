@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kruh_messages::Request;
 use kruh_proto::{
-    ErrorKind, Key, Place, Scalar,
+    ErrorKind, Key, Place, Prefix, Scalar, codec,
     cursor::format_cursor,
     query::{Algorithm, Query, QueryKind, Range, Row, TopK},
 };
@@ -154,13 +154,9 @@ fn a_sort_that_outgrows_the_coordinator_is_merged_from_runs_of_several_passes() 
         }
         let query =
             query(QueryKind::Range(Range { by: Some("_value".to_owned()), ..Range::default() }));
-        let mut page = world.page(0, &query, None).await.unwrap();
-        let (mut found, mut rows_read) = (keys(&page.rows), page.explain.0.rows_read);
-        while page.cursor.is_some() {
-            page = world.page(0, &query, page.cursor).await.unwrap();
-            found.extend(keys(&page.rows));
-            rows_read += page.explain.0.rows_read;
-        }
+        let pages = world.pages(0, &query).await.unwrap();
+        let found: Vec<_> = pages.iter().flat_map(|page| keys(&page.rows)).collect();
+        let rows_read: u64 = pages.iter().map(|page| page.explain.0.rows_read).sum();
         assert_eq!(found, Vec::from_iter((0..ROWS).rev().map(|n| row(n).0)));
         assert!(rows_read >= 3 * ROWS as u64, "{rows_read}");
     });
@@ -178,9 +174,9 @@ fn an_answer_that_lacks_a_shard_is_an_error_unless_that_is_allowed() {
         {
             assert_eq!(world.rows(0, &query).await.unwrap_err().kind(), ErrorKind::Unavailable);
             query.allow_partial = true;
-            let page = world.page(0, &query, None).await.unwrap();
-            assert!(!page.missing.is_empty());
-            assert_eq!(world.rest(0, &query, page).await.unwrap().len(), left);
+            let pages = world.pages(0, &query).await.unwrap();
+            assert!(!pages.last().unwrap().missing.is_empty());
+            assert_eq!(pages.iter().map(|page| page.rows.len()).sum::<usize>(), left);
         }
     });
 }
@@ -230,5 +226,44 @@ fn a_sorted_query_starts_again_if_a_node_dies_before_its_first_page() {
         let page = world.page(0, &query, None).await.unwrap();
         assert_eq!(page.explain.0.rows_read, 2 * 500);
         assert!(world.rest(0, &query, page).await.unwrap() == wanted);
+    });
+}
+
+#[test]
+fn a_filtered_range_judges_its_columns_by_all_its_pages_in_one_pass() {
+    simulate(9, 3, Settings::default(), async |world| {
+        let table = load(world, 12_000).await;
+        world.put(0, "key06000", r#"{"rare": 1}"#).await.unwrap();
+        let filtered = |filter: &str| Query {
+            filter: Some(filter.to_owned()),
+            ..query(QueryKind::Range(Range::default()))
+        };
+        let rows_read = async |filter| {
+            let pages = world.pages(0, &filtered(filter)).await.unwrap();
+            assert!(pages.len() >= 3);
+            assert_eq!(pages.iter().map(|page| page.rows.len()).sum::<usize>(), table.len());
+            pages.iter().map(|page| page.explain.0.rows_read).sum::<u64>()
+        };
+        assert_eq!(rows_read("rare = 1 OR TRUE").await, rows_read("n = 1 OR TRUE").await);
+        let error = world.pages(0, &filtered("m = 1 OR TRUE")).await.map(drop).unwrap_err();
+        assert!(error.to_string().starts_with(r#"no row has a column "m""#), "{error}");
+    });
+}
+
+#[test]
+fn a_cursor_that_cuts_the_ring_into_very_many_parts_is_refused() {
+    simulate(10, 1, Settings::default(), async |world| {
+        load(world, 10).await;
+        let range = query(QueryKind::Range(Range::default()));
+        let page_without = async |shards: u64| {
+            let tiny = |number: u64| Prefix::try_from((number << 50, 48)).unwrap();
+            let missing: Vec<_> = (0..shards).map(tiny).collect();
+            // These are the fields of a scan's cursor, from its very start.
+            let cursor = (0_u32, false, None::<u64>, missing, None::<Place>, 0_u32, None::<()>);
+            world.page(0, &range, Some(codec::encode(&cursor))).await
+        };
+        assert_eq!(page_without(1).await.unwrap().rows.len(), 10);
+        let error = page_without(4000).await.map(drop).unwrap_err();
+        assert!(error.to_string().contains("too many parts of the ring"), "{error}");
     });
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use kruh_messages::engine::{RankArc, RankedRun, Ranking};
 use kruh_sql::plan::Order;
 
+use super::planning::Observed;
 use crate::{
     overlay::{Overlay, broadcast},
     platform::Failure,
@@ -26,16 +27,14 @@ pub(crate) async fn rank_arc(
     let others =
         broadcast(overlay, rank.until, deadline, |until| RankArc { until, ..rank.clone() });
     let (own, others) = tokio::join!(biased; own, others);
-    let mut merged = own.unwrap_or_default();
-    for other in others {
-        merged.runs.extend(other.runs);
-        merged.examined.rows = merged.examined.rows.saturating_add(other.examined.rows);
-        merged.examined.columns.extend(other.examined.columns);
+    let mut runs = Vec::new();
+    let mut observed = Observed::default();
+    for ranking in own.into_iter().chain(others.into_iter().map(|other| *other)) {
+        runs.extend(ranking.runs);
+        observed.add(0, ranking.examined);
     }
-    merged.examined.columns.sort();
-    merged.examined.columns.dedup();
-    keep_best(&mut merged.runs, rank.query.order, rank.query.limit.unwrap_or(u64::MAX));
-    merged
+    keep_best(&mut runs, rank.query.order, rank.query.limit.unwrap_or(u64::MAX));
+    Ranking { runs, examined: observed.to_examined() }
 }
 
 /// Cuts each run down to the scores that are as good as the k-th best of all. Ties at that score all

@@ -28,7 +28,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, KeyRange, TableName,
+    Error, TableName,
     query::{Page, Query},
     report::TableSize,
     select,
@@ -136,7 +136,7 @@ impl Engine {
     ) -> Result<(), Error> {
         let names = Expr::named(column).columns();
         let mut execution = Execution::new(&self.services, deadline, false);
-        let observed = describe(&mut execution, table, &KeyRange::default(), &names).await?;
+        let observed = describe(&mut execution, table, &names).await?;
         if observed.rows > 0 && !observed.has_all(&names) {
             return Err(unknown_column(column, &observed.sampled, advice));
         }

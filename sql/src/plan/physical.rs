@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kruh_types::{Error, KeyRange, TableName, codec::list};
+use kruh_types::{Error, TableName, codec::list};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -27,7 +27,6 @@ pub enum PlanSpec {
     /// Reads a table only to see which of these columns it has.
     Probe {
         table: TableName,
-        keys: KeyRange,
         names: Columns,
     },
 }
@@ -68,9 +67,8 @@ impl PhysicalPlan {
                 Self::new(bind(&Statement::parse(sql)?, columns)?, order)
             }
             PlanSpec::Records(query) => Self::new(query.plan()?, &[0]),
-            PlanSpec::Probe { table, keys, names } => {
+            PlanSpec::Probe { table, names } => {
                 let mut source = Source::new(table.clone(), table.to_string());
-                source.keys = keys.clone();
                 source.watched.extend(names.0.iter().cloned());
                 Self::new(Plan { sources: vec![source], ..Plan::default() }, &[0])
             }

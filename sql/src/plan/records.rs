@@ -80,17 +80,34 @@ impl RecordQuery {
         Ok(columns)
     }
 
+    /// Has `by` stand for the column of that very name, whatever else it could mean.
+    pub fn take_by_for_column(&mut self) {
+        if let Some(By::Expression(text)) = &self.by {
+            self.by = Some(By::Column(text.clone()));
+        }
+    }
+
+    /// Whether the records come in the order of their keys, in which they are also stored.
+    pub fn is_by_key(&self) -> Result<bool, Error> {
+        match &self.by {
+            Some(by) => Ok(by.expr()? == Expr::Key),
+            None => Ok(true),
+        }
+    }
+
     pub(super) fn plan(&self) -> Result<Plan, Error> {
         let mut plan = Plan { returns_records: true, limit: self.limit, ..Plan::default() };
         let mut source = Source::new(self.table.clone(), self.table.to_string());
         source.keys = self.keys.clone();
         let mut conditions = Vec::new();
         let mut terms = Vec::new();
-        let mut is_by_key = true;
+        let is_by_key = self.is_by_key()?;
         if let Some(by) = &self.by {
             let value = by.expr()?;
-            is_by_key = value == Expr::Key;
             conditions = self.bounds_on(&value);
+            if is_by_key && let Some(bounds) = Expr::all(conditions.clone()) {
+                source.keys = bounds.key_range();
+            }
             if let Some(after) = self.after.as_ref().filter(|_| !is_by_key) {
                 conditions.push(self.order.comes_after(&value, after));
             }
@@ -224,6 +241,17 @@ mod tests {
             filter.holds(&Fields::new(&"k".into(), &format!(r#"{{"n": {value}}}"#).into()))
         };
         VALUES.into_iter().filter(passes).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn bounds_on_the_key_confine_the_scan() {
+        let mut query = RecordQuery::all("t".parse().unwrap());
+        query.by = Some(By::Column("_key".to_owned()));
+        query.from = Some(Scalar::Text("b".into()));
+        query.to = Some(Scalar::Text("d".into()));
+        let keys = query.plan().unwrap().sources.remove(0).keys;
+        let scanned = ["a", "b", "d", "e"].map(|key| keys.contains(key.as_bytes()));
+        assert_eq!(scanned, [false, true, true, false]);
     }
 
     #[test]

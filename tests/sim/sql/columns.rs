@@ -40,7 +40,7 @@ fn a_star_has_the_columns_of_every_row_that_it_gives() {
 
         let named =
             world.sql(2, select("SELECT RARE, pad, id  + 1 FROM short WHERE rare")).await.unwrap();
-        assert_eq!(named.columns, ["RARE", "Pad", "id  + 1"]);
+        assert_eq!(named.columns, ["rare", "Pad", "id  + 1"]);
         assert_eq!(named.rows, [[Integer(7), Null, Integer(0)]]);
     });
 }

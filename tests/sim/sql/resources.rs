@@ -5,12 +5,14 @@ use std::time::Duration;
 use kruh_messages::Request as PeerRequest;
 use kruh_proto::{
     ErrorKind,
+    query::{Algorithm, Query, QueryKind, TopK},
     select::{Join, Request, Select},
 };
 use tokio::time::sleep;
 
 use super::{Twins, joined, select, sent};
 use crate::{
+    client::query,
     script::Log,
     world::{Settings, World, simulate},
 };
@@ -141,6 +143,10 @@ fn statements_that_nobody_reads_make_way_for_new_ones() {
         for _ in 0..64 {
             unread.push(world.sql_start(0, select("SELECT a.id FROM a, a b")).await);
         }
+        // A top-k query takes none of the statements' turns.
+        let top_k = TopK { k: 3, by: "id".into(), ascending: true, algorithm: Algorithm::Fd };
+        let top_k = Query { table: "a".parse().unwrap(), ..query(QueryKind::TopK(top_k)) };
+        assert_eq!(world.rows(0, &top_k).await.unwrap().len(), 3);
         sleep(Duration::from_secs(10)).await;
         twins.agree(0, select("SELECT count(*) FROM a")).await;
         assert_eq!(world.sql_rest(0, unread.pop().unwrap()).await.unwrap().rows.len(), 4900);

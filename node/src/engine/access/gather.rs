@@ -59,7 +59,7 @@ impl Gathering {
         {
             rows.push(record::unpack(keyed.row)?);
         }
-        let is_short = self.sorter.is_short && (rows.len() as u64) < limit;
-        Ok((rows, is_short))
+        let has_dropped_rows = self.sorter.has_dropped_rows && (rows.len() as u64) < limit;
+        Ok((rows, has_dropped_rows))
     }
 }

@@ -73,7 +73,7 @@ impl From<Error> for Halt {
     }
 }
 
-pub(crate) fn name_of(algorithm: Algorithm) -> &'static str {
+pub(super) fn name_of(algorithm: Algorithm) -> &'static str {
     match algorithm {
         Algorithm::Ta => "ta",
         Algorithm::Tput => "tput",
@@ -103,13 +103,14 @@ pub(crate) async fn rank_page(
         }
         Err(Halt::Failed(error)) => return Err(error),
     }
-    let (rows, is_short) = gathering.finish()?;
-    if !is_short {
+    let (rows, has_dropped_rows) = gathering.finish()?;
+    if !has_dropped_rows {
         return Ok(Found::whole(method, rows));
     }
     let mut returned = gathering.returned;
     returned.add_keys(rows.iter().map(|row| row.place.key.clone()).collect())?;
-    Ok(Found { method, rows, rest: Some(Rest::Ranked(returned)) })
+    let reached = rows.last().map(|row| row.place.clone());
+    Ok(Found { method, rows, reached, rest: Some(Rest::Ranked(returned)) })
 }
 
 /// All the wanted rows by BPA, unless they are too large or that takes more than `allowed` reads.
@@ -126,13 +127,14 @@ pub(crate) async fn read_whole(
             Err(Halt::Spent) => false,
             Err(Halt::Failed(error)) => return Err(error),
         };
-    let (rows, is_short) = gathering.finish()?;
+    let (rows, has_dropped_rows) = gathering.finish()?;
     // In a statement that descends, the nulls come behind too few scores, and were not looked for.
     let (order, wanted) = reader.leading();
     let scored = rows.iter().filter(|row| row.place.value != Scalar::Null).count() as u64;
-    let lacks_nulls =
-        !reader.physical.plan.returns_records && order.values_descend && Some(scored) < wanted;
-    if is_done && !is_short && !lacks_nulls {
+    let lacks_nulls = !reader.physical.plan.returns_records
+        && order.values_descend
+        && wanted.is_some_and(|wanted| scored < wanted);
+    if is_done && !has_dropped_rows && !lacks_nulls {
         return Ok(Some(rows));
     }
     let totals = &mut reader.report.totals;
@@ -248,7 +250,11 @@ impl IndexLists<'_, '_> {
             .try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
         self.held_bytes.push(permit.map_err(|_| Halt::Spent)?);
         let rows = self.table.report.totals.rows_read.saturating_add(rows as u64);
-        if self.max_rows.is_some_and(|most| rows > most) { Err(Halt::Spent) } else { Ok(()) }
+        if self.max_rows.is_some_and(|max_rows| rows > max_rows) {
+            Err(Halt::Spent)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -282,7 +288,7 @@ impl Lists for IndexLists<'_, '_> {
         let take = |at: usize, fetched| {
             let score = self.gathering.offer(&keys[at], fetched);
             scores.push(score.and_then(|score| at_least(&score, descends)));
-            let is_in_vain = self.max_rows.is_some() && self.gathering.sorter.is_short;
+            let is_in_vain = self.max_rows.is_some() && self.gathering.sorter.has_dropped_rows;
             if is_in_vain { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
         self.table.fetch(keys, take).await?;

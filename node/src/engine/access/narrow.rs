@@ -99,10 +99,14 @@ pub(crate) async fn rows_among(
     let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES, Returned::default());
     let take = |at: usize, fetched| {
         gathering.offer(&keys[at], fetched);
-        if gathering.sorter.is_short { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if gathering.sorter.has_dropped_rows {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     };
     reader.fetch(&keys, take).await?;
-    if gathering.sorter.is_short {
+    if gathering.sorter.has_dropped_rows {
         return Ok(None);
     }
     let (rows, _) = gathering.finish()?;

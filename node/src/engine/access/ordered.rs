@@ -64,7 +64,9 @@ impl OrderedRest {
         let mut gathering = Gathering::new(reader, Allowance::PAGE.bytes, returned);
         let Gathered { rows, left, .. } =
             gather(reader, &index, spans, Allowance::PAGE, &mut gathering).await?;
-        let last = rows.last().map(|row| entry_at(&row.place)).transpose()?;
+        // The page ends here even if this row turns out to be a repeat.
+        let reached = rows.last().map(|row| row.place.clone());
+        let last = reached.as_ref().map(entry_at).transpose()?;
         let rows = without_repeats(reader, &index, rows, &gathering).await?;
         if left.is_empty() || limit == Some(rows.len() as u64) {
             return Ok(Found::whole("index", rows));
@@ -85,7 +87,7 @@ impl OrderedRest {
             returned.add_rows(sighted)?;
         }
         let rest = Rest::Ordered(Self { index, spans: left, returned });
-        Ok(Found { method: "index", rows, rest: Some(rest) })
+        Ok(Found { method: "index", rows, reached, rest: Some(rest) })
     }
 }
 
@@ -136,9 +138,11 @@ impl Progress {
             || self.steps >= self.allowance.steps
     }
 
-    /// What is still wanted, and as many more as were in vain, so that a filter takes few rounds.
+    /// How many entries to read next: those that are still wanted, and as many more as the filter has
+    /// rejected, so that it takes few rounds. Among ties past the wanted rows, the batches double.
     fn batch(&self) -> usize {
-        (self.wanted.abs_diff(self.rows) + self.steps - self.rows).clamp(1, limits::KEYS_IN_REQUEST)
+        let rejected = self.steps - self.rows;
+        (self.wanted.abs_diff(self.rows) + rejected).clamp(1, limits::KEYS_IN_REQUEST)
     }
 }
 
@@ -182,8 +186,9 @@ async fn gather(
         reader.fetch(&moved, take).await?;
     }
 
-    let (mut rows, is_short) = gathering.finish()?;
-    let may_be_trimmed = is_short || gathering.sorter.window.rows == Some(rows.len() as u64);
+    let (mut rows, has_dropped_rows) = gathering.finish()?;
+    let may_be_trimmed =
+        has_dropped_rows || gathering.sorter.window.rows == Some(rows.len() as u64);
     // A row that has moved into the unread spans must wait for the rows before it.
     while let Some(last) = rows.last() {
         let entry = entry_at(&last.place)?;
@@ -197,7 +202,7 @@ async fn gather(
         _ => unread,
     };
     let has_all_wanted = if page.takes_ties {
-        has_enough && !is_short && !page.is_spent()
+        has_enough && !has_dropped_rows && !page.is_spent()
     } else {
         limit == Some(rows.len() as u64)
     };
@@ -238,12 +243,12 @@ async fn follow(
             // A row whose value has changed is ranked by the new one. If that lies further on,
             // others may come before it, so it does not fill the page.
             let is_taken = gathering.offer(key, fetched).is_some();
-            if is_taken && current.is_some_and(|it| !is_behind(&it, &entry, order)) {
+            if is_taken && current.is_some_and(|current| !is_behind(&current, &entry, order)) {
                 page.rows += 1;
             }
             page.steps += 1;
             page.row_bytes = gathering.sorter.buffer.bytes();
-            page.is_out_of_room = gathering.sorter.is_short;
+            page.is_out_of_room = gathering.sorter.has_dropped_rows;
             page.entry_bytes += entry.bytes().len();
             visited.entries.insert(entry.clone());
             page.last = Some(entry);
@@ -306,7 +311,8 @@ async fn next_entries(
     wanted: usize,
 ) -> Result<(VecDeque<Entry>, bool), Error> {
     let mut walk = reader.walk(index.id, spans.to_vec(), order.values_descend);
-    let (mut entries, is_last) = (walk.next(wanted).await?, walk.is_over());
+    let mut entries = walk.next(wanted).await?;
+    let is_last = walk.is_over();
     reader.report.spent([walk.take_traffic()]);
     if order.values_descend == order.keys_descend {
         return Ok((entries.into(), is_last));
@@ -328,7 +334,8 @@ async fn next_entries(
 
 /// The entries that come after `entry`.
 fn behind(entry: &Entry, order: Order) -> Vec<Span> {
-    let (all, ties) = (Span::all(), entry.ties());
+    let all = Span::all();
+    let ties = entry.ties();
     let tied = if order.keys_descend {
         Span { start: ties.start.clone(), end: entry.bytes().clone() }
     } else {

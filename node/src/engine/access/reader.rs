@@ -63,8 +63,9 @@ impl<'a> IndexReader<'a> {
         if let Some(rows) = self.table_rows {
             return Ok(rows);
         }
-        let (table, own) = (self.source().table.clone(), self.services.replicas.own_snapshot());
-        let rows = self.services.worker.compute(move || estimate_rows(&table, &own)).await?;
+        let table = self.source().table.clone();
+        let own = self.services.replicas.own_snapshot();
+        let rows = self.services.env.blocking(move || estimate_rows(&table, &own)).await?;
         self.table_rows = Some(rows);
         Ok(rows)
     }
@@ -96,17 +97,18 @@ impl<'a> IndexReader<'a> {
         let table = &self.source().table;
         let positions: Vec<_> =
             keys.iter().map(|key| RecordKey::new(table, key).position()).collect();
-        let (services, spec, step) = (self.services, self.spec, self.step as u8);
+        let services = self.services;
+        let spec = self.spec;
+        let step = self.step as u8;
         let examined = &Mutex::new(Vec::new());
         let ask = |keeper, places: &[usize]| {
             let bytes =
                 (limits::BATCH_BYTES * places.len() / keys.len()).max(MIN_FETCH_BYTES) as u32;
             let keys = places.iter().map(|&place| keys[place].clone()).collect();
             async move {
-                let reply = services
-                    .peers
-                    .call(&keeper, FetchRows { plan: spec.clone(), step, keys, bytes })
-                    .await?;
+                let fetch =
+                    FetchRows { table: table.clone(), plan: spec.clone(), step, keys, bytes };
+                let reply = services.peers.call(&keeper, fetch).await?;
                 examined.lock().push(reply.examined);
                 Ok(reply.rows)
             }

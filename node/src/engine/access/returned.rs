@@ -97,7 +97,8 @@ impl Returned {
 
     /// Remembers rows that come in the order of one index.
     pub fn add_rows(&mut self, rows: Vec<(Bytes, Sighting)>) -> Result<(), Error> {
-        let (mut keys, mut bytes) = (Vec::new(), self.keys_bytes());
+        let mut keys = Vec::new();
+        let mut bytes = self.keys_bytes();
         for (key, row) in rows {
             if bytes < FIRST_KEYS_BYTES || row.may_move_unmarked {
                 bytes += key.len() + KEY_OVERHEAD_BYTES;

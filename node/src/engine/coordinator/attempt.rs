@@ -35,7 +35,7 @@ pub(crate) struct Attempt<'a> {
     pub observed: Observed,
     /// The tables that have been brought here for a broadcast, and the memory for them.
     pub gathered: BTreeMap<Relation, Vec<KeyedRow>>,
-    pub gathering: Charge,
+    pub broadcast_memory: Charge,
     /// The nodes that may hold rows.
     holders: Mutex<BTreeMap<Id, Peer>>,
     sending: Semaphore,
@@ -46,8 +46,8 @@ pub(crate) enum Abort {
     Failed(Error),
     /// A node that held rows for the attempt is gone.
     Lost(Error),
-    /// The rows have columns that the plan did not know of.
-    SchemaDrift,
+    /// The rows have columns that the plan did not know of, or took for something else.
+    Replan,
     /// The rows are too many to sort at the coordinator.
     Overflow,
 }
@@ -69,7 +69,7 @@ impl From<Abort> for Error {
     fn from(abort: Abort) -> Self {
         match abort {
             Abort::Failed(error) | Abort::Lost(error) => error,
-            Abort::SchemaDrift | Abort::Overflow => misfit(),
+            Abort::Replan | Abort::Overflow => misfit(),
         }
     }
 }
@@ -84,7 +84,7 @@ impl<'a> Attempt<'a> {
         };
         let workspace = worker.workspaces.create(&owner);
         Self {
-            gathering: workspace.budget.charge("the rows of a join"),
+            broadcast_memory: workspace.budget.charge("the rows of a join"),
             execution,
             spec,
             physical,

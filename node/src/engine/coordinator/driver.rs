@@ -6,10 +6,10 @@
 
 use std::sync::Arc;
 
-use kruh_messages::engine::{Output, Relation};
+use kruh_messages::engine::Output;
 use kruh_proto::{Error, select::Join};
 use kruh_sql::{
-    plan::{By, PhysicalPlan, PlanSpec, RecordQuery},
+    plan::{PhysicalPlan, PlanSpec, RecordQuery},
     quote,
 };
 use parking_lot::Mutex;
@@ -59,7 +59,8 @@ impl Subject {
         let schema = match known {
             Some(schema) => schema,
             None => {
-                let (sql, own) = (sql.clone(), services.replicas.own_snapshot());
+                let sql = sql.clone();
+                let own = services.replicas.own_snapshot();
                 let schema = services.worker.compute(move || Schema::sample(&sql, &own)).await?;
                 execution.report.totals.warnings = schema.comparisons.warnings();
                 known.insert(schema)
@@ -105,7 +106,7 @@ pub(crate) async fn run(
         execution.report.restart();
         execution.until_wanted().await;
         let (attempt, estimates) = subject.plan(&mut execution).await?;
-        // Only rows that keep gaining columns while they are read can use the plans up.
+        // Only a table that keeps gaining columns while it is read comes to the last plan.
         let is_final = plans == MAX_ATTEMPTS;
         let mut driver =
             Driver { attempt, subject: &mut subject, session, sorts_in_runs, is_final };
@@ -122,7 +123,7 @@ pub(crate) async fn run(
                 )));
             }
             Err(Abort::Lost(_)) => backoff.pause(&env).await,
-            Err(Abort::SchemaDrift) => plans += 1,
+            Err(Abort::Replan) => plans += 1,
             Err(Abort::Overflow) => sorts_in_runs = true,
         }
     }
@@ -135,7 +136,7 @@ struct Driver<'a, 'e> {
     subject: &'a mut Subject,
     session: &'a Session,
     sorts_in_runs: bool,
-    /// The client has rows, or no new plan may be made.
+    /// The attempt can no longer be thrown away: the client has rows, or this is the last plan.
     is_final: bool,
 }
 
@@ -157,9 +158,7 @@ impl Driver<'_, '_> {
         let physical = self.attempt.physical.clone();
         let services = self.attempt.execution.services.clone();
         let origin = match &*self.subject {
-            _ if physical.plan.limit == Some(0) => {
-                Origin::Held { relation: Relation::Joined(0), nodes: Vec::new() }
-            }
+            _ if physical.plan.limit == Some(0) => Origin::NOTHING,
             Subject::Statement { join, .. } => {
                 joins::prepare(&mut self.attempt, *join, estimates).await?
             }
@@ -207,7 +206,8 @@ impl Driver<'_, '_> {
 
     fn start_answer(&mut self, origin: &Origin) -> Answer {
         let Attempt { physical, execution, workspace, .. } = &mut self.attempt;
-        let (plan, report) = (&physical.plan, &mut execution.report);
+        let plan = &physical.plan;
+        let report = &mut execution.report;
         let is_top_k = matches!(self.subject, Subject::Records(query) if query.is_top_k);
         let keeps_key_order = matches!(origin, Origin::Table { .. }) || physical.steps.len() == 1;
         let is_ordered =
@@ -281,24 +281,26 @@ impl Driver<'_, '_> {
             if self.is_final {
                 return Ok(());
             }
-            return match check_columns(execution, query, observed).await? {
+            let has_read_all = query.limit != Some(0) && !query.is_by_key()?;
+            return match check_columns(execution, query, observed, has_read_all).await? {
                 Verdict::Sound => Ok(()),
                 Verdict::Wrong(error) => Err(error.into()),
                 Verdict::ByIsColumn => {
-                    query.by = query.by.as_ref().map(|by| By::Column(by.text().to_owned()));
-                    Err(Abort::SchemaDrift)
+                    query.take_by_for_column();
+                    Err(Abort::Replan)
                 }
             };
         }
         if !self.is_final && !observed.columns.is_empty() {
-            return Err(Abort::SchemaDrift);
+            return Err(Abort::Replan);
         }
         for (table, columns) in &observed.columns {
             let source = &physical.plan.sources[*table];
             let is_found =
-                |name: &&String| columns.names.iter().any(|it| it.eq_ignore_ascii_case(name));
+                |name: &&String| columns.names.iter().any(|own| own.eq_ignore_ascii_case(name));
             if let Some(name) = source.watched.iter().find(is_found) {
-                let (name, table) = (quote(name), quote(&source.label));
+                let name = quote(name);
+                let table = quote(&source.label);
                 return Err(Abort::Failed(Error::invalid(format!(
                     "{name} is ambiguous, since some rows of {table} have such a column; put its \
                      table before it, or choose another alias"

@@ -42,7 +42,7 @@ impl Execution {
     }
 
     pub fn limit_memory(&mut self, bytes: Option<u64>) -> Result<(), Error> {
-        if bytes > Some(self.memory_bytes) {
+        if bytes.is_some_and(|bytes| bytes > self.memory_bytes) {
             let most = size_text(limits::SELECT_MEMORY_BYTES);
             return Err(Error::invalid(format!("a statement's memory budget is at most {most}")));
         }

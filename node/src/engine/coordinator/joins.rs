@@ -41,12 +41,13 @@ pub(crate) async fn prepare(
     join: Join,
     estimates: &[Estimate],
 ) -> Result<Origin, Abort> {
-    let (physical, me) = (attempt.physical.clone(), attempt.owner.coordinator.clone());
+    let physical = attempt.physical.clone();
+    let me = attempt.owner.coordinator.clone();
     let steps = physical.steps.len();
     if steps == 0 {
         let only_row = move || {
             let row = Slots::new(&[]);
-            let holds = physical.plan.conditions.iter().all(|it| it.holds(&row));
+            let holds = physical.plan.conditions.iter().all(|condition| condition.holds(&row));
             let packed = JoinPacker::new(&physical, Relation::Joined(0)).pack(&row)?;
             row.work().map(|_| packed.filter(|_| holds))
         };
@@ -133,12 +134,12 @@ async fn gather_small_tables(
         }
         match rows {
             Some(rows) => {
-                attempt.gathering.add(footprint(&rows))?;
+                attempt.broadcast_memory.add(footprint(&rows))?;
                 attempt.gathered.insert(table_of(step), rows);
             }
             None if step > 0 && join == Join::Broadcast => {
-                let (table, most) =
-                    (quote(&physical.source(step).label), size_text(broadcast_bytes(attempt)));
+                let table = quote(&physical.source(step).label);
+                let most = size_text(broadcast_bytes(attempt));
                 let cause = format!("a broadcast takes at most {BROADCAST_ROWS} rows or {most}");
                 return Err(Error::invalid(format!("{table} is too large: {cause}")).into());
             }
@@ -175,7 +176,8 @@ async fn gather(attempt: &mut Attempt<'_>, step: usize) -> Result<Option<Vec<Key
 
 /// Chooses the nodes at which a step's two sides meet, and starts their join tables there.
 async fn open_meeting(attempt: &mut Attempt<'_>, step: usize) -> Result<Vec<Peer>, Abort> {
-    let (execution, id) = (&*attempt.execution, attempt.owner.attempt);
+    let execution = &*attempt.execution;
+    let id = attempt.owner.attempt;
     // Any call shows that the keeper is up.
     let ask = |keeper: Peer, within| async move {
         execution.call(&keeper, IsRunning(id)).await.map(|_| (within, keeper))

@@ -24,14 +24,13 @@ use crate::engine::{
     planning::Estimate,
 };
 
-/// Fetching a row costs about as much as scanning this many.
-const FETCH_COST: f64 = 8.0;
-/// So few values are fetched whatever the table's size seems to be, and more than the second never are.
+/// So few values are fetched whatever the table's size seems to be.
 const FEW_VALUES: f64 = 64.0;
+/// More values than this are never fetched.
 const MAX_VALUES: f64 = 20_000.0;
 
 pub(crate) fn is_worth_fetching(values: f64, table: Estimate) -> bool {
-    values <= (table.rows / FETCH_COST).clamp(FEW_VALUES, MAX_VALUES)
+    values <= (table.rows / access::LOOKUP_COST as f64).clamp(FEW_VALUES, MAX_VALUES)
 }
 
 /// A table's rows by their keys or through an index, if its filter or the order allows that.
@@ -153,8 +152,9 @@ fn values_of(
     value: &Expr,
     size: Estimate,
 ) -> Result<Option<Vec<Scalar>>, Error> {
-    let (mut slots, mut values, mut bytes) =
-        (vec![Scalar::Null; physical.plan.slots.len()], BTreeSet::new(), 0);
+    let mut slots = vec![Scalar::Null; physical.plan.slots.len()];
+    let mut values = BTreeSet::new();
+    let mut bytes = 0;
     for keyed in rows {
         load(&mut slots, &physical.steps[step].slots, &keyed.row)?;
         let row = Slots::new(&slots);
@@ -182,7 +182,8 @@ fn rows_of(
     }
     let mut reader =
         TableReader::new(&physical.plan, physical.steps[step].table, &physical.steps[step].slots)?;
-    let (mut packer, mut rows) = (JoinPacker::new(physical, table_of(step)), Vec::new());
+    let mut packer = JoinPacker::new(physical, table_of(step));
+    let mut rows = Vec::new();
     let mut values = vec![Scalar::Null; physical.plan.slots.len()];
     let mut bytes = 0;
     for record in records {

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::FutureExt;
 use kruh_messages::{
-    engine::{KeyedRow, Output},
+    engine::{Examined, KeyedRow, Output},
     index::Index,
 };
 use kruh_proto::{
@@ -18,10 +18,7 @@ use kruh_proto::{
     report::{Explain, Json},
     select,
 };
-use kruh_sql::{
-    Expr,
-    plan::{By, RecordQuery},
-};
+use kruh_sql::plan::{By, RecordQuery};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -29,6 +26,7 @@ use super::{
     driver::Subject,
     execution::Execution,
     scan::{Origin, Scan},
+    session::PAGE_ROWS,
     sessions::Sessions,
 };
 use crate::engine::{
@@ -37,27 +35,41 @@ use crate::engine::{
     planning::{Verdict, check_columns, describe, lower, warnings},
 };
 
-/// The first page arrives soon, and later ones cost few round trips.
-const PAGE_ROWS: u64 = 4096;
 /// A cursor holds the last value, the spans of an index that are left, and keys that were returned.
 const CURSOR_BYTES: usize = 4 * limits::VALUE_BYTES;
 
-/// Where a query stands between two pages.
+/// The parts of the ring that a cursor leaves to be read. More would hold the node up.
+const MAX_PARTS: usize = 4096;
+
+/// Where a query stands between two pages. A client can send any bytes for it.
 #[derive(Serialize, Deserialize)]
 enum Cursor {
     Stateless {
-        /// What the first page took the query's `by` for.
-        by: Option<By>,
-        after: Option<Place>,
+        /// The first page took the query's `by` for the name of a column.
+        is_by_column: bool,
         limit: Option<u64>,
         /// Once a page has lacked a shard, later ones do not wait for it again.
         #[serde(deserialize_with = "codec::list")]
         missing: Vec<Prefix>,
-        /// `None` for a scan.
-        rest: Option<Box<Rest>>,
+        next: Box<NextPage>,
     },
-    /// The work that earlier pages have reported, since a session reports all its work so far.
+    /// A session reports all its work so far, and a page only its own. So the cursor has the total
+    /// that earlier pages have reported.
     Session(select::Cursor, Json<Explain>),
+}
+
+#[derive(Serialize, Deserialize)]
+struct NextPage {
+    after: Option<Place>,
+    path: Path,
+}
+
+/// The access path of the first page, with what it has to remember.
+#[derive(Serialize, Deserialize)]
+enum Path {
+    /// What the pages so far have seen of the columns. `None` if the scan began behind some of its keys.
+    Scan(Option<Examined>),
+    Index(Rest),
 }
 
 pub(crate) async fn page(
@@ -71,37 +83,41 @@ pub(crate) async fn page(
         QueryKind::TopK(top_k) => top_k.algorithm,
         QueryKind::Range(_) => Algorithm::Auto,
     };
-    let is_from_start = query.after.is_none();
     let Some(cursor) = cursor else {
         return first_page(execution, sessions, query, algorithm).await;
     };
+    let deadline = execution.deadline;
     let decoded = if cursor.len() <= CURSOR_BYTES { codec::decode(&cursor).ok() } else { None };
-    let rest = match decoded.ok_or_else(|| Error::invalid("the cursor is damaged"))? {
+    let path = match decoded.ok_or_else(|| Error::invalid("the cursor is damaged"))? {
         Cursor::Session(cursor, Json(reported)) => {
-            return session_page(sessions, cursor, &reported, execution.deadline).await;
+            return session_page(sessions, cursor, &reported, deadline).await;
         }
-        Cursor::Stateless { by, after, limit, missing, rest } => {
-            query = RecordQuery { by, after, limit, ..query };
+        Cursor::Stateless { is_by_column, limit, missing, next } => {
+            if missing.len() > MAX_PARTS || Prefix::RING.without(&missing).len() > MAX_PARTS {
+                return Err(Error::invalid("the cursor lacks too many parts of the ring to go on"));
+            }
             execution.missing = missing;
-            rest
+            if is_by_column {
+                query.take_by_for_column();
+            }
+            query.after = next.after;
+            query.limit = limit;
+            next.path
         }
     };
-    let Some(rest) = rest else { return scan_page(execution, query, is_from_start).await };
-    let deadline = execution.deadline;
-    let found = match *rest {
-        Rest::Ordered(rest) => {
-            rest.read_page(
-                &mut Attempt::for_records(&mut execution, &query)?.index_reader(0, deadline),
-            )
-            .await?
+    let found = match path {
+        Path::Scan(examined) => return scan_page(execution, query, examined).await,
+        Path::Index(Rest::Ordered(rest)) => {
+            let mut attempt = Attempt::for_records(&mut execution, &query)?;
+            rest.read_page(&mut attempt.index_reader(0, deadline)).await?
         }
-        Rest::Ranked(returned) => {
+        Path::Index(Rest::Ranked(returned)) => {
             let indexes = execution.ready_indexes(&query.table, deadline).await?;
             let mut attempt = Attempt::for_records(&mut execution, &query)?;
-            let found =
-                rank_page(&mut attempt.index_reader(0, deadline), &indexes, algorithm, returned)
-                    .await;
-            found.map_err(|error| Error::unavailable(format!("half-way, {error}")))?
+            let mut reader = attempt.index_reader(0, deadline);
+            rank_page(&mut reader, &indexes, algorithm, returned).await.map_err(|error| {
+                Error::unavailable(format!("the query failed after its first page: {error}"))
+            })?
         }
     };
     Ok(index_page(execution, query, found))
@@ -126,10 +142,9 @@ async fn first_page(
     {
         return Ok(index_page(execution, query, found));
     }
-    let is_by_key = query.by.as_ref().map(By::expr).transpose()?.is_none_or(|by| by == Expr::Key);
-    if is_by_key && !query.is_top_k {
-        let is_from_start = query.after.is_none();
-        return scan_page(execution, query, is_from_start).await;
+    if query.is_by_key()? && !query.is_top_k {
+        let examined = if query.after.is_none() { Some(Examined::default()) } else { None };
+        return scan_page(execution, query, examined).await;
     }
     execution.report.method = Some(if query.is_top_k { "fd" } else { "sort" });
     let deadline = execution.deadline;
@@ -138,7 +153,7 @@ async fn first_page(
 }
 
 /// The first page, and the query as it was understood. `None` if the keepers had better read the table.
-/// They are also the ones to report an unknown table or column.
+/// An unknown table or column is left to that scan too, which reports it.
 async fn through_indexes(
     execution: &mut Execution,
     mut query: RecordQuery,
@@ -149,7 +164,7 @@ async fn through_indexes(
     if let Some(By::Expression(text)) = &query.by
         && index_on(&indexes, text).is_some()
     {
-        query.by = Some(By::Column(text.clone()));
+        query.take_by_for_column();
     }
     if algorithm != Algorithm::Auto && awaits_index(execution, &query, &indexes).await? {
         return Ok(None);
@@ -176,11 +191,11 @@ async fn through_indexes(
         && is_one_word(text)
     {
         let names = [text.clone()];
-        if describe(attempt.execution, &query.table, &query.keys, &names).await?.has(text) {
+        if describe(attempt.execution, &query.table, &names).await?.has(text) {
             return Ok(None);
         }
     }
-    match check_columns(attempt.execution, &query, &attempt.observed).await? {
+    match check_columns(attempt.execution, &query, &attempt.observed, false).await? {
         Verdict::Sound => Ok(Some((query, found))),
         Verdict::ByIsColumn | Verdict::Wrong(_) => Ok(None),
     }
@@ -212,34 +227,33 @@ async fn awaits_index(
 
 /// Whether an expression is spelt as the names of columns often are, such as `check-in` or `km/h`.
 fn is_one_word(text: &str) -> bool {
-    let is_name =
-        |part: &str| !part.is_empty() && part.chars().all(|it| it.is_alphanumeric() || it == '_');
+    let is_name = |part: &str| {
+        !part.is_empty() && part.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+    };
     text.contains(['-', '/']) && text.split(['-', '/']).all(is_name)
 }
 
 fn index_page(mut execution: Execution, query: RecordQuery, found: Found) -> Page {
     execution.report.method = Some(found.method);
-    let after = found.rows.last().map(|row| row.place.clone()).or(query.after.clone());
-    let next = found.rest.map(|rest| (after, Some(rest.into())));
+    let after = found.reached.or(query.after.clone());
+    let next = found.rest.map(|rest| NextPage { after, path: Path::Index(rest) });
     stateless_page(execution, query, found.rows, next)
 }
 
-/// One round of a scan in the order of keys. `is_from_start` says that the first page had no `after`.
+/// One round of a scan in the order of keys. `examined` is as in [`Path::Scan`].
 async fn scan_page(
     mut execution: Execution,
     query: RecordQuery,
-    is_from_start: bool,
+    examined: Option<Examined>,
 ) -> Result<Page, Error> {
     execution.report.method = Some("scan");
     let limit = query.limit.unwrap_or(u64::MAX);
     let mut attempt = Attempt::for_records(&mut execution, &query)?;
-    let mut scan = Scan::new(
-        &attempt,
-        Origin::Table { step: 0, reverse: query.order.keys_descend },
-        1,
-        Output::Rows,
-    );
-    scan.rows_wanted = Some(limit.min(PAGE_ROWS));
+    let is_from_start = examined.is_some();
+    attempt.observed.add(0, examined.unwrap_or_default());
+    let origin = Origin::Table { step: 0, reverse: query.order.keys_descend };
+    let mut scan = Scan::new(&attempt, origin, 1, Output::Rows);
+    scan.rows_wanted = Some(limit.min(PAGE_ROWS as u64));
     // A filter is better spread over all keepers, since most of what it reads is not sent.
     if query.filter.is_none() && attempt.execution.missing.is_empty() {
         scan.start_from_replicas(attempt.execution).await;
@@ -258,34 +272,33 @@ async fn scan_page(
         _ => scan.frontier(),
     };
     // A misspelt column shows only once the whole range has been seen.
-    if reached.is_none()
-        && is_from_start
-        && !is_at_limit
-        && let Verdict::Wrong(error) =
-            check_columns(attempt.execution, &query, &attempt.observed).boxed().await?
-    {
-        return Err(error);
+    if reached.is_none() && is_from_start && !is_at_limit {
+        let has_read_all = query.by.is_none();
+        let verdict = check_columns(attempt.execution, &query, &attempt.observed, has_read_all);
+        if let Verdict::Wrong(error) = verdict.boxed().await? {
+            return Err(error);
+        }
     }
+    let next = reached.map(|key| NextPage {
+        after: Some(Place { value: Scalar::Null, key }),
+        path: Path::Scan(is_from_start.then(|| attempt.observed.to_examined())),
+    });
     drop(attempt);
-    let next = reached.map(|key| (Some(Place { value: Scalar::Null, key }), None));
     Ok(stateless_page(execution, query, rows, next))
 }
 
-/// `next` has the place behind which the next page starts, and what else its path needs to know.
 fn stateless_page(
     execution: Execution,
     query: RecordQuery,
     rows: Vec<Row>,
-    next: Option<(Option<Place>, Option<Box<Rest>>)>,
+    next: Option<NextPage>,
 ) -> Page {
-    let cursor = next.map(|(after, rest)| {
-        let limit = query.limit.map(|limit| limit.saturating_sub(rows.len() as u64));
+    let cursor = next.map(|next| {
         codec::encode(&Cursor::Stateless {
-            by: query.by,
-            after,
-            limit,
+            is_by_column: matches!(query.by, Some(By::Column(_))),
+            limit: query.limit.map(|limit| limit.saturating_sub(rows.len() as u64)),
             missing: execution.missing.clone(),
-            rest,
+            next: next.into(),
         })
     });
     Page {

@@ -54,9 +54,10 @@ impl Report {
         how: &str,
     ) {
         let source = physical.source(step);
-        let alias =
-            Some(&source.label).filter(|it| !it.eq_ignore_ascii_case(&source.table.to_string()));
-        let alias = alias.map(|alias| format!(" as {}", shorten(alias))).unwrap_or_default();
+        let mut alias = String::new();
+        if !source.label.eq_ignore_ascii_case(&source.table.to_string()) {
+            alias = format!(" as {}", shorten(&source.label));
+        }
         let filter = source.filter.as_ref().map(|filter| format!(" where {}", shorten(filter)));
         let subject =
             format!("{}{alias}{}{}", source.table, shorten(how), filter.unwrap_or_default());
@@ -64,7 +65,8 @@ impl Report {
     }
 
     pub fn begin_join(&mut self, physical: &PhysicalPlan, number: usize, method: &'static str) {
-        let (step, source) = (&physical.steps[number], physical.source(number));
+        let step = &physical.steps[number];
+        let source = physical.source(number);
         let keys = step.earlier_keys.iter().zip(&step.own_keys);
         let keys = keys.map(|(earlier, own)| Expr::equality(earlier.clone(), own.clone()));
         let clause = |word: &str, conditions: Vec<Expr>| {

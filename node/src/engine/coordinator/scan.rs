@@ -41,16 +41,29 @@ pub(crate) enum Origin {
     Held { relation: Relation, nodes: Vec<Peer> },
 }
 
+impl Origin {
+    pub const NOTHING: Self = Self::Held { relation: Relation::Joined(0), nodes: Vec::new() };
+}
+
 pub(crate) struct Scan {
     origin: Origin,
-    until: usize,
+    /// The first step of the plan that the tasks do not take.
+    end_step: usize,
     pub output: Output,
     /// About how many more rows are of use.
     pub rows_wanted: Option<u64>,
     partitions: Vec<Partition>,
     /// Rows that wait until no partition can have one with an earlier key.
-    early: Vec<KeyedRow>,
+    unmerged: Vec<KeyedRow>,
     rounds: u32,
+}
+
+/// How the partitions' rows are merged, by their keys.
+#[derive(Clone, Copy, PartialEq)]
+enum MergeOrder {
+    None,
+    Ascending,
+    Descending,
 }
 
 /// A part of the input that one node reads, and how far it has come.
@@ -77,7 +90,7 @@ enum Site {
 }
 
 impl Scan {
-    pub fn new(attempt: &Attempt, origin: Origin, until: usize, output: Output) -> Self {
+    pub fn new(attempt: &Attempt, origin: Origin, end_step: usize, output: Output) -> Self {
         let sites = match &origin {
             Origin::Table { .. } => {
                 vec![Site::Shards(Prefix::RING.without(&attempt.execution.missing))]
@@ -86,11 +99,11 @@ impl Scan {
         };
         let mut scan = Self {
             origin,
-            until,
+            end_step,
             output,
             rows_wanted: None,
             partitions: Vec::new(),
-            early: Vec::new(),
+            unmerged: Vec::new(),
             rounds: 0,
         };
         scan.start_at(sites);
@@ -146,9 +159,8 @@ impl Scan {
         let mut sites = Vec::new();
         for RankedRun { holder, run, covered: its_parts, scores, is_unfinished } in ranking.runs {
             covered.extend(its_parts);
-            if run != 0 {
-                attempt.note_holder(&holder);
-            }
+            let Some(run) = run else { continue };
+            attempt.note_holder(&holder);
             if is_unfinished {
                 sites.push(Site::Run { holder, run, winners: None });
             } else if !scores.is_empty() {
@@ -181,9 +193,11 @@ impl Scan {
         attempt.execution.until_wanted().await;
         let share = 1.0 / self.partitions.len() as f64;
         // A partition that is more than a batch ahead of the others waits for them.
-        let is_passed = self.passed();
-        let due: Vec<_> =
-            self.partitions.extract_if(.., |partition| is_passed(&partition.last_start)).collect();
+        let is_behind_frontier = self.behind_frontier();
+        let due: Vec<_> = self
+            .partitions
+            .extract_if(.., |partition| is_behind_frontier(&partition.last_start))
+            .collect();
         let mut advances = Vec::new();
         for partition in &due {
             advances.push(self.advance(attempt, partition, share));
@@ -201,38 +215,42 @@ impl Scan {
         attempt.execution.report.totals.rounds += rounds;
         self.rounds = self.rounds.saturating_add(1);
 
-        match self.is_reversed() {
-            Some(false) => self.early.sort_by(|left, right| left.key.cmp(&right.key)),
-            Some(true) => self.early.sort_by(|left, right| right.key.cmp(&left.key)),
-            None => {}
+        match self.merge_order() {
+            MergeOrder::Ascending => self.unmerged.sort_by(|left, right| left.key.cmp(&right.key)),
+            MergeOrder::Descending => self.unmerged.sort_by(|left, right| right.key.cmp(&left.key)),
+            MergeOrder::None => {}
         }
-        let is_passed = self.passed();
-        let certain = self.early.partition_point(|keyed| is_passed(&keyed.key));
-        Ok(self.early.drain(..certain).collect())
+        let is_behind_frontier = self.behind_frontier();
+        let certain = self.unmerged.partition_point(|keyed| is_behind_frontier(&keyed.key));
+        Ok(self.unmerged.drain(..certain).collect())
     }
 
     /// The key up to which every partition has given its rows. `None` if all have ended.
     pub fn frontier(&self) -> Option<Bytes> {
         let keys = self.partitions.iter().map(|partition| &partition.next.key);
-        if self.is_reversed() == Some(true) { keys.max().cloned() } else { keys.min().cloned() }
-    }
-
-    /// For rows that are merged by their keys: whether the order is reversed.
-    fn is_reversed(&self) -> Option<bool> {
-        match (&self.origin, &self.output) {
-            (Origin::Table { reverse, .. }, Output::Rows) => Some(*reverse),
-            (_, Output::Run { .. }) => Some(false),
-            _ => None,
+        if self.merge_order() == MergeOrder::Descending {
+            keys.max().cloned()
+        } else {
+            keys.min().cloned()
         }
     }
 
-    /// Tells of a key whether every partition has come as far, or no order is kept.
-    fn passed(&self) -> impl Fn(&Bytes) -> bool + use<> {
-        let (is_reversed, frontier) = (self.is_reversed(), self.frontier());
-        move |key| match (is_reversed, &frontier) {
+    fn merge_order(&self) -> MergeOrder {
+        match (&self.origin, &self.output) {
+            (Origin::Table { reverse: true, .. }, Output::Rows) => MergeOrder::Descending,
+            (Origin::Table { .. }, Output::Rows) | (_, Output::Run { .. }) => MergeOrder::Ascending,
+            _ => MergeOrder::None,
+        }
+    }
+
+    /// A test that holds of a key if no partition can still give a row before it.
+    fn behind_frontier(&self) -> impl Fn(&Bytes) -> bool + use<> {
+        let order = self.merge_order();
+        let frontier = self.frontier();
+        move |key| match (order, &frontier) {
             _ if key.is_empty() => true,
-            (Some(true), Some(frontier)) => key >= frontier,
-            (Some(false), Some(frontier)) => key <= frontier,
+            (MergeOrder::Descending, Some(frontier)) => key >= frontier,
+            (MergeOrder::Ascending, Some(frontier)) => key <= frontier,
             _ => true,
         }
     }
@@ -250,7 +268,8 @@ impl Scan {
         Quota { rows: rows.min(bytes / 16.0) as u32, bytes: bytes as u32, slice_ms }
     }
 
-    /// The partition's next batch, or one from each of its keepers. `share` is for a site that cannot tell its own.
+    /// The partition's next batch, or one from each of its keepers.
+    /// `share` is the part of the input that held rows and runs are taken to have.
     async fn advance(
         &self,
         attempt: &Attempt<'_>,
@@ -270,7 +289,7 @@ impl Scan {
                 attempt: attempt.owner.attempt,
                 plan: attempt.spec.clone(),
                 input,
-                until: self.until as u8,
+                end_step: self.end_step as u8,
                 output: self.output.clone(),
                 start: partition.next.clone(),
                 quota: self.quota(execution, share),
@@ -325,7 +344,7 @@ impl Scan {
             }
             (None, holder) => holder,
         };
-        self.early.append(&mut batch.rows);
+        self.unmerged.append(&mut batch.rows);
         if let Some(next) = batch.next
             && !matches!(site, Site::Run { winners: Some(0), .. })
         {

@@ -14,7 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::{platform::Env, sync::Signal};
 
 /// The first page arrives soon, and later ones cost few round trips.
-const PAGE_ROWS: usize = 4096;
+pub(super) const PAGE_ROWS: usize = 4096;
 const PAGE_BYTES: usize = 1 << 20;
 /// A page goes out after this long with whatever there is, so that the client sees progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
@@ -75,7 +75,8 @@ pub(crate) fn gone() -> Error {
 
 impl Session {
     pub fn new(env: Env, deadline: Duration, turn: OwnedSemaphorePermit) -> Self {
-        let (read_at, expires_at) = (env.now(), env.after(RETURN_TIME));
+        let read_at = env.now();
+        let expires_at = env.after(RETURN_TIME);
         let state = Mutex::new(State { read_at, expires_at, turn: Some(turn), ..State::default() });
 
         Self { env, deadline, state, changed: Signal::default() }
@@ -194,7 +195,8 @@ impl State {
             return repeated.cloned().ok_or_else(|| Error::invalid("the cursor is out of step"));
         }
         self.outcome.clone().transpose()?;
-        let (mut rows, mut bytes) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut bytes = 0;
         while rows.len() < PAGE_ROWS && bytes < PAGE_BYTES {
             let Some(row) = self.rows.pop_front() else { break };
             bytes += row.0.len();

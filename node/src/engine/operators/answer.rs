@@ -25,7 +25,7 @@ const SEEN_BYTES: usize = 48;
 const DRAINED_ROWS: usize = 8192;
 const DRAINED_BYTES: usize = 1 << 20;
 /// A sort of more than this gives way when the node is short of memory.
-const MODEST_SORT_BYTES: usize = 4 << 20;
+pub(crate) const MODEST_SORT_BYTES: usize = 4 << 20;
 
 /// How the workers' rows reach the coordinator.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,7 +70,8 @@ impl Answer {
             (None, true) => (usize::MAX, "its distinct rows"),
             (None, false) => (budget.left_bytes() / 2, "sorting"),
         };
-        // Rows that `DISTINCT` takes for the same can otherwise sort apart, and would count twice.
+        // With `DISTINCT`, equal rows can have different sort keys unless the order is by outputs.
+        // Keeping only the first rows could then leave too few.
         let is_output = |term| plan.outputs.iter().any(|output| output.is_same(term));
         let can_count = !plan.order.is_empty()
             && (!plan.is_distinct || plan.order.iter().all(|(term, _)| is_output(term)));
@@ -112,7 +113,7 @@ impl Answer {
     pub fn has_overflowed(&self) -> bool {
         let is_in_the_way =
             self.sorter.buffer.bytes() > MODEST_SORT_BYTES && self.budget.is_pool_crowded();
-        self.physical.plan.grouping.is_none() && (self.sorter.is_short || is_in_the_way)
+        self.physical.plan.grouping.is_none() && (self.sorter.has_dropped_rows || is_in_the_way)
     }
 
     pub fn rows_left(&self) -> Option<u64> {
@@ -148,7 +149,8 @@ impl Answer {
     /// Once the input has ended, makes some rows ready. Tells whether there are more.
     pub fn drain(&mut self) -> Result<bool, Error> {
         let physical = self.physical.clone();
-        let (ready_bytes, mut work_bytes) = (self.ready_bytes, 0);
+        let ready_bytes = self.ready_bytes;
+        let mut work_bytes = 0;
         for _ in 0..DRAINED_ROWS {
             if self.is_complete() {
                 return Ok(false);

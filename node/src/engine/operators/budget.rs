@@ -17,7 +17,7 @@ pub(crate) struct Pool(AtomicUsize);
 pub(crate) struct Budget {
     pool: Arc<Pool>,
     used: AtomicUsize,
-    pub max_bytes: usize,
+    max_bytes: usize,
 }
 
 /// Part of a budget. Dropping a charge gives the bytes back.
@@ -65,9 +65,11 @@ impl Charge {
     /// Changes the charge to this many bytes. They are counted even if that fails.
     pub fn set(&mut self, bytes: usize) -> Result<(), Error> {
         // Wrapping makes one addition do for growing and for shrinking.
-        let (change, has_grown) = (bytes.wrapping_sub(self.bytes), bytes > self.bytes);
+        let change = bytes.wrapping_sub(self.bytes);
+        let has_grown = bytes > self.bytes;
         let add = |count: &AtomicUsize| count.fetch_add(change, Relaxed).wrapping_add(change);
-        let (own, all) = (add(&self.budget.used), add(&self.budget.pool.0));
+        let own = add(&self.budget.used);
+        let all = add(&self.budget.pool.0);
         self.bytes = bytes;
         if has_grown && own > self.budget.max_bytes {
             return Err(Error::invalid(format!(

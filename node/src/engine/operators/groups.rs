@@ -58,7 +58,8 @@ impl<'a> Partials<'a> {
         for value in &values[..*terms] {
             sort_key::push(&mut key, value);
         }
-        let (mut accumulators, mut member_bytes) = (Vec::new(), 0);
+        let mut accumulators = Vec::new();
+        let mut member_bytes = 0;
         for (aggregate, call) in (0_u16..).zip(calls) {
             let value = call.operand.evaluate(row);
             if !(call.is_distinct || call.function == Aggregate::Concat) || value == Scalar::Null {
@@ -184,8 +185,8 @@ pub fn pop_row(
     while buffer.first_key().is_some_and(|key| key.starts_with(&group.key)) {
         let member = decode(&buffer.pop_first().ok_or_else(misfit)?.row)?;
         let Partial::Member { aggregate, value, rows } = member else { return Err(misfit()) };
-        let (at, call) =
-            (aggregate.into(), grouping.calls.get(usize::from(aggregate)).ok_or_else(misfit)?);
+        let at = aggregate.into();
+        let call = grouping.calls.get(usize::from(aggregate)).ok_or_else(misfit)?;
         if call.function == Aggregate::Concat {
             concatenate(texts.entry(at), call, &value, if call.is_distinct { 1 } else { rows });
             check_size(texts.values().map(Vec::len).sum())?;
@@ -213,8 +214,8 @@ fn concatenate(
     times: u64,
 ) {
     let separator = call.separator.as_ref().map_or(Some(",".into()), text).unwrap_or_default();
-    let (value, is_first) =
-        (text(value).unwrap_or_default(), matches!(place, btree_map::Entry::Vacant(_)));
+    let value = text(value).unwrap_or_default();
+    let is_first = matches!(place, btree_map::Entry::Vacant(_));
     let joined = place.or_default();
     for time in 0..times.min(limits::VALUE_BYTES as u64 + 2) {
         if joined.len() > limits::VALUE_BYTES {

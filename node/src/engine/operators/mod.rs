@@ -11,11 +11,11 @@ mod sink;
 mod sorter;
 
 pub(crate) use self::{
-    answer::{Answer, Arrival},
+    answer::{Answer, Arrival, MODEST_SORT_BYTES},
     budget::{Budget, Charge, Pool, size_text},
     join_table::JoinTable,
     pass::{MAX_WORK_BYTES, Pass, load},
-    reader::{ColumnList, TableReader},
+    reader::{ColumnList, MAX_SAMPLED, MAX_SAMPLED_BYTES, TableReader},
     sink::{JoinPacker, Sink},
     sorter::Sorter,
 };

@@ -137,7 +137,8 @@ impl<'a> Pass<'a> {
         depth: usize,
         resumed: &[(u64, bool)],
     ) -> Result<Option<Matches>, Error> {
-        let (physical, joins) = (self.physical, self.joins);
+        let physical = self.physical;
+        let joins = self.joins;
         let Some((number, rows)) = joins.get(depth) else {
             let row = Slots::new(&self.values);
             self.sink.take(origin, &row)?;

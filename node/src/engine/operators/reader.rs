@@ -13,9 +13,10 @@ use kruh_sql::{
 /// For the names of all the columns that one `*` stands for.
 const MAX_NAME_BYTES: usize = 256 << 10;
 
-/// A sample has at most this many names, none of them longer than the second.
-const MAX_SAMPLED: usize = 256;
-const MAX_SAMPLED_BYTES: usize = 128;
+/// So many names of columns are kept, to suggest in place of an unknown one.
+pub(crate) const MAX_SAMPLED: usize = 256;
+/// A longer name is not suggested.
+pub(crate) const MAX_SAMPLED_BYTES: usize = 128;
 
 pub(crate) struct TableReader<'a> {
     plan: &'a Plan,
@@ -58,7 +59,9 @@ impl<'a> TableReader<'a> {
             let spellings = row.names().filter(|own| own.eq_ignore_ascii_case(name));
             self.examined.columns.extend(spellings.take(MAX_SAMPLED).map(str::to_owned));
         }
-        if self.is_probing && self.examined.sampled.is_empty() {
+        let may_need_suggestion =
+            self.is_probing || (self.plan.returns_records && !self.unseen.is_empty());
+        if may_need_suggestion && self.examined.sampled.is_empty() {
             let short = row.names().filter(|name| name.len() <= MAX_SAMPLED_BYTES);
             self.examined.sampled = short.take(MAX_SAMPLED).map(str::to_owned).collect();
         }

@@ -74,7 +74,8 @@ impl<'a> Sink<'a> {
 
     /// `origin` is the record that the row started from, unless it is from a join table.
     pub fn take(&mut self, origin: Option<&Row>, row: &Slots) -> Result<(), Error> {
-        let (plan, buffer) = (self.plan, &mut self.buffer);
+        let plan = self.plan;
+        let buffer = &mut self.buffer;
         let mut output = |has_value| match origin {
             Some(origin) if plan.returns_records => {
                 let sorted_by = plan.outputs.first().map_or(Scalar::Null, |by| by.evaluate(row));

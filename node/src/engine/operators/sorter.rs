@@ -20,7 +20,7 @@ pub(crate) struct Sorter {
     pub window: Window,
     max_bytes: usize,
     /// Rows were turned away for lack of room.
-    pub is_short: bool,
+    pub has_dropped_rows: bool,
 }
 
 impl SortedBuffer {
@@ -75,7 +75,7 @@ fn footprint(key: &[u8], row: &[u8]) -> usize {
 
 impl Sorter {
     pub fn new(window: Window, max_bytes: usize) -> Self {
-        Self { buffer: SortedBuffer::default(), window, max_bytes, is_short: false }
+        Self { buffer: SortedBuffer::default(), window, max_bytes, has_dropped_rows: false }
     }
 
     pub fn wants(&self, key: &[u8]) -> bool {
@@ -97,7 +97,7 @@ impl Sorter {
             if !has_too_many && self.buffer.bytes <= self.max_bytes {
                 break;
             }
-            self.is_short |= !has_too_many;
+            self.has_dropped_rows |= !has_too_many;
             self.window.before = self.buffer.pop_last().map(|last| last.key);
         }
     }
@@ -105,6 +105,6 @@ impl Sorter {
     /// Makes room for the rows behind `after`.
     pub fn reopen(&mut self, after: Option<Bytes>, rows: Option<u64>) {
         self.window = Window { after, before: None, rows };
-        self.is_short = false;
+        self.has_dropped_rows = false;
     }
 }

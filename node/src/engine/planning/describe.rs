@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kruh_messages::engine::{CountTables, Examined, Output, TableSizes};
-use kruh_proto::{Error, KeyRange, Prefix, TableName, limits, report::TableSize};
+use kruh_proto::{Error, Prefix, TableName, limits, report::TableSize};
 use kruh_sql::plan::{Columns, PhysicalPlan, PlanSpec};
 
 use super::sample_rows;
@@ -43,6 +43,11 @@ impl Observed {
         self.columns.get(&0).map_or(&[], |columns| &columns.names)
     }
 
+    /// All that is known of the first table, in the form in which a cursor carries it.
+    pub fn to_examined(&self) -> Examined {
+        Examined { rows: self.rows, columns: self.found().to_vec(), sampled: self.sampled.clone() }
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.found().iter().any(|found| found.eq_ignore_ascii_case(name))
     }
@@ -53,26 +58,22 @@ impl Observed {
 }
 
 /// Looks at rows until each of `names` has been seen as a column, which takes the whole table only if
-/// one is not. No rows were observed if the table has none with such keys.
+/// one is not. No rows were observed if the table has none.
 pub(crate) async fn describe(
     execution: &mut Execution,
     table: &TableName,
-    keys: &KeyRange,
     names: &[String],
 ) -> Result<Observed, Error> {
     let is_complete = |observed: &Observed| observed.rows > 0 && observed.has_all(names);
-    let spec = PlanSpec::Probe {
-        table: table.clone(),
-        keys: keys.clone(),
-        names: Columns(names.to_vec()),
-    };
+    let spec = PlanSpec::Probe { table: table.clone(), names: Columns(names.to_vec()) };
     let physical = Arc::new(PhysicalPlan::from_spec(&spec)?);
-    let (own, shared) = (execution.services.replicas.own_snapshot(), physical.clone());
+    let own = execution.services.replicas.own_snapshot();
+    let shared = physical.clone();
     let sample = move || {
         let source = shared.source(0);
         let mut reader = TableReader::new(&shared.plan, 0, &[])?;
         reader.is_probing = true;
-        sample_rows(&own, &source.table, &source.keys, |key, row| {
+        sample_rows(&own, &source.table, |key, row| {
             if !reader.is_satisfied() {
                 reader.admits(key, row);
             }

@@ -45,7 +45,9 @@ pub(crate) fn estimate(plan: &Plan, snapshot: &Snapshot) -> Result<Vec<Estimate>
         let own: Vec<_> = (keys.iter())
             .filter_map(|key| Some((key, key.split().filter(|(name, _)| *name == source.table)?.1)))
             .collect();
-        let (mut read, mut kept, mut bytes) = (0, 0, 0);
+        let mut read = 0;
+        let mut kept = 0;
+        let mut bytes = 0;
         for (record_key, key) in own.iter().take(READ_RECORDS) {
             let content = snapshot.record(record_key)?.map(|record| record.content);
             let Some(Content::Value(value)) = content.filter(|_| reader.work < READ_BYTES) else {
@@ -76,7 +78,9 @@ pub(crate) fn estimate(plan: &Plan, snapshot: &Snapshot) -> Result<Vec<Estimate>
 
 /// The keys of the live records in some share of the ring, which is not zero.
 fn sample(snapshot: &Snapshot, records: usize) -> Result<(Vec<RecordKey>, f64), Failure> {
-    let (mut keys, mut share, mut counted) = (Vec::new(), 0.0, 0);
+    let mut keys = Vec::new();
+    let mut share = 0.0;
+    let mut counted = 0;
     for prefix in snapshot.replicas().map(|replica| replica.shard.id.prefix) {
         for entry in snapshot.stamps(prefix.span(), None) {
             let (position, key, stamp) = entry?;
@@ -97,8 +101,11 @@ fn sample(snapshot: &Snapshot, records: usize) -> Result<(Vec<RecordKey>, f64), 
 /// order is as written.
 pub(crate) fn join_order(plan: &Plan, estimates: &[Estimate]) -> Vec<u8> {
     let inner = plan.sources.iter().take_while(|source| !source.is_optional).count();
-    let bytes = |table: usize| estimates.get(table).map_or(0, |it| it.kept_bytes as u64);
-    let (mut left, mut order, mut joined) = (Vec::from_iter(0..inner), Vec::new(), 0_u64);
+    let bytes =
+        |table: usize| estimates.get(table).map_or(0, |estimate| estimate.kept_bytes as u64);
+    let mut left = Vec::from_iter(0..inner);
+    let mut order = Vec::new();
+    let mut joined = 0_u64;
     let ties = plan.ties();
     loop {
         let is_loose = |table: usize| ties[table].iter().all(|others| others & !joined != 0);

@@ -26,12 +26,11 @@ const SAMPLED_BYTES: usize = 1 << 20;
 fn sample_rows(
     own: &Snapshot,
     table: &TableName,
-    keys: &KeyRange,
     mut take: impl FnMut(&[u8], &Fields) -> Result<(), Error>,
 ) -> Result<(), Failure> {
     let mut buffer = BytesMut::new();
     let mut bytes = 0;
-    for scanned in own.scan(table, keys, false).take(SAMPLED_RECORDS) {
+    for scanned in own.scan(table, &KeyRange::default(), false).take(SAMPLED_RECORDS) {
         let scanned = scanned?;
         let Some(live) = scanned.live(&[Prefix::RING])? else { continue };
         let record = live.to_row(scanned.key(), &mut buffer);

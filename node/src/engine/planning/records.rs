@@ -4,7 +4,7 @@
 //! came out of running it.
 
 use kruh_proto::{
-    Error, Key, KeyRange, limits,
+    Error, Key, limits,
     query::{Algorithm, Query, QueryKind},
 };
 use kruh_sql::{
@@ -86,15 +86,16 @@ pub(crate) async fn warnings(
     if comparisons.is_empty() {
         return Ok(Vec::new());
     }
-    let (own, table) = (services.replicas.own_snapshot(), query.table.clone());
+    let own = services.replicas.own_snapshot();
+    let table = query.table.clone();
     let sample = move || {
-        sample_rows(&own, &table, &KeyRange::default(), |_, row| {
+        sample_rows(&own, &table, |_, row| {
             comparisons.take(0, row);
             Ok(())
         })?;
         Ok(comparisons.warnings())
     };
-    services.worker.compute(sample).await
+    services.env.blocking(sample).await
 }
 
 pub(crate) enum Verdict {
@@ -104,32 +105,34 @@ pub(crate) enum Verdict {
     Wrong(Error),
 }
 
-/// Whether the table has the columns that `query` took for granted. `observed` came out of running it,
-/// and the table is searched only for what that leaves open.
+/// Whether the table has the columns that `query` took for granted. `observed` came out of running it.
+/// Unless that `has_read_all` of the query's keys, the table is searched for what is left open.
 pub(crate) async fn check_columns(
     execution: &mut Execution,
     query: &RecordQuery,
     observed: &Observed,
+    has_read_all: bool,
 ) -> Result<Verdict, Error> {
-    let expression = match &query.by {
-        Some(By::Expression(text)) => Some(text),
-        _ => None,
-    };
-    if expression.is_some_and(|text| observed.has(text)) {
+    if let Some(By::Expression(text)) = &query.by
+        && observed.has(text)
+    {
         return Ok(Verdict::ByIsColumn);
     }
     let mut names = query.columns()?;
     names.retain(|name| !observed.has(name));
     let may_lack_table = query.is_top_k && observed.rows == 0;
-    if (names.is_empty() && !may_lack_table) || !execution.missing.is_empty() {
+    if names.is_empty() && !may_lack_table {
         return Ok(Verdict::Sound);
     }
-    let described = describe(execution, &query.table, &query.keys, &names).await?;
+    let described =
+        if has_read_all { observed } else { &describe(execution, &query.table, &names).await? };
+    // What was not found may be in the shards that are missing.
+    if !execution.missing.is_empty() {
+        return Ok(Verdict::Sound);
+    }
     if described.rows == 0 && query.is_top_k {
-        return Ok(Verdict::Wrong(Error::invalid(format!(
-            "there is no table \"{}\"",
-            query.table
-        ))));
+        let error = Error::invalid(format!("there is no table \"{}\"", query.table));
+        return Ok(Verdict::Wrong(error));
     }
     let Some(unknown) = names.iter().find(|name| described.rows > 0 && !described.has(name)) else {
         return Ok(Verdict::Sound);

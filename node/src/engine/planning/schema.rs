@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use kruh_proto::{Error, KeyRange};
+use kruh_proto::Error;
 use kruh_sql::{
     Fields, QUOTING_ADVICE, Statement,
     plan::{Columns, Comparisons, Plan, bind},
@@ -12,17 +12,16 @@ use kruh_sql::{
 
 use super::{describe, describe::list_tables, sample_rows};
 use crate::{
-    engine::{coordinator::Execution, operators::ColumnList},
+    engine::{
+        coordinator::Execution,
+        operators::{ColumnList, MAX_SAMPLED, MAX_SAMPLED_BYTES},
+    },
     platform::Failure,
     storage::Snapshot,
 };
 
-/// So many names are kept to suggest in place of an unknown one.
-const MAX_SAMPLED: usize = 256;
-const MAX_SAMPLED_BYTES: usize = 128;
-
 pub(crate) struct Schema {
-    pub statement: Arc<Statement>,
+    statement: Arc<Statement>,
     /// The names in the statement, in lower case.
     wanted: BTreeSet<String>,
     tables: Vec<Table>,
@@ -50,7 +49,7 @@ impl Schema {
             schema
                 .tables
                 .push(Table { is_listed: statement.selects_all_of(place), ..Table::default() });
-            sample_rows(own, &table.name, &KeyRange::default(), |_, row| schema.take(place, row))?;
+            sample_rows(own, &table.name, |_, row| schema.take(place, row))?;
         }
         Ok(schema)
     }
@@ -110,7 +109,8 @@ impl Schema {
     }
 
     async fn bind(&self, execution: &Execution) -> Result<Plan, Error> {
-        let (statement, columns) = (self.statement.clone(), self.columns());
+        let statement = self.statement.clone();
+        let columns = self.columns();
         execution.services.worker.compute(move || bind(&statement, &columns)).await
     }
 
@@ -122,11 +122,12 @@ impl Schema {
         names: Vec<String>,
     ) -> Result<(), Error> {
         let table = self.statement.tables[place].name.clone();
-        let observed = describe(execution, &table, &KeyRange::default(), &names).await?;
+        let observed = describe(execution, &table, &names).await?;
         if observed.rows == 0 {
             // This needs every shard even for a partial answer, since the rows may all be in the others.
             let tables = list_tables(&execution.services, None, execution.give_up()).await?;
-            let hint = suggestion(&table.to_string(), tables.iter().map(|it| it.table.as_str()));
+            let hint =
+                suggestion(&table.to_string(), tables.iter().map(|size| size.table.as_str()));
             return Err(Error::invalid(format!("there is no table {}{hint}", quote(table))));
         }
         self.tables[place].exists = true;

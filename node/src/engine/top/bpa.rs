@@ -9,7 +9,8 @@ pub async fn run<L: Lists>(
     reader: &mut Reader<L>,
     ceiling: Ceiling<'_>,
 ) -> Result<usize, L::Error> {
-    let (mut depth, mut best_positions) = (0, vec![0; reader.lists.count()]);
+    let mut depth = 0;
+    let mut best_positions = vec![0; reader.lists.count()];
     while reader.step(depth).await?.is_some() {
         depth += 1;
         advance(reader, &mut best_positions).await?;

@@ -40,7 +40,8 @@ pub async fn run<L: Lists>(
 
 /// Phase 1: each list's top k, or more until k of them have a score. The k-th is λ1.
 async fn find_lower_bound<L: Lists>(reader: &mut Reader<L>) -> Result<usize, L::Error> {
-    let (lists, mut top) = (reader.lists.count(), reader.k);
+    let lists = reader.lists.count();
+    let mut top = reader.k;
     loop {
         reader.reach(&vec![top; lists]).await?;
         let items = (0..lists).flat_map(|list| reader.items(list).iter().take(top));
@@ -65,9 +66,11 @@ async fn read_to_threshold<L: Lists>(
     weights: &[f64],
     top: usize,
 ) -> Result<Vec<(f64, Key)>, L::Error> {
-    let (lists, lower_bound) = (weights.len(), reader.kth_score());
+    let lists = weights.len();
+    let lower_bound = reader.kth_score();
     let threshold = (lower_bound - ceiling(&vec![0.0; lists])) / lists as f64;
-    let (mut ends, mut wanted) = (vec![top; lists], vec![top + 1; lists]);
+    let mut ends = vec![top; lists];
+    let mut wanted = vec![top + 1; lists];
     // The first value below the threshold in each list that has not ended.
     let below: Vec<Option<f64>> = loop {
         reader.reach(&wanted).await?;

@@ -2,7 +2,10 @@
 
 use kruh_messages::engine::{FetchRows, Fetched, FetchedRows, Stability};
 use kruh_proto::{RecordKey, Scalar, limits};
-use kruh_sql::{Expr, Fields, plan::PhysicalPlan};
+use kruh_sql::{
+    Expr, Fields,
+    plan::{PhysicalPlan, misfit},
+};
 
 use crate::{
     engine::operators::{MAX_WORK_BYTES, TableReader},
@@ -18,7 +21,7 @@ pub(crate) fn read(
     kept: &KeptRecords,
     upkeep: &[Upkeep],
 ) -> Result<FetchedRows, Failure> {
-    let table = physical.steps[usize::from(request.step)].table;
+    let table = physical.steps.get(usize::from(request.step)).ok_or_else(misfit)?.table;
     let mut reader = TableReader::new(&physical.plan, table, &[])?;
     let by = physical.leading().map_or(Expr::Literal(Scalar::Null), |leading| leading.by);
     let mut rows = Vec::new();

@@ -9,9 +9,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_messages::engine::{
-    Append, AttemptId, Batch, CountTables, Examined, FetchRows, FetchedRows, Hold, Input, KeyedRow,
-    Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task,
-    TaskOutcome,
+    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, Hold, Input, KeyedRow, Output,
+    Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task, TaskOutcome,
 };
 use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits};
 use kruh_sql::plan::{PhysicalPlan, misfit};
@@ -24,7 +23,7 @@ use self::{
     task::{InputRows, ReadyTask, first_join},
     workspace::Workspaces,
 };
-use super::{fd, operators::Sink};
+use super::{fd, operators::Sink, planning::Observed};
 use crate::{
     index::IndexedShards,
     overlay::Overlay,
@@ -85,7 +84,7 @@ impl Worker {
         let workspace = self.workspaces.find(task.attempt);
         let held = |relation| workspace.as_ref().and_then(|workspace| workspace.relation(relation));
         let mut joins = Vec::new();
-        for step in first_join(&task)..task.until {
+        for step in first_join(&task)..task.end_step {
             match held(Relation::Table(step)) {
                 Some(rows) => joins.push((step.into(), rows)),
                 None => return Ok(TaskOutcome::Lacks(Relation::Table(step))),
@@ -100,6 +99,10 @@ impl Worker {
         };
         let ready = ReadyTask { task, rows, joins };
         let batch = match ready.task.output.clone() {
+            // A node that keeps none of the shards opens no run.
+            Output::Run { .. } if matches!(&ready.rows, InputRows::Stored(_, covered) if covered.is_empty()) => {
+                Batch::default()
+            }
             Output::Run { owner, rows } => {
                 let covered = ready.covered().to_vec();
                 let workspace = self.workspaces.open(owner);
@@ -109,7 +112,8 @@ impl Worker {
                 Batch { covered, run, next: Some(Position::default()), ..Batch::default() }
             }
             Output::Rehash(nodes) => {
-                let (attempt, relation) = (ready.task.attempt, ready.output_relation());
+                let attempt = ready.task.attempt;
+                let relation = ready.output_relation();
                 let mut batch = self.run_once(ready).await?;
                 self.rehash(attempt, relation, std::mem::take(&mut batch.rows), &nodes).await?;
                 batch
@@ -187,32 +191,27 @@ impl Worker {
         let ready = ReadyTask::ranking(rank, snapshot, covered.clone());
         let budget = self.workspaces.budget_for(&rank.owner);
         let mut run = Run::new(ready, rank.query.limit, &budget)?;
-        let mut examined = Examined::default();
+        let mut observed = Observed::default();
         while run.is_sorting() && self.env.now() < deadline {
             let env = self.env.clone();
             let (sorted, same_run) = self.compute(move || (run.sort_on(&env, None), run)).await;
             run = same_run;
-            let more = sorted?.examined;
-            examined.rows += more.rows;
-            examined.columns.extend(more.columns);
+            observed.add(0, sorted?.examined);
         }
-        let is_unfinished = run.is_sorting() || run.has_left_rows_out();
+        let is_unfinished = run.is_sorting() || run.has_dropped_rows();
         let scores = if is_unfinished { Vec::new() } else { run.scores()? };
         let mut ranked =
-            RankedRun { holder: self.peers.me.clone(), run: 0, covered, scores, is_unfinished };
+            RankedRun { holder: self.peers.me.clone(), run: None, covered, scores, is_unfinished };
         if is_unfinished || !ranked.scores.is_empty() {
-            ranked.run = self.workspaces.open(rank.owner.clone()).add_run(run);
+            ranked.run = Some(self.workspaces.open(rank.owner.clone()).add_run(run));
         }
-        Ok(Ranking { runs: vec![ranked], examined })
+        Ok(Ranking { runs: vec![ranked], examined: observed.to_examined() })
     }
 
     pub async fn fetch_rows(&self, mut request: FetchRows) -> Result<FetchedRows, Failure> {
         request.keys.truncate(limits::KEYS_IN_REQUEST);
-        let spec = request.plan.clone();
-        let physical = self.compute(move || PhysicalPlan::from_spec(&spec)).await?;
-        let step = physical.steps.get(usize::from(request.step)).ok_or_else(misfit)?;
-        let table = &physical.plan.sources[step.table].table;
-        let keys: Vec<_> = request.keys.iter().map(|key| RecordKey::new(table, key)).collect();
+        let keys: Vec<_> =
+            request.keys.iter().map(|key| RecordKey::new(&request.table, key)).collect();
         let mut kept = self.replicas.latest(&keys);
         // No await comes between, so that the upkeep is of the same moment as the rows.
         let mut upkeep = Vec::new();
@@ -220,7 +219,12 @@ impl Worker {
             upkeep.push(self.indexed.of(keeper)?.upkeep());
         }
         kept.confirm().await;
-        self.compute(move || fetch::read(&physical, &request, &keys, &kept, &upkeep)).await
+        // A fetch is small, and must not wait for the threads that scans take.
+        let read = move || {
+            let physical = PhysicalPlan::from_spec(&request.plan)?;
+            fetch::read(&physical, &request, &keys, &kept, &upkeep)
+        };
+        self.env.blocking(read).await
     }
 
     pub async fn hold(&self, Hold { owner, relation, rows }: Hold) -> Result<(), Error> {

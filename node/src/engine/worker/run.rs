@@ -16,12 +16,12 @@ use kruh_sql::plan::{PhysicalPlan, misfit};
 
 use super::task::{InputRows, ReadyTask};
 use crate::{
-    engine::operators::{Budget, Charge, Sink, Sorter, record},
+    engine::operators::{Budget, Charge, MODEST_SORT_BYTES, Sink, Sorter, record},
     platform::{Env, Failure},
 };
 
-/// The window of a run of records, which holds no values. That is about 100,000 short keys.
-const RECORDS_WINDOW_BYTES: usize = 16 << 20;
+/// The window of a run of records, which holds no values. That is about 200,000 short keys.
+const RECORDS_WINDOW_BYTES: usize = 32 << 20;
 
 pub(crate) struct Run {
     ready: ReadyTask,
@@ -43,6 +43,9 @@ impl Run {
         if physical.plan.returns_records {
             max_bytes = max_bytes.min(RECORDS_WINDOW_BYTES);
         }
+        if budget.is_pool_crowded() {
+            max_bytes = max_bytes.min(MODEST_SORT_BYTES);
+        }
         let sorter = Sorter::new(Window { rows, ..Window::default() }, max_bytes);
         Ok(Self {
             ready,
@@ -59,8 +62,8 @@ impl Run {
         self.resume.is_some()
     }
 
-    pub fn has_left_rows_out(&self) -> bool {
-        self.sorter.is_short
+    pub fn has_dropped_rows(&self) -> bool {
+        self.sorter.has_dropped_rows
     }
 
     /// Does a slice of the pass that is under way, if one is. The batch has its counts, and no rows.
@@ -89,7 +92,10 @@ impl Run {
             self.rows_left = self.rows_left.map(|rows| rows.saturating_sub(1));
             batch.rows.push(keyed);
         }
-        if self.sorter.buffer.is_empty() && self.sorter.is_short && self.rows_left != Some(0) {
+        if self.sorter.buffer.is_empty()
+            && self.sorter.has_dropped_rows
+            && self.rows_left != Some(0)
+        {
             self.sorter.reopen(self.reached.clone(), self.rows_left);
             self.resume = Some(Position::default());
         }

@@ -32,7 +32,7 @@ impl ReadyTask {
             attempt: rank.owner.attempt,
             plan: PlanSpec::Records(rank.query.clone()),
             input: Input::Table { step: 0, within: Vec::new(), reverse: false },
-            until: 1,
+            end_step: 1,
             output: Output::Run { owner: rank.owner.clone(), rows: rank.query.limit },
             start: Position::default(),
             quota: Quota { rows: u32::MAX, bytes: u32::MAX, slice_ms: rank.timeout_ms / 8 },
@@ -51,7 +51,7 @@ impl ReadyTask {
     pub fn output_relation(&self) -> Relation {
         match self.task.input {
             Input::Table { step: step @ 1.., .. } => Relation::Table(step),
-            _ => Relation::Joined(self.task.until),
+            _ => Relation::Joined(self.task.end_step),
         }
     }
 
@@ -83,7 +83,7 @@ impl ReadyTask {
 pub(crate) fn first_join(task: &Task) -> u8 {
     match task.input {
         Input::Table { step: 0, .. } | Input::Held(Relation::Table(_)) => 1,
-        Input::Table { .. } => task.until,
+        Input::Table { .. } => task.end_step,
         Input::Held(Relation::Joined(step)) => step,
     }
 }
