@@ -130,19 +130,23 @@ pub enum LogFormat {
     Json,
 }
 
-/// The filter itself would take a misspelt level for a module's name, and log nothing.
+/// Checks the levels first: `EnvFilter` would take a misspelt one for a module's name, and log nothing.
 fn parse_log(text: &str) -> Result<String, String> {
     for level in text.split(',').filter(|directive| !directive.contains('=')) {
         level.parse::<LevelFilter>().map_err(|error| error.to_string())?;
     }
-    EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
+    EnvFilter::try_new(text).map_err(|error| error.to_string())?;
+    Ok(text.to_owned())
 }
 
 #[derive(Debug, Clone)]
 pub struct Http(pub Option<Address>);
 
 fn parse_http(text: &str) -> Result<Http, Error> {
-    Ok(Http(if text.eq_ignore_ascii_case("off") { None } else { Some(text.parse()?) }))
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(Http(None));
+    }
+    Ok(Http(Some(text.parse()?)))
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -192,13 +196,14 @@ impl Args {
     }
 
     /// Writes what --completions or --man-pages asks for, if either is given.
-    pub fn describe(&self) -> Option<io::Result<()>> {
+    pub fn write_shell_help(&self) -> Option<io::Result<()>> {
         if let Some(shell) = self.completions {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Self::command(), "kruhd", &mut script);
             return Some(io::stdout().write_all(&script));
         }
-        self.man_pages.as_ref().map(|folder| clap_mangen::generate_to(Self::command(), folder))
+        let folder = self.man_pages.as_ref()?;
+        Some(clap_mangen::generate_to(Self::command(), folder))
     }
 
     /// `bound` stands in for a listen address whose port was left to the system.
@@ -219,7 +224,7 @@ impl Args {
     }
 }
 
-/// Compose passes a variable that is not set as an empty one.
+/// Docker Compose passes a variable that is not set as an empty one.
 fn ignore_empty_variable(flag: Arg) -> Arg {
     let value = flag.get_env().and_then(env::var_os);
     if value.is_some_and(|value| value.is_empty()) { flag.env(None) } else { flag }

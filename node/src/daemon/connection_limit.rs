@@ -55,7 +55,7 @@ impl Connections {
 /// One connection's share of the limit.
 pub struct Slot<'a> {
     limit: &'a ConnectionLimit,
-    /// The slot's key in `by_activity`. It changes only under that map's lock.
+    /// The slot's key in `by_activity`, which changes only under that map's lock.
     active_at: AtomicU64,
     evicted: CancellationToken,
 }
@@ -82,7 +82,8 @@ impl Drop for Slot<'_> {
 #[test]
 fn the_connection_that_has_been_idle_longest_makes_room() {
     let limit = ConnectionLimit::new(2);
-    let (first, second) = (limit.enter(), limit.enter());
+    let first = limit.enter();
+    let second = limit.enter();
     first.mark_active();
     let third = limit.enter();
     assert_eq!(

@@ -31,7 +31,7 @@ use tokio::sync::SetOnce;
 use crate::{
     safety_copy::SafetyCopy,
     set_aside::{self, Intent},
-    store::{Store, number},
+    store::{Store, commit_number},
 };
 
 /// A store of format 1 opens as it is. What format 2 adds, the node writes as it runs.
@@ -43,10 +43,16 @@ const DAMAGE_ADVICE: &str = "If other nodes hold its shards, move it away and jo
 pub struct DataDir {
     path: PathBuf,
     store: Store,
-    /// The count, and the file that trails it. Locked for the whole of a commit.
-    commits: Mutex<(u64, File)>,
+    /// Locked for the whole of a commit.
+    commits: Mutex<Commits>,
     failure: Arc<FirstFailure>,
     _lock: File,
+}
+
+struct Commits {
+    count: u64,
+    /// The file `commits`, which trails `count`.
+    file: File,
 }
 
 /// A store that has failed once, even to read, is not trusted again.
@@ -64,21 +70,24 @@ impl DataDir {
             intent.move_store(path).context("cannot set its store aside")?;
         }
         let mut file = open_or_create(&path.join("commits"))?;
-        let mut outside = Vec::new();
-        file.read_to_end(&mut outside)?;
-        let store = path.join("store");
-        if outside.is_empty() && !fs::exists(&store)? {
-            create_store(&store).context("cannot create its store")?;
+        let mut recorded = Vec::new();
+        file.read_to_end(&mut recorded)?;
+        let expected_commits = commit_number(&recorded);
+        let store_path = path.join("store");
+        if recorded.is_empty() && !fs::exists(&store_path)? {
+            create_store(&store_path).context("cannot create its store")?;
         }
-        let (store, inside) = open_store(&store, cache_bytes, number(&outside))?;
-        if number(&outside) == 0 && inside > 0 {
+        let (store, count) = open_store(&store_path, cache_bytes, expected_commits)?;
+        if expected_commits == 0 && count > 0 {
             tracing::warn!("the file `commits` is missing or empty, so lost writes go unnoticed");
         }
         // A process that was killed may have left a commit that can be read but was never synced.
         store.persist(PersistMode::SyncAll).map_err(io_error)?;
         for directory in [path, &path.join("..")] {
             // A parent that cannot be read was not made by this process.
-            File::open(directory).map_or(Ok(()), |directory| directory.sync_all())?;
+            if let Ok(directory) = File::open(directory) {
+                directory.sync_all()?;
+            }
         }
         if format < FORMAT {
             // One byte changes, so a crash leaves either number.
@@ -86,8 +95,13 @@ impl DataDir {
             lock.sync_all()?;
             tracing::info!("upgraded the data directory from format {format} to {FORMAT}");
         }
-        let (commits, failure) = (Mutex::new((inside, file)), FirstFailure(SetOnce::new()).into());
-        let opened = Self { path: path.to_owned(), store, commits, failure, _lock: lock };
+        let opened = Self {
+            path: path.to_owned(),
+            store,
+            commits: Mutex::new(Commits { count, file }),
+            failure: Arc::new(FirstFailure(SetOnce::new())),
+            _lock: lock,
+        };
         // A node that cannot write had better find out before it takes part.
         opened.commit(Changes::new())?;
         if let Some(intent) = intent {
@@ -106,7 +120,7 @@ impl DataDir {
         self.store.working_bytes()
     }
 
-    /// A commit can wait for ever for work in the background that has failed, so this asks.
+    /// Asks the store whether its background work has failed, since a commit could wait for ever for it.
     pub fn check(&self) {
         if let Err(error) = self.store.persist(PersistMode::Buffer) {
             self.failure.note_store(error);
@@ -144,7 +158,7 @@ fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// It gets its name when it is whole, so that a first start that is cut short leaves no damage.
+/// The store gets its name only when it is whole, so that an interrupted first start leaves no damage.
 fn create_store(path: &Path) -> io::Result<()> {
     let draft = path.with_extension("new");
     if fs::exists(&draft)? {
@@ -155,7 +169,7 @@ fn create_store(path: &Path) -> io::Result<()> {
     fs::rename(draft, path)
 }
 
-/// Also gives the number of commits in it.
+/// Returns the store and the number of its commits, and refuses a store that is damaged.
 fn open_store(path: &Path, cache_bytes: u64, expected_commits: u64) -> Result<(Store, u64)> {
     let open = || {
         // Without this file, fjall would start a new store among the files of the old one.
@@ -165,7 +179,7 @@ fn open_store(path: &Path, cache_bytes: u64, expected_commits: u64) -> Result<(S
         fjall::Result::Ok((store.last_commit()?, store))
     };
     let copy = SafetyCopy::make(path);
-    let damage = match refusing_on_panic(path, &copy, open).map_err(io_error) {
+    let damage = match exit_on_panic(path, &copy, open).map_err(io_error) {
         Ok((Some(commits), store)) if commits >= expected_commits => {
             copy.discard();
             return Ok((store, commits));
@@ -184,9 +198,11 @@ fn open_store(path: &Path, cache_bytes: u64, expected_commits: u64) -> Result<(S
     bail!("it is damaged ({damage}). {DAMAGE_ADVICE}")
 }
 
-/// Fjall asserts on some of what it reads, also where a panic cannot be caught.
-fn refusing_on_panic<T>(store: &Path, copy: &SafetyCopy, open: impl FnOnce() -> T) -> T {
-    let (report_panic, copy) = (panic::take_hook(), copy.clone());
+/// Reports a panic in `open` as damage, and exits. Fjall asserts on some of what it reads, also
+/// where a panic cannot be caught.
+fn exit_on_panic<T>(store: &Path, copy: &SafetyCopy, open: impl FnOnce() -> T) -> T {
+    let report_panic = panic::take_hook();
+    let copy = copy.clone();
     let directory = store.parent().unwrap_or(store).display().to_string();
     panic::set_hook(Box::new(move |panic| {
         tracing::debug!("{panic}");
@@ -206,7 +222,7 @@ fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), AlreadyExists | InvalidData | InvalidInput | NotFound | UnexpectedEof)
 }
 
-/// Locks the directory, and gives its format, which it sets in a new one.
+/// Locks the directory, and returns the lock and the data format. A new directory gets the current one.
 fn claim(path: &Path) -> Result<(File, u32)> {
     let mut file = open_or_create(&path.join("format")).context("cannot write to it")?;
     match file.try_lock() {
@@ -246,10 +262,12 @@ fn io_error(error: fjall::Error) -> io::Error {
 
 impl FirstFailure {
     fn note(&self, error: io::Error) -> io::Error {
-        let damaged = || format!("it is damaged ({error}). {DAMAGE_ADVICE}");
-        let _ = self
-            .0
-            .set((error.kind(), if is_damage(&error) { damaged() } else { error.to_string() }));
+        let message = if is_damage(&error) {
+            format!("it is damaged ({error}). {DAMAGE_ADVICE}")
+        } else {
+            error.to_string()
+        };
+        let _ = self.0.set((error.kind(), message));
         error
     }
 
@@ -264,10 +282,10 @@ impl Disk for DataDir {
     }
 
     fn commit(&self, changes: Changes) -> io::Result<()> {
-        let (count, file) = &mut *self.commits.lock();
+        let Commits { count, file } = &mut *self.commits.lock();
         *count += 1;
         self.store.commit(changes, *count).map_err(|error| self.failure.note_store(error))?;
-        // Not synced: after a power cut it can only be behind, which raises no false alarm.
+        // The file is not synced: after a power cut it can only be behind, which raises no false alarm.
         file.write_all_at(&count.to_be_bytes(), 0).map_err(|error| self.failure.note(error))
     }
 
@@ -305,7 +323,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let data_dir = DataDir::open(folder.path(), 0).unwrap();
         // As if the commits in between had been cut from an older journal.
-        data_dir.commits.lock().0 += 3;
+        data_dir.commits.lock().count += 3;
         data_dir.commit(Changes::new()).unwrap();
         drop(data_dir);
         let refusal = DataDir::open(folder.path(), 0).err().unwrap();

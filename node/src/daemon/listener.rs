@@ -12,13 +12,13 @@ use tokio::{
 
 use crate::{connection_limit::ConnectionLimit, shared::Shared, sockets::accept_all};
 
-/// Sockets that have not proved anything yet.
+/// The limit on sockets whose callers are not authenticated yet.
 const MAX_HANDSHAKES: usize = 512;
 const MAX_CLIENTS: usize = 4096;
 /// Whoever is refused tends to try again, and must not flood the log.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-struct Door {
+struct Server {
     shared: Arc<Shared>,
     handshakes: ConnectionLimit,
     clients: ConnectionLimit,
@@ -27,16 +27,19 @@ struct Door {
 
 /// Returns once the daemon is closing and every caller has hung up.
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
-    let (handshakes, clients) =
-        (ConnectionLimit::new(MAX_HANDSHAKES), ConnectionLimit::new(MAX_CLIENTS));
-    let door = Arc::new(Door { shared, handshakes, clients, last_warning: Mutex::default() });
-    accept_all(listener, &door.shared.closing, |socket, from| door.clone().admit(socket, from))
+    let server = Arc::new(Server {
+        shared,
+        handshakes: ConnectionLimit::new(MAX_HANDSHAKES),
+        clients: ConnectionLimit::new(MAX_CLIENTS),
+        last_warning: Mutex::default(),
+    });
+    accept_all(listener, &server.shared.closing, |socket, from| server.clone().admit(socket, from))
         .await;
 }
 
-impl Door {
+impl Server {
     async fn admit(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
-        // The key changes as the store opens, and a welcome must come with the node's own.
+        // A temporary key serves until the store is open, and a welcome must come with the node's own.
         let had_own_key = self.shared.identity.get().is_some();
         let receive = |from, caller: &Caller| match self.shared.receive(from, caller) {
             Ok(_) if !had_own_key => Err(Rejection::Starting),
@@ -44,20 +47,25 @@ impl Door {
         };
         let accept =
             link::accept(socket, self.shared.identity(), self.shared.secret.as_ref(), receive);
-        let accepted = self.handshakes.enter().unless_evicted(accept).await;
-        match (accepted, self.shared.node()) {
-            (Some(Ok(Ok(incoming))), Ok(node)) => self.answer(incoming, node).await,
-            (Some(Ok(Err(rejection))), _) => self.warn(from, &rejection),
-            (Some(Err(error)), _) => tracing::debug!("handshake with {from} failed: {error}"),
-            _ => {}
+        let Some(accepted) = self.handshakes.enter().unless_evicted(accept).await else { return };
+        match accepted {
+            Ok(Ok(incoming)) => {
+                if let Ok(node) = self.shared.node() {
+                    self.answer(incoming, node).await;
+                }
+            }
+            Ok(Err(rejection)) => self.warn(from, &rejection),
+            Err(error) => tracing::debug!("handshake with {from} failed: {error}"),
         }
     }
 
     async fn answer(&self, incoming: Incoming, node: &Arc<Node>) {
-        let (remote, Shared { closing, link_budget, .. }) = (incoming.remote, &*self.shared);
+        let remote = incoming.remote;
+        let Shared { closing, link_budget, .. } = &*self.shared;
         let ended = match incoming.caller {
             Caller::Client | Caller::Newcomer(_) => {
-                let (slot, token) = (self.clients.enter(), incoming.token);
+                let slot = self.clients.enter();
+                let token = incoming.token;
                 let serve = |request| {
                     slot.mark_active();
                     let node = node.clone();
@@ -80,7 +88,7 @@ impl Door {
         }
     }
 
-    /// Tells of a rejection as seen from this side.
+    /// Logs a rejection, worded for this node's operator rather than for the caller.
     fn warn(&self, from: SocketAddr, rejection: &Rejection) {
         let fault = match rejection {
             Rejection::Version(..) => "it speaks no protocol version that this release does",

@@ -34,6 +34,7 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
+use tokio_rustls::TlsAcceptor;
 
 use self::{
     args::{Args, LogFormat},
@@ -53,18 +54,11 @@ const DEFAULT_REPLICAS: u8 = 3;
 
 fn main() -> ExitCode {
     let args = Args::read();
-    if let Some(written) = args.describe() {
+    if let Some(written) = args.write_shell_help() {
         written.unwrap_or_else(|error| args::usage_error(error));
         return ExitCode::SUCCESS;
     }
-    let logs = tracing_subscriber::fmt().with_env_filter(&args.log).with_writer(std::io::stderr);
-    let logs = logs.log_internal_errors(false);
-    match args.log_format {
-        LogFormat::Text => {
-            logs.with_ansi(std::io::stderr().is_terminal()).with_target(false).init()
-        }
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
+    start_logging(&args);
 
     if data_dir::has_left(&args.data_dir) {
         tracing::warn!(
@@ -75,28 +69,21 @@ fn main() -> ExitCode {
     }
 
     sockets::raise_file_limit();
-    let (started, program) = (Instant::now(), std::env::current_exe());
+    let started = Instant::now();
+    let program = std::env::current_exe();
 
-    // One thread runs the protocol, as in the simulation. Commits and scans have their own.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run(&args));
-        // Everything acknowledged is on disk, so there is nothing to wait for.
-        std::mem::forget(runtime);
-        outcome
-    });
-    let Err(mut error) = outcome else { return ExitCode::SUCCESS };
-    if let (Some(Fatal::MustRejoin { cause, rejoin }), Ok(program)) =
-        (error.downcast_ref(), &program)
+    let Err(mut error) = run_on_one_thread(&args) else { return ExitCode::SUCCESS };
+    if let Some(Fatal::MustRejoin { cause, rejoin }) = error.downcast_ref()
+        && let Ok(program) = &program
     {
         error = start_as_new_node(program, &args.data_dir, cause, rejoin.clone());
     }
     if disk_guard::is_full(&error, &args.data_dir) {
         tracing::error!("{error:#}; the disk is full, so this node waits for room");
-        let cause = program.map_or_else(
-            |error| error,
-            |program| disk_guard::start_again(&program, started.elapsed()),
-        );
+        let cause = match program {
+            Ok(program) => disk_guard::start_again(&program, started.elapsed()),
+            Err(cause) => cause,
+        };
         error = error.context(format!("cannot start again ({cause})"));
     }
     if let Some(Fatal::GivenUp) = error.downcast_ref()
@@ -112,7 +99,27 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Replaces this process by one that sets the store aside. It returns only if that fails.
+fn start_logging(args: &Args) {
+    let logs = tracing_subscriber::fmt().with_env_filter(&args.log).with_writer(std::io::stderr);
+    let logs = logs.log_internal_errors(false);
+    match args.log_format {
+        LogFormat::Text => {
+            logs.with_ansi(std::io::stderr().is_terminal()).with_target(false).init()
+        }
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}
+
+/// One thread runs the protocol, as in the simulation. Commits and scans have their own.
+fn run_on_one_thread(args: &Args) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(run(args));
+    // Everything acknowledged is on disk, so there is nothing to wait for.
+    std::mem::forget(runtime);
+    outcome
+}
+
+/// Replaces this process by one that sets the store aside. Returns only if that fails.
 fn start_as_new_node(
     program: &Path,
     data_dir: &Path,
@@ -134,20 +141,19 @@ fn start_as_new_node(
 
 async fn run(args: &Args) -> Result<()> {
     let mut stop_requested = std::pin::pin!(stop_signal()?);
-    let secret = args.secret_file.as_ref().map(Secret::read).transpose();
-    let shared = Arc::new(Shared::new(secret.unwrap_or_else(|error| args::usage_error(error))));
-    let tls =
-        args.tls_cert.as_deref().zip(args.tls_key.as_deref()).map(http::tls::load).transpose();
-    let tls = tls.unwrap_or_else(|error| args::usage_error(format!("{error:#}")));
-    [&args.secret_file, &args.tls_key].into_iter().flatten().for_each(|path| warn_if_public(path));
+    let shared = Arc::new(Shared::new(read_secret(args)));
+    let tls = load_tls(args);
+    for key_file in [&args.secret_file, &args.tls_key].into_iter().flatten() {
+        warn_if_public(key_file);
+    }
     args.warn_of_a_low_expect();
     let links = bind(&args.listen, "--listen", args).await?;
     let advertised = args.advertised(links.local_addr()?);
-    let web = match &args.http.0 {
+    let http_listener = match &args.http.0 {
         Some(address) => Some(bind(address, "--http", args).await?),
         None => None,
     };
-    let http_address = web.as_ref().map(TcpListener::local_addr).transpose()?;
+    let http_address = http_listener.as_ref().map(TcpListener::local_addr).transpose()?;
     if tls.is_none() && shared.secret.is_some() && http_address.as_ref().is_some_and(is_exposed) {
         tracing::warn!(
             "without --tls-cert, tokens and data cross the network in the clear by HTTP"
@@ -156,16 +162,17 @@ async fn run(args: &Args) -> Result<()> {
     let http_address = http_address.map_or("off".to_owned(), |address| address.to_string());
     tracing::info!("listening at {}, HTTP {http_address}", links.local_addr()?);
     let guard = http::Guard::new(shared.clone(), &advertised, &args.http_host);
-    let servers = [
-        Some(tokio::spawn(listener::serve(links, shared.clone()))),
-        web.map(|web| tokio::spawn(http::serve(web, tls, guard, shared.clone()))),
-    ];
+    let mut servers = vec![tokio::spawn(listener::serve(links, shared.clone()))];
+    if let Some(http_listener) = http_listener {
+        servers.push(tokio::spawn(http::serve(http_listener, tls, guard, shared.clone())));
+    }
 
     let in_data_dir = || format!("data directory {}", args.data_dir.display());
     let open = async {
         let disk = Arc::new(disk_guard::open(args, &shared).await.with_context(in_data_dir)?);
         abort_on_panic();
-        anyhow::Ok((open_node(args, advertised, disk.clone(), &shared).await?, disk))
+        let node = open_node(args, advertised, disk.clone(), &shared).await?;
+        anyhow::Ok((node, disk))
     };
     let (node, disk) = tokio::select! {
         opened = open => opened?,
@@ -180,7 +187,7 @@ async fn run(args: &Args) -> Result<()> {
 
     let drain = async || {
         shared.closing.cancel();
-        let closed = futures::future::join_all(servers.into_iter().flatten());
+        let closed = futures::future::join_all(servers);
         let _ = tokio::time::timeout(DRAIN_TIMEOUT, closed).await;
     };
     let mut running = std::pin::pin!(async {
@@ -202,13 +209,25 @@ async fn run(args: &Args) -> Result<()> {
         () = stop_requested => {
             tracing::info!("stopping");
             tokio::select! {
-                // A full disk must not start again a daemon that was told to stop.
+                // Only the error's text is kept, or a full disk would restart a daemon that was told to stop.
                 left = running => left.map_err(|error| anyhow!("{error:#}"))?,
                 () = async { node.stop().await; drain().await } => {}
             }
         }
     }
     Ok(())
+}
+
+/// Exits if the secret's file is given and unusable.
+fn read_secret(args: &Args) -> Option<Secret> {
+    let path = args.secret_file.as_ref()?;
+    Some(Secret::read(path).unwrap_or_else(|error| args::usage_error(error)))
+}
+
+/// Exits if the certificate and its key are given and unusable.
+fn load_tls(args: &Args) -> Option<TlsAcceptor> {
+    let loaded = http::tls::load(args.tls_cert.as_ref()?, args.tls_key.as_ref()?);
+    Some(loaded.unwrap_or_else(|error| args::usage_error(format!("{error:#}"))))
 }
 
 async fn open_node(
@@ -236,8 +255,13 @@ async fn open_node(
         },
         secret: shared.secret.clone(),
     };
-    let (network, metrics) = (Arc::new(Links::new(shared.clone())), shared.metrics.clone());
-    let env = Env { network, disk, scheduler: system.clone(), entropy: system, metrics };
+    let env = Env {
+        network: Arc::new(Links::new(shared.clone())),
+        disk,
+        scheduler: system.clone(),
+        entropy: system,
+        metrics: shared.metrics.clone(),
+    };
     let node = Node::open(env, config).await?;
     let replicas = node.cluster().replicas;
     if args.replicas.is_some_and(|asked| asked != replicas) {
@@ -280,11 +304,11 @@ fn warn_if_public(key_file: &Path) {
 
 /// The handlers are installed at once, so that a signal during start-up is not fatal.
 fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Once handled, it no longer kills, and the write past a limit on file sizes fails instead.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    // With a handler for SIGXFSZ, a write past the limit on file sizes fails instead of killing.
     let _ = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
-    // Nor must a closed terminal or a rotation of logs end the node.
+    // A closed terminal or a rotation of logs must not end the node.
     let _ = signal(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {

@@ -37,7 +37,9 @@ impl Links {
         if let Some(dial) = pool.get(&key).filter(|dial| is_usable(dial)) {
             return dial.clone();
         }
-        let (shared, pass, peer) = (self.shared.clone(), self.pass.clone(), peer.clone());
+        let shared = self.shared.clone();
+        let pass = self.pass.clone();
+        let peer = peer.clone();
         let dial = async move {
             let node = shared.node()?;
             let caller = Caller::Peer(node.introduce(peer.id));
@@ -54,16 +56,23 @@ impl Links {
     }
 }
 
+/// Whether the dial is still under way, or has led to a link that is still open.
 fn is_usable(dial: &Dial) -> bool {
-    dial.peek().is_none_or(|dialled| dialled.as_ref().is_ok_and(|connection| connection.is_open()))
+    match dial.peek() {
+        None => true,
+        Some(Ok(connection)) => connection.is_open(),
+        Some(Err(_)) => false,
+    }
 }
 
-/// Sees the dial through, and tells the node as soon as the link closes.
+/// Drives the dial to its end, tells the node as soon as the link closes, and then forgets the link.
 async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, shared: Arc<Shared>) {
     let closed = dial.await.map(|connection| connection.closed());
     if let Ok(closed) = closed {
         closed.await;
-        shared.node.get().inspect(|node| node.connection_closed(key.0));
+        if let Some(node) = shared.node.get() {
+            node.connection_closed(key.0);
+        }
     }
     let mut pool = pool.lock();
     if pool.get(&key).is_some_and(|dial| !is_usable(dial)) {
@@ -91,8 +100,10 @@ impl Network for Links {
     }
 
     fn hang_up(&self, node: Id) {
-        for (_, dial) in self.pool.lock().iter().filter(|((id, _), _)| *id == node) {
-            if let Some(Ok(connection)) = dial.peek() {
+        for ((id, _), dial) in self.pool.lock().iter() {
+            if *id == node
+                && let Some(Ok(connection)) = dial.peek()
+            {
                 connection.close();
             }
         }

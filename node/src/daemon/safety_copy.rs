@@ -10,7 +10,7 @@ use std::{
 pub struct SafetyCopy(PathBuf);
 
 impl SafetyCopy {
-    /// A disk that has no room for it must still be able to start.
+    /// A failure to copy is no error, since a node whose disk has no room for a copy must still start.
     pub fn make(store: &Path) -> Self {
         let copy = Self(store.with_extension("before"));
         copy.discard();
@@ -25,7 +25,7 @@ impl SafetyCopy {
         let _ = fs::remove_dir_all(&self.0);
     }
 
-    /// Only the first is kept, since later starts find less.
+    /// Keeps the copy as `store.damaged`. An earlier one wins, since later starts find less data.
     pub fn keep(&self) {
         if fs::rename(&self.0, self.0.with_extension("damaged")).is_err() {
             self.discard();
@@ -33,13 +33,14 @@ impl SafetyCopy {
     }
 }
 
-/// Only journals are changed in place, so links do for all other files.
+/// Only journals are changed in place, so hard links do for all other files.
 fn mirror(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir(to)?;
     fs::set_permissions(to, fs::metadata(from)?.permissions())?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        let from = entry.path();
+        let to = to.join(entry.file_name());
         if entry.file_type()?.is_dir() {
             mirror(&from, &to)?;
         } else if from.extension().is_some_and(|extension| extension == "jnl") {

@@ -1,7 +1,8 @@
 //! Moves a node's store out of the way, so that it can join its cluster as a new node.
 //!
-//! The file `rejoin` holds the intent until the new store does, so a crash at any step only has the
-//! next start go on. Each folder in `set-aside/` is a whole data directory, and none is ever deleted.
+//! The file `rejoin` holds the intent until the new store does, so after a crash at any step the
+//! next start finishes the move. Each folder in `set-aside/` is a whole data directory, and none is
+//! ever deleted.
 
 use std::{
     fs::{self, File},
@@ -25,7 +26,8 @@ pub struct Intent {
 impl Intent {
     /// Leaves the work to the next start, since the store is open. Returns where the store will go.
     pub fn record(data_dir: &Path, rejoin: Rejoin) -> io::Result<PathBuf> {
-        let intent = Self { number: newest_number(data_dir)?.unwrap_or(0) + 1, rejoin };
+        let number = newest_number(data_dir)?.unwrap_or(0) + 1;
+        let intent = Self { number, rejoin };
         let draft = data_dir.join(INTENT).with_extension("new");
         let mut file = File::create(&draft)?;
         file.write_all(&serde_json::to_vec(&intent)?)?;
@@ -43,7 +45,8 @@ impl Intent {
         }
     }
 
-    /// The store moves last, so once it is there, whatever is in the data directory is new.
+    /// Safe to repeat. The store moves last, so once the target has it, whatever is in the data
+    /// directory is new.
     pub fn move_store(&self, data_dir: &Path) -> io::Result<()> {
         let target = folder(data_dir, self.number);
         if !fs::exists(target.join("store"))? {

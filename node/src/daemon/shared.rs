@@ -1,4 +1,4 @@
-//! What the listeners and the dialler share. They run before there is a node.
+//! The state that the listeners and the dialler share, since both run before there is a node.
 
 use std::sync::{
     Arc, OnceLock,
@@ -12,8 +12,8 @@ use kruh_proto::{
 };
 use tokio_util::sync::CancellationToken;
 
-/// For the requests and unsent answers of all clients with links, again for all by HTTP, and
-/// again for the watches by HTTP, which hold theirs for long.
+/// The size of each budget for clients' requests and unsent answers. Links have one, HTTP has one,
+/// and watches by HTTP have their own, since they hold their share for long.
 const CLIENT_BYTES: usize = 192 << 20;
 
 pub struct Shared {
@@ -28,32 +28,29 @@ pub struct Shared {
     pub lobby: Arc<Lobby>,
     pub node: OnceLock<Arc<Node>>,
     pub is_disk_full: AtomicBool,
-    /// Until the store is open, it lets callers be told why they must wait.
-    stand_in: Identity,
+    /// Serves for handshakes until the store is open, so that callers can be told why they must wait.
+    temporary_identity: Identity,
 }
 
 impl Shared {
     pub fn new(secret: Option<Secret>) -> Self {
-        let (metrics, closing, identity, lobby, node, is_disk_full) = Default::default();
-        let [link_budget, http_budget, watch_budget] = [CLIENT_BYTES; 3].map(Budget::new);
-        let stand_in = Identity::generate();
         Self {
             secret,
-            metrics,
-            link_budget,
-            http_budget,
-            watch_budget,
-            closing,
-            identity,
-            lobby,
-            node,
-            is_disk_full,
-            stand_in,
+            metrics: Arc::default(),
+            link_budget: Budget::new(CLIENT_BYTES),
+            http_budget: Budget::new(CLIENT_BYTES),
+            watch_budget: Budget::new(CLIENT_BYTES),
+            closing: CancellationToken::new(),
+            identity: OnceLock::new(),
+            lobby: Arc::default(),
+            node: OnceLock::new(),
+            is_disk_full: AtomicBool::new(false),
+            temporary_identity: Identity::generate(),
         }
     }
 
     pub fn identity(&self) -> &Identity {
-        self.identity.get().unwrap_or(&self.stand_in)
+        self.identity.get().unwrap_or(&self.temporary_identity)
     }
 
     /// Answers a new link, whose other end has proved its right to call.

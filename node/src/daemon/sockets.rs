@@ -25,10 +25,11 @@ pub async fn accept_all<F: Future<Output = ()> + Send + 'static>(
     while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
         match accepted {
-            Ok((socket, from)) if configure(&socket).is_ok() => {
-                connections.spawn(serve(socket, from));
+            Ok((socket, from)) => {
+                if configure(&socket).is_ok() {
+                    connections.spawn(serve(socket, from));
+                }
             }
-            Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");

@@ -4,9 +4,9 @@
 //! from the values it stays in the cache, and merging it rewrites none of them.
 //!
 //! Fjall cuts its journal short at a damaged block without saying so, and a member that has forgotten
-//! a write must not vote. So each commit leaves a link with its number, and removes the one before.
-//! A lost end then shows as a number that is too low, a gap as two links, and a lost start by the
-//! first commit's key. Keyspaces are written out at different times, so each has its own of these.
+//! a write must not vote. So each commit leaves a marker with its number, and removes the one before.
+//! A lost end then shows as a number that is too low, a gap as two markers, and a lost start as a
+//! missing `FIRST_COMMIT`. Keyspaces are written out at different times, so each has its own markers.
 
 use std::{io, ops::Range, path::Path, sync::Arc};
 
@@ -21,16 +21,17 @@ use kruh_node::{
 
 use crate::data_dir::FirstFailure;
 
-/// The node's own keys all start with a letter.
-const LINKS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
+/// The keys of the commit markers. None can clash with the node's keys, which start with a letter.
+const MARKERS: Range<&[u8]> = b"#link".as_slice()..b"#linl".as_slice();
 const FIRST_COMMIT: &[u8] = b"#first";
-/// More commits than a memtable holds. Reusing the keys bounds their tombstones.
-const LINK_KEYS: u64 = 1 << 18;
-/// Of the records and of the rest. Larger ones are slower to search, and smaller ones merged more often.
-const MEMTABLE_BYTES: [u64; 2] = [16 << 20, 8 << 20];
-/// The least that fjall allows. A start reads the journals through.
+/// Markers reuse this many keys, which bounds their tombstones. A memtable holds fewer commits.
+const MARKER_KEYS: u64 = 1 << 18;
+/// Larger memtables are slower to search, and smaller ones are merged more often.
+const RECORDS_MEMTABLE_BYTES: u64 = 16 << 20;
+const REST_MEMTABLE_BYTES: u64 = 8 << 20;
+/// The smallest journal that fjall allows, since a start reads the journals through.
 const JOURNAL_BYTES: u64 = 64 << 20;
-/// The first only writes memtables out, and spins while all others merge.
+/// Fjall's first worker only writes memtables out, and spins while all others merge.
 const WORKERS: usize = 4;
 
 #[derive(Clone)]
@@ -44,20 +45,18 @@ impl Store {
     pub fn open(path: &Path, cache_bytes: u64) -> fjall::Result<Self> {
         let builder = Database::builder(path).cache_size(cache_bytes).worker_threads(WORKERS);
         let database = builder.max_journaling_size(JOURNAL_BYTES).open()?;
-        let records = database.keyspace("records", || options(MEMTABLE_BYTES[0]))?;
-        let rest = database.keyspace("rest", || options(MEMTABLE_BYTES[1]))?;
+        let records = database.keyspace("records", || options(RECORDS_MEMTABLE_BYTES))?;
+        let rest = database.keyspace("rest", || options(REST_MEMTABLE_BYTES))?;
         Ok(Self { database, records, rest })
     }
 
     /// The number of the last commit, or `None` if some are missing before it.
     pub fn last_commit(&self) -> fjall::Result<Option<u64>> {
-        let links = |keyspace: &Keyspace| {
-            let number = |link: fjall::Guard| Ok(number(&link.value()?));
-            keyspace.range(LINKS).map(number).collect::<fjall::Result<Vec<_>>>()
-        };
         let has_start =
             self.records.contains_key(FIRST_COMMIT)? && self.rest.contains_key(FIRST_COMMIT)?;
-        Ok(match (&links(&self.records)?[..], &links(&self.rest)?[..]) {
+        let in_records = marked_commits(&self.records)?;
+        let in_rest = marked_commits(&self.rest)?;
+        Ok(match (&in_records[..], &in_rest[..]) {
             ([], []) => Some(0),
             ([last], [same]) if last == same && has_start => Some(*last),
             _ => None,
@@ -76,11 +75,12 @@ impl Store {
             }
         }
         for keyspace in [&self.records, &self.rest] {
-            match number {
-                1 => batch.insert(keyspace, FIRST_COMMIT, []),
-                _ => batch.remove(keyspace, link(number - 1)),
+            if number == 1 {
+                batch.insert(keyspace, FIRST_COMMIT, []);
+            } else {
+                batch.remove(keyspace, marker_key(number - 1));
             }
-            batch.insert(keyspace, link(number), number.to_be_bytes());
+            batch.insert(keyspace, marker_key(number), number.to_be_bytes());
         }
         batch.commit()
     }
@@ -93,7 +93,7 @@ impl Store {
         self.database.disk_space().unwrap_or(0)
     }
 
-    /// What it may need on top of what it has, to write out and merge its files.
+    /// What the store may need on top of what it has, to write out and merge its files.
     pub fn working_bytes(&self) -> u64 {
         self.records.disk_space() + self.rest.disk_space() + 2 * self.database.write_buffer_size()
     }
@@ -107,9 +107,10 @@ impl Store {
     }
 }
 
-/// They are fixed when a store is created.
+/// A keyspace's options are fixed when the store is created.
 fn options(memtable_bytes: u64) -> KeyspaceCreateOptions {
-    let (only_at_top, below_top) = ([true, false], [false, true]);
+    let only_at_top = [true, false];
+    let below_top = [false, true];
     KeyspaceCreateOptions::default()
         .max_memtable_size(memtable_bytes)
         // Keys are stored whole, so that a lookup goes straight to its own.
@@ -125,12 +126,17 @@ fn options(memtable_bytes: u64) -> KeyspaceCreateOptions {
         .expect_point_read_hits(true)
 }
 
-fn link(commit: u64) -> Vec<u8> {
-    [LINKS.start, &(commit % LINK_KEYS).to_be_bytes()].concat()
+/// The numbers of the commits whose markers are in `keyspace`.
+fn marked_commits(keyspace: &Keyspace) -> fjall::Result<Vec<u64>> {
+    keyspace.range(MARKERS).map(|marker| Ok(commit_number(&marker.value()?))).collect()
 }
 
-/// A commit's number, as a link or a file has it.
-pub fn number(bytes: &[u8]) -> u64 {
+fn marker_key(commit: u64) -> Vec<u8> {
+    [MARKERS.start, &(commit % MARKER_KEYS).to_be_bytes()].concat()
+}
+
+/// Decodes a marker's value, or the file `commits`.
+pub fn commit_number(bytes: &[u8]) -> u64 {
     bytes.first_chunk().map_or(0, |number| u64::from_be_bytes(*number))
 }
 

@@ -14,16 +14,18 @@ use tokio::{runtime::Handle, time::Instant};
 pub struct System {
     runtime: Handle,
     started: Instant,
-    /// To a thread that does nothing else, and so keeps its memory warm.
+    /// The queue of a thread that only commits, and so keeps its memory warm.
     commits: mpsc::Sender<Job>,
 }
 
 impl System {
     pub fn new() -> io::Result<Self> {
         let (commits, jobs) = mpsc::channel::<Job>();
-        thread::Builder::new()
-            .name("commits".into())
-            .spawn(|| jobs.into_iter().for_each(|job| job()))?;
+        thread::Builder::new().name("commits".into()).spawn(|| {
+            for job in jobs {
+                job();
+            }
+        })?;
         Ok(Self { runtime: Handle::current(), started: Instant::now(), commits })
     }
 }

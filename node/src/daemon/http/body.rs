@@ -18,11 +18,11 @@ use super::{Problem, Visitor};
 
 /// A body that is refused is read up to here, since many clients look for an answer only after
 /// they have sent it all.
-const DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
+const MAX_DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const CHARGE_STEP_BYTES: usize = 32 << 10;
 
-/// Refuses a body that is a fragment or is packed, since it would be taken for the thing itself.
+/// Refuses a body that is a fragment or is compressed, since it would be taken for the value itself.
 pub fn check_is_plain(headers: &HeaderMap) -> Result<(), Problem> {
     if headers.contains_key(CONTENT_RANGE) {
         let cause = "Content-Range is not supported; send the whole body";
@@ -58,32 +58,45 @@ fn has_coding_besides(headers: &HeaderMap, name: HeaderName, known: &str) -> boo
         .any(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(known.as_bytes()))
 }
 
-pub async fn read_value(
+/// Returns the body, and the share of the visitor's budget that pays for its memory.
+pub async fn read_body(
     visitor: &Visitor,
     headers: &HeaderMap,
     body: Body,
 ) -> Result<(Bytes, Share), Error> {
     let announced =
         headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    let (mut chunks, mut value, mut received) = (body.into_data_stream(), Vec::new(), 0);
-    let (mut share, deadline) = (Ok(Share::default()), Instant::now() + BODY_TIMEOUT);
-    while announced.unwrap_or(received) <= DISCARDED_BYTES {
-        let chunk = timeout_at(deadline, chunks.next()).await;
-        let chunk = match chunk.map_err(|_| Error::invalid("the body did not come in time"))? {
-            Some(chunk) => {
-                chunk.map_err(|error| Error::invalid(format!("cannot read the body: {error}")))?
+    let mut chunks = body.into_data_stream();
+    let mut value = Vec::new();
+    let mut received = 0;
+    // After a refusal, `share` holds the error and the rest of the body is discarded.
+    let mut share = Ok(Share::default());
+    let deadline = Instant::now() + BODY_TIMEOUT;
+    while announced.unwrap_or(received) <= MAX_DISCARDED_BYTES {
+        let chunk = match timeout_at(deadline, chunks.next()).await {
+            Ok(Some(Ok(chunk))) => chunk,
+            Ok(Some(Err(error))) => {
+                return Err(Error::invalid(format!("cannot read the body: {error}")));
             }
-            None if received <= limits::VALUE_BYTES => return Ok((value.into(), share?)),
-            None => break,
+            Ok(None) if received <= limits::VALUE_BYTES => return Ok((value.into(), share?)),
+            Ok(None) => break,
+            Err(_) => return Err(Error::invalid("the body did not come in time")),
         };
-        // Charged as it comes, so that announcing a body costs nobody else anything.
+        // The body is charged as it comes, so that announcing one costs nobody else anything.
         let steps = (received + chunk.len()) / CHARGE_STEP_BYTES - received / CHARGE_STEP_BYTES;
         received += chunk.len();
-        share = share.and_then(|held| match received {
-            ..=limits::VALUE_BYTES => Ok(held.and(visitor.take_share(steps * CHARGE_STEP_BYTES)?)),
-            _ => Err(kruh_types::limits::value_too_large()),
-        });
-        if share.is_ok() { value.extend_from_slice(&chunk) } else { value = Vec::new() }
+        if let Ok(held) = share {
+            share = if received <= limits::VALUE_BYTES {
+                visitor.take_share(steps * CHARGE_STEP_BYTES).map(|more| held.and(more))
+            } else {
+                Err(kruh_types::limits::value_too_large())
+            };
+        }
+        if share.is_ok() {
+            value.extend_from_slice(&chunk);
+        } else {
+            value = Vec::new();
+        }
     }
     Err(kruh_types::limits::value_too_large())
 }

@@ -31,6 +31,7 @@ use crate::shared::Shared;
 
 pub struct Guard {
     shared: Arc<Shared>,
+    /// The hosts that a request's `Host` may name, besides any IP address.
     names: Vec<String>,
     /// The names from `--http-host`. Pages from there may call, since a proxy changes the `Host`.
     origins: Vec<Name>,
@@ -38,7 +39,7 @@ pub struct Guard {
 
 struct Name {
     host: String,
-    /// Without one, it stands for every port.
+    /// `None` stands for every port.
     port: Option<u16>,
 }
 
@@ -56,6 +57,11 @@ fn host_of(authority: &Authority) -> &str {
     authority.host().trim_matches(['[', ']'])
 }
 
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
+}
+
 impl Guard {
     pub fn new(shared: Arc<Shared>, advertised: &Address, more_names: &[String]) -> Self {
         let origins: Vec<_> = more_names.iter().map(|name| Name::parse(name)).collect();
@@ -65,10 +71,7 @@ impl Guard {
     }
 
     async fn check_token(&self, secret: &Secret, headers: &HeaderMap) -> Result<TokenId, Error> {
-        let given =
-            headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let Some((_, text)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        else {
+        let Some(text) = bearer_token(headers) else {
             return Err(Error::denied(
                 "this needs `Authorization: Bearer TOKEN`; `kruh token create` makes a token",
             ));
@@ -77,7 +80,8 @@ impl Guard {
         if !secret.has_made(&token) {
             return Err(Error::denied("the token was not made with this cluster's secret"));
         }
-        node(&self.shared)?.role_of(token.id(), DEFAULT_TIMEOUT).await.map(|_| token.id())
+        node(&self.shared)?.role_of(token.id(), DEFAULT_TIMEOUT).await?;
+        Ok(token.id())
     }
 
     fn check_browser(&self, headers: &HeaderMap) -> Result<(), Problem> {
@@ -103,6 +107,7 @@ impl Guard {
         }
     }
 
+    /// Whether `--http-host` names this origin.
     fn is_named(&self, scheme: &str, authority: &str) -> bool {
         let usual_port = match scheme {
             "http" => 80,
@@ -123,11 +128,14 @@ pub async fn check(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let (shared, budget) = (guard.shared.clone(), guard.shared.http_budget.clone());
-    let mut visitor = Visitor { shared, token: None, budget };
+    let mut visitor = Visitor {
+        shared: guard.shared.clone(),
+        token: None,
+        budget: guard.shared.http_budget.clone(),
+    };
     match &guard.shared.secret {
         None => guard.check_browser(request.headers())?,
-        // They get no visitor, so their handlers can ask the node nothing.
+        // Probes get no visitor, so their handlers can ask the node nothing.
         Some(_) if PROBES.contains(&request.uri().path()) => return Ok(next.run(request).await),
         Some(secret) => match guard.check_token(secret, request.headers()).await {
             Ok(token) => visitor.token = Some(token),

@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Problem, Visitor,
-    body::{check_is_declared, check_is_plain, read_value},
+    body::{check_is_declared, check_is_plain, read_body},
     openapi::{Binary, Conditions, KeyPath, Written},
     preconditions::Preconditions,
     target::Target,
@@ -37,9 +37,11 @@ pub async fn get(
     Extension(visitor): Extension<Visitor>,
     mut target: Target,
 ) -> Result<Response, Problem> {
-    let (key, stale) = (target.take_key()?, target.parameters.take_flag("stale")?);
+    let key = target.take_key()?;
+    let stale = target.parameters.take_flag("stale")?;
+    let timeout = target.parameters.finish()?;
     let operation = Operation::Get { table: target.table, key, stale };
-    match visitor.ask(operation, target.parameters.finish()?).await? {
+    match visitor.ask(operation, timeout).await? {
         Answer::Value(Some(Live { version, value, expires_ms })) => {
             let expires = expires_ms.map(|at_ms| [(EXPIRES, format_time(time_at(at_ms)))]);
             Ok((etag(version), expires, visitor.charged(value)?).into_response())
@@ -69,7 +71,7 @@ pub async fn put(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (value, _share) = read_value(&visitor, &headers, body).await?;
+    let (value, _share) = read_body(&visitor, &headers, body).await?;
     check_is_plain(&headers)?;
     check_is_declared(&headers)?;
     let (key, version) = write(&visitor, target, &headers, Content::Value(value)).await?;
@@ -91,16 +93,13 @@ pub async fn patch(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_value(&visitor, &headers, body).await?;
+    let (body, _) = read_body(&visitor, &headers, body).await?;
     if !body.is_empty() {
         return Err(Error::invalid("PATCH changes only the expiry, and takes no body").into());
     }
     let key = target.take_key()?;
     let Target { table, mut parameters, .. } = target;
-    let ttl = parameters.take_parsed("ttl", |ttl| match ttl {
-        ttl if ttl.eq_ignore_ascii_case("never") => Ok(None),
-        ttl => parse_ttl(ttl).map(Some),
-    })?;
+    let ttl = parameters.take_parsed("ttl", parse_ttl_or_never)?;
     let expiry =
         ttl.ok_or_else(|| Error::invalid("PATCH needs ?ttl= with a duration, or never"))?;
     let timeout = parameters.finish()?;
@@ -143,11 +142,12 @@ async fn write(
     headers: &HeaderMap,
     content: Content,
 ) -> Result<(Key, Version), Error> {
-    let (key, Target { table, mut parameters, .. }) = (target.take_key()?, target);
+    let key = target.take_key()?;
+    let Target { table, mut parameters, .. } = target;
     let expiry = match content {
         Content::Value(_) if parameters.has("ttl") => {
             let expiry = parameters.take_parsed("ttl", parse_ttl)?;
-            // As from a variable that is not set. The key would stay for good.
+            // An empty ttl may come from a variable that is not set, and would keep the key for good.
             Some(expiry.ok_or_else(|| Error::invalid("ttl is empty"))?)
         }
         _ => None,
@@ -168,6 +168,10 @@ async fn write(
 
 fn parse_ttl(text: &str) -> Result<Expiry, Error> {
     Expiry::after(parse_duration(text)?)
+}
+
+fn parse_ttl_or_never(text: &str) -> Result<Option<Expiry>, Error> {
+    if text.eq_ignore_ascii_case("never") { Ok(None) } else { parse_ttl(text).map(Some) }
 }
 
 fn written(key: &Key, version: Version) -> Response {

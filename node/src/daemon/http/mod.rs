@@ -1,4 +1,4 @@
-//! The HTTP API. It translates to and from the requests that any client sends.
+//! The HTTP API, which translates to and from the requests that any client sends.
 
 mod body;
 mod dashboard;
@@ -77,21 +77,22 @@ pub async fn serve(
     guard: Guard,
     shared: Arc<Shared>,
 ) {
-    let (router, connections) =
-        (router(guard, shared.clone()), ConnectionLimit::new(MAX_CONNECTIONS));
+    let router = router(guard, shared.clone());
+    let connections = ConnectionLimit::new(MAX_CONNECTIONS);
     let server = Arc::new(Server { shared, router, tls, connections });
     accept_all(listener, &server.shared.closing, |socket, _| server.clone().admit(socket)).await;
 }
 
 impl Server {
     async fn admit(self: Arc<Self>, stream: TcpStream) {
-        let (slot, ending) = (self.connections.enter(), Arc::new(Ending::default()));
+        let slot = self.connections.enter();
+        let ending = Arc::new(Ending::default());
         let mut socket = Socket::new(stream, ending.clone());
         let serve = async {
             match &self.tls {
-                None => self.converse(&mut socket, &slot, ending).await,
+                None => self.serve_requests(&mut socket, &slot, ending).await,
                 Some(tls) => match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(&mut socket)).await {
-                    Ok(Ok(secured)) => self.converse(secured, &slot, ending).await,
+                    Ok(Ok(secured)) => self.serve_requests(secured, &slot, ending).await,
                     Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
                     Err(_) => {}
                 },
@@ -101,7 +102,7 @@ impl Server {
         slot.unless_evicted(serve).await;
     }
 
-    async fn converse(
+    async fn serve_requests(
         &self,
         socket: impl AsyncRead + AsyncWrite + Unpin,
         slot: &Slot<'_>,
@@ -110,10 +111,11 @@ impl Server {
         let routes = TowerToHyperService::new(self.router.clone());
         let service = service_fn(|request: Request<Incoming>| {
             slot.mark_active();
-            let (ending, version) = (ending.clone(), request.version());
+            let ending = ending.clone();
+            let version = request.version();
             routes
                 .call(request)
-                .map_ok(move |response| response.map(|body| ending.watch(body, version)))
+                .map_ok(move |response| response.map(|body| ending.wrap_body(body, version)))
         });
         // A stream, such as a watch, is in use for as long as it is read.
         let socket = InspectWriter::new(socket, |_| slot.mark_active());
@@ -129,13 +131,15 @@ impl Server {
 
 /// The handlers, with their description.
 fn routes() -> OpenApiRouter<Arc<Shared>> {
-    // OpenAPI has no parameter that may hold `/`, so the routes of a key are only described so.
+    // OpenAPI has no parameter that may hold `/`, so a key's routes are described with `{key}` and
+    // served with `{*key}`.
     let one_key = routes!(keys::get, keys::put, keys::patch, keys::delete);
-    let mut description = openapi::Frame::openapi();
+    let mut description = openapi::BaseDocument::openapi();
     description.merge(OpenApiRouter::default().routes(one_key.clone()).into_openapi());
+    let (_, _, key_methods) = one_key;
     OpenApiRouter::with_openapi(description)
-        .route("/v1/tables/{table}/keys/{*key}", one_key.2.clone())
-        .route("/v1/tables/{table}/keys/", one_key.2)
+        .route("/v1/tables/{table}/keys/{*key}", key_methods.clone())
+        .route("/v1/tables/{table}/keys/", key_methods)
         .route(
             "/v1/tables/{table}/keys",
             routing::put(keys::put).patch(keys::patch).delete(keys::delete),

@@ -15,7 +15,7 @@ use super::{probes::PROBES, routes};
     info(title = "Kruh", description = "Any node serves any request."),
     components(schemas(Error))
 )]
-pub struct Frame;
+pub struct BaseDocument;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -100,6 +100,7 @@ pub async fn get() -> impl IntoResponse {
     ([(CONTENT_TYPE, "application/json")], DOCUMENT.as_str())
 }
 
+/// Adds the security, the `timeout` parameter and the errors that an operation shares with others.
 fn complete(path: &str, method: &str, operation: &mut Value) {
     let mut errors = vec![
         ("403", "The token's role is too low, or the Host or Origin is foreign"),
@@ -128,11 +129,14 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
         errors.push(("412", "If-Match is not met"));
     }
     let responses = &mut operation["responses"];
-    errors.into_iter().for_each(|(status, text)| responses[status]["description"] = text.into());
-    for (_, response) in responses.as_object_mut().into_iter().flatten().filter(|it| it.0 != "200")
-    {
-        response["content"]["application/json"]["schema"]["$ref"] =
-            "#/components/schemas/Error".into();
+    for (status, text) in errors {
+        responses[status]["description"] = text.into();
+    }
+    for (status, response) in responses.as_object_mut().into_iter().flatten() {
+        if status != "200" {
+            response["content"]["application/json"]["schema"]["$ref"] =
+                "#/components/schemas/Error".into();
+        }
     }
     if method == "get" {
         responses["304"] = json!({"description": "If-None-Match has the current ETag, or is *"});

@@ -34,7 +34,7 @@ impl Parameters {
     }
 
     /// An empty value counts as none.
-    pub fn take_filled(&mut self, name: &str) -> Option<Bytes> {
+    pub fn take_non_empty(&mut self, name: &str) -> Option<Bytes> {
         self.take(name).filter(|value| !value.is_empty())
     }
 
@@ -43,7 +43,7 @@ impl Parameters {
         name: &str,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>, Error> {
-        let Some(value) = self.take_filled(name) else { return Ok(None) };
+        let Some(value) = self.take_non_empty(name) else { return Ok(None) };
         let text =
             str::from_utf8(&value).map_err(|_| Error::invalid(format!("{name} is not UTF-8")))?;
         parse(text).map(Some).map_err(|error| Error::invalid(format!("{name}: {error}")))

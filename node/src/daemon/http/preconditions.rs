@@ -78,7 +78,7 @@ impl Preconditions {
         })
     }
 
-    /// Sends the write to `key` that `operation` makes, so that it takes effect only if these hold.
+    /// Sends the write to `key` that `operation` makes, to take effect only if the preconditions hold.
     ///
     /// What no single [`Condition`] can say is checked against a read. The write then requires the
     /// version that was read, and both are repeated if another write came between.
@@ -125,7 +125,7 @@ impl Preconditions {
         }
     }
 
-    /// It compares strongly, so a weak tag never matches.
+    /// `If-Match` compares strongly, so a weak tag never matches.
     fn passes_if_match(&self, current: Current) -> bool {
         self.if_match.as_ref().is_none_or(|tags| tags.matches(current, |tag| !tag.is_weak))
     }
@@ -165,7 +165,8 @@ impl Tags {
             let quoted = rest.strip_prefix("W/").unwrap_or(rest);
             let (opaque, behind) = quoted.strip_prefix('"')?.split_once('"')?;
             // Tags are compared as text, so "02.1.7" is not "2.1.7".
-            let version = opaque.parse().ok().filter(|it: &Version| it.to_string() == opaque);
+            let version =
+                opaque.parse().ok().filter(|version: &Version| version.to_string() == opaque);
             tags.push(Tag { is_weak, version });
             rest = behind.trim_start_matches(SEPARATORS);
         }
@@ -182,7 +183,7 @@ impl Tags {
         }
     }
 
-    /// The condition that says the same as an `If-Match` of these, if there is one.
+    /// The condition that says the same as an `If-Match` of these tags, if there is one.
     fn as_condition(&self) -> Option<Condition> {
         match self {
             Self::Any => Some(Condition::Present),

@@ -8,7 +8,7 @@ use kruh_proto::Error;
 use super::{Problem, visitor::node};
 use crate::shared::Shared;
 
-/// They need no token.
+/// The routes that need no token.
 pub const PROBES: [&str; 2] = ["/healthz", "/readyz"];
 
 /// Whether the process runs
@@ -32,7 +32,9 @@ pub async fn ready(State(shared): State<Arc<Shared>>) -> Result<&'static str, Pr
 #[utoipa::path(get, path = "/metrics", tag = "node",
     responses((status = 200, description = "The `kruh_*` metrics", content_type = "application/openmetrics-text", body = String)))]
 pub async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
-    shared.node.get().inspect(|node| node.update_gauges());
+    if let Some(node) = shared.node.get() {
+        node.update_gauges();
+    }
     let format = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     ([(CONTENT_TYPE, format)], shared.metrics.to_text())
 }

@@ -23,7 +23,7 @@ use serde_json::json;
 
 use super::{
     Parameters, Problem, Visitor,
-    body::{check_is_plain, read_value},
+    body::{check_is_plain, read_body},
     streams::{self, error_line},
 };
 
@@ -60,7 +60,7 @@ pub async fn post(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_value(&visitor, &headers, body).await.map_err(|error| {
+    let (body, _) = read_body(&visitor, &headers, body).await.map_err(|error| {
         if error.kind() == ErrorKind::TooLarge { sql_too_long() } else { error }
     })?;
     check_is_plain(&headers)?;
@@ -72,9 +72,10 @@ pub async fn post(
         memory_bytes: parameters.take_parsed("memory", parse_size)?,
         deadline_ms: parameters
             .take_parsed("deadline", parse_duration)?
-            .map(|it| it.as_millis() as u64),
+            .map(|deadline| deadline.as_millis() as u64),
     };
-    let (explains, timeout) = (parameters.take_flag("explain")?, parameters.finish()?);
+    let explains = parameters.take_flag("explain")?;
+    let timeout = parameters.finish()?;
     let mut lines =
         Lines { visitor, timeout, explains, page: Page::default(), written: 0, has_ended: false };
     lines.fetch(Request::Start(select)).await?;
@@ -84,7 +85,8 @@ pub async fn post(
         if lines.has_ended {
             return Ok(None);
         }
-        Ok(Some((lines.chunk().await?, lines)))
+        let chunk = lines.chunk().await?;
+        Ok(Some((chunk, lines)))
     });
     Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &warnings))
 }
@@ -100,20 +102,24 @@ fn parse_join(text: &str) -> Result<Join, &'static str> {
 
 impl Lines {
     async fn fetch(&mut self, request: Request) -> Result<(), Error> {
-        match self.visitor.ask(Operation::Select(request), self.timeout).await? {
-            Answer::Selected(page) => (self.page, self.written) = (page, 0),
-            _ => unreachable!("a statement is answered by a page"),
-        }
+        let answer = self.visitor.ask(Operation::Select(request), self.timeout).await?;
+        let Answer::Selected(page) = answer else {
+            unreachable!("a statement is answered by a page")
+        };
+        self.page = page;
+        self.written = 0;
         Ok(())
     }
 
     async fn chunk(&mut self) -> Result<Bytes, Error> {
-        while let Some(cursor) = self.page.next.filter(|_| self.written == self.page.rows.len()) {
+        while self.written == self.page.rows.len()
+            && let Some(cursor) = self.page.next
+        {
             self.fetch(Request::Next(cursor)).await?;
         }
         let mut chunk = String::new();
-        while let Some(Tuple(row)) =
-            self.page.rows.get(self.written).filter(|_| chunk.len() < CHUNK_BYTES)
+        while chunk.len() < CHUNK_BYTES
+            && let Some(Tuple(row)) = self.page.rows.get(self.written)
         {
             chunk += &format!("{}\n", row_json(&self.page.columns, Tuple::unpack(row)?));
             self.written += 1;

@@ -45,10 +45,10 @@ struct Pages {
     ),
     responses((status = 200, description = "One record a line", content_type = "application/x-ndjson", body = Record, headers(("Kruh-Warning" = String, description = "A likely mistake in a condition, percent-encoded; one header for each")))))]
 pub async fn get(visitor: Extension<Visitor>, target: Target) -> Result<Response, Problem> {
-    match target.key {
-        Some(_) => keys::get(visitor, target).await,
-        None => range(visitor.0, target.table, target.parameters).await,
+    if target.key.is_some() {
+        return keys::get(visitor, target).await;
     }
+    range(visitor.0, target.table, target.parameters).await
 }
 
 /// The first page decides the status. Each later one is fetched when the client has room for it.
@@ -60,18 +60,19 @@ async fn range(
     let text = |text: &str| Ok::<_, Infallible>(text.to_owned());
     let range = Range {
         by: parameters.take_parsed("by", text)?,
-        from: parameters.take_filled("from"),
-        to: parameters.take_filled("to"),
-        prefix: parameters.take_filled("prefix"),
+        from: parameters.take_non_empty("from"),
+        to: parameters.take_non_empty("to"),
+        prefix: parameters.take_non_empty("prefix"),
         text: parameters.take_flag("text")?,
-        after: parameters.take_filled("after").map(Key::try_from).transpose()?,
+        after: parameters.take_non_empty("after").map(Key::try_from).transpose()?,
         cursor: parameters.take_parsed("cursor", text)?,
         limit: parameters.take_parsed("limit", str::parse)?,
         reverse: parameters.take_flag("reverse")?,
     };
     let filter = parameters.take_parsed("where", text)?;
     let query = Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) };
-    let mut pages = Pages { visitor, query, timeout: parameters.finish()?, session: None };
+    let timeout = parameters.finish()?;
+    let mut pages = Pages { visitor, query, timeout, session: None };
     let mut page = pages.fetch(None).await?;
     let mut warnings = std::mem::take(&mut page.explain.0.warnings);
     // A sort may yet fail before its first row, and only a response that has not begun has a status.
@@ -85,7 +86,8 @@ async fn range(
             return Ok(None);
         }
         let page = pages.fetch(cursor).await?;
-        Ok(Some((pages.lines(&page)?, (pages, page.cursor))))
+        let lines = pages.lines(&page)?;
+        Ok(Some((lines, (pages, page.cursor))))
     });
     Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &warnings))
 }

@@ -16,7 +16,8 @@ pub async fn status(
     Extension(visitor): Extension<Visitor>,
     uri: Uri,
 ) -> Result<Json<Status>, Problem> {
-    match visitor.ask(Operation::Status, Parameters::parse(&uri)?.finish()?).await? {
+    let timeout = Parameters::parse(&uri)?.finish()?;
+    match visitor.ask(Operation::Status, timeout).await? {
         Answer::Status(status) => Ok(Json(status.0)),
         _ => unreachable!("a status request is answered by a status"),
     }
@@ -26,7 +27,8 @@ pub async fn status(
 #[utoipa::path(get, path = "/v1/ring", tag = "cluster",
     responses((status = 200, description = "What the dashboard draws", body = Ring)))]
 pub async fn ring(Extension(visitor): Extension<Visitor>, uri: Uri) -> Result<Json<Ring>, Problem> {
-    match visitor.ask(Operation::Ring, Parameters::parse(&uri)?.finish()?).await? {
+    let timeout = Parameters::parse(&uri)?.finish()?;
+    match visitor.ask(Operation::Ring, timeout).await? {
         Answer::Ring(ring) => Ok(Json(ring.0)),
         _ => unreachable!("a request for the ring is answered by it"),
     }
@@ -41,7 +43,8 @@ pub async fn tables(
     Extension(visitor): Extension<Visitor>,
     uri: Uri,
 ) -> Result<Json<Vec<TableSize>>, Problem> {
-    let (timeout, mut tables) = (Parameters::parse(&uri)?.finish()?, Vec::<TableSize>::new());
+    let timeout = Parameters::parse(&uri)?.finish()?;
+    let mut tables: Vec<TableSize> = Vec::new();
     loop {
         let after = tables.last().map(|last| last.table.parse()).transpose()?;
         let Answer::Tables(page) = visitor.ask(Operation::Tables { after }, timeout).await? else {
@@ -64,7 +67,8 @@ pub async fn locate(
     mut target: Target,
 ) -> Result<Json<Location>, Problem> {
     let operation = Operation::Locate { key: target.take_key()?, table: target.table };
-    match visitor.ask(operation, target.parameters.finish()?).await? {
+    let timeout = target.parameters.finish()?;
+    match visitor.ask(operation, timeout).await? {
         Answer::Location(location) => Ok(Json(location.0)),
         _ => unreachable!("a lookup is answered by a location"),
     }

@@ -40,7 +40,7 @@ pub struct Ending {
     has_failed: AtomicBool,
 }
 
-/// It lies beneath hyper and TLS, so a flush reaches it only when their buffers are empty.
+/// The socket lies beneath hyper and TLS, so a flush reaches it only when their buffers are empty.
 pub struct Socket {
     stream: TcpStream,
     ending: Arc<Ending>,
@@ -49,7 +49,7 @@ pub struct Socket {
 
 impl Ending {
     /// The same body, whose failure breaks the connection after all that came before.
-    pub fn watch(self: Arc<Self>, body: Body, version: Version) -> Body {
+    pub fn wrap_body(self: Arc<Self>, body: Body, version: Version) -> Body {
         if body.size_hint().exact().is_some() {
             return body;
         }
@@ -74,6 +74,7 @@ impl Socket {
         Self { stream, ending, resets_on_close: false }
     }
 
+    /// After a failed answer, waits until the client has had the time to read what was sent.
     pub async fn close(self) -> io::Result<()> {
         if !self.ending.has_failed.load(Relaxed) {
             return Ok(());

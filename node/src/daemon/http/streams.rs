@@ -19,9 +19,9 @@ const BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 const WARNING: HeaderName = HeaderName::from_static("kruh-warning");
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 /// By default, nginx takes 4 KiB of headers.
-const WARNINGS_BYTES: usize = 3 << 10;
+const MAX_WARNINGS_BYTES: usize = 3 << 10;
 
-/// The first error is sent as `describe` has it, and then breaks the connection.
+/// Streams `chunks`. The first error is sent in the words of `describe`, and then breaks the connection.
 pub fn respond(
     content_type: &'static str,
     chunks: impl Stream<Item = Result<Bytes, Error>> + Send + 'static,
@@ -46,7 +46,7 @@ pub fn json_lines(
     for warning in warnings {
         let escaped = utf8_percent_encode(warning, ESCAPED).to_string();
         bytes += WARNING.as_str().len() + escaped.len();
-        if bytes > WARNINGS_BYTES {
+        if bytes > MAX_WARNINGS_BYTES {
             break;
         }
         let value = HeaderValue::try_from(escaped).expect("it is printable ASCII");

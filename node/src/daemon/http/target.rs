@@ -16,16 +16,16 @@ impl<S: Sync> FromRequestParts<S> for Target {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        // "", "v1", "tables", the table, "keys", the key
+        // The segments are "", "v1", "tables", the table, "keys" and the key.
         let mut segments = parts.uri.path().splitn(6, '/').map(decode);
         let table = String::from_utf8_lossy(&segments.nth(3).unwrap_or_default()).parse()?;
         let mut parameters = Parameters::parse(&parts.uri)?;
-        let key = match (segments.nth(1), parameters.take("key")) {
-            (Some(in_path), Some(_)) if !in_path.is_empty() => {
-                return Err(Error::invalid("the key is given both in the path and as ?key=").into());
-            }
-            (in_path, as_parameter) => as_parameter.or(in_path).map(Key::try_from).transpose()?,
-        };
+        let in_path = segments.nth(1);
+        let as_parameter = parameters.take("key");
+        if as_parameter.is_some() && in_path.as_ref().is_some_and(|key| !key.is_empty()) {
+            return Err(Error::invalid("the key is given both in the path and as ?key=").into());
+        }
+        let key = as_parameter.or(in_path).map(Key::try_from).transpose()?;
         Ok(Self { table, key, parameters })
     }
 }

@@ -16,7 +16,7 @@ use tokio_rustls::{
     deprecated,
     reason = "`ring` has no post-quantum key exchange, but the links need it anyway"
 )]
-pub fn load((chain, key): (&Path, &Path)) -> Result<TlsAcceptor> {
+pub fn load(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
     let certificates: Vec<_> = CertificateDer::pem_file_iter(chain)
         .and_then(Iterator::collect)
         .with_context(|| format!("--tls-cert {}", chain.display()))?;

@@ -28,7 +28,7 @@ use tokio::time::Instant;
 use super::{Problem, Visitor, streams, target::Target};
 
 const EVENT_STREAM: &str = "text/event-stream";
-/// So that one watch cannot take the memory of all others.
+/// The limit on what one watch remembers, so that it cannot take the memory of all others.
 const MAX_REMEMBERED_BYTES: usize = 32 << 20;
 
 struct Events {
@@ -38,7 +38,7 @@ struct Events {
     /// Pays for what the follower remembers.
     share: Share,
     /// Since when some shard has been out of reach.
-    trouble: Option<Instant>,
+    unreachable_since: Option<Instant>,
 }
 
 /// Follow a table's changes
@@ -58,11 +58,15 @@ pub async fn get(
     visitor.budget = visitor.shared.watch_budget.clone();
     let (table, mut parameters) = target.without_key()?;
     let topic = Topic::new(table, &parameters.take("prefix").unwrap_or_default())?;
-    let (follower, timeout) = (Follower::new(rand::random(), topic), parameters.finish()?);
-    let mut events = Events { visitor, timeout, follower, share: Share::default(), trouble: None };
+    let follower = Follower::new(rand::random(), topic);
+    let timeout = parameters.finish()?;
+    let mut events =
+        Events { visitor, timeout, follower, share: Share::default(), unreachable_since: None };
     let first = [event("start", json!({})).into(), events.next().await?];
-    let rest =
-        stream::try_unfold(events, async |mut events| Ok(Some((events.next().await?, events))));
+    let rest = stream::try_unfold(events, async |mut events| {
+        let chunk = events.next().await?;
+        Ok(Some((chunk, events)))
+    });
     let chunks = stream::iter(first.map(Ok)).chain(rest);
     Ok(streams::respond(EVENT_STREAM, chunks, |error| error_event(&error.into())))
 }
@@ -70,11 +74,12 @@ pub async fn get(
 /// An `EventSource` gives up for good at any status but 200, and reconnects when a stream ends. So it
 /// gets a 503, the guard's included, as a stream of one `error` event.
 pub async fn keep_event_source_going(request: Request, next: Next) -> Response {
-    // "", "v1", "tables", the table, "watch"
+    // The segments are "", "v1", "tables", the table and "watch".
     let is_watch = request.uri().path().split('/').nth(4) == Some("watch");
-    let mut accepted = request.headers().get_all(ACCEPT).iter().filter_map(|it| it.to_str().ok());
+    let mut accepted =
+        request.headers().get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
     let wants_events =
-        is_watch && accepted.any(|it| it.to_ascii_lowercase().contains(EVENT_STREAM));
+        is_watch && accepted.any(|types| types.to_ascii_lowercase().contains(EVENT_STREAM));
     let response = next.run(request).await;
     match response.extensions().get::<Problem>() {
         Some(problem) if wants_events && response.status() == StatusCode::SERVICE_UNAVAILABLE => {
@@ -88,15 +93,17 @@ pub async fn keep_event_source_going(request: Request, next: Next) -> Response {
 impl Events {
     async fn next(&mut self) -> Result<Bytes, Error> {
         let poll = self.visitor.ask(Operation::Watch(self.follower.poll()), self.timeout);
-        let polled = self.visitor.shared.closing.run_until_cancelled(poll).await;
-        let Answer::News(news) = polled.ok_or(Error::unavailable("this node is stopping"))?? else {
-            unreachable!("a poll is answered by news")
+        let Some(answer) = self.visitor.shared.closing.run_until_cancelled(poll).await else {
+            return Err(Error::unavailable("this node is stopping"));
         };
-        self.trouble = news.obstacle.as_ref().map(|_| self.trouble.unwrap_or_else(Instant::now));
-        if let Some(obstacle) = news.obstacle
-            && self.trouble.is_some_and(|since| since.elapsed() >= self.timeout)
-        {
-            return Err(obstacle);
+        let Answer::News(news) = answer? else { unreachable!("a poll is answered by news") };
+        if let Some(obstacle) = news.obstacle {
+            let since = self.unreachable_since.get_or_insert_with(Instant::now);
+            if since.elapsed() >= self.timeout {
+                return Err(obstacle);
+            }
+        } else {
+            self.unreachable_since = None;
         }
 
         let was_behind = !self.follower.has_caught_up();
@@ -110,6 +117,7 @@ impl Events {
                  `kruh watch` or the client crate",
             ));
         }
+        // The old share goes back first, so that the budget need not hold both.
         drop(std::mem::take(&mut self.share));
         self.share = self.visitor.take_share(self.follower.bytes())?;
         // A comment keeps proxies from closing a quiet stream.

@@ -13,7 +13,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use sha2::{Digest, Sha256};
 
 const STYLE: &str = include_str!("style.css");
-/// Each comes after those that it imports.
+/// Each module comes after those that it imports.
 const MODULES: [&str; 8] = [
     include_str!("dom.js"),
     include_str!("api.js"),
@@ -40,7 +40,9 @@ static PAGE: LazyLock<String> = LazyLock::new(|| {
 
 /// The browser runs only this script, lets it reach only this node, and refuses it any markup.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [style, script] = [STYLE, &SCRIPT].map(|text| BASE64_STANDARD.encode(Sha256::digest(text)));
+    let hash = |text: &str| BASE64_STANDARD.encode(Sha256::digest(text));
+    let style = hash(STYLE);
+    let script = hash(&SCRIPT);
     format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
          connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
