@@ -1,4 +1,4 @@
-//! Writes to many keys in one request. Each is atomic, and the whole is not.
+//! Writes to many keys in one request. Each write is atomic, and the whole is not.
 
 use std::time::Duration;
 
@@ -24,14 +24,16 @@ pub(crate) async fn put_many(
         ..Write::new(RecordKey::new(table, &key), Content::Value(value))
     };
     let writes: Vec<_> = records.into_iter().map(put).collect();
-    writes.iter().try_for_each(|write| write.content.check_size())?;
+    for write in &writes {
+        write.content.check_size()?;
+    }
     // What a keeper sends on is larger than what came in, and must still fit a frame.
     let bytes: usize =
         writes.iter().map(|write| write.key.bytes().len() + write.content.size()).sum();
     if writes.len() > limits::BATCH_RECORDS || bytes > limits::FRAME_BYTES / 2 {
         return Err(Error::new(ErrorKind::TooLarge, "the batch is too large"));
     }
-    sum_up(&writer.write(writes, deadline).await)
+    batch_outcome(&writer.write(writes, deadline).await)
 }
 
 /// A key is deleted only at the version that the scan found, so a late or repeated request
@@ -44,7 +46,8 @@ pub(crate) async fn delete_prefix(
     cursor: Option<Bytes>,
     deadline: Duration,
 ) -> Result<Answer, Error> {
-    let range = Range { prefix: Some(prefix).filter(|it| !it.is_empty()), ..Range::default() };
+    let range =
+        Range { prefix: Some(prefix).filter(|prefix| !prefix.is_empty()), ..Range::default() };
     let query = Query { table, filter: None, allow_partial: false, kind: QueryKind::Range(range) };
     let page = engine.records_page(&query, cursor, deadline).await?;
     let delete = |row: Row| {
@@ -53,22 +56,22 @@ pub(crate) async fn delete_prefix(
     };
     let deletes = page.rows.into_iter().map(delete).collect::<Result<_, Error>>()?;
     let mut outcomes = writer.write(deletes, deadline).await;
-    outcomes.retain(|it| !it.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConditionFailed));
-    sum_up(&outcomes)?;
+    outcomes.retain(
+        |outcome| !matches!(outcome, Err(error) if error.kind() == ErrorKind::ConditionFailed),
+    );
+    batch_outcome(&outcomes)?;
     Ok(Answer::Deleted { keys: outcomes.len() as u64, cursor: page.cursor })
 }
 
-fn sum_up(outcomes: &[Result<Version, Error>]) -> Result<(), Error> {
+/// A batch that was written only in part has an unknown outcome.
+fn batch_outcome(outcomes: &[Result<Version, Error>]) -> Result<(), Error> {
     let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-    let in_doubt = errors().find(|error| error.kind() == ErrorKind::OutcomeUnknown);
-    match in_doubt.or(errors().next()) {
-        None => Ok(()),
-        Some(error) if in_doubt.is_some() || outcomes.iter().all(Result::is_err) => {
-            Err(error.clone())
-        }
-        Some(error) => Err(Error::new(
-            ErrorKind::OutcomeUnknown,
-            format!("only some records were written: {error}"),
-        )),
+    if let Some(in_doubt) = errors().find(|error| error.kind() == ErrorKind::OutcomeUnknown) {
+        return Err(in_doubt.clone());
     }
+    let Some(error) = errors().next() else { return Ok(()) };
+    if outcomes.iter().all(Result::is_err) {
+        return Err(error.clone());
+    }
+    Err(Error::new(ErrorKind::OutcomeUnknown, format!("only some records were written: {error}")))
 }

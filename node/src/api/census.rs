@@ -46,9 +46,8 @@ impl Reporter {
             self.recovery.attend(recovery).await?;
         }
         let mut reports = vec![self.report()];
-        for List(more) in
-            broadcast(&self.overlay, until, deadline, |until| Census { until, recovery }).await
-        {
+        let census_of_arc = |until| Census { until, recovery };
+        for List(more) in broadcast(&self.overlay, until, deadline, census_of_arc).await {
             reports.extend(more);
         }
         Ok(reports)
@@ -57,10 +56,9 @@ impl Reporter {
     fn report(&self) -> NodeReport {
         let holds = self.replicas.report_replicas();
         let mut down = BTreeMap::new();
-        for members in
-            holds.iter().flat_map(|held| held.planned.iter().chain([&held.shard.members]))
-        {
-            for member in members.iter() {
+        for held in &holds {
+            let planned_and_current = held.planned.iter().chain([&held.shard.members]);
+            for member in planned_and_current.flat_map(|members| members.iter()) {
                 if let Some(cause) = self.peers.why_down(member.id) {
                     down.insert(member.id, (self.peers.latest(member), cause));
                 }

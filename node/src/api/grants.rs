@@ -1,6 +1,6 @@
 //! The one record that lists the tokens' grants.
 //!
-//! It is the list of grants, followed by the list of the fingerprints of the secrets that their
+//! The record is the list of grants, followed by the list of the fingerprints of the secrets that their
 //! tokens were made with. Data format 1 had only the first.
 
 use std::io;
@@ -16,7 +16,7 @@ use kruh_proto::{
 use crate::storage::{Form, Stored, damaged};
 
 const MAX_TOKENS: usize = 1024;
-const NAME_BYTES: usize = 100;
+const MAX_NAME_BYTES: usize = 100;
 
 /// The grants of the tokens that were made with the cluster's secret. A new secret ends the others.
 #[derive(Default)]
@@ -37,7 +37,8 @@ impl GrantList {
         }
         let fingerprints: Vec<u64> =
             codec::decode(&stored[length..]).map_err(Error::unavailable)?;
-        let (current, mut grants) = (secret.fingerprint(), Vec::new());
+        let current = secret.fingerprint();
+        let mut grants = Vec::new();
         for (grant, fingerprint) in all.into_iter().zip(fingerprints) {
             if fingerprint == current {
                 grants.push(grant);
@@ -47,14 +48,15 @@ impl GrantList {
     }
 
     pub fn encode(&self, secret: &Secret) -> Bytes {
-        codec::encode(&(self.grants.to_form(), vec![secret.fingerprint(); self.grants.len()]))
+        let fingerprints = vec![secret.fingerprint(); self.grants.len()];
+        codec::encode(&(self.grants.to_form(), fingerprints))
     }
 
     pub fn find(&self, id: TokenId) -> Option<&Grant> {
         self.grants.iter().find(|grant| grant.id == id)
     }
 
-    /// Tells whether it was listed.
+    /// Tells whether the token was listed.
     pub fn remove(&mut self, id: TokenId) -> bool {
         let before = self.grants.len();
         self.grants.retain(|grant| grant.id != id);
@@ -71,8 +73,10 @@ impl GrantList {
         if self.grants.len() >= MAX_TOKENS {
             return Err(Error::invalid(format!("a cluster has at most {MAX_TOKENS} tokens")));
         }
-        if new.name.len() > NAME_BYTES {
-            return Err(Error::invalid(format!("a token's name has at most {NAME_BYTES} bytes")));
+        if new.name.len() > MAX_NAME_BYTES {
+            return Err(Error::invalid(format!(
+                "a token's name has at most {MAX_NAME_BYTES} bytes"
+            )));
         }
         self.grants.push(new.clone());
         Ok(())

@@ -6,7 +6,7 @@ use kruh_proto::{Error, client::IndexOperation, report::IndexStatus};
 
 use crate::{engine::Engine, index::IndexCatalog};
 
-/// Except after a drop, the answer tells how far every index is.
+/// Except after a drop, the answer tells how far each index has been built.
 pub(crate) async fn run(
     catalog: &IndexCatalog,
     engine: &Engine,
@@ -25,10 +25,12 @@ pub(crate) async fn run(
             catalog.advance(deadline).await
         }
         IndexOperation::Drop { table, column } => {
-            let index = catalog.find(&table, &column, deadline).await?;
-            let unknown =
-                || Error::invalid(format!("table \"{table}\" has no index on {column:?}"));
-            catalog.remove(index.ok_or_else(unknown)?, deadline).await?;
+            let Some(index) = catalog.find(&table, &column, deadline).await? else {
+                return Err(Error::invalid(format!(
+                    "table \"{table}\" has no index on {column:?}"
+                )));
+            };
+            catalog.remove(index, deadline).await?;
             Ok(Vec::new())
         }
     }

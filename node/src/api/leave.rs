@@ -1,16 +1,19 @@
 //! A node's departure. The node only says that it is leaving: the keepers move its shards, as they would
 //! for any other reason, and it watches until they are done.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use kruh_messages::{
     census::{KeeperReport, NodeReport},
     overlay::Mode,
 };
-use kruh_proto::{Error, Id, Prefix, client::Answer};
+use kruh_proto::{Error, Id, client::Answer};
 use parking_lot::Mutex;
 
-use super::{census::Reporter, status::keepers};
+use super::{
+    census::Reporter,
+    status::{keepers, prefix_of, without_keeper},
+};
 use crate::{
     peers::{FailureDetector, Peers},
     platform::Env,
@@ -18,9 +21,9 @@ use crate::{
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a client's question waits for the end, before it is told the progress.
+/// How long a client's request waits for the departure to end, before it is told the progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
-/// A client between two questions gets its next one in before the node exits.
+/// The node stays this long after it has left, so that a polling client still gets its answer.
 const LINGER: Duration = Duration::from_millis(500);
 
 pub(crate) struct Departure {
@@ -63,31 +66,41 @@ impl Departure {
     pub async fn leave(self: &Arc<Self>, force: bool, deadline: Duration) -> Result<Answer, Error> {
         if self.remaining.lock().is_none() {
             let reports = self.reporter.census(deadline).await?;
-            let others = reports[1..].iter().filter(|report| report.mode == Mode::Serving).count();
-            if others == 0 {
-                return Err(Error::invalid("no other node is up to take this one's data"));
-            }
-            let replicas = usize::from(self.peers.cluster.replicas);
-            if let Some((down, _)) = reports[0].down.first().filter(|_| others < replicas && !force)
-            {
-                return Err(Error::invalid(format!(
-                    "node {} is down, so each record would be left with {others} of {replicas} \
-                     copies; bring it back, add a node, or give --force",
-                    down.address
-                )));
-            }
+            self.check_may_leave(&reports, force)?;
             let held = reports[0].holds.len() as u64;
-            if self.remaining.lock().replace(held.max(1)).is_none() {
+            let was_leaving = self.remaining.lock().replace(held.max(1)).is_some();
+            if !was_leaving {
                 tracing::info!("leaving: handing over {held} shards");
                 self.detector.announce_mode(Mode::Leaving);
                 self.env.spawn(self.clone().watch_departure());
             }
         }
-        self.env.before(deadline.min(self.env.after(PROGRESS_INTERVAL)), self.until_done()).await;
+        let answer_at = deadline.min(self.env.after(PROGRESS_INTERVAL));
+        self.env.before(answer_at, self.until_done()).await;
         Ok(match *self.remaining.lock() {
             Some(shards @ 1..) => Answer::Leaving { shards },
             _ => Answer::Done,
         })
+    }
+
+    /// `reports` starts with this node's own.
+    fn check_may_leave(&self, reports: &[NodeReport], force: bool) -> Result<(), Error> {
+        let others = reports[1..].iter().filter(|report| report.mode == Mode::Serving).count();
+        if others == 0 {
+            return Err(Error::invalid("no other node is up to take this one's data"));
+        }
+        let replicas = usize::from(self.peers.cluster.replicas);
+        if others < replicas
+            && !force
+            && let Some((down, _)) = reports[0].down.first()
+        {
+            return Err(Error::invalid(format!(
+                "node {} is down, so each record would be left with {others} of {replicas} \
+                 copies; bring it back, add a node, or give --force",
+                down.address
+            )));
+        }
+        Ok(())
     }
 
     async fn watch_departure(self: Arc<Self>) {
@@ -105,20 +118,19 @@ impl Departure {
     }
 }
 
-/// A shard is safe once it serves without this node, and each of its members that is up has it all.
-/// One that is changing or has no keeper may have a plan with this node in it.
+/// Counts the shards that are not safe yet. A shard is safe once it serves without this node, and
+/// each of its live members is complete. One that is changing or has no keeper may still have a plan
+/// with this node in it.
 fn remaining(me: Id, reports: &[NodeReport]) -> u64 {
     let is_up = |node: &Id| reports.iter().any(|report| report.peer.id == *node);
-    let is_safe = |keeper: &&KeeperReport| {
+    let is_safe = |keeper: &KeeperReport| {
         !keeper.pointer.shard.members.includes(me)
             && !keeper.changing
             && !keeper.lagging.iter().any(is_up)
     };
-    let (keepers, prefix) =
-        (keepers(reports), |keeper: &KeeperReport| keeper.pointer.shard.id.prefix);
-    let kept: Vec<_> = keepers.iter().copied().map(prefix).collect();
-    let mut left: BTreeSet<_> = Prefix::RING.without(&kept).into_iter().collect();
-    left.extend(keepers.into_iter().filter(|keeper| !is_safe(keeper)).map(prefix));
-    left.extend(reports[0].holds.iter().map(|held| held.shard.id.prefix));
-    left.len() as u64
+    let keepers = keepers(reports);
+    let mut remaining = without_keeper(&keepers);
+    remaining.extend(keepers.into_iter().filter(|keeper| !is_safe(keeper)).map(prefix_of));
+    remaining.extend(reports[0].holds.iter().map(|held| held.shard.id.prefix));
+    remaining.len() as u64
 }

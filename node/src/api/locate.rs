@@ -28,15 +28,16 @@ impl Locator {
 
     pub async fn locate(&self, key: &RecordKey, deadline: Duration) -> Result<Location, Error> {
         let pointer = self.reader.locate(key, deadline).await?;
-        let lookup = self
-            .env
-            .before(deadline, self.overlay.route(key.position(), RouteAction::Nothing))
-            .await;
-        let routed =
-            lookup.ok_or_else(|| Error::unavailable("the lookup did not end in time"))??;
-        let (members, address) = (&pointer.shard.members, |peer| self.address(peer));
+        let lookup = self.overlay.route(key.position(), RouteAction::Nothing);
+        let Some(routed) = self.env.before(deadline, lookup).await else {
+            return Err(Error::unavailable("the lookup did not end in time"));
+        };
+        let routed = routed?;
+        let members = &pointer.shard.members;
+        let address = |peer| self.address(peer);
         let give_up = deadline.min(self.env.after(MEMBER_TIMEOUT));
-        let copies: Vec<_> = members.iter().map(|it| self.copy_at(it, key, give_up)).collect();
+        let copies: Vec<_> =
+            members.iter().map(|member| self.copy_at(member, key, give_up)).collect();
         let mut location = Location::default();
         location.replicas = join_all(copies).await;
         location.position = key.position().to_string();

@@ -1,7 +1,7 @@
-//! What a node does for a client, whichever door the request came through.
+//! What a node does for a client, whichever front end the request came through.
 //!
-//! Every door turns its requests into a `kruh_proto::client::Operation`, so roles are checked and metrics
-//! are counted here, once. Nothing here knows of HTTP or of links.
+//! Every front end turns its requests into a `kruh_proto::client::Operation`, so roles are checked and
+//! metrics are counted here, once. Nothing here knows of HTTP or of links.
 
 mod bulk;
 mod census;
@@ -75,8 +75,11 @@ impl Api {
             ))),
             Err(error) => Err(error),
         };
-        // What has happened during the wait is not for a token that has ended meanwhile.
-        if let Some(token) = token.filter(|_| waits && outcome.is_ok()) {
+        // A token may have ended during the wait, and then must not learn what has happened since.
+        if waits
+            && outcome.is_ok()
+            && let Some(token) = token
+        {
             outcome = self.tokens.role_of(token, deadline).await.and(outcome);
         }
         let failure = outcome.as_ref().err().map(Error::kind);
@@ -87,7 +90,7 @@ impl Api {
         }
     }
 
-    /// All but the most frequent operation are boxed, or it would carry the largest one's state.
+    /// Every operation but a plain get is boxed, or each get's future would be as large as the largest.
     async fn run(&self, operation: Operation, deadline: Duration) -> Result<Answer, Error> {
         let Routers { reader, writer, .. } = &self.routers;
         Ok(match operation {

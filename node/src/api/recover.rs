@@ -13,20 +13,30 @@ use kruh_messages::{
     replication::Rebuild,
 };
 use kruh_proto::{
-    Error, ErrorKind, Peer, Prefix,
+    Error, ErrorKind, Id, Peer, Prefix,
     report::{LostShard, Status},
 };
 
-use super::{census::Reporter, status::keepers};
+use super::{
+    census::Reporter,
+    status::{keepers, without_keeper},
+};
 use crate::{peers::Peers, replication::choose_members};
 
-/// Recoveries on two sides of a partition should not get the same number, so that one gives way.
+/// A recovery's number rises by a random step of up to this, so that recoveries on two sides of a
+/// partition most likely differ, and one gives way.
 const NUMBER_SPREAD: u64 = 1000;
 
 pub(crate) struct Loss {
     pub prefix: Prefix,
     survivors: Vec<Peer>,
     pub report: LostShard,
+}
+
+/// A node that is up, and its copy of a shard.
+struct Holder<'a> {
+    node: &'a Peer,
+    replica: &'a ReplicaReport,
 }
 
 /// `accepted` is the status that the operator saw.
@@ -38,12 +48,12 @@ pub(crate) async fn recover(
 ) -> Result<(), Error> {
     let Reporter { env, peers, .. } = reporter;
     let before = reporter.census(deadline).await?;
-    as_accepted(peers, first_depth, &before, accepted)?;
+    losses_as_accepted(peers, first_depth, &before, accepted)?;
     let last = before.iter().map(|report| report.attended).max().unwrap_or(0);
     let recovery = last.saturating_add(1 + env.random() % NUMBER_SPREAD);
     let reports =
         reporter.gather(Census { until: peers.me.id, recovery: Some(recovery) }, deadline).await?;
-    let losses = as_accepted(peers, first_depth, &reports, accepted)?;
+    let losses = losses_as_accepted(peers, first_depth, &reports, accepted)?;
 
     let nodes: Vec<_> = reports.iter().map(|report| report.peer.clone()).collect();
     let mut by_node = BTreeMap::new();
@@ -51,8 +61,9 @@ pub(crate) async fn recover(
         if survivors.is_empty() {
             survivors = choose_members(prefix, 1, &nodes);
         }
-        let id = ShardId::rebuilt(prefix, recovery);
-        let id = id.ok_or_else(|| Error::invalid("the numbers for recoveries are used up"))?;
+        let Some(id) = ShardId::rebuilt(prefix, recovery) else {
+            return Err(Error::invalid("the numbers for recoveries are used up"));
+        };
         let members: Members = survivors.try_into().map_err(Error::invalid)?;
         for node in members.iter() {
             let (_, shards) = by_node.entry(node.id).or_insert((node.clone(), Vec::new()));
@@ -69,7 +80,7 @@ pub(crate) async fn recover(
 }
 
 /// The losses, unless they differ from those accepted or would cost a node that was shown as up.
-fn as_accepted(
+fn losses_as_accepted(
     peers: &Peers,
     first_depth: u8,
     reports: &[NodeReport],
@@ -77,9 +88,9 @@ fn as_accepted(
 ) -> Result<Vec<Loss>, Error> {
     let losses = losses(peers, first_depth, reports);
     let up: BTreeSet<_> = reports.iter().map(|report| report.peer.id.to_string()).collect();
-    if losses.iter().map(|loss| &loss.report).eq(&accepted.lost)
-        && accepted.nodes.iter().all(|node| !node.up || up.contains(&node.id))
-    {
+    let are_same_losses = losses.iter().map(|loss| &loss.report).eq(&accepted.lost);
+    let are_still_up = accepted.nodes.iter().all(|node| !node.up || up.contains(&node.id));
+    if are_same_losses && are_still_up {
         return Ok(losses);
     }
     let cause = "the cluster has changed since the lost shards were listed; nothing was rebuilt";
@@ -88,68 +99,88 @@ fn as_accepted(
 
 /// The parts of the ring that no keeper serves, nor can while only these nodes are up.
 pub(crate) fn losses(peers: &Peers, first_depth: u8, reports: &[NodeReport]) -> Vec<Loss> {
-    let kept = keepers(reports).into_iter().map(|keeper| keeper.pointer.shard.id.prefix);
-    let mut gaps: BTreeSet<_> =
-        Prefix::RING.without(&kept.collect::<Vec<_>>()).into_iter().collect();
+    let mut gaps = without_keeper(&keepers(reports));
     // Nodes that hold nothing may be new and cut off, and have nothing to save in any case.
     let holds_nothing =
         |report: &NodeReport| report.holds.is_empty() && report.set_aside.is_empty();
     if gaps.is_empty() || reports.iter().all(holds_nothing) {
         return Vec::new();
     }
+    let down = down_nodes(reports);
+
+    let mut losses = Vec::new();
+    for (prefix, holders) in shards_newest_first(reports) {
+        // The newest shard that overlaps a gap decides that part of it.
+        let overlapping: Vec<_> = gaps.extract_if(.., |gap| gap.overlaps(prefix)).collect();
+        gaps.extend(overlapping.iter().flat_map(|gap| gap.without(&[prefix])));
+        let Some(report) = report_if_lost(peers, &holders, &down) else { continue };
+        let survivors: Vec<_> = holders.iter().map(|holder| holder.node.clone()).collect();
+        for gap in overlapping {
+            // Of two prefixes that overlap, the narrower sorts last.
+            losses.push(Loss::new(gap.max(prefix), survivors.clone(), report.clone()));
+        }
+    }
+    // No node that is up has a copy of what remains.
+    let pieces = gaps.into_iter().flat_map(|gap| gap.pieces(first_depth));
+    losses.extend(pieces.map(|piece| Loss::new(piece, Vec::new(), LostShard::default())));
+    losses.sort_by_key(|loss| loss.prefix);
+    losses
+}
+
+/// The nodes that some report calls down, and that have not reported themselves.
+fn down_nodes(reports: &[NodeReport]) -> BTreeSet<Id> {
     let mut down: BTreeSet<_> =
         reports.iter().flat_map(|report| &report.down).map(|(peer, _)| peer.id).collect();
     for report in reports {
         down.remove(&report.peer.id);
     }
-    let mut newest_first: BTreeMap<_, Vec<(&Peer, &ReplicaReport)>> = BTreeMap::new();
+    down
+}
+
+/// Each generation of each shard of which a copy is left, with its holders in the order of their ids.
+fn shards_newest_first(reports: &[NodeReport]) -> Vec<(Prefix, Vec<Holder<'_>>)> {
+    let mut by_shard: BTreeMap<_, Vec<Holder>> = BTreeMap::new();
     for report in reports {
-        for held in report.holds.iter().chain(&report.set_aside) {
-            let ShardId { prefix, generation } = held.shard.id;
-            newest_first
-                .entry((Reverse(generation), prefix))
-                .or_default()
-                .push((&report.peer, held));
+        for replica in report.holds.iter().chain(&report.set_aside) {
+            let ShardId { prefix, generation } = replica.shard.id;
+            let holders = by_shard.entry((Reverse(generation), prefix)).or_default();
+            holders.push(Holder { node: &report.peer, replica });
         }
     }
-
-    let mut losses = Vec::new();
-    for ((_, prefix), mut holders) in newest_first {
-        let overlapping: Vec<_> = gaps.extract_if(.., |gap| gap.overlaps(prefix)).collect();
-        gaps.extend(overlapping.iter().flat_map(|gap| gap.without(&[prefix])));
-        holders.sort_by_key(|(node, _)| node.id);
-        let (members, held) =
-            (&holders[0].1.shard.members, || holders.iter().map(|(_, held)| held));
-        let is_short = |members: &&Members| {
-            members.iter().filter(|member| !down.contains(&member.id)).count() < members.majority()
-        };
-        // A node that has set a replica aside has another id than the member that it was.
-        let voters = holders.iter().filter(|(node, _)| members.includes(node.id)).count();
-        let outdated = voters < members.majority() && held().any(|held| held.is_superseded);
-        let planned = held().filter_map(|held| held.planned.as_ref());
-        let Some(short) = planned
-            .chain([members])
-            .find(is_short)
-            .or((outdated || voters == 0).then_some(members))
-        else {
-            continue;
-        };
-        let mut report = LostShard::default();
-        report.survivors = holders.iter().map(|(node, _)| node.address.to_string()).collect();
-        let down = short.iter().filter(|member| down.contains(&member.id));
-        report.down = down.map(|member| peers.latest(member).address.to_string()).collect();
-        report.records = held().map(|held| held.records).max().unwrap_or(0);
-        report.outdated = outdated;
-        report.set_aside = voters == 0;
-        report.undoes_deletes = voters < holders.len();
-        let survivors: Vec<_> = holders.iter().map(|&(node, _)| node.clone()).collect();
-        let parts = overlapping.into_iter().map(|gap| gap.max(prefix));
-        losses.extend(parts.map(|part| Loss::new(part, survivors.clone(), report.clone())));
+    let mut shards = Vec::new();
+    for ((_, prefix), mut holders) in by_shard {
+        holders.sort_by_key(|holder| holder.node.id);
+        shards.push((prefix, holders));
     }
-    let pieces = gaps.into_iter().flat_map(|gap| gap.pieces(first_depth));
-    losses.extend(pieces.map(|piece| Loss::new(piece, Vec::new(), LostShard::default())));
-    losses.sort_by_key(|loss| loss.prefix);
-    losses
+    shards
+}
+
+/// What is left of a shard that has no keeper, or `None` if the shard can still elect one.
+fn report_if_lost(peers: &Peers, holders: &[Holder], down: &BTreeSet<Id>) -> Option<LostShard> {
+    let members = &holders[0].replica.shard.members;
+    let replicas = || holders.iter().map(|holder| holder.replica);
+    let lacks_majority = |members: &&Members| {
+        members.iter().filter(|member| !down.contains(&member.id)).count() < members.majority()
+    };
+    // A node that has set a replica aside has another id than the member that it was.
+    let voters = holders.iter().filter(|holder| members.includes(holder.node.id)).count();
+    let outdated = voters < members.majority() && replicas().any(|replica| replica.is_superseded);
+    let planned = replicas().filter_map(|replica| replica.planned.as_ref());
+    let stuck_members = match planned.chain([members]).find(lacks_majority) {
+        Some(without_majority) => without_majority,
+        None if outdated || voters == 0 => members,
+        None => return None,
+    };
+
+    let mut report = LostShard::default();
+    report.survivors = holders.iter().map(|holder| holder.node.address.to_string()).collect();
+    let down_members = stuck_members.iter().filter(|member| down.contains(&member.id));
+    report.down = down_members.map(|member| peers.latest(member).address.to_string()).collect();
+    report.records = replicas().map(|replica| replica.records).max().unwrap_or(0);
+    report.outdated = outdated;
+    report.set_aside = voters == 0;
+    report.undoes_deletes = voters < holders.len();
+    Some(report)
 }
 
 impl Loss {

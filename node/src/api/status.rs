@@ -39,10 +39,12 @@ pub(crate) async fn ring(
 ) -> Result<Ring, Failure> {
     let building = catalog.building(deadline.min(reporter.env.after(CATALOG_TIMEOUT)));
     let (reports, building) = join(reporter.census(deadline), building).await;
-    let (reports, building) = (reports?, building.unwrap_or_default());
+    let reports = reports?;
+    let building = building.unwrap_or_default();
     let losses = losses(&reporter.peers, first_depth, &reports);
     let mut ring = judge(reporter.peers.cluster, &reports, losses);
-    let names: Vec<_> = building.iter().map(|it| format!("{}.{}", it.table, it.column)).collect();
+    let names: Vec<_> =
+        building.iter().map(|index| format!("{}.{}", index.table, index.column)).collect();
     let indexing = format!("indexes being built ({})", names.join(", "));
     ring.status.work.extend(work("indexing", names.len(), &indexing));
     Ok(ring)
@@ -51,32 +53,41 @@ pub(crate) async fn ring(
 /// The newest claim to each part of the ring. A deposed keeper may not have noticed yet.
 pub(crate) fn keepers(reports: &[NodeReport]) -> Vec<&KeeperReport> {
     let mut claims: Vec<_> = reports.iter().flat_map(|report| &report.keeps).collect();
-    claims.sort_by_key(|claim| (claim.pointer.shard.id.prefix, claim.pointer.epoch()));
+    claims.sort_by_key(|claim| (prefix_of(claim), claim.pointer.epoch()));
     let mut newest: Vec<&KeeperReport> = Vec::new();
     for claim in claims {
-        let prefix = claim.pointer.shard.id.prefix;
-        newest.pop_if(|earlier| earlier.pointer.shard.id.prefix.covers(prefix));
+        newest.pop_if(|earlier| prefix_of(earlier).covers(prefix_of(claim)));
         newest.push(claim);
     }
     newest
 }
 
+pub(super) fn prefix_of(keeper: &KeeperReport) -> Prefix {
+    keeper.pointer.shard.id.prefix
+}
+
+/// The parts of the ring that none of `keepers` serves.
+pub(super) fn without_keeper(keepers: &[&KeeperReport]) -> BTreeSet<Prefix> {
+    let kept: Vec<_> = keepers.iter().copied().map(prefix_of).collect();
+    Prefix::RING.without(&kept).into_iter().collect()
+}
+
+/// The reports of the nodes that answered, by id.
 type Up<'a> = BTreeMap<Id, &'a NodeReport>;
+
+struct DownNode<'a> {
+    peer: &'a Peer,
+    cause: &'a str,
+}
 
 fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
     let up: Up = reports.iter().map(|report| (report.peer.id, report)).collect();
     let keepers = keepers(reports);
-    let members = keepers.iter().flat_map(|keeper| keeper.pointer.shard.members.iter());
-    let causes =
-        reports.iter().flat_map(|report| &report.down).map(|(peer, cause)| (peer, &**cause));
-    let named = members.map(|peer| (peer, "it did not report")).chain(causes);
-    let down: BTreeMap<_, _> = named
-        .filter(|(peer, _)| !up.contains_key(&peer.id))
-        .map(|down| (down.0.id, down))
-        .collect();
+    let down = down_nodes(reports, &up, &keepers);
     let lost: Vec<_> = losses.iter().map(|loss| loss.prefix).collect();
-    let kept = keepers.iter().map(|keeper| keeper.pointer.shard.id.prefix);
-    let gaps = Prefix::RING.without(&kept.chain(lost.iter().copied()).collect::<Vec<_>>());
+    let mut kept_or_lost: Vec<_> = keepers.iter().copied().map(prefix_of).collect();
+    kept_or_lost.extend(&lost);
+    let gaps = Prefix::RING.without(&kept_or_lost);
 
     let mut shards = kept_shards(cluster, &up, &keepers);
     shards.extend(lost.iter().map(|&prefix| shard_status(prefix, "lost")));
@@ -84,44 +95,82 @@ fn judge(cluster: Cluster, reports: &[NodeReport], losses: Vec<Loss>) -> Ring {
     shards.sort_by(|left, right| left.start.total_cmp(&right.start));
 
     let mut status = Status::default();
-    status.problems = unserved(&lost, &gaps);
+    status.problems = shard_problems(&lost, &gaps);
     status.work = shard_work(&shards, &up, &keepers);
+    // A node's problem makes the cluster unhealthy, but does not unsettle it.
     status.settled = status.problems.is_empty() && status.work.is_empty();
-    status.problems.extend(down.values().map(|(peer, cause)| {
-        let advice = match reports.iter().any(|other| other.peer.address == peer.address) {
-            true => "The new node there takes its place after --replace-after",
-            false => "Start it again, or join a new node to take its place",
-        };
-        format!("node {:.8} at {} is down: {cause}. {advice}", peer.id, peer.address)
-    }));
-    status.problems.extend(reports.iter().filter(|report| !report.has_room).map(|report| {
-        let address = &report.peer.address;
-        format!(
-            "the disk of {address} is nearly full. Give it room, delete keys, or join more nodes"
-        )
-    }));
-    for report in reports {
-        if let Some(error) = describe_clock_error(report.clock_error_ms) {
-            let address = &report.peer.address;
-            status.problems.push(format!("the clock of {address} is {error} its peers'. Set it"));
-        }
-    }
-    status.problems.extend(reports.iter().flat_map(failing_work));
-    status.lost = losses.into_iter().map(|loss| loss.report).collect();
+    status.problems.extend(node_problems(reports, &down));
     status.healthy = status.settled && status.problems.is_empty();
+
+    status.lost = losses.into_iter().map(|loss| loss.report).collect();
     status.cluster = cluster.to_string();
     status.replicas = cluster.replicas;
     let copies = keepers.iter().map(|keeper| live_members(keeper, &up).count());
     status.copies = copies.min().unwrap_or(0) as u8;
     status.shards = keepers.len() as u64;
-    status.nodes = up.values().map(|report| node_status(&report.peer, Some(report))).collect();
-    status.nodes.extend(down.values().map(|(peer, _)| node_status(peer, None)));
-    status.nodes.sort_by(|left, right| left.address.cmp(&right.address));
+    status.nodes = nodes(&up, &down);
     status.zones = zones(&status.nodes, &up, &keepers);
+
     let mut ring = Ring::default();
     ring.status = status;
     ring.shards = shards;
     ring
+}
+
+/// The members of shards that did not answer, by id, with the cause if some peer knows one.
+fn down_nodes<'a>(
+    reports: &'a [NodeReport],
+    up: &Up,
+    keepers: &[&'a KeeperReport],
+) -> Vec<DownNode<'a>> {
+    let mut down = BTreeMap::new();
+    for keeper in keepers {
+        for peer in keeper.pointer.shard.members.iter() {
+            down.insert(peer.id, DownNode { peer, cause: "it did not report" });
+        }
+    }
+    for report in reports {
+        for (peer, cause) in &report.down {
+            down.insert(peer.id, DownNode { peer, cause });
+        }
+    }
+    down.into_values().filter(|node| !up.contains_key(&node.peer.id)).collect()
+}
+
+fn node_problems(reports: &[NodeReport], down: &[DownNode]) -> Vec<String> {
+    let mut problems = Vec::new();
+    for DownNode { peer, cause } in down {
+        let is_replaced = reports.iter().any(|other| other.peer.address == peer.address);
+        let advice = if is_replaced {
+            "The new node there takes its place after --replace-after"
+        } else {
+            "Start it again, or join a new node to take its place"
+        };
+        problems
+            .push(format!("node {:.8} at {} is down: {cause}. {advice}", peer.id, peer.address));
+    }
+    for report in reports.iter().filter(|report| !report.has_room) {
+        let address = &report.peer.address;
+        problems.push(format!(
+            "the disk of {address} is nearly full. Give it room, delete keys, or join more nodes"
+        ));
+    }
+    for report in reports {
+        if let Some(error) = describe_clock_error(report.clock_error_ms) {
+            let address = &report.peer.address;
+            problems.push(format!("the clock of {address} is {error} its peers'. Set it"));
+        }
+    }
+    problems.extend(reports.iter().flat_map(failing_work));
+    problems
+}
+
+fn nodes(up: &Up, down: &[DownNode]) -> Vec<NodeStatus> {
+    let mut nodes: Vec<_> =
+        up.values().map(|report| node_status(&report.peer, Some(report))).collect();
+    nodes.extend(down.iter().map(|node| node_status(node.peer, None)));
+    nodes.sort_by(|left, right| left.address.cmp(&right.address));
+    nodes
 }
 
 /// The shard's members that are up, as they describe themselves now.
@@ -129,40 +178,46 @@ fn live_members<'a>(keeper: &'a KeeperReport, up: &'a Up) -> impl Iterator<Item 
     keeper.pointer.shard.members.iter().filter_map(|member| Some(&up.get(&member.id)?.peer))
 }
 
-/// Each shard's state says what has to happen before it is as placement wants it, given who is up.
 fn kept_shards(cluster: Cluster, up: &Up, keepers: &[&KeeperReport]) -> Vec<ShardStatus> {
     let staying: Vec<_> = up
         .values()
         .filter(|report| report.mode != Mode::Leaving)
         .map(|report| report.peer.clone())
         .collect();
-    let judge = |keeper: &&KeeperReport| {
+    let mut shards = Vec::new();
+    for keeper in keepers {
         let shard = &keeper.pointer.shard;
-        let wanted =
-            choose_members(shard.id.prefix, cluster.replicas, &around(shard.id.prefix, &staying));
-        let live = live_members(keeper, up).count();
-        let is_placed =
-            live == wanted.len() && wanted.iter().all(|node| shard.members.includes(node.id));
-        let state = if !is_placed && !keeper.changing && live < shard.members.len() {
-            "waiting"
-        } else if !is_placed || keeper.changing {
-            "moving"
-        } else if keeper.lagging.iter().any(|member| up.contains_key(member)) {
-            "repairing"
-        } else if live < shard.members.len() {
-            "degraded"
-        } else {
-            "healthy"
-        };
-        let leader = keeper.pointer.keeper().and_then(|peer| up.get(&peer.id));
-        let held = leader.and_then(|it| it.holds.iter().find(|held| held.shard.id == shard.id));
-        let mut status = shard_status(shard.id.prefix, state);
-        status.keeper = leader.map(|report| report.peer.id.to_string());
+        let mut status = shard_status(shard.id.prefix, shard_state(cluster, keeper, up, &staying));
         status.members = shard.members.iter().map(|member| member.id.to_string()).collect();
-        status.records = held.map_or(0, |held| held.records);
-        status
-    };
-    keepers.iter().map(judge).collect()
+        if let Some(report) = keeper.pointer.keeper().and_then(|peer| up.get(&peer.id)) {
+            status.keeper = Some(report.peer.id.to_string());
+            let replica = report.holds.iter().find(|held| held.shard.id == shard.id);
+            status.records = replica.map_or(0, |replica| replica.records);
+        }
+        shards.push(status);
+    }
+    shards
+}
+
+/// What has to happen before a shard is as placement wants it, among the nodes that are `staying`.
+fn shard_state(cluster: Cluster, keeper: &KeeperReport, up: &Up, staying: &[Peer]) -> &'static str {
+    let prefix = prefix_of(keeper);
+    let members = &keeper.pointer.shard.members;
+    let wanted = choose_members(prefix, cluster.replicas, &placement_candidates(prefix, staying));
+    let live = live_members(keeper, up).count();
+    let is_placed = live == wanted.len() && wanted.iter().all(|node| members.includes(node.id));
+    let has_member_down = live < members.len();
+    if !is_placed && !keeper.changing && has_member_down {
+        "waiting"
+    } else if !is_placed || keeper.changing {
+        "moving"
+    } else if keeper.lagging.iter().any(|member| up.contains_key(member)) {
+        "repairing"
+    } else if has_member_down {
+        "degraded"
+    } else {
+        "healthy"
+    }
 }
 
 fn shard_status(prefix: Prefix, state: &str) -> ShardStatus {
@@ -191,7 +246,7 @@ fn failing_work(report: &NodeReport) -> Vec<String> {
     lines
 }
 
-fn unserved(lost: &[Prefix], gaps: &[Prefix]) -> Vec<String> {
+fn shard_problems(lost: &[Prefix], gaps: &[Prefix]) -> Vec<String> {
     let mut problems = Vec::new();
     if !lost.is_empty() {
         problems.push(format!(
@@ -209,14 +264,15 @@ fn unserved(lost: &[Prefix], gaps: &[Prefix]) -> Vec<String> {
 }
 
 fn shard_work(shards: &[ShardStatus], up: &Up, keepers: &[&KeeperReport]) -> Vec<Work> {
-    let current: BTreeMap<_, _> = keepers
+    let generations: BTreeMap<_, _> = keepers
         .iter()
-        .map(|keeper| keeper.pointer.shard.id)
-        .map(|id| (id.prefix, id.generation))
+        .map(|keeper| (prefix_of(keeper), keeper.pointer.shard.id.generation))
         .collect();
     let held = up.values().flat_map(|report| &report.holds).map(|held| held.shard.id);
     let outdated = held.filter(|held| {
-        current.range(held.prefix.subtree()).any(|(_, &generation)| generation > held.generation)
+        generations
+            .range(held.prefix.subtree())
+            .any(|(_, &generation)| generation > held.generation)
     });
     let in_state =
         |state, what| work(state, shards.iter().filter(|shard| shard.state == state).count(), what);
@@ -230,33 +286,42 @@ fn shard_work(shards: &[ShardStatus], up: &Up, keepers: &[&KeeperReport]) -> Vec
 }
 
 fn work(kind: &str, count: usize, what: &str) -> Option<Work> {
+    if count == 0 {
+        return None;
+    }
     let mut work = Work::default();
-    (work.kind, work.count) = (kind.to_owned(), count as u64);
+    work.kind = kind.to_owned();
+    work.count = count as u64;
     work.description = format!("{what}: {count}");
-    (count > 0).then_some(work)
+    Some(work)
 }
 
 fn zones(nodes: &[NodeStatus], up: &Up, keepers: &[&KeeperReport]) -> Vec<ZoneStatus> {
     let mut zones: BTreeMap<String, ZoneStatus> = BTreeMap::new();
-    for (name, node) in nodes.iter().filter_map(|node| Some((node.zone.as_ref()?, node))) {
+    for node in nodes {
+        let Some(name) = &node.zone else { continue };
         let zone = zones.entry(name.clone()).or_default();
         zone.zone = name.clone();
         zone.nodes += 1;
         zone.up += u64::from(node.up);
     }
     for keeper in keepers {
-        let live: Vec<_> = live_members(keeper, up).map(|member| &member.zone).collect();
-        for name in live.iter().copied().flatten().collect::<BTreeSet<_>>() {
-            let others = live.iter().filter(|other| other.as_ref() != Some(name)).count();
-            let is_needed = others < keeper.pointer.shard.members.majority();
-            zones.entry(name.to_string()).and_modify(|zone| zone.needed_by += u64::from(is_needed));
+        let live_zones: Vec<_> = live_members(keeper, up).map(|member| &member.zone).collect();
+        let distinct: BTreeSet<_> = live_zones.iter().copied().flatten().collect();
+        for name in distinct {
+            let elsewhere = live_zones.iter().filter(|other| other.as_ref() != Some(name)).count();
+            if elsewhere < keeper.pointer.shard.members.majority()
+                && let Some(zone) = zones.get_mut(&name.to_string())
+            {
+                zone.needed_by += 1;
+            }
         }
     }
     zones.into_values().collect()
 }
 
-/// The nodes that placement looks at, out of all of them in the order of their ids.
-fn around(prefix: Prefix, nodes: &[Peer]) -> Vec<Peer> {
+/// The nodes on either side of the shard's middle. `nodes` must be in the order of their ids.
+fn placement_candidates(prefix: Prefix, nodes: &[Peer]) -> Vec<Peer> {
     let (before, after) = nodes.split_at(nodes.partition_point(|node| node.id < prefix.middle()));
     let clockwise = || after.iter().chain(before);
     clockwise()
@@ -272,7 +337,9 @@ fn describe(parts: &[Prefix]) -> String {
     }
     let share = 100.0 * parts.iter().map(|part| part.share()).sum::<f64>();
     let mut named: Vec<_> = parts.iter().take(MAX_SHARDS_NAMED).map(Prefix::to_string).collect();
-    named.extend((parts.len() > MAX_SHARDS_NAMED).then(|| "…".to_owned()));
+    if parts.len() > MAX_SHARDS_NAMED {
+        named.push("…".to_owned());
+    }
     format!("{share:.1}% of the ring (shards {})", named.join(", "))
 }
 
@@ -282,7 +349,8 @@ fn node_status(peer: &Peer, report: Option<&NodeReport>) -> NodeStatus {
     node.address = peer.address.to_string();
     node.zone = peer.zone.as_ref().map(ToString::to_string);
     if let Some(report) = report {
-        (node.up, node.release) = (true, Some(report.release.clone()));
+        node.up = true;
+        node.release = Some(report.release.clone());
         node.clock_error_ms = report.clock_error_ms;
         node.leaving = report.mode == Mode::Leaving;
         node.records = report.holds.iter().fold(0, |sum, held| held.records.saturating_add(sum));

@@ -20,7 +20,7 @@ use crate::{
     peers::ClusterClock, platform::Env, replication::Replicas, router::Routers, sync::Signal,
 };
 
-/// How long a node goes by what it has read.
+/// How long a node trusts the grants that it has read.
 const LEASE: Duration = Duration::from_millis(500);
 /// This wait outlasts a lease even on a clock that runs at half the speed.
 const REVOCATION_WAIT: Duration = LEASE.saturating_mul(2);
@@ -28,7 +28,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Known {
+struct Cache {
     list: GrantList,
     /// When the last read that succeeded began.
     as_of: Option<Moment>,
@@ -54,7 +54,7 @@ pub(crate) struct Tokens {
     clock: Arc<ClusterClock>,
     routers: Routers,
     secret: Option<Secret>,
-    known: Mutex<Known>,
+    cache: Mutex<Cache>,
     changed: Signal,
 }
 
@@ -65,12 +65,13 @@ impl Tokens {
         routers: Routers,
         secret: Option<Secret>,
     ) -> Self {
-        Self { env, clock, routers, secret, known: Mutex::default(), changed: Signal::default() }
+        Self { env, clock, routers, secret, cache: Mutex::default(), changed: Signal::default() }
     }
 
     /// The role of a token whose key has been proved.
     pub async fn role_of(self: &Arc<Self>, id: TokenId, deadline: Duration) -> Result<Role, Error> {
-        let (asked, mut outcome) = (self.moment(), None);
+        let asked = self.moment();
+        let mut outcome = None;
         let decided = self.changed.until(|| {
             outcome = self.judge_token(id, asked);
             outcome.is_some()
@@ -90,39 +91,39 @@ impl Tokens {
         Ok(role)
     }
 
-    /// The token's role and expiry. If what is known does not settle it, this sees that the record
-    /// is being read.
+    /// The token's role and expiry. If the cache does not settle them, this returns `None` and makes
+    /// sure that the record is being read.
     fn judge_token(
         self: &Arc<Self>,
         id: TokenId,
         asked: Moment,
     ) -> Option<Result<(Role, Option<u64>), Error>> {
-        let mut known = self.known.lock();
-        let is_read_since = known.as_of.is_some_and(|read| read.now >= asked.now);
-        let is_leased = known.as_of.is_some_and(|read| asked.is_within_lease_of(read));
-        match known.list.find(id) {
+        let mut cache = self.cache.lock();
+        let is_read_since = cache.as_of.is_some_and(|read| read.now >= asked.now);
+        let is_leased = cache.as_of.is_some_and(|read| asked.is_within_lease_of(read));
+        match cache.list.find(id) {
             Some(grant) if is_leased || is_read_since => {
                 return Some(Ok((grant.role, grant.expires_ms)));
             }
-            // It may have been created a moment ago, so an earlier read proves nothing.
+            // The token may have been created a moment ago, so an earlier read proves nothing.
             None if is_read_since => {
                 return Some(Err(Error::denied(format!("token {id} is revoked, or has expired"))));
             }
             _ => {}
         }
-        if !known.is_reading {
-            known.is_reading = true;
+        if !cache.is_reading {
+            cache.is_reading = true;
             self.env.spawn(self.clone().renew_lease());
         }
         None
     }
 
-    /// Tries until it has the current record.
+    /// Reads the record into the cache, and retries until that succeeds.
     async fn renew_lease(self: Arc<Self>) {
         loop {
             let began = self.moment();
             if let Ok(list) = self.read_grants(self.env.after(READ_TIMEOUT)).await {
-                *self.known.lock() = Known { list, as_of: Some(began), is_reading: false };
+                *self.cache.lock() = Cache { list, as_of: Some(began), is_reading: false };
                 self.changed.notify();
                 return;
             }
@@ -150,7 +151,8 @@ impl Tokens {
                          `kruh status` names the clocks",
                     ));
                 }
-                let (id, created_ms) = (TokenId(self.env.random()), time.latest_ms);
+                let id = TokenId(self.env.random());
+                let created_ms = time.latest_ms;
                 let expires_ms = ttl_ms.map(|ttl_ms| created_ms.saturating_add(ttl_ms));
                 let grant = Grant { id, role, name, created_ms, expires_ms };
                 let add = |list: &mut GrantList| {
@@ -161,6 +163,7 @@ impl Tokens {
                 Ok(Answer::Token(secret.token(id).reveal(), grant))
             }
             TokenOperation::Revoke(id) => {
+                // The change may be retried, and an earlier attempt may have removed the token.
                 let mut was_listed = false;
                 let remove = |list: &mut GrantList| {
                     was_listed |= list.remove(id);
@@ -177,13 +180,13 @@ impl Tokens {
         }
     }
 
-    /// Has the grants of data format 1 name the present secret, so that the next one ends them in
-    /// the list too. Any node that holds such a record does it, in one write.
+    /// Stamps the grants of data format 1 with the present secret's fingerprint, so that a new secret
+    /// also ends them in the list. Any node that holds such a record does this, in one write.
     pub async fn upgrade_grants(self: Arc<Self>, replicas: Arc<Replicas>) {
         let Ok(secret) = self.secret() else { return };
-        let own = replicas.own_snapshot().record(&grants_key()).ok().flatten();
-        let own = GrantList::decode(own.as_ref().and_then(|record| record.content.value()), secret);
-        if !own.is_ok_and(|list| list.lacks_fingerprints) {
+        let record = replicas.own_snapshot().record(&grants_key()).ok().flatten();
+        let stored = record.as_ref().and_then(|record| record.content.value());
+        if !GrantList::decode(stored, secret).is_ok_and(|list| list.lacks_fingerprints) {
             return;
         }
         while self.change_grants(self.env.after(READ_TIMEOUT), |_| Ok(())).await.is_err() {

@@ -1,8 +1,8 @@
 //! `--expect`: empty nodes with the same flags elect one of them to found the cluster.
 //!
-//! A node stands once it has met enough empty nodes. It founds if all that answer vote for it. A
-//! voter keeps its vote until it has heard from the candidate that the try is over, or finds its
-//! cluster. So two founders never share a voter, and no timeout is trusted.
+//! A node becomes a candidate once it has met enough empty nodes, and founds if all that answer vote
+//! for it. A voter keeps its vote until it has heard from the candidate that the attempt is over, or
+//! finds its cluster. So two founders never share a voter, and no timeout is trusted.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,11 +28,11 @@ pub(super) enum Outcome {
 /// What the listed nodes said when each was greeted once.
 #[derive(Default)]
 struct Poll {
-    /// From a node that has a cluster.
+    /// The answer of a node that has a cluster.
     welcome: Option<Welcome>,
-    /// Of the empty nodes, by the address at which they answered.
+    /// Each empty node's id and vote, by the address at which it answered.
     votes: BTreeMap<Address, (Id, Option<Candidacy>)>,
-    /// These run and may know a cluster, but cannot tell yet.
+    /// The nodes that run and may know a cluster, but cannot tell yet.
     undecided: BTreeSet<Address>,
     absent: BTreeSet<Address>,
 }
@@ -72,7 +72,7 @@ impl Poll {
         Ok(poll)
     }
 
-    /// By id, since the list may name a node twice, or leave this one out.
+    /// Counts by id, since the list may name a node twice, or leave this one out.
     fn empty_nodes(&self, me: Id) -> usize {
         let others = self.votes.values().map(|(node, _)| *node);
         others.chain([me]).collect::<BTreeSet<_>>().len()
@@ -82,7 +82,8 @@ impl Poll {
         self.votes.values().all(|(_, vote)| vote.as_ref() == Some(candidacy))
     }
 
-    /// The candidate may have been wiped since, or have restarted at another address.
+    /// Whether the candidate no longer votes for itself. Its address or its id identifies it, since
+    /// it may have been wiped, or have restarted at another address.
     fn shows_withdrawn(&self, candidacy: &Candidacy) -> bool {
         self.votes.iter().any(|(address, (node, vote))| {
             let is_candidate = *address == candidacy.address || *node == candidacy.node;
@@ -104,22 +105,25 @@ impl Poll {
 
 /// Returns when a listed node has a cluster, or this node is elected to found one.
 pub(super) async fn run(env: &Env, config: &Config, expected: usize) -> Result<Outcome, JoinError> {
-    let (lobby, me) = (&config.lobby, &config.me);
+    let Config { lobby, me, .. } = config;
     let earliest_founding = env.after(CALL_WAIT);
-    let (mut standing, mut last_logged) = (None::<Candidacy>, String::new());
+    let mut own_candidacy: Option<Candidacy> = None;
+    let mut last_logged = String::new();
     loop {
         let vote = lobby.vote();
         let mut addresses: BTreeSet<_> = config.join.iter().cloned().collect();
-        if standing.is_none() {
-            addresses.extend(vote.as_ref().map(|candidacy| candidacy.address.clone()));
+        if own_candidacy.is_none()
+            && let Some(candidacy) = &vote
+        {
+            addresses.insert(candidacy.address.clone());
         }
-        let mut poll = Poll::take(env, &addresses, standing.as_ref()).await?;
+        let mut poll = Poll::take(env, &addresses, own_candidacy.as_ref()).await?;
         if let Some(welcome) = poll.welcome.take() {
             return Ok(Outcome::Join(welcome));
         }
         let have_met = poll.empty_nodes(me.id) >= expected && poll.undecided.is_empty();
 
-        if let Some(candidacy) = standing.take() {
+        if let Some(candidacy) = own_candidacy.take() {
             if have_met && poll.is_unanimous_for(&candidacy) {
                 return Ok(Outcome::Found);
             }
@@ -130,7 +134,7 @@ pub(super) async fn run(env: &Env, config: &Config, expected: usize) -> Result<O
             let candidacy =
                 Candidacy { node: me.id, address: me.address.clone(), attempt: env.random() };
             if have_met && lobby.stand(&candidacy) {
-                standing = Some(candidacy);
+                own_candidacy = Some(candidacy);
                 continue;
             }
             let state = poll.describe(me.id, expected);

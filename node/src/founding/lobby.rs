@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::{storage::Rejoin, sync::Signal};
 
-/// It exists before the node does, since calls come while the node has no cluster.
+/// The lobby exists before the node does, since calls come while the node has no cluster.
 #[derive(Default)]
 pub struct Lobby {
     state: Mutex<State>,
@@ -64,10 +64,11 @@ impl Lobby {
         self.state.lock().vote.clone()
     }
 
-    /// Votes for this node's own candidacy, unless its vote is taken.
+    /// Votes for this node's own candidacy unless the vote is taken, and tells whether it has the vote.
     pub(super) fn stand(&self, candidacy: &Candidacy) -> bool {
         let mut state = self.state.lock();
-        state.vote.get_or_insert_with(|| candidacy.clone()) == candidacy
+        let vote = state.vote.get_or_insert_with(|| candidacy.clone());
+        vote == candidacy
     }
 
     pub(super) fn release_vote(&self) {

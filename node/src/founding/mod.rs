@@ -48,6 +48,7 @@ pub(crate) async fn find_or_found(
     })
 }
 
+/// Acts on `--join` and `--expect`, unless a cluster first calls for a node at this address.
 async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
     let lobby = &config.lobby;
     let call = if config.join.is_empty() {
