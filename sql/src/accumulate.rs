@@ -68,7 +68,10 @@ impl Accumulator {
             ) => {
                 *count = count.saturating_add(more_count);
                 *integers = arithmetic::add(integers, &more_integers);
-                *reals = [*reals, more_reals].into_iter().flatten().reduce(add);
+                *reals = match (*reals, more_reals) {
+                    (Some(own), Some(more)) => Some(add_compensated(own, more)),
+                    (own, more) => own.or(more),
+                };
             }
             (total, more) if more.rank(total).is_lt() => *total = more,
             _ => {}
@@ -85,14 +88,14 @@ impl Accumulator {
             (Aggregate::Sum, Sum { integers, reals: None, .. }) => integers,
             (_, Sum { count, integers, reals }) => {
                 let Some(integers) = real(&integers) else { return Null };
-                let (sum, error) = add((integers, 0.0), reals.unwrap_or_default());
+                let (sum, error) = add_compensated((integers, 0.0), reals.unwrap_or_default());
                 let divisor = if function == Aggregate::Avg { count as f64 } else { 1.0 };
                 from_real((sum + error) / divisor)
             }
         }
     }
 
-    /// The bytes that it holds beyond its fixed size.
+    /// The bytes that the state holds beyond its fixed size.
     pub fn size(&self) -> usize {
         match self {
             Least(value) | Greatest(value) | Sum { integers: value, .. } => value.size(),
@@ -102,7 +105,7 @@ impl Accumulator {
 }
 
 /// Neumaier's sum, whose result hardly depends on the order in which the keepers answer.
-fn add((left, left_error): (f64, f64), (right, right_error): (f64, f64)) -> (f64, f64) {
+fn add_compensated((left, left_error): (f64, f64), (right, right_error): (f64, f64)) -> (f64, f64) {
     let sum = left + right;
     if !sum.is_finite() {
         return (sum, 0.0);

@@ -1,5 +1,7 @@
 //! Arithmetic. Integers stay exact, also past 64 bits, so that distinct ids give distinct results.
 
+use std::ops::{Add, Div, Mul, Sub};
+
 use kruh_types::{
     IBig,
     Scalar::{self, Integer, Null, Real},
@@ -7,16 +9,18 @@ use kruh_types::{
 
 use crate::convert::{from_real, number, real, whole};
 
+const MAX_ROUND_DIGITS: i64 = 30;
+
 pub fn add(left: &Scalar, right: &Scalar) -> Scalar {
-    compute(left, right, i64::checked_add, |a, b| Some(a + b), |a, b| a + b)
+    compute(left, right, i64::checked_add, |left, right| Some(left + right), f64::add)
 }
 
 pub(crate) fn subtract(left: &Scalar, right: &Scalar) -> Scalar {
-    compute(left, right, i64::checked_sub, |a, b| Some(a - b), |a, b| a - b)
+    compute(left, right, i64::checked_sub, |left, right| Some(left - right), f64::sub)
 }
 
 pub(crate) fn multiply(left: &Scalar, right: &Scalar) -> Scalar {
-    compute(left, right, i64::checked_mul, |a, b| Some(a * b), |a, b| a * b)
+    compute(left, right, i64::checked_mul, |left, right| Some(left * right), f64::mul)
 }
 
 /// The quotient of two integers is an integer only if nothing remains.
@@ -24,15 +28,15 @@ pub(crate) fn divide(left: &Scalar, right: &Scalar) -> Scalar {
     if real(right) == Some(0.0) {
         return Null;
     }
-    let small = |a: i64, b: i64| a.checked_div(b).filter(|_| a % b == 0);
-    let big = |a: IBig, b: IBig| (&a % &b).is_zero().then(|| a / b);
-    compute(left, right, small, big, |a, b| a / b)
+    let small = |left: i64, right: i64| left.checked_div(right).filter(|_| left % right == 0);
+    let big = |left: IBig, right: IBig| (&left % &right).is_zero().then(|| left / right);
+    compute(left, right, small, big, f64::div)
 }
 
 /// As in SQLite, both sides are cut to integers first, and yet a real among them gives a real.
 pub(crate) fn remainder(left: &Scalar, right: &Scalar) -> Scalar {
-    let (dividend, divisor) = (whole(left).exact_integer(), whole(right).exact_integer());
-    let (Some(dividend), Some(divisor)) = (dividend, divisor) else { return Null };
+    let Some(dividend) = whole(left).exact_integer() else { return Null };
+    let Some(divisor) = whole(right).exact_integer() else { return Null };
     if divisor.is_zero() {
         return Null;
     }
@@ -52,19 +56,20 @@ fn compute(
     on_big_integers: impl Fn(IBig, IBig) -> Option<IBig>,
     on_reals: impl Fn(f64, f64) -> f64,
 ) -> Scalar {
-    let (left, right) = (number(left), number(right));
-    if let (Integer(a), Integer(b)) = (&left, &right)
-        && let Some(exact) = on_small_integers(*a, *b)
+    let left = number(left);
+    let right = number(right);
+    if let (Integer(left), Integer(right)) = (&left, &right)
+        && let Some(exact) = on_small_integers(*left, *right)
     {
         return Integer(exact);
     }
-    if let (Some(a), Some(b)) = (left.exact_integer(), right.exact_integer())
-        && let Some(exact) = on_big_integers(a, b)
+    if let (Some(left), Some(right)) = (left.exact_integer(), right.exact_integer())
+        && let Some(exact) = on_big_integers(left, right)
     {
         return Scalar::integer(exact);
     }
     match (real(&left), real(&right)) {
-        (Some(a), Some(b)) => from_real(on_reals(a, b)),
+        (Some(left), Some(right)) => from_real(on_reals(left, right)),
         _ => Null,
     }
 }
@@ -72,11 +77,10 @@ fn compute(
 /// Halves round away from zero. The point is moved in decimal, where 2.675 is exactly a half.
 pub(crate) fn round(value: f64, digits: i64) -> f64 {
     let shift = |value: f64, places: i64| format!("{value}e{places}").parse().unwrap_or(value);
-    match digits.min(30) {
-        ..=0 => value.round(),
-        digits => match shift(value, digits) {
-            shifted if shifted.is_finite() => shift(shifted.round(), -digits),
-            _ => value,
-        },
+    let digits = digits.min(MAX_ROUND_DIGITS);
+    if digits <= 0 {
+        return value.round();
     }
+    let shifted = shift(value, digits);
+    if shifted.is_finite() { shift(shifted.round(), -digits) } else { value }
 }

@@ -1,5 +1,5 @@
-//! Which part of an index, or which keys, a condition leaves to look at. It may name too much, since
-//! each row is tested again, but never too little.
+//! Which part of an index, or which keys, a condition leaves to look at. The result may cover too
+//! much, since each row is tested again, but never too little.
 
 use bytes::Bytes;
 use kruh_types::{Key, Scalar};
@@ -9,29 +9,36 @@ use crate::{Expr, Fields, Function, Operator, order::Span};
 /// A condition that names more is left to a scan.
 const MAX_SPANS: usize = 4096;
 /// `LIKE` ignores case, so each letter of its prefix doubles the spans.
-const LIKE_LETTERS: u32 = 5;
-const LIKE_BYTES: usize = 256;
+const MAX_LIKE_LETTERS: u32 = 5;
+const MAX_LIKE_BYTES: usize = 256;
 
 impl Expr {
-    /// Where the entries of the rows for which it holds lie, in an index on `column`.
+    /// Where the entries of the rows that meet this condition lie, in an index on `column`.
     pub fn spans(&self, column: &str) -> Option<Vec<Span>> {
         let column = Self::named(column);
-        let few = |spans: Vec<Span>| Some(spans).filter(|spans| spans.len() <= MAX_SPANS);
-        let both = |left, right| Span::intersect(&Span::unite(left), &Span::unite(right));
-        limit(self, &|test| test.spans(column.name()).and_then(few), &both).map(Span::unite)
+        let spans_of = |predicate: Predicate| {
+            predicate.spans(column.name()).filter(|spans| spans.len() <= MAX_SPANS)
+        };
+        let intersect = |left, right| Span::intersect(&Span::unite(left), &Span::unite(right));
+        allowed_by(self, &spans_of, &intersect).map(Span::unite)
     }
 
-    /// The only keys for which it can hold.
+    /// The only keys for which this condition can hold.
     pub fn keys(&self) -> Option<Vec<Key>> {
-        let key =
-            |value| if let Scalar::Text(key) = value { Key::try_from(key).ok() } else { None };
-        let on_key = |test: Test| {
-            Some(test.values(Some("_key"))?.into_iter().filter_map(key).collect::<Vec<_>>())
+        let as_key = |value| match value {
+            Scalar::Text(text) => Key::try_from(text).ok(),
+            _ => None,
         };
-        limit(self, &on_key, &|left, _| left)
+        let keys_of = |predicate: Predicate| {
+            let values = predicate.values(Some("_key"))?;
+            Some(values.into_iter().filter_map(as_key).collect::<Vec<_>>())
+        };
+        // Either side of an `AND` has all the keys that the whole allows.
+        allowed_by(self, &keys_of, &|left, _| left)
     }
 }
 
+/// The value of `expr`, if that is constant and cheap to compute.
 pub(crate) fn constant(expr: &Expr) -> Option<Scalar> {
     // Planning is done on the protocol's thread, so nothing that can make text is evaluated.
     let is_cheap = |expr: &Expr| match expr {
@@ -52,36 +59,41 @@ pub(crate) fn constant(expr: &Expr) -> Option<Scalar> {
                 )
         ),
     };
+    if !expr.descendants().all(is_cheap) {
+        return None;
+    }
     let nothing = Bytes::new();
-    expr.descendants().all(is_cheap).then(|| expr.evaluate(&Fields::new(&nothing, &nothing)))
+    Some(expr.evaluate(&Fields::new(&nothing, &nothing)))
 }
 
 /// A condition that has no `AND` or `OR` at its top.
-enum Test<'a> {
+enum Predicate<'a> {
     Compare(&'a Expr, Operator, &'a Expr),
     Call(Function, &'a [Expr]),
 }
 
-/// What the tests in `expr` allow, or `None` if that is everything.
-fn limit<T>(
+/// What the predicates in `expr` allow, or `None` if that is everything.
+fn allowed_by<T>(
     expr: &Expr,
-    test: &impl Fn(Test) -> Option<Vec<T>>,
-    both: &impl Fn(Vec<T>, Vec<T>) -> Vec<T>,
+    of_predicate: &impl Fn(Predicate) -> Option<Vec<T>>,
+    intersect: &impl Fn(Vec<T>, Vec<T>) -> Vec<T>,
 ) -> Option<Vec<T>> {
     let (first, links) = match expr {
         Expr::Chain(first, links) => (first, links),
-        Expr::Call(function, operands) => return test(Test::Call(*function, operands)),
+        Expr::Call(function, operands) => {
+            return of_predicate(Predicate::Call(*function, operands));
+        }
         _ => return None,
     };
-    let (start, links) = match &links[..] {
+    let (mut allowed, links) = match &links[..] {
         [(operator, right), rest @ ..] if !matches!(operator, Operator::And | Operator::Or) => {
-            (test(Test::Compare(first, *operator, right)), rest)
+            (of_predicate(Predicate::Compare(first, *operator, right)), rest)
         }
-        links => (limit(first, test, both), links),
+        links => (allowed_by(first, of_predicate, intersect), links),
     };
-    links.iter().fold(start, |left, (operator, right)| {
-        match (operator, left, limit(right, test, both)) {
-            (Operator::And, Some(left), Some(right)) => Some(both(left, right)),
+    for (operator, right) in links {
+        allowed = match (operator, allowed, allowed_by(right, of_predicate, intersect)) {
+            (Operator::And, Some(left), Some(right)) => Some(intersect(left, right)),
             (Operator::And, left, right) => left.or(right),
             (Operator::Or, Some(mut left), Some(right))
                 if left.len() + right.len() <= MAX_SPANS =>
@@ -90,11 +102,12 @@ fn limit<T>(
                 Some(left)
             }
             _ => None,
-        }
-    })
+        };
+    }
+    allowed
 }
 
-impl Test<'_> {
+impl Predicate<'_> {
     /// The values that the column must be one of.
     fn values(&self, column: Option<&str>) -> Option<Vec<Scalar>> {
         match *self {
@@ -120,10 +133,11 @@ impl Test<'_> {
             Self::Compare(left, operator, right)
                 if left.name() == column || right.name() == column =>
             {
-                let value = constant(if left.name() == column { right } else { left })?;
-                let ([below, above], equal) = (Span::around(&value), only(&value));
-                let (less, greater) =
-                    if left.name() == column { (below, above) } else { (above, below) };
+                let is_column_left = left.name() == column;
+                let value = constant(if is_column_left { right } else { left })?;
+                let [below, above] = Span::around(&value);
+                let equal = only(&value);
+                let (less, greater) = if is_column_left { (below, above) } else { (above, below) };
                 match operator {
                     Operator::Less => Some(vec![less]),
                     Operator::LessOrEqual => Some(vec![less, equal]),
@@ -141,30 +155,35 @@ impl Test<'_> {
             Self::Call(Function::Like, [first, Expr::Literal(Scalar::Text(pattern))])
                 if first.name() == column =>
             {
-                like(pattern)
+                like_spans(pattern)
             }
             _ => None,
         }
     }
 }
 
-fn like(pattern: &[u8]) -> Option<Vec<Span>> {
+/// The spans of every spelling of the pattern's fixed prefix, or `None` if it has no such prefix.
+fn like_spans(pattern: &[u8]) -> Option<Vec<Span>> {
     let mut prefixes = vec![Vec::new()];
-    for &byte in pattern.iter().take(LIKE_BYTES).take_while(|byte| !b"%_".contains(byte)) {
+    for &byte in pattern.iter().take(MAX_LIKE_BYTES).take_while(|byte| !b"%_".contains(byte)) {
         let is_letter = byte.is_ascii_alphabetic();
-        if is_letter && prefixes.len() == 1 << LIKE_LETTERS {
+        if is_letter && prefixes.len() == 1 << MAX_LIKE_LETTERS {
             break;
         }
-        let uppers: Vec<_> = prefixes
-            .iter()
-            .filter(|_| is_letter)
-            .map(|prefix| [&prefix[..], &[byte.to_ascii_uppercase()]].concat())
-            .collect();
-        prefixes.iter_mut().for_each(|prefix| prefix.push(byte.to_ascii_lowercase()));
+        let mut uppers = Vec::new();
+        for prefix in &mut prefixes {
+            if is_letter {
+                uppers.push([&prefix[..], &[byte.to_ascii_uppercase()]].concat());
+            }
+            prefix.push(byte.to_ascii_lowercase());
+        }
         prefixes.extend(uppers);
     }
     // A number is compared as its text, which for infinity is `Inf`.
     let is_numeric = matches!(prefixes[0].first()?, b'-' | b'0'..=b'9');
-    let numbers = (is_numeric || b"inf".starts_with(&prefixes[0])).then(Span::numbers);
-    Some(prefixes.iter().map(|prefix| Span::texts(prefix)).chain(numbers).collect())
+    let mut spans: Vec<_> = prefixes.iter().map(|prefix| Span::texts(prefix)).collect();
+    if is_numeric || b"inf".starts_with(&prefixes[0]) {
+        spans.push(Span::numbers());
+    }
+    Some(spans)
 }

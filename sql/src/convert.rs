@@ -10,6 +10,7 @@ use crate::Type;
 
 /// The digits of a real that its text shows.
 const SIGNIFICANT_DIGITS: usize = 15;
+const DIGITS: &[u8] = b"0123456789";
 
 pub(crate) fn truth(value: &Scalar) -> Option<bool> {
     real(value).map(|number| number != 0.0)
@@ -31,10 +32,12 @@ pub(crate) fn number(value: &Scalar) -> Scalar {
     if let Some(infinity) = infinity(text) {
         return infinity;
     }
-    let digits = |from| skip(text, from, usize::MAX, b"0123456789");
-    let mantissa = digits(skip(text, digits(skip(text, 0, 1, b"+-")), 1, b"."));
-    let exponent = digits(skip(text, skip(text, mantissa, 1, b"eE"), 1, b"+-"));
-    spelt(&text[..exponent]).or_else(|| spelt(&text[..mantissa])).unwrap_or(Integer(0))
+    let whole_end = skip_signed_digits(text, 0);
+    let mantissa_end = skip_all(text, skip_one(text, whole_end, b"."), DIGITS);
+    let exponent_end = skip_signed_digits(text, skip_one(text, mantissa_end, b"eE"));
+    parse_number(&text[..exponent_end])
+        .or_else(|| parse_number(&text[..mantissa_end]))
+        .unwrap_or(Integer(0))
 }
 
 /// The text of an infinite real reads back as one, as in SQLite 3.55.
@@ -47,7 +50,7 @@ fn infinity(text: &[u8]) -> Option<Scalar> {
 }
 
 /// Where a number is needed, even an integer that is too long to be exact is one.
-fn spelt(text: &[u8]) -> Option<Scalar> {
+fn parse_number(text: &[u8]) -> Option<Scalar> {
     Scalar::number(text).or_else(|| str::from_utf8(text).ok()?.parse().ok().map(Real))
 }
 
@@ -63,11 +66,21 @@ pub(crate) fn strict_number(value: &Scalar) -> Scalar {
 
 /// Unlike Rust, SQLite counts the vertical tab as space.
 fn without_leading_space(text: &[u8]) -> &[u8] {
-    &text[skip(text, 0, usize::MAX, b" \t\n\x0b\x0c\r")..]
+    &text[skip_all(text, 0, b" \t\n\x0b\x0c\r")..]
 }
 
-fn skip(text: &[u8], from: usize, most: usize, set: &[u8]) -> usize {
-    from + text[from..].iter().take(most).take_while(|byte| set.contains(byte)).count()
+/// The offset behind the run of bytes of `set` that starts at `from`.
+fn skip_all(text: &[u8], from: usize, set: &[u8]) -> usize {
+    from + text[from..].iter().take_while(|byte| set.contains(byte)).count()
+}
+
+/// The offset behind the byte at `from` if that is in `set`, and else `from`.
+fn skip_one(text: &[u8], from: usize, set: &[u8]) -> usize {
+    if text.get(from).is_some_and(|byte| set.contains(byte)) { from + 1 } else { from }
+}
+
+fn skip_signed_digits(text: &[u8], from: usize) -> usize {
+    skip_all(text, skip_one(text, from, b"+-"), DIGITS)
 }
 
 pub fn real(value: &Scalar) -> Option<f64> {
@@ -85,8 +98,8 @@ pub(crate) fn whole(value: &Scalar) -> Scalar {
         },
         Text(text) => {
             let text = without_leading_space(text);
-            let end = skip(text, skip(text, 0, 1, b"+-"), usize::MAX, b"0123456789");
-            whole(&spelt(&text[..end]).unwrap_or(Integer(0)))
+            let end = skip_signed_digits(text, 0);
+            whole(&parse_number(&text[..end]).unwrap_or(Integer(0)))
         }
     }
 }
@@ -111,7 +124,7 @@ pub fn text(value: &Scalar) -> Option<Bytes> {
     }
 }
 
-/// Always with a point, so that it does not read as an integer.
+/// A real's text always has a point, so that it does not read as an integer.
 fn real_text(real: f64) -> String {
     let scientific = format!("{:.*e}", SIGNIFICANT_DIGITS - 1, real + 0.0);
     let Some((mantissa, exponent)) = scientific.split_once('e') else { return scientific };

@@ -79,7 +79,7 @@ fn is_recent(year: &str) -> bool {
     year.parse().is_ok_and(|year| (1500..2200).contains(&year))
 }
 
-/// In either order.
+/// Whether the two are a day and a month, in either order.
 fn are_day_and_month(first: &str, second: &str) -> bool {
     is_within(first, 31) && is_within(second, 12) || is_within(first, 12) && is_within(second, 31)
 }

@@ -13,7 +13,7 @@ use crate::{
     strings,
 };
 
-/// Once the row's allowance of work is spent, all is null, and its meter fails.
+/// Once the row's allowance of work is spent, every value is null, and the row's meter fails.
 pub(crate) fn evaluate(expr: &Expr, row: &dyn Row) -> Scalar {
     let meter = row.meter();
     if !meter.spend(1) {
@@ -23,12 +23,17 @@ pub(crate) fn evaluate(expr: &Expr, row: &dyn Row) -> Scalar {
         Expr::Literal(value) => value.clone(),
         Expr::Boolean(truth) => boolean(Some(*truth)),
         Expr::Chain(first, links) => {
-            links.iter().fold(evaluate(first, row), |left, (operator, right)| match operator {
-                _ if !meter.spend_on(&left) => Null,
-                Operator::And if truth(&left) == Some(false) => Integer(0),
-                Operator::Or if truth(&left) == Some(true) => Integer(1),
-                _ => apply(*operator, &left, &evaluate(right, row)),
-            })
+            let mut left = evaluate(first, row);
+            for (operator, right) in links {
+                let may_go_on = meter.spend_on(&left);
+                left = match operator {
+                    _ if !may_go_on => Null,
+                    Operator::And if truth(&left) == Some(false) => Integer(0),
+                    Operator::Or if truth(&left) == Some(true) => Integer(1),
+                    _ => apply(*operator, &left, &evaluate(right, row)),
+                };
+            }
+            left
         }
         Expr::Call(function, operands) => call(*function, operands, row).unwrap_or(Null),
         Expr::Case(branches, otherwise) => {
@@ -48,9 +53,15 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
         boolean((*left != Null && *right != Null).then(|| holds(left.cmp(right))))
     };
     // `decisive` is the truth value that settles the matter, even beside a null.
-    let connect = |decisive: bool| match [truth(left), truth(right)] {
-        sides if sides.contains(&Some(decisive)) => boolean(Some(decisive)),
-        sides => boolean((!sides.contains(&None)).then_some(!decisive)),
+    let connect = |decisive: bool| {
+        let sides = [truth(left), truth(right)];
+        if sides.contains(&Some(decisive)) {
+            boolean(Some(decisive))
+        } else if sides.contains(&None) {
+            Null
+        } else {
+            boolean(Some(!decisive))
+        }
     };
     match operator {
         Operator::Add => arithmetic::add(left, right),
@@ -59,7 +70,7 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
         Operator::Divide => arithmetic::divide(left, right),
         Operator::Remainder => arithmetic::remainder(left, right),
         Operator::Concatenate => match (text(left), text(right)) {
-            (Some(a), Some(b)) => strings::join([a, b].iter(), b""),
+            (Some(left), Some(right)) => strings::join([left, right].iter(), b""),
             _ => Null,
         },
         Operator::Equal => compare(Ordering::is_eq),
@@ -98,12 +109,22 @@ fn call(function: Function, operands: &[Expr], row: &dyn Row) -> Option<Scalar> 
             value(branch.map_or(otherwise, |at| at + 1))
         }
         Function::If => value(if truth(&first) == Some(true) { 1 } else { 2 }),
-        Function::NullIf => Some(first).filter(|first| *first != value(1))?,
+        Function::NullIf => {
+            if first == value(1) {
+                Null
+            } else {
+                first
+            }
+        }
         Function::Coalesce => std::iter::once(first).chain(rest()).find(|value| *value != Null)?,
         Function::Max => {
-            rest().fold(first, |a, b| if a == Null || b == Null { Null } else { b.max(a) })
+            rest().fold(
+                first,
+                |max, next| if max == Null || next == Null { Null } else { next.max(max) },
+            )
         }
-        Function::Min => rest().fold(first, |a, b| b.min(a)),
+        // Null sorts first, so one null operand makes the minimum null.
+        Function::Min => rest().fold(first, |min, next| next.min(min)),
         Function::Cast(to) => cast(&first, to),
         Function::TypeOf => Text(type_name(&first).into()),
         Function::Abs => match first {
@@ -145,11 +166,14 @@ fn call_on_text(
     rest: &mut dyn Iterator<Item = Scalar>,
     row: &dyn Row,
 ) -> Option<Scalar> {
-    let (first, second, third) = (text(first)?, rest.next(), rest.next());
+    let first = text(first)?;
+    let second = rest.next();
+    let third = rest.next();
     let text_of = |operand: &Option<Scalar>| text(operand.as_ref()?);
     Some(match function {
         Function::Like => {
-            let (pattern, escape) = (text_of(&second)?, text_of(&third));
+            let pattern = text_of(&second)?;
+            let escape = text_of(&third);
             boolean(Some(pattern::is_like(&first, &pattern, escape.as_deref(), row.meter())))
         }
         Function::Glob => boolean(Some(pattern::is_glob(&first, &text_of(&second)?, row.meter()))),
@@ -171,8 +195,8 @@ fn call_on_text(
         }
         Function::Trim | Function::TrimStart | Function::TrimEnd => {
             let set = second.as_ref().map_or(Some(" ".into()), text)?;
-            let (at_start, at_end) =
-                (function != Function::TrimEnd, function != Function::TrimStart);
+            let at_start = function != Function::TrimEnd;
+            let at_end = function != Function::TrimStart;
             Text(strings::trim(&first, &set, at_start, at_end))
         }
         Function::Unicode => Integer(strings::code_point(&first)?),
@@ -180,14 +204,18 @@ fn call_on_text(
     })
 }
 
+/// `value IN (list)`. The list ends with its literals, in order, so only one of those is compared.
 fn membership(value: &Scalar, list: &[Expr], row: &dyn Row) -> Scalar {
     let (computed, literals) = list.split_at(list.partition_point(|item| item.literal().is_none()));
     let equal = literals.binary_search_by_key(&Some(value), Expr::literal).ok();
     // A null among the literals is the first of them.
     let candidates = computed.iter().chain(literals.get(equal.unwrap_or(0)));
-    candidates.fold(Integer(0), |found, item| {
-        apply(Operator::Or, &found, &apply(Operator::Equal, value, &evaluate(item, row)))
-    })
+    let mut found = Integer(0);
+    for item in candidates {
+        let is_equal = apply(Operator::Equal, value, &evaluate(item, row));
+        found = apply(Operator::Or, &found, &is_equal);
+    }
+    found
 }
 
 fn type_name(value: &Scalar) -> &'static str {
@@ -214,7 +242,8 @@ fn math(function: Math, first: &Scalar, second: Option<Scalar>) -> Option<Scalar
         },
         (_, number) => number,
     };
-    let (x, y) = (real(&first)?, || real(&strict_number(second.as_ref()?)));
+    let x = real(&first)?;
+    let y = || real(&strict_number(second.as_ref()?));
     Some(from_real(match function {
         Math::Ln | Math::Log | Math::Log2 if x <= 0.0 => return None,
         Math::Acos => x.acos(),

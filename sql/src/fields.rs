@@ -24,7 +24,7 @@ impl<'a> Fields<'a> {
         Self { key, value, members: OnceCell::new(), meter: Meter::default() }
     }
 
-    /// The bytes that expressions have looked at. If it fails, their results are void.
+    /// The bytes that expressions have looked at. After an error, their results are void.
     pub fn work(&self) -> Result<usize, Error> {
         self.meter.total()
     }
@@ -33,7 +33,7 @@ impl<'a> Fields<'a> {
         self.members().iter().map(|member| &*member.name)
     }
 
-    /// A field whose value is null is there too.
+    /// Whether the record has this field, even if its value is null.
     pub fn has(&self, name: &str) -> bool {
         self.member(name).is_some()
     }

@@ -55,7 +55,7 @@ const AGGREGATES: &[Signature<Aggregate>] = &[
     ("total", Aggregate::Total, 1..=1),
 ];
 
-/// Of two names for one function, the first takes whatever the second does.
+/// A function with two names is printed by the first, which must take whatever arguments the second does.
 const SCALARS: &[Signature<Function>] = &[
     ("abs", Function::Abs, 1..=1),
     ("acos", Function::Math(Math::Acos), 1..=1),
@@ -127,19 +127,24 @@ pub(crate) fn call(name: &str, is_distinct: bool, operands: Vec<Expr>) -> Result
             |(known, _, counts): &&Signature<F>| *known == name && counts.contains(&operands);
         signatures.iter().find(fits).map(|(_, function, _)| *function)
     }
-    match (find(AGGREGATES, name, operands.len()), find(SCALARS, name, operands.len())) {
-        (Some(_), _) if operands.get(1).is_some_and(|second| second.literal().is_none()) => {
-            Err(Error::invalid(format!("the separator of {name}() must be a literal")))
+    if let Some(function) = find(AGGREGATES, name, operands.len()) {
+        if operands.get(1).is_some_and(|separator| separator.literal().is_none()) {
+            return Err(Error::invalid(format!("the separator of {name}() must be a literal")));
         }
-        (Some(function), _) if !(is_distinct && operands.is_empty()) => {
-            Ok(Expr::Aggregate { function, is_distinct, operands })
+        let lacks_operand = is_distinct && operands.is_empty();
+        if !lacks_operand {
+            return Ok(Expr::Aggregate { function, is_distinct, operands });
         }
-        (_, Some(_)) if is_distinct => {
-            Err(Error::invalid(format!("DISTINCT is for aggregates, and this {name}() is none")))
-        }
-        (_, Some(function)) => Ok(Expr::call(function, operands)),
-        _ => Err(Error::invalid(format!("wrong number of arguments to {name}()"))),
     }
+    let Some(function) = find(SCALARS, name, operands.len()) else {
+        return Err(Error::invalid(format!("wrong number of arguments to {name}()")));
+    };
+    if is_distinct {
+        return Err(Error::invalid(format!(
+            "DISTINCT is for aggregates, and this {name}() is none"
+        )));
+    }
+    Ok(Expr::call(function, operands))
 }
 
 impl Function {

@@ -5,16 +5,25 @@
 
 use crate::{Expr, Function, Operator, bounds::constant};
 
-/// From here on, an exact integer may lie between two reals.
+/// From this magnitude on, an exact integer may lie between two reals.
 const INEXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
-type Interval = (f64, f64);
+#[derive(Clone, Copy)]
+struct Interval {
+    low: f64,
+    high: f64,
+}
+
+impl Interval {
+    const ALL: Self = Self { low: f64::NEG_INFINITY, high: f64::INFINITY };
+    const ZERO: Self = Self { low: 0.0, high: 0.0 };
+}
 
 /// A score, turned so that higher is better.
 pub struct Monotone {
     /// The sign of each column's weight tells whether the score rises with it.
     pub columns: Vec<(String, f64)>,
-    /// It is a constant plus its columns times their weights.
+    /// The score is a constant plus its columns times their weights.
     pub is_linear: bool,
     root: Term,
 }
@@ -28,7 +37,7 @@ enum Term {
 }
 
 impl Expr {
-    /// `None` unless it is certain to be monotone in columns that hold numbers.
+    /// `None` unless this score is certain to be monotone in columns that hold numbers.
     pub fn monotone(&self, descends: bool) -> Option<Monotone> {
         let root = Term::new(self)?;
         let root = if descends { root } else { root.negated() };
@@ -49,34 +58,37 @@ impl Expr {
 }
 
 impl Monotone {
-    /// Whether nothing overflows while no column's magnitude is above `most`.
-    pub fn is_finite_within(&self, most: f64) -> bool {
-        let (low, high) = self.root.interval(&|_| (-most, most));
+    /// Whether nothing overflows while no column's magnitude is above `max`.
+    pub fn is_finite_within(&self, max: f64) -> bool {
+        let Interval { low, high } = self.root.interval(&|_| Interval { low: -max, high: max });
         // A factor of zero would hide an overflow before it.
         low.is_finite() && high.is_finite() && self.columns.iter().all(|(_, weight)| *weight != 0.0)
     }
 
-    /// The highest score of a row whose columns are at best `values`. Each is negated where the
-    /// score falls with it.
+    /// The highest score of a row whose columns are at best `values`. A value is negated if the
+    /// score falls with its column.
     pub fn ceiling(&self, values: &[f64]) -> f64 {
         let interval = |wanted: &str| {
-            let mut columns = self.columns.iter().zip(values);
-            match columns.find(|((column, _), _)| column == wanted) {
-                Some(((_, weight), &value)) if weight.is_sign_positive() => {
-                    (f64::NEG_INFINITY, value)
+            for ((column, weight), &value) in self.columns.iter().zip(values) {
+                if column == wanted {
+                    return if weight.is_sign_positive() {
+                        Interval { low: f64::NEG_INFINITY, high: value }
+                    } else {
+                        Interval { low: -value, high: f64::INFINITY }
+                    };
                 }
-                Some((_, &value)) => (-value, f64::INFINITY),
-                None => (f64::NEG_INFINITY, f64::INFINITY),
             }
+            Interval::ALL
         };
-        self.root.interval(&interval).1
+        self.root.interval(&interval).high
     }
 }
 
 impl Term {
     fn new(expr: &Expr) -> Option<Self> {
         if let Some(value) = constant(expr) {
-            return value.enclosure().filter(|(floor, _)| floor.is_finite()).map(Self::Constant);
+            let (low, high) = value.enclosure()?;
+            return low.is_finite().then_some(Self::Constant(Interval { low, high }));
         }
         let all = |exprs: &[Expr]| exprs.iter().map(Self::new).collect::<Option<Vec<_>>>();
         match expr {
@@ -96,7 +108,7 @@ impl Term {
     }
 
     fn negated(self) -> Self {
-        Self::Chain(Self::Constant((0.0, 0.0)).into(), vec![(Operator::Subtract, self)])
+        Self::Chain(Self::Constant(Interval::ZERO).into(), vec![(Operator::Subtract, self)])
     }
 
     /// Each mention of a column, with the factor that it is multiplied by.
@@ -112,21 +124,23 @@ impl Term {
             }
             Self::Chain(first, links) => (first, links),
         };
-        let value = |term: &Self| term.interval(&|_| (0.0, 0.0));
+        let value = |term: &Self| term.interval(&|_| Interval::ZERO);
         let scaled = |weights: Vec<(String, f64)>, factor: f64| {
             weights
                 .into_iter()
                 .map(|(column, weight)| (column, weight * factor))
                 .collect::<Vec<_>>()
         };
+        let mut weights = first.weights(is_linear)?;
         // `so_far` means something only while there has been no column.
-        let (mut weights, mut so_far) = (first.weights(is_linear)?, value(first));
+        let mut so_far = value(first);
         for (operator, right) in links {
-            let (more, (factor, _)) = (right.weights(is_linear)?, value(right));
+            let more = right.weights(is_linear)?;
+            let factor = value(right).low;
             match operator {
                 Operator::Add => weights.extend(more),
                 Operator::Subtract => weights.extend(scaled(more, -1.0)),
-                Operator::Multiply if weights.is_empty() => weights = scaled(more, so_far.0),
+                Operator::Multiply if weights.is_empty() => weights = scaled(more, so_far.low),
                 Operator::Multiply if more.is_empty() => weights = scaled(weights, factor),
                 Operator::Divide if more.is_empty() && factor != 0.0 => {
                     weights = scaled(weights, 1.0 / factor)
@@ -150,13 +164,15 @@ impl Term {
             Self::Call(function, operands) => {
                 let pick = if *function == Function::Min { f64::min } else { f64::max };
                 let intervals = operands.iter().map(|operand| operand.interval(column));
-                let picked =
-                    intervals.reduce(|left, right| (pick(left.0, right.0), pick(left.1, right.1)));
-                let (low, high) = picked.unwrap_or((f64::NEG_INFINITY, f64::INFINITY));
+                let picked = intervals.reduce(|left, right| Interval {
+                    low: pick(left.low, right.low),
+                    high: pick(left.high, right.high),
+                });
+                let Interval { low, high } = picked.unwrap_or(Interval::ALL);
                 if *function == Function::Sqrt {
-                    (low.max(0.0).sqrt(), high.max(0.0).sqrt())
+                    Interval { low: low.max(0.0).sqrt(), high: high.max(0.0).sqrt() }
                 } else {
-                    (low, high)
+                    Interval { low, high }
                 }
             }
         }
@@ -164,29 +180,27 @@ impl Term {
 }
 
 fn apply(operator: Operator, left: Interval, right: Interval) -> Interval {
-    let operate = |a: f64, b: f64| match operator {
-        Operator::Add => a + b,
-        Operator::Subtract => a - b,
-        Operator::Multiply if a == 0.0 || b == 0.0 => 0.0,
-        Operator::Multiply => a * b,
-        _ => a / b,
+    let operate = |left: f64, right: f64| match operator {
+        Operator::Add => left + right,
+        Operator::Subtract => left - right,
+        Operator::Multiply if left == 0.0 || right == 0.0 => 0.0,
+        Operator::Multiply => left * right,
+        _ => left / right,
     };
     // Two infinities that cancel give NaN, which `min` and `max` pass over: another corner has each.
     let corners = [
-        operate(left.0, right.0),
-        operate(left.0, right.1),
-        operate(left.1, right.0),
-        operate(left.1, right.1),
+        operate(left.low, right.low),
+        operate(left.low, right.high),
+        operate(left.high, right.low),
+        operate(left.high, right.high),
     ];
-    let (low, high) = (
-        corners.into_iter().fold(f64::NAN, f64::min),
-        corners.into_iter().fold(f64::NAN, f64::max),
-    );
+    let low = corners.into_iter().fold(f64::NAN, f64::min);
+    let high = corners.into_iter().fold(f64::NAN, f64::max);
     if low.is_nan() {
-        return (f64::NEG_INFINITY, f64::INFINITY);
+        return Interval::ALL;
     }
-    (
-        if low.abs() >= INEXACT { low.next_down() } else { low },
-        if high.abs() >= INEXACT { high.next_up() } else { high },
-    )
+    Interval {
+        low: if low.abs() >= INEXACT { low.next_down() } else { low },
+        high: if high.abs() >= INEXACT { high.next_up() } else { high },
+    }
 }

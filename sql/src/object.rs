@@ -84,7 +84,8 @@ fn string_length(text: &[u8]) -> Option<usize> {
 /// The length of the array or object that `text` starts with. Brackets are only counted, so any
 /// depth will do.
 fn nested_length(text: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (0, 0_usize);
+    let mut at = 0;
+    let mut depth = 0_usize;
     loop {
         match text.get(at)? {
             b'"' => {

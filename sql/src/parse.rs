@@ -8,12 +8,12 @@ use crate::{
     tokens::{Tokens, too_deep},
 };
 
-/// Tests such as `IS NULL` stack up without any bracket, so the tree below one is measured.
-const TALLEST_OPERAND: usize = 4 * limits::SQL_DEPTH;
+/// Predicates such as `IS NULL` stack up without any bracket, so the tree below one has its own limit.
+const MAX_OPERAND_HEIGHT: usize = 4 * limits::SQL_DEPTH;
 
 /// How tightly an operator binds, as in SQLite.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(crate) enum Rank {
+pub(crate) enum Precedence {
     Or,
     And,
     Not,
@@ -26,36 +26,53 @@ pub(crate) enum Rank {
 }
 
 impl Operator {
-    /// Its own rank, and the lowest that its right operand may have.
-    pub(crate) fn ranks(self) -> (Rank, Rank) {
+    pub(crate) fn precedence(self) -> Precedence {
         match self {
-            Self::Or => (Rank::Or, Rank::And),
-            Self::And => (Rank::And, Rank::Not),
-            Self::Equal | Self::NotEqual => (Rank::Equality, Rank::Comparison),
+            Self::Or => Precedence::Or,
+            Self::And => Precedence::And,
+            Self::Equal | Self::NotEqual => Precedence::Equality,
             Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual => {
-                (Rank::Comparison, Rank::Sum)
+                Precedence::Comparison
             }
-            Self::Add | Self::Subtract => (Rank::Sum, Rank::Product),
-            Self::Multiply | Self::Divide | Self::Remainder => (Rank::Product, Rank::Concatenation),
-            Self::Concatenate => (Rank::Concatenation, Rank::Operand),
+            Self::Add | Self::Subtract => Precedence::Sum,
+            Self::Multiply | Self::Divide | Self::Remainder => Precedence::Product,
+            Self::Concatenate => Precedence::Concatenation,
+        }
+    }
+
+    /// The lowest precedence of a right operand: one level tighter, since operators associate to the left.
+    pub(crate) fn right_precedence(self) -> Precedence {
+        match self.precedence() {
+            Precedence::Or => Precedence::And,
+            Precedence::And => Precedence::Not,
+            Precedence::Not => Precedence::Equality,
+            Precedence::Equality => Precedence::Comparison,
+            Precedence::Comparison => Precedence::Sum,
+            Precedence::Sum => Precedence::Product,
+            Precedence::Product => Precedence::Concatenation,
+            Precedence::Concatenation | Precedence::Operand => Precedence::Operand,
         }
     }
 }
 
 impl Tokens<'_> {
     pub fn expression(&mut self) -> Result<Expr, Error> {
-        self.at_least(Rank::Or)
+        self.subexpression(Precedence::Or)
     }
 
-    /// An expression whose operators have this rank or a higher one.
-    fn at_least(&mut self, lowest: Rank) -> Result<Expr, Error> {
-        let (mut first, mut links) = (self.operand()?, Vec::new());
+    /// An expression whose operators have this precedence or a higher one.
+    fn subexpression(&mut self, lowest: Precedence) -> Result<Expr, Error> {
+        let mut first = self.operand()?;
+        let mut links = Vec::new();
         loop {
-            if let Some(operator) = self.operator().filter(|next| next.ranks().0 >= lowest) {
+            if let Some(operator) = self.operator()
+                && operator.precedence() >= lowest
+            {
                 self.skip(1);
-                links.push((operator, self.at_least(operator.ranks().1)?));
-            } else if lowest <= Rank::Equality && self.is_at_test() {
-                first = self.test(Expr::chain(first, std::mem::take(&mut links)))?;
+                links.push((operator, self.subexpression(operator.right_precedence())?));
+            } else if lowest <= Precedence::Equality && self.is_at_predicate() {
+                let subject = Expr::chain(first, std::mem::take(&mut links));
+                first = self.predicate(subject)?;
             } else {
                 return Ok(Expr::chain(first, links));
             }
@@ -82,53 +99,54 @@ impl Tokens<'_> {
         })
     }
 
-    fn is_at_test(&self) -> bool {
+    fn is_at_predicate(&self) -> bool {
         let words = ["IS", "ISNULL", "NOTNULL", "NOT", "BETWEEN", "IN", "LIKE", "GLOB"];
         words.iter().any(|word| self.has_words(word))
     }
 
-    fn test(&mut self, subject: Expr) -> Result<Expr, Error> {
-        if subject.height() > TALLEST_OPERAND {
+    fn predicate(&mut self, subject: Expr) -> Result<Expr, Error> {
+        if subject.height() > MAX_OPERAND_HEIGHT {
             return Err(too_deep());
         }
         if self.take_words("IS") {
-            return self.identity(subject);
+            return self.predicate_after_is(subject);
         }
         let is_negated = self.take_words("NOT") || self.has_words("NOTNULL");
         let mut operands = vec![subject];
-        let function = if ["NULL", "ISNULL", "NOTNULL"].iter().any(|word| self.take_words(word)) {
-            Function::IsNull
-        } else if self.take_words("BETWEEN") {
-            operands.push(self.at_least(Rank::Comparison)?);
-            self.expect_words("AND")?;
-            operands.push(self.at_least(Rank::Comparison)?);
-            Function::Between
-        } else if self.take_words("IN") {
-            self.expect(&Token::LParen)?;
-            operands.extend(self.arguments()?);
-            Function::In
-        } else if self.take_words("GLOB") {
-            operands.push(self.at_least(Rank::Comparison)?);
-            Function::Glob
-        } else if self.take_words("LIKE") {
-            operands.push(self.at_least(Rank::Comparison)?);
-            operands.extend(self.escape()?);
-            Function::Like
-        } else {
-            let keywords = ["BETWEEN", "IN", "LIKE", "GLOB", "NULL"];
-            return Err(self.unexpected("BETWEEN, IN, LIKE, GLOB or NULL", &keywords));
-        };
+        let function =
+            if self.take_words("NULL") || self.take_words("ISNULL") || self.take_words("NOTNULL") {
+                Function::IsNull
+            } else if self.take_words("BETWEEN") {
+                operands.push(self.subexpression(Precedence::Comparison)?);
+                self.expect_words("AND")?;
+                operands.push(self.subexpression(Precedence::Comparison)?);
+                Function::Between
+            } else if self.take_words("IN") {
+                self.expect(&Token::LParen)?;
+                operands.extend(self.arguments()?);
+                Function::In
+            } else if self.take_words("GLOB") {
+                operands.push(self.subexpression(Precedence::Comparison)?);
+                Function::Glob
+            } else if self.take_words("LIKE") {
+                operands.push(self.subexpression(Precedence::Comparison)?);
+                operands.extend(self.escape()?);
+                Function::Like
+            } else {
+                let keywords = ["BETWEEN", "IN", "LIKE", "GLOB", "NULL"];
+                return Err(self.unexpected("BETWEEN, IN, LIKE, GLOB or NULL", &keywords));
+            };
         Ok(negated_if(is_negated, Expr::call(function, operands)))
     }
 
-    /// What follows `IS`.
-    fn identity(&mut self, subject: Expr) -> Result<Expr, Error> {
-        let is_negated = self.take_words("NOT") != self.take_words("DISTINCT FROM");
-        let test = match self.at_least(Rank::Comparison)? {
+    fn predicate_after_is(&mut self, subject: Expr) -> Result<Expr, Error> {
+        let has_not = self.take_words("NOT");
+        let has_distinct_from = self.take_words("DISTINCT FROM");
+        let predicate = match self.subexpression(Precedence::Comparison)? {
             Expr::Literal(Scalar::Null) => Expr::call(Function::IsNull, vec![subject]),
             other => Expr::call(Function::Is, vec![subject, other]),
         };
-        Ok(negated_if(is_negated, test))
+        Ok(negated_if(has_not != has_distinct_from, predicate))
     }
 
     fn escape(&mut self) -> Result<Option<Expr>, Error> {
@@ -149,7 +167,8 @@ impl Tokens<'_> {
         }
         if self.take(&Token::LParen) {
             let inner = self.nested(Self::expression)?;
-            return self.expect(&Token::RParen).map(|()| inner);
+            self.expect(&Token::RParen)?;
+            return Ok(inner);
         }
         if self.take(&Token::Plus) {
             return Ok(match self.nested(Self::operand)? {
@@ -161,7 +180,8 @@ impl Tokens<'_> {
             return Ok(Expr::call(Function::Negate, vec![self.nested(Self::operand)?]));
         }
         if self.take_words("NOT") {
-            return Ok(negated_if(true, self.nested(|tokens| tokens.at_least(Rank::Not))?));
+            let operand = self.nested(|tokens| tokens.subexpression(Precedence::Not))?;
+            return Ok(Expr::call(Function::Not, vec![operand]));
         }
         if self.take_words("CASE") {
             return self.nested(Self::case);
@@ -193,7 +213,11 @@ impl Tokens<'_> {
         dates::refuse_date(self.text_ahead(), self.follows_comparison())?;
         let mut digits = format!("{sign}{}", self.peek(0));
         self.skip(1);
-        digits.push_str(self.word(0).filter(|_| self.is_attached()).unwrap_or_default());
+        if self.is_attached()
+            && let Some(suffix) = self.word(0)
+        {
+            digits.push_str(suffix);
+        }
         if let Some(number) = Scalar::number(digits.as_bytes()) {
             return Ok(Expr::Literal(number));
         }
@@ -222,20 +246,21 @@ impl Tokens<'_> {
             return self.nested(Self::cast);
         }
         functions::check_name(&name)?;
-        let is_distinct = !self.take_words("ALL") && self.take_words("DISTINCT");
+        let is_distinct = self.take_distinct();
         if name == "count" && *self.peek(1) == Token::RParen {
             self.take(&Token::Mul);
         }
         functions::call(&name, is_distinct, self.arguments()?)
     }
 
-    /// Expressions up to and with a closing bracket.
+    /// A list of expressions, and the bracket that closes it.
     fn arguments(&mut self) -> Result<Vec<Expr>, Error> {
         if self.take(&Token::RParen) {
             return Ok(Vec::new());
         }
         let arguments = self.nested(|tokens| tokens.list(Self::expression))?;
-        self.expect(&Token::RParen).map(|()| arguments)
+        self.expect(&Token::RParen)?;
+        Ok(arguments)
     }
 
     fn case(&mut self) -> Result<Expr, Error> {
@@ -251,9 +276,12 @@ impl Tokens<'_> {
             if self.take_words("ELSE") { self.expression()? } else { Expr::Literal(Scalar::Null) };
         self.expect_words("END")?;
         let Some(subject) = subject else { return Ok(Expr::Case(branches, otherwise.into())) };
-        let branches = branches.into_iter().flat_map(|(value, result)| [value, result]);
-        let operands = [subject].into_iter().chain(branches).chain([otherwise]);
-        Ok(Expr::call(Function::Switch, operands.collect()))
+        let mut operands = vec![subject];
+        for (value, result) in branches {
+            operands.extend([value, result]);
+        }
+        operands.push(otherwise);
+        Ok(Expr::call(Function::Switch, operands))
     }
 
     fn cast(&mut self) -> Result<Expr, Error> {
@@ -261,15 +289,17 @@ impl Tokens<'_> {
         self.expect_words("AS")?;
         let name = self.word(0).unwrap_or_default().to_ascii_uppercase();
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-        let to = match () {
-            () if has(&["INT"]) => Type::Integer,
-            () if has(&["CHAR", "CLOB", "TEXT"]) => Type::Text,
-            () if has(&["REAL", "FLOA", "DOUB"]) => Type::Real,
-            () if has(&["NUMERIC", "DECIMAL", "BOOL"]) => Type::Numeric,
-            () => {
-                let types = ["INTEGER", "REAL", "NUMERIC", "TEXT"];
-                return Err(self.unexpected("INTEGER, REAL, NUMERIC or TEXT", &types));
-            }
+        let to = if has(&["INT"]) {
+            Type::Integer
+        } else if has(&["CHAR", "CLOB", "TEXT"]) {
+            Type::Text
+        } else if has(&["REAL", "FLOA", "DOUB"]) {
+            Type::Real
+        } else if has(&["NUMERIC", "DECIMAL", "BOOL"]) {
+            Type::Numeric
+        } else {
+            let types = ["INTEGER", "REAL", "NUMERIC", "TEXT"];
+            return Err(self.unexpected("INTEGER, REAL, NUMERIC or TEXT", &types));
         };
         self.skip(1);
         // As in SQLite, the rest of `DOUBLE PRECISION` or `DECIMAL(5, 2)` has no effect.

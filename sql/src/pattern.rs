@@ -4,7 +4,7 @@ use crate::{row::Meter, strings::first_char};
 
 /// What the front of a pattern says about the front of a text.
 enum Step {
-    /// It stands for any run of characters.
+    /// The pattern starts with a wildcard, which stands for any run of characters.
     Wildcard,
     /// This many bytes of the pattern match the text's next character.
     Match(usize),
@@ -38,10 +38,12 @@ fn match_if(holds: bool, pattern_bytes: usize) -> Step {
 fn match_set(pattern: &[u8], next: &[u8], meter: &Meter) -> Step {
     let is_negated = pattern.starts_with(b"[^");
     let start = 1 + usize::from(is_negated);
-    let end = pattern.iter().skip(start + 1).position(|&byte| byte == b']');
-    meter.spend(end.unwrap_or(pattern.len()));
-    let Some(end) = end.map(|end| start + 1 + end) else { return Step::Mismatch };
-    let (mut members, mut is_member) = (&pattern[start..end], false);
+    let searched = pattern.iter().skip(start + 1).position(|&byte| byte == b']');
+    meter.spend(searched.unwrap_or(pattern.len()));
+    let Some(searched) = searched else { return Step::Mismatch };
+    let end = start + 1 + searched;
+    let mut members = &pattern[start..end];
+    let mut is_member = false;
     while !members.is_empty() {
         let low = first_char(members);
         let (high, rest) = match &members[low.len()..] {
@@ -64,22 +66,36 @@ fn matches(
     meter: &Meter,
     step: impl Fn(&[u8], &[u8]) -> Step,
 ) -> bool {
-    let (mut at, mut place, mut retry) = (0, 0, None);
+    let mut text_at = 0;
+    let mut pattern_at = 0;
+    // The places in the text and in the pattern that follow the last wildcard.
+    let mut after_wildcard = None;
     loop {
-        let (next, rest) = (first_char(&text[at..]), &pattern[place..]);
-        let step = match rest {
+        let next = first_char(&text[text_at..]);
+        let step = match &pattern[pattern_at..] {
             [] if next.is_empty() => return true,
             [] => Step::Mismatch,
-            _ => step(rest, next),
+            rest => step(rest, next),
         };
-        (at, place) = match (step, retry) {
-            (Step::Wildcard, _) => *retry.insert((at, place + 1)),
-            _ if next.is_empty() => return false,
-            (Step::Match(bytes), _) => (at + next.len(), place + bytes),
-            (Step::Mismatch, Some((start, after_wildcard))) if meter.spend(at - start) => {
-                *retry.insert((start + first_char(&text[start..]).len(), after_wildcard))
+        match step {
+            Step::Wildcard => {
+                pattern_at += 1;
+                after_wildcard = Some((text_at, pattern_at));
             }
-            _ => return false,
-        };
+            _ if next.is_empty() => return false,
+            Step::Match(bytes) => {
+                text_at += next.len();
+                pattern_at += bytes;
+            }
+            Step::Mismatch => {
+                let Some((text_start, pattern_start)) = after_wildcard else { return false };
+                if !meter.spend(text_at - text_start) {
+                    return false;
+                }
+                text_at = text_start + first_char(&text[text_start..]).len();
+                pattern_at = pattern_start;
+                after_wildcard = Some((text_at, pattern_at));
+            }
+        }
     }
 }

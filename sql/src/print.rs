@@ -4,23 +4,25 @@ use std::fmt::{self, Display, Formatter};
 
 use kruh_types::Scalar;
 
-use crate::{Expr, Function, Operator, parse::Rank, tokens::is_reserved};
+use crate::{Expr, Function, Operator, parse::Precedence, tokens::is_reserved};
 
-/// A expr, in brackets if it binds less tightly than this.
-struct Ranked<'a>(&'a Expr, Rank);
+/// An expression, printed in brackets if it binds less tightly than the given precedence.
+struct Bracketed<'a>(&'a Expr, Precedence);
 
 struct Name<'a>(&'a str);
 
 struct List<'a>(&'a [Expr]);
 
 impl Expr {
-    fn rank(&self) -> Rank {
+    fn precedence(&self) -> Precedence {
         use Function::*;
         match self {
-            Self::Chain(_, links) => links.last().map_or(Rank::Or, |(last, _)| last.ranks().0),
-            Self::Call(Not, _) => Rank::Not,
-            Self::Call(IsNull | Is | Between | In | Like | Glob, _) => Rank::Equality,
-            _ => Rank::Operand,
+            Self::Chain(_, links) => {
+                links.last().map_or(Precedence::Or, |(last, _)| last.precedence())
+            }
+            Self::Call(Not, _) => Precedence::Not,
+            Self::Call(IsNull | Is | Between | In | Like | Glob, _) => Precedence::Equality,
+            _ => Precedence::Operand,
         }
     }
 }
@@ -60,34 +62,42 @@ impl Display for Expr {
 }
 
 fn write_chain(f: &mut Formatter, first: &Expr, links: &[(Operator, Expr)]) -> fmt::Result {
-    let rank = |at: usize| links.get(at).map_or(Rank::Or, |(operator, _)| operator.ranks().0);
+    let precedence =
+        |at: usize| links.get(at).map_or(Precedence::Or, |(operator, _)| operator.precedence());
     // An operator that binds more tightly than the one before needs all that in brackets.
-    let closes = |at: usize| rank(at + 1) > rank(at);
+    let closes = |at: usize| precedence(at + 1) > precedence(at);
     f.write_str(&"(".repeat((0..links.len()).filter(|&at| closes(at)).count()))?;
-    Ranked(first, rank(0)).fmt(f)?;
+    Bracketed(first, precedence(0)).fmt(f)?;
     for (at, (operator, operand)) in links.iter().enumerate() {
         let close = if closes(at) { ")" } else { "" };
-        write!(f, " {} {}{close}", symbol(*operator), Ranked(operand, operator.ranks().1))?;
+        write!(
+            f,
+            " {} {}{close}",
+            symbol(*operator),
+            Bracketed(operand, operator.right_precedence())
+        )?;
     }
     Ok(())
 }
 
 fn write_call(f: &mut Formatter, function: Function, operands: &[Expr]) -> fmt::Result {
-    let side = |operand| Ranked(operand, Rank::Comparison);
+    let side = |operand| Bracketed(operand, Precedence::Comparison);
     match (function, operands) {
-        (Function::Negate, [a]) => write!(f, "- {}", Ranked(a, Rank::Operand)),
-        (Function::Plus, [a]) => write!(f, "+{}", Ranked(a, Rank::Operand)),
-        (Function::Not, [a]) => write!(f, "NOT {}", Ranked(a, Rank::Not)),
-        (Function::IsNull, [a]) => write!(f, "{} IS NULL", side(a)),
-        (Function::Is, [a, b]) => write!(f, "{} IS {}", side(a), side(b)),
-        (Function::Glob, [a, b]) => write!(f, "{} GLOB {}", side(a), side(b)),
-        (Function::Like, [a, b]) => write!(f, "{} LIKE {}", side(a), side(b)),
-        (Function::Like, [a, b, c]) => write!(f, "{} LIKE {} ESCAPE {c}", side(a), side(b)),
-        (Function::Between, [a, b, c]) => {
-            write!(f, "{} BETWEEN {} AND {}", side(a), side(b), side(c))
+        (Function::Negate, [operand]) => write!(f, "- {}", Bracketed(operand, Precedence::Operand)),
+        (Function::Plus, [operand]) => write!(f, "+{}", Bracketed(operand, Precedence::Operand)),
+        (Function::Not, [operand]) => write!(f, "NOT {}", Bracketed(operand, Precedence::Not)),
+        (Function::IsNull, [subject]) => write!(f, "{} IS NULL", side(subject)),
+        (Function::Is, [left, right]) => write!(f, "{} IS {}", side(left), side(right)),
+        (Function::Glob, [text, pattern]) => write!(f, "{} GLOB {}", side(text), side(pattern)),
+        (Function::Like, [text, pattern]) => write!(f, "{} LIKE {}", side(text), side(pattern)),
+        (Function::Like, [text, pattern, escape]) => {
+            write!(f, "{} LIKE {} ESCAPE {escape}", side(text), side(pattern))
         }
-        (Function::In, [a, list @ ..]) => write!(f, "{} IN ({})", side(a), List(list)),
-        (Function::Cast(to), [a]) => write!(f, "CAST({a} AS {to:?})"),
+        (Function::Between, [subject, low, high]) => {
+            write!(f, "{} BETWEEN {} AND {}", side(subject), side(low), side(high))
+        }
+        (Function::In, [subject, list @ ..]) => write!(f, "{} IN ({})", side(subject), List(list)),
+        (Function::Cast(to), [operand]) => write!(f, "CAST({operand} AS {to:?})"),
         (Function::Switch, [subject, branches @ .., otherwise]) => {
             write!(f, "CASE {subject}")?;
             for [value, result] in branches.as_chunks().0 {
@@ -118,23 +128,21 @@ fn symbol(operator: Operator) -> &'static str {
     }
 }
 
-impl Display for Ranked<'_> {
+impl Display for Bracketed<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        if self.0.rank() < self.1 { write!(f, "({})", self.0) } else { self.0.fmt(f) }
+        let Self(expr, lowest) = *self;
+        if expr.precedence() < lowest { write!(f, "({expr})") } else { expr.fmt(f) }
     }
 }
 
 impl Display for Name<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let is_plain = self.0.starts_with(|first: char| first.is_ascii_alphabetic())
-            && self.0.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-            && !is_reserved(self.0)
-            && !["TRUE", "FALSE"].iter().any(|word| word.eq_ignore_ascii_case(self.0));
-        if is_plain {
-            f.write_str(self.0)
-        } else {
-            write!(f, "\"{}\"", self.0.replace('"', "\"\""))
-        }
+        let Self(name) = *self;
+        let is_plain = name.starts_with(|first: char| first.is_ascii_alphabetic())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+            && !is_reserved(name)
+            && !["TRUE", "FALSE"].iter().any(|word| word.eq_ignore_ascii_case(name));
+        if is_plain { f.write_str(name) } else { write!(f, "\"{}\"", name.replace('"', "\"\"")) }
     }
 }
 

@@ -64,7 +64,7 @@ impl<'a> Slots<'a> {
         Self { values, meter: Meter::default() }
     }
 
-    /// The bytes that expressions have looked at. If it fails, their results are void.
+    /// The bytes that expressions have looked at. After an error, their results are void.
     pub fn work(&self) -> Result<usize, Error> {
         self.meter.total()
     }

@@ -10,7 +10,7 @@ const CLAUSE_WORDS: [&str; 15] = [
     "FROM", "JOIN", "LEFT", "INNER", "WHERE", "GROUP", "HAVING", "ORDER", "DESC", "LIMIT",
     "OFFSET", "STOP", "BETWEEN", "LIKE", "DISTINCT",
 ];
-/// These can be names, but not an alias without `AS`.
+/// Words that can be names, but not an alias without `AS`.
 const JOIN_WORDS: [&str; 5] = ["CROSS", "INNER", "LEFT", "OUTER", "STOP AFTER"];
 const OTHER_STATEMENTS: [&str; 8] =
     ["ALTER", "CREATE", "DELETE", "DROP", "INSERT", "PRAGMA", "REPLACE", "UPDATE"];
@@ -42,9 +42,9 @@ pub enum Item {
 #[derive(Debug)]
 pub struct Table {
     pub name: TableName,
-    /// Its alias, or else its name as written.
+    /// The table's alias, or else its name as written.
     pub label: String,
-    /// It is the right side of a `LEFT JOIN`.
+    /// The table is the right side of a `LEFT JOIN`.
     pub is_optional: bool,
     pub link: Link,
 }
@@ -69,19 +69,20 @@ impl Statement {
         let statement = Tokens::new(text)?.statement()?;
         let terms = [statement.items.len(), statement.groups.len(), statement.order.len()];
         if terms.iter().any(|&terms| terms > limits::SELECT_COLUMNS) {
-            let most = limits::SELECT_COLUMNS;
-            return Err(Error::invalid(format!("a clause has at most {most} terms")));
+            let max = limits::SELECT_COLUMNS;
+            return Err(Error::invalid(format!("a clause has at most {max} terms")));
         }
         if statement.tables.len() > limits::SELECT_TABLES {
-            let most = limits::SELECT_TABLES;
-            return Err(Error::invalid(format!("a statement joins at most {most} tables")));
+            let max = limits::SELECT_TABLES;
+            return Err(Error::invalid(format!("a statement joins at most {max} tables")));
         }
         Ok(statement)
     }
 
-    /// The columns that it names, with or without a table.
+    /// The columns that the statement names, with or without a table.
     pub fn names(&self) -> Vec<&str> {
-        let (mut exprs, mut names) = (Vec::new(), Vec::new());
+        let mut exprs = Vec::new();
+        let mut names = Vec::new();
         for table in &self.tables {
             match &table.link {
                 Link::Always => {}
@@ -141,15 +142,17 @@ impl Tokens<'_> {
         if self.has_words("TOP") && matches!(self.peek(1), Token::Number(..)) {
             return Err(Error::invalid("`TOP` is not supported; end the SELECT with LIMIT"));
         }
-        let is_distinct = !self.take_words("ALL") && self.take_words("DISTINCT");
+        let is_distinct = self.take_distinct();
         let mut statement = Statement {
             is_distinct,
             items: self.list(Self::item)?,
             tables: self.clause("FROM", Self::tables)?.unwrap_or_default(),
             filter: self.clause("WHERE", Self::expression)?,
-            groups: self.clause("GROUP BY", |it| it.list(Self::expression))?.unwrap_or_default(),
+            groups: self
+                .clause("GROUP BY", |tokens| tokens.list(Self::expression))?
+                .unwrap_or_default(),
             having: self.clause("HAVING", Self::expression)?,
-            order: self.clause("ORDER BY", |it| it.list(Self::term))?.unwrap_or_default(),
+            order: self.clause("ORDER BY", |tokens| tokens.list(Self::term))?.unwrap_or_default(),
             ..Statement::default()
         };
         let mut has_offset = false;
@@ -175,10 +178,13 @@ impl Tokens<'_> {
         parse: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let mut words = words.split(' ');
-        if !words.next().is_some_and(|first| self.take_words(first)) {
+        let Some(first) = words.next() else { return Ok(None) };
+        if !self.take_words(first) {
             return Ok(None);
         }
-        words.try_for_each(|word| self.expect_words(word))?;
+        for word in words {
+            self.expect_words(word)?;
+        }
         parse(self).map(Some)
     }
 
@@ -186,8 +192,9 @@ impl Tokens<'_> {
         if self.take(&Token::Mul) {
             return Ok(Item::All(None));
         }
-        if let (Token::Word(table), Token::Period, Token::Mul) =
-            (self.peek(0).clone(), self.peek(1), self.peek(2))
+        if let Token::Word(table) = self.peek(0).clone()
+            && *self.peek(1) == Token::Period
+            && *self.peek(2) == Token::Mul
         {
             self.skip(3);
             return Ok(Item::All(Some(table.value)));
@@ -206,12 +213,15 @@ impl Tokens<'_> {
             }
             return self.take_name().map(Some).ok_or_else(|| self.unexpected("a name", &[]));
         }
-        let is_other = self.is_at_unsupported_word()
-            && !matches!(self.peek(1), Token::Comma | Token::EOF)
-            && !self.word(1).is_some_and(|word| word.eq_ignore_ascii_case("FROM"))
-            || JOIN_WORDS.iter().any(|words| self.has_words(words))
-            || self.has_words("OFFSET") && matches!(self.peek(1), Token::Number(..));
-        Ok(if is_other { None } else { self.take_name() })
+        let ends_item = matches!(self.peek(1), Token::Comma | Token::EOF)
+            || self.word(1).is_some_and(|word| word.eq_ignore_ascii_case("FROM"));
+        let starts_unsupported = self.is_at_unsupported_word() && !ends_item;
+        let starts_join = JOIN_WORDS.iter().any(|words| self.has_words(words));
+        let starts_offset = self.has_words("OFFSET") && matches!(self.peek(1), Token::Number(..));
+        if starts_unsupported || starts_join || starts_offset {
+            return Ok(None);
+        }
+        Ok(self.take_name())
     }
 
     fn tables(&mut self) -> Result<Vec<Table>, Error> {
@@ -228,8 +238,9 @@ impl Tokens<'_> {
                 table.link = Link::On(self.expression()?);
             } else if self.take_words("USING") {
                 self.expect(&Token::LParen)?;
-                let name =
-                    |it: &mut Self| it.take_name().ok_or_else(|| it.unexpected("a column", &[]));
+                let name = |tokens: &mut Self| {
+                    tokens.take_name().ok_or_else(|| tokens.unexpected("a column", &[]))
+                };
                 table.link = Link::Using(self.list(name)?);
                 self.expect(&Token::RParen)?;
             }
@@ -242,8 +253,8 @@ impl Tokens<'_> {
         if *self.peek(0) == Token::LParen {
             return Err(Error::invalid("a subquery or bracket in FROM is not supported"));
         }
-        let (start, is_quoted) =
-            (self.offset(), matches!(self.peek(0), Token::Word(_)) && self.word(0).is_none());
+        let start = self.offset();
+        let is_quoted = matches!(self.peek(0), Token::Word(word) if word.quote_style.is_some());
         let mut name = match self.take_name() {
             Some(name) => name,
             None if matches!(self.peek(0), Token::Number(..)) => {
@@ -252,8 +263,8 @@ impl Tokens<'_> {
             }
             None => return Err(self.unexpected("a table", &[])),
         };
-        let is_part = |it: &Self| {
-            it.word(0).is_some() || matches!(it.peek(0), Token::Number(..) | Token::Minus)
+        let is_part = |tokens: &Self| {
+            tokens.word(0).is_some() || matches!(tokens.peek(0), Token::Number(..) | Token::Minus)
         };
         while !is_quoted && self.is_attached() && is_part(self) {
             self.skip(1);
@@ -278,7 +289,7 @@ impl Tokens<'_> {
         Ok((expr, Direction { descends, nulls_are_largest }))
     }
 
-    /// A number of rows. `None` if it is negative, which means no limit.
+    /// A number of rows, or `None` for a negative one, which means no limit.
     fn count(&mut self) -> Result<Option<u64>, Error> {
         let expr = self.expression()?;
         match strict_number(&expr.evaluate(&Slots::new(&[]))) {

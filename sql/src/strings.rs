@@ -1,4 +1,4 @@
-//! Functions of text. They count characters as UTF-8 has them, and take any bytes.
+//! Functions of text, which count characters as UTF-8 has them, and take any bytes.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ fn starts_char(byte: &u8) -> bool {
     byte & 0xc0 != 0x80
 }
 
-/// Empty only if `text` is.
+/// The bytes of the first character, which are empty only if `text` is.
 pub(crate) fn first_char(text: &[u8]) -> &[u8] {
     let rest = text.iter().skip(1).take(3).take_while(|byte| !starts_char(byte)).count();
     &text[..text.len().min(1 + rest)]
@@ -27,12 +27,14 @@ pub(crate) fn length(text: &[u8]) -> i64 {
     chars(text).count() as i64
 }
 
-/// `parts` with `separator` between them. It stops once the text is longer than a value may be,
+/// `parts` with `separator` between them. Joining stops once the text is longer than a value may be,
 /// for which the row's meter then fails.
 pub(crate) fn join(parts: impl Iterator<Item = impl AsRef<[u8]>>, separator: &[u8]) -> Scalar {
     let mut joined = Vec::new();
     for (at, part) in parts.enumerate() {
-        joined.extend(if at == 0 { &[] } else { separator });
+        if at > 0 {
+            joined.extend(separator);
+        }
         joined.extend(part.as_ref());
         if joined.len() > limits::VALUE_BYTES {
             break;
@@ -42,7 +44,7 @@ pub(crate) fn join(parts: impl Iterator<Item = impl AsRef<[u8]>>, separator: &[u
 }
 
 /// Counts from 1, or from the end if `start` is negative. A negative `count` goes backwards, and
-/// without one it goes to the end.
+/// `None` goes to the end.
 pub(crate) fn substr(text: &Bytes, start: i64, count: Option<i64>) -> Bytes {
     let start = if start < 0 { length(text) + start } else { start - 1 };
     let end = count.map_or(i64::MAX, |count| start.saturating_add(count));
@@ -62,11 +64,20 @@ pub(crate) fn trim(text: &Bytes, set: &[u8], at_start: bool, at_end: bool) -> By
     text.slice(start..text.len() - trailing)
 }
 
-/// `old` is not empty.
+/// `old` must not be empty. Like [`join`], this stops once the text is longer than a value may be.
 pub(crate) fn replace(text: &[u8], old: &[u8], new: &[u8]) -> Scalar {
+    let mut replaced = Vec::new();
     let mut start = 0;
-    let ends = memmem::find_iter(text, old).chain([text.len()]);
-    join(ends.map(|end| &text[std::mem::replace(&mut start, end + old.len())..end]), new)
+    for found in memmem::find_iter(text, old) {
+        replaced.extend(&text[start..found]);
+        if replaced.len() > limits::VALUE_BYTES {
+            return Text(replaced.into());
+        }
+        replaced.extend(new);
+        start = found + old.len();
+    }
+    replaced.extend(&text[start..]);
+    Text(replaced.into())
 }
 
 /// Counts from 1, and is 0 if `part` is not there.

@@ -11,7 +11,7 @@ const SIMILAR_ENOUGH: f64 = 0.8;
 pub const QUOTING_ADVICE: &str =
     "; text goes in 'single quotes', and a name with spaces in \"double\" ones";
 
-/// The error for a column that no row has. It ends with the nearest of `known`, or else `advice`.
+/// The error for a column that no row has. The message ends with the nearest of `known`, or else `advice`.
 pub fn unknown_column(name: &str, known: &[String], advice: &str) -> Error {
     let name: String = name.chars().take(2 * QUOTED_CHARS).collect();
     match nearest(&name, known.iter().map(String::as_str)) {
@@ -23,7 +23,7 @@ pub fn unknown_column(name: &str, known: &[String], advice: &str) -> Error {
 }
 
 pub fn quote(text: impl ToString) -> String {
-    format!("`{}`", cut(&text.to_string()))
+    format!("`{}`", truncate(&text.to_string()))
 }
 
 /// The end of a message that names the nearest of `known`, or nothing if none is near.
@@ -35,19 +35,20 @@ pub fn suggestion<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> S
 }
 
 fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let name = cut(name).to_lowercase();
+    let name = truncate(name).to_lowercase();
     let similarity = |other: &str| {
-        let other = cut(other).to_lowercase();
-        let is_one_slip = name.len() > 2 && strsim::osa_distance(&name, &other) == 1;
-        strsim::jaro_winkler(&name, &other).max(if is_one_slip { SIMILAR_ENOUGH } else { 0.0 })
+        let other = truncate(other).to_lowercase();
+        let is_one_typo = name.len() > 2 && strsim::osa_distance(&name, &other) == 1;
+        strsim::jaro_winkler(&name, &other).max(if is_one_typo { SIMILAR_ENOUGH } else { 0.0 })
     };
     let scored = known.into_iter().map(|other| (similarity(other), other));
     let (similarity, nearest) = scored.max_by(|left, right| left.0.total_cmp(&right.0))?;
     (similarity >= SIMILAR_ENOUGH).then_some(nearest)
 }
 
-fn cut(text: &str) -> String {
-    text.char_indices()
-        .nth(QUOTED_CHARS)
-        .map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+fn truncate(text: &str) -> String {
+    match text.char_indices().nth(QUOTED_CHARS) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
 }

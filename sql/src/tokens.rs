@@ -1,14 +1,14 @@
 //! SQL text as tokens, and the place in them that the parser has reached.
 //!
-//! Only sqlparser's tokenizer is used. Its parser ranks operators otherwise than SQLite does, and
-//! some nested input takes it exponential time.
+//! Only sqlparser's tokenizer is used. Its parser gives operators another precedence than SQLite
+//! does, and takes exponential time on some nested input.
 
 use std::ops::Range;
 
 use kruh_types::{Error, limits, limits::check_sql_length};
 use sqlparser::{
     dialect::SQLiteDialect,
-    tokenizer::{Location, Token, Tokenizer},
+    tokenizer::{Location, Token, TokenWithSpan, Tokenizer},
 };
 
 use crate::{quote, suggestion};
@@ -26,9 +26,12 @@ const ALSO_UNSUPPORTED: [&str; 13] = [
     "VALUES", "WINDOW", "WITH",
 ];
 
+/// How much of the text before an unexpected token an error repeats.
+const CONTEXT_CHARS: usize = 25;
+
 pub(crate) struct Tokens<'a> {
     text: &'a str,
-    /// Without space and comments, each with its bytes in `text`.
+    /// Every token but space and comments, each with its bytes in `text`.
     tokens: Vec<(Token, Range<usize>)>,
     at: usize,
     depth: usize,
@@ -37,8 +40,9 @@ pub(crate) struct Tokens<'a> {
 /// Refuses text that is too long or has too many open brackets, whether or not it parses.
 pub fn check_limits(text: &str) -> Result<(), Error> {
     check_sql_length(text.as_bytes())?;
+    let Ok(Tokens { tokens, .. }) = Tokens::new(text) else { return Ok(()) };
     let mut depth = 0_usize;
-    for (token, _) in Tokens::new(text).map_or(Vec::new(), |tokens| tokens.tokens) {
+    for (token, _) in tokens {
         match token {
             Token::LParen if depth == limits::SQL_DEPTH => return Err(too_deep()),
             Token::LParen => depth += 1,
@@ -61,29 +65,44 @@ pub(crate) fn is_reserved(word: &str) -> bool {
     is_among(word, &RESERVED) || is_among(word, &UNSUPPORTED)
 }
 
+/// Turns the tokenizer's lines and columns into byte offsets, in one pass over the text.
+struct Offsets<'a> {
+    text: &'a str,
+    reached: Location,
+    offset: usize,
+}
+
+impl Offsets<'_> {
+    fn advance_to(&mut self, location: Location) -> usize {
+        while self.reached < location
+            && let Some(passed) = self.text[self.offset..].chars().next()
+        {
+            self.offset += passed.len_utf8();
+            self.reached = match passed {
+                '\n' => Location::new(self.reached.line + 1, 1),
+                _ => Location::new(self.reached.line, self.reached.column + 1),
+            };
+        }
+        self.offset
+    }
+}
+
 impl<'a> Tokens<'a> {
     pub fn new(text: &'a str) -> Result<Self, Error> {
         check_sql_length(text.as_bytes())?;
         let located = Tokenizer::new(&SQLiteDialect {}, text)
             .tokenize_with_location()
             .map_err(|cause| Error::invalid(format!("cannot parse {}: {cause}", quote(text))))?;
-        let (mut reached, mut offset) = (Location::new(1, 1), 0);
-        let mut offset_of = |location: Location| {
-            while let Some(passed) = text[offset..].chars().next().filter(|_| reached < location) {
-                offset += passed.len_utf8();
-                reached = match passed {
-                    '\n' => Location::new(reached.line + 1, 1),
-                    _ => Location::new(reached.line, reached.column + 1),
-                };
+        let mut offsets = Offsets { text, reached: Location::new(1, 1), offset: 0 };
+        let mut tokens = Vec::with_capacity(located.len());
+        for TokenWithSpan { token, span } in located {
+            if !matches!(token, Token::Whitespace(_)) {
+                let start = offsets.advance_to(span.start);
+                let end = offsets.advance_to(span.end);
+                tokens.push((token, start..end));
             }
-            offset
-        };
-        let tokens = (located.into_iter())
-            .filter(|located| !matches!(located.token, Token::Whitespace(_)))
-            .map(|located| {
-                (located.token, offset_of(located.span.start)..offset_of(located.span.end))
-            });
-        Ok(Self { text, tokens: tokens.collect(), at: 0, depth: 0 })
+        }
+        Ok(Self { text, tokens, at: 0, depth: 0 })
     }
 
     pub fn peek(&self, ahead: usize) -> &Token {
@@ -129,7 +148,9 @@ impl<'a> Tokens<'a> {
 
     pub fn take(&mut self, token: &Token) -> bool {
         let is_next = self.peek(0) == token;
-        self.at += usize::from(is_next);
+        if is_next {
+            self.at += 1;
+        }
         is_next
     }
 
@@ -160,6 +181,11 @@ impl<'a> Tokens<'a> {
         are_next
     }
 
+    /// Takes an optional `ALL` or `DISTINCT`, and tells whether it was `DISTINCT`.
+    pub fn take_distinct(&mut self) -> bool {
+        !self.take_words("ALL") && self.take_words("DISTINCT")
+    }
+
     pub fn expect_words(&mut self, words: &str) -> Result<(), Error> {
         if self.take_words(words) { Ok(()) } else { Err(self.unexpected(words, &[words])) }
     }
@@ -171,8 +197,10 @@ impl<'a> Tokens<'a> {
     /// A name in quotes, or a word that is not reserved.
     pub fn take_name(&mut self) -> Option<String> {
         let Token::Word(word) = self.peek(0) else { return None };
-        let name = (word.quote_style.is_some() || !is_reserved(&word.value))
-            .then(|| word.value.clone())?;
+        if word.quote_style.is_none() && is_reserved(&word.value) {
+            return None;
+        }
+        let name = word.value.clone();
         self.at += 1;
         Some(name)
     }
@@ -221,12 +249,7 @@ impl<'a> Tokens<'a> {
                 if self.is_at_unsupported_word() || !is_supported(token) {
                     format!("{found} is not supported")
                 } else {
-                    let before = self.text[..bytes.start].trim_end();
-                    let tail = before.char_indices().rev().nth(24).map_or(0, |(at, _)| at);
-                    let place = match &before[tail..] {
-                        "" => "at the start".to_owned(),
-                        before => format!("after `{before}`"),
-                    };
+                    let place = self.describe_place(bytes.start);
                     format!("expected {wanted} {place}, found {found}{}", self.hint(keywords))
                 }
             }
@@ -234,26 +257,42 @@ impl<'a> Tokens<'a> {
         Error::invalid(format!("cannot parse {}: {cause}", quote(self.text)))
     }
 
-    fn hint(&self, keywords: &[&str]) -> String {
-        let near = |(token, _): &(Token, _)| match token {
-            Token::Word(word) if word.quote_style.is_none() && !is_among(&word.value, keywords) => {
-                Some(suggestion(&word.value, keywords.iter().copied()))
-            }
-            _ => None,
-        };
-        let last_two = self.tokens[..=self.at].iter().rev().take(2);
-        match (last_two.filter_map(near).find(|hint| !hint.is_empty()), self.word(0)) {
-            (Some(hint), _) => hint,
-            (None, Some(word)) if is_reserved(word) => "; as a name it needs \"quotes\"".to_owned(),
-            _ if self.at > 1 && self.tokens[self.at - 2..self.at].iter().all(is_word) => {
-                "; a name with spaces needs \"quotes\"".to_owned()
-            }
-            _ => String::new(),
+    /// Names a place in the text by what comes just before it.
+    fn describe_place(&self, offset: usize) -> String {
+        let before = self.text[..offset].trim_end();
+        let tail = before.char_indices().nth_back(CONTEXT_CHARS - 1).map_or(0, |(at, _)| at);
+        match &before[tail..] {
+            "" => "at the start".to_owned(),
+            before => format!("after `{before}`"),
         }
+    }
+
+    fn hint(&self, keywords: &[&str]) -> String {
+        for (token, _) in self.tokens[..=self.at].iter().rev().take(2) {
+            if let Token::Word(word) = token
+                && word.quote_style.is_none()
+                && !is_among(&word.value, keywords)
+            {
+                let hint = suggestion(&word.value, keywords.iter().copied());
+                if !hint.is_empty() {
+                    return hint;
+                }
+            }
+        }
+        if self.word(0).is_some_and(is_reserved) {
+            return "; as a name it needs \"quotes\"".to_owned();
+        }
+        if let [.., (first, _), (second, _)] = &self.tokens[..self.at]
+            && is_unreserved_word(first)
+            && is_unreserved_word(second)
+        {
+            return "; a name with spaces needs \"quotes\"".to_owned();
+        }
+        String::new()
     }
 }
 
-fn is_word<T>((token, _): &(Token, T)) -> bool {
+fn is_unreserved_word(token: &Token) -> bool {
     matches!(token, Token::Word(word) if !is_reserved(&word.value))
 }
 

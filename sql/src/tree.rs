@@ -20,13 +20,13 @@ impl Expr {
             }
         }
         if root.columns().len() > limits::SQL_COLUMNS {
-            let most = limits::SQL_COLUMNS;
-            return Err(Error::invalid(format!("an expression names at most {most} columns")));
+            let max = limits::SQL_COLUMNS;
+            return Err(Error::invalid(format!("an expression names at most {max} columns")));
         }
         Ok(root)
     }
 
-    /// The names of the fields that it reads, each once, in the order in which they are written.
+    /// The names of the fields that the expression reads, each once, in their written order.
     pub fn columns(&self) -> Vec<String> {
         let mut seen = BTreeSet::new();
         let mut columns = Vec::new();
@@ -83,7 +83,7 @@ impl Expr {
         eval::evaluate(self, row)
     }
 
-    /// Whether it is true, and so neither false nor null.
+    /// Whether the condition is true, and so neither false nor null.
     pub fn holds(&self, row: &impl Row) -> bool {
         truth(&self.evaluate(row)) == Some(true)
     }
@@ -97,7 +97,7 @@ impl Expr {
         }
     }
 
-    /// The integer, if it is one with nothing but signs before it.
+    /// The expression's value, if it is an integer literal with nothing but signs before it.
     pub fn signed_integer(&self) -> Option<i64> {
         match self {
             Self::Literal(Scalar::Integer(integer)) => Some(*integer),
@@ -109,7 +109,7 @@ impl Expr {
         }
     }
 
-    /// The name, if it is a column without a table.
+    /// The name, if the expression is a column without a table.
     pub fn name(&self) -> Option<&str> {
         match self {
             Self::Key => Some("_key"),
@@ -126,7 +126,7 @@ impl Expr {
         })
     }
 
-    /// Unlike `==`, it tells `1` from `1.0`.
+    /// Unlike `==`, this tells `1` from `1.0`.
     pub fn is_same(&self, other: &Self) -> bool {
         let is_real = |expr: &Expr| matches!(expr, Self::Literal(Scalar::Real(_)));
         self == other && self.descendants().map(is_real).eq(other.descendants().map(is_real))
@@ -136,17 +136,19 @@ impl Expr {
     pub fn into_conjuncts(self) -> Vec<Expr> {
         match self {
             Self::Chain(first, mut links) if matches!(links.last(), Some((Operator::And, _))) => {
-                let other = links.iter().rposition(|(operator, _)| *operator != Operator::And);
-                let rest = links.split_off(other.map_or(0, |at| at + 1));
-                let parts = rest.into_iter().map(|(_, part)| part);
-                let parts = std::iter::once(Self::chain(*first, links)).chain(parts);
-                parts.flat_map(Self::into_conjuncts).collect()
+                let last_other = links.iter().rposition(|(operator, _)| *operator != Operator::And);
+                let ands = links.split_off(last_other.map_or(0, |at| at + 1));
+                let mut conjuncts = Self::chain(*first, links).into_conjuncts();
+                for (_, operand) in ands {
+                    conjuncts.extend(operand.into_conjuncts());
+                }
+                conjuncts
             }
             other => vec![other],
         }
     }
 
-    /// The two sides, if it is `a = b`.
+    /// The two sides, if the expression is `a = b`.
     pub fn equated(&self) -> Option<[Expr; 2]> {
         let Self::Chain(first, links) = self else { return None };
         let ((Operator::Equal, right), left) = links.split_last()? else { return None };
@@ -188,7 +190,7 @@ impl Expr {
         1 + self.children().into_iter().map(Self::height).max().unwrap_or(0)
     }
 
-    /// A copy in which each part for which `replace` has another is that one, from the top down.
+    /// A copy with each part replaced for which `replace` returns a substitute, from the top down.
     pub fn rewrite(
         &self,
         replace: &mut dyn FnMut(&Expr) -> Result<Option<Expr>, Error>,
@@ -221,12 +223,22 @@ impl Expr {
         let mut children = children.into_iter();
         let mut next = || children.next().expect("there is one for each child");
         match self {
-            Self::Chain(_, links) => Self::Chain(
-                next().into(),
-                links.iter().map(|(operator, _)| (*operator, next())).collect(),
-            ),
+            Self::Chain(_, links) => {
+                let first = next();
+                let mut new_links = Vec::with_capacity(links.len());
+                for (operator, _) in links {
+                    new_links.push((*operator, next()));
+                }
+                Self::Chain(first.into(), new_links)
+            }
             Self::Case(branches, _) => {
-                Self::Case(branches.iter().map(|_| (next(), next())).collect(), next().into())
+                let mut new_branches = Vec::with_capacity(branches.len());
+                for _ in branches {
+                    let condition = next();
+                    let result = next();
+                    new_branches.push((condition, result));
+                }
+                Self::Case(new_branches, next().into())
             }
             Self::Call(function, _) => Self::call(*function, children.collect()),
             &Self::Aggregate { function, is_distinct, .. } => {

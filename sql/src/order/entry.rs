@@ -49,12 +49,12 @@ impl Entry {
         key.try_into().expect("an entry's key was checked")
     }
 
-    /// The reals that enclose its value, if that is a number.
+    /// The reals that enclose the entry's value, if that is a number.
     pub fn number(&self) -> Option<(f64, f64)> {
         number::enclosure(self.0.strip_prefix(&[NUMBER])?)
     }
 
-    /// Whether it has only the start of its text.
+    /// Whether the entry has only the start of its text.
     pub fn is_cut(&self) -> bool {
         self.0[0] == TEXT && self.value().ends_with(&[CUT])
     }
@@ -82,9 +82,9 @@ impl TryFrom<Bytes> for Entry {
         let is_key = |key: &[u8]| {
             key.len() > 2
                 && key.ends_with(&[WHOLE])
-                && measure(key, limits::KEY_BYTES) == Some(key.len())
+                && escaped_length(key, limits::KEY_BYTES) == Some(key.len())
         };
-        key.is_some_and(is_key).then_some(Self(bytes)).ok_or("not an index entry")
+        if key.is_some_and(is_key) { Ok(Self(bytes)) } else { Err("not an index entry") }
     }
 }
 
@@ -115,10 +115,14 @@ impl Span {
 
     /// The entries that are not null and may lie below `value`, and those that may lie above it.
     pub fn around(value: &Scalar) -> [Self; 2] {
-        let (all, ties) = (Self::between(None, None), Self::starting_with(&encode(value)));
-        let (end, start) =
-            if value.size() > TEXT_BYTES { (ties.end, ties.start) } else { (ties.start, ties.end) };
-        [Self { start: all.start, end }, Self { start, end: all.end }]
+        let all = Self::between(None, None);
+        let ties = Self::starting_with(&encode(value));
+        if value.size() > TEXT_BYTES {
+            // The entries of cut texts that tie with `value` may lie on either side of it.
+            [Self { start: all.start, end: ties.end }, Self { start: ties.start, end: all.end }]
+        } else {
+            [Self { start: all.start, end: ties.start }, Self { start: ties.end, end: all.end }]
+        }
     }
 }
 
@@ -142,7 +146,9 @@ fn encode(value: &Scalar) -> Vec<u8> {
 fn escape(text: &[u8], bytes: &mut Vec<u8>) {
     for &byte in text {
         bytes.push(byte);
-        bytes.extend((byte == 0).then_some(ZERO));
+        if byte == 0 {
+            bytes.push(ZERO);
+        }
     }
 }
 
@@ -150,15 +156,15 @@ fn value_length(entry: &[u8]) -> Option<usize> {
     match entry.split_first()? {
         (&NULL, _) => Some(1),
         (&NUMBER, bytes) => Some(1 + number::length(bytes)?),
-        (&TEXT, text) => Some(1 + measure(text, TEXT_BYTES)?),
+        (&TEXT, text) => Some(1 + escaped_length(text, TEXT_BYTES)?),
         _ => None,
     }
 }
 
-/// The length, with its end, of the escaped text of at most `most` bytes that `bytes` start with.
-fn measure(bytes: &[u8], most: usize) -> Option<usize> {
+/// The length, with its end, of the escaped text of at most `max_bytes` that `bytes` start with.
+fn escaped_length(bytes: &[u8], max_bytes: usize) -> Option<usize> {
     let mut at = 0;
-    for _ in 0..=most {
+    for _ in 0..=max_bytes {
         at += match bytes.get(at..at + 2)? {
             [0, WHOLE | CUT] => return Some(at + 2),
             [0, ZERO] => 2,

@@ -14,7 +14,7 @@ const FLOOR_BYTES: usize = 8;
 const LONG_REST: u16 = u16::MAX;
 const SIGN_BIT: u64 = 1 << 63;
 
-/// Appends the bytes of `number`, which must be one.
+/// Appends the bytes of `number`, which must not be null or text.
 pub fn push_number(number: &Scalar, bytes: &mut Vec<u8>) {
     let (floor, ceiling) = number.enclosure().expect("the value is a number");
     // Adding zero turns -0 into 0.

@@ -36,14 +36,18 @@ pub fn push_directed(key: &mut Vec<u8>, value: &Scalar, direction: Direction) {
         }
     }
     if direction.descends {
-        key[start..].iter_mut().for_each(|byte| *byte = !*byte);
+        for byte in &mut key[start..] {
+            *byte = !*byte;
+        }
     }
 }
 
 /// Appends what tells a row from all others, so that [`identity`] finds it again.
 pub fn push_identity<'a>(key: &mut Vec<u8>, values: impl IntoIterator<Item = &'a Scalar>) {
     let start = key.len();
-    values.into_iter().for_each(|value| push(key, value));
+    for value in values {
+        push(key, value);
+    }
     key.extend(((key.len() - start) as u32).to_be_bytes());
 }
 

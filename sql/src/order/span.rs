@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// The entries from `start` up to, and without, `end`. It is also the label of a trie expr.
+/// The entries from `start` up to, and without, `end`. A span is also the label of a trie node.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Span {
     pub start: Bytes,
@@ -20,8 +20,8 @@ impl Span {
         Self { start: Bytes::copy_from_slice(bytes), ..Self::prefix(bytes, 8 * bytes.len()) }
     }
 
-    /// The entries that share their first `bits` bits with `point`. Its ends have no trailing zero
-    /// bytes, so neighbouring prefixes of different lengths meet exactly.
+    /// The entries that share their first `bits` bits with `point`. The span's ends have no trailing
+    /// zero bytes, so neighbouring prefixes of different lengths meet exactly.
     pub fn prefix(point: &[u8], bits: usize) -> Self {
         let bits = bits.max(1);
         let mut start: Vec<u8> =
@@ -30,8 +30,8 @@ impl Span {
         start[(bits - 1) / 8] &= !(step - 1);
         let mut end = start.clone();
         for byte in end.iter_mut().rev() {
-            let carries;
-            (*byte, carries) = byte.overflowing_add(step);
+            let (sum, carries) = byte.overflowing_add(step);
+            *byte = sum;
             step = carries.into();
         }
         let trim = |mut bytes: Vec<u8>| {
@@ -61,6 +61,7 @@ impl Span {
     pub fn unite(mut spans: Vec<Self>) -> Vec<Self> {
         spans.retain(|span| !span.is_empty());
         spans.sort();
+        // A span that touches the one before it is merged into that one, in place.
         spans.dedup_by(|next, span| {
             let touches = next.start <= span.end;
             if touches && next.end > span.end {
@@ -75,12 +76,16 @@ impl Span {
     pub fn intersect(mut left: &[Self], mut right: &[Self]) -> Vec<Self> {
         let mut common = Vec::new();
         while let ([one, more_left @ ..], [other, more_right @ ..]) = (left, right) {
-            let (start, end) = ((&one.start).max(&other.start), (&one.end).min(&other.end));
+            let start = (&one.start).max(&other.start);
+            let end = (&one.end).min(&other.end);
             if start < end {
                 common.push(Self { start: start.clone(), end: end.clone() });
             }
-            (left, right) =
-                if one.end <= other.end { (more_left, right) } else { (left, more_right) };
+            if one.end <= other.end {
+                left = more_left;
+            } else {
+                right = more_right;
+            }
         }
         common
     }

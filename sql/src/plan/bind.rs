@@ -21,12 +21,14 @@ pub fn bind(statement: &Statement, columns: &[Columns]) -> Result<Plan, Error> {
         if !table.is_optional {
             conditions.append(&mut on);
         }
-        let selects_all = statement.selects_all_of(place);
+        let listed = match columns.get(place) {
+            Some(Columns(names)) if statement.selects_all_of(place) => Some(names.clone()),
+            _ => None,
+        };
         sources.push(Source {
             is_optional: table.is_optional,
-
             on,
-            listed: columns.get(place).filter(|_| selects_all).map(|known| known.0.clone()),
+            listed,
             ..Source::new(table.name.clone(), table.label.clone())
         });
     }
@@ -41,7 +43,10 @@ pub fn bind(statement: &Statement, columns: &[Columns]) -> Result<Plan, Error> {
         };
         groups.push(without_aggregates(bound, "GROUP BY")?);
     }
-    let having = statement.having.as_ref().map(|having| scope.bind(having)).transpose()?;
+    let having = match &statement.having {
+        Some(having) => Some(scope.bind(having)?),
+        None => None,
+    };
     let order = order(statement, &names, &outputs, &mut scope)?;
 
     let has_aggregates = outputs.iter().flat_map(Expr::descendants).any(is_aggregate);
@@ -90,15 +95,16 @@ fn group(plan: &mut Plan, terms: Vec<Expr>, mut having: Option<Expr>) -> Result<
     // A group's row has its aggregates first, so that their number is known before any value's.
     let mut aggregates = Vec::<Expr>::new();
     for expr in exprs.iter().flat_map(|expr| expr.descendants()).filter(|expr| is_aggregate(expr)) {
-        place_in(&mut aggregates, expr)?;
+        find_or_add(&mut aggregates, expr)?;
     }
     for expr in exprs {
         *expr = expr.rewrite(&mut |expr| {
-            let is_term = || grouping.values[..grouping.terms].iter().any(|it| it.is_same(expr));
+            let is_term =
+                || grouping.values[..grouping.terms].iter().any(|term| term.is_same(expr));
             Ok(if is_aggregate(expr) {
-                Some(Expr::Slot(place_in(&mut aggregates, expr)?))
+                Some(Expr::Slot(find_or_add(&mut aggregates, expr)?))
             } else if matches!(expr, Expr::Slot(_)) || is_term() && !expr.is_constant() {
-                Some(Expr::Slot(aggregates.len() + place_in(&mut grouping.values, expr)?))
+                Some(Expr::Slot(aggregates.len() + find_or_add(&mut grouping.values, expr)?))
             } else {
                 None
             })
@@ -133,10 +139,12 @@ fn outputs(
             }
             Item::All(label) => {
                 let only = label.as_ref().map(|label| scope.table(label)).transpose()?;
-                let tables = columns.iter().enumerate().take(statement.tables.len());
                 for (table, Columns(names)) in
-                    tables.filter(|(at, _)| only.is_none_or(|it| it == *at))
+                    columns.iter().enumerate().take(statement.tables.len())
                 {
+                    if only.is_some_and(|only| only != table) {
+                        continue;
+                    }
                     for name in names {
                         if only.is_some() || !scope.is_merged(table, name) {
                             outputs.push((name.clone(), scope.slot(table, name)?));
@@ -150,18 +158,19 @@ fn outputs(
                     Expr::Slot(slot) => scope.column_name(slot),
                     _ => None,
                 };
-                aliases
-                    .extend(alias.iter().map(|alias| (alias.to_ascii_lowercase(), bound.clone())));
-                outputs
-                    .push((alias.as_ref().or(column.as_ref()).unwrap_or(text).to_owned(), bound));
+                if let Some(alias) = alias {
+                    aliases.push((alias.to_ascii_lowercase(), bound.clone()));
+                }
+                let name = alias.as_ref().or(column.as_ref()).unwrap_or(text);
+                outputs.push((name.clone(), bound));
             }
         }
         if outputs.len() > limits::SELECT_COLUMNS {
-            let most = limits::SELECT_COLUMNS;
-            return Err(Error::invalid(format!("an answer has at most {most} columns")));
+            let max = limits::SELECT_COLUMNS;
+            return Err(Error::invalid(format!("an answer has at most {max} columns")));
         }
     }
-    // Of two with the same name, the first counts.
+    // Of two aliases with the same name, the first counts.
     scope.aliases = aliases.into_iter().rev().collect();
     Ok(outputs.into_iter().unzip())
 }
@@ -173,12 +182,15 @@ fn link(link: &Link, table: usize, scope: &mut Scope) -> Result<Vec<Expr>, Error
         Link::On(condition) => {
             Ok(without_aggregates(scope.bind(condition)?, "ON")?.into_conjuncts())
         }
-        Link::Using(names) => (names.iter())
-            .map(|name| {
+        Link::Using(names) => {
+            let mut equalities = Vec::new();
+            for name in names {
                 let left = scope.column_among(0..table, name)?;
-                Ok(Expr::equality(left, scope.column_among(table..table + 1, name)?))
-            })
-            .collect(),
+                let right = scope.column_among(table..table + 1, name)?;
+                equalities.push(Expr::equality(left, right));
+            }
+            Ok(equalities)
+        }
     }
 }
 
@@ -205,6 +217,7 @@ fn order(
     Ok(order)
 }
 
+/// The output column that a term such as the `2` in `ORDER BY 2` stands for.
 fn by_number<'a>(
     term: &Expr,
     outputs: &'a [Expr],
@@ -215,10 +228,13 @@ fn by_number<'a>(
     let Some(number) = term.signed_integer().filter(is_small) else { return Ok(None) };
     let output =
         usize::try_from(number).ok().and_then(|number| outputs.get(number.checked_sub(1)?));
-    output.map(Some).ok_or_else(|| {
+    if output.is_none() {
         let last = outputs.len();
-        Error::invalid(format!("{clause} {number} is no column; they go from 1 to {last}"))
-    })
+        return Err(Error::invalid(format!(
+            "{clause} {number} is no column; they go from 1 to {last}"
+        )));
+    }
+    Ok(output)
 }
 
 /// As in SQLite, `HAVING` and `ORDER BY` never make one group of a statement's rows.
@@ -238,7 +254,9 @@ fn is_aggregate(expr: &Expr) -> bool {
 }
 
 fn without_aggregates(expr: Expr, place: &str) -> Result<Expr, Error> {
-    if let Some(Expr::Aggregate { function, .. }) = expr.descendants().find(|it| is_aggregate(it)) {
+    if let Some(Expr::Aggregate { function, .. }) =
+        expr.descendants().find(|part| is_aggregate(part))
+    {
         let hint = if place == "WHERE" { "; it can in HAVING" } else { "" };
         let name = quote(format_args!("{}()", function.name()));
         return Err(Error::invalid(format!(
@@ -249,14 +267,14 @@ fn without_aggregates(expr: Expr, place: &str) -> Result<Expr, Error> {
 }
 
 /// Where `expr` is in `list`, to which it is added if need be.
-fn place_in(list: &mut Vec<Expr>, expr: &Expr) -> Result<usize, Error> {
+fn find_or_add(list: &mut Vec<Expr>, expr: &Expr) -> Result<usize, Error> {
     if let Some(place) = list.iter().position(|other| other.is_same(expr)) {
         return Ok(place);
     }
     if list.len() >= limits::SELECT_COLUMNS {
-        let most = limits::SELECT_COLUMNS;
+        let max = limits::SELECT_COLUMNS;
         return Err(Error::invalid(format!(
-            "a group has at most {most} aggregates, and as many columns"
+            "a group has at most {max} aggregates, and as many columns"
         )));
     }
     list.push(expr.clone());
@@ -265,13 +283,16 @@ fn place_in(list: &mut Vec<Expr>, expr: &Expr) -> Result<usize, Error> {
 
 /// A repeated name gets its column's number, as in an import.
 fn unique(names: Vec<String>) -> Vec<String> {
-    let (given, mut used) = (BTreeSet::from_iter(&names), BTreeSet::new());
-    let rename = |(place, own): (usize, &String)| {
+    let given = BTreeSet::from_iter(&names);
+    let mut used = BTreeSet::new();
+    let mut unique = Vec::new();
+    for (place, own) in names.iter().enumerate() {
         let mut name = own.clone();
-        while (name != *own && given.contains(&name)) || !used.insert(name.clone()) {
+        while used.contains(&name) || (name != *own && given.contains(&name)) {
             name = format!("{name}_{}", place + 1);
         }
-        name
-    };
-    names.iter().enumerate().map(rename).collect()
+        used.insert(name.clone());
+        unique.push(name);
+    }
+    unique
 }

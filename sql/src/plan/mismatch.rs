@@ -112,17 +112,19 @@ impl Comparisons {
 }
 
 impl Side {
-    /// `None` if no single row gives its value.
+    /// `None` if no single row gives the operand's value.
     fn new(written: &Expr, labels: &[&str]) -> Option<Self> {
         let mut table = None;
         for expr in written.descendants() {
             match expr {
                 Expr::Aggregate { .. } => return None,
                 Expr::Qualified(label, _) => {
-                    let place = labels.iter().position(|it| it.eq_ignore_ascii_case(label))?;
-                    if *table.get_or_insert(place) != place {
+                    let place =
+                        labels.iter().position(|known| known.eq_ignore_ascii_case(label))?;
+                    if table.is_some_and(|earlier| earlier != place) {
                         return None;
                     }
+                    table = Some(place);
                 }
                 _ => {}
             }

@@ -1,7 +1,7 @@
 //! Plans. A statement, a range and a top-k query all become one [`Plan`]: tables with their filters,
 //! then joins, groups, an order and a limit. A [`PhysicalPlan`] adds the order of the joins.
 //!
-//! No tree travels between nodes. Each builds the same plan from a [`PlanSpec`].
+//! No tree travels between nodes. Each node builds the same plan from a [`PlanSpec`].
 
 mod bind;
 mod mismatch;
@@ -65,7 +65,7 @@ pub struct Source {
     pub keys: KeyRange,
     /// The filter reads the table's own columns, not slots.
     pub filter: Option<Expr>,
-    /// The other conditions of its left join.
+    /// The conditions of the table's left join that are not in its filter.
     pub on: Vec<Expr>,
     /// What `*` stands for, if it is selected.
     pub listed: Option<Vec<String>>,
@@ -143,7 +143,8 @@ impl Plan {
             let (own, rest): (Vec<_>, Vec<_>) = std::mem::take(conditions)
                 .into_iter()
                 .partition(|condition| self.tables_of(condition) & !(1 << table) == 0);
-            if is_optional && rest.iter().any(|condition| self.tables_of(condition) >> table > 1) {
+            let names_later_table = |condition: &Expr| self.tables_of(condition) >> table > 1;
+            if is_optional && rest.iter().any(names_later_table) {
                 let label = quote(&self.sources[table].label);
                 return Err(Error::invalid(format!(
                     "the ON of {label} names a table that comes after it"
@@ -202,8 +203,9 @@ impl Plan {
         own.into_iter().collect()
     }
 
-    /// If `condition` equates something of `table` with something of `earlier`: those, in that order.
-    fn as_keys(&self, condition: &Expr, table: usize, earlier: Tables) -> Option<[Expr; 2]> {
+    /// The join keys, if `condition` equates an expression over `table` with one over `earlier`
+    /// tables. The key of `table` comes first.
+    fn join_keys(&self, condition: &Expr, table: usize, earlier: Tables) -> Option<[Expr; 2]> {
         let [left, right] = condition.equated()?;
         let fits = |own: &Expr, other: &Expr| {
             let others = self.tables_of(other);
@@ -221,8 +223,10 @@ impl Plan {
     /// For each table, the sets of tables to which an equality of an inner join ties it.
     pub fn ties(&self) -> Vec<Vec<Tables>> {
         let ties = |table: usize| {
-            let keys =
-                self.conditions.iter().filter_map(|it| self.as_keys(it, table, !(1 << table)));
+            let keys = self
+                .conditions
+                .iter()
+                .filter_map(|condition| self.join_keys(condition, table, !(1 << table)));
             keys.map(|[_, other]| self.tables_of(&other)).collect()
         };
         (0..self.sources.len()).map(ties).collect()
@@ -232,7 +236,8 @@ impl Plan {
         let mut lookups = Vec::new();
         for (table, source) in self.sources.iter().enumerate() {
             for condition in self.conditions.iter().chain(&source.on) {
-                let Some([Expr::Slot(slot), value]) = self.as_keys(condition, table, !(1 << table))
+                let Some([Expr::Slot(slot), value]) =
+                    self.join_keys(condition, table, !(1 << table))
                 else {
                     continue;
                 };

@@ -38,7 +38,7 @@ pub struct Step {
     pub table: usize,
     /// The table's slots that are needed after its filter.
     pub slots: Vec<usize>,
-    /// Over the earlier steps' tables. Each must equal its partner in `own_keys`.
+    /// The join keys over the earlier steps' tables. Each must equal its partner in `own_keys`.
     pub earlier_keys: Vec<Expr>,
     pub own_keys: Vec<Expr>,
     /// What else makes a match in a left join.
@@ -82,8 +82,11 @@ impl PhysicalPlan {
         if tables.len() != order.len() || !tables.into_iter().eq(0..plan.sources.len()) {
             return Err(misfit());
         }
-        let mut waiting: Vec<_> =
-            plan.conditions.iter().map(|it| (plan.tables_of(it), it)).collect();
+        let mut waiting: Vec<_> = plan
+            .conditions
+            .iter()
+            .map(|condition| (plan.tables_of(condition), condition))
+            .collect();
         let mut steps = Vec::new();
         let mut earlier = 0;
         for table in order.iter().map(|&table| usize::from(table)) {
@@ -95,7 +98,7 @@ impl PhysicalPlan {
             let matching =
                 if plan.sources[table].is_optional { &mut step.on } else { &mut step.conditions };
             for condition in std::mem::take(matching) {
-                match plan.as_keys(&condition, table, earlier) {
+                match plan.join_keys(&condition, table, earlier) {
                     Some([own, other]) => {
                         step.own_keys.push(own);
                         step.earlier_keys.push(other);
@@ -117,8 +120,10 @@ impl PhysicalPlan {
     pub fn key_order(&self) -> Option<bool> {
         let plan = &self.plan;
         let [(Expr::Slot(slot), direction), rest @ ..] = &plan.order[..] else { return None };
-        let is_plain = plan.grouping.is_none() && !plan.is_distinct;
-        let column = plan.slots.get(*slot).filter(|_| is_plain)?;
+        if plan.grouping.is_some() || plan.is_distinct {
+            return None;
+        }
+        let column = plan.slots.get(*slot)?;
         let is_key = column.leaf == Expr::Key && column.table == self.steps.first()?.table;
         (is_key && (rest.is_empty() || self.steps.len() == 1)).then_some(direction.descends)
     }
@@ -134,7 +139,8 @@ impl PhysicalPlan {
         let mut order =
             Order { values_descend: direction.descends, keys_descend: direction.descends };
         if plan.returns_records {
-            order.keys_descend = plan.order.last()?.1.descends;
+            let (_, key_direction) = plan.order.last()?;
+            order.keys_descend = key_direction.descends;
         } else {
             let is_plain = self.steps.len() == 1 && plan.grouping.is_none() && !plan.is_distinct;
             // Records are stored in the order of their keys, so that order needs no index.

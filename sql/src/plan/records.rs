@@ -91,7 +91,7 @@ impl RecordQuery {
             let value = by.expr()?;
             is_by_key = value == Expr::Key;
             conditions = self.bounds_on(&value);
-            if let Some(after) = self.after.as_ref().filter(|_| !is_by_key) {
+            if !is_by_key && let Some(after) = &self.after {
                 conditions.push(self.order.comes_after(&value, after));
             }
             if let By::Expression(text) = by {
@@ -100,7 +100,7 @@ impl RecordQuery {
             plan.outputs.push(Expr::Slot(0));
             terms.push((value, self.order.values_descend));
         }
-        if let Some(after) = self.after.as_ref().filter(|_| is_by_key) {
+        if is_by_key && let Some(after) = &self.after {
             source.keys.continue_after(&after.key, self.order.keys_descend);
         }
         if let Some(filter) = &self.filter {
@@ -118,7 +118,8 @@ impl RecordQuery {
         Ok(plan)
     }
 
-    /// A comparison with null never holds, and all text is above infinity.
+    /// The conditions for `from`, `to` and `prefix`. A lower bound is always there to leave nulls
+    /// out, and a top-k's upper bound of infinity leaves text out.
     fn bounds_on(&self, value: &Expr) -> Vec<Expr> {
         let compare = |operator, bound| Expr::binary(value.clone(), operator, Expr::Literal(bound));
         let lowest = self.from.clone().unwrap_or(Scalar::Real(f64::NEG_INFINITY));

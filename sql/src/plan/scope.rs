@@ -10,6 +10,7 @@ use crate::{Expr, Statement, quote, statement::Link, suggestion};
 /// An alias stands for a whole expression, and `*` for many names, so a short statement could grow
 /// without end.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
+/// What each node of an expanded tree counts as, besides its text.
 const NODE_BYTES: usize = 40;
 
 /// A column of the table at this place in `FROM`.
@@ -26,7 +27,7 @@ pub(super) struct Scope<'a> {
     slot_of: BTreeMap<(usize, String), usize>,
     expanded_bytes: usize,
     pub slots: Vec<Column>,
-    /// By their names in lower case.
+    /// The outputs that have an alias, by that alias in lower case.
     pub aliases: BTreeMap<String, Expr>,
     /// For each table, the names that would mean something else if it had such a column.
     pub watched: Vec<BTreeSet<String>>,
@@ -66,14 +67,17 @@ impl<'a> Scope<'a> {
     /// The place in `FROM` of the table that is called so.
     pub fn table(&self, label: &str) -> Result<usize, Error> {
         let tables = &self.statement.tables;
-        tables.iter().position(|table| table.label.eq_ignore_ascii_case(label)).ok_or_else(|| {
-            let renamed = tables.iter().find(|it| it.name.to_string().eq_ignore_ascii_case(label));
-            let hint = match renamed {
-                Some(table) => format!("; did you mean its alias {}?", quote(&table.label)),
-                None => suggestion(label, tables.iter().map(|table| table.label.as_str())),
-            };
-            Error::invalid(format!("no table in FROM is called {}{hint}", quote(label)))
-        })
+        if let Some(place) = tables.iter().position(|table| table.label.eq_ignore_ascii_case(label))
+        {
+            return Ok(place);
+        }
+        let renamed =
+            tables.iter().find(|table| table.name.to_string().eq_ignore_ascii_case(label));
+        let hint = match renamed {
+            Some(table) => format!("; did you mean its alias {}?", quote(&table.label)),
+            None => suggestion(label, tables.iter().map(|table| table.label.as_str())),
+        };
+        Err(Error::invalid(format!("no table in FROM is called {}{hint}", quote(label))))
     }
 
     /// The same expression over slots.
@@ -91,15 +95,14 @@ impl<'a> Scope<'a> {
     /// A column wins over an alias.
     fn unqualified(&mut self, name: &str) -> Result<Expr, Error> {
         let tables = 0..self.known.len();
-        let alias = self.aliases.get(&name.to_ascii_lowercase());
-        match alias.filter(|_| tables.clone().all(|table| self.spelling(table, name).is_none())) {
-            Some(alias) => {
-                let alias = alias.clone();
-                self.presume_absent(tables, name);
-                self.expand(&alias)
-            }
-            None => self.column_among(tables, name),
+        if let Some(alias) = self.aliases.get(&name.to_ascii_lowercase())
+            && tables.clone().all(|table| self.spelling(table, name).is_none())
+        {
+            let alias = alias.clone();
+            self.presume_absent(tables, name);
+            return self.expand(&alias);
         }
+        self.column_among(tables, name)
     }
 
     /// A copy of an output column's expression.
@@ -146,7 +149,9 @@ impl<'a> Scope<'a> {
                 let qualified = |table: usize| {
                     quote(Expr::Qualified(self.statement.tables[table].label.clone(), name.into()))
                 };
-                let (name, first, second) = (quote(name), qualified(first), qualified(second));
+                let name = quote(name);
+                let first = qualified(first);
+                let second = qualified(second);
                 Err(Error::invalid(format!(
                     "the column {name} is ambiguous; write {first} or {second}"
                 )))
@@ -164,8 +169,8 @@ impl<'a> Scope<'a> {
 
     /// Whether `USING` makes this column one with that of an earlier table.
     pub fn is_merged(&self, table: usize, name: &str) -> bool {
-        let link = &self.statement.tables[table].link;
-        matches!(link, Link::Using(names) if names.iter().any(|it| it.eq_ignore_ascii_case(name)))
+        let Link::Using(merged) = &self.statement.tables[table].link else { return false };
+        merged.iter().any(|column| column.eq_ignore_ascii_case(name))
     }
 
     pub fn slot(&mut self, table: usize, name: &str) -> Result<Expr, Error> {
@@ -181,8 +186,8 @@ impl<'a> Scope<'a> {
     fn check_columns(&self) -> Result<(), Error> {
         // Each table's key may be needed besides, to break ties.
         if self.slots.len() + self.unknown.len() > limits::SELECT_COLUMNS + self.known.len() {
-            let most = limits::SELECT_COLUMNS;
-            return Err(Error::invalid(format!("a statement uses at most {most} columns")));
+            let max = limits::SELECT_COLUMNS;
+            return Err(Error::invalid(format!("a statement uses at most {max} columns")));
         }
         Ok(())
     }
@@ -204,6 +209,7 @@ impl<'a> Scope<'a> {
         exact.or(spellings.first()).map(|spelling| (*spelling).to_owned())
     }
 
+    /// Watches `name` in each table that is not known to have it, since a row with it would change the plan.
     fn presume_absent(&mut self, tables: std::ops::Range<usize>, name: &str) {
         for table in tables {
             if self.spelling(table, name).is_none() {
