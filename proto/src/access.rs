@@ -18,12 +18,12 @@ pub enum Role {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TokenId(pub u64);
 
-/// What the cluster stores about a token. A token without one is worth nothing.
+/// What the cluster stores about a token. A token without a grant is refused.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
     pub id: TokenId,
     pub role: Role,
-    /// Whose it is, in its creator's words.
+    /// Whose token it is, in its creator's words.
     pub name: String,
     pub created_ms: u64,
     pub expires_ms: Option<u64>,
@@ -62,9 +62,11 @@ impl FromStr for TokenId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let id = u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16);
-        id.map(Self).ok_or_else(|| {
-            Error::invalid("a token's id has 16 hexadecimal digits; `kruh token list` shows them")
-        })
+        match u64::from_str_radix(text, 16) {
+            Ok(id) if text.len() == 16 => Ok(Self(id)),
+            _ => Err(Error::invalid(
+                "a token's id has 16 hexadecimal digits; `kruh token list` shows them",
+            )),
+        }
     }
 }

@@ -34,7 +34,7 @@ pub enum Operation {
         condition: Option<Condition>,
         expiry: Option<Expiry>,
     },
-    /// Independent puts. They are not atomic together.
+    /// Independent puts, which are not atomic together.
     PutMany {
         table: TableName,
         #[serde(deserialize_with = "list")]
@@ -63,7 +63,7 @@ pub enum Operation {
     },
     Index(IndexOperation),
     Watch(watch::Poll),
-    /// Deletes the next page of the keys that start with `prefix`. It may be repeated.
+    /// Deletes the next page of the keys that start with `prefix`. Sending this twice does no harm.
     DeletePrefix {
         table: TableName,
         prefix: Bytes,

@@ -1,4 +1,4 @@
-//! The text by which users go on with a range by a column: a row's place, and a checksum.
+//! The cursor with which users resume a range by a column: a row's place, and a checksum.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use kruh_types::Place;
@@ -8,7 +8,7 @@ use crate::{Error, codec};
 
 const CHECKSUM_BYTES: usize = 4;
 
-/// It is safe in a URL and in a shell. `by` is what the range is ordered by.
+/// The text is safe in a URL and in a shell. `by` is what the range is ordered by.
 pub fn format_cursor(by: &str, place: &Place) -> String {
     let encoded = codec::encode(place);
     BASE64_URL_SAFE_NO_PAD.encode([&encoded[..], &checksum(by, &encoded)].concat())
@@ -30,7 +30,7 @@ pub fn parse_cursor(by: &str, text: &str) -> Result<Place, Error> {
     }
 }
 
-/// It covers `by`, since a place means nothing in another order.
+/// The checksum covers `by`, since a place means nothing in another order.
 fn checksum(by: &str, encoded: &[u8]) -> [u8; CHECKSUM_BYTES] {
     let digest = Sha256::new().chain_update(by.to_ascii_lowercase()).chain_update(encoded);
     *digest.finalize().first_chunk().expect("a digest is longer than a checksum")

@@ -74,8 +74,8 @@ impl FromStr for Zone {
         if (1..=limits::NAME_CHARS).contains(&length) && !name.contains(char::is_control) {
             return Ok(Self(name.into()));
         }
-        let most = limits::NAME_CHARS;
-        Err(Error::invalid(format!("a zone's name is 1 to {most} printable characters")))
+        let max = limits::NAME_CHARS;
+        Err(Error::invalid(format!("a zone's name is 1 to {max} printable characters")))
     }
 }
 
@@ -93,7 +93,7 @@ impl fmt::Display for Zone {
     }
 }
 
-/// A node. Its id is for ever; its address and zone are the last ones heard of.
+/// A node, whose id never changes. The address and zone are the last ones heard of.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub id: Id,

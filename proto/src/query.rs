@@ -52,7 +52,8 @@ impl Range {
         if self.text { Scalar::Text(bound.clone()) } else { Scalar::number_or_text(bound.clone()) }
     }
 
-    /// The place behind which it starts. Fails if it has a setting that its order would ignore.
+    /// The place behind which the range starts. Fails if the range has a setting that its order
+    /// would ignore.
     pub fn start(&self) -> Result<Option<Place>, Error> {
         match &self.by {
             Some(_) if self.after.is_some() => Err(Error::invalid(

@@ -16,9 +16,9 @@ pub struct Epoch {
     pub round: u64,
 }
 
-/// The timestamp of a write. It only grows for a key, also through deletes.
+/// The timestamp of a write. A key's version only grows, also through deletes.
 ///
-/// It is printed and parsed as three dot-separated integers, which compare left to right.
+/// A version is printed and parsed as three dot-separated integers, which compare left to right.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version {
     epoch: Epoch,
@@ -53,7 +53,7 @@ impl fmt::Debug for Version {
     }
 }
 
-/// In formats for people, such as JSON, it is the string that it is printed as.
+/// In formats for people, such as JSON, a version is its printed form.
 impl Serialize for Version {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {
@@ -145,7 +145,7 @@ impl Condition {
     }
 }
 
-/// When a value expires. The nodes' clocks are asked, so the client's does not matter.
+/// When a value expires. The nodes' clocks decide, so the client's does not matter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Expiry {
     AfterMs(u64),

@@ -48,8 +48,12 @@ impl RecordKey {
 
     /// The table and key of a user's record.
     pub fn split(&self) -> Option<(TableName, Bytes)> {
-        let end = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
-        Some((std::str::from_utf8(&self.0[..end]).ok()?.parse().ok()?, self.0.slice(end + 1..)))
+        if !self.is_users() {
+            return None;
+        }
+        let end = self.0.iter().position(|&byte| byte == 0)?;
+        let table = std::str::from_utf8(&self.0[..end]).ok()?.parse().ok()?;
+        Some((table, self.0.slice(end + 1..)))
     }
 
     /// The SHA-1 of the table and key. A plan or registration lies at the start of its own shard.
@@ -70,8 +74,10 @@ impl TryFrom<Bytes> for RecordKey {
     type Error = &'static str;
 
     fn try_from(bytes: Bytes) -> Result<Self, Self::Error> {
-        let fits = (1..=Self::MAX_BYTES).contains(&bytes.len());
-        fits.then_some(Self(bytes)).ok_or("a record's key is empty or too long")
+        if !(1..=Self::MAX_BYTES).contains(&bytes.len()) {
+            return Err("a record's key is empty or too long");
+        }
+        Ok(Self(bytes))
     }
 }
 

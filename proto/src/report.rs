@@ -65,9 +65,9 @@ pub struct Work {
 #[serde(default)]
 #[non_exhaustive]
 pub struct ZoneStatus {
-    /// Its name.
+    /// The zone's name.
     pub zone: String,
-    /// Its nodes.
+    /// The nodes in the zone.
     pub nodes: u64,
     /// Those of them that answered.
     pub up: u64,
@@ -93,18 +93,18 @@ pub struct Ring {
 #[serde(default)]
 #[non_exhaustive]
 pub struct ShardStatus {
-    /// Its prefix.
+    /// The shard's prefix.
     pub shard: String,
-    /// Where it begins, as a share of the ring from 0 to 1.
+    /// Where the shard begins, as a share of the ring from 0 to 1.
     pub start: f64,
-    /// Its share of the ring.
+    /// The shard's share of the ring.
     pub share: f64,
     /// `healthy`, `moving`, `repairing`, `waiting` for a member that is down, `degraded` with no
     /// node to replace that one, `no_keeper` or `lost`.
     pub state: String,
     /// The node that orders its writes.
     pub keeper: Option<String>,
-    /// The nodes that hold it. They are known only if it has a keeper.
+    /// The nodes that hold the shard, which are known only if it has a keeper.
     pub members: Vec<String>,
     /// Users' records in its keeper's replica.
     pub records: u64,
@@ -128,7 +128,7 @@ pub struct NodeStatus {
     pub shards: u64,
     /// The shards of which it is the keeper.
     pub keeps: u64,
-    /// Its zone, if it was given one.
+    /// The node's zone, if it was given one.
     pub zone: Option<String>,
     /// Whether it is handing its data over in order to exit.
     pub leaving: bool,
@@ -205,9 +205,9 @@ pub struct ReplicaStatus {
 #[serde(default)]
 #[non_exhaustive]
 pub struct TableSize {
-    /// Its name.
+    /// The table's name.
     pub table: String,
-    /// Its records.
+    /// The number of records.
     pub rows: u64,
     /// The bytes in their keys and values, for one copy.
     pub bytes: u64,
@@ -219,9 +219,9 @@ pub struct TableSize {
 #[serde(default)]
 #[non_exhaustive]
 pub struct IndexStatus {
-    /// Its table.
+    /// The indexed table.
     pub table: String,
-    /// Its column.
+    /// The indexed column.
     pub column: String,
     /// `building`, or `ready` once queries use it.
     pub state: String,

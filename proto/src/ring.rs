@@ -9,7 +9,7 @@ use sha1::{Digest, Sha1};
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Id(pub [u8; 20]);
 
-/// The order of its bytes, without a call to compare them.
+/// The order of the bytes. Comparing two integers saves a call to `memcmp`.
 impl Ord for Id {
     #[inline]
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
@@ -43,7 +43,8 @@ impl Id {
 
     /// How far `other` lies clockwise from here.
     pub fn distance_to(self, other: Self) -> Self {
-        let ((from_high, from_low), (to_high, to_low)) = (self.parts(), other.parts());
+        let (from_high, from_low) = self.parts();
+        let (to_high, to_low) = other.parts();
         let (low, borrow) = to_low.overflowing_sub(from_low);
         Self::from_parts(to_high.wrapping_sub(from_high).wrapping_sub(borrow.into()), low)
     }
@@ -75,8 +76,9 @@ impl Id {
     }
 
     fn parts(self) -> (u128, u32) {
-        let [high @ .., a, b, c, d] = self.0;
-        (u128::from_be_bytes(high), u32::from_be_bytes([a, b, c, d]))
+        let [high @ .., _, _, _, _] = self.0;
+        let low = *self.0.last_chunk().expect("an id has 20 bytes");
+        (u128::from_be_bytes(high), u32::from_be_bytes(low))
     }
 
     fn from_parts(high: u128, low: u32) -> Self {
@@ -101,7 +103,7 @@ impl fmt::Debug for Id {
 }
 
 /// The part of the ring whose points start with the same bits. Two prefixes are either disjoint,
-/// or one contains the other. They sort by start, and a prefix before its descendants.
+/// or one contains the other. Prefixes sort by start, and a prefix before its descendants.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "(u64, u8)")]
 pub struct Prefix {
@@ -124,7 +126,7 @@ impl Prefix {
         self.depth
     }
 
-    /// The leading 64 bits of the points that it contains.
+    /// The leading 64 bits of the points in this prefix.
     pub fn span(self) -> RangeInclusive<u64> {
         self.start..=self.start | (u64::MAX >> self.depth)
     }
@@ -138,7 +140,7 @@ impl Prefix {
         Id::from_top(self.start | self.next_bit())
     }
 
-    /// Its share of the ring, from 0 to 1.
+    /// This prefix's share of the ring, from 0 to 1.
     pub fn share(self) -> f64 {
         0.5_f64.powi(self.depth.into())
     }
@@ -157,8 +159,12 @@ impl Prefix {
 
     pub fn children(self) -> Option<[Self; 2]> {
         let depth = self.depth + 1;
-        (depth <= Self::MAX_DEPTH)
-            .then(|| [self.start, self.start | self.next_bit()].map(|start| Self { start, depth }))
+        if depth > Self::MAX_DEPTH {
+            return None;
+        }
+        let left = Self { start: self.start, depth };
+        let right = Self { start: self.start | self.next_bit(), depth };
+        Some([left, right])
     }
 
     pub fn parent(self) -> Option<Self> {
@@ -218,7 +224,10 @@ impl TryFrom<(u64, u8)> for Prefix {
 
     fn try_from((start, depth): (u64, u8)) -> Result<Self, Self::Error> {
         let prefix = Self::around(Id::from_top(start), depth);
-        (prefix == Self { start, depth }).then_some(prefix).ok_or("not a prefix of the ring")
+        if prefix.start != start || prefix.depth != depth {
+            return Err("not a prefix of the ring");
+        }
+        Ok(prefix)
     }
 }
 

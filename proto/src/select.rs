@@ -24,9 +24,9 @@ pub struct Select {
     /// Answer without the shards that cannot be reached, and name them.
     pub allow_partial: bool,
     pub join: Join,
-    /// The most that it may hold at any one node.
+    /// The most that the statement may hold at any one node.
     pub memory_bytes: Option<u64>,
-    /// How long it may keep its client waiting, in all.
+    /// How long the statement may keep its client waiting, in all.
     pub deadline_ms: Option<u64>,
 }
 
@@ -47,7 +47,8 @@ pub struct Cursor {
 /// A page without rows that is not the last only says that the work goes on.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Page {
-    /// No two are the same. They are known by the first page that has rows or is the last.
+    /// No two names are the same. The names are known by the first page that has rows or is the
+    /// last.
     #[serde(deserialize_with = "list")]
     pub columns: Vec<String>,
     #[serde(deserialize_with = "list")]
@@ -73,7 +74,9 @@ impl Tuple {
         #[derive(Deserialize)]
         struct Values(#[serde(deserialize_with = "list")] Vec<Scalar>);
 
-        let values = codec::decode(bytes).map(|Values(values)| values);
-        values.map_err(|cause| Error::unavailable(format!("a node sent a damaged row: {cause}")))
+        match codec::decode(bytes) {
+            Ok(Values(values)) => Ok(values),
+            Err(cause) => Err(Error::unavailable(format!("a node sent a damaged row: {cause}"))),
+        }
     }
 }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::limits;
 
-/// Bincode counts decoded bytes, eight for an integer that took one, so this is above a frame.
+/// Bincode counts decoded bytes, eight for an integer that took one, so this limit is above the
+/// size of a frame.
 const DECODED_BYTES: usize = 2 * limits::FRAME_BYTES;
 
 /// Bytes that are not the encoding of the expected type.
@@ -24,7 +25,7 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
     encode_measured(value, encoded_len(value))
 }
 
-/// [`encode`], for a caller that has its length already.
+/// [`encode`], for a caller that has the encoded length already.
 pub fn encode_measured<T: Serialize>(value: &T, length: usize) -> Bytes {
     let mut bytes = Vec::with_capacity(length);
     encode_into(value, &mut bytes);

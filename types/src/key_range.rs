@@ -1,4 +1,4 @@
-//! A stretch of a table's keys.
+//! A range of a table's keys.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -37,12 +37,12 @@ impl KeyRange {
         self.end_before(&successor(key));
     }
 
-    /// Leaves the keys that a scan in this direction meets after `key`.
+    /// Keeps only the keys that a scan in this direction meets after `key`.
     pub fn continue_after(&mut self, key: &[u8], is_reversed: bool) {
         if is_reversed { self.end_before(key) } else { self.start_after(key) }
     }
 
-    /// Leaves the keys that start with `prefix`.
+    /// Keeps only the keys that start with `prefix`.
     pub fn keep_prefix(&mut self, prefix: &[u8]) {
         self.start_at(prefix);
         if let Some(last) = prefix.iter().rposition(|&byte| byte < u8::MAX) {

@@ -1,5 +1,5 @@
-//! The values, keys, limits and errors that every part of Kruh shares, with their encodings as bytes
-//! and as text. Nothing here knows of the ring.
+//! The values, keys, limits and errors that every part of Kruh shares, with their encodings as
+//! bytes and as text. Nothing here knows of the ring.
 //!
 //! This crate is internal to Kruh: its Rust API is not stable. Programs use `kruh-client`.
 

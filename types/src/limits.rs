@@ -14,7 +14,8 @@ pub const SQL_BYTES: usize = 64 << 10;
 pub const SQL_DEPTH: usize = 64;
 /// Different columns in the filter or the order of a range or top-k query.
 pub const SQL_COLUMNS: usize = 256;
-/// Columns in a statement's answer, and also the terms, aggregates and columns that it uses.
+/// Columns in a statement's answer, and also the terms, aggregates and columns that the statement
+/// uses.
 pub const SELECT_COLUMNS: usize = 2000;
 /// Tables in a statement.
 pub const SELECT_TABLES: usize = 64;
@@ -22,7 +23,8 @@ pub const SELECT_TABLES: usize = 64;
 pub const SELECT_ROW_BYTES: usize = 20 << 20;
 /// The most memory that a statement may hold at any one node.
 pub const SELECT_MEMORY_BYTES: usize = 256 << 20;
-/// Bytes of text that the expressions of a query may look at in one row, however often each.
+/// Bytes of text that the expressions of a query may look at in one row. Text counts each time that
+/// it is looked at.
 pub const SQL_ROW_BYTES: usize = 256 << 20;
 /// The `k` of a top-k query.
 pub const TOP_K: u32 = 100_000;
@@ -68,7 +70,8 @@ pub fn batches<T>(
 ) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.into_iter();
     std::iter::from_fn(move || {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         while bytes < BATCH_BYTES && batch.len() < BATCH_RECORDS {
             let Some(item) = items.next() else { break };
             bytes += size(&item);

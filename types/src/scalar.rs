@@ -15,7 +15,7 @@ pub use self::big_integer::BigInteger;
 pub enum Scalar {
     Null,
     Integer(i64),
-    /// A real may be infinite. What is not a number is null instead.
+    /// A real may be infinite. NaN is null instead.
     Real(f64),
     /// Compared byte by byte. Keys and values are text even where they are not UTF-8.
     Text(Bytes),
@@ -57,12 +57,13 @@ impl Scalar {
         Some(Self::integer(if text.starts_with('-') { -magnitude } else { magnitude }))
     }
 
-    /// Like [`Self::number`], for text that need not be one. `12e4567` is rather a hash than infinity,
-    /// so only `9e999`, as Kruh writes it, is infinite.
+    /// Like [`Self::number`], for text that need not be one. `12e4567` is more likely a hash than
+    /// infinity, so only `9e999`, as Kruh writes it, is infinite.
     pub fn evident_number(text: &[u8]) -> Option<Self> {
         let number = Self::number(text)?;
         let overflows = matches!(number, Self::Real(real) if real.is_infinite());
-        (!overflows || matches!(text.trim_ascii(), b"9e999" | b"-9e999")).then_some(number)
+        let spells_infinity = || matches!(text.trim_ascii(), b"9e999" | b"-9e999");
+        if overflows && !spells_infinity() { None } else { Some(number) }
     }
 
     /// The evident number that `text` spells, or else the text itself.
@@ -116,7 +117,7 @@ impl Scalar {
         })
     }
 
-    /// The bytes that it holds beyond its fixed size.
+    /// The bytes that the value holds beyond its fixed size.
     pub fn size(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
@@ -125,7 +126,8 @@ impl Scalar {
         }
     }
 
-    fn class(&self) -> u8 {
+    /// Orders values of different types.
+    fn type_rank(&self) -> u8 {
         match self {
             Self::Null => 0,
             Self::Integer(_) | Self::BigInteger(_) | Self::Real(_) => 1,
@@ -156,7 +158,7 @@ impl Ord for Scalar {
             (Self::BigInteger(left), Self::Integer(right)) => left.value().cmp(&IBig::from(*right)),
             (Self::BigInteger(left), Self::Real(right)) => left.compare_with_real(*right),
             (Self::Integer(_) | Self::Real(_), Self::BigInteger(_)) => other.cmp(self).reverse(),
-            _ => self.class().cmp(&other.class()),
+            _ => self.type_rank().cmp(&other.type_rank()),
         }
     }
 }

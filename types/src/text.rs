@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::{Error, Scalar, limits};
 
 /// Longer than anyone waits, and short enough to add to any clock.
-const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// Reads `500ms`, `30s` or `2h`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
@@ -19,9 +19,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, Error> {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),
     };
-    duration.map(|duration| duration.min(LONGEST_DURATION)).ok_or_else(|| {
-        Error::invalid("a duration is a number and a unit, such as 500ms, 30s or 2h")
-    })
+    match duration {
+        Some(duration) => Ok(duration.min(MAX_DURATION)),
+        None => Err(Error::invalid("a duration is a number and a unit, such as 500ms, 30s or 2h")),
+    }
 }
 
 /// Writes a duration as [`parse_duration`] reads it, to the millisecond.
@@ -32,19 +33,18 @@ pub fn format_duration(duration: Duration) -> String {
 
 /// Reads `512KiB`, `64MiB` or `1GiB`; the `iB` may be left out. A bare number is bytes.
 pub fn parse_size(text: &str) -> Result<u64, Error> {
+    let invalid =
+        || Error::invalid("a size is a whole number of bytes, KiB, MiB or GiB, such as 64MiB");
     let (digits, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
-        "" | "b" => Some(0),
-        "k" | "kib" => Some(10),
-        "m" | "mib" => Some(20),
-        "g" | "gib" => Some(30),
-        _ => None,
+    let unit_bytes = match unit.trim_start().to_ascii_lowercase().as_str() {
+        "" | "b" => 1,
+        "k" | "kib" => 1 << 10,
+        "m" | "mib" => 1 << 20,
+        "g" | "gib" => 1 << 30,
+        _ => return Err(invalid()),
     };
-    (digits.parse().ok().zip(shift))
-        .and_then(|(number, shift): (u64, u32)| number.checked_mul(1 << shift))
-        .ok_or_else(|| {
-            Error::invalid("a size is a whole number of bytes, KiB, MiB or GiB, such as 64MiB")
-        })
+    let number: u64 = digits.parse().map_err(|_| invalid())?;
+    number.checked_mul(unit_bytes).ok_or_else(invalid)
 }
 
 /// Adds `bytes` as the field `name`, or as `name_base64` if they are not UTF-8.
@@ -66,7 +66,9 @@ pub fn record_json(
     insert_bytes(&mut object, "key", key);
     insert_bytes(&mut object, "value", value);
     object.insert("version".to_owned(), version.to_string().into());
-    object.extend(expires.map(|time| ("expires".to_owned(), format_time(time).into())));
+    if let Some(time) = expires {
+        object.insert("expires".to_owned(), format_time(time).into());
+    }
     object
 }
 
@@ -87,7 +89,7 @@ pub fn sql_text(sql: &[u8]) -> Result<&str, Error> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
-/// A row as JSON output shows it. It is text, since a JSON value cannot hold every number.
+/// A row as JSON output shows it. The result is text, since a [`Value`] cannot hold every number.
 pub fn row_json(columns: &[String], values: impl IntoIterator<Item = Scalar>) -> String {
     let mut members = Vec::new();
     for (name, value) in columns.iter().zip(values) {
@@ -106,7 +108,7 @@ fn member_json(name: &str, json: impl Display) -> String {
     format!("{}:{json}", Value::from(name))
 }
 
-/// The moment that a number in a message stands for.
+/// The moment of a Unix time, capped at [`limits::LATEST_UNIX_MS`].
 pub fn time_at(unix_ms: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_millis(unix_ms.min(limits::LATEST_UNIX_MS))
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// The least that a request counts for. A caller's only request may always take this much.
-pub(super) const SMALLEST_SHARE_BYTES: usize = 16 << 10;
+/// The smallest share that a request is charged. A caller's only request may always take this much.
+pub(super) const MIN_SHARE_BYTES: usize = 16 << 10;
 
 /// Bytes that several callers share. Half are kept for callers with just one request, so that
 /// those with many cannot shut them out.
@@ -16,7 +16,7 @@ pub struct Budget {
     reserve: Arc<Semaphore>,
 }
 
-/// Dropping it gives the bytes back.
+/// Bytes taken from a budget. Dropping the share gives them back.
 #[derive(Default)]
 pub struct Share(SmallVec<[OwnedSemaphorePermit; 3]>);
 
@@ -26,9 +26,9 @@ impl Budget {
         Self { common: half(), reserve: half() }
     }
 
-    /// For a caller that has no other request in progress.
+    /// Takes bytes for a caller that has no other request in progress, and so may use the reserve.
     pub fn take_alone(&self, bytes: usize) -> Option<Share> {
-        if bytes <= SMALLEST_SHARE_BYTES {
+        if bytes <= MIN_SHARE_BYTES {
             return Some(Share::default());
         }
         self.take(bytes).or_else(|| Share::of(&self.reserve, bytes))

@@ -48,9 +48,11 @@ pub struct Connection {
 impl Connection {
     pub(super) fn start(link: Link) -> Self {
         let (outbox, queues) = Outbox::new();
-        let (calls, ended) = (Arc::<Mutex<Calls>>::default(), CancellationToken::new());
+        let calls = Arc::new(Mutex::new(Calls::default()));
+        let ended = CancellationToken::new();
         tokio::spawn({
-            let (calls, ended) = (calls.clone(), ended.clone());
+            let calls = calls.clone();
+            let ended = ended.clone();
             async move {
                 let receive = |frame, _| std::future::ready(calls.lock().receive(frame));
                 let run = link.run(queues, |_| Some(()), receive);
@@ -70,7 +72,7 @@ impl Connection {
         let closed = || CallError::Unreachable("the connection is closed".to_owned());
         let (waiter, answer) = oneshot::channel();
         let id = self.calls.lock().register(waiter).ok_or_else(closed)?;
-        let _forget = Forget(&self.calls, id);
+        let _guard = CallGuard { calls: &self.calls, id };
         let frame = Frame { kind: Kind::Request, id, payload: codec::encode(request) };
         if self.outbox.is_congested_for(&frame) {
             return Err(CallError::Busy);
@@ -83,7 +85,7 @@ impl Connection {
         codec::decode(&payload).map_err(|error| CallError::Lost(format!("bad answer: {error}")))
     }
 
-    /// Whether it still takes requests.
+    /// Whether the link still takes requests.
     pub fn is_open(&self) -> bool {
         !self.calls.lock().closing
     }
@@ -93,7 +95,7 @@ impl Connection {
         self.ended.cancel();
     }
 
-    /// Ends when the link has.
+    /// Completes when the link has ended.
     pub fn closed(&self) -> impl Future<Output = ()> + use<> {
         self.ended.clone().cancelled_owned()
     }
@@ -134,10 +136,13 @@ impl Calls {
 }
 
 /// Removes a call that its caller no longer waits for.
-struct Forget<'a>(&'a Mutex<Calls>, u64);
+struct CallGuard<'a> {
+    calls: &'a Mutex<Calls>,
+    id: u64,
+}
 
-impl Drop for Forget<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
-        self.0.lock().waiting.remove(&self.1);
+        self.calls.lock().waiting.remove(&self.id);
     }
 }

@@ -43,9 +43,9 @@ pub struct Secret(Arc<[u8]>);
 pub(super) type Proof = [u8; 32];
 
 impl Secret {
-    /// Whoever is dialled sees a proof and can try guesses against it at leisure.
-    const SHORTEST_BYTES: usize = 16;
-    const LONGEST_BYTES: usize = 4096;
+    /// A short secret could be guessed offline by whoever is dialled and so sees a proof.
+    const MIN_BYTES: usize = 16;
+    const MAX_BYTES: usize = 4096;
 
     /// Takes a secret of 16 to 4,096 bytes. Space and line ends around it are ignored.
     pub fn new(secret: impl AsRef<[u8]>) -> Result<Self, Error> {
@@ -53,13 +53,13 @@ impl Secret {
         if String::from_utf8_lossy(secret).parse::<Token>().is_ok() {
             return Err(Error::denied("this is a token (--token-file), and not the secret"));
         }
-        if (Self::SHORTEST_BYTES..=Self::LONGEST_BYTES).contains(&secret.len()) {
+        if (Self::MIN_BYTES..=Self::MAX_BYTES).contains(&secret.len()) {
             return Ok(Self(secret.into()));
         }
         Err(Error::invalid(format!(
             "a secret has {} to {} bytes; `kruh secret create FILE` makes one",
-            Self::SHORTEST_BYTES,
-            Self::LONGEST_BYTES
+            Self::MIN_BYTES,
+            Self::MAX_BYTES
         )))
     }
 
@@ -68,14 +68,14 @@ impl Secret {
         read_file("secret", path.as_ref(), |bytes| Self::new(bytes))
     }
 
-    /// The token with this id. It tells nothing of the secret.
+    /// Derives the token with this id, which reveals nothing of the secret.
     #[doc(hidden)]
     pub fn token(&self, id: TokenId) -> Token {
         let key = self.token_mac(id).finalize().into_bytes();
         Token { id, key: Self(key[..].into()) }
     }
 
-    /// Whether `token` was made from this secret. It may have been revoked since.
+    /// Whether `token` was made from this secret. The token may have been revoked since.
     #[doc(hidden)]
     pub fn has_made(&self, token: &Token) -> bool {
         self.token_mac(token.id).verify_slice(&token.key.0).is_ok()
@@ -88,8 +88,8 @@ impl Secret {
         u64::from_be_bytes(*mac.first_chunk().expect("an HMAC has 32 bytes"))
     }
 
-    /// Proves to `verifier` that `prover` holds the secret. It is of no use to anyone else, since
-    /// Noise has tied both ids to their keys.
+    /// Proves to `verifier` that `prover` holds the secret. The proof is of no use to anyone else,
+    /// since Noise has tied both ids to their keys.
     pub(super) fn prove(&self, side: &str, prover: PeerId, verifier: PeerId) -> Proof {
         self.mac(side, prover, verifier).finalize().into_bytes().into()
     }
@@ -132,8 +132,8 @@ pub struct Token {
 }
 
 impl Token {
-    /// Lets a scanner for leaked secrets recognise one.
-    const MARK: &str = "kruh_";
+    /// Lets a scanner for leaked secrets recognise a token.
+    const PREFIX: &str = "kruh_";
     const KEY_BYTES: usize = 32;
 
     /// Reads the token from a file.
@@ -146,20 +146,21 @@ impl Token {
         self.id
     }
 
-    /// The text for its holder. It is not `Display`, so that it gets into no log by accident.
+    /// The text for the token's holder. `Token` is not `Display`, so that the text gets into no log
+    /// by accident.
     #[doc(hidden)]
     pub fn reveal(&self) -> String {
-        format!("{}{}_{}", Self::MARK, self.id, hex::encode(&self.key.0))
+        format!("{}{}_{}", Self::PREFIX, self.id, hex::encode(&self.key.0))
     }
 }
 
-/// Space and line ends around it are ignored.
+/// Space and line ends around the token are ignored.
 impl FromStr for Token {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let parse = |text: &str| {
-            let (id, key) = text.strip_prefix(Self::MARK)?.split_once('_')?;
+            let (id, key) = text.strip_prefix(Self::PREFIX)?.split_once('_')?;
             let key = hex::decode(key).ok().filter(|key| key.len() == Self::KEY_BYTES)?;
             let token = Self { id: id.parse().ok()?, key: Secret(key.into()) };
             (token.reveal() == text).then_some(token)
@@ -198,15 +199,16 @@ fn read_file<T>(
     parse: impl FnOnce(&[u8]) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(2 * Secret::LONGEST_BYTES as u64).read_to_end(&mut bytes))
-        .map_err(Error::invalid)
-        .and_then(|_| parse(&bytes))
-        .map_err(|error| {
-            // A token given in place of its file's name must not be printed.
-            let name = path.display().to_string();
-            let name =
-                if name.parse::<Token>().is_ok() { "(give the name of a file)" } else { &name };
-            Error::new(error.kind(), format!("{what} file {name}: {error}"))
-        })
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(2 * Secret::MAX_BYTES as u64).read_to_end(&mut bytes));
+    let parsed = match read {
+        Ok(_) => parse(&bytes),
+        Err(error) => Err(Error::invalid(error)),
+    };
+    parsed.map_err(|error| {
+        // A token given in place of its file's name must not be printed.
+        let name = path.display().to_string();
+        let name = if name.parse::<Token>().is_ok() { "(give the name of a file)" } else { &name };
+        Error::new(error.kind(), format!("{what} file {name}: {error}"))
+    })
 }

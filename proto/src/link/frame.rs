@@ -20,7 +20,7 @@ pub(super) enum Kind {
     Busy = 3,
     /// The request was not understood, as when it comes from a later release.
     Unreadable = 4,
-    /// The server will answer what it has, and wants no more.
+    /// The server will answer the requests that it has, and wants no more.
     Closing = 5,
 }
 
@@ -44,8 +44,10 @@ impl Frame {
     }
 
     pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let mut header = [self.kind as u8; 4 + HEADER_BYTES];
-        header[..4].copy_from_slice(&((HEADER_BYTES + self.payload.len()) as u32).to_be_bytes());
+        let length = (HEADER_BYTES + self.payload.len()) as u32;
+        let mut header = [0; 4 + HEADER_BYTES];
+        header[..4].copy_from_slice(&length.to_be_bytes());
+        header[4] = self.kind as u8;
         header[5..].copy_from_slice(&self.id.to_be_bytes());
         stream.write_all(&header).await?;
         stream.write_all(&self.payload).await
@@ -56,15 +58,18 @@ impl Header {
     pub async fn read(stream: &mut (impl AsyncRead + Unpin), max_bytes: usize) -> io::Result<Self> {
         use Kind::*;
         let invalid = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
-        let payload_bytes = (stream.read_u32().await? as usize).checked_sub(HEADER_BYTES);
-        let payload_bytes = (payload_bytes.filter(|&bytes| bytes <= max_bytes))
-            .ok_or_else(|| invalid("a frame is too short or too long"))?;
+        let length = stream.read_u32().await? as usize;
+        let payload_bytes = match length.checked_sub(HEADER_BYTES) {
+            Some(bytes) if bytes <= max_bytes => bytes,
+            _ => return Err(invalid("a frame is too short or too long")),
+        };
         let code = stream.read_u8().await?;
         let kind = [Open, Request, Response, Busy, Unreadable, Closing]
             .into_iter()
             .find(|&kind| kind as u8 == code)
             .ok_or_else(|| invalid("unknown kind of frame"))?;
-        Ok(Self { kind, id: stream.read_u64().await?, payload_bytes })
+        let id = stream.read_u64().await?;
+        Ok(Self { kind, id, payload_bytes })
     }
 
     pub async fn with_payload(self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
@@ -73,6 +78,7 @@ impl Header {
         Ok(Frame { kind: self.kind, id: self.id, payload: payload.into() })
     }
 
+    /// Reads past the payload without keeping it.
     pub async fn without_payload(self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
         tokio::io::copy(&mut stream.take(self.payload_bytes as u64), &mut tokio::io::sink())
             .await?;

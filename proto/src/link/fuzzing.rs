@@ -1,5 +1,5 @@
-//! What the fuzzers in `fuzz/` run: a real listener in memory, fed with any bytes at each depth. It
-//! must end when they do, without a panic.
+//! What the fuzzers in `fuzz/` run: a real listener in memory, fed with any bytes at each layer of
+//! the protocol. The listener must end when the bytes do, without a panic.
 
 use std::{fmt::Debug, time::Duration};
 
@@ -17,7 +17,7 @@ pub trait Message: Serialize + DeserializeOwned + Debug {}
 
 impl<T: Serialize + DeserializeOwned + Debug> Message for T {}
 
-/// One frame. Whatever it decodes to is a valid message, and so survives another round trip.
+/// Reads one frame. Whatever it decodes to is a valid message, and so survives another round trip.
 pub fn frame<PeerRequest: Message, PeerResponse: Message>(mut bytes: &[u8]) {
     fn round_trip<T: Message>(payload: &[u8]) {
         if let Ok(message) = codec::decode::<T>(payload) {
@@ -54,7 +54,8 @@ async fn listen(socket: DuplexStream, secret: Option<&Secret>) -> bool {
     let node = Peer { id: identity.id(), address: "a:1".parse().unwrap(), zone: None };
     let welcome = |_, _: &Caller| Ok(Welcome::new(node, CLUSTER));
     let Ok(Ok(incoming)) = accept(socket, &identity, secret, welcome).await else { return false };
-    let (closing, budget) = (CancellationToken::new(), Budget::new(1 << 20));
+    let closing = CancellationToken::new();
+    let budget = Budget::new(1 << 20);
     let _ = incoming.serve(&closing, &budget, async |echo: client::Request| echo).await;
     true
 }

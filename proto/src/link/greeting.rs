@@ -47,9 +47,10 @@ pub struct Candidacy {
 pub struct Welcome {
     pub node: Peer,
     pub cluster: Cluster,
-    /// The last recovery that it knows of, which a node that joins through it has not missed.
+    /// The last recovery that this node knows of, which a node that joins through it has not
+    /// missed.
     pub recovery: u64,
-    /// For a peer: how far this node knows it to have got.
+    /// For a peer: how far this node knows that peer to have got.
     pub remembered: Option<Progress>,
     /// For a client: some other nodes, to turn to if this one fails.
     #[serde(deserialize_with = "list")]
@@ -60,7 +61,7 @@ impl Welcome {
     /// As many of the longest addresses as fit a frame of the handshake.
     pub const MAX_NEIGHBOURS: usize = 8;
 
-    /// Of a node that knows no other.
+    /// The welcome of a node that knows no other.
     pub fn new(node: Peer, cluster: Cluster) -> Self {
         Self { node, cluster, recovery: 0, remembered: None, neighbours: Vec::new() }
     }
@@ -69,7 +70,7 @@ impl Welcome {
 /// Why two ends will not talk, as told to the one that dialled.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
-    /// It stays the first, so that every release can read it.
+    /// This variant stays the first, so that every release can read it.
     #[error("it speaks protocol versions {0} to {1}, and this release speaks none of them")]
     Version(u16, u16),
     #[error("it needs the cluster secret (--secret-file), or from a client a token (--token-file)")]
@@ -91,13 +92,13 @@ pub enum Rejection {
     #[error("it is empty, and waits for the other nodes of --expect")]
     Expecting {
         node: Id,
-        /// The founder that it has voted for.
+        /// The founder that the node has voted for.
         vote: Option<Candidacy>,
     },
 }
 
 impl Rejection {
-    /// Whether it is worth trying again.
+    /// Whether the cause is temporary, so that dialling again may succeed.
     pub fn is_passing(&self) -> bool {
         matches!(self, Self::Starting | Self::DiskFull | Self::Expecting { .. })
     }

@@ -98,14 +98,16 @@ pub async fn dial(
         // open its store yet has a stand-in key.
         let is_stranger = expected.is_some_and(|id| id != node_id(remote));
         let welcome = match welcome {
-            Err(DialError::Rejected(rejection)) if rejection.is_passing() => Err(rejection.into()),
-            Err(DialError::Rejected(_)) if is_stranger => Err(DialError::Stranger),
-            _ if is_stranger => Err(DialError::OtherNode),
-            welcome => welcome,
-        }?;
+            Err(DialError::Rejected(rejection)) if rejection.is_passing() => {
+                return Err(rejection.into());
+            }
+            Err(DialError::Rejected(_)) if is_stranger => return Err(DialError::Stranger),
+            _ if is_stranger => return Err(DialError::OtherNode),
+            welcome => welcome?,
+        };
         Ok((Connection::start(Link { driver, lanes }), welcome))
     };
-    in_time(dial).await?
+    with_timeout(dial).await?
 }
 
 async fn connect(address: &Address) -> io::Result<TcpStream> {
@@ -118,8 +120,8 @@ async fn connect(address: &Address) -> io::Result<TcpStream> {
     }
 }
 
-/// Lets the other end of `socket` in, or tells it why not. `receive_caller` gets the caller's id and
-/// its own account of itself, only after it has proved its right to call.
+/// Lets the other end of `socket` in, or tells it why not. `receive_caller` gets the caller's id
+/// and its own account of itself, only after it has proved its right to call.
 pub async fn accept(
     socket: impl Socket,
     identity: &Identity,
@@ -132,10 +134,12 @@ pub async fn accept(
         let mut next_lane = async || streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof);
         let exchange = async {
             let mut first = next_lane().await?;
-            match ends.judge(&receive(&mut first).await?, secret, receive_caller)? {
+            let hello = receive(&mut first).await?;
+            match ends.judge(&hello, secret, receive_caller)? {
                 Ok((caller, token, verdict)) => {
                     send(&mut first, &verdict).await?;
-                    io::Result::Ok(Ok((caller, token, [first, next_lane().await?])))
+                    let second = next_lane().await?;
+                    io::Result::Ok(Ok((caller, token, [first, second])))
                 }
                 Err(rejection) => {
                     send(&mut first, &Verdict::Rejected(rejection.clone())).await?;
@@ -158,9 +162,10 @@ pub async fn accept(
             link: Link { driver, lanes },
         }))
     };
-    in_time(accept).await?
+    with_timeout(accept).await?
 }
 
+/// The two ends of a link, as Noise has authenticated them.
 struct Ends {
     local: PeerId,
     remote: PeerId,
@@ -180,7 +185,9 @@ impl Ends {
         match decode(&receive(&mut lanes[0]).await?)? {
             Verdict::Rejected(rejection) => Err(rejection.into()),
             Verdict::Welcome { version, welcome, credential } => {
-                common_version((version, version)).ok_or(Rejection::Version(version, version))?;
+                if common_version((version, version)).is_none() {
+                    return Err(Rejection::Version(version, version).into());
+                }
                 self.check(pass, LISTENER, &credential).map_err(|_| Rejection::WrongSecret)?;
                 if welcome.node.id != node_id(self.remote) {
                     return Err(DialError::OtherNode);
@@ -191,7 +198,8 @@ impl Ends {
         }
     }
 
-    /// The versions come first and are read alone, since the rest may be of a later release.
+    /// Decides whether the sender of `hello` is let in. The versions come first and are read alone,
+    /// since the rest may be of a later release.
     fn judge(
         &self,
         hello: &[u8],
@@ -229,7 +237,10 @@ impl Ends {
     fn credential(&self, pass: Option<&Pass>, side: &str) -> Credential {
         let Some(Pass { key, token }) = pass else { return Credential::None };
         let proof = key.prove(side, self.local, self.remote);
-        token.map_or(Credential::Secret(proof), |id| Credential::Token(id, proof))
+        match token {
+            Some(id) => Credential::Token(*id, proof),
+            None => Credential::Secret(proof),
+        }
     }
 
     /// The other end must hold the key of `pass`, whatever kind of key it claims.
@@ -246,7 +257,7 @@ impl Ends {
             (Some(pass), Credential::Secret(proof)) => (pass, proof, Rejection::WrongSecret),
             (Some(pass), Credential::Token(_, proof)) => (pass, proof, Rejection::WrongToken),
         };
-        pass.key.verify(side, self.remote, self.local, proof).then_some(()).ok_or(wrong)
+        if pass.key.verify(side, self.remote, self.local, proof) { Ok(()) } else { Err(wrong) }
     }
 }
 
@@ -262,15 +273,17 @@ async fn send(lane: &mut Stream, message: &impl Serialize) -> io::Result<()> {
 }
 
 async fn receive(lane: &mut Stream) -> io::Result<Bytes> {
-    Ok(Header::read(lane, HANDSHAKE_FRAME_BYTES).await?.with_payload(lane).await?.payload)
+    let header = Header::read(lane, HANDSHAKE_FRAME_BYTES).await?;
+    Ok(header.with_payload(lane).await?.payload)
 }
 
 /// Bytes after the message are ignored, so that a later release can add to its end.
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    Ok(codec::decode_front(bytes).map_err(io::Error::other)?.0)
+    let (message, _) = codec::decode_front(bytes).map_err(io::Error::other)?;
+    Ok(message)
 }
 
-async fn in_time<T>(handshake: impl Future<Output = T>) -> io::Result<T> {
+async fn with_timeout<T>(handshake: impl Future<Output = T>) -> io::Result<T> {
     tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
         .await
         .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer"))

@@ -16,6 +16,10 @@ use super::{
 };
 use crate::limits;
 
+/// The index of the lane for small frames.
+const SMALL: usize = 0;
+/// The index of the lane for large frames.
+const BULK: usize = 1;
 /// The largest payload on each lane.
 const PAYLOAD_BYTES: [usize; 2] = [limits::SMALL_FRAME_BYTES, limits::FRAME_BYTES];
 /// The bytes that may wait for each lane.
@@ -36,15 +40,21 @@ pub(super) struct Link {
 
 /// The sending side of a link.
 #[derive(Clone)]
-pub(super) struct Outbox(Arc<[(mpsc::UnboundedSender<Queued>, Arc<Semaphore>); 2]>);
+pub(super) struct Outbox(Arc<[LaneSender; 2]>);
+
+struct LaneSender {
+    queue: mpsc::UnboundedSender<Queued>,
+    /// Bounds the queue, with one permit for each byte.
+    free_bytes: Arc<Semaphore>,
+}
 
 pub(super) struct Queues([mpsc::UnboundedReceiver<Queued>; 2]);
 
 impl Outbox {
     pub fn new() -> (Self, Queues) {
         let [(small, small_queue), (bulk, bulk_queue)] = QUEUE_BYTES.map(|bytes| {
-            let (sender, queue) = mpsc::unbounded_channel();
-            ((sender, Arc::new(Semaphore::new(bytes))), queue)
+            let (queue, receiver) = mpsc::unbounded_channel();
+            (LaneSender { queue, free_bytes: Arc::new(Semaphore::new(bytes)) }, receiver)
         });
         (Self(Arc::new([small, bulk])), Queues([small_queue, bulk_queue]))
     }
@@ -53,21 +63,22 @@ impl Outbox {
     /// it certainly was not sent.
     pub async fn send(&self, frame: Frame, share: Share) -> bool {
         let Some(lane) = lane_for(&frame) else { return false };
-        let (sender, room) = &self.0[lane];
-        match room.clone().acquire_many_owned(cost(&frame) as u32).await {
-            Ok(permit) => sender.send((frame, share.and(permit.into()))).is_ok(),
+        let LaneSender { queue, free_bytes } = &self.0[lane];
+        match free_bytes.clone().acquire_many_owned(cost(&frame) as u32).await {
+            Ok(permit) => queue.send((frame, share.and(permit.into()))).is_ok(),
             Err(_) => false,
         }
     }
 
-    /// Whether a large frame would have to wait. Small ones always may: heartbeats are among them.
+    /// Whether a large frame would have to wait. A small frame is always allowed to wait, since
+    /// heartbeats are among them.
     pub fn is_congested_for(&self, frame: &Frame) -> bool {
-        lane_for(frame) == Some(1) && self.0[1].1.available_permits() < cost(frame)
+        lane_for(frame) == Some(BULK) && self.0[BULK].free_bytes.available_permits() < cost(frame)
     }
 }
 
 fn lane_for(frame: &Frame) -> Option<usize> {
-    PAYLOAD_BYTES.iter().position(|&most| frame.payload.len() <= most)
+    PAYLOAD_BYTES.iter().position(|&max_bytes| frame.payload.len() <= max_bytes)
 }
 
 fn cost(frame: &Frame) -> usize {
@@ -76,8 +87,8 @@ fn cost(frame: &Frame) -> usize {
 
 impl Link {
     /// Sends what is queued and hands what arrives to `receive`, until either fails or the link
-    /// closes. A payload is read only if `admit` gives something for it. While `receive` waits, its
-    /// lane is not read.
+    /// closes. A payload is read only if `admit` returns `Some` for its header. While `receive`
+    /// waits, its lane is not read.
     pub async fn run<T, F: Future<Output = io::Result<()>>>(
         self,
         queues: Queues,
@@ -88,8 +99,8 @@ impl Link {
         let [small_queue, bulk_queue] = queues.0;
         // When the socket closes, each lane is still read to its end.
         let read = try_join(
-            read(small_in, PAYLOAD_BYTES[0], &admit, &receive),
-            read(bulk_in, PAYLOAD_BYTES[1], &admit, &receive),
+            read(small_in, PAYLOAD_BYTES[SMALL], &admit, &receive),
+            read(bulk_in, PAYLOAD_BYTES[BULK], &admit, &receive),
         );
         tokio::select! {
             biased;
@@ -115,7 +126,7 @@ async fn read<T, F: Future<Output = io::Result<()>>>(
         };
         let admitted = admit(&header);
         let frame = match admitted {
-            Some(_) => in_time(header.with_payload(&mut stream)).await?,
+            Some(_) => with_timeout(header.with_payload(&mut stream)).await?,
             None => header.without_payload(&mut stream).await?,
         };
         receive(frame, admitted).await?;
@@ -128,16 +139,17 @@ async fn write(
 ) -> io::Result<()> {
     let mut stream = BufWriter::new(stream);
     while let Some((frame, _share)) = queue.recv().await {
-        in_time(frame.write(&mut stream)).await?;
+        with_timeout(frame.write(&mut stream)).await?;
         if queue.is_empty() {
-            in_time(stream.flush()).await?;
+            with_timeout(stream.flush()).await?;
         }
     }
     Ok(())
 }
 
-/// Most frames only pass to or from a buffer, which takes less time than setting a timer.
-async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+/// Applies [`FRAME_TIMEOUT`] only if `step` has to wait. Most frames only pass to or from a buffer,
+/// which takes less time than setting a timer.
+async fn with_timeout<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let mut step = pin!(step);
     match poll_immediate(&mut step).await {
         Some(result) => result,

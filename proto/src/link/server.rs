@@ -1,7 +1,7 @@
 //! The side of a link that answers requests.
 //!
-//! Past its bounds it answers `Busy`. Making requests wait could deadlock two nodes that each need
-//! the other's answer.
+//! Past its bounds, a server answers `Busy`. Making requests wait could deadlock two nodes that
+//! each need the other's answer.
 
 use std::{
     io,
@@ -18,13 +18,13 @@ use tokio_util::{future::FutureExt as _, sync::CancellationToken};
 
 use super::{
     Budget, Caller, Share,
-    budget::SMALLEST_SHARE_BYTES,
+    budget::MIN_SHARE_BYTES,
     frame::{Frame, Header, Kind},
     lanes::{Link, Outbox},
 };
 use crate::{Id, access::TokenId, codec, limits};
 
-/// What one link's requests and answers may take. It allows 4,096 small ones.
+/// What one link's requests and answers may take: enough for 4,096 small requests.
 const CLIENT_BYTES: usize = 2 * limits::FRAME_BYTES;
 /// A peer speaks for many clients.
 const PEER_BYTES: usize = 4 * limits::FRAME_BYTES;
@@ -32,10 +32,11 @@ const PEER_BYTES: usize = 4 * limits::FRAME_BYTES;
 const FIRST_ANSWER_BYTES: usize = 1 << 20;
 
 pub trait Served: DeserializeOwned {
-    /// Whether it must reach a keeper at most once. Any other can be told `Busy` even after it ran.
+    /// Whether the request must reach a keeper at most once. Any other request can be told `Busy`
+    /// even after it ran.
     fn writes(&self) -> bool;
 
-    /// Whether it mostly waits, so that no room is to be held for its answer.
+    /// Whether the request mostly waits, so that no memory is reserved for its answer.
     fn waits(&self) -> bool {
         false
     }
@@ -45,22 +46,24 @@ pub trait Served: DeserializeOwned {
 pub struct Incoming {
     pub remote: Id,
     pub caller: Caller,
-    /// A client that has proved only this may do only what its grant allows.
+    /// The token that a client has proved in place of the secret. The token's grant limits what the
+    /// client may do.
     pub token: Option<TokenId>,
     pub(super) link: Link,
 }
 
+/// The memory that one link's requests and answers may take.
 struct Allowance {
     own: Arc<Semaphore>,
     /// What all clients share. A peer has none, so that no client can get in its way.
     clients: Option<Budget>,
-    /// Follows the answers' size, so that a client's large reads are not all begun at once.
+    /// Tracks the size of recent answers, so that a client's large reads are not all begun at once.
     answer_bytes: AtomicUsize,
 }
 
 impl Incoming {
-    /// Answers each request in a task of its own, until the caller hangs up. It is asked to once
-    /// `closing` is cancelled.
+    /// Answers each request in a task of its own, until the caller hangs up. The caller is asked to
+    /// do so once `closing` is cancelled.
     pub async fn serve<Request: Served, F>(
         self,
         closing: &CancellationToken,
@@ -76,17 +79,22 @@ impl Incoming {
         let abandoned = CancellationToken::new();
         let _abandon = (!self.caller.is_peer()).then(|| abandoned.clone().drop_guard());
         let admit = |header: &Header| allowance.admit(header.payload_bytes);
+        // Spawns the task for a request, or gives the kind of frame that refuses it.
         let start = |Frame { id, payload, .. }, admitted: Option<(Share, usize)>| {
-            let (mut share, mut shared_bytes) =
-                admitted.filter(|_| !closing.is_cancelled()).ok_or(Kind::Busy)?;
+            let Some((mut share, mut shared_bytes)) = admitted else { return Err(Kind::Busy) };
+            if closing.is_cancelled() {
+                return Err(Kind::Busy);
+            }
             let request: Request = codec::decode(&payload).map_err(|_| Kind::Unreadable)?;
             if request.waits() {
                 drop(share);
-                shared_bytes = payload.len().max(SMALLEST_SHARE_BYTES);
+                shared_bytes = payload.len().max(MIN_SHARE_BYTES);
                 share = allowance.take(0, shared_bytes).ok_or(Kind::Busy)?;
             }
-            let (writes, answer) = (request.writes(), handle(request));
-            let (outbox, allowance) = (outbox.clone(), allowance.clone());
+            let writes = request.writes();
+            let answer = handle(request);
+            let outbox = outbox.clone();
+            let allowance = allowance.clone();
             let reply = move |answer| {
                 let length = codec::encoded_len(&answer);
                 let more = allowance.extend(shared_bytes, length);
@@ -105,9 +113,10 @@ impl Incoming {
             Ok(())
         };
         let receive = |frame: Frame, admitted| {
-            let (id, outbox) = (frame.id, &outbox);
+            let id = frame.id;
+            let outbox = &outbox;
             let refusal =
-                (frame.kind == Kind::Request).then(|| start(frame, admitted).err()).flatten();
+                if frame.kind == Kind::Request { start(frame, admitted).err() } else { None };
             async move {
                 if let Some(kind) = refusal {
                     outbox.send(Frame::empty(kind, id), Share::default()).await;
@@ -130,27 +139,31 @@ impl Incoming {
 
 impl Allowance {
     fn new(caller: &Caller, clients: &Budget) -> Self {
-        let clients = (!caller.is_peer()).then(|| clients.clone());
-        let own =
-            Arc::new(Semaphore::new(if clients.is_some() { CLIENT_BYTES } else { PEER_BYTES }));
-        Self { own, clients, answer_bytes: FIRST_ANSWER_BYTES.into() }
+        let own_bytes = if caller.is_peer() { PEER_BYTES } else { CLIENT_BYTES };
+        Self {
+            own: Arc::new(Semaphore::new(own_bytes)),
+            clients: (!caller.is_peer()).then(|| clients.clone()),
+            answer_bytes: FIRST_ANSWER_BYTES.into(),
+        }
     }
 
-    /// A request's share, and its size.
+    /// Takes the share for a new request, and tells the share's size.
     fn admit(&self, request_bytes: usize) -> Option<(Share, usize)> {
-        let mut bytes = request_bytes.max(SMALLEST_SHARE_BYTES);
+        let mut bytes = request_bytes.max(MIN_SHARE_BYTES);
         if self.clients.is_some() && !self.holds_only(0) {
             bytes = bytes.max(self.answer_bytes.load(Ordering::Relaxed));
         }
         Some((self.take(0, bytes)?, bytes))
     }
 
-    /// What an answer needs beyond its request's share.
+    /// Takes what an answer needs beyond its request's share.
     fn extend(&self, held_bytes: usize, answer_bytes: usize) -> Option<Share> {
         let expected = self.answer_bytes.load(Ordering::Relaxed);
         self.answer_bytes.store(answer_bytes.max(expected - expected / 8), Ordering::Relaxed);
+        if answer_bytes > limits::FRAME_BYTES {
+            return None;
+        }
         match answer_bytes.saturating_sub(held_bytes) {
-            _ if answer_bytes > limits::FRAME_BYTES => None,
             0 => Some(Share::default()),
             more => self.take(held_bytes, more),
         }
@@ -165,6 +178,7 @@ impl Allowance {
         Some(Share::of(&self.own, bytes)?.and(shared))
     }
 
+    /// Whether a client's link holds exactly `bytes`, and so has no other request in progress.
     fn holds_only(&self, bytes: usize) -> bool {
         self.own.available_permits() + bytes == CLIENT_BYTES
     }

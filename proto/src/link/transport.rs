@@ -30,8 +30,8 @@ pub trait Socket: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin + 
 
 impl<S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin + 'static> Socket for S {}
 
-/// Moves bytes between the socket and the streams, for as long as it is polled. It never ends:
-/// when the socket closes, the streams give what they have buffered and then end.
+/// Moves bytes between the socket and the streams, for as long as it is polled. A driver never
+/// ends: when the socket closes, the streams give what they have buffered and then end.
 pub(super) type Driver = BoxFuture<'static, io::Error>;
 
 pub(super) async fn outbound(
@@ -63,7 +63,8 @@ pub(super) async fn inbound(
                 break;
             }
         }
-        drop((muxer, opened));
+        drop(muxer);
+        drop(opened);
         std::future::pending().await
     };
     Ok((remote, driver.boxed(), streams))

@@ -1,7 +1,7 @@
 //! The watcher's side of a watch, without any I/O.
 //!
-//! It remembers the version of each key that it has passed on. That is how it drops what comes
-//! twice, and how it finds the deletes whose tombstones were purged while it was away.
+//! The follower remembers the version of each key that it has passed on. That is how it drops what
+//! comes twice, and how it finds the deletes whose tombstones were purged while it was away.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,8 +11,8 @@ use crate::{Key, Live, Prefix, RecordKey, Version};
 /// What remembering a key is taken to cost besides its bytes.
 const KEY_OVERHEAD_BYTES: usize = 128;
 
-/// A key behind the leading bits of its position.
-type Placed = (u64, Box<[u8]>);
+/// The leading bits of a key's position and then the key, so that keys sort in ring order.
+type PlacedKey = (u64, Box<[u8]>);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Change {
@@ -30,9 +30,9 @@ impl Change {
 #[derive(Debug)]
 pub struct Follower {
     poll: Poll,
-    live: BTreeMap<Placed, Version>,
+    live: BTreeMap<PlacedKey, Version>,
     /// The deletes that are ahead of their cursor, and so may come again.
-    deleted: BTreeMap<Placed, Version>,
+    deleted: BTreeMap<PlacedKey, Version>,
     bytes: usize,
 }
 
@@ -45,20 +45,20 @@ impl Follower {
             wants_values: false,
             is_behind: true,
         };
-        let (live, deleted, bytes) = Default::default();
-        Self { poll: Poll { watch, topic, cursors: vec![start] }, live, deleted, bytes }
+        let poll = Poll { watch, topic, cursors: vec![start] };
+        Self { poll, live: BTreeMap::new(), deleted: BTreeMap::new(), bytes: 0 }
     }
 
     pub fn poll(&self) -> Poll {
         self.poll.clone()
     }
 
-    /// Whether it has passed on all the records that there were when it began.
+    /// Whether the follower has passed on all the records that there were when it began.
     pub fn has_caught_up(&self) -> bool {
         self.poll.cursors.iter().all(|cursor| cursor.known.is_some())
     }
 
-    /// About how much memory it holds.
+    /// About how much memory the follower holds.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -100,7 +100,9 @@ impl Follower {
                 State::Value { value, expires_ms } => {
                     let bytes = KEY_OVERHEAD_BYTES + placed.1.len();
                     let before = self.live.insert(placed, version);
-                    self.bytes += if before.is_none() { bytes } else { 0 };
+                    if before.is_none() {
+                        self.bytes += bytes;
+                    }
                     if before != Some(version) {
                         changes.push(Change::Put(key, Live { version, value, expires_ms }));
                     }
@@ -108,13 +110,16 @@ impl Follower {
             }
         }
         if let Some((first, last)) = listed {
+            // A key that the listing does not name has been deleted.
             let unnamed = within(&self.live, first, last).filter(|(key, _)| !named.contains(key));
             for (placed, version) in unnamed.map(owned).collect::<Vec<_>>() {
                 self.forget(&placed);
-                // The delete's own version is gone. It was at least this.
+                // The delete's own version is gone, but was at least the next one.
                 let (epoch, counter) = version.parts();
                 let version = Version::new(epoch, counter.saturating_add(1));
-                changes.extend(Key::new(&placed.1).map(|key| Change::Delete(key, version)));
+                if let Ok(key) = Key::new(&placed.1) {
+                    changes.push(Change::Delete(key, version));
+                }
             }
         }
         let span = next.part.span();
@@ -126,13 +131,13 @@ impl Follower {
         self.move_to(next);
     }
 
-    fn forget(&mut self, placed: &Placed) {
+    fn forget(&mut self, placed: &PlacedKey) {
         if self.live.remove(placed).is_some() {
             self.bytes -= KEY_OVERHEAD_BYTES + placed.1.len();
         }
     }
 
-    /// The rest of the part that `next` is a piece of keeps its cursor.
+    /// Puts `next` in place. If it covers only a piece of a part, the rest keeps the old cursor.
     fn move_to(&mut self, next: Cursor) {
         let cursors = &mut self.poll.cursors;
         let start = |cursor: &Cursor| *cursor.part.span().start();
@@ -144,19 +149,20 @@ impl Follower {
         cursors.splice(at..=at, pieces);
     }
 
-    fn place(&self, key: &Key) -> Placed {
-        (RecordKey::new(&self.poll.topic.table, key).position().top(), key.bytes()[..].into())
+    fn place(&self, key: &Key) -> PlacedKey {
+        let position = RecordKey::new(&self.poll.topic.table, key).position();
+        (position.top(), key.bytes()[..].into())
     }
 }
 
 fn within(
-    keys: &BTreeMap<Placed, Version>,
+    keys: &BTreeMap<PlacedKey, Version>,
     first: u64,
     last: u64,
-) -> impl Iterator<Item = (&Placed, &Version)> {
+) -> impl Iterator<Item = (&PlacedKey, &Version)> {
     keys.range((first, Box::default())..).take_while(move |((position, _), _)| *position <= last)
 }
 
-fn owned((placed, version): (&Placed, &Version)) -> (Placed, Version) {
+fn owned((placed, version): (&PlacedKey, &Version)) -> (PlacedKey, Version) {
     (placed.clone(), *version)
 }

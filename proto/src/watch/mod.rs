@@ -1,5 +1,6 @@
-//! Watches. A watcher holds a cursor for each part of the ring, and polls any node with them. All
-//! that nodes keep for it is a shortcut, so it loses nothing when they crash or a shard moves.
+//! Watches. A watcher holds a cursor for each part of the ring, and polls any node with them. What
+//! nodes keep for a watcher only saves work, so the watcher loses nothing when they crash or a
+//! shard moves.
 
 mod follower;
 
@@ -21,10 +22,11 @@ pub struct Topic {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
     pub part: Prefix,
-    /// It has had all that this version's keeper had chosen by then. `None` until the first listing ends.
+    /// The watcher has had all that this version's keeper had chosen by then. `None` until the
+    /// first listing ends.
     pub known: Option<Version>,
     pub listing: Option<Listing>,
-    /// A listing is not to leave out the values that the watcher should have.
+    /// A listing must include even the values that the watcher should have already.
     pub wants_values: bool,
     /// There is more to fetch, whether or not anything is written.
     pub is_behind: bool,
@@ -33,9 +35,9 @@ pub struct Cursor {
 /// A pass over all keys of a part, by position.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
-    /// The shard's last version when it began.
+    /// The shard's last version when the listing began.
     pub began: Version,
-    /// The leading bits of the position at which it goes on.
+    /// The leading bits of the position at which the listing goes on.
     pub next: u64,
 }
 
@@ -45,7 +47,7 @@ pub struct Poll {
     /// Random, and the same for all polls of one watch.
     pub watch: u64,
     pub topic: Topic,
-    /// They cover the ring, in order.
+    /// The cursors cover the ring, in order.
     #[serde(deserialize_with = "list")]
     pub cursors: Vec<Cursor>,
 }
@@ -79,7 +81,7 @@ pub struct Entry {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum State {
     Deleted,
-    /// It has a value that is no newer than the cursor.
+    /// The key has a value that is no newer than the cursor.
     Known,
     Value {
         value: Bytes,
@@ -89,7 +91,8 @@ pub enum State {
 
 impl Topic {
     pub fn new(table: TableName, prefix: &[u8]) -> Result<Self, Error> {
-        Ok(Self { table, prefix: (!prefix.is_empty()).then(|| Key::new(prefix)).transpose()? })
+        let prefix = if prefix.is_empty() { None } else { Some(Key::new(prefix)?) };
+        Ok(Self { table, prefix })
     }
 
     /// What the [keys of its records](crate::RecordKey) start with.
@@ -111,8 +114,10 @@ impl Poll {
         }
         let is_before =
             |left: &Cursor, right: &Cursor| left.part.span().end() < right.part.span().start();
-        (self.cursors.is_sorted_by(is_before).then_some(()))
-            .ok_or_else(|| Error::invalid("the cursors of a watch overlap"))
+        if !self.cursors.is_sorted_by(is_before) {
+            return Err(Error::invalid("the cursors of a watch overlap"));
+        }
+        Ok(())
     }
 
     /// The cursor for `piece`, which is one of the parts or lies within one.
