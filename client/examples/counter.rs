@@ -8,7 +8,9 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 async fn increment(table: &Table, key: &str) -> Result<u64> {
     loop {
         let (count, unchanged) = match table.get(key).await? {
-            Some(it) => (str::from_utf8(&it.value)?.parse()?, Condition::Version(it.version)),
+            Some(record) => {
+                (str::from_utf8(&record.value)?.parse()?, Condition::Version(record.version))
+            }
             None => (0_u64, Condition::Absent),
         };
         match table.put_if(key, (count + 1).to_string(), unchanged).await {

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use kruh_client::{Client, Condition, Error, ErrorKind, Table, Version};
 
-/// A holder that needs longer renews the lock: it puts the key again, if it is still at its version.
+/// A holder that needs longer renews the lock: it puts the key again, if it is still at its
+/// version.
 const LEASE: Duration = Duration::from_secs(30);
 
 /// A holder that stalls past its lease does not know that it has lost the lock. So hand the version
 /// to whatever the lock guards, and have that refuse one lower than it has seen.
 async fn lock(locks: &Table, name: &str) -> Result<Version, Error> {
-    let (leased, mut changes) = (locks.with_ttl(LEASE)?, locks.watch(name)?);
+    let leased = locks.with_ttl(LEASE)?;
+    let mut changes = locks.watch(name)?;
     loop {
         match leased.put_if(name, "taken", Condition::Absent).await {
             Err(error) if error.kind() == ErrorKind::ConditionFailed => changes.next().await?,
@@ -28,6 +30,6 @@ async fn main() -> Result<(), Error> {
     println!("locked at {version}");
     tokio::time::sleep(Duration::from_millis(100)).await;
     println!("unlocking {version}");
-    // Never another holder's lock.
+    // The condition keeps this from releasing another holder's lock.
     locks.delete_if("report", Condition::Version(version)).await
 }

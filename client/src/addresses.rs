@@ -15,10 +15,10 @@ pub(crate) struct Addresses {
 
 #[derive(Default)]
 struct State {
-    /// Those that nodes have told of, the newest first. They may be out of reach from here.
+    /// The addresses that nodes have told of, the newest first. Some may be out of reach from here.
     learnt: VecDeque<Address>,
-    /// The last one that failed a request.
-    distrusted: Option<Address>,
+    /// The last address that failed a request.
+    avoided: Option<Address>,
 }
 
 impl Addresses {
@@ -38,21 +38,21 @@ impl Addresses {
         }
     }
 
-    /// Has the next dial prefer another node.
-    pub fn distrust(&self, address: &Address) {
+    /// Makes the next dial prefer another node.
+    pub fn avoid(&self, address: &Address) {
         let mut state = self.state.lock();
-        state.distrusted = Some(address.clone());
+        state.avoided = Some(address.clone());
         if let Some(index) = state.learnt.iter().position(|learnt| learnt == address) {
             state.learnt.rotate_left(index + 1);
         }
     }
 
     /// The given addresses come first, from the one behind the last that failed. If there is only
-    /// that one, a learnt address goes ahead of it, and each time another.
+    /// that one, a learnt address goes ahead of it, a different one each time.
     pub fn in_order(&self) -> Vec<Address> {
         let mut state = self.state.lock();
         let mut order = self.given.clone();
-        let failed = order.iter().position(|given| state.distrusted.as_ref() == Some(given));
+        let failed = order.iter().position(|given| state.avoided.as_ref() == Some(given));
         if let Some(failed) = failed {
             order.rotate_left(failed + 1);
         }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Bytes, Error, ErrorKind, Table,
-    session::{Session, unexpected},
+    session::{Session, unexpected_answer},
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -29,23 +29,28 @@ impl Table {
     {
         let checked =
             |(key, value): (K, V)| Ok((Key::new(key.as_ref())?, value.into(), self.expiry));
-        self.put_each(records.into_iter().map(checked).collect::<Result<_, Error>>()?).await
+        let records = records.into_iter().map(checked).collect::<Result<_, Error>>()?;
+        self.put_each(records).await
     }
 
-    /// For Kruh's own CLI.
+    /// For Kruh's own CLI: like [`Self::put_many`], with an expiry for each record.
     #[doc(hidden)]
     pub async fn put_each(&self, records: Vec<(Key, Bytes, Option<Expiry>)>) -> Result<(), Error> {
-        records.iter().try_for_each(|(_, value, _)| Content::Value(value.clone()).check_size())?;
-        let (Session { pace, timeout, .. }, mut left) = (&*self.session, records.into_iter());
+        for (_, value, _) in &records {
+            Content::Value(value.clone()).check_size()?;
+        }
+        let Session { batch_sizer, timeout, .. } = &*self.session;
+        let mut unsent = records.into_iter();
         let size = |(key, value, _): &(Key, Bytes, _)| key.bytes().len() + value.len();
         for index in 0.. {
-            let next = limits::batches(left.by_ref().take(pace.records()), size).next();
+            let next = limits::batches(unsent.by_ref().take(batch_sizer.records()), size).next();
             let Some(records) = next else { break };
-            let (count, started) = (records.len(), Instant::now());
+            let count = records.len();
+            let started = Instant::now();
             let operation = Operation::PutMany { table: self.name.clone(), records };
             match self.session.request(operation, None).await {
-                Ok(Answer::Done) => pace.learn(count, started.elapsed(), *timeout),
-                Ok(_) => return Err(Error::outcome_unknown(unexpected())),
+                Ok(Answer::Done) => batch_sizer.learn(count, started.elapsed(), *timeout),
+                Ok(_) => return Err(Error::outcome_unknown(unexpected_answer())),
                 Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
                     return Err(error);
                 }
@@ -66,24 +71,32 @@ impl Table {
         mut progress: impl FnMut(u64),
     ) -> Result<u64, Error> {
         let prefix = Bytes::copy_from_slice(prefix.as_ref());
-        let (mut deleted, mut cursor, mut since, mut has_begun) = (0, None, Instant::now(), false);
+        let mut deleted = 0;
+        let mut cursor = None;
+        let mut last_progress = Instant::now();
+        let mut has_begun = false;
         loop {
-            let (table, prefix) = (self.name.clone(), prefix.clone());
-            let operation = Operation::DeletePrefix { table, prefix, cursor: cursor.clone() };
+            let operation = Operation::DeletePrefix {
+                table: self.name.clone(),
+                prefix: prefix.clone(),
+                cursor: cursor.clone(),
+            };
             match self.session.request(operation, None).await {
                 Ok(Answer::Deleted { keys, cursor: None }) => return Ok(deleted + keys),
                 Ok(Answer::Deleted { keys, cursor: next }) => {
-                    (deleted, cursor, since) = (deleted + keys, next, Instant::now());
+                    deleted += keys;
+                    cursor = next;
+                    last_progress = Instant::now();
                     progress(deleted);
                 }
-                Ok(_) => return Err(Error::outcome_unknown(unexpected())),
+                Ok(_) => return Err(Error::outcome_unknown(unexpected_answer())),
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown => {
-                    if since.elapsed() >= self.session.timeout {
+                    if last_progress.elapsed() >= self.session.timeout {
                         return Err(error);
                     }
                     sleep(RETRY_PAUSE).await;
                 }
-                Err(error) => return Err(part_way(has_begun, error)),
+                Err(error) => return Err(after_partial_removal(has_begun, error)),
             }
             has_begun = true;
         }
@@ -91,19 +104,25 @@ impl Table {
 
     /// Removes the table's indexes and then its records, as [`Self::delete_prefix`] does.
     pub async fn drop_table(&self, progress: impl FnMut(u64)) -> Result<u64, Error> {
-        let (indexes, mut has_begun) = (self.indexes().await?, false);
+        let indexes = self.indexes().await?;
+        let mut has_begun = false;
         for index in indexes {
-            self.drop_index(&index.column).await.map_err(|error| part_way(has_begun, error))?;
+            self.drop_index(&index.column)
+                .await
+                .map_err(|error| after_partial_removal(has_begun, error))?;
             has_begun = true;
         }
-        self.delete_prefix("", progress).await.map_err(|error| part_way(has_begun, error))
+        self.delete_prefix("", progress)
+            .await
+            .map_err(|error| after_partial_removal(has_begun, error))
     }
 }
 
 /// Once something has been removed, no error may say that nothing was.
-fn part_way(has_begun: bool, error: Error) -> Error {
-    match has_begun && error.kind() != ErrorKind::OutcomeUnknown {
-        true => Error::new(ErrorKind::OutcomeUnknown, format!("only a part was removed: {error}")),
-        false => error,
+fn after_partial_removal(has_begun: bool, error: Error) -> Error {
+    if has_begun && error.kind() != ErrorKind::OutcomeUnknown {
+        Error::new(ErrorKind::OutcomeUnknown, format!("only a part was removed: {error}"))
+    } else {
+        error
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Error, ErrorKind, Secret, Status, Table, TableSize, Token,
-    session::{Session, unexpected},
+    session::{Session, unexpected_answer},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,7 +60,7 @@ impl Builder {
         self
     }
 
-    /// Makes the client. It connects when it is first used, and again whenever it has to.
+    /// Makes the client, which connects when it is first used, and again whenever it has to.
     pub fn build(self) -> Result<Client, Error> {
         let parse = |node: &String| {
             node.parse().map_err(|error| Error::invalid(format!("node {node:?}: {error}")))
@@ -99,15 +99,12 @@ impl Client {
         let mut tables = Vec::<TableSize>::new();
         loop {
             let after = tables.last().map(|last| last.table.parse()).transpose()?;
-            match self.session.request(Operation::Tables { after }, None).await? {
-                Answer::Tables(Json(more)) => {
-                    let is_last = more.len() < limits::TABLES_IN_PAGE;
-                    tables.extend(more);
-                    if is_last {
-                        return Ok(tables);
-                    }
-                }
-                _ => return Err(unexpected()),
+            let answer = self.session.request(Operation::Tables { after }, None).await?;
+            let Answer::Tables(Json(page)) = answer else { return Err(unexpected_answer()) };
+            let is_last = page.len() < limits::TABLES_IN_PAGE;
+            tables.extend(page);
+            if is_last {
+                return Ok(tables);
             }
         }
     }
@@ -116,11 +113,11 @@ impl Client {
     pub async fn status(&self) -> Result<Status, Error> {
         match self.session.request(Operation::Status, None).await? {
             Answer::Status(status) => Ok(status.0),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_answer()),
         }
     }
 
-    /// For Kruh's own CLI.
+    /// For Kruh's own CLI: creates, lists or revokes tokens.
     #[doc(hidden)]
     pub async fn manage_tokens(&self, operation: TokenOperation) -> Result<Answer, Error> {
         self.session.request(Operation::Token(operation), None).await
@@ -131,12 +128,12 @@ impl Client {
     pub async fn cluster_time_ms(&self) -> Result<u64, Error> {
         match self.session.request(Operation::Time, None).await? {
             Answer::Time { unix_ms } => Ok(unix_ms),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_answer()),
         }
     }
 
     /// Waits until the cluster is [settled](Status::settled) with exactly `nodes` nodes up, for at
-    /// most the timeout. It also waits for a node that is not listening yet.
+    /// most the timeout. This includes waiting for a node that is not listening yet.
     pub async fn wait_for_nodes(&self, nodes: usize) -> Result<Status, Error> {
         let mut obstacle = "no node has answered".to_owned();
         let poll = async {
@@ -167,7 +164,7 @@ impl Client {
     pub async fn recover(&self, accepted: &Status) -> Result<(), Error> {
         match self.session.request(Operation::Recover(Json(accepted.clone())), None).await? {
             Answer::Done => Ok(()),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_answer()),
         }
     }
 
@@ -189,17 +186,19 @@ impl Client {
         if self.session.addresses.given().len() != 1 {
             return Err(Error::invalid("name exactly one node to leave"));
         }
-        let (mut fewest, mut since) = (u64::MAX, Instant::now());
+        let mut min_shards = u64::MAX;
+        let mut last_progress = Instant::now();
         loop {
             let shards = match self.session.request(Operation::Leave { force }, None).await? {
                 Answer::Done => return Ok(()),
                 Answer::Leaving { shards } => shards,
-                _ => return Err(unexpected()),
+                _ => return Err(unexpected_answer()),
             };
             progress(shards);
-            if shards < fewest {
-                (fewest, since) = (shards, Instant::now());
-            } else if since.elapsed() > self.session.timeout {
+            if shards < min_shards {
+                min_shards = shards;
+                last_progress = Instant::now();
+            } else if last_progress.elapsed() > self.session.timeout {
                 return Err(Error::unavailable(format!(
                     "no progress for {}, with {shards} shards still to hand over. The node keeps \
                      trying and exits when it is done; the cluster's status shows what is wrong",

@@ -8,11 +8,12 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Client, Error, IndexStatus, Table,
-    session::{Session, unexpected},
+    session::{Session, unexpected_answer},
 };
 
 /// A small index is ready at once, and a large one is not worth asking about often.
-const POLL_PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
+const MIN_POLL_PAUSE: Duration = Duration::from_millis(10);
+const MAX_POLL_PAUSE: Duration = Duration::from_millis(250);
 
 impl Client {
     /// The indexes of all tables, in the order in which they were created.
@@ -52,8 +53,8 @@ impl Table {
 
     /// This table's indexes, in the order in which they were created.
     pub async fn indexes(&self) -> Result<Vec<IndexStatus>, Error> {
-        let (mut indexes, name) =
-            (ask(&self.session, IndexOperation::List).await?, self.name.to_string());
+        let mut indexes = ask(&self.session, IndexOperation::List).await?;
+        let name = self.name.to_string();
         indexes.retain(|index| index.table == name);
         Ok(indexes)
     }
@@ -66,25 +67,28 @@ impl Table {
     ) -> Result<IndexStatus, Error> {
         let mut operation =
             IndexOperation::Create { table: self.name.clone(), column: column.to_owned(), force };
-        let (mut last, mut since, mut pause) = (Vec::new(), Instant::now(), POLL_PAUSES.0);
+        let mut previous = Vec::new();
+        let mut last_progress = Instant::now();
+        let mut pause = MIN_POLL_PAUSE;
         let table = self.name.to_string();
         loop {
-            let all =
-                ask(&self.session, std::mem::replace(&mut operation, IndexOperation::List)).await?;
-            let index = all
-                .iter()
-                .find(|index| index.table == table && index.column.eq_ignore_ascii_case(column));
-            let index = index.cloned().ok_or_else(|| {
-                Error::unavailable("the index was dropped while it was being built")
-            })?;
+            let all = ask(&self.session, operation).await?;
+            operation = IndexOperation::List;
+            let is_wanted = |index: &&IndexStatus| {
+                index.table == table && index.column.eq_ignore_ascii_case(column)
+            };
+            let Some(index) = all.iter().find(is_wanted).cloned() else {
+                return Err(Error::unavailable("the index was dropped while it was being built"));
+            };
             if index.is_ready() {
                 return Ok(index);
             }
             progress(&index);
             // Nodes build one index at a time, so the progress of any counts.
-            if all != last {
-                (last, since) = (all, Instant::now());
-            } else if since.elapsed() > self.session.timeout {
+            if all != previous {
+                previous = all;
+                last_progress = Instant::now();
+            } else if last_progress.elapsed() > self.session.timeout {
                 return Err(Error::unavailable(format!(
                     "no progress for {}, with {:.0}% of the index built. The cluster keeps trying, \
                      and its status shows what is wrong",
@@ -93,7 +97,7 @@ impl Table {
                 )));
             }
             sleep(pause).await;
-            pause = (2 * pause).min(POLL_PAUSES.1);
+            pause = (2 * pause).min(MAX_POLL_PAUSE);
         }
     }
 }
@@ -101,6 +105,6 @@ impl Table {
 async fn ask(session: &Session, operation: IndexOperation) -> Result<Vec<IndexStatus>, Error> {
     match session.request(Operation::Index(operation), None).await? {
         Answer::Indexes(indexes) => Ok(indexes.0),
-        _ => Err(unexpected()),
+        _ => Err(unexpected_answer()),
     }
 }

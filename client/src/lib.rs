@@ -1,11 +1,13 @@
-//! The async client for Kruh, a self-organising key-value and table store. It runs on Tokio.
+//! The async client for Kruh, a self-organising key-value and table store. The client runs on
+//! Tokio.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
 //!
-//! A [`Client`] needs the address of any one node. It learns which node keeps each shard and then
-//! goes there directly; where it cannot reach that node, the one it was given passes requests on.
+//! A [`Client`] needs the address of any one node. The client learns which node keeps each shard
+//! and then goes there directly; where it cannot reach that node, the one it was given passes
+//! requests on.
 //!
 //! Reads are retried until the timeout. A write is retried only while it certainly has had no
 //! effect; otherwise it fails with [`ErrorKind::OutcomeUnknown`].
@@ -13,15 +15,15 @@
 #![warn(missing_docs)]
 
 mod addresses;
+mod batch_sizer;
 mod bulk;
 mod client;
-mod held;
 mod index;
-mod pace;
+mod keeper_cache;
 mod query;
 mod select;
+mod server_cursor;
 mod session;
-mod shortcuts;
 mod table;
 mod watch;
 

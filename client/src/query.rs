@@ -8,7 +8,9 @@ use kruh_proto::{
     query::{self, Page, Query, QueryKind},
 };
 
-use crate::{Bytes, Error, Explain, Record, Table, held::HeldAnswer, session::unexpected};
+use crate::{
+    Bytes, Error, Explain, Record, Table, server_cursor::ServerCursor, session::unexpected_answer,
+};
 
 /// Which records [`Table::range`] returns. Both bounds are included, and an empty one is open.
 #[derive(Debug, Clone, Default)]
@@ -20,8 +22,9 @@ pub struct Range {
     allow_partial: bool,
 }
 
-fn owned(bytes: impl AsRef<[u8]>) -> Option<Bytes> {
-    Some(Bytes::copy_from_slice(bytes.as_ref())).filter(|bytes| !bytes.is_empty())
+fn unless_empty(bytes: impl AsRef<[u8]>) -> Option<Bytes> {
+    let bytes = bytes.as_ref();
+    (!bytes.is_empty()).then(|| Bytes::copy_from_slice(bytes))
 }
 
 impl Range {
@@ -32,19 +35,19 @@ impl Range {
 
     /// Starts at this key, or at this value of the [`by`](Self::by) column.
     pub fn start(mut self, bound: impl AsRef<[u8]>) -> Self {
-        self.range.from = owned(bound);
+        self.range.from = unless_empty(bound);
         self
     }
 
     /// Ends at this key, or at this value of the [`by`](Self::by) column.
     pub fn end(mut self, bound: impl AsRef<[u8]>) -> Self {
-        self.range.to = owned(bound);
+        self.range.to = unless_empty(bound);
         self
     }
 
     /// Takes only keys, or texts in the [`by`](Self::by) column, that start with `prefix`.
     pub fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
-        self.range.prefix = owned(prefix);
+        self.range.prefix = unless_empty(prefix);
         self
     }
 
@@ -64,7 +67,7 @@ impl Range {
     /// Starts behind this key, to go on from an earlier answer. A range [`by`](Self::by) a column
     /// refuses it, and takes a [`cursor`](Self::cursor).
     pub fn after(mut self, key: impl AsRef<[u8]>) -> Self {
-        self.after = owned(key);
+        self.after = unless_empty(key);
         self
     }
 
@@ -114,11 +117,11 @@ pub enum Algorithm {
     Auto,
     /// Each keeper ranks its own rows, and only the winners are fetched.
     Fd,
-    /// The Threshold Algorithm. It needs a monotone score, and an index on each of its columns.
+    /// The Threshold Algorithm, which needs a monotone score, and an index on each of its columns.
     Ta,
-    /// The Best Position Algorithm. It needs what `Ta` does, and never reads deeper.
+    /// The Best Position Algorithm, which needs what `Ta` does, and never reads deeper.
     Bpa,
-    /// The Three-Phase Uniform Threshold algorithm. It needs a weighted sum of indexed columns.
+    /// The Three-Phase Uniform Threshold algorithm, which needs a weighted sum of indexed columns.
     Tput,
 }
 
@@ -170,8 +173,8 @@ impl TopK {
         self
     }
 
-    /// Goes on without shards that cannot be reached. See [`Rows::missing`]. An algorithm that needs
-    /// indexes refuses it.
+    /// Goes on without shards that cannot be reached. See [`Rows::missing`]. An algorithm that
+    /// needs indexes refuses it.
     pub fn allow_partial(mut self) -> Self {
         self.allow_partial = true;
         self
@@ -195,11 +198,25 @@ pub enum Score {
     Real(f64),
 }
 
+impl Score {
+    fn from_scalar(scalar: &Scalar) -> Option<Self> {
+        match scalar {
+            Scalar::Integer(score) => Some(Self::Integer(*score)),
+            Scalar::BigInteger(score) => match score.value().try_into() {
+                Ok(exact) => Some(Self::BigInteger(exact)),
+                Err(_) => Some(Self::Real(score.nearest_real())),
+            },
+            Scalar::Real(score) => Some(Self::Real(*score)),
+            Scalar::Null | Scalar::Text(_) => None,
+        }
+    }
+}
+
 /// The answer to a query, fetched a page at a time as it is read.
 ///
-/// It is not a snapshot. Each record was current at some moment during the query, and none comes
-/// twice. A record that matches throughout is in it, unless a write meanwhile changes a value by
-/// which an index finds it.
+/// The answer is not a snapshot. Each record was current at some moment during the query, and none
+/// comes twice. A record that matches throughout is in it, unless a write meanwhile changes a value
+/// by which an index finds it.
 #[derive(Debug)]
 #[must_use = "a query runs only when its rows are read"]
 pub struct Rows {
@@ -207,7 +224,7 @@ pub struct Rows {
     query: Result<Query, Error>,
     page: VecDeque<Record>,
     cursor: Option<Bytes>,
-    held: HeldAnswer,
+    server_cursor: ServerCursor,
     ended: bool,
     missing: Vec<String>,
     explain: Explain,
@@ -220,7 +237,7 @@ impl Rows {
             query,
             page: VecDeque::new(),
             cursor: None,
-            held: HeldAnswer::new(table.session.clone()),
+            server_cursor: ServerCursor::new(table.session.clone()),
             ended: false,
             missing: Vec::new(),
             explain: Explain::default(),
@@ -236,10 +253,11 @@ impl Rows {
                 QueryKind::Range(range) => (false, range.by.as_deref().map(Arc::from)),
             };
             let operation = Operation::Query { query, cursor: self.cursor.clone() };
-            let (answer, node) = self.table.session.request_at(self.held.node(), operation).await?;
-            let Answer::Page(page) = answer else { return Err(unexpected()) };
-            self.held.update(node, page.session);
-            self.take(page, scored, by);
+            let (answer, node) =
+                self.table.session.request_at(self.server_cursor.node(), operation).await?;
+            let Answer::Page(page) = answer else { return Err(unexpected_answer()) };
+            self.server_cursor.update(node, page.session);
+            self.add_page(page, scored, by);
         }
         Ok(self.page.pop_front())
     }
@@ -264,33 +282,27 @@ impl Rows {
     }
 
     /// Ends the query before its last record, and waits briefly until the node has heard of that.
-    /// Dropping it does the same in the background, which a program that is about to exit may not see through.
+    /// Dropping the rows does the same in the background, which may not finish if the program is
+    /// about to exit.
     pub async fn close(mut self) {
-        self.held.close().await;
+        self.server_cursor.close().await;
     }
 
-    fn take(&mut self, page: Page, scored: bool, by: Option<Arc<str>>) {
+    fn add_page(&mut self, page: Page, scored: bool, by: Option<Arc<str>>) {
         self.page.extend(page.rows.into_iter().map(|row| Record {
             key: row.place.key,
             value: row.value,
             version: row.version,
             expires: row.expires_ms.map(kruh_types::text::time_at),
-            score: match row.place.value {
-                Scalar::Integer(score) if scored => Some(Score::Integer(score)),
-                Scalar::BigInteger(ref score) if scored => Some(match score.value().try_into() {
-                    Ok(exact) => Score::BigInteger(exact),
-                    Err(_) => Score::Real(score.nearest_real()),
-                }),
-                Scalar::Real(score) if scored => Some(Score::Real(score)),
-                _ => None,
-            },
+            score: if scored { Score::from_scalar(&row.place.value) } else { None },
             sorted_by: row.place.value,
             by: by.clone(),
         }));
         self.ended = page.cursor.is_none();
         self.cursor = page.cursor;
         self.missing = page.missing.iter().map(ToString::to_string).collect();
-        let (total, more) = (&mut self.explain, page.explain.0);
+        let total = &mut self.explain;
+        let more = page.explain.0;
         total.plan = more.plan;
         total.nodes = total.nodes.max(more.nodes);
         total.rounds += more.rounds;

@@ -10,8 +10,8 @@ use kruh_proto::{
 
 use crate::{
     Bytes, Client, Error, Explain,
-    held::HeldAnswer,
-    session::{Session, unexpected},
+    server_cursor::ServerCursor,
+    session::{Session, unexpected_answer},
 };
 
 /// A SQL `SELECT` with its settings, for [`Client::query`].
@@ -25,7 +25,8 @@ pub struct Select(select::Select);
 pub enum Join {
     /// The cluster chooses, and fetches matches by key or index where that reads less.
     Auto,
-    /// All tables but one are sent to every keeper. It fails if they are too large for that.
+    /// All tables but one are sent to every keeper. The statement fails if they are too large for
+    /// that.
     Broadcast,
     /// Both sides are spread over the nodes by what they are joined on.
     Rehash,
@@ -83,9 +84,9 @@ pub enum Value {
     /// An exact integer that does not fit an `i64`, in decimal. An unsigned 64-bit id is
     /// `digits.parse::<u64>()`.
     BigInteger(String),
-    /// Any other number. It may be infinite, and is never NaN.
+    /// Any other number, which may be infinite, and is never NaN.
     Real(f64),
-    /// It is UTF-8 unless it comes from a key or value that is not.
+    /// Text, which is UTF-8 unless it comes from a key or value that is not.
     Text(Bytes),
 }
 
@@ -97,7 +98,7 @@ pub struct Row {
 }
 
 impl Row {
-    /// Its values, in the order selected.
+    /// The row's values, in the order selected.
     pub fn values(&self) -> &[Value] {
         &self.values
     }
@@ -105,22 +106,23 @@ impl Row {
     /// The value in the column of this name, or else of one that differs only in ASCII case.
     pub fn get(&self, column: &str) -> Option<&Value> {
         let names = || self.columns.iter();
-        let exact = names().position(|name| name == column);
-        self.values
-            .get(exact.or_else(|| names().position(|name| name.eq_ignore_ascii_case(column)))?)
+        let index = names()
+            .position(|name| name == column)
+            .or_else(|| names().position(|name| name.eq_ignore_ascii_case(column)))?;
+        self.values.get(index)
     }
 }
 
 /// The answer to a [`Select`], fetched a page at a time as it is read. Dropping it stops the work.
 ///
-/// It is not a snapshot. Each record that goes into it was current at some moment during the
-/// statement, a row that nobody writes meanwhile is answered exactly, and none comes twice.
+/// The answer is not a snapshot. Each record that goes into it was current at some moment during
+/// the statement, a row that nobody writes meanwhile is answered exactly, and none comes twice.
 #[derive(Debug)]
 #[must_use = "a statement runs only when its rows are read"]
 pub struct Selection {
     session: Arc<Session>,
     /// Where the statement runs. The client may turn to another node meanwhile.
-    held: HeldAnswer,
+    server_cursor: ServerCursor,
     /// What to send for the next page.
     next: Option<Request>,
     columns: Arc<[String]>,
@@ -143,7 +145,7 @@ impl Client {
     pub fn query(&self, select: impl Into<Select>) -> Selection {
         Selection {
             session: self.session.clone(),
-            held: HeldAnswer::new(self.session.clone()),
+            server_cursor: ServerCursor::new(self.session.clone()),
             next: Some(Request::Start(select.into().0)),
             columns: Arc::default(),
             page: VecDeque::new(),
@@ -154,7 +156,7 @@ impl Client {
 }
 
 impl Selection {
-    /// The names of the columns, no two of which are the same. It waits for the first rows.
+    /// The names of the columns, no two of which are the same. This waits for the first rows.
     pub async fn columns(&mut self) -> Result<&[String], Error> {
         while self.columns.is_empty() && self.fetch().await? {}
         Ok(&self.columns)
@@ -166,7 +168,7 @@ impl Selection {
         let Some(Tuple(packed)) = self.page.pop_front() else { return Ok(None) };
         let values: Vec<_> = Tuple::unpack(&packed)?.into_iter().map(value).collect();
         if values.len() != self.columns.len() {
-            return Err(unexpected());
+            return Err(unexpected_answer());
         }
         Ok(Some(Row { columns: self.columns.clone(), values }))
     }
@@ -193,19 +195,19 @@ impl Selection {
     /// Stops the work, and waits until the node has been told. A program that is about to exit
     /// needs this, since dropping tells it in the background.
     pub async fn close(mut self) {
-        self.held.close().await;
+        self.server_cursor.close().await;
     }
 
-    /// False if there are no more pages.
+    /// Fetches the next page. Returns `false` if there is none.
     async fn fetch(&mut self) -> Result<bool, Error> {
         let Some(request) = self.next.clone() else { return Ok(false) };
         if let Request::Start(select) = &request {
             kruh_types::limits::check_sql_length(select.sql.as_bytes())?;
         }
         let (answer, node) =
-            self.session.request_at(self.held.node(), Operation::Select(request)).await?;
-        let Answer::Selected(page) = answer else { return Err(unexpected()) };
-        self.held.update(node, page.next);
+            self.session.request_at(self.server_cursor.node(), Operation::Select(request)).await?;
+        let Answer::Selected(page) = answer else { return Err(unexpected_answer()) };
+        self.server_cursor.update(node, page.next);
         let Page { columns, rows, next, missing, explain } = page;
         self.page.extend(rows);
         self.columns = columns.into();

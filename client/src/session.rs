@@ -20,29 +20,35 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
-use crate::{Error, ErrorKind, addresses::Addresses, pace::Pace, shortcuts::Shortcuts};
+use crate::{
+    Error, ErrorKind, addresses::Addresses, batch_sizer::BatchSizer, keeper_cache::KeeperCache,
+};
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
 const ANSWER_GRACE: Duration = Duration::from_millis(500);
-/// Pauses between tries double from the first to the second.
-const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
-/// Writes wait here, since a node would turn more away after they have been sent.
-const WRITING_BYTES: usize = limits::FRAME_BYTES;
+/// The pause between tries starts here, and doubles up to the maximum.
+const MIN_RETRY_PAUSE: Duration = Duration::from_millis(2);
+const MAX_RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// The bytes of writes in flight. Further writes wait in the client, since a node would turn them
+/// away after they have been sent.
+const MAX_WRITE_BYTES_IN_FLIGHT: usize = limits::FRAME_BYTES;
+/// The pause before a node that is still starting is dialled again.
 const STARTING_PAUSE: Duration = Duration::from_millis(20);
 /// The head start that each node has over the next one.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
 /// Behind a published port no learnt address answers, and must not hold up the error for long.
 const LEARNT_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a keeper may be silent before requests go to the home node, which knows who is up.
-const SHORTCUT_TIMEOUT: Duration = Duration::from_secs(1);
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Keeps deadlines within what a clock can hold.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// What it takes to open a link.
 pub(crate) struct Dialer {
     identity: Identity,
     pass: Option<Pass>,
-    /// That of the first node to answer. A node of another would say that keys do not exist.
+    /// The cluster of the first node to answer. A node of another cluster would say that keys do
+    /// not exist.
     cluster: OnceLock<Cluster>,
     addresses: Arc<Addresses>,
 }
@@ -86,12 +92,13 @@ enum Choice {
 pub(crate) struct Session {
     pub addresses: Arc<Addresses>,
     pub timeout: Duration,
-    pub pace: Pace,
+    pub batch_sizer: BatchSizer,
     dialer: Arc<Dialer>,
-    /// The node that takes requests for which no keeper is known. It is locked while one is dialled.
+    /// The node that takes requests for which no keeper is known. The lock is held while a home
+    /// node is dialled.
     home: tokio::sync::Mutex<Option<Node>>,
-    shortcuts: Arc<Shortcuts>,
-    writing: Semaphore,
+    keeper_cache: Arc<KeeperCache>,
+    write_permits: Semaphore,
 }
 
 impl fmt::Debug for Session {
@@ -102,12 +109,22 @@ impl fmt::Debug for Session {
 
 impl Session {
     pub fn new(nodes: Vec<Address>, pass: Option<Pass>, timeout: Duration) -> Self {
-        let (cluster, home) = Default::default();
-        let (identity, addresses) = (Identity::generate(), Arc::new(Addresses::new(nodes)));
-        let dialer = Arc::new(Dialer { identity, pass, cluster, addresses: addresses.clone() });
-        let shortcuts = Arc::new(Shortcuts::new(dialer.clone()));
-        let (timeout, writing) = (timeout.min(LONGEST_TIMEOUT), Semaphore::new(WRITING_BYTES));
-        Self { addresses, timeout, pace: Pace::default(), dialer, home, shortcuts, writing }
+        let addresses = Arc::new(Addresses::new(nodes));
+        let dialer = Arc::new(Dialer {
+            identity: Identity::generate(),
+            pass,
+            cluster: OnceLock::new(),
+            addresses: addresses.clone(),
+        });
+        Self {
+            addresses,
+            timeout: timeout.min(MAX_TIMEOUT),
+            batch_sizer: BatchSizer::default(),
+            dialer: dialer.clone(),
+            home: tokio::sync::Mutex::new(None),
+            keeper_cache: Arc::new(KeeperCache::new(dialer)),
+            write_permits: Semaphore::new(MAX_WRITE_BYTES_IN_FLIGHT),
+        }
     }
 
     pub async fn connect(&self) -> Result<(), Error> {
@@ -120,7 +137,8 @@ impl Session {
         operation: Operation,
         position: Option<Id>,
     ) -> Result<Answer, Error> {
-        Ok(self.exchange(operation, position, None).await?.0)
+        let (answer, _) = self.exchange(operation, position, None).await?;
+        Ok(answer)
     }
 
     /// Runs `operation` at `node` while the link to that is open, and tells which node answered.
@@ -143,19 +161,22 @@ impl Session {
         let choice =
             if matches!(operation, Operation::Leave { .. }) { Choice::Given } else { Choice::Any };
         let mut request = Request { timeout_ms: 0, operation };
-        let (writes, mut pause) = (request.writes(), RETRY_PAUSES.0);
-        let _turn = if writes { Some(self.turn_to_write(&request, deadline).await?) } else { None };
-        let mut shortcut = position.and_then(|position| self.shortcuts.keeper_of(position));
+        let writes = request.writes();
+        let mut pause = MIN_RETRY_PAUSE;
+        let _permit =
+            if writes { Some(self.acquire_write_permit(&request, deadline).await?) } else { None };
+        let mut cached_keeper = position.and_then(|position| self.keeper_cache.keeper_of(position));
         loop {
             let mut give_up_at = deadline + ANSWER_GRACE;
-            let mut doubt_at = give_up_at;
-            let node = match shortcut.take() {
+            // A silent keeper is forgotten at this time, while a write still waits for its answer.
+            let mut forget_at = give_up_at;
+            let node = match cached_keeper.take() {
                 Some(keeper) if writes => {
-                    doubt_at = Instant::now() + SHORTCUT_TIMEOUT;
+                    forget_at = Instant::now() + KEEPER_TIMEOUT;
                     keeper
                 }
                 Some(keeper) => {
-                    give_up_at = Instant::now() + SHORTCUT_TIMEOUT.min(self.timeout / 2);
+                    give_up_at = Instant::now() + KEEPER_TIMEOUT.min(self.timeout / 2);
                     keeper
                 }
                 None => match pinned.filter(|node| node.connection.is_open()) {
@@ -166,25 +187,25 @@ impl Session {
             let left = deadline.saturating_duration_since(Instant::now());
             request.timeout_ms = left.as_millis() as u64;
             let mut call = pin!(node.connection.call(&request));
-            let mut answer = timeout_at(give_up_at.min(doubt_at), &mut call).await;
-            if answer.is_err() && doubt_at < give_up_at {
+            let mut answer = timeout_at(give_up_at.min(forget_at), &mut call).await;
+            if answer.is_err() && forget_at < give_up_at {
                 // This write cannot be sent again, but later ones need not follow it.
-                self.shortcuts.forget(node.id);
+                self.keeper_cache.forget(node.id);
                 answer = timeout_at(give_up_at, call).await;
             }
             let failure = match answer {
                 Ok(Ok(Response { outcome, shortcut })) => {
                     if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
-                        self.distrust(&node);
+                        self.avoid(&node);
                     } else if let Some((prefix, keeper)) = shortcut {
                         self.addresses.learn(&keeper.address);
-                        self.shortcuts.learn(prefix, keeper);
+                        self.keeper_cache.learn(prefix, keeper);
                     }
                     return outcome.map(|answer| (answer, node.clone()));
                 }
                 Ok(Err(failure)) => failure,
                 Err(_) => {
-                    self.distrust(&node);
+                    self.avoid(&node);
                     CallError::Lost("it does not answer".to_owned())
                 }
             };
@@ -195,32 +216,34 @@ impl Session {
                 _ if Instant::now() >= deadline => return Err(Error::unavailable(cause)),
                 _ => sleep_until(deadline.min(Instant::now() + pause)).await,
             }
-            pause = RETRY_PAUSES.1.min(2 * pause);
+            pause = MAX_RETRY_PAUSE.min(2 * pause);
         }
     }
 
-    async fn turn_to_write(
+    async fn acquire_write_permit(
         &self,
         write: &Request,
         deadline: Instant,
     ) -> Result<SemaphorePermit<'_>, Error> {
-        let bytes = codec::encoded_len(write).min(WRITING_BYTES) as u32;
-        if let Ok(turn) = self.writing.try_acquire_many(bytes) {
-            return Ok(turn);
+        let bytes = codec::encoded_len(write).min(MAX_WRITE_BYTES_IN_FLIGHT) as u32;
+        if let Ok(permit) = self.write_permits.try_acquire_many(bytes) {
+            return Ok(permit);
         }
-        let turn =
-            timeout_at(deadline, self.writing.acquire_many(bytes)).await.ok().and_then(Result::ok);
-        turn.ok_or_else(|| Error::unavailable("this client's earlier writes did not end in time"))
+        match timeout_at(deadline, self.write_permits.acquire_many(bytes)).await {
+            Ok(Ok(permit)) => Ok(permit),
+            _ => Err(Error::unavailable("this client's earlier writes did not end in time")),
+        }
     }
 
     /// Turns to other nodes, since this one may be frozen or cut off from its peers. The requests
     /// that it has can still be answered.
-    fn distrust(&self, node: &Node) {
-        self.shortcuts.forget(node.id);
+    fn avoid(&self, node: &Node) {
+        self.keeper_cache.forget(node.id);
         if let Ok(mut home) = self.home.try_lock()
-            && home.take_if(|home| Arc::ptr_eq(&home.connection, &node.connection)).is_some()
+            && home.as_ref().is_some_and(|home| Arc::ptr_eq(&home.connection, &node.connection))
         {
-            self.addresses.distrust(&node.address);
+            *home = None;
+            self.addresses.avoid(&node.address);
         }
     }
 
@@ -248,10 +271,11 @@ impl Session {
         if let Ok(Some(node)) = timeout_at(deadline, connect).await {
             return Ok(node);
         }
-        Err(self.explain(&failures))
+        Err(self.dial_error(&failures))
     }
 
-    /// The failures are those of the given nodes.
+    /// Dials the addresses with staggered starts, and takes the first node that answers. Only the
+    /// failures of given addresses are returned.
     async fn dial_any(&self, choice: Choice) -> Result<Node, Vec<(Address, DialError)>> {
         let given = self.addresses.given();
         let addresses = match choice {
@@ -278,13 +302,14 @@ impl Session {
         while let Some(dialled) = dials.next().await {
             match dialled {
                 Ok(node) => return Ok(node),
-                Err(failure) => failures.extend(failure),
+                Err(Some(failure)) => failures.push(failure),
+                Err(None) => {}
             }
         }
         Err(failures)
     }
 
-    fn explain(&self, failures: &[(Address, DialError)]) -> Error {
+    fn dial_error(&self, failures: &[(Address, DialError)]) -> Error {
         use Rejection::{NoSecret, SecretNeeded, WrongSecret, WrongToken};
         for (address, error) in failures {
             if let DialError::Rejected(SecretNeeded | WrongSecret | WrongToken | NoSecret) = error {
@@ -309,6 +334,6 @@ fn is_starting(error: &DialError) -> bool {
     matches!(error, DialError::Rejected(Rejection::Starting | Rejection::Expecting { .. }))
 }
 
-pub(crate) fn unexpected() -> Error {
+pub(crate) fn unexpected_answer() -> Error {
     Error::unavailable("the node's answer does not fit the request")
 }

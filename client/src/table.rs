@@ -14,7 +14,7 @@ use kruh_types::text::time_at;
 
 use crate::{
     Bytes, Condition, Error, Location, Range, Rows, Score, TopK, Version,
-    session::{Session, unexpected},
+    session::{Session, unexpected_answer},
 };
 
 /// A key with its value.
@@ -27,12 +27,12 @@ pub struct Record {
     pub value: Bytes,
     /// The version of the write that gave it this value.
     pub version: Version,
-    /// When it expires, by the cluster's clocks.
+    /// When the record expires, by the cluster's clocks.
     pub expires: Option<SystemTime>,
-    /// Its score, in the answer to a top-k query.
+    /// The record's score, in the answer to a top-k query.
     pub score: Option<Score>,
     pub(crate) sorted_by: Scalar,
-    /// What its range is ordered by, unless that is the key.
+    /// What the record's range is ordered by, unless that is the key.
     pub(crate) by: Option<Arc<str>>,
 }
 
@@ -42,13 +42,14 @@ impl Record {
         Self { key, value, version, expires, score: None, sorted_by: Scalar::Null, by: None }
     }
 
-    /// Its place in a range [by a column](Range::by), for [`Range::cursor`]. Other records have none.
+    /// The record's place in a range [by a column](Range::by), for [`Range::cursor`]. Other records
+    /// have none.
     pub fn cursor(&self) -> Option<String> {
         let place = Place { value: self.sorted_by.clone(), key: self.key.clone() };
         Some(format_cursor(self.by.as_ref()?, &place))
     }
 
-    /// For Kruh's own CLI.
+    /// For Kruh's own CLI: the value by which the query ordered this record.
     #[doc(hidden)]
     pub fn sorted_by(&self) -> &Scalar {
         &self.sorted_by
@@ -104,7 +105,7 @@ impl Table {
         self.write(key.as_ref(), Content::Value(value.into()), Some(condition)).await
     }
 
-    /// Removes the key. It succeeds also if the key is absent.
+    /// Removes the key, and succeeds also if the key is absent.
     pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
         self.write(key.as_ref(), Content::Tombstone, None).await.map(drop)
     }
@@ -154,18 +155,18 @@ impl Table {
             Operation::Locate { table: self.name.clone(), key: Key::new(key.as_ref())? };
         match self.session.request(operation, None).await? {
             Answer::Location(location) => Ok(location.0),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_answer()),
         }
     }
 
     async fn read(&self, key: &[u8], stale: bool) -> Result<Option<Record>, Error> {
         let key = Key::new(key)?;
         let operation = Operation::Get { table: self.name.clone(), key: key.clone(), stale };
-        // Stale reads go to the given node, whose replicas and copies take them off the keepers.
+        // Stale reads go to the given node, whose replicas and copies take load off the keepers.
         let position = (!stale).then(|| self.position(&key));
         match self.session.request(operation, position).await? {
             Answer::Value(found) => Ok(found.map(|live| Record::new(key.bytes().clone(), live))),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_answer()),
         }
     }
 
@@ -177,11 +178,12 @@ impl Table {
     ) -> Result<Version, Error> {
         let key = Key::new(key)?;
         content.check_size()?;
-        let (table, expiry) = (self.name.clone(), self.expiry);
+        let table = self.name.clone();
+        let expiry = self.expiry;
         let operation = Operation::Write { table, key: key.clone(), content, condition, expiry };
         match self.session.request(operation, Some(self.position(&key))).await? {
             Answer::Written(version) => Ok(version),
-            _ => Err(Error::outcome_unknown(unexpected())),
+            _ => Err(Error::outcome_unknown(unexpected_answer())),
         }
     }
 
@@ -198,7 +200,7 @@ impl Table {
         match self.session.request(operation, Some(position)).await? {
             Answer::Written(version) => Ok(Some(version)),
             Answer::Value(None) => Ok(None),
-            _ => Err(Error::outcome_unknown(unexpected())),
+            _ => Err(Error::outcome_unknown(unexpected_answer())),
         }
     }
 

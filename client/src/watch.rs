@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::{
     Bytes, Error, ErrorKind, Record, Table, Version,
-    session::{Session, unexpected},
+    session::{Session, unexpected_answer},
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -34,10 +34,11 @@ pub enum Event {
     Delete {
         /// The key, which the watch may never have seen with a value.
         key: Bytes,
-        /// It is above the key's earlier versions, and below its later ones.
+        /// The delete's version: above the key's earlier versions, and below its later ones.
         version: Version,
     },
-    /// All the records that there were when the watch began have been reported. It comes once.
+    /// All the records that there were when the watch began have been reported. This event comes
+    /// once.
     CaughtUp,
 }
 
@@ -47,7 +48,7 @@ pub enum Event {
 /// skipped, but never the last one. Different keys come in no particular order. Only a
 /// [recovery](crate::Client::recover) can take a key back to an older version.
 ///
-/// It holds each watched key, without its value, in memory. It asks for changes only in
+/// A watch holds each watched key, without its value, in memory. The watch asks for changes only in
 /// [`Self::next`], and catches up however late that is called.
 #[derive(Debug)]
 #[must_use = "a watch runs only when its events are read"]
@@ -55,11 +56,12 @@ pub struct Watch {
     session: Arc<Session>,
     follower: Follower,
     ready: VecDeque<Event>,
-    /// It outlives a call that is dropped, since the node would give its news to nobody else.
+    /// The poll in flight. The task outlives a call that is dropped, since the node would give its
+    /// news to nobody else.
     polling: Option<JoinHandle<Result<Answer, Error>>>,
     has_connected: bool,
-    /// Since when some shard has been out of reach, and why.
-    trouble: Option<(Instant, Error)>,
+    /// Since when some shard has been out of reach.
+    unreachable_since: Option<Instant>,
 }
 
 impl Table {
@@ -72,13 +74,13 @@ impl Table {
             ready: VecDeque::new(),
             polling: None,
             has_connected: false,
-            trouble: None,
+            unreachable_since: None,
         })
     }
 }
 
 impl Watch {
-    /// Waits for the next event. It fails once a shard has been out of reach for the client's
+    /// Waits for the next event, and fails once a shard has been out of reach for the client's
     /// timeout. Nothing is lost if it fails or is dropped: the next call goes on from there.
     pub async fn next(&mut self) -> Result<Event, Error> {
         loop {
@@ -92,11 +94,13 @@ impl Watch {
                 }
                 Err(error) => return Err(error),
             };
-            let since = self.trouble.take().map_or_else(Instant::now, |(since, _)| since);
-            self.trouble = obstacle.map(|obstacle| (since, obstacle));
-            let is_late =
-                |_: &mut _| self.ready.is_empty() && since.elapsed() >= self.session.timeout;
-            if let Some((_, obstacle)) = self.trouble.take_if(is_late) {
+            let Some(obstacle) = obstacle else {
+                self.unreachable_since = None;
+                continue;
+            };
+            let since = self.unreachable_since.get_or_insert_with(Instant::now);
+            if self.ready.is_empty() && since.elapsed() >= self.session.timeout {
+                self.unreachable_since = None;
                 return Err(obstacle);
             }
         }
@@ -107,9 +111,11 @@ impl Watch {
         !self.ready.is_empty()
     }
 
+    /// Polls once, and queues the events. Returns why some shard could not be asked, if any.
     async fn poll(&mut self) -> Result<Option<Error>, Error> {
         let polling = self.polling.get_or_insert_with(|| {
-            let (session, poll) = (self.session.clone(), self.follower.poll());
+            let session = self.session.clone();
+            let poll = self.follower.poll();
             tokio::spawn(async move {
                 let answer = session.request(Operation::Watch(poll), None).await;
                 if answer.is_err() {
@@ -121,16 +127,17 @@ impl Watch {
         let answer = polling.await;
         self.polling = None;
         let Answer::News(news) = answer.map_err(Error::unavailable)?? else {
-            return Err(unexpected());
+            return Err(unexpected_answer());
         };
         let was_behind = !self.follower.has_caught_up();
-        self.ready.extend(self.follower.take(news.updates).into_iter().map(
-            |change| match change {
-                Change::Put(key, live) => Event::Put(Record::new(key.bytes().clone(), live)),
-                Change::Delete(key, version) => Event::Delete { key: key.bytes().clone(), version },
-            },
-        ));
-        self.ready.extend((was_behind && self.follower.has_caught_up()).then_some(Event::CaughtUp));
+        let changes = self.follower.take(news.updates);
+        self.ready.extend(changes.into_iter().map(|change| match change {
+            Change::Put(key, live) => Event::Put(Record::new(key.bytes().clone(), live)),
+            Change::Delete(key, version) => Event::Delete { key: key.bytes().clone(), version },
+        }));
+        if was_behind && self.follower.has_caught_up() {
+            self.ready.push_back(Event::CaughtUp);
+        }
         self.has_connected = true;
         Ok(news.obstacle)
     }

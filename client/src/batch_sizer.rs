@@ -1,5 +1,5 @@
-//! How many records go into one batch. Each must end within the timeout, and a row in a table with
-//! many indexes takes a hundred times as long as one without.
+//! How many records go into one batch. Each batch must end within the timeout, and a row in a table
+//! with many indexes takes a hundred times as long as one without.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
@@ -11,20 +11,20 @@ use kruh_proto::limits;
 const FIRST_RECORDS: usize = 1024;
 const MIN_RECORDS: usize = 16;
 
-pub(crate) struct Pace(AtomicUsize);
+pub(crate) struct BatchSizer(AtomicUsize);
 
-impl Default for Pace {
+impl Default for BatchSizer {
     fn default() -> Self {
         Self(FIRST_RECORDS.into())
     }
 }
 
-impl Pace {
+impl BatchSizer {
     pub fn records(&self) -> usize {
         self.0.load(Relaxed)
     }
 
-    /// Aims at a fifth of the timeout, and grows by no more than twice the last batch.
+    /// Aims at a fifth of the timeout, and grows to no more than twice the last batch.
     pub fn learn(&self, records: usize, took: Duration, timeout: Duration) {
         let fitting = (records as f64 * timeout.div_duration_f64(5 * took)) as usize;
         // A batch that was small and quick says nothing of a large one.
@@ -40,10 +40,11 @@ mod tests {
 
     #[test]
     fn batches_grow_while_they_are_quick_and_shrink_when_they_are_slow() {
-        let (pace, timeout) = (Pace::default(), Duration::from_secs(10));
+        let batch_sizer = BatchSizer::default();
+        let timeout = Duration::from_secs(10);
         let after = |records, millis| {
-            pace.learn(records, Duration::from_millis(millis), timeout);
-            pace.records()
+            batch_sizer.learn(records, Duration::from_millis(millis), timeout);
+            batch_sizer.records()
         };
         assert_eq!(
             [after(1024, 10), after(3, 1), after(2048, 8000), after(512, 0)],

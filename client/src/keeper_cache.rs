@@ -1,4 +1,4 @@
-//! Remembers who keeps each shard, and holds links to those keepers that can be reached.
+//! Caches who keeps each shard, and holds links to those keepers that can be reached.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -17,6 +17,7 @@ const MAX_LINKS: usize = 256;
 
 enum Link {
     Open(Node),
+    /// A dial is under way or has failed, and the next may start at this time.
     NotBefore(Instant),
 }
 
@@ -27,12 +28,12 @@ struct Known {
     links: BTreeMap<Id, Link>,
 }
 
-pub(crate) struct Shortcuts {
+pub(crate) struct KeeperCache {
     dialer: Arc<Dialer>,
     known: Mutex<Known>,
 }
 
-impl Shortcuts {
+impl KeeperCache {
     pub fn new(dialer: Arc<Dialer>) -> Self {
         Self { dialer, known: Mutex::default() }
     }
@@ -61,18 +62,21 @@ impl Shortcuts {
         let mut known = self.known.lock();
         let point = Prefix::around(position, Prefix::MAX_DEPTH);
         let (prefix, keeper) = known.keepers.range(..=point).next_back()?;
-        let keeper = prefix.contains(position).then(|| keeper.clone())?;
+        if !prefix.contains(position) {
+            return None;
+        }
+        let keeper = keeper.clone();
         match known.links.get(&keeper.id) {
             Some(Link::Open(node)) if node.connection.is_open() => return Some(node.clone()),
-            Some(Link::NotBefore(then)) if Instant::now() < *then => return None,
+            Some(Link::NotBefore(redial_at)) if Instant::now() < *redial_at => return None,
             None if known.links.len() >= MAX_LINKS => return None,
             _ => {}
         }
         known.links.insert(keeper.id, Link::NotBefore(Instant::now() + REDIAL_PAUSE));
-        let shortcuts = self.clone();
+        let keeper_cache = self.clone();
         tokio::spawn(async move {
-            if let Ok(node) = shortcuts.dialer.dial(&keeper.address, Some(keeper.id)).await {
-                shortcuts.known.lock().links.insert(keeper.id, Link::Open(node));
+            if let Ok(node) = keeper_cache.dialer.dial(&keeper.address, Some(keeper.id)).await {
+                keeper_cache.known.lock().links.insert(keeper.id, Link::Open(node));
             }
         });
         None

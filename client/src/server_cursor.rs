@@ -1,4 +1,4 @@
-//! An answer that one node holds while its pages are read.
+//! A server-side cursor: the answer that one node holds while its pages are read.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,38 +12,38 @@ use crate::session::{Node, Session};
 /// A node that does not hear of the end drops the answer by itself, only later.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Dropping it tells the node that the rest is not wanted.
+/// Dropping the cursor tells the node that the rest is not wanted.
 #[derive(Debug)]
-pub(crate) struct HeldAnswer {
+pub(crate) struct ServerCursor {
     session: Arc<Session>,
-    /// The node that the next page must come from, and its name for that page.
-    place: Option<(Node, Cursor)>,
+    /// The node that the next page must come from, and that node's name for the page.
+    next_page: Option<(Node, Cursor)>,
 }
 
-impl HeldAnswer {
+impl ServerCursor {
     pub fn new(session: Arc<Session>) -> Self {
-        Self { session, place: None }
+        Self { session, next_page: None }
     }
 
     pub fn node(&self) -> Option<&Node> {
-        self.place.as_ref().map(|(node, _)| node)
+        self.next_page.as_ref().map(|(node, _)| node)
     }
 
     /// Notes the node that gave a page, and what it holds now, if anything.
     pub fn update(&mut self, node: Node, next: Option<Cursor>) {
-        self.place = next.map(|cursor| (node, cursor));
+        self.next_page = next.map(|cursor| (node, cursor));
     }
 
     pub async fn close(&mut self) {
-        if let Some((node, cursor)) = self.place.take() {
+        if let Some((node, cursor)) = self.next_page.take() {
             close(self.session.clone(), node, cursor).await;
         }
     }
 }
 
-impl Drop for HeldAnswer {
+impl Drop for ServerCursor {
     fn drop(&mut self) {
-        if let Some((node, cursor)) = self.place.take()
+        if let Some((node, cursor)) = self.next_page.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn(close(self.session.clone(), node, cursor));
