@@ -53,13 +53,15 @@ impl Import {
 
     /// One of the given flags that mean nothing for JSON.
     pub fn flag_for_delimited_text(&self) -> Option<&'static str> {
-        let flags = [
-            ("--delimiter", self.delimiter.is_some()),
-            ("--no-header", self.no_header),
-            ("--decimal", self.decimal.is_some()),
-        ];
-        let given = flags.into_iter().find(|&(_, is_given)| is_given);
-        given.map(|(flag, _)| flag).or(self.flag_for_types())
+        if self.delimiter.is_some() {
+            Some("--delimiter")
+        } else if self.no_header {
+            Some("--no-header")
+        } else if self.decimal.is_some() {
+            Some("--decimal")
+        } else {
+            self.flag_for_types()
+        }
     }
 
     /// One of the given flags that mean nothing for a file that has its own types.

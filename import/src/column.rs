@@ -7,17 +7,17 @@ use super::{
 
 pub struct Column {
     pub name: String,
-    /// Where its cells are in a row.
-    pub place: usize,
+    /// Where the column's cells are in a row.
+    pub index: usize,
     pub kind: Type,
     /// The name as JSON, with its colon.
     label: String,
 }
 
 impl Column {
-    pub fn new(name: String, place: usize, kind: Type) -> Self {
+    pub fn new(name: String, index: usize, kind: Type) -> Self {
         let label = format!("{}:", serde_json::Value::from(name.as_str()));
-        Self { name, place, kind, label }
+        Self { name, index, kind, label }
     }
 }
 
@@ -32,8 +32,10 @@ impl Object {
 
     /// Adds a cell as the type of its column.
     pub fn cell(&mut self, column: &Column, cell: &str) {
+        if cell.is_empty() {
+            return self.json(column, "null");
+        }
         match column.kind {
-            _ if cell.is_empty() => self.json(column, "null"),
             Type::Text => self.text(column, cell),
             Type::Literal => self.json(column, cell.trim()),
             Type::Number(mark) => match Number::parse(cell, mark) {
@@ -65,6 +67,7 @@ impl Object {
         self.0
     }
 
+    /// Writes the field's name, and returns the buffer for its value.
     fn field(&mut self, column: &Column) -> &mut Vec<u8> {
         if self.0.len() > 1 {
             self.0.push(b',');

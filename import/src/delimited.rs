@@ -2,6 +2,7 @@
 
 use super::{
     Import,
+    classifier::{Findings, RowClassifier},
     column::{Column, Object},
     exported::Exported,
     keys,
@@ -13,16 +14,15 @@ use super::{
     rows::Row,
     source::Source,
     summary::{column_remarks, count, excerpt, list},
-    survey::{Findings, Survey},
-    types::{Convention, Evidence, Type, is_missing},
+    types::{ColumnStats, DecimalConvention, Type, is_missing},
 };
 use crate::{FileError, export::form};
 
 pub struct Delimited {
     layout: Layout,
     columns: Vec<Column>,
-    key_places: Vec<usize>,
-    text_places: Vec<usize>,
+    key_indexes: Vec<usize>,
+    text_indexes: Vec<usize>,
     import: Import,
     exported: Option<Exported>,
     /// What was understood beyond the [form](Self::form), a line at a time.
@@ -30,26 +30,30 @@ pub struct Delimited {
 }
 
 impl Delimited {
-    /// Reads the whole file, to check its rows and find the types of its columns. The lines that are
-    /// no rows are added to `left_out`.
-    pub fn survey(
+    /// Reads the whole file, to check its rows and find the types of its columns. The lines that
+    /// are no rows are added to `left_out`.
+    pub fn analyse(
         source: &Source,
         import: &Import,
         left_out: &mut Vec<Omission>,
     ) -> Result<Self, FileError> {
         let layout = Layout::detect(source, import)?;
-        let (exported, names) = match Exported::recognise(&layout.first) {
-            Some((exported, names)) if layout.has_header => (Some(exported), names),
-            _ if layout.has_header => (None, unique_names(layout.first.cells())),
-            _ => (None, unique_names(layout.first.cells().map(|_| ""))),
+        let (exported, names) = if !layout.has_header {
+            (None, unique_names(layout.first.cells().map(|_| "")))
+        } else if let Some((exported, names)) = Exported::recognise(&layout.first) {
+            (Some(exported), names)
+        } else {
+            (None, unique_names(layout.first.cells()))
         };
-        let places = |flag, value: &Option<String>| {
-            let names = names.iter().map(String::as_str);
-            value.as_deref().map_or(Ok(Vec::new()), |value| named_columns(names, (flag, value)))
+        let indexes = |flag, value: &Option<String>| match value {
+            Some(value) => named_columns(names.iter().map(String::as_str), flag, value),
+            None => Ok(Vec::new()),
         };
-        let (key_places, text_places) =
-            (places("--key", &import.key)?, places("--text", &import.text)?);
-        if let (Some(_), Some(flag)) = (&exported, import.flag_for_types()) {
+        let key_indexes = indexes("--key", &import.key)?;
+        let text_indexes = indexes("--text", &import.text)?;
+        if exported.is_some()
+            && let Some(flag) = import.flag_for_types()
+        {
             return Err(FileError::new(format!(
                 "{flag} does not apply to `import`: {} is an export, which has its types",
                 source.name
@@ -59,8 +63,8 @@ impl Delimited {
         let mut file = Self {
             layout,
             columns: Vec::new(),
-            key_places,
-            text_places,
+            key_indexes,
+            text_indexes,
             import: import.clone(),
             exported,
             details: Vec::new(),
@@ -68,7 +72,7 @@ impl Delimited {
 
         let findings = file.read_through(source)?;
         file.details.push(file.header_remark(import));
-        file.choose_columns(names, &findings.evidence, import);
+        file.choose_columns(names, &findings.stats, import);
         file.details.extend(findings.remarks);
         left_out.extend(findings.left_out);
         Ok(file)
@@ -103,21 +107,23 @@ impl Delimited {
             if left_out.has(row.line) {
                 continue;
             }
-            take(match &self.exported {
-                Some(exported) => (exported.entry(row, &self.columns, &self.key_places))
+            let entry = match &self.exported {
+                Some(exported) => exported
+                    .entry(row, &self.columns, &self.key_indexes)
                     .map_err(|cause| source.error_at(row.line, cause))?,
                 None => self.entry(row),
-            })?;
+            };
+            take(entry)?;
         }
         Ok(())
     }
 
     fn entry(&self, row: &Row) -> Entry {
         let mut object = Object::with_capacity(row.bytes() + self.layout.first.bytes() * 2);
-        self.columns
-            .iter()
-            .for_each(|column| object.cell(column, self.unless_null(row.cell(column.place))));
-        let cells: Vec<_> = self.key_places.iter().map(|&place| row.cell(place)).collect();
+        for column in &self.columns {
+            object.cell(column, self.unless_null(row.cell(column.index)));
+        }
+        let cells: Vec<_> = self.key_indexes.iter().map(|&index| row.cell(index)).collect();
         let key = (!cells.is_empty()).then(|| keys::join(&cells));
         Entry { line: row.line, key, value: object.finish() }
     }
@@ -130,12 +136,14 @@ impl Delimited {
         self.layout.dialect.delimiter == b'\t' && !self.is_export()
     }
 
-    /// A misplaced quote far down in TSV shows that its quotes are plain text, and so changes the layout.
+    /// A misplaced quote far down in TSV shows that its quotes are plain text, and so changes the
+    /// layout.
     fn read_through(&mut self, source: &Source) -> Result<Findings, FileError> {
         loop {
             let mut rows = self.layout.rows(source)?;
-            let survey = Survey::new(source, &self.layout, self.exported.as_ref(), &self.import);
-            match survey.run(&mut rows) {
+            let classifier =
+                RowClassifier::new(source, &self.layout, self.exported.as_ref(), &self.import);
+            match classifier.run(&mut rows) {
                 Err(_) if rows.has_bad_quote && self.may_be_plain_tsv() => {
                     self.layout.dialect.has_quoting = false;
                 }
@@ -146,7 +154,8 @@ impl Delimited {
 
     fn header_remark(&self, import: &Import) -> String {
         let Layout { first, has_header, .. } = &self.layout;
-        let (line, above) = (first.line, first.line - 1);
+        let line = first.line;
+        let above = first.line - 1;
         let skipped = match above {
             0 => String::new(),
             _ => format!(", below {} (--skip)", count(above, "skipped line")),
@@ -166,56 +175,62 @@ impl Delimited {
         }
     }
 
-    /// Gives the columns their types, and tells of them.
-    fn choose_columns(&mut self, names: Vec<String>, evidence: &[Evidence], import: &Import) {
-        let convention = Convention::of(evidence, import.decimal, self.layout.dialect.delimiter);
-        let (header, mut remarks) = (&self.layout.first, Vec::new());
-        for (place, (name, evidence)) in names.iter().zip(evidence).enumerate() {
-            let given = header.cell(place).trim();
+    /// Gives the columns their types, and adds what was decided to the details.
+    fn choose_columns(&mut self, names: Vec<String>, stats: &[ColumnStats], import: &Import) {
+        let convention =
+            DecimalConvention::of(stats, import.decimal, self.layout.dialect.delimiter);
+        let header = &self.layout.first;
+        let mut remarks = Vec::new();
+        for (index, (name, stats)) in names.iter().zip(stats).enumerate() {
+            let given = header.cell(index).trim();
             let is_renamed = self.layout.has_header && !self.is_export() && given != name;
             let mut remark = |text: String| remarks.push((name.as_str(), text));
             let kind = if self.is_export() && form::is_reserved(name) {
                 continue;
-            } else if self.is_export() && evidence.are_literals() {
+            } else if self.is_export() && stats.are_literals() {
                 Type::Literal
-            } else if is_renamed && given.is_empty() && evidence.is_empty() {
+            } else if is_renamed && given.is_empty() && stats.is_empty() {
                 remark("has neither a name nor a value, and is left out".to_owned());
                 continue;
             } else {
-                match given {
-                    _ if !is_renamed => {}
-                    "" => remark("has no name in the file".to_owned()),
-                    _ => remark(format!("repeats the name {} in the file", excerpt(given))),
+                if is_renamed && given.is_empty() {
+                    remark("has no name in the file".to_owned());
+                } else if is_renamed {
+                    remark(format!("repeats the name {} in the file", excerpt(given)));
                 }
-                let (kind, reasons) = match self.text_places.contains(&place) {
-                    true => (Type::Text, Vec::new()),
-                    false => evidence.verdict(&convention),
-                };
-                reasons.into_iter().for_each(remark);
-                kind
+                if self.text_indexes.contains(&index) {
+                    Type::Text
+                } else {
+                    let (kind, reasons) = stats.infer_type(&convention);
+                    for reason in reasons {
+                        remark(reason);
+                    }
+                    kind
+                }
             };
-            self.columns.push(Column::new(name.clone(), place, kind));
+            self.columns.push(Column::new(name.clone(), index, kind));
         }
-        self.details.extend(self.types(evidence));
+        self.details.extend(self.type_summary(stats));
         self.details.extend(column_remarks(remarks.into_iter()));
     }
 
-    fn types(&self, evidence: &[Evidence]) -> Vec<String> {
+    /// A line for each type, which names the columns of that type.
+    fn type_summary(&self, stats: &[ColumnStats]) -> Vec<String> {
         let title = |column: &Column| match column.kind {
             Type::Literal => "as exported",
             Type::Number(_) => "numbers",
             Type::Boolean => "true or false",
-            Type::Text if evidence[column.place].is_empty() => "empty",
+            Type::Text if stats[column.index].is_empty() => "empty",
             Type::Text => "text",
         };
-        let line = |wanted| {
+        let mut lines = Vec::new();
+        for wanted in ["as exported", "numbers", "true or false", "text", "empty"] {
             let columns = self.columns.iter().filter(|column| title(column) == wanted);
             let mut names = columns.map(|column| column.name.as_str()).peekable();
-            names.peek().is_some().then(|| format!("{wanted}: {}", list(names)))
-        };
-        ["as exported", "numbers", "true or false", "text", "empty"]
-            .into_iter()
-            .filter_map(line)
-            .collect()
+            if names.peek().is_some() {
+                lines.push(format!("{wanted}: {}", list(names)));
+            }
+        }
+        lines
     }
 }

@@ -7,12 +7,12 @@ use super::{Import, names::find_column, numbers, rows::Row, types};
 use crate::export::form;
 
 /// In a narrower table, a title cannot be told from a header that lacks a name.
-const NARROWEST_UNDER_TITLE: usize = 3;
+const MIN_WIDTH_UNDER_TITLE: usize = 3;
 /// A blank line further down than this many rows is a part of the table.
 const MAX_TITLES_ABOVE_BLANK: usize = 30;
 const YEARS: std::ops::RangeInclusive<i64> = 1700..=2200;
 
-/// Where the table starts, as places among the sampled rows.
+/// Where the table starts, as indexes into the sampled rows.
 pub struct Start {
     pub row: usize,
     pub has_header: bool,
@@ -31,27 +31,28 @@ pub fn find(rows: &[Row], import: &Import) -> Start {
         && (table.role(row) != Role::Data
             || import.key.as_deref().is_some_and(|key| key.split(',').all(names_key)));
     let rival = table.rival_of(row).or_else(|| table.narrower_rival_of(row));
-    Start { row, has_header, rival: rival.filter(|_| !import.no_header) }
+    Start { row, has_header, rival: if import.no_header { None } else { rival } }
 }
 
-/// Comments say nothing of a table's layout, except that the last one above it may be its header, as
-/// in `# x,y`. The first `fixed` rows stay in any case.
+/// Drops the comments from a sample. Comments say nothing of a table's layout, except that the last
+/// one above it may be its header, as in `# x,y`. The first `fixed` rows stay in any case.
 pub fn without_comments(rows: Vec<Row>, fixed: usize) -> Vec<Row> {
-    let (mut kept, mut comments) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut comments = Vec::new();
     for row in rows {
-        if row.is_remark() && kept.len() >= fixed {
+        if row.is_clear_comment() && kept.len() >= fixed {
             comments.push((kept.len(), row));
         } else {
             kept.push(row);
         }
     }
     let table = Table::new(&kept);
-    let place = kept.iter().position(|row| table.fits(row)).unwrap_or(0);
-    let Some((_, comment)) = comments.into_iter().rfind(|(above, _)| *above == place) else {
+    let index = kept.iter().position(|row| table.fits(row)).unwrap_or(0);
+    let Some((_, comment)) = comments.into_iter().rfind(|(above, _)| *above == index) else {
         return kept;
     };
     let is_header = kept.is_empty()
-        || match table.role(place) {
+        || match table.role(index) {
             Role::Names => false,
             Role::Data => comment.filled() == table.width,
             Role::Unknown => {
@@ -61,7 +62,7 @@ pub fn without_comments(rows: Vec<Row>, fixed: usize) -> Vec<Row> {
             }
         };
     if is_header {
-        kept.insert(place, comment);
+        kept.insert(index, comment);
     }
     kept
 }
@@ -96,7 +97,7 @@ enum Role {
 struct Table<'a> {
     rows: &'a [Row],
     width: usize,
-    /// The columns that have anything in them.
+    /// The number of columns that have anything in them.
     used: usize,
 }
 
@@ -112,78 +113,81 @@ impl<'a> Table<'a> {
     /// with commas in it, but that has a header below it, and no row that is as wide.
     fn header_of_short_rows(&self) -> Option<usize> {
         let widest = self.rows.iter().map(Row::filled_width).max()?;
-        let place = self.rows.iter().position(|row| row.filled_width() == widest)?;
-        let (above, below) = (&self.rows[..place], &self.rows[place + 1..]);
-        if widest <= self.width || below.is_empty() || self.role(place) == Role::Data {
+        let index = self.rows.iter().position(|row| row.filled_width() == widest)?;
+        let above = &self.rows[..index];
+        let below = &self.rows[index + 1..];
+        if widest <= self.width || below.is_empty() || self.role(index) == Role::Data {
             return None;
         }
         let is_title = |row: &Row| row.filled() == 1 || is_comment(row);
         let are_titles = above.iter().all(is_title)
-            || (self.rows[place].follows_blank && self.role(place) == Role::Names);
-        let has_data_below = match self.role(place + 1) {
+            || (self.rows[index].follows_blank && self.role(index) == Role::Names);
+        let has_data_below = match self.role(index + 1) {
             Role::Data => true,
             Role::Names | Role::Unknown => below.iter().any(|row| row.filled_width() == widest),
         };
-        (are_titles && has_data_below).then_some(place)
+        (are_titles && has_data_below).then_some(index)
     }
 
     /// If no row reaches the last name of the header, and the next row could be a header as well,
     /// the wide one may be a title.
-    fn narrower_rival_of(&self, place: usize) -> Option<usize> {
-        let (row, below) = (&self.rows[place], &self.rows[place + 1..]);
+    fn narrower_rival_of(&self, index: usize) -> Option<usize> {
+        let row = &self.rows[index];
+        let below = &self.rows[index + 1..];
         let is_rival = below.len() > 1
             && below.iter().all(|other| other.width() < row.filled_width())
             && below[0].filled() >= self.used.max(2)
-            && self.role(place + 1) != Role::Data;
-        is_rival.then_some(place + 1)
+            && self.role(index + 1) != Role::Data;
+        is_rival.then_some(index + 1)
     }
 
     fn first_below_titles(&self) -> usize {
-        let Some(mut place) = self.first_below_blank().or_else(|| self.first_substantial()) else {
+        let Some(mut index) = self.first_below_blank().or_else(|| self.first_substantial()) else {
             return 0;
         };
-        let role = self.role(place);
+        let role = self.role(index);
         if role == Role::Data {
             // The thin rows right above data are sparse data, or a header with few names.
-            while place > 0 && !self.rows[place].follows_blank && self.fits(&self.rows[place - 1]) {
-                place -= 1;
+            while index > 0 && !self.rows[index].follows_blank && self.fits(&self.rows[index - 1]) {
+                index -= 1;
             }
         }
-        let (above, row) = (&self.rows[..place], &self.rows[place]);
+        let above = &self.rows[..index];
+        let row = &self.rows[index];
         let are_single = above.iter().all(|title| title.filled() == 1);
-        let are_titles = match role {
-            _ if above.iter().all(is_comment) => true,
-            Role::Names => true,
-            Role::Data => are_single && row.follows_blank,
-            Role::Unknown if row.follows_blank => {
-                above.iter().all(|title| title.filled() < self.used)
-            }
-            Role::Unknown => {
-                self.used >= NARROWEST_UNDER_TITLE && are_single && place + 1 < self.rows.len()
-            }
-        };
-        if are_titles { place } else { 0 }
+        let are_titles = above.iter().all(is_comment)
+            || match role {
+                Role::Names => true,
+                Role::Data => are_single && row.follows_blank,
+                Role::Unknown if row.follows_blank => {
+                    above.iter().all(|title| title.filled() < self.used)
+                }
+                Role::Unknown => {
+                    self.used >= MIN_WIDTH_UNDER_TITLE && are_single && index + 1 < self.rows.len()
+                }
+            };
+        if are_titles { index } else { 0 }
     }
 
     /// A full row under a blank line, with none that is full above it.
     fn first_below_blank(&self) -> Option<usize> {
-        let place = self.rows.iter().take(MAX_TITLES_ABOVE_BLANK).position(|row| self.is_full(row));
-        place.filter(|&place| {
-            self.rows[place].follows_blank
-                && self.rows[0].is_filled(0)
-                && self.role(place) != Role::Data
-                && !self.has_table_above(place)
-        })
+        let index =
+            self.rows.iter().take(MAX_TITLES_ABOVE_BLANK).position(|row| self.is_full(row))?;
+        let is_start = self.rows[index].follows_blank
+            && self.rows[0].is_filled(0)
+            && self.role(index) != Role::Data
+            && !self.has_table_above(index);
+        is_start.then_some(index)
     }
 
-    /// Whether a table has begun above `place`: sparse rows, or a header that lacks a name in its
+    /// Whether a table has begun above `index`: sparse rows, or a header that lacks a name in its
     /// middle, as a title would not.
-    fn has_table_above(&self, place: usize) -> bool {
+    fn has_table_above(&self, index: usize) -> bool {
         let is_start = |first: usize| {
             let row = &self.rows[first];
-            first + 1 < place || (first < place && row.filled() < row.filled_width())
+            first + 1 < index || (first < index && row.filled() < row.filled_width())
         };
-        self.first_substantial().is_some_and(is_start) && self.role(place) != Role::Names
+        self.first_substantial().is_some_and(is_start) && self.role(index) != Role::Names
     }
 
     /// The first row that fills more than half of the columns, or starts with unnamed ones.
@@ -196,16 +200,16 @@ impl<'a> Table<'a> {
     }
 
     /// Lines such as `Source,World Bank` can be as wide as a narrow table below them.
-    fn rival_of(&self, place: usize) -> Option<usize> {
-        let mut near = place + 1..self.rows.len().min(MAX_TITLES_ABOVE_BLANK);
+    fn rival_of(&self, index: usize) -> Option<usize> {
+        let mut near = index + 1..self.rows.len().min(MAX_TITLES_ABOVE_BLANK);
         let rival = near.find(|&other| self.rows[other].follows_blank)?;
         let row = &self.rows[rival];
         let has_no_figures = |row: &Row| row.cells().all(|cell| kind(cell) == Some(Kind::Text));
-        let repeats_header = row.cells().eq(self.rows[place].cells());
+        let repeats_header = row.cells().eq(self.rows[index].cells());
         let is_set_apart = self.rows.get(rival + 1).is_some_and(|next| !next.follows_blank);
         let is_candidate = self.is_full(row) && has_no_figures(row) && !repeats_header;
-        let is_first_full = !self.rows[place..rival].iter().any(|above| self.is_full(above));
-        let is_likely = self.role(rival) == Role::Names || (is_first_full && rival > place + 1);
+        let is_first_full = !self.rows[index..rival].iter().any(|above| self.is_full(above));
+        let is_likely = self.role(rival) == Role::Names || (is_first_full && rival > index + 1);
         (is_candidate && is_set_apart && is_likely).then_some(rival)
     }
 
@@ -220,8 +224,9 @@ impl<'a> Table<'a> {
         self.fits(row) && row.filled() >= self.used
     }
 
-    fn role(&self, place: usize) -> Role {
-        let (row, below) = (&self.rows[place], &self.rows[place + 1..]);
+    fn role(&self, index: usize) -> Role {
+        let row = &self.rows[index];
+        let below = &self.rows[index + 1..];
         // A row of units would hide that the columns are numbers.
         let below = match below {
             [units, rest @ ..] if !rest.is_empty() && !has_figures(units) => rest,
@@ -235,10 +240,12 @@ impl<'a> Table<'a> {
                 (Some(_), _) => figures.push(column),
             }
         }
-        match &figures[..] {
-            [] => Role::Unknown,
-            _ if are_labels(row, below, &figures) => Role::Names,
-            _ => Role::Data,
+        if figures.is_empty() {
+            Role::Unknown
+        } else if are_labels(row, below, &figures) {
+            Role::Names
+        } else {
+            Role::Data
         }
     }
 }
@@ -247,19 +254,27 @@ fn is_comment(row: &Row) -> bool {
     row.cell(0).starts_with('#')
 }
 
+/// Whether any cell is a number, a date or a boolean.
 fn has_figures(row: &Row) -> bool {
     row.cells().any(|cell| kind(cell).is_some_and(|kind| kind != Kind::Text))
 }
 
 /// `None` for a cell that stands for no value.
 pub fn kind(cell: &str) -> Option<Kind> {
-    match cell.trim() {
-        cell if types::is_missing(cell) => None,
-        cell if numbers::is_number(cell) || numbers::is_code(cell) => Some(Kind::Number),
-        cell if numbers::infinity(cell).is_some() => Some(Kind::Number),
-        cell if types::is_date(cell) => Some(Kind::Date),
-        cell if types::boolean(cell).is_some() => Some(Kind::Boolean),
-        _ => Some(Kind::Text),
+    let cell = cell.trim();
+    if types::is_missing(cell) {
+        None
+    } else if numbers::is_number(cell)
+        || numbers::is_code(cell)
+        || numbers::infinity(cell).is_some()
+    {
+        Some(Kind::Number)
+    } else if types::is_date(cell) {
+        Some(Kind::Date)
+    } else if types::boolean(cell).is_some() {
+        Some(Kind::Boolean)
+    } else {
+        Some(Kind::Text)
     }
 }
 

@@ -13,7 +13,13 @@ pub fn join(cells: &[impl AsRef<str>]) -> Vec<u8> {
 
 /// Keys are remembered by a hash, so a row takes 24 bytes however long its key is.
 #[derive(Default)]
-pub struct SeenKeys(Vec<([u8; 16], u64)>);
+pub struct SeenKeys(Vec<SeenKey>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SeenKey {
+    hash: [u8; 16],
+    line: u64,
+}
 
 pub struct Repeat {
     pub line: u64,
@@ -24,13 +30,13 @@ pub struct Repeat {
 
 impl SeenKeys {
     pub fn add(&mut self, key: &[u8], line: u64) {
-        self.0.push((leading(&Sha256::digest(key)), line));
+        self.0.push(SeenKey { hash: leading(&Sha256::digest(key)), line });
     }
 
     pub fn first_repeat(mut self) -> Option<Repeat> {
         self.0.sort_unstable();
-        let repeats = self.0.windows(2).filter(|pair| pair[0].0 == pair[1].0);
-        let (line, first_line) = repeats.clone().map(|pair| (pair[1].1, pair[0].1)).min()?;
+        let repeats = self.0.windows(2).filter(|pair| pair[0].hash == pair[1].hash);
+        let (line, first_line) = repeats.clone().map(|pair| (pair[1].line, pair[0].line)).min()?;
         Some(Repeat { line, first_line, rows: repeats.count() as u64 })
     }
 }

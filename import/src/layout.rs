@@ -35,7 +35,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn detect(source: &Source, import: &Import) -> Result<Self, FileError> {
-        let (mut buffer, mut skipped) = (Vec::new(), import.skip.unwrap_or(0));
+        let mut buffer = Vec::new();
+        let mut skipped = import.skip.unwrap_or(0);
         let Some((line, text)) = source.read(skipped)?.next_line(&mut buffer)? else {
             return Err(empty(source, skipped));
         };
@@ -53,11 +54,12 @@ impl Layout {
             Some(delimiter) => sample(delimiter)?,
             None => {
                 let usual = if source.has_extension("tsv") { b'\t' } else { b',' };
-                let samples = DELIMITERS.into_iter().rev().map(sample);
-                let best = (samples.collect::<Result<Vec<_>, _>>()?.into_iter())
-                    .filter(Sample::is_table)
-                    .max_by_key(|sample| sample.fit(usual, import));
-                best.map_or_else(|| sample(usual), Ok)?
+                let samples: Result<Vec<_>, _> = DELIMITERS.into_iter().rev().map(sample).collect();
+                let tables = samples?.into_iter().filter(Sample::is_table);
+                match tables.max_by_key(|sample| sample.score(usual, import)) {
+                    Some(best) => best,
+                    None => sample(usual)?,
+                }
             }
         };
         sample.into_layout(source, skipped, import)
@@ -84,21 +86,24 @@ impl Layout {
     }
 
     /// A row with fewer cells has left some off.
-    pub fn least_width(&self) -> usize {
+    pub fn min_width(&self) -> usize {
         if self.has_header { self.first.filled_width() } else { self.first.width() }
     }
 
-    /// How the row is too wide for the table, if it is. Even empty cells count, since a delimiter in
-    /// an unquoted cell may have pushed them out.
-    pub fn excess(&self, row: &Row) -> Option<String> {
+    /// How the row is too wide for the table, if it is. Even empty cells count, since a delimiter
+    /// in an unquoted cell may have pushed them out.
+    pub fn excess_width(&self, row: &Row) -> Option<String> {
         let wanted = self.first.width();
         if row.width() <= self.width && row.filled_width() <= wanted {
             return None;
         }
-        let (wanted, model) = match (self.has_header, self.first.line) {
-            _ if row.width() == wanted => (self.width, "most rows have".to_owned()),
-            (true, line) => (wanted, format!("the header on line {line} has")),
-            (false, line) => (wanted, format!("line {line} has")),
+        let line = self.first.line;
+        let (wanted, model) = if row.width() == wanted {
+            (self.width, "most rows have".to_owned())
+        } else if self.has_header {
+            (wanted, format!("the header on line {line} has"))
+        } else {
+            (wanted, format!("line {line} has"))
         };
         Some(format!(
             "the row has {} cells and {model} {wanted}; if the header or the separator was \
@@ -125,16 +130,18 @@ impl Sample {
         delimiter: u8,
         import: &Import,
     ) -> Result<Self, FileError> {
-        let read = |has_quoting, is_spaced| {
-            Self::read(source, skipped, Dialect { delimiter, has_quoting, is_spaced }, import)
-        };
-        let spaced = read(true, true)?;
+        let read = |dialect| Self::read(source, skipped, dialect, import);
+        let quoted = Dialect { delimiter, has_quoting: true, is_spaced: false };
+        let spaced = read(Dialect { is_spaced: true, ..quoted })?;
         let header = spaced.rows.get(spaced.start(import).row);
         if header.is_some_and(|header| header.filled() > 1 && header.is_spaced) {
             return Ok(spaced);
         }
-        let plain = read(true, false)?;
-        if plain.has_bad_quote && delimiter == b'\t' { read(false, false) } else { Ok(plain) }
+        let plain = read(quoted)?;
+        if plain.has_bad_quote && delimiter == b'\t' {
+            return read(Dialect { has_quoting: false, ..quoted });
+        }
+        Ok(plain)
     }
 
     fn read(
@@ -144,19 +151,25 @@ impl Sample {
         import: &Import,
     ) -> Result<Self, FileError> {
         let mut reader = Rows::new(source.read(skipped)?, dialect);
-        let (mut rows, mut bytes, mut failure) = (Vec::<Row>::new(), 0, None);
+        let mut rows = Vec::<Row>::new();
+        let mut bytes = 0;
+        let mut failure = None;
         // Behind `--skip` the table starts, whatever its first row looks like.
         let fixed = usize::from(import.skip.is_some());
         while rows.len() < SAMPLE_ROWS && (bytes < SAMPLE_BYTES || rows.len() < 2) {
-            let row = reader.next().unwrap_or_else(|failed| {
-                failure = Some(failed);
-                None
-            });
-            let Some(row) = row else { break };
-            // Of a block of comments only the last can be the header, so they do not fill the sample.
-            if row.is_remark()
+            let row = match reader.next() {
+                Ok(Some(row)) => row,
+                Ok(None) => break,
+                Err(error) => {
+                    failure = Some(error);
+                    break;
+                }
+            };
+            // Of a block of comments only the last can be the header, so they do not fill the
+            // sample.
+            if row.is_clear_comment()
                 && rows.len() > fixed
-                && let Some(comment) = rows.pop_if(|above| above.is_remark())
+                && let Some(comment) = rows.pop_if(|above| above.is_clear_comment())
             {
                 bytes -= comment.bytes();
             }
@@ -185,19 +198,21 @@ impl Sample {
             || (fitting > 1 && at_end >= fitting)
     }
 
-    /// The best dialect cuts all rows, or else the most, into cells that fit under the header. Next,
-    /// it cuts them evenly, and leaves the fewest other delimiters in them, decimal commas aside.
-    fn fit(&self, usual: u8, import: &Import) -> impl Ord + use<> {
+    /// A score for this dialect. The best dialect cuts all rows, or else the most, into cells that
+    /// fit under the header. Next, it cuts them evenly, and leaves the fewest other delimiters in
+    /// them, decimal commas aside.
+    fn score(&self, usual: u8, import: &Import) -> impl Ord + use<> {
         let is_uncut = |&(row, column): &(&Row, usize)| {
             let cell = row.cell(column);
             !row.is_quoted(column)
                 && cell.bytes().any(|byte| DELIMITERS.contains(&byte))
                 && !numbers::is_number(cell)
         };
-        let cells = (self.rows_of_usual_width())
+        let cells = self
+            .rows_of_usual_width()
             .flat_map(|row| (0..row.width()).map(move |column| (row, column)));
-        let (table, width) =
-            (&self.rows[self.start(import).row..], header::usual_width(&self.rows));
+        let table = &self.rows[self.start(import).row..];
+        let width = header::usual_width(&self.rows);
         let is_even = table.len() > 1 && width > 1 && table.iter().all(|row| row.width() == width);
         // A dialect that makes titles of most rows has found a few that happen to agree.
         let is_whole = self.failure.is_none() && table.len() * 2 > self.rows.len();
@@ -228,8 +243,10 @@ impl Sample {
             return Err(self.failure.unwrap_or_else(|| empty(source, skipped)));
         };
         if let Some(rival) = rival {
-            let (own, other) = (first.line, self.rows[rival].line);
-            let (own_skip, other_skip) = (own - 1, other - 1);
+            let own = first.line;
+            let other = self.rows[rival].line;
+            let own_skip = own - 1;
+            let other_skip = other - 1;
             return Err(source.error_at(
                 own,
                 format!(

@@ -1,5 +1,5 @@
-//! The lines of a file that do not become rows. Each is named to the user, so that a real row that a
-//! rule has mistaken is never lost in silence.
+//! The lines of a file that do not become rows. Each is named to the user, so that a real row that
+//! a rule has mistaken is never lost in silence.
 
 use std::fmt;
 
@@ -46,7 +46,7 @@ impl Omission {
     }
 }
 
-/// In the order of their lines.
+/// The omissions, in the order of their lines.
 #[derive(Debug, Default)]
 pub struct LeftOut(Vec<Omission>);
 

@@ -1,5 +1,5 @@
-//! Reads files as people save them, and turns their rows into records. It also writes the forms
-//! that it reads back without loss. It knows nothing of clusters.
+//! Reads files as people save them, and turns their rows into records. The crate also writes the
+//! forms that it reads back without loss, and knows nothing of clusters.
 //!
 //! A [`Source`] decodes a file. [`Plan::check`] then finds its dialect, its header and the types of
 //! its columns, and checks every record, so that a bad file is refused before anything is written.
@@ -9,23 +9,23 @@
 pub mod export;
 
 mod args;
+mod classifier;
 mod column;
-mod cursor;
 mod delimited;
 mod exported;
-mod foreign;
 mod header;
 mod json;
 mod keys;
 mod layout;
 mod left_out;
+mod line_reader;
 mod names;
 mod numbers;
 mod plan;
 mod rows;
+mod signatures;
 mod source;
 mod summary;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod types;

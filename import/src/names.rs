@@ -5,22 +5,27 @@ use std::collections::HashSet;
 use super::summary::list;
 use crate::FileError;
 
-/// An unnamed column is called by its place, and a repeated name gets that place appended. Queries
-/// ignore case, so names that differ only in that are repeats.
+/// An unnamed column is called by its number, and a repeated name gets that number appended.
+/// Queries ignore case, so names that differ only in that are repeats.
 pub fn unique_names<'a>(header: impl Iterator<Item = &'a str> + Clone) -> Vec<String> {
     let given: HashSet<_> = header.clone().map(|name| name.trim().to_ascii_lowercase()).collect();
     let mut used = HashSet::new();
-    let name = |(place, cell): (usize, &str)| {
+    let mut names = Vec::new();
+    for (number, cell) in (1_usize..).zip(header) {
         let own = cell.trim();
-        let mut name = if own.is_empty() { format!("column_{place}") } else { own.to_owned() };
-        while (name != own && given.contains(&name.to_ascii_lowercase()))
-            || !used.insert(name.to_ascii_lowercase())
-        {
-            name = format!("{name}_{place}");
+        let mut name = if own.is_empty() { format!("column_{number}") } else { own.to_owned() };
+        loop {
+            let lowercase = name.to_ascii_lowercase();
+            let belongs_to_another = name != own && given.contains(&lowercase);
+            if !belongs_to_another && !used.contains(&lowercase) {
+                used.insert(lowercase);
+                break;
+            }
+            name = format!("{name}_{number}");
         }
-        name
-    };
-    (1..).zip(header).map(name).collect()
+        names.push(name);
+    }
+    names
 }
 
 /// The column of exactly this name, or else one that differs only in case or outer space.
@@ -37,7 +42,8 @@ pub fn find_column<'a>(
 /// The columns that a flag names. A comma in its value may also be a part of one name.
 pub fn named_columns<'a>(
     names: impl Iterator<Item = &'a str> + Clone,
-    (flag, value): (&str, &str),
+    flag: &str,
+    value: &str,
 ) -> Result<Vec<usize>, FileError> {
     if let Some(column) = find_column(names.clone(), value) {
         return Ok(vec![column]);

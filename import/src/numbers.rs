@@ -1,4 +1,4 @@
-//! Numbers as people spell them. They reach JSON digit by digit, so nothing is rounded.
+//! Numbers as people spell them. A number reaches JSON digit by digit, so nothing is rounded.
 
 use super::json::{INFINITY, NEGATIVE_INFINITY};
 
@@ -20,7 +20,7 @@ pub enum Decimal {
 pub struct Number<'a> {
     pub is_negative: bool,
     pub has_plus: bool,
-    /// What separates its thousands.
+    /// The thousands separator.
     pub grouping: Option<char>,
     pub fraction: Option<&'a str>,
     whole: &'a str,
@@ -45,8 +45,8 @@ impl<'a> Number<'a> {
         };
         let grouping = whole.chars().find(|character| !character.is_ascii_digit());
         let is_grouped_by = |by: char| {
-            let fits = |(place, group): (usize, &str)| {
-                are_digits(group) && (group.len() == 3 || (place == 0 && group.len() < 3))
+            let fits = |(index, group): (usize, &str)| {
+                are_digits(group) && (group.len() == 3 || (index == 0 && group.len() < 3))
             };
             (by == other_mark || SPACES.contains(&by) || APOSTROPHES.contains(&by))
                 && whole.split(by).enumerate().all(fits)
@@ -62,8 +62,12 @@ impl<'a> Number<'a> {
     }
 
     pub fn write_json(&self, json: &mut Vec<u8>) {
-        json.extend(self.is_negative.then_some(b'-'));
-        json.extend(self.whole.is_empty().then_some(b'0'));
+        if self.is_negative {
+            json.push(b'-');
+        }
+        if self.whole.is_empty() {
+            json.push(b'0');
+        }
         json.extend(self.whole.bytes().filter(u8::is_ascii_digit));
         if let Some(fraction) = self.fraction {
             json.push(b'.');
@@ -90,7 +94,8 @@ pub fn is_number(cell: &str) -> bool {
     [Decimal::Point, Decimal::Comma].into_iter().any(|mark| Number::parse(cell, mark).is_some())
 }
 
-/// The JSON for `inf` or `-Infinity`, as Python, R and JavaScript write them, or for Kruh's `9e999`.
+/// The JSON for `inf` or `-Infinity`, as Python, R and JavaScript write them, or for Kruh's
+/// `9e999`.
 pub fn infinity(cell: &str) -> Option<&'static str> {
     let cell = cell.trim();
     let word = cell.strip_prefix(['-', '+']).unwrap_or(cell);
@@ -100,19 +105,20 @@ pub fn infinity(cell: &str) -> Option<&'static str> {
     Some(if cell.starts_with('-') { NEGATIVE_INFINITY } else { INFINITY })
 }
 
-/// As numbers, codes, times and most dates do.
+/// Whether the cell starts as numbers, codes, times and most dates do.
 pub fn starts_like_number(cell: &str) -> bool {
     let unsigned = cell.trim_start_matches(['-', '−', '+', '.', ',']);
     unsigned.starts_with(|first: char| first.is_ascii_digit())
 }
 
-/// Digits only. Those that are no number have leading zeros, or are too many.
+/// Whether the cell is only digits. Such a cell is no number if it has leading zeros or too many
+/// digits.
 pub fn is_code(cell: &str) -> bool {
     are_digits(cell.strip_prefix('-').unwrap_or(cell))
 }
 
 /// A number with something around it, such as `$12`, `12 %`, `(12)` or `12-`.
-pub fn is_dressed_number(cell: &str) -> bool {
+pub fn is_decorated_number(cell: &str) -> bool {
     let bare = cell.trim_matches(|character: char| !character.is_alphanumeric());
     bare.len() < cell.len() && is_number(bare)
 }

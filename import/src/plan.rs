@@ -15,7 +15,7 @@ use super::{
 use crate::{FileError, export::form};
 
 pub struct Entry {
-    /// Where it starts in the file.
+    /// The line on which the row starts.
     pub line: u64,
     /// `None` if the file gives no keys.
     pub key: Option<Vec<u8>>,
@@ -34,8 +34,8 @@ pub struct Plan {
     left_out: LeftOut,
     /// The columns that keys come from, as the user would name them.
     key: Option<String>,
-    /// A hash of all rows. It starts every key that the file does not give, so that the same file
-    /// again writes the same keys and another file writes others.
+    /// A hash of all rows, which starts every key that the file does not give, so that the same
+    /// file again writes the same keys and another file writes others.
     fingerprint: u64,
 }
 
@@ -43,13 +43,13 @@ impl Plan {
     /// Fails on anything that would stop the import half-way.
     pub fn check(source: Source, import: &Import) -> Result<Self, FileError> {
         let mut left_out = Vec::new();
-        let (format, is_export) = match Json::survey(&source, import, &mut left_out)? {
+        let (format, is_export) = match Json::analyse(&source, import, &mut left_out)? {
             Some(json) => {
                 let is_export = json.is_export;
                 (Format::Json(json), is_export)
             }
             None => {
-                let delimited = Delimited::survey(&source, import, &mut left_out)?;
+                let delimited = Delimited::analyse(&source, import, &mut left_out)?;
                 let is_export = delimited.is_export();
                 (Format::Delimited(Box::new(delimited)), is_export)
             }
@@ -60,7 +60,9 @@ impl Plan {
         }
         let key = import.key.clone().or(is_export.then(|| form::KEY.to_owned()));
         let mut plan = Self { rows: 0, source, format, left_out, key, fingerprint: 0 };
-        let (mut rows, mut contents, mut seen) = (0, Sha256::new(), SeenKeys::default());
+        let mut rows = 0;
+        let mut contents = Sha256::new();
+        let mut seen = SeenKeys::default();
         plan.for_each_entry(|entry| {
             rows += 1;
             plan.check_sizes(&entry)?;
@@ -73,7 +75,8 @@ impl Plan {
         if let Some(repeat) = seen.first_repeat() {
             return Err(plan.repeated(&repeat));
         }
-        (plan.rows, plan.fingerprint) = (rows, u64::from_be_bytes(leading(&contents.finalize())));
+        plan.rows = rows;
+        plan.fingerprint = u64::from_be_bytes(leading(&contents.finalize()));
         Ok(plan)
     }
 
@@ -89,13 +92,12 @@ impl Plan {
             None => "keys: numbered in the file's order; --key takes them from columns".to_owned(),
         };
         let rows = count(self.rows, "row");
-        let left_out = self.left_out.remarks();
-        let details =
-            details.iter().chain(&left_out).chain([&keys]).map(|detail| format!("  {detail}"));
-        [format!("{name}: {rows} in {}, {form}", encoding.name())]
-            .into_iter()
-            .chain(details)
-            .collect()
+        let mut lines = vec![format!("{name}: {rows} in {}, {form}", encoding.name())];
+        for detail in details.iter().chain(&self.left_out.remarks()) {
+            lines.push(format!("  {detail}"));
+        }
+        lines.push(format!("  {keys}"));
+        lines
     }
 
     pub fn numbers_its_keys(&self) -> bool {
@@ -106,7 +108,8 @@ impl Plan {
         &self,
         mut take: impl FnMut(Vec<u8>, Vec<u8>) -> Result<(), FileError>,
     ) -> Result<(), FileError> {
-        let (digits, mut number) = (self.rows.to_string().len(), 0_u64);
+        let digits = self.rows.to_string().len();
+        let mut number = 0_u64;
         self.for_each_entry(|Entry { key, value, .. }| {
             number += 1;
             let numbered = || format!("{:016x}-{number:0digits$}", self.fingerprint).into_bytes();
@@ -130,23 +133,30 @@ impl Plan {
 
     fn check_sizes(&self, Entry { line, key, value }: &Entry) -> Result<(), FileError> {
         let columns = self.key.as_deref().unwrap_or_default();
-        let cause = match key.as_deref().map(|key| (key, Key::new(key))) {
-            _ if value.len() > limits::VALUE_BYTES => limits::value_too_large().to_string(),
-            Some(([], _)) => format!("the key, from {columns}, is empty"),
-            Some((_, Err(error))) => format!("the key, from {columns}, is too long: {error}"),
-            _ => return Ok(()),
+        if value.len() > limits::VALUE_BYTES {
+            return Err(self.source.error_at(*line, limits::value_too_large()));
+        }
+        let Some(key) = key else { return Ok(()) };
+        let cause = match Key::new(key) {
+            Ok(_) => return Ok(()),
+            Err(_) if key.is_empty() => format!("the key, from {columns}, is empty"),
+            Err(error) => format!("the key, from {columns}, is too long: {error}"),
         };
         Err(self.source.error_at(*line, cause))
     }
 
-    /// Only the key's hash was kept, so this reads up to its line again.
+    /// The error for a repeated key. Only the key's hash was kept, so this reads up to its line
+    /// again.
     fn repeated(&self, &Repeat { line, first_line, rows }: &Repeat) -> FileError {
         let others = match rows - 1 {
             0 => String::new(),
             more => format!(", and there are repeats in {}", count(more, "more row")),
         };
         let stop_at_line = |entry: Entry| {
-            let Some(key) = entry.key.filter(|_| entry.line == line) else { return Ok(()) };
+            if entry.line != line {
+                return Ok(());
+            }
+            let Some(key) = entry.key else { return Ok(()) };
             let key = excerpt(&String::from_utf8_lossy(&key));
             Err(self.source.error_at(
                 line,
@@ -155,6 +165,9 @@ impl Plan {
                 ),
             ))
         };
-        self.for_each_entry(stop_at_line).err().unwrap_or_else(|| self.source.changed())
+        match self.for_each_entry(stop_at_line) {
+            Err(error) => error,
+            Ok(()) => self.source.changed(),
+        }
     }
 }

@@ -12,8 +12,8 @@ use encoding_rs::{DecoderResult, Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
 
 use super::{
-    cursor::{BUFFER_BYTES, Cursor, Position, ROW_BYTES, row_too_long},
-    foreign,
+    line_reader::{BUFFER_BYTES, LineReader, MAX_ROW_BYTES, Position, row_too_long},
+    signatures,
 };
 use crate::FileError;
 
@@ -26,6 +26,7 @@ pub struct Source {
     file: File,
     /// Where the text begins: behind a byte order mark.
     start: u64,
+    /// The file's length and modification time, by which a change is noticed.
     stamp: Option<(u64, SystemTime)>,
 }
 
@@ -69,19 +70,20 @@ impl Source {
         Ok(Self { name: name.to_owned(), encoding, stamp: stamp(&file), file, start: 0 })
     }
 
-    /// A `.gz` behind it does not count.
+    /// A `.gz` behind the extension does not count.
     pub fn has_extension(&self, extension: &str) -> bool {
         let name = self.name.to_ascii_lowercase();
         let name = name.strip_suffix(".gz").unwrap_or(&name);
         Path::new(name).extension().is_some_and(|own| own == extension)
     }
 
-    /// The text behind the first `skipped` lines. Only the latest cursor can be used.
-    pub fn read(&self, skipped: u64) -> Result<Cursor<'_>, FileError> {
+    /// The text behind the first `skipped` lines. Readers share the file's offset, so only the
+    /// latest one can be used.
+    pub fn read(&self, skipped: u64) -> Result<LineReader<'_>, FileError> {
         (&self.file).seek(SeekFrom::Start(self.start)).map_err(|error| self.cannot_read(&error))?;
-        let mut cursor = Cursor::new(self, &self.file);
-        cursor.skip_lines(skipped)?;
-        Ok(cursor)
+        let mut reader = LineReader::new(self, &self.file);
+        reader.skip_lines(skipped)?;
+        Ok(reader)
     }
 
     /// What was checked must be what is written.
@@ -120,7 +122,7 @@ impl<R: BufRead> Read for Gzip<R> {
 /// Takes the first bytes, in however many pieces a pipe gives them.
 fn read_head(name: &str, input: &mut impl Read) -> Result<Vec<u8>, FileError> {
     let mut head = Vec::new();
-    let read = input.take(foreign::HEAD_BYTES).read_to_end(&mut head);
+    let read = input.take(signatures::HEAD_BYTES).read_to_end(&mut head);
     read.map_err(|error| cannot_read(name, &error))?;
     Ok(head)
 }
@@ -133,14 +135,15 @@ fn decode(
     mut output: impl Write,
 ) -> Result<&'static Encoding, FileError> {
     let head = read_head(name, &mut input)?;
-    if let Some(what) = foreign::describe(&head, encoding) {
+    if let Some(what) = signatures::describe(&head, encoding) {
         return Err(FileError::new(format!("{name} is {what}")));
     }
     // A JSON array of any size may be on one line. Its rows are measured when they are read.
     let may_be_json = encoding.decode(&head).0.trim_start().starts_with(['[', '{']);
     let mut input = head.chain(input);
 
-    let (mut decoder, mut position) = (encoding.new_decoder(), Position::default());
+    let mut decoder = encoding.new_decoder();
+    let mut position = Position::default();
     let mut text = vec![0; BUFFER_BYTES];
     loop {
         let bytes = input.fill_buf().map_err(|error| cannot_read(name, &error))?;
@@ -154,7 +157,7 @@ fn decode(
             DecoderResult::Malformed(..) => {
                 return Err(error_at(name, position.line(), not_text(decoder.encoding())));
             }
-            _ if position.bytes_in_line > ROW_BYTES && !may_be_json => {
+            _ if position.bytes_in_line > MAX_ROW_BYTES && !may_be_json => {
                 return Err(error_at(name, position.line(), row_too_long()));
             }
             DecoderResult::InputEmpty if is_end => return Ok(decoder.encoding()),

@@ -21,9 +21,10 @@ pub fn list<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
     }
 }
 
-/// A line for each remark, naming all the columns that it is made of.
+/// A line for each remark, naming all the columns that it applies to.
 pub fn column_remarks<'a>(remarks: impl Iterator<Item = (&'a str, String)>) -> Vec<String> {
-    let (mut groups, mut left_out) = (Vec::<(Vec<&str>, String)>::new(), 0);
+    let mut groups = Vec::<(Vec<&str>, String)>::new();
+    let mut left_out = 0;
     for (name, remark) in remarks {
         match groups.iter().position(|(_, known)| *known == remark) {
             Some(group) => groups[group].0.push(name),
@@ -35,8 +36,11 @@ pub fn column_remarks<'a>(remarks: impl Iterator<Item = (&'a str, String)>) -> V
         [name] => format!("column {} {remark}", excerpt(name)),
         _ => format!("each of {} {remark}", list(names.into_iter())),
     };
-    let more = (left_out > 0).then(|| format!("and {}", count(left_out, "more such remark")));
-    groups.into_iter().map(line).chain(more).collect()
+    let mut lines: Vec<_> = groups.into_iter().map(line).collect();
+    if left_out > 0 {
+        lines.push(format!("and {}", count(left_out, "more such remark")));
+    }
+    lines
 }
 
 fn shorten(text: &str) -> String {

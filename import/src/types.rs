@@ -11,7 +11,8 @@ use super::{
 const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "NaN", "-NaN", "null", "\\N"];
 /// A column with no more different texts than this has placeholders among its numbers.
 const MAX_PLACEHOLDERS: usize = 3;
-/// Fewer than one cell in so many do not make thousands of all the others.
+/// If fewer than one cell in this many suggests that a mark separates thousands, that does not
+/// decide the column.
 const STRAY_SHARE: u64 = 10;
 const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
@@ -27,15 +28,16 @@ pub enum Type {
 
 /// How many cells are of some sort, and the first of them.
 #[derive(Debug, Clone, Default)]
-struct Tally {
+struct Occurrences {
     cells: u64,
+    /// The first cell and its line, as a remark quotes them.
     first: String,
     first_line: u64,
 }
 
-impl Tally {
+impl Occurrences {
     fn add(&mut self, cell: &str, line: u64) {
-        // A row that might have been one of units comes last.
+        // Lines can come out of order: a first row that might have been units is added last.
         if self.cells == 0 || line < self.first_line {
             self.first_line = line;
             self.first = format!("{} on line {line}", excerpt(cell));
@@ -46,12 +48,18 @@ impl Tally {
     fn any(&self) -> bool {
         self.cells > 0
     }
+
+    /// Says that these cells become `value`, if there are any.
+    fn remark(&self, value: &str) -> Option<String> {
+        let Self { cells, first, .. } = self;
+        self.any().then(|| format!("has {value} for {} such as {first}", count(*cells, "cell")))
+    }
 }
 
 /// How a column's numbers read with one of the decimal marks.
 #[derive(Debug, Clone, Default)]
 struct Reading {
-    misfits: Tally,
+    mismatches: Occurrences,
     has_fraction: bool,
     grouping: Option<char>,
     /// Numbers that have thousands only with this mark, such as `1.234,5` and `1.000.000`.
@@ -60,43 +68,44 @@ struct Reading {
 
 /// What the cells of a column have been so far.
 #[derive(Debug, Clone, Default)]
-pub struct Evidence {
+pub struct ColumnStats {
     numbers: u64,
     with_point: Reading,
     with_comma: Reading,
     /// Numbers with a point, a comma or a space in them.
-    marked: Tally,
-    /// Those of them with a point.
-    dotted: Tally,
-    with_plus: Tally,
+    marked: Occurrences,
+    /// Numbers with a point in them.
+    dotted: Occurrences,
+    with_plus: Occurrences,
     has_negative: bool,
-    missing: Tally,
-    infinities: Tally,
-    booleans: Tally,
-    texts: Tally,
-    /// Whether any of them is a word, and so no code, date or time.
+    missing: Occurrences,
+    infinities: Occurrences,
+    booleans: Occurrences,
+    texts: Occurrences,
+    /// Whether any text is a word, and so no code, date or time.
     has_words: bool,
-    /// The first different ones.
+    /// The first few different texts.
     distinct_texts: Vec<String>,
     /// Texts that someone may have meant as numbers.
     near_numbers: u64,
     /// Dates that are not spelt year first with leading zeros.
-    unsortable_dates: Tally,
+    unsortable_dates: Occurrences,
     has_non_literal: bool,
 }
 
 /// What the whole file says about decimal marks.
-pub struct Convention {
+pub struct DecimalConvention {
     given: Option<Decimal>,
     has_points: bool,
     has_commas: bool,
     delimiter: u8,
 }
 
-impl Convention {
-    pub fn of(columns: &[Evidence], given: Option<Decimal>, delimiter: u8) -> Self {
+impl DecimalConvention {
+    pub fn of(columns: &[ColumnStats], given: Option<Decimal>, delimiter: u8) -> Self {
         let any_shows = |mark| columns.iter().any(|column| column.shows(mark));
-        let (has_points, has_commas) = (any_shows(Decimal::Point), any_shows(Decimal::Comma));
+        let has_points = any_shows(Decimal::Point);
+        let has_commas = any_shows(Decimal::Comma);
         Self { given, has_points, has_commas, delimiter }
     }
 
@@ -111,7 +120,7 @@ impl Convention {
     }
 }
 
-impl Evidence {
+impl ColumnStats {
     pub fn note(&mut self, cell: &str, line: u64) {
         let cell = cell.trim();
         if cell.is_empty() {
@@ -135,7 +144,7 @@ impl Evidence {
         let has_one_reading = readings.iter().any(Option::is_none);
         for (number, reading) in readings.iter().zip([&mut self.with_point, &mut self.with_comma]) {
             match number {
-                None => reading.misfits.add(cell, line),
+                None => reading.mismatches.add(cell, line),
                 Some(number) => {
                     reading.has_fraction |= number.fraction.is_some();
                     reading.grouping = reading.grouping.or(number.grouping);
@@ -145,11 +154,12 @@ impl Evidence {
         }
     }
 
-    /// For the unquoted cells of an export.
+    /// Notes whether an unquoted cell of an export is a JSON literal.
     pub fn note_literal(&mut self, cell: &str) {
         let is_literal = |json: &RawValue| !json.get().starts_with(['"', '[', '{']);
-        self.has_non_literal = self.has_non_literal
-            || !(cell.is_empty() || serde_json::from_str(cell).is_ok_and(is_literal));
+        if !self.has_non_literal && !cell.is_empty() {
+            self.has_non_literal = !serde_json::from_str(cell).is_ok_and(is_literal);
+        }
     }
 
     pub fn are_literals(&self) -> bool {
@@ -169,10 +179,10 @@ impl Evidence {
         !self.has_words && !self.booleans.any()
     }
 
-    /// The column's type, and remarks that go on from its name.
-    pub fn verdict(&self, file: &Convention) -> (Type, Vec<String>) {
+    /// The column's type, and remarks that each continue a sentence begun by its name.
+    pub fn infer_type(&self, file: &DecimalConvention) -> (Type, Vec<String>) {
         if self.booleans.any() && self.numbers == 0 && !self.texts.any() && !self.infinities.any() {
-            return (Type::Boolean, Vec::from_iter(self.null_remark()));
+            return (Type::Boolean, Vec::from_iter(self.missing.remark("null")));
         }
         if !self.has_only_numbers() {
             return (Type::Text, Vec::from_iter(self.why_text()));
@@ -181,7 +191,8 @@ impl Evidence {
             Ok(mark) => mark,
             Err(doubt) => return (Type::Text, vec![format!("is text: {doubt}")]),
         };
-        let (reading, mut remarks) = (self.reading(mark), Vec::new());
+        let reading = self.reading(mark);
+        let mut remarks = Vec::new();
         if mark == Decimal::Comma && reading.has_fraction {
             remarks.push("is read with a decimal comma".to_owned());
         }
@@ -199,24 +210,14 @@ impl Evidence {
                 "is read with a decimal point; if {first} means thousands, give --decimal comma"
             ));
         }
-        remarks.extend(self.null_remark());
-        if self.infinities.any() {
-            let Tally { cells, first, .. } = &self.infinities;
-            remarks.push(format!("has infinity for {} such as {first}", count(*cells, "cell")));
-        }
+        remarks.extend(self.missing.remark("null"));
+        remarks.extend(self.infinities.remark("infinity"));
         (Type::Number(mark), remarks)
     }
 
     /// Whether any cell keeps the column from being numbers.
     fn has_texts(&self) -> bool {
         self.texts.any() || self.booleans.any()
-    }
-
-    fn null_remark(&self) -> Option<String> {
-        let Tally { cells, first, .. } = &self.missing;
-        self.missing
-            .any()
-            .then(|| format!("has null for {} such as {first}", count(*cells, "cell")))
     }
 
     fn note_text(&mut self, cell: &str, line: u64) {
@@ -237,7 +238,7 @@ impl Evidence {
                 self.distinct_texts.push(text);
             }
         }
-        if numbers::is_code(cell) || numbers::is_dressed_number(cell) {
+        if numbers::is_code(cell) || numbers::is_decorated_number(cell) {
             self.near_numbers += 1;
         } else if is_date(cell) && !is_sortable_date(cell) {
             self.unsortable_dates.add(cell, line);
@@ -252,9 +253,10 @@ impl Evidence {
             Some(format!("is text because it has both numbers and {}", self.booleans.first))
         } else if self.texts.any() && (has_placeholders || typed + self.near_numbers >= others) {
             let first = &self.texts.first;
-            let advice = match has_placeholders && self.near_numbers == 0 {
-                true => "; --null names cells that stand for no value",
-                false => "",
+            let advice = if has_placeholders && self.near_numbers == 0 {
+                "; --null names cells that stand for no value"
+            } else {
+                ""
             };
             Some(match self.texts.cells {
                 1 => format!("is text because of {first}{advice}"),
@@ -271,26 +273,31 @@ impl Evidence {
     }
 
     /// The mark to read the column's numbers with, or why they stay text.
-    fn decimal_mark(&self, file: &Convention) -> Result<Decimal, String> {
-        let (point, comma, first) = (&self.with_point, &self.with_comma, &self.marked.first);
+    fn decimal_mark(&self, file: &DecimalConvention) -> Result<Decimal, String> {
+        let point = &self.with_point;
+        let comma = &self.with_comma;
+        let first = &self.marked.first;
         let has_fraction = point.has_fraction || comma.has_fraction;
         if self.with_plus.any() && !self.has_negative && !has_fraction {
             return Err(format!("{} may be a phone number", self.with_plus.first));
         }
         if let Some(mark) = file.given {
-            let misfits = &self.reading(mark).misfits;
+            let mismatches = &self.reading(mark).mismatches;
             let other = if mark == Decimal::Point { Decimal::Comma } else { Decimal::Point };
             // Between commas, a quoted `1,2` may be a list.
-            let has_own = misfits.cells == self.marked.cells && file.delimiter != b',';
-            return match misfits.any() {
-                false => Ok(mark),
-                true if has_own && self.shows(other) => Ok(other),
-                true => Err(format!("{} does not go with --decimal", misfits.first)),
+            let has_own = mismatches.cells == self.marked.cells && file.delimiter != b',';
+            return if !mismatches.any() {
+                Ok(mark)
+            } else if has_own && self.shows(other) {
+                Ok(other)
+            } else {
+                Err(format!("{} does not go with --decimal", mismatches.first))
             };
         }
         for (reading, other) in [(point, comma), (comma, point)] {
-            let (strays, has_marks) = (&other.misfits, matches!(reading.grouping, Some('.' | ',')));
-            if (!reading.misfits.any() && has_marks && !reading.shows_grouping)
+            let strays = &other.mismatches;
+            let has_marks = matches!(reading.grouping, Some('.' | ','));
+            if (!reading.mismatches.any() && has_marks && !reading.shows_grouping)
                 && (1..self.marked.cells.div_ceil(STRAY_SHARE)).contains(&strays.cells)
             {
                 let stray = &strays.first;
@@ -300,10 +307,12 @@ impl Evidence {
             }
         }
         let doubt = |what: &str| Err(format!("{first} {what}; --decimal makes it a number"));
-        match (!point.misfits.any(), !comma.misfits.any()) {
+        let point_fits = !point.mismatches.any();
+        let comma_fits = !comma.mismatches.any();
+        match (point_fits, comma_fits) {
             (false, false) => Err(format!(
                 "{} and {} have different decimal marks",
-                point.misfits.first, comma.misfits.first
+                point.mismatches.first, comma.mismatches.first
             )),
             (true, true) if !has_fraction && point.grouping == Some(' ') => doubt("may be a code"),
             (true, true) if !has_fraction => Ok(Decimal::Point),
@@ -328,12 +337,15 @@ impl Evidence {
     /// Whether the column is numbers with this decimal mark, and not with the other.
     fn shows(&self, mark: Decimal) -> bool {
         let reading = self.reading(mark);
-        !self.has_texts() && reading.has_fraction && !reading.misfits.any() && !self.is_ambiguous()
+        !self.has_texts()
+            && reading.has_fraction
+            && !reading.mismatches.any()
+            && !self.is_ambiguous()
     }
 
-    /// As a column of `1.250` and `980` is.
+    /// Whether the column reads with either decimal mark, as one of `1.250` and `980` does.
     fn is_ambiguous(&self) -> bool {
-        self.marked.any() && !self.with_point.misfits.any() && !self.with_comma.misfits.any()
+        self.marked.any() && !self.with_point.mismatches.any() && !self.with_comma.mismatches.any()
     }
 }
 
@@ -360,9 +372,9 @@ pub fn is_date(cell: &str) -> bool {
         return false;
     }
     let mut parts = cell.split(['-', '/', '.', ' ', ',', 'T']).filter(|part| !part.is_empty());
-    let [Some(first), Some(second), Some(third)] = [(); 3].map(|()| parts.next()) else {
-        return false;
-    };
+    let Some(first) = parts.next() else { return false };
+    let Some(second) = parts.next() else { return false };
+    let Some(third) = parts.next() else { return false };
     let is_day = |part: &str| part.len() <= 2 && part.parse().is_ok_and(|day: u8| day <= 31);
     let is_month = |part: &str| {
         let is_named = |start: &str| MONTHS.iter().any(|month| month.eq_ignore_ascii_case(start));

@@ -28,10 +28,15 @@ pub fn is_reserved(name: &str) -> bool {
     RESERVED.contains(&name)
 }
 
+pub fn is_key(name: &str) -> bool {
+    name == KEY || name == KEY_BASE64
+}
+
 /// The fields of a JSON object in their order, with their values as they are spelt. Of a repeated
 /// name, the last counts.
 pub fn fields(json: &str) -> serde_json::Result<Vec<Field<'_>>> {
     let mut fields = Vec::from_iter(serde_json::from_str::<BTreeMap<String, &RawValue>>(json)?);
+    // Each value borrows from `json`, so its address gives the original order.
     fields.sort_unstable_by_key(|(_, value)| value.get().as_ptr());
     Ok(fields)
 }
@@ -42,13 +47,13 @@ pub fn plain_row(value: &str) -> Option<Vec<Field<'_>>> {
 }
 
 /// The object `json` without one of its `fields`. All else keeps its spelling.
-pub fn without_field(json: &str, fields: &[Field], place: usize) -> String {
-    let end = |place: usize| {
-        let value = fields[place].1.get();
+pub fn without_field(json: &str, fields: &[Field], index: usize) -> String {
+    let end = |index: usize| {
+        let value = fields[index].1.get();
         value.as_ptr().addr() - json.as_ptr().addr() + value.len()
     };
-    let rest = &json[end(place)..];
-    match place.checked_sub(1) {
+    let rest = &json[end(index)..];
+    match index.checked_sub(1) {
         Some(previous) => [&json[..end(previous)], rest].concat(),
         None => ["{", rest.trim_ascii_start().strip_prefix(',').unwrap_or(rest)].concat(),
     }

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 /// In many locales a spreadsheet starts a cell behind these, whatever the quotes.
 pub const CELL_ENDS: [char; 3] = [';', '\n', '\r'];
 
-/// Puts an apostrophe before text that starts like a formula. Text that looks guarded gets one more.
+/// Puts an apostrophe before text that starts like a formula. Text that looks guarded gets one
+/// more.
 pub fn guard_formulas(text: &str) -> Cow<'_, str> {
     change_formulas(text, |part| format!("'{part}"))
 }

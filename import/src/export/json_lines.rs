@@ -12,11 +12,14 @@ pub fn line(key: &[u8], value: &[u8]) -> String {
         row.starts_with('{') && row.ends_with('}') && !row.contains('\n') && !row.contains('\r')
     };
     let row = str::from_utf8(value).ok().filter(fits_a_line);
-    let Some((row, fields)) = row.and_then(|row| Some((row, form::plain_row(row)?))) else {
-        insert_bytes(&mut object, form::VALUE, value);
-        return Value::from(object).to_string() + "\n";
-    };
-    let key = Value::from(object).to_string();
-    let comma = if fields.is_empty() { "" } else { "," };
-    [&key[..key.len() - 1], comma, &row[1..], "\n"].concat()
+    if let Some(row) = row
+        && let Some(fields) = form::plain_row(row)
+    {
+        // The key's object without its `}`, and then the row without its `{`.
+        let key = Value::from(object).to_string();
+        let comma = if fields.is_empty() { "" } else { "," };
+        return [&key[..key.len() - 1], comma, &row[1..], "\n"].concat();
+    }
+    insert_bytes(&mut object, form::VALUE, value);
+    Value::from(object).to_string() + "\n"
 }

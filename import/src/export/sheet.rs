@@ -18,9 +18,9 @@ const MAX_NAME_BYTES: usize = 1 << 20;
 
 pub struct Sheet {
     delimiter: char,
-    waiting: BufWriter<File>,
-    /// The place of each field among the columns, in the order in which they were first seen.
-    places: HashMap<String, usize>,
+    spool: BufWriter<File>,
+    /// The index of each field among the columns, in the order in which they were first seen.
+    indexes: HashMap<String, usize>,
     name_bytes: usize,
     has_rows: bool,
     /// The reserved columns that some record needs.
@@ -41,8 +41,8 @@ impl Sheet {
     pub fn new(delimiter: char) -> Result<Self, FileError> {
         Ok(Self {
             delimiter,
-            waiting: BufWriter::new(tempfile::tempfile().map_err(cannot_keep)?),
-            places: HashMap::new(),
+            spool: BufWriter::new(tempfile::tempfile().map_err(cannot_keep)?),
+            indexes: HashMap::new(),
             name_bytes: 0,
             has_rows: false,
             reserved: BTreeSet::new(),
@@ -53,18 +53,17 @@ impl Sheet {
         if str::from_utf8(key).is_err() {
             self.reserved.insert(form::KEY_BASE64);
         }
-        match cells(value).filter(|cells| self.has_room_for(cells)) {
-            Some(cells) => self.add_columns(cells),
-            None if str::from_utf8(value).is_ok() => drop(self.reserved.insert(form::VALUE)),
-            None => drop(self.reserved.insert(form::VALUE_BASE64)),
+        if let Some(cells) = cells(value)
+            && self.has_room_for(&cells)
+        {
+            self.add_columns(cells);
+        } else if str::from_utf8(value).is_ok() {
+            self.reserved.insert(form::VALUE);
+        } else {
+            self.reserved.insert(form::VALUE_BASE64);
         }
-        [key, value]
-            .iter()
-            .try_for_each(|bytes| {
-                self.waiting.write_all(&bytes.len().to_le_bytes())?;
-                self.waiting.write_all(bytes)
-            })
-            .map_err(cannot_keep)
+        write_bytes(&mut self.spool, key).map_err(cannot_keep)?;
+        write_bytes(&mut self.spool, value).map_err(cannot_keep)
     }
 
     /// What a reader of the file may not expect.
@@ -89,18 +88,19 @@ impl Sheet {
         mut take: impl FnMut(&str) -> Result<(), E>,
     ) -> Result<(), E> {
         take(&self.header())?;
-        self.waiting.rewind().map_err(cannot_keep)?;
-        let mut waiting = BufReader::new(self.waiting.get_ref());
-        while !waiting.fill_buf().map_err(cannot_keep)?.is_empty() {
-            let mut read = || read_bytes(&mut waiting).map_err(cannot_keep);
-            take(&self.line(&read()?, &read()?))?;
+        self.spool.rewind().map_err(cannot_keep)?;
+        let mut spool = BufReader::new(self.spool.get_ref());
+        while !spool.fill_buf().map_err(cannot_keep)?.is_empty() {
+            let key = read_bytes(&mut spool).map_err(cannot_keep)?;
+            let value = read_bytes(&mut spool).map_err(cannot_keep)?;
+            take(&self.line(&key, &value))?;
         }
         Ok(())
     }
 
     fn has_room_for(&self, cells: &[(String, Cell)]) -> bool {
-        let new = cells.iter().filter(|(name, _)| !self.places.contains_key(name));
-        self.places.len() + new.clone().count() <= MAX_OWN_COLUMNS
+        let new = cells.iter().filter(|(name, _)| !self.indexes.contains_key(name));
+        self.indexes.len() + new.clone().count() <= MAX_OWN_COLUMNS
             && self.name_bytes + new.map(|(name, _)| name.len()).sum::<usize>() <= MAX_NAME_BYTES
     }
 
@@ -113,22 +113,22 @@ impl Sheet {
             if matches!(cell, Cell::Nested(_)) {
                 self.reserved.insert(form::JSON);
             }
-            if !self.places.contains_key(&name) {
+            if !self.indexes.contains_key(&name) {
                 self.name_bytes += name.len();
-                self.places.insert(name, self.places.len());
+                self.indexes.insert(name, self.indexes.len());
             }
         }
     }
 
     /// Whether the row has all the columns, in their order.
     fn is_regular(&self, cells: &[(String, Cell)]) -> bool {
-        cells.len() == self.places.len()
-            && (0..).zip(cells).all(|(place, (name, _))| self.places.get(name) == Some(&place))
+        cells.len() == self.indexes.len()
+            && (0..).zip(cells).all(|(index, (name, _))| self.indexes.get(name) == Some(&index))
     }
 
     fn header(&self) -> String {
-        let mut own: Vec<_> = self.places.iter().collect();
-        own.sort_unstable_by_key(|(_, place)| **place);
+        let mut own: Vec<_> = self.indexes.iter().collect();
+        own.sort_unstable_by_key(|(_, index)| **index);
         let own = own.into_iter().map(|(name, _)| {
             let is_word = name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
             if is_word && !name.is_empty() { Cell::Literal(name) } else { Cell::Text(name.into()) }
@@ -138,8 +138,9 @@ impl Sheet {
     }
 
     fn line(&self, key: &[u8], value: &[u8]) -> String {
-        let has_columns =
-            |cells: &Vec<(String, _)>| cells.iter().all(|(name, _)| self.places.contains_key(name));
+        let has_columns = |cells: &Vec<(String, _)>| {
+            cells.iter().all(|(name, _)| self.indexes.contains_key(name))
+        };
         let cells = cells(value).filter(has_columns);
         let names = |wanted: fn(&Cell) -> bool| {
             let listed = cells.iter().flatten().filter(|(_, cell)| wanted(cell));
@@ -157,9 +158,9 @@ impl Sheet {
             _ => Cell::Null,
         };
         let reserved: Vec<_> = self.reserved.iter().map(reserved_cell).collect();
-        let mut own: Vec<_> = self.places.iter().map(|_| Cell::Null).collect();
+        let mut own: Vec<_> = self.indexes.iter().map(|_| Cell::Null).collect();
         for (name, cell) in cells.into_iter().flatten() {
-            own[self.places[&name]] = cell;
+            own[self.indexes[&name]] = cell;
         }
         self.join([text_if_utf8(key)].into_iter().chain(own).chain(reserved))
     }
@@ -210,11 +211,17 @@ fn base64_unless_text(bytes: &[u8]) -> Cell<'_> {
     }
 }
 
+fn write_bytes(output: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
+    output.write_all(&bytes.len().to_le_bytes())?;
+    output.write_all(bytes)
+}
+
 fn read_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut length = [0; size_of::<usize>()];
     input.read_exact(&mut length)?;
     let mut bytes = vec![0; usize::from_le_bytes(length)];
-    input.read_exact(&mut bytes).map(|()| bytes)
+    input.read_exact(&mut bytes)?;
+    Ok(bytes)
 }
 
 fn cannot_keep(error: io::Error) -> FileError {

@@ -1,14 +1,14 @@
 //! JSON Lines, whose rows are stored as they are written, and arrays of objects.
 
+mod rewrite;
 mod scanner;
 mod shape;
-mod spelling;
 
 use std::borrow::Cow;
 
 use serde_json::value::RawValue;
 
-pub use self::spelling::{INFINITY, NEGATIVE_INFINITY};
+pub use self::rewrite::{INFINITY, NEGATIVE_INFINITY};
 use self::{scanner::Scanner, shape::Shape};
 use super::{
     Import, keys,
@@ -36,15 +36,18 @@ pub struct Json {
 
 /// What a pass over the file meets.
 enum Item<'a> {
-    /// The line on which it starts, and its text.
-    Row(u64, &'a str),
+    /// `line` is the one on which the row starts.
+    Row {
+        line: u64,
+        text: &'a str,
+    },
     Comment(Omission),
 }
 
 impl Json {
     /// Reads the whole file, to find what is not stored as it is written. `None` if it is delimited
     /// text.
-    pub fn survey(
+    pub fn analyse(
         source: &Source,
         import: &Import,
         left_out: &mut Vec<Omission>,
@@ -66,19 +69,21 @@ impl Json {
             details,
         };
 
-        let (mut is_export, mut first_mended, mut mended_rows) = (None, None, 0);
+        let mut is_export = None;
+        let mut first_repaired = None;
+        let mut repaired_rows = 0;
         file.for_each_item(source, |item| {
             match item {
                 Item::Comment(comment) => left_out.push(comment),
-                Item::Row(line, text) => {
-                    let mended = spelling::without_python_words(text);
-                    if mended.is_some() {
-                        first_mended.get_or_insert(line);
-                        mended_rows += 1;
+                Item::Row { line, text } => {
+                    let repaired = rewrite::without_python_words(text);
+                    if repaired.is_some() {
+                        first_repaired.get_or_insert(line);
+                        repaired_rows += 1;
                     }
                     if is_export.is_none() {
-                        let fields = form::fields(mended.as_deref().unwrap_or(text));
-                        is_export = Some(fields.is_ok_and(|own| own_key_place(&own).is_some()));
+                        let fields = form::fields(repaired.as_deref().unwrap_or(text));
+                        is_export = Some(fields.is_ok_and(|own| own_key_index(&own).is_some()));
                     }
                 }
             }
@@ -88,10 +93,10 @@ impl Json {
         if file.is_export && file.key.as_deref() == Some(form::KEY) {
             file.key = None;
         }
-        if let Some(line) = first_mended {
+        if let Some(line) = first_repaired {
             file.details.push(format!(
                 "NaN becomes null and Infinity {INFINITY} in {}, such as line {line}",
-                count(mended_rows, "row")
+                count(repaired_rows, "row")
             ));
         }
         Ok(Some(file))
@@ -111,14 +116,15 @@ impl Json {
         mut take: impl FnMut(Entry) -> Result<(), FileError>,
     ) -> Result<(), FileError> {
         self.for_each_item(source, |item| {
-            let Item::Row(line, text) = item else { return Ok(()) };
-            let mut text = spelling::without_python_words(text).map_or(text.into(), Cow::Owned);
+            let Item::Row { line, text } = item else { return Ok(()) };
+            let mut text = rewrite::without_python_words(text).map_or(text.into(), Cow::Owned);
             if !matches!(self.shape, Shape::Lines) {
                 // Checked first, since without its space `1 2` would pass for a number.
                 parse_item(source, line, &text)?;
-                text = spelling::compact(&text).into();
+                text = rewrite::compact(&text).into();
             }
-            take(self.entry(line, &text).map_err(|cause| source.error_at(line, cause))?)
+            let entry = self.entry(line, &text).map_err(|cause| source.error_at(line, cause))?;
+            take(entry)
         })
     }
 
@@ -129,26 +135,28 @@ impl Json {
     ) -> Result<(), FileError> {
         let mut buffer = Vec::new();
         if matches!(self.shape, Shape::Lines) {
-            let mut cursor = source.read(self.skipped)?;
-            while let Some((line, text)) = cursor.next_line(&mut buffer)? {
+            let mut reader = source.read(self.skipped)?;
+            while let Some((line, text)) = reader.next_line(&mut buffer)? {
                 // A file that was appended brings its byte order mark.
                 let text = text.strip_prefix('\u{feff}').unwrap_or(text);
                 if shape::is_comment(text.as_bytes()) && !self.keeps_all {
                     take(Item::Comment(Omission::new(line, Reason::Comment, text)))?;
                 } else {
-                    take(Item::Row(line, text))?;
+                    take(Item::Row { line, text })?;
                 }
             }
             return Ok(());
         }
 
         let mut comments = Vec::new();
-        let cursor = shape::start(source, self.skipped, |comment| comments.push(comment))?;
-        comments.into_iter().try_for_each(|comment| take(Item::Comment(comment)))?;
-        let mut scanner = Scanner::new(cursor);
-        if let Shape::Wrapped { place, .. } = self.shape {
+        let reader = shape::start(source, self.skipped, |comment| comments.push(comment))?;
+        for comment in comments {
+            take(Item::Comment(comment))?;
+        }
+        let mut scanner = Scanner::new(reader);
+        if let Shape::Wrapped { index, .. } = self.shape {
             scanner.expect(b'{')?;
-            for _ in 0..place {
+            for _ in 0..index {
                 scanner.name()?;
                 scanner.skip_value()?;
                 scanner.expect(b',')?;
@@ -160,7 +168,7 @@ impl Json {
             let mut has_more = !scanner.accept(b']')?;
             while has_more {
                 let (line, text) = scanner.value(&mut buffer)?;
-                take(Item::Row(line, text))?;
+                take(Item::Row { line, text })?;
                 has_more = scanner.has_more(b']')?;
             }
             // The rest of a wrapper was read when its shape was found.
@@ -174,20 +182,22 @@ impl Json {
         let fields = parse_line(text)?;
         let chosen = self.key.as_deref().map(|key| chosen_key(&fields, key)).transpose()?;
         let as_written = |key| Ok(Entry { line, key, value: text.into() });
-        let Some(place) = own_key_place(&fields).filter(|_| self.is_export) else {
+        let own_index = if self.is_export { own_key_index(&fields) } else { None };
+        let Some(index) = own_index else {
             if self.is_export && chosen.is_none() {
                 return Err(format!("there is no field {}, as the first row has", form::KEY));
             }
             return as_written(chosen);
         };
-        let own = bytes(&fields[place]);
+        let own = bytes(&fields[index]);
         // Under another key, the old one stays as a field.
         if chosen.is_some() && chosen.as_ref() != own.as_ref().ok() {
             return as_written(chosen);
         }
-        let value = match fields.get(usize::from(place == 0)) {
+        let other_index = if index == 0 { 1 } else { 0 };
+        let value = match fields.get(other_index) {
             Some(only) if fields.len() == 2 && is_whole_value(only) => bytes(only)?,
-            _ => form::without_field(text, &fields, place).into_bytes(),
+            _ => form::without_field(text, &fields, index).into_bytes(),
         };
         Ok(Entry { line, key: Some(own?), value })
     }
@@ -221,8 +231,8 @@ fn parse_item(source: &Source, line: u64, text: &str) -> Result<(), FileError> {
     Err(source.error_at(line, format!("the row {} is not JSON: {cause}", excerpt(text))))
 }
 
-fn own_key_place(fields: &[Field]) -> Option<usize> {
-    fields.iter().position(|(name, _)| name == form::KEY || name == form::KEY_BASE64)
+fn own_key_index(fields: &[Field]) -> Option<usize> {
+    fields.iter().position(|(name, _)| form::is_key(name))
 }
 
 fn is_whole_value((name, json): &Field) -> bool {
@@ -230,9 +240,11 @@ fn is_whole_value((name, json): &Field) -> bool {
 }
 
 fn chosen_key(fields: &[Field], key: &str) -> Result<Vec<u8>, String> {
-    let columns = named_columns(fields.iter().map(|(name, _)| name.as_str()), ("--key", key));
-    let columns = columns.map_err(|error| error.to_string())?.into_iter();
-    Ok(keys::join(&columns.map(|column| text(&fields[column])).collect::<Result<Vec<_>, _>>()?))
+    let names = fields.iter().map(|(name, _)| name.as_str());
+    let columns = named_columns(names, "--key", key).map_err(|error| error.to_string())?;
+    let cells: Result<Vec<_>, _> =
+        columns.into_iter().map(|column| text(&fields[column])).collect();
+    Ok(keys::join(&cells?))
 }
 
 fn bytes(field: &Field) -> Result<Vec<u8>, String> {
@@ -243,14 +255,15 @@ fn bytes(field: &Field) -> Result<Vec<u8>, String> {
 }
 
 fn text((name, json): &Field) -> Result<String, String> {
-    match json.get() {
-        _ if !is_scalar(json) => {
-            Err(format!("the key field {name:?} is neither text nor a number"))
-        }
-        quoted if quoted.starts_with('"') => serde_json::from_str(quoted)
-            .map_err(|_| format!("the field {name:?} has an escape that is no character")),
-        bare => Ok(bare.to_owned()),
+    if !is_scalar(json) {
+        return Err(format!("the key field {name:?} is neither text nor a number"));
     }
+    let json = json.get();
+    if !json.starts_with('"') {
+        return Ok(json.to_owned());
+    }
+    serde_json::from_str(json)
+        .map_err(|_| format!("the field {name:?} has an escape that is no character"))
 }
 
 fn is_scalar(json: &RawValue) -> bool {

@@ -1,36 +1,36 @@
 //! Cuts a JSON document into its values, holding no more than one at a time. A parser can stream an
 //! array too, but it would refuse `NaN`, and would not tell the line of each item.
 
-use super::spelling::Strings;
+use super::rewrite::StringTracker;
 use crate::{
     FileError,
-    cursor::{Cursor, ROW_BYTES, row_too_long},
+    line_reader::{LineReader, MAX_ROW_BYTES, row_too_long},
 };
 
 pub struct Scanner<'a> {
-    cursor: Cursor<'a>,
+    reader: LineReader<'a>,
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(cursor: Cursor<'a>) -> Self {
-        Self { cursor }
+    pub fn new(reader: LineReader<'a>) -> Self {
+        Self { reader }
     }
 
     pub fn line(&self) -> u64 {
-        self.cursor.line()
+        self.reader.line()
     }
 
-    /// Passes any space, and shows the byte behind it. `None` at the end.
+    /// Skips any space, and shows the byte behind it. `None` at the end.
     pub fn peek(&mut self) -> Result<Option<u8>, FileError> {
-        self.cursor.skip_while(|byte| byte.is_ascii_whitespace())?;
-        Ok(self.cursor.peek()?.first().copied())
+        self.reader.skip_while(|byte| byte.is_ascii_whitespace())?;
+        Ok(self.reader.peek()?.first().copied())
     }
 
-    /// Passes `byte` if it comes next.
+    /// Consumes `byte` if it comes next.
     pub fn accept(&mut self, byte: u8) -> Result<bool, FileError> {
         let is_next = self.peek()? == Some(byte);
         if is_next {
-            self.cursor.advance(1);
+            self.reader.advance(1);
         }
         Ok(is_next)
     }
@@ -42,7 +42,7 @@ impl<'a> Scanner<'a> {
         Err(self.unexpected(&format!("`{}`", char::from(byte))))
     }
 
-    /// Behind an item of an array or object: passes a comma, or else the bracket `closing`.
+    /// Behind an item of an array or object: consumes a comma, or else the bracket `closing`.
     pub fn has_more(&mut self, closing: u8) -> Result<bool, FileError> {
         if self.accept(b',')? {
             Ok(true)
@@ -53,7 +53,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// The name of an object's field. Its colon is passed.
+    /// Reads the name of an object's field, and the colon behind it.
     pub fn name(&mut self) -> Result<String, FileError> {
         let mut buffer = Vec::new();
         let (_, json) = self.value(&mut buffer)?;
@@ -62,14 +62,16 @@ impl<'a> Scanner<'a> {
         Ok(name)
     }
 
-    /// The next value as it is spelt, and the line on which it starts. Only its brackets are checked.
+    /// The next value as it is spelt, and the line on which it starts. Only its brackets are
+    /// checked.
     pub fn value<'b>(&mut self, buffer: &'b mut Vec<u8>) -> Result<(u64, &'b str), FileError> {
         self.peek()?;
-        let (line, source) = (self.line(), self.cursor.source);
+        let line = self.line();
+        let source = self.reader.source;
         buffer.clear();
-        self.pass_value(|bytes| {
+        self.consume_value(|bytes| {
             buffer.extend_from_slice(bytes);
-            if buffer.len() > ROW_BYTES {
+            if buffer.len() > MAX_ROW_BYTES {
                 Err(source.error_at(line, row_too_long()))
             } else {
                 Ok(())
@@ -79,27 +81,28 @@ impl<'a> Scanner<'a> {
     }
 
     pub fn skip_value(&mut self) -> Result<(), FileError> {
-        self.pass_value(|_| Ok(()))
+        self.consume_value(|_| Ok(()))
     }
 
-    fn pass_value(
+    fn consume_value(
         &mut self,
         mut take: impl FnMut(&[u8]) -> Result<(), FileError>,
     ) -> Result<(), FileError> {
         if matches!(self.peek()?, None | Some(b',' | b']' | b'}')) {
             return Err(self.unexpected("a value"));
         }
-        let (line, mut extent) = (self.line(), Extent::default());
+        let line = self.line();
+        let mut value_end = ValueEnd::default();
         loop {
-            let ahead = self.cursor.peek()?;
+            let ahead = self.reader.peek()?;
             if ahead.is_empty() {
                 let cause = "the file ends within the JSON value that starts here";
-                return Err(self.cursor.source.error_at(line, cause));
+                return Err(self.reader.source.error_at(line, cause));
             }
-            let end = extent.end_in(ahead);
+            let end = value_end.find_in(ahead);
             let length = end.unwrap_or(ahead.len());
             take(&ahead[..length])?;
-            self.cursor.advance(length);
+            self.reader.advance(length);
             if end.is_some() {
                 return Ok(());
             }
@@ -107,36 +110,36 @@ impl<'a> Scanner<'a> {
     }
 
     fn unexpected(&mut self, wanted: &str) -> FileError {
-        let cause = match self.cursor.peek() {
+        let cause = match self.reader.peek() {
             Ok([]) => format!("the file ends where its JSON needs {wanted}"),
             Ok(_) => format!("the JSON needs {wanted} here"),
             Err(failure) => return failure,
         };
-        self.cursor.source.error_at(self.line(), cause)
+        self.reader.source.error_at(self.line(), cause)
     }
 }
 
 /// Finds the end of a value that comes in pieces.
 #[derive(Default)]
-struct Extent {
-    strings: Strings,
+struct ValueEnd {
+    strings: StringTracker,
     depth: u64,
 }
 
-impl Extent {
+impl ValueEnd {
     /// How many bytes of the next piece belong to the value, if it ends there.
-    fn end_in(&mut self, piece: &[u8]) -> Option<usize> {
-        for (place, &byte) in piece.iter().enumerate() {
-            if self.strings.contain(byte) {
+    fn find_in(&mut self, piece: &[u8]) -> Option<usize> {
+        for (index, &byte) in piece.iter().enumerate() {
+            if self.strings.feed(byte) {
                 if self.depth == 0 && !self.strings.is_open() {
-                    return Some(place + 1);
+                    return Some(index + 1);
                 }
                 continue;
             }
             match (byte, self.depth) {
                 (b'[' | b'{', _) => self.depth += 1,
-                (b']' | b'}' | b',' | b' ' | b'\t' | b'\r' | b'\n', 0) => return Some(place),
-                (b']' | b'}', 1) => return Some(place + 1),
+                (b']' | b'}' | b',' | b' ' | b'\t' | b'\r' | b'\n', 0) => return Some(index),
+                (b']' | b'}', 1) => return Some(index + 1),
                 (b']' | b'}', _) => self.depth -= 1,
                 _ => {}
             }

@@ -2,18 +2,18 @@
 
 use serde::de::IgnoredAny;
 
-use super::{scanner::Scanner, spelling};
+use super::{rewrite, scanner::Scanner};
 use crate::{
     FileError, Import,
-    cursor::Cursor,
     export::form,
     left_out::{Omission, Reason},
+    line_reader::LineReader,
     names::named_columns,
     source::{Source, not_text},
     summary::{excerpt, list},
 };
 
-/// So much of the first line shows what a file is.
+/// This much of the first line shows what a file is.
 const HEAD_BYTES: usize = 4096;
 
 pub enum Shape {
@@ -21,8 +21,8 @@ pub enum Shape {
     Lines,
     /// An array of objects, or several arrays behind each other.
     Array,
-    /// One object, in which the field at `place` is an array of objects.
-    Wrapped { place: usize, name: String },
+    /// One object, in which the field at `index` is an array of objects.
+    Wrapped { index: usize, name: String },
 }
 
 /// The outline of an object: all that is kept of it, however large it is.
@@ -30,7 +30,7 @@ pub enum Shape {
 struct Outline {
     /// Each field's name and line.
     fields: Vec<(String, u64)>,
-    /// The places of the fields that are arrays of objects.
+    /// The indexes of the fields that are arrays of objects.
     arrays: Vec<usize>,
     empty_arrays: Vec<usize>,
     has_nested_object: bool,
@@ -48,8 +48,9 @@ impl Shape {
         details: &mut Vec<String>,
     ) -> Result<Option<Self>, FileError> {
         let skipped = import.skip.unwrap_or(0);
-        let mut cursor = start(source, skipped, |_| {})?;
-        let (line, head) = (cursor.line(), cursor.start_of_line(HEAD_BYTES)?);
+        let mut reader = start(source, skipped, |_| {})?;
+        let line = reader.line();
+        let head = reader.start_of_line(HEAD_BYTES)?;
         if !is_json(source, &head, import) {
             return Ok(None);
         }
@@ -87,7 +88,8 @@ impl Shape {
         if !outline.is_whole_file || (outline.is_one_line && outline.is_exported()) {
             return Ok(Some(Self::Lines));
         }
-        // JSON Lines of one row looks like a wrapper if the row has a list, but a wrapper has no key.
+        // JSON Lines of one row looks like a wrapper if the row has a list, but a wrapper has no
+        // key.
         if !is_document && outline.has_key(import) {
             let (name, _) = &outline.fields[outline.arrays[0]];
             details.push(format!(
@@ -96,19 +98,19 @@ impl Shape {
             ));
             return Ok(Some(Self::Lines));
         }
-        let &[place] = &outline.arrays[..] else {
-            let names = list(outline.arrays.iter().map(|&place| outline.fields[place].0.as_str()));
+        let &[index] = &outline.arrays[..] else {
+            let names = list(outline.arrays.iter().map(|&index| outline.fields[index].0.as_str()));
             let cause = format!(
                 "each of {names} could hold the rows; pick one with `jq .NAME`, or give \
                  --keep-all if this is one row of JSON Lines"
             );
             return Err(source.error_at(line, cause));
         };
-        let (name, _) = outline.fields.remove(place);
+        let (name, _) = outline.fields.remove(index);
         for (other, line) in outline.fields {
             left_out.push(Omission::new(line, Reason::Wrapper, &other));
         }
-        Ok(Some(Self::Wrapped { place, name }))
+        Ok(Some(Self::Wrapped { index, name }))
     }
 }
 
@@ -147,12 +149,12 @@ impl Outline {
     }
 
     fn is_exported(&self) -> bool {
-        self.fields.iter().any(|(name, _)| name == form::KEY || name == form::KEY_BASE64)
+        self.fields.iter().any(|(name, _)| form::is_key(name))
     }
 
     fn has_key(&self, import: &Import) -> bool {
         let names = self.fields.iter().map(|(name, _)| name.as_str());
-        import.key.as_ref().is_some_and(|key| named_columns(names, ("--key", key)).is_ok())
+        import.key.as_ref().is_some_and(|key| named_columns(names, "--key", key).is_ok())
     }
 }
 
@@ -166,14 +168,15 @@ pub fn start(
     source: &Source,
     skipped: u64,
     mut leave_out: impl FnMut(Omission),
-) -> Result<Cursor<'_>, FileError> {
-    let (mut cursor, mut buffer) = (source.read(skipped)?, Vec::new());
+) -> Result<LineReader<'_>, FileError> {
+    let mut reader = source.read(skipped)?;
+    let mut buffer = Vec::new();
     loop {
-        cursor.skip_while(|byte| byte.is_ascii_whitespace())?;
-        if !is_comment(cursor.peek()?) {
-            return Ok(cursor);
+        reader.skip_while(|byte| byte.is_ascii_whitespace())?;
+        if !is_comment(reader.peek()?) {
+            return Ok(reader);
         }
-        if let Some((line, text)) = cursor.next_line(&mut buffer)? {
+        if let Some((line, text)) = reader.next_line(&mut buffer)? {
             leave_out(Omission::new(line, Reason::Comment, text));
         }
     }
@@ -181,8 +184,8 @@ pub fn start(
 
 /// `head` is the start of the file's first line.
 fn is_json(source: &Source, head: &str, import: &Import) -> bool {
-    let mended = spelling::without_python_words(head);
-    let parsed = serde_json::from_str::<IgnoredAny>(mended.as_deref().unwrap_or(head));
+    let repaired = rewrite::without_python_words(head);
+    let parsed = serde_json::from_str::<IgnoredAny>(repaired.as_deref().unwrap_or(head));
     if head.starts_with(['[', '{']) && parsed.err().is_none_or(|error| error.is_eof()) {
         return true;
     }

@@ -8,8 +8,8 @@ use super::{Command, Plan, Source, UTF_8, assert_says, import, lines_left_out, p
 
 #[test]
 fn an_array_gives_the_records_of_json_lines() {
-    let (a, b) =
-        (r#"{"id":1,"t":"a ]\\\"}, b\\"}"#, r#"{"id":18446744073709551617,"t":[{},1.50]}"#);
+    let a = r#"{"id":1,"t":"a ]\\\"}, b\\"}"#;
+    let b = r#"{"id":18446744073709551617,"t":[{},1.50]}"#;
     let pretty = "{\r\n \"id\" : 18446744073709551617,\n\t\"t\": [ { }, 1.50 ]\n}";
     let cases: [(_, &[u64]); 7] = [
         (format!("[{a},{b}]"), &[]),

@@ -119,7 +119,8 @@ fn any_table_comes_through_any_way_of_saving_it() {
     let ways = (0..4_usize, 0..3_usize, 0..3_usize, any::<bool>(), any::<bool>());
     let tables = (proptest::collection::vec(row, 1..6), ways);
     seeded(200, tables, |(rows, (delimiter, ending, title, quotes_all, has_blanks))| {
-        let (delimiter, ending) = (b",;\t|"[delimiter], ["\n", "\r\n", "\r"][ending]);
+        let delimiter = b",;\t|"[delimiter];
+        let ending = ["\n", "\r\n", "\r"][ending];
         let line = |cells: [&str; 3]| {
             let style = if quotes_all { csv::QuoteStyle::Always } else { Default::default() };
             let mut builder = csv::WriterBuilder::new();
@@ -130,7 +131,8 @@ fn any_table_comes_through_any_way_of_saving_it() {
             line + &ending.repeat(1 + usize::from(has_blanks))
         };
         let titles = [String::new(), format!("Report{ending}"), line(["Report", "", ""])];
-        let (mut file, mut wanted) = (titles[title].clone() + &line(["name", "n", "part"]), vec![]);
+        let mut file = titles[title].clone() + &line(["name", "n", "part"]);
+        let mut wanted = vec![];
         for (name, n, part) in rows {
             let part = part.map(|part| format!("{part}.5"));
             let mark = if delimiter == b';' { "," } else { "." };
@@ -139,7 +141,8 @@ fn any_table_comes_through_any_way_of_saving_it() {
                 &n.to_string(),
                 &part.clone().unwrap_or_default().replace('.', mark),
             ]);
-            let (name, part) = (serde_json::json!(name), part.unwrap_or("null".to_owned()));
+            let name = serde_json::json!(name);
+            let part = part.unwrap_or("null".to_owned());
             wanted.push(format!(r#"{{"name":{name},"n":{n},"part":{part}}}"#));
         }
         let got: Vec<_> = import(&file, "").into_iter().map(|(_, value)| value).collect();

@@ -80,7 +80,8 @@ fn keys_come_from_cells_or_keep_the_order_of_the_file() {
     assert_eq!(keys("{\"a\":\"x\\ty\",\"b\":1.0}\n", "--key a,b"), ["x\ty/1.0"]);
 
     let file = "n\n".to_owned() + &String::from_iter((0..12).map(|n| format!("{}\n", n / 2)));
-    let (own, other) = (keys(&file, ""), keys(&file.replace('4', "8"), ""));
+    let own = keys(&file, "");
+    let other = keys(&file.replace('4', "8"), "");
     assert!(own.is_sorted_by(|left, right| left < right) && own.len() == 12);
     assert_eq!(keys(&file, ""), own);
     assert!(own.iter().all(|key| !other.contains(key)));

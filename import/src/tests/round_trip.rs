@@ -31,8 +31,11 @@ fn as_json_lines(records: &Records) -> String {
 }
 
 fn as_sheet(records: &Records, delimiter: char) -> String {
-    let (mut sheet, mut file) = (Sheet::new(delimiter).unwrap(), String::new());
-    records.iter().for_each(|(key, value)| sheet.push(key, value).unwrap());
+    let mut sheet = Sheet::new(delimiter).unwrap();
+    let mut file = String::new();
+    for (key, value) in records {
+        sheet.push(key, value).unwrap();
+    }
     let keep = |line: &str| {
         file += line;
         Ok(())

@@ -10,10 +10,10 @@ use crate::FileError;
 
 pub const BUFFER_BYTES: usize = 64 << 10;
 /// An export spells the largest value in up to six times its bytes.
-pub const ROW_BYTES: usize = 32 << 20;
+pub const MAX_ROW_BYTES: usize = 32 << 20;
 
 pub fn row_too_long() -> String {
-    format!("the row is longer than {} MiB, and a value has at most 4 MiB", ROW_BYTES >> 20)
+    format!("the row is longer than {} MiB, and a value has at most 4 MiB", MAX_ROW_BYTES >> 20)
 }
 
 pub fn is_line_break(byte: u8) -> bool {
@@ -31,7 +31,8 @@ impl Position {
     pub fn advance(&mut self, text: &[u8]) {
         for &byte in text {
             if is_line_break(byte) {
-                self.breaks += u64::from((self.previous, byte) != (b'\r', b'\n'));
+                let ends_crlf = self.previous == b'\r' && byte == b'\n';
+                self.breaks += u64::from(!ends_crlf);
                 self.bytes_in_line = 0;
             } else {
                 self.bytes_in_line += 1;
@@ -45,13 +46,13 @@ impl Position {
     }
 }
 
-pub struct Cursor<'a> {
+pub struct LineReader<'a> {
     pub source: &'a Source,
     input: BufReader<&'a File>,
     position: Position,
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> LineReader<'a> {
     pub fn new(source: &'a Source, file: &'a File) -> Self {
         let input = BufReader::with_capacity(BUFFER_BYTES, file);
         Self { source, input, position: Position::default() }
@@ -66,13 +67,13 @@ impl<'a> Cursor<'a> {
         self.input.fill_buf().map_err(|error| self.source.cannot_read(&error))
     }
 
-    /// Passes bytes that [`peek`](Self::peek) has shown.
+    /// Consumes bytes that [`peek`](Self::peek) has shown.
     pub fn advance(&mut self, bytes: usize) {
         self.position.advance(&self.input.buffer()[..bytes]);
         self.input.consume(bytes);
     }
 
-    /// Returns how many bytes it passed.
+    /// Returns how many bytes were skipped.
     pub fn skip_while(&mut self, wanted: impl Fn(u8) -> bool) -> Result<usize, FileError> {
         let mut skipped = 0;
         loop {
@@ -105,15 +106,15 @@ impl<'a> Cursor<'a> {
     ) -> Result<Option<(u64, &'b str)>, FileError> {
         buffer.clear();
         self.skip_while(|byte| byte.is_ascii_whitespace())?;
-        self.take_line(buffer, ROW_BYTES + 1)?;
-        if buffer.len() > ROW_BYTES {
+        self.take_line(buffer, MAX_ROW_BYTES + 1)?;
+        if buffer.len() > MAX_ROW_BYTES {
             return Err(self.source.error_at(self.line(), row_too_long()));
         }
         let text = str::from_utf8(buffer.trim_ascii_end()).map_err(|_| self.source.changed())?;
         Ok((!text.is_empty()).then_some((self.line(), text)))
     }
 
-    /// Passes the rest of the line, or `max_bytes` of it.
+    /// Reads the rest of the line, or `max_bytes` of it.
     pub fn start_of_line(&mut self, max_bytes: usize) -> Result<String, FileError> {
         let mut buffer = Vec::new();
         self.take_line(&mut buffer, max_bytes)?;

@@ -1,4 +1,5 @@
-//! Knows by their first bytes the files that people mistake for tables, to refuse them as what they are.
+//! Recognises by their first bytes the files that people mistake for tables, so that the error can
+//! say what such a file is.
 
 use encoding_rs::Encoding;
 
@@ -31,7 +32,7 @@ pub fn describe(head: &[u8], encoding: &'static Encoding) -> Option<&'static str
         return Some(what);
     }
     let has_at =
-        |offset: usize, mark: &[u8]| head.get(offset..).is_some_and(|it| it.starts_with(mark));
+        |offset: usize, mark: &[u8]| head.get(offset..).is_some_and(|rest| rest.starts_with(mark));
     if head.starts_with(b"BZh") && has_at(4, b"1AY&SY") {
         return Some("compressed with bzip2; pipe it from `bzcat`");
     }

@@ -11,7 +11,7 @@ use super::{
     rows::{Row, Rows},
     source::Source,
     summary::count,
-    types::{Evidence, is_missing},
+    types::{ColumnStats, is_missing},
 };
 use crate::FileError;
 
@@ -23,19 +23,19 @@ const MAX_FOOTER_BYTES: usize = 1 << 20;
 const PLACEHOLDERS: [&str; 3] = ["-", "--", "?"];
 
 pub struct Findings {
-    /// For each column.
-    pub evidence: Vec<Evidence>,
+    /// One for each column.
+    pub stats: Vec<ColumnStats>,
     pub left_out: Vec<Omission>,
-    /// About rows that are imported although they may be no data.
+    /// Remarks about rows that are imported although they may be no data.
     pub remarks: Vec<String>,
 }
 
-pub struct Survey<'a> {
+pub struct RowClassifier<'a> {
     source: &'a Source,
     layout: &'a Layout,
     exported: Option<&'a Exported>,
     import: &'a Import,
-    evidence: Vec<Evidence>,
+    stats: Vec<ColumnStats>,
     left_out: Vec<Omission>,
     /// The first row, if it may be one of units. Only the rows below it can tell.
     units: Option<Row>,
@@ -48,7 +48,8 @@ pub struct Survey<'a> {
     rows: u64,
     last: Option<LastRow>,
     short: Option<ShortRows>,
-    /// The line of the first row of data that starts with `#`. It may have been commented out.
+    /// The line of the first row of data that starts with `#`. That row may have been commented
+    /// out.
     first_with_hash: Option<u64>,
 }
 
@@ -66,7 +67,7 @@ struct ShortRows {
     is_full_row_below: bool,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> RowClassifier<'a> {
     pub fn new(
         source: &'a Source,
         layout: &'a Layout,
@@ -78,7 +79,7 @@ impl<'a> Survey<'a> {
             layout,
             exported,
             import,
-            evidence: vec![Evidence::default(); layout.first.width()],
+            stats: vec![ColumnStats::default(); layout.first.width()],
             left_out: Vec::new(),
             units: None,
             footer: Vec::new(),
@@ -93,7 +94,7 @@ impl<'a> Survey<'a> {
 
     pub fn run(mut self, rows: &mut Rows) -> Result<Findings, FileError> {
         while let Some(row) = rows.next()? {
-            self.sort(row)?;
+            self.classify(row)?;
         }
         for row in std::mem::take(&mut self.footer) {
             self.leave_out(&row, Reason::Footer);
@@ -105,17 +106,17 @@ impl<'a> Survey<'a> {
             } else {
                 self.check_width(&row)?;
                 self.note_cells(&row);
-                if row.width() < self.layout.least_width() {
+                if row.width() < self.layout.min_width() {
                     let count = 1 + self.short.as_ref().map_or(0, |short| short.count);
                     self.short = Some(ShortRows { first: row, count, is_full_row_below: true });
                 }
             }
         }
         let remarks = self.remarks();
-        Ok(Findings { evidence: self.evidence, left_out: self.left_out, remarks })
+        Ok(Findings { stats: self.stats, left_out: self.left_out, remarks })
     }
 
-    fn sort(&mut self, row: &Row) -> Result<(), FileError> {
+    fn classify(&mut self, row: &Row) -> Result<(), FileError> {
         if self.import.keep_all {
             return self.take_as_data(row);
         }
@@ -162,11 +163,11 @@ impl<'a> Survey<'a> {
             return false;
         }
         if row.filled_width() == 1 {
-            return row.is_remark() || !self.layout.has_hash_ids;
+            return row.is_clear_comment() || !self.layout.has_hash_ids;
         }
         let has_all_cells =
-            row.width() >= self.layout.least_width() && self.layout.excess(row).is_none();
-        row.is_prose() || (row.is_remark() && !has_all_cells)
+            row.width() >= self.layout.min_width() && self.layout.excess_width(row).is_none();
+        row.is_prose() || (row.is_clear_comment() && !has_all_cells)
     }
 
     fn repeats_header(&self, row: &Row) -> bool {
@@ -194,7 +195,7 @@ impl<'a> Survey<'a> {
             && self.are_units_of_columns(units)
     }
 
-    /// The cells that say something, with their places.
+    /// The cells that say something, with their indexes.
     fn words<'r>(&self, row: &'r Row) -> impl Iterator<Item = (usize, &'r str)> {
         let cells = row.cells().map(str::trim).enumerate();
         cells.filter(|(_, cell)| {
@@ -205,7 +206,7 @@ impl<'a> Survey<'a> {
     fn may_be_units(&self, row: &Row) -> bool {
         let is_unit = |cell: &str| {
             !numbers::starts_like_number(cell)
-                && !numbers::is_dressed_number(cell)
+                && !numbers::is_decorated_number(cell)
                 && header::kind(cell) == Some(Kind::Text)
         };
         let is_alone = self.layout.first.width() == 1;
@@ -216,20 +217,22 @@ impl<'a> Survey<'a> {
 
     /// A unit stands above numbers or times, or in brackets. A word above text makes the row data.
     fn are_units_of_columns(&self, row: &Row) -> bool {
-        let fits = |(place, cell): (usize, &str)| {
-            is_bracketed(cell) || self.evidence[place].has_only_figures()
+        let fits = |(index, cell): (usize, &str)| {
+            is_bracketed(cell) || self.stats[index].has_only_figures()
         };
-        let is_above_numbers = |(place, _): (usize, &str)| self.evidence[place].has_only_numbers();
+        let is_above_numbers = |(index, _): (usize, &str)| self.stats[index].has_only_numbers();
         // A table without any units has a row of dashes in their place.
-        let mut filled = row.cells().map(str::trim).enumerate().filter(|cell| !cell.1.is_empty());
+        let mut filled =
+            row.cells().map(str::trim).enumerate().filter(|(_, cell)| !cell.is_empty());
         if filled.clone().all(|(_, cell)| is_dashes(cell) && !self.import.is_null(cell)) {
             return filled.any(is_above_numbers);
         }
         self.words(row).all(fits) && self.words(row).any(is_above_numbers)
     }
 
-    /// A footer is the last rows, if they fill only their first cell and all others fill more. It
-    /// does not begin with a cell that carries its column on, as the id of a sparse row does.
+    /// A footer is the last rows, if they fill only their first cell and all others fill more. A
+    /// footer does not begin with a cell that carries its column on, as the id of a sparse row
+    /// does.
     fn may_be_footer(&self, row: &Row) -> bool {
         if row.filled_width() != 1 || self.is_sparse || self.first_cell_above.is_empty() {
             return false;
@@ -261,7 +264,7 @@ impl<'a> Survey<'a> {
             self.first_with_hash.get_or_insert(row.line);
         }
 
-        let is_short = row.width() < self.layout.least_width();
+        let is_short = row.width() < self.layout.min_width();
         match &mut self.short {
             Some(short) if is_short => short.count += 1,
             Some(short) => short.is_full_row_below = true,
@@ -288,16 +291,16 @@ impl<'a> Survey<'a> {
     }
 
     fn check_width(&self, row: &Row) -> Result<(), FileError> {
-        match self.layout.excess(row) {
+        match self.layout.excess_width(row) {
             Some(cause) => Err(self.source.error_at(row.line, cause)),
             None => Ok(()),
         }
     }
 
     fn note_cells(&mut self, row: &Row) {
-        for (place, (column, cell)) in self.evidence.iter_mut().zip(row.cells()).enumerate() {
+        for (index, (column, cell)) in self.stats.iter_mut().zip(row.cells()).enumerate() {
             match self.exported {
-                Some(exported) if exported.is_text(row, place) => continue,
+                Some(exported) if exported.is_text(row, index) => continue,
                 Some(_) => column.note_literal(cell),
                 None => {}
             }
@@ -307,21 +310,24 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// Where all rows but the last have every cell, those may be a note, or a file that was cut off.
+    /// Where all rows but the last have every cell, those may be a note, or a file that was cut
+    /// off.
     fn check_end(&self) -> Result<(), FileError> {
         let Some(ShortRows { first, count: rows, is_full_row_below: false }) = &self.short else {
             return Ok(());
         };
-        let advice = if self.import.keep_all || *rows == self.rows {
+        if self.import.keep_all || *rows == self.rows {
             return Ok(());
-        } else if first.lacks_line_break {
+        }
+        let advice = if first.lacks_line_break {
             "the file ends within it, and may be cut off. If the row is whole, give --keep-all"
         } else if first.follows_blank {
             "if it is a note below the table, take it out of the file, and else give --keep-all"
         } else {
             return Ok(());
         };
-        let (cells, wanted) = (count(first.width() as u64, "cell"), self.layout.least_width());
+        let cells = count(first.width() as u64, "cell");
+        let wanted = self.layout.min_width();
         let cause = format!("the row has {cells} and those above it have {wanted}; {advice}");
         Err(self.source.error_at(first.line, cause))
     }
@@ -340,9 +346,10 @@ impl<'a> Survey<'a> {
                 "line {line} starts with # but has the cells of a row, so such lines are imported"
             ));
         }
-        let Some(last) = self.last.as_ref().filter(|_| self.exported.is_none()) else {
+        if self.exported.is_some() {
             return remarks;
-        };
+        }
+        let Some(last) = &self.last else { return remarks };
         let line = last.line;
         if last.may_be_cut_off {
             remarks

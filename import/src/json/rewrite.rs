@@ -6,14 +6,14 @@ pub const NEGATIVE_INFINITY: &str = "-9e999";
 
 /// Follows JSON text a byte at a time, to tell its strings from its syntax.
 #[derive(Default)]
-pub struct Strings {
+pub struct StringTracker {
     is_open: bool,
     is_escaped: bool,
 }
 
-impl Strings {
-    /// Whether the next byte belongs to a string, as its quotes do.
-    pub fn contain(&mut self, byte: u8) -> bool {
+impl StringTracker {
+    /// Takes the next byte, and tells whether it belongs to a string, as the quotes do.
+    pub fn feed(&mut self, byte: u8) -> bool {
         let was_open = self.is_open;
         if self.is_escaped {
             self.is_escaped = false;
@@ -32,35 +32,42 @@ impl Strings {
 
 /// Valid JSON without the space between its parts.
 pub fn compact(json: &str) -> String {
-    let mut strings = Strings::default();
-    let mut bytes = json.as_bytes().to_vec();
-    bytes.retain(|&byte| strings.contain(byte) || !byte.is_ascii_whitespace());
+    let mut strings = StringTracker::default();
+    let mut bytes = Vec::with_capacity(json.len());
+    for byte in json.bytes() {
+        let is_in_string = strings.feed(byte);
+        if is_in_string || !byte.is_ascii_whitespace() {
+            bytes.push(byte);
+        }
+    }
     String::from_utf8(bytes).expect("only ASCII was taken out")
 }
 
-/// The text with JSON in place of Python's `NaN`, `Infinity` and `-Infinity`. `None` if it has none.
+/// Replaces Python's `NaN`, `Infinity` and `-Infinity` with JSON. `None` if the text has none.
 pub fn without_python_words(text: &str) -> Option<String> {
     if !text.contains("NaN") && !text.contains("Infinity") {
         return None;
     }
-    let (mut mended, mut strings) = (String::new(), Strings::default());
-    let (mut copied, mut word_start) = (0, 0);
-    for (place, byte) in text.bytes().enumerate() {
-        if !strings.contain(byte) && (byte.is_ascii_alphanumeric() || b"+-.".contains(&byte)) {
+    let mut repaired = String::new();
+    let mut strings = StringTracker::default();
+    let mut copied = 0;
+    let mut word_start = 0;
+    for (index, byte) in text.bytes().enumerate() {
+        if !strings.feed(byte) && (byte.is_ascii_alphanumeric() || b"+-.".contains(&byte)) {
             continue;
         }
-        let json = match &text.as_bytes()[word_start..place] {
+        let json = match &text.as_bytes()[word_start..index] {
             b"NaN" => Some("null"),
             b"Infinity" => Some(INFINITY),
             b"-Infinity" => Some(NEGATIVE_INFINITY),
             _ => None,
         };
         if let Some(json) = json {
-            mended += &text[copied..word_start];
-            mended += json;
-            copied = place;
+            repaired += &text[copied..word_start];
+            repaired += json;
+            copied = index;
         }
-        word_start = place + 1;
+        word_start = index + 1;
     }
-    (copied > 0).then(|| mended + &text[copied..])
+    (copied > 0).then(|| repaired + &text[copied..])
 }
