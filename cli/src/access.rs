@@ -19,8 +19,8 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     failure::{Exit, Failure},
-    output::{Format, Output, cell_text, note},
-    target::cannot_write,
+    output::{Format, Output, note},
+    output_file::cannot_write,
 };
 
 #[derive(Debug, Subcommand)]
@@ -67,10 +67,8 @@ pub enum RoleName {
     Admin,
 }
 
-pub fn secret(
-    SecretCommand::Create { file }: SecretCommand,
-    output: &mut Output,
-) -> Result<(), Failure> {
+pub fn secret(command: SecretCommand, output: &mut Output) -> Result<(), Failure> {
+    let SecretCommand::Create { file } = command;
     let secret = hex::encode(rand::random::<[u8; 32]>());
     match unless_stdout(file.as_deref()) {
         Some(path) => write_new(path, &secret),
@@ -83,12 +81,14 @@ fn unless_stdout(file: Option<&Path>) -> Option<&Path> {
     file.filter(|&path| path != "-")
 }
 
-/// Never over an old file, which may be the only copy of a cluster's secret.
+/// Never overwrites a file, which may be the only copy of a cluster's secret.
 fn write_new(path: &Path, line: &str) -> Result<(), Failure> {
-    let created = File::options().write(true).create_new(true).mode(0o600).open(path);
-    let written =
-        created.and_then(|mut file| writeln!(file, "{line}").and_then(|()| file.sync_all()));
-    written.map_err(|error| cannot_write(path, &error))
+    let write = || {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        writeln!(file, "{line}")?;
+        file.sync_all()
+    };
+    write().map_err(|error| cannot_write(path, &error))
 }
 
 pub async fn token(
@@ -106,15 +106,18 @@ pub async fn token(
                 RoleName::Write => Role::Write,
                 RoleName::Admin => Role::Admin,
             };
-            let (name, ttl_ms) = (name.unwrap_or_default(), ttl.map(|ttl| ttl.as_millis() as u64));
-            create(client, TokenOperation::Create { role, name, ttl_ms }, file.as_deref(), output)
-                .await
+            let name = name.unwrap_or_default();
+            let ttl_ms = ttl.map(|ttl| ttl.as_millis() as u64);
+            let operation = TokenOperation::Create { role, name, ttl_ms };
+            create(client, operation, file.as_deref(), output).await
         }
         TokenCommand::List => list(client, output).await,
         TokenCommand::Revoke { id } => {
             // Parsed here, since clap's message would repeat a token that is given by mistake.
-            let id: TokenId =
-                id.parse::<Token>().map(|token| token.id()).or_else(|_| id.parse())?;
+            let id: TokenId = match id.parse::<Token>() {
+                Ok(token) => token.id(),
+                Err(_) => id.parse()?,
+            };
             client.manage_tokens(TokenOperation::Revoke(id)).await?;
             let object = Map::from_iter([("id".to_owned(), id.to_string().into())]);
             output.object(object, &[format!("revoked token {id}")])
@@ -129,7 +132,7 @@ async fn create(
     output: &mut Output,
 ) -> Result<(), Failure> {
     let Answer::Token(token, grant) = client.manage_tokens(operation).await? else {
-        return Err(misfit());
+        return Err(unexpected_answer());
     };
     let mut object = describe(&grant);
     let file = unless_stdout(file);
@@ -141,27 +144,29 @@ async fn create(
         }
     };
     if delivered.is_err() {
-        // Nobody has it, so it would only fill the list.
+        // Nobody has the token, so it would only fill the list.
         let _ = client.manage_tokens(TokenOperation::Revoke(grant.id)).await;
     }
     delivered?;
-    let summary = format!("created token {} with the role {}", grant.id, grant.role);
-    file.map_or(Ok(()), |_| output.object(object, &[summary]))
+    if file.is_none() {
+        return Ok(());
+    }
+    output.object(object, &[format!("created token {} with the role {}", grant.id, grant.role)])
 }
 
 async fn list(client: &Client, output: &mut Output) -> Result<(), Failure> {
     let Answer::Grants(grants) = client.manage_tokens(TokenOperation::List).await? else {
-        return Err(misfit());
+        return Err(unexpected_answer());
     };
     if output.format == Format::Json {
-        return grants.iter().try_for_each(|grant| output.json(&describe(grant).into()));
+        return output.json_lines(grants.iter().map(describe));
     }
     if grants.is_empty() {
         note("no tokens");
     }
     let mut grid = output.grid(FIELDS);
     for grant in &grants {
-        grid.push(&describe(grant).values().map(cell_text).collect::<Vec<_>>())?;
+        grid.push_values(describe(grant).values())?;
     }
     grid.finish()
 }
@@ -180,6 +185,6 @@ fn describe(Grant { id, role, name, created_ms, expires_ms }: &Grant) -> Map<Str
     FIELDS.map(str::to_owned).into_iter().zip(values).collect()
 }
 
-fn misfit() -> Failure {
+fn unexpected_answer() -> Failure {
     Failure::new(Exit::Unavailable, "the node's answer does not fit the request")
 }

@@ -89,7 +89,7 @@ impl Args {
         flags::hide_unused(Self::command().mut_args(without_empty_variable))
     }
 
-    /// Reads a command line, with the program's name. It exits at a syntax error or `--help`.
+    /// Reads a command line, with the program's name. Exits at a syntax error or `--help`.
     pub fn read(words: Vec<OsString>) -> Result<Self, Failure> {
         let mut root = Self::described();
         let matches = root.try_get_matches_from_mut(&words).unwrap_or_else(|error| error.exit());
@@ -193,7 +193,7 @@ pub enum Command {
     ///
     /// Each record is as it was at some moment during the backup, which is not a snapshot.
     Backup {
-        /// It is replaced only by a complete backup; - is stdout
+        /// The file, which is replaced only by a complete backup; - is stdout
         file: PathBuf,
         /// Also replace a backup of another cluster
         #[arg(long)]
@@ -226,14 +226,14 @@ pub enum Command {
 
     /// Measure the cluster's speed with a mix of requests, and check what it answers
     ///
-    /// It writes only to a new table of its own, and deletes those keys afterwards. It exits with 7
-    /// if an answer is wrong.
+    /// The benchmark writes only to a new table of its own, and deletes those keys afterwards. It
+    /// exits with 7 if an answer is wrong.
     Bench(Bench),
 
     /// Rebuild the shards whose majority is gone for good, from what is left
     ///
-    /// It shows what may be lost, and asks first. Nodes that are down can then never return with
-    /// their data, so bring back any that you can instead.
+    /// The command shows what may be lost, and asks first. Nodes that are down can then never
+    /// return with their data, so bring back any that you can instead.
     Recover {
         /// Go ahead without asking
         #[arg(long)]

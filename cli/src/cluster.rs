@@ -1,7 +1,7 @@
 //! `status`, `tables`, `locate` and `leave`.
 
 use indicatif::{HumanBytes, ProgressBar};
-use kruh_client::{Client, NodeStatus, ReplicaStatus, Table, TableSize, ZoneStatus};
+use kruh_client::{Client, NodeStatus, ReplicaStatus, Status, Table, TableSize, ZoneStatus};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -19,66 +19,74 @@ pub async fn status(client: &Client, output: &mut Output) -> Result<(), Failure>
     }
     let is_table = output.format == Format::Table;
     if is_table {
-        let health = if status.healthy { "healthy" } else { "not healthy" };
-        output.line(&format!(
-            "cluster {}: {health}; {} of {} nodes up, {} shards serving, {} of {} copies",
-            status.cluster,
-            status.nodes_up(),
-            status.nodes.len(),
-            status.shards,
-            status.copies,
-            status.replicas
-        ))?;
-        status.problems.iter().try_for_each(|problem| output.line(&format!("  - {problem}")))?;
-        if status.nodes.len() < usize::from(status.replicas) {
-            output.line(&format!("  - join more nodes to keep all {} copies", status.replicas))?;
-        }
-        for work in &status.work {
-            output.line(&format!("  - in progress, {}", work.description))?;
-        }
-        for ZoneStatus { zone, nodes, up, needed_by, .. } in &status.zones {
-            let risk = match needed_by {
-                0 if !status.lost.is_empty() || status.shards == 0 => String::new(),
-                0 => "; every shard has a majority without it".to_owned(),
-                shards => format!("; {shards} shards would have no majority without it"),
-            };
-            output.line(&format!("zone {zone}: {up} of {nodes} nodes up{risk}"))?;
-        }
-        output.line("")?;
+        print_health(&status, output)?;
     }
-    let row = |node: &NodeStatus| {
-        let id =
-            if is_table { node.id.chars().take(SHORT_ID_CHARS).collect() } else { node.id.clone() };
-        let state = if !node.up {
-            "down"
-        } else if node.leaving {
-            "leaving"
-        } else {
-            "up"
-        };
-        let count = |count: u64| if node.up { count.to_string() } else { String::new() };
-        let zone = node.zone.clone().unwrap_or_default();
-        [
-            id,
-            node.address.clone(),
-            state.to_owned(),
-            count(node.records),
-            count(node.shards),
-            count(node.keeps),
-            zone,
-            node.release.clone().unwrap_or_default(),
-        ]
-    };
     let mut grid =
         output.grid(["id", "address", "state", "records", "shards", "keeps", "zone", "release"]);
-    status.nodes.iter().try_for_each(|node| grid.push(&row(node)))?;
+    for node in &status.nodes {
+        grid.push(&node_row(node, is_table))?;
+    }
     grid.finish()
+}
+
+fn print_health(status: &Status, output: &mut Output) -> Result<(), Failure> {
+    let health = if status.healthy { "healthy" } else { "not healthy" };
+    output.line(&format!(
+        "cluster {}: {health}; {} of {} nodes up, {} shards serving, {} of {} copies",
+        status.cluster,
+        status.nodes_up(),
+        status.nodes.len(),
+        status.shards,
+        status.copies,
+        status.replicas
+    ))?;
+    for problem in &status.problems {
+        output.line(&format!("  - {problem}"))?;
+    }
+    if status.nodes.len() < usize::from(status.replicas) {
+        output.line(&format!("  - join more nodes to keep all {} copies", status.replicas))?;
+    }
+    for work in &status.work {
+        output.line(&format!("  - in progress, {}", work.description))?;
+    }
+    for ZoneStatus { zone, nodes, up, needed_by, .. } in &status.zones {
+        let risk = match needed_by {
+            0 if !status.lost.is_empty() || status.shards == 0 => String::new(),
+            0 => "; every shard has a majority without it".to_owned(),
+            shards => format!("; {shards} shards would have no majority without it"),
+        };
+        output.line(&format!("zone {zone}: {up} of {nodes} nodes up{risk}"))?;
+    }
+    output.line("")
+}
+
+fn node_row(node: &NodeStatus, shortens_id: bool) -> [String; 8] {
+    let id =
+        if shortens_id { node.id.chars().take(SHORT_ID_CHARS).collect() } else { node.id.clone() };
+    let state = if !node.up {
+        "down"
+    } else if node.leaving {
+        "leaving"
+    } else {
+        "up"
+    };
+    let count = |count: u64| if node.up { count.to_string() } else { String::new() };
+    [
+        id,
+        node.address.clone(),
+        state.to_owned(),
+        count(node.records),
+        count(node.shards),
+        count(node.keeps),
+        node.zone.clone().unwrap_or_default(),
+        node.release.clone().unwrap_or_default(),
+    ]
 }
 
 pub async fn tables(client: &Client, output: &mut Output) -> Result<(), Failure> {
     let tables = client.tables().await?;
     if output.format == Format::Json {
-        return tables.iter().try_for_each(|table| output.json(&json!(table)));
+        return output.json_lines(&tables);
     }
     if tables.is_empty() {
         note("no tables");

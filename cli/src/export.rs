@@ -1,4 +1,4 @@
-//! `export`: one table out, in a form that `import` reads back.
+//! `export`: writes one table in a form that `import` reads back.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use crate::{
     failure::Failure,
     flags::ignored,
     output::{Format, Output, note, progress_count},
-    target::Target,
+    output_file::OutputFile,
 };
 
 #[derive(Debug, clap::Args)]
@@ -41,15 +41,16 @@ pub async fn run(
         let reason = "this one is JSON Lines; give `-o csv`, or a file that ends in .csv";
         return Err(ignored("--bom", "export", reason));
     }
-    let mut target = path.map(Target::create).transpose()?;
+    let mut file = path.map(OutputFile::create).transpose()?;
     // A count would be drawn among lines that go to the same terminal.
     let progress = path.map(|_| progress_count("rows"));
-    let mut write = |text: &str| match &mut target {
-        Some(target) => target.write(text.as_bytes()),
+    let mut write = |text: &str| match &mut file {
+        Some(file) => file.write(text.as_bytes()),
         None => output.value(text.as_bytes()),
     };
 
-    let (mut records, mut rows) = (table.range(Range::all()), 0);
+    let mut records = table.range(Range::all());
+    let mut rows = 0;
     let mut expiring = 0;
     while let Some(record) = records.next().await? {
         expiring += u64::from(record.expires.is_some());
@@ -58,7 +59,9 @@ pub async fn run(
             None => write(&json_lines::line(&record.key, &record.value))?,
         }
         rows += 1;
-        progress.iter().for_each(|progress| progress.inc(1));
+        if let Some(progress) = &progress {
+            progress.inc(1);
+        }
     }
     drop(progress);
     if rows == 0 {
@@ -72,14 +75,16 @@ pub async fn run(
         ));
     }
     if let Some(sheet) = &mut sheet {
-        sheet.remarks().for_each(note);
+        for remark in sheet.remarks() {
+            note(remark);
+        }
         if export.bom {
             write("\u{feff}")?;
         }
         sheet.write(write)?;
     }
-    let Some(target) = target else { return Ok(()) };
-    target.finish(output)?;
+    let Some(file) = file else { return Ok(()) };
+    file.finish(output)?;
     output.rows_done("exported", rows)
 }
 

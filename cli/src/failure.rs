@@ -16,9 +16,9 @@ pub enum Exit {
     Unavailable = 4,
     OutcomeUnknown = 5,
     NotAllowed = 6,
-    /// Only `bench` can tell.
+    /// The cluster gave a wrong answer, which only `bench` can detect.
     WrongAnswer = 7,
-    /// As a shell reports SIGINT.
+    /// The code by which a shell reports SIGINT.
     Interrupted = 130,
 }
 
@@ -35,6 +35,15 @@ impl Failure {
 
     pub fn input(message: impl ToString) -> Self {
         Self::new(Exit::BadInput, message)
+    }
+
+    /// Fails if an answer lacks any shard, as `--allow-partial` lets it.
+    pub fn if_incomplete(missing_shards: &[String]) -> Result<(), Self> {
+        if missing_shards.is_empty() {
+            return Ok(());
+        }
+        let message = format!("the answer lacks the shards {}", missing_shards.join(", "));
+        Err(Self::new(Exit::Unavailable, message))
     }
 
     pub fn report(self) -> ExitCode {

@@ -1,5 +1,5 @@
-//! Which flags apply to which command. A typed flag that would be ignored is an error, since whoever
-//! typed it expects it to have an effect.
+//! Which flags apply to which command. A typed flag that would be ignored is an error, since
+//! whoever typed it expects it to have an effect.
 
 use std::ffi::OsString;
 
@@ -110,7 +110,8 @@ pub fn check(root: &clap::Command, matches: &ArgMatches, args: &Args) -> Result<
 /// Some flags apply to a command only in some of its forms. Those that depend on a file's content
 /// are checked where it is read.
 fn check_mode(args: &Args, matches: &ArgMatches) -> Result<(), Failure> {
-    let (names_table, names_format) = (is_typed(matches, "table"), is_typed(matches, "output"));
+    let names_table = is_typed(matches, "table");
+    let names_format = is_typed(matches, "output");
     let refusal = match &args.command {
         Command::Delete(Delete { key: Some(_), yes: true, .. }) => {
             ignored("--yes", "delete KEY", "only `delete --prefix` asks first")
@@ -133,7 +134,7 @@ fn check_mode(args: &Args, matches: &ArgMatches) -> Result<(), Failure> {
             let reason = format!("two tables are named, {name} and {}", args.table);
             ignored("-t/--table", "drop TABLE", &reason)
         }
-        // `kruh drop $TABLE --yes` comes to this when the variable is unset.
+        // `kruh drop $TABLE --yes` ends up here when the variable is unset.
         Command::Drop { name: None, .. } if !names_table => {
             Failure::input("`drop` needs the table's name, as in `kruh drop default`")
         }
@@ -153,16 +154,17 @@ fn check_mode(args: &Args, matches: &ArgMatches) -> Result<(), Failure> {
     Err(refusal)
 }
 
-/// Of a flag that stands both before and behind the command, clap keeps only the last. That suits an
-/// alias with a `--timeout`, but two tables are a mistake.
+/// Of a flag that stands both before and behind the command, clap keeps only the last. That suits
+/// an alias with a `--timeout`, but two tables are a mistake.
 pub fn check_one_table(root: clap::Command, words: &[OsString]) -> Result<(), Failure> {
-    fn with_own(command: clap::Command, flag: &Arg) -> clap::Command {
-        command.mut_subcommands(|command| with_own(command.arg(flag), flag))
+    fn add_to_subcommands(command: clap::Command, flag: &Arg) -> clap::Command {
+        command.mut_subcommands(|command| add_to_subcommands(command.arg(flag), flag))
     }
+    // With a flag of its own at each level, every value is kept.
     let root = root.mut_arg("table", |flag| flag.global(false));
     let flag = root.get_arguments().find(|flag| flag.get_id() == "table").cloned();
-    let parsed = with_own(root, &flag.expect("it is a global flag")).try_get_matches_from(words);
-    let matches = parsed.map_err(Failure::input)?;
+    let root = add_to_subcommands(root, &flag.expect("it is a global flag"));
+    let matches = root.try_get_matches_from(words).map_err(Failure::input)?;
 
     let mut tables = Vec::<&String>::new();
     for level in levels(&matches).filter(|level| is_typed(level, "table")) {
@@ -188,7 +190,7 @@ fn levels(matches: &ArgMatches) -> impl Iterator<Item = &ArgMatches> {
     std::iter::successors(Some(matches), |level| level.subcommand().map(|(_, below)| below))
 }
 
-/// Such as `token create`.
+/// The command's whole name, such as `token create`.
 fn command_name(matches: &ArgMatches) -> String {
     let names: Vec<_> = levels(matches).filter_map(ArgMatches::subcommand_name).collect();
     names.join(" ")

@@ -20,7 +20,9 @@ type Batch = Vec<(Vec<u8>, Vec<u8>)>;
 
 pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(), Failure> {
     let plan = Plan::check(Source::open(&import.file, import.encoding)?, &import)?;
-    plan.summary().iter().for_each(note);
+    for line in plan.summary() {
+        note(line);
+    }
     if import.dry_run {
         return output.rows_done("would import", plan.rows);
     }
@@ -29,11 +31,14 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
             "  the table has rows already; those of another file, or version of it, stay beside these",
         );
     }
-    let (total, bar) = (plan.rows, progress_bar(plan.rows, "rows"));
+    let total = plan.rows;
+    let bar = progress_bar(plan.rows, "rows");
 
     let (sender, mut batches) = mpsc::channel(1);
     let reader = tokio::task::spawn_blocking(move || read_batches(&plan, &sender));
-    let (mut in_flight, mut written, mut failure) = (FuturesUnordered::new(), 0, None);
+    let mut in_flight = FuturesUnordered::new();
+    let mut written = 0;
+    let mut failure = None;
     loop {
         tokio::select! {
             Some(batch) = batches.recv(), if failure.is_none() && in_flight.len() < BATCHES_IN_FLIGHT => {
@@ -51,7 +56,8 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
             else => break,
         }
     }
-    drop((batches, bar));
+    drop(batches);
+    drop(bar);
     let read = reader.await.expect("reading does not panic");
     let advice = match failure {
         Some(_) => "the same import again finishes the job",
@@ -69,7 +75,8 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
 
 fn read_batches(plan: &Plan, batches: &mpsc::Sender<Batch>) -> Result<(), FileError> {
     let send = |batch| batches.blocking_send(batch).map_err(FileError::new);
-    let (mut batch, mut bytes) = (Batch::new(), 0);
+    let mut batch = Batch::new();
+    let mut bytes = 0;
     plan.for_each_record(|key, value| {
         bytes += key.len() + value.len();
         batch.push((key, value));

@@ -3,7 +3,7 @@
 use clap::Subcommand;
 use indicatif::ProgressBar;
 use kruh_client::{Client, IndexStatus, Table};
-use serde_json::{Map, json};
+use serde_json::Map;
 
 use crate::{
     failure::Failure,
@@ -80,7 +80,7 @@ fn report(column: &str, state: &str, output: &mut Output) -> Result<(), Failure>
 
 fn list(indexes: &[IndexStatus], if_none: &str, output: &mut Output) -> Result<(), Failure> {
     if output.format == Format::Json {
-        return indexes.iter().try_for_each(|index| output.json(&json!(index)));
+        return output.json_lines(indexes);
     }
     if indexes.is_empty() {
         note(if_none);

@@ -1,6 +1,6 @@
 //! `put`, `get`, `expire` and `delete`.
 
-use std::io::{IsTerminal, Read};
+use std::io::IsTerminal;
 
 use kruh_client::{Condition, Table, Version};
 use kruh_proto::{Key, limits};
@@ -10,6 +10,7 @@ use serde_json::Map;
 use crate::{
     args::{Expire, KeyFormat, Lifetime, Put},
     failure::{Exit, Failure},
+    input::read_stdin,
     output::{Format, Output, RecordList, note, printable},
 };
 
@@ -25,12 +26,21 @@ pub async fn put(
         ));
     }
     let key = keys.decode(&put.key)?;
-    // Checked before stdin is waited for.
+    // A bad key is refused before stdin is waited for.
     Key::new(&key)?;
-    let table = put.ttl.map_or(Ok(table.clone()), |ttl| table.with_ttl(ttl))?;
-    let value = put.value.map_or_else(read_stdin, |value| Ok(value.into_encoded_bytes()))?;
-    let condition =
-        put.if_version.map(Condition::Version).or(put.if_absent.then_some(Condition::Absent));
+    let table = match put.ttl {
+        Some(ttl) => table.with_ttl(ttl)?,
+        None => table.clone(),
+    };
+    let value = match put.value {
+        Some(value) => value.into_encoded_bytes(),
+        None => read_value()?,
+    };
+    let condition = match put.if_version {
+        Some(version) => Some(Condition::Version(version)),
+        None if put.if_absent => Some(Condition::Absent),
+        None => None,
+    };
     let version = match condition {
         Some(condition) => table.put_if(&key, value, condition).await?,
         None => table.put(&key, value).await?,
@@ -60,7 +70,8 @@ pub async fn expire(
     expire: Expire,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    let (key, Lifetime(ttl)) = (keys.decode(&expire.key)?, expire.lifetime);
+    let key = keys.decode(&expire.key)?;
+    let Lifetime(ttl) = expire.lifetime;
     let version = match expire.if_version {
         Some(version) => table.expire_if(&key, ttl, Condition::Version(version)).await?,
         None => table.expire(&key, ttl).await?,
@@ -94,14 +105,11 @@ fn no_such_key(key: &[u8]) -> Failure {
     Failure::new(Exit::NoSuchKey, format!("no such key: {}", printable(key)))
 }
 
-/// Reads one byte past the limit at most, which is enough to have the value refused.
-fn read_stdin() -> Result<Vec<u8>, Failure> {
-    let (stdin, mut value) = (std::io::stdin(), Vec::new());
-    if stdin.is_terminal() {
+fn read_value() -> Result<Vec<u8>, Failure> {
+    if std::io::stdin().is_terminal() {
         note("Type the value, and end it with Ctrl-D.");
     }
-    let read = stdin.take(limits::VALUE_BYTES as u64 + 1).read_to_end(&mut value);
-    read.map_err(|error| Failure::input(format!("cannot read stdin: {error}")))?;
+    let value = read_stdin(limits::VALUE_BYTES)?;
     // A script's stdin is empty, and so is the output of a command that has failed.
     if value.is_empty() {
         return Err(Failure::input(

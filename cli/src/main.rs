@@ -5,19 +5,20 @@ mod args;
 mod backup;
 mod bench;
 mod cluster;
-mod confirm;
 mod export;
 mod failure;
 mod flags;
 mod import;
 mod index;
+mod input;
+mod interrupt;
 mod keys;
 mod output;
+mod output_file;
 mod queries;
 mod recover;
 mod remove;
 mod select;
-mod target;
 mod watch;
 
 use std::process::ExitCode;
@@ -36,13 +37,7 @@ fn main() -> ExitCode {
         Err(failure) => return failure.report(),
     };
     let mut output = Output::new(args.output);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let outcome = runtime.map_err(Failure::input).and_then(|runtime| {
-        let outcome = runtime.block_on(run(args, &mut output));
-        // The name of a node that was not needed may still be looked up.
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = run_to_end(args, &mut output);
     // What was received before a failure is still printed.
     let flushed = output.flush().map_err(|failure| {
         Failure::new(failure.exit, format!("the command succeeded, but {}", failure.message))
@@ -53,14 +48,25 @@ fn main() -> ExitCode {
     }
 }
 
+fn run_to_end(args: Args, output: &mut Output) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(Failure::input)?;
+    let outcome = runtime.block_on(run(args, output));
+    // The DNS lookup of a node that was not needed may still run, and is not waited for.
+    runtime.shutdown_background();
+    outcome
+}
+
 fn client(args: &Args) -> Result<Client, Failure> {
-    let builder =
-        args.node.iter().fold(Client::builder(), |builder, node| builder.node(node.trim()));
-    let builder = match (&args.token_file, &args.secret_file) {
-        (Some(path), _) => builder.token(Token::read(path)?),
-        (None, Some(path)) => builder.secret(Secret::read(path)?),
-        (None, None) => builder,
-    };
+    let mut builder = Client::builder();
+    for node in &args.node {
+        builder = builder.node(node.trim());
+    }
+    if let Some(path) = &args.token_file {
+        builder = builder.token(Token::read(path)?);
+    } else if let Some(path) = &args.secret_file {
+        builder = builder.secret(Secret::read(path)?);
+    }
     Ok(builder.timeout(args.timeout).build()?)
 }
 
@@ -74,14 +80,15 @@ async fn run(args: Args, output: &mut Output) -> Result<(), Failure> {
             output.value(&script)
         }
         Command::ManPages { folder } => clap_mangen::generate_to(Args::described(), &folder)
-            .map_err(|error| target::cannot_write(&folder, &error)),
+            .map_err(|error| output_file::cannot_write(&folder, &error)),
         _ => run_with_cluster(args, output).await,
     }
 }
 
 async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure> {
     let client = client(&args)?;
-    let (table, keys) = (client.table(&args.table)?, args::KeyFormat { base64: args.key_base64 });
+    let table = client.table(&args.table)?;
+    let keys = args::KeyFormat { base64: args.key_base64 };
     match args.command {
         Command::Put(put) => keys::put(&table, keys, put, output).await,
         Command::Get { key, stale } => keys::get(&table, &keys.decode(&key)?, stale, output).await,
@@ -91,14 +98,14 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         }
         Command::Delete(Delete { prefix, yes, .. }) => {
             let prefix = keys.decode(&prefix.unwrap_or_default())?;
-            remove::delete_prefix((&table, &args.table), &prefix, yes, output).await
+            remove::delete_prefix(&table, &args.table, &prefix, yes, output).await
         }
         Command::Watch { prefix } => {
             watch::run(&table, &keys.decode(&prefix.unwrap_or_default())?, output).await
         }
         Command::Drop { name, yes } => {
             let name = name.unwrap_or(args.table);
-            remove::drop_table((&client.table(&name)?, &name), yes, output).await
+            remove::drop_table(&client.table(&name)?, &name, yes, output).await
         }
         Command::Backup { file, overwrite } => {
             backup::backup(&client, &file, overwrite, output).await
@@ -112,7 +119,10 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Index(command) => index::run(&client, &table, command, output).await,
         Command::Tables => cluster::tables(&client, output).await,
         Command::Status => cluster::status(&client, output).await,
-        Command::Wait { nodes } => Ok(client.wait_for_nodes(nodes.get()).await.map(drop)?),
+        Command::Wait { nodes } => {
+            client.wait_for_nodes(nodes.get()).await?;
+            Ok(())
+        }
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
         Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
         Command::Bench(bench) => bench::run(&client, args.timeout, bench, output).await,

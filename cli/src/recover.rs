@@ -1,11 +1,10 @@
 //! `recover`: shows what a lost majority costs, and rebuilds once that is accepted.
 
 use kruh_client::{Client, LostShard, Status};
-use serde_json::json;
 
 use crate::{
-    confirm::confirm,
     failure::Failure,
+    input::confirm,
     output::{Format, Output, note},
 };
 
@@ -22,7 +21,8 @@ pub async fn run(client: &Client, yes: bool, output: &mut Output) -> Result<(), 
         confirm("Rebuild them?", "recover")?;
     }
     client.recover(&status).await?;
-    let (shards, nodes) = (status.lost.len(), status.nodes_up());
+    let shards = status.lost.len();
+    let nodes = status.nodes_up();
     note(format_args!(
         "rebuilt {shards} shards; `kruh wait --nodes {nodes}` returns when they have their copies"
     ));
@@ -31,20 +31,23 @@ pub async fn run(client: &Client, yes: bool, output: &mut Output) -> Result<(), 
 
 fn list(lost: &[LostShard], output: &mut Output) -> Result<(), Failure> {
     if output.format == Format::Json {
-        return lost.iter().try_for_each(|shard| output.json(&json!(shard)));
+        return output.json_lines(lost);
     }
     let mut grid = output.grid(["shard", "records", "survivors", "down", "may be lost"]);
     for shard in lost {
-        let loss = match shard {
-            _ if shard.survivors.is_empty() => "every record",
-            _ if shard.set_aside => "all writes since the restored copies were made",
-            _ if shard.outdated => "all writes since the shard moved",
-            _ if shard.undoes_deletes => {
-                "writes that the survivors missed, and deletes since the restored copies were made"
-            }
-            _ => "writes that the survivors missed",
+        let loss = if shard.survivors.is_empty() {
+            "every record"
+        } else if shard.set_aside {
+            "all writes since the restored copies were made"
+        } else if shard.outdated {
+            "all writes since the shard moved"
+        } else if shard.undoes_deletes {
+            "writes that the survivors missed, and deletes since the restored copies were made"
+        } else {
+            "writes that the survivors missed"
         };
-        let (survivors, down) = (shard.survivors.join(" "), shard.down.join(" "));
+        let survivors = shard.survivors.join(" ");
+        let down = shard.down.join(" ");
         let records =
             if survivors.is_empty() { "unknown".to_owned() } else { shard.records.to_string() };
         grid.push(&[&shard.shard, &records, &survivors, &down, loss])?;

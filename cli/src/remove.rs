@@ -6,22 +6,23 @@ use kruh_client::{Range, Table};
 use serde_json::Map;
 
 use crate::{
-    confirm::confirm,
     failure::Failure,
-    output::{Output, note, printable, progress_count},
+    input::confirm,
+    output::{Output, count, note, printable, progress_count},
 };
 
 /// The question names this many keys, so that a wrong prefix or table shows.
 const KEYS_SHOWN: usize = 5;
 
 pub async fn delete_prefix(
-    (table, name): (&Table, &str),
+    table: &Table,
+    name: &str,
     prefix: &[u8],
     yes: bool,
     output: &mut Output,
 ) -> Result<(), Failure> {
     if prefix.is_empty() {
-        // It is what an unset variable in a script gives.
+        // An empty prefix is what an unset variable in a script gives.
         return Err(Failure::input("the prefix is empty; `kruh drop` removes a whole table"));
     }
     if !yes {
@@ -32,14 +33,15 @@ pub async fn delete_prefix(
             "yes",
         )?;
     }
-    let count = progress_count("keys deleted");
-    let deleted = table.delete_prefix(prefix, |keys| count.set_position(keys)).await?;
-    drop(count);
+    let progress = progress_count("keys deleted");
+    let deleted = table.delete_prefix(prefix, |keys| progress.set_position(keys)).await?;
+    drop(progress);
     report(deleted, format!("deleted {}", keys(deleted)), output)
 }
 
 pub async fn drop_table(
-    (table, name): (&Table, &str),
+    table: &Table,
+    name: &str,
     yes: bool,
     output: &mut Output,
 ) -> Result<(), Failure> {
@@ -48,9 +50,9 @@ pub async fn drop_table(
         confirm(&format!("Drop table {name}, with all its records and indexes?"), "yes")?;
     }
     let had_indexes = !table.indexes().await?.is_empty();
-    let count = progress_count("keys deleted");
-    let deleted = table.drop_table(|keys| count.set_position(keys)).await?;
-    drop(count);
+    let progress = progress_count("keys deleted");
+    let deleted = table.drop_table(|keys| progress.set_position(keys)).await?;
+    drop(progress);
     let line = match deleted {
         0 if !had_indexes => format!("there is no table {name}"),
         _ => format!("dropped table {name} with {}", keys(deleted)),
@@ -75,8 +77,8 @@ async fn show_first_keys(table: &Table, prefix: &[u8]) -> Result<(), Failure> {
     Ok(())
 }
 
-fn keys(count: u64) -> String {
-    if count == 1 { "1 key".to_owned() } else { format!("{count} keys") }
+fn keys(number: u64) -> String {
+    count(number, "key", "keys")
 }
 
 fn report(deleted: u64, line: String, output: &mut Output) -> Result<(), Failure> {

@@ -1,15 +1,17 @@
 //! `query`.
 
-use std::{io::Read, time::Duration};
+use std::time::Duration;
 
 use clap::ValueEnum;
 use kruh_client::{Bytes, Client, Selection, Value};
 use kruh_proto::{Scalar, limits};
-use kruh_types::text::{parse_duration, parse_size, row_json};
+use kruh_types::text::{parse_duration, parse_size, row_json, sql_text};
 
 use crate::{
-    failure::{Exit, Failure},
+    failure::Failure,
+    input::read_stdin,
     output::{Format, Output, note},
+    queries::note_explain,
 };
 
 const EXAMPLES: &str = "\
@@ -51,7 +53,11 @@ enum Join {
 }
 
 pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(), Failure> {
-    let sql = if args.sql == "-" { read_stdin()? } else { args.sql };
+    let sql = if args.sql == "-" {
+        sql_text(&read_stdin(limits::SQL_BYTES)?)?.to_owned()
+    } else {
+        args.sql
+    };
     let mut select = kruh_client::Select::new(sql).join(match args.join {
         Join::Auto => kruh_client::Join::Auto,
         Join::Broadcast => kruh_client::Join::Broadcast,
@@ -75,34 +81,17 @@ pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(
         }
     };
     output.flush()?;
-    if args.explain {
-        note(serde_json::json!(selection.explain()));
-    } else {
-        if rows == 0 && output.format == Format::Table {
-            note("no rows");
-        }
-        selection.explain().warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
+    if rows == 0 && output.format == Format::Table && !args.explain {
+        note("no rows");
     }
-    match selection.missing() {
-        [] => Ok(()),
-        missing => Err(Failure::new(
-            Exit::Unavailable,
-            format!("the answer lacks the shards {}", missing.join(", ")),
-        )),
-    }
-}
-
-/// Reads no more than it takes to be past the limit.
-fn read_stdin() -> Result<String, Failure> {
-    let mut sql = Vec::new();
-    (std::io::stdin().take(limits::SQL_BYTES as u64 + 1).read_to_end(&mut sql))
-        .map_err(|error| Failure::input(format!("cannot read stdin: {error}")))?;
-    Ok(kruh_types::text::sql_text(&sql)?.to_owned())
+    note_explain(selection.explain(), args.explain);
+    Failure::if_incomplete(selection.missing())
 }
 
 /// Returns the number of rows.
 async fn print(selection: &mut Selection, output: &mut Output) -> Result<u64, Failure> {
-    let (columns, mut rows) = (selection.columns().await?.to_vec(), 0);
+    let columns = selection.columns().await?.to_vec();
+    let mut rows = 0;
     if output.format == Format::Json {
         while let Some(row) = selection.next().await? {
             output.json_text(row_json(&columns, row.values().iter().map(scalar)))?;
@@ -116,7 +105,8 @@ async fn print(selection: &mut Selection, output: &mut Output) -> Result<u64, Fa
         grid.push(&row.values().iter().map(|value| cell(value, null)).collect::<Vec<_>>())?;
         rows += 1;
     }
-    grid.finish().map(|()| rows)
+    grid.finish()?;
+    Ok(rows)
 }
 
 fn scalar(value: &Value) -> Scalar {

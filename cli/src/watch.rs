@@ -8,9 +8,10 @@ use crate::{
     output::{Format, Output, note},
 };
 
-/// It ends only by a failure or a signal.
+/// A watch ends only by a failure or a signal.
 pub async fn run(table: &Table, prefix: &[u8], output: &mut Output) -> Result<(), Failure> {
-    let (mut watch, format) = (table.watch(prefix)?, output.format);
+    let mut watch = table.watch(prefix)?;
+    let format = output.format;
     let mut grid = match format {
         Format::Csv => output.grid(["key", "value", "version", "deleted"]),
         _ => output.grid(["change", "key", "version", "value"]),
@@ -29,7 +30,8 @@ pub async fn run(table: &Table, prefix: &[u8], output: &mut Output) -> Result<()
             }
             _ => continue,
         };
-        let (value, text) = (record.as_ref().map_or(&[][..], |it| &it.value), version.to_string());
+        let value = record.as_ref().map_or(&[][..], |record| &record.value);
+        let text = version.to_string();
         match (format, &record) {
             (Format::Json, Some(record)) => {
                 grid.output.json(&record_json(&key, value, version, record.expires).into())

@@ -15,7 +15,7 @@ const MAGIC: &[u8; 12] = b"kruh backup\n";
 const FORMAT: u16 = 1;
 /// A block is closed once it has this much, so it can exceed that by one record.
 pub const BLOCK_BYTES: usize = 1 << 20;
-const LONGEST_BLOCK_BYTES: usize = 4 * limits::VALUE_BYTES;
+const MAX_BLOCK_BYTES: usize = 4 * limits::VALUE_BYTES;
 
 /// A key, its value, and when it expires in Unix time.
 pub type Entry = (Key, Bytes, Option<u64>);
@@ -31,7 +31,7 @@ pub enum Block {
         #[serde(deserialize_with = "codec::list")]
         indexed_columns: Vec<String>,
     },
-    /// Of the last table.
+    /// Records of the table that the latest `Table` block names.
     Records(#[serde(deserialize_with = "codec::list")] Vec<Entry>),
     End,
 }
@@ -54,6 +54,7 @@ pub enum ReadError {
     Io(#[from] io::Error),
 }
 
+/// The running checksum, which covers every block so far.
 #[derive(Default)]
 struct Chain([u8; 32]);
 
@@ -74,7 +75,9 @@ impl Encoder {
 
     pub fn block(&mut self, block: &Block) -> Vec<u8> {
         let encoded = codec::encode(block);
-        [&(encoded.len() as u32).to_be_bytes()[..], &encoded, &self.0.extend(&encoded)].concat()
+        let length = (encoded.len() as u32).to_be_bytes();
+        let checksum = self.0.extend(&encoded);
+        [&length[..], &encoded, &checksum].concat()
     }
 }
 
@@ -90,41 +93,43 @@ impl<R: Read> Decoder<R> {
     pub fn new(mut input: R) -> Result<Self, ReadError> {
         let mut head = Vec::new();
         input.by_ref().take(MAGIC.len() as u64 + 2).read_to_end(&mut head)?;
-        match head.strip_prefix(MAGIC) {
-            Some(&[high, low]) => match u16::from_be_bytes([high, low]) {
-                FORMAT => {
-                    let offset = head.len() as u64;
-                    Ok(Self { input, chain: Chain::default(), offset, has_table: false })
-                }
-                other => Err(ReadError::Format(other)),
-            },
-            _ => Err(ReadError::NotBackup),
+        let Some(&[high, low]) = head.strip_prefix(MAGIC) else {
+            return Err(ReadError::NotBackup);
+        };
+        let format = u16::from_be_bytes([high, low]);
+        if format != FORMAT {
+            return Err(ReadError::Format(format));
         }
+        Ok(Self { input, chain: Chain::default(), offset: head.len() as u64, has_table: false })
     }
 
     /// The next block. [`Block::End`] comes only if the input ends there too.
     pub fn block(&mut self) -> Result<Block, ReadError> {
-        let (start, mut length, mut checksum) = (self.offset, [0; 4], [0; 32]);
+        let start = self.offset;
+        let mut length = [0; 4];
         self.fill(&mut length, start)?;
         let length = u32::from_be_bytes(length) as usize;
-        if length > LONGEST_BLOCK_BYTES {
+        if length > MAX_BLOCK_BYTES {
             return Err(ReadError::Damaged(start));
         }
         let mut encoded = vec![0; length];
         self.fill(&mut encoded, start)?;
+        let mut checksum = [0; 32];
         self.fill(&mut checksum, start)?;
-        let block =
-            codec::decode(&encoded).ok().filter(|_| self.chain.extend(&encoded) == checksum);
+        let block = codec::decode(&encoded).map_err(|_| ReadError::Damaged(start))?;
+        if self.chain.extend(&encoded) != checksum {
+            return Err(ReadError::Damaged(start));
+        }
         let fits = |(_, value, _): &Entry| Content::Value(value.clone()).check_size().is_ok();
         match &block {
-            Some(Block::Table { .. }) => self.has_table = true,
-            Some(Block::Records(entries)) if !self.has_table || !entries.iter().all(fits) => {
+            Block::Table { .. } => self.has_table = true,
+            Block::Records(entries) if !self.has_table || !entries.iter().all(fits) => {
                 return Err(ReadError::Damaged(start));
             }
-            Some(Block::End) if self.input.read(&mut [0])? > 0 => return Err(ReadError::Overlong),
+            Block::End if self.input.read(&mut [0])? > 0 => return Err(ReadError::Overlong),
             _ => {}
         }
-        block.ok_or(ReadError::Damaged(start))
+        Ok(block)
     }
 
     fn fill(&mut self, buffer: &mut [u8], block_start: u64) -> Result<(), ReadError> {
@@ -154,11 +159,15 @@ mod tests {
 
     fn pieces() -> Vec<Vec<u8>> {
         let mut encoder = Encoder::default();
-        [Encoder::head()].into_iter().chain(blocks().iter().map(|it| encoder.block(it))).collect()
+        [Encoder::head()]
+            .into_iter()
+            .chain(blocks().iter().map(|block| encoder.block(block)))
+            .collect()
     }
 
     fn read(file: &[u8]) -> Result<Vec<Block>, ReadError> {
-        let (mut decoder, mut blocks) = (Decoder::new(file)?, Vec::new());
+        let mut decoder = Decoder::new(file)?;
+        let mut blocks = Vec::new();
         while blocks.last() != Some(&Block::End) {
             blocks.push(decoder.block()?);
         }
@@ -182,7 +191,8 @@ mod tests {
 
     #[test]
     fn whole_blocks_cannot_be_dropped_or_swapped() {
-        let (mut swapped, mut dropped) = (pieces(), pieces());
+        let mut swapped = pieces();
+        let mut dropped = pieces();
         swapped.swap(3, 4);
         dropped.remove(3);
         for pieces in [swapped, dropped] {

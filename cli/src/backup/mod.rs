@@ -20,8 +20,8 @@ use self::format::{BLOCK_BYTES, Block, Decoder, Encoder};
 pub use self::restore::{Restore, restore};
 use crate::{
     failure::Failure,
-    output::{Output, progress_bar},
-    target::Target,
+    output::{Output, count, progress_bar},
+    output_file::OutputFile,
 };
 
 /// What a backup holds.
@@ -42,11 +42,14 @@ pub async fn backup(
     if is_piped && io::stdout().is_terminal() {
         return Err(Failure::input("a backup is not text; name a file, or pipe it to a program"));
     }
-    let mut target = (!is_piped).then(|| Target::create_private(path)).transpose()?;
-    let (began_ms, cluster) = (unix_ms(SystemTime::now()), client.status().await?.cluster);
-    // After a loss, a scheduled backup of the new and empty cluster must not replace the last good one.
-    if let Some(other) =
-        cluster_of(path).filter(|other| !is_piped && !overwrite && *other != cluster)
+    let mut file = if is_piped { None } else { Some(OutputFile::create_private(path)?) };
+    let began_ms = unix_ms(SystemTime::now());
+    let cluster = client.status().await?.cluster;
+    // After a loss, a scheduled backup of the new, empty cluster must not replace the last good one.
+    if let Some(other) = cluster_of(path)
+        && !is_piped
+        && !overwrite
+        && other != cluster
     {
         return Err(Failure::input(format!(
             "{} is a backup of another cluster, {other}; name another file, or give --overwrite",
@@ -55,34 +58,37 @@ pub async fn backup(
     }
     let sizes = client.tables().await?;
     let mut tables: BTreeMap<_, _> =
-        sizes.iter().map(|it| (it.table.clone(), Vec::new())).collect();
+        sizes.iter().map(|size| (size.table.clone(), Vec::new())).collect();
     for index in client.indexes().await? {
         tables.entry(index.table).or_default().push(index.column);
     }
 
-    let mut write = |bytes: &[u8]| match &mut target {
-        Some(target) => target.write(bytes),
+    let mut write = |bytes: &[u8]| match &mut file {
+        Some(file) => file.write(bytes),
         // A reader that hangs up has not got a backup.
         None => output.value(bytes).map_err(|failure| Failure::input(failure.message)),
     };
-    let (mut encoder, mut totals) = (Encoder::default(), Totals::default());
+    let mut encoder = Encoder::default();
+    let mut totals = Totals::default();
     let bar = progress_bar(sizes.iter().map(|size| size.rows).sum(), "rows");
     write(&Encoder::head())?;
     write(&encoder.block(&Block::Start { cluster, began_ms }))?;
     for (name, indexed_columns) in tables {
         totals.add_table(&indexed_columns);
         write(&encoder.block(&Block::Table { name: name.parse()?, indexed_columns }))?;
-        let (mut rows, mut has_more) = (client.table(&name)?.range(Range::all()), true);
+        let mut rows = client.table(&name)?.range(Range::all());
+        let mut has_more = true;
         while has_more {
-            let (mut entries, mut bytes) = (Vec::new(), 0);
-            while has_more && bytes < BLOCK_BYTES && entries.len() < limits::BATCH_RECORDS {
-                let record = rows.next().await?;
-                has_more = record.is_some();
-                if let Some(record) = record {
-                    bytes += record.key.len() + record.value.len();
-                    let expires_ms = record.expires.map(unix_ms);
-                    entries.push((Key::try_from(record.key)?, record.value, expires_ms));
-                }
+            let mut entries = Vec::new();
+            let mut bytes = 0;
+            while bytes < BLOCK_BYTES && entries.len() < limits::BATCH_RECORDS {
+                let Some(record) = rows.next().await? else {
+                    has_more = false;
+                    break;
+                };
+                bytes += record.key.len() + record.value.len();
+                let expires_ms = record.expires.map(unix_ms);
+                entries.push((Key::try_from(record.key)?, record.value, expires_ms));
             }
             totals.rows += entries.len() as u64;
             bar.set_position(totals.rows);
@@ -91,18 +97,22 @@ pub async fn backup(
     }
     write(&encoder.block(&Block::End))?;
     drop(bar);
-    match target {
-        Some(target) => target.finish(output)?,
+    match file {
+        Some(file) => file.finish(output)?,
         None => {
             output.flush().map_err(|failure| Failure::input(failure.message))?;
-            output.keep_for_data();
+            output.reserve_for_file();
         }
     }
     totals.report("backed up", output)
 }
 
+/// The cluster that the file is a backup of, if it is a backup.
 fn cluster_of(path: &Path) -> Option<String> {
-    let file = path.is_file().then(|| File::open(path).ok())??;
+    if !path.is_file() {
+        return None;
+    }
+    let file = File::open(path).ok()?;
     match Decoder::new(file).ok()?.block().ok()? {
         Block::Start { cluster, .. } => Some(cluster),
         _ => None,
@@ -116,7 +126,6 @@ impl Totals {
     }
 
     fn describe(&self, verb: &str) -> String {
-        let count = |count, one, many| format!("{count} {}", if count == 1 { one } else { many });
         format!(
             "{verb} {} in {}, with {}",
             count(self.rows, "row", "rows"),

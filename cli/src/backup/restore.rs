@@ -1,4 +1,4 @@
-//! `restore`: checks the whole file and the cluster, and only then reads the file again to write it.
+//! `restore`: checks the whole file and the cluster, and only then writes the records.
 
 use std::{
     fs::File,
@@ -37,7 +37,7 @@ pub struct Restore {
 
 #[derive(Default)]
 struct Contents {
-    /// Each with its indexed columns.
+    /// Each table's name and indexed columns.
     tables: Vec<(String, Vec<String>)>,
     totals: Totals,
     expired: u64,
@@ -53,18 +53,19 @@ pub async fn restore(
     let unreadable = |error: ReadError| Failure::input(format!("cannot restore {name}: {error}"));
     let file = open(&path).map_err(|error| unreadable(error.into()))?;
     if check {
-        let contents = survey(&file, unix_ms(SystemTime::now())).map_err(unreadable)?;
+        let contents = verify(&file, unix_ms(SystemTime::now())).map_err(unreadable)?;
         note_expired(contents.expired, "this machine's clock");
         return contents.totals.report("the backup is whole:", output);
     }
     // This machine's clock must not decide which rows are left out.
-    let Contents { tables, mut totals, .. } = survey(&file, 0).map_err(unreadable)?;
+    let Contents { tables, mut totals, .. } = verify(&file, 0).map_err(unreadable)?;
     let now_ms = client.cluster_time_ms().await?;
     if !overwrite {
-        refuse_used(client, &tables).await?;
+        refuse_nonempty_tables(client, &tables).await?;
     }
 
-    let (mut decoder, mut table) = (decoder(&file).map_err(unreadable)?, None);
+    let mut decoder = decoder(&file).map_err(unreadable)?;
+    let mut table = None;
     let bar = progress_bar(totals.rows, "rows");
     let mut restored_rows = 0;
     let write = async {
@@ -81,7 +82,7 @@ pub async fn restore(
                 _ => {}
             }
         }
-        // Last, since building an index is faster than keeping it up.
+        // Indexes come last, since building one is faster than updating it with every write.
         for (name, columns) in &tables {
             for column in columns {
                 bar.set_message(format!("rows; indexing {name}"));
@@ -90,16 +91,17 @@ pub async fn restore(
         }
         Ok::<_, Failure>(())
     };
-    write.await.map_err(|failure| match failure.exit {
-        exit if exit != Exit::OutcomeUnknown && bar.position() == 0 => failure,
-        _ => Failure::new(
+    if let Err(Failure { exit, message }) = write.await {
+        if exit != Exit::OutcomeUnknown && bar.position() == 0 {
+            return Err(Failure { exit, message });
+        }
+        return Err(Failure::new(
             Exit::OutcomeUnknown,
             format!(
-                "the restore stopped part of the way; run it again with --overwrite. {}",
-                failure.message
+                "the restore stopped part of the way; run it again with --overwrite. {message}"
             ),
-        ),
-    })?;
+        ));
+    }
     drop(bar);
     note_expired(totals.rows - restored_rows, "the cluster's clocks");
     totals.rows = restored_rows;
@@ -114,21 +116,24 @@ fn note_expired(rows: u64, clock: &str) {
 
 /// A pipe cannot be read twice, so it is kept in a temporary file.
 fn open(path: &Path) -> io::Result<File> {
-    let mut pipe: Box<dyn Read> = match path == "-" {
-        true => Box::new(io::stdin()),
-        false => match File::open(path)? {
-            file if file.metadata()?.is_file() => return Ok(file),
-            pipe => Box::new(pipe),
-        },
+    let mut pipe: Box<dyn Read> = if path == "-" {
+        Box::new(io::stdin())
+    } else {
+        let file = File::open(path)?;
+        if file.metadata()?.is_file() {
+            return Ok(file);
+        }
+        Box::new(file)
     };
-    // The head comes first, so that an endless input of something else is refused at once.
     let in_folder = |error| {
         io::Error::other(format!(
             "no copy can be kept in {}: {error}",
             std::env::temp_dir().display()
         ))
     };
-    let (mut copy, head) = (tempfile::tempfile().map_err(in_folder)?, super::Encoder::head());
+    let mut copy = tempfile::tempfile().map_err(in_folder)?;
+    // The head comes first, so that an endless input of something else is refused at once.
+    let head = super::Encoder::head();
     io::copy(&mut pipe.by_ref().take(head.len() as u64), &mut copy)?;
     if decoder(&copy).is_ok() {
         io::copy(&mut pipe, &mut copy).map_err(in_folder)?;
@@ -145,8 +150,10 @@ fn is_live((.., expires_ms): &Entry, now_ms: u64) -> bool {
     expires_ms.is_none_or(|at_ms| now_ms < at_ms)
 }
 
-fn survey(file: &File, now_ms: u64) -> Result<Contents, ReadError> {
-    let (mut decoder, mut contents) = (decoder(file)?, Contents::default());
+/// Checks every block, and counts the rows that have not expired by `now_ms`.
+fn verify(file: &File, now_ms: u64) -> Result<Contents, ReadError> {
+    let mut decoder = decoder(file)?;
+    let mut contents = Contents::default();
     let bar = progress_bar(file.metadata()?.len(), "bytes checked");
     let mut origin = String::new();
     loop {
@@ -175,10 +182,15 @@ fn survey(file: &File, now_ms: u64) -> Result<Contents, ReadError> {
     Ok(contents)
 }
 
-async fn refuse_used(client: &Client, tables: &[(String, Vec<String>)]) -> Result<(), Failure> {
+async fn refuse_nonempty_tables(
+    client: &Client,
+    tables: &[(String, Vec<String>)],
+) -> Result<(), Failure> {
     let mut used = Vec::new();
     for (name, _) in tables {
-        used.extend(has_records(&client.table(name)?).await?.then_some(name.as_str()));
+        if has_records(&client.table(name)?).await? {
+            used.push(name.as_str());
+        }
     }
     if used.is_empty() {
         return Ok(());
@@ -192,7 +204,9 @@ async fn refuse_used(client: &Client, tables: &[(String, Vec<String>)]) -> Resul
 
 /// Writing the same values twice does no harm, so a change of keeper need not end a long restore.
 async fn put(table: &Table, entries: &[Entry], timeout: Duration) -> Result<(), Failure> {
-    let (started, mut doubt) = (Instant::now(), None);
+    let started = Instant::now();
+    // An earlier try's unknown outcome is reported in place of the last try's error.
+    let mut unknown_outcome = None;
     let record =
         |(key, value, at_ms): &Entry| (key.clone(), value.clone(), at_ms.map(Expiry::AtMs));
     loop {
@@ -200,10 +214,11 @@ async fn put(table: &Table, entries: &[Entry], timeout: Duration) -> Result<(), 
             Err(error)
                 if error.kind() == ErrorKind::OutcomeUnknown && started.elapsed() < timeout =>
             {
-                doubt = Some(error);
+                unknown_outcome = Some(error);
                 tokio::time::sleep(RETRY_PAUSE).await;
             }
-            outcome => return Ok(outcome.map_err(|error| doubt.unwrap_or(error))?),
+            Err(error) => return Err(unknown_outcome.unwrap_or(error).into()),
+            Ok(()) => return Ok(()),
         }
     }
 }

@@ -6,13 +6,13 @@ use clap::{ValueEnum, builder::RangedU64ValueParser};
 use kruh_proto::limits;
 use kruh_types::text::{format_duration, parse_duration, parse_size};
 
-use super::{ledger::HEADER_BYTES, requests::Request};
+use super::{checker::HEADER_BYTES, requests::Request};
 use crate::{failure::Failure, flags::ignored};
 
-/// The ledger takes 72 bytes a key.
+/// The checker takes 72 bytes a key.
 const MAX_KEYS: u64 = 10_000_000;
 const MAX_IN_FLIGHT: u64 = 65_536;
-/// What the values of all requests in flight may take of this process.
+/// The memory that the values of all requests in flight may take.
 const MAX_BYTES_IN_FLIGHT: usize = 1 << 30;
 pub const SCAN_KEYS: usize = 100;
 
@@ -74,17 +74,19 @@ pub enum Distribution {
     Zipf,
 }
 
-fn up_to(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
+fn up_to(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
 }
 
 fn parse_value_size(text: &str) -> Result<usize, String> {
     let bytes = parse_size(text).map_err(|error| error.to_string())?;
-    let fits = |bytes: &usize| (HEADER_BYTES..=limits::VALUE_BYTES).contains(bytes);
-    let most = limits::VALUE_BYTES >> 20;
-    (bytes.try_into().ok().filter(fits)).ok_or_else(|| {
-        format!("a value that can be checked has {HEADER_BYTES} bytes to {most} MiB")
-    })
+    match usize::try_from(bytes) {
+        Ok(bytes @ HEADER_BYTES..=limits::VALUE_BYTES) => Ok(bytes),
+        _ => {
+            let max_mib = limits::VALUE_BYTES >> 20;
+            Err(format!("a value that can be checked has {HEADER_BYTES} bytes to {max_mib} MiB"))
+        }
+    }
 }
 
 impl Bench {
@@ -108,7 +110,8 @@ impl Bench {
 impl fmt::Display for Bench {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { keys, value_size, concurrency, .. } = self;
-        let (workload, distribution) = (name(self.workload), name(self.distribution));
+        let workload = name(self.workload);
+        let distribution = name(self.distribution);
         let stale = if self.stale { " with stale gets" } else { "" };
         let duration = format_duration(self.duration);
         write!(

@@ -1,7 +1,7 @@
 //! `bench`: loads a table of its own, runs a mix of requests on it, and checks all that it reads.
 
 mod args;
-mod ledger;
+mod checker;
 mod requests;
 mod timings;
 
@@ -12,7 +12,6 @@ use std::{
 
 use futures::{TryStreamExt, stream::FuturesUnordered};
 use kruh_client::Client;
-use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::args::Bench;
 use self::{
@@ -21,6 +20,7 @@ use self::{
 };
 use crate::{
     failure::{Exit, Failure},
+    interrupt::Interrupt,
     output::{Output, note, progress_bar},
 };
 
@@ -28,7 +28,7 @@ const BATCH_KEYS: usize = 1024;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_IN_FLIGHT: usize = 4;
 const DELETES_IN_FLIGHT: usize = 256;
-/// A client that cannot connect fails at once.
+/// A client that cannot connect fails at once, so without a pause the workers would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -42,7 +42,8 @@ pub async fn run(
     let nodes = client.status().await?.nodes_up();
     let name = format!("bench-{:016x}", rand::random::<u64>());
     note(format_args!("{args}, in the table {name}; nodes up: {nodes}"));
-    let (requests, loaded) = (Requests::new(client.table(&name)?, &args), Cell::new(0));
+    let requests = Requests::new(client.table(&name)?, &args);
+    let loaded = Cell::new(0);
     let phase = Phase::start();
     let mut outcome = unless_interrupted(load(&requests, &args, &phase, &loaded)).await;
     let mut rows = phase.end();
@@ -67,24 +68,21 @@ pub async fn run(
 async fn unless_interrupted(
     work: impl Future<Output = Result<(), Failure>>,
 ) -> Result<(), Failure> {
-    let listen = |kind| signal(kind).map_err(Failure::input);
-    let (mut interrupt, mut terminate) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let interrupt = Interrupt::listen().map_err(Failure::input)?;
     tokio::select! {
-        outcome = work => return outcome,
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+        outcome = work => outcome,
+        () = interrupt.wait() => Err(Failure::new(Exit::Interrupted, "interrupted")),
     }
-    Err(Failure::new(Exit::Interrupted, "interrupted"))
 }
 
-/// Runs `worker` so many times side by side, until the first failure.
+/// Runs `workers` copies of `worker` concurrently, until the first failure.
 async fn in_parallel(
     workers: usize,
     worker: impl AsyncFn() -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     let workers: FuturesUnordered<_> = (0..workers).map(|_| worker()).collect();
-    // Tokio's budget would have this one task pay for all workers, and poll them in vain.
+    // All workers would share this one task's cooperative budget in Tokio, and be polled in vain
+    // once it is spent.
     tokio::task::unconstrained(workers.try_collect()).await
 }
 
@@ -101,7 +99,8 @@ async fn load(
         while loaded.get() < args.keys {
             let keys = loaded.get()..args.keys.min(loaded.get() + batch_keys);
             loaded.set(keys.end);
-            let (count, sent) = (keys.len() as u64, Instant::now());
+            let count = keys.len() as u64;
+            let sent = Instant::now();
             requests.load(keys).await?;
             phase.succeeded(Operation::Load, count, sent);
             bar.inc(count);
@@ -111,8 +110,8 @@ async fn load(
     in_parallel(BATCHES_IN_FLIGHT, worker).await
 }
 
-/// A request that fails is counted, and the rest go on unless none has succeeded for `timeout`. A wrong
-/// answer ends them all.
+/// A request that fails is counted, and the rest go on unless none has succeeded for `timeout`. A
+/// wrong answer ends them all.
 async fn mix(
     requests: &Requests,
     args: &Bench,
@@ -122,7 +121,8 @@ async fn mix(
     let first_failure = Cell::new(None);
     let worker = async || {
         while phase.started.elapsed() < args.duration {
-            let (request, sent) = (args.workload.pick(), Instant::now());
+            let request = args.workload.pick();
+            let sent = Instant::now();
             match requests.run(request).await {
                 Ok(operation) => phase.succeeded(operation, 1, sent),
                 Err(failure) => {
@@ -163,10 +163,13 @@ async fn mix(
 }
 
 async fn clear(requests: &Requests, keys: usize) -> Result<(), Failure> {
-    let (bar, next) = (progress_bar(keys as u64, "keys deleted"), Cell::new(0));
+    let bar = progress_bar(keys as u64, "keys deleted");
+    let next = Cell::new(0);
     let worker = async || {
         while next.get() < keys {
-            requests.delete(next.replace(next.get() + 1)).await?;
+            let key = next.get();
+            next.set(key + 1);
+            requests.delete(key).await?;
             bar.inc(1);
         }
         Ok(())

@@ -1,11 +1,11 @@
-//! Sends each kind of request, and holds its answer against the ledger.
+//! Sends each kind of request, and has the checker verify its answer.
 
 use kruh_client::{Condition, ErrorKind, Range, Record, Table, Version};
 use rand_distr::{Distribution as _, Zipf};
 
 use super::{
     args::{Bench, Distribution, SCAN_KEYS},
-    ledger::{Floor, Ledger},
+    checker::{Checker, Floor},
 };
 use crate::failure::{Exit, Failure};
 
@@ -44,18 +44,18 @@ pub enum Operation {
 
 pub struct Requests {
     table: Table,
-    ledger: Ledger,
+    checker: Checker,
     keys: usize,
     zipf: Option<Zipf<f64>>,
     is_stale: bool,
 }
 
-fn name(key: usize) -> String {
+fn key_name(key: usize) -> String {
     format!("key{key:08}")
 }
 
-fn wrong(key: usize) -> impl Fn(String) -> Failure {
-    move |fault| Failure::new(Exit::WrongAnswer, format!("wrong answer: {} {fault}", name(key)))
+fn wrong_answer(key: usize) -> impl Fn(String) -> Failure {
+    move |fault| Failure::new(Exit::WrongAnswer, format!("wrong answer: {} {fault}", key_name(key)))
 }
 
 impl Requests {
@@ -66,19 +66,19 @@ impl Requests {
                 Some(Zipf::new(args.keys as f64, ZIPF_EXPONENT).expect("there are keys"))
             }
         };
-        let ledger = Ledger::new(args.keys, args.value_size);
-        Self { table, ledger, keys: args.keys, zipf, is_stale: args.stale }
+        let checker = Checker::new(args.keys, args.value_size);
+        Self { table, checker, keys: args.keys, zipf, is_stale: args.stale }
     }
 
     pub async fn load(&self, keys: std::ops::Range<usize>) -> Result<(), Failure> {
-        Ok(self.table.put_many(keys.map(|key| (name(key), self.ledger.value(key, 0)))).await?)
+        Ok(self.table.put_many(keys.map(|key| (key_name(key), self.checker.value(key, 0)))).await?)
     }
 
     pub async fn delete(&self, key: usize) -> Result<(), Failure> {
-        Ok(self.table.delete(name(key)).await?)
+        Ok(self.table.delete(key_name(key)).await?)
     }
 
-    /// Tells what the request is to be counted as.
+    /// Runs the request on a random key, and tells which operation it counts as.
     pub async fn run(&self, request: Request) -> Result<Operation, Failure> {
         let key = match &self.zipf {
             Some(zipf) => zipf.sample(&mut rand::rng()) as usize - 1,
@@ -88,64 +88,67 @@ impl Requests {
             Request::Get if self.is_stale => self.get_stale(key).await.map(|()| Operation::Get),
             Request::Get => self.get(key).await.map(|_| Operation::Get),
             Request::Put => self.put(key).await.map(|()| Operation::Put),
-            Request::Scan => self
-                .scan(key.min(self.keys.saturating_sub(SCAN_KEYS)))
-                .await
-                .map(|()| Operation::Scan),
+            Request::Scan => {
+                let first = key.min(self.keys.saturating_sub(SCAN_KEYS));
+                self.scan(first).await.map(|()| Operation::Scan)
+            }
             Request::Modify => self.modify(key).await,
         }
     }
 
     async fn get(&self, key: usize) -> Result<Version, Failure> {
-        let floor = self.ledger.floor(key);
-        self.check(key, floor, self.table.get(name(key)).await?.as_ref())
+        let floor = self.checker.floor(key);
+        let record = self.table.get(key_name(key)).await?;
+        self.check(key, floor, record.as_ref())
     }
 
     /// A replica that lags may lack the key.
     async fn get_stale(&self, key: usize) -> Result<(), Failure> {
-        let Some(record) = self.table.get_stale(name(key)).await? else { return Ok(()) };
-        self.ledger.check_value(key, &record.value).map(drop).map_err(wrong(key))
+        let Some(record) = self.table.get_stale(key_name(key)).await? else { return Ok(()) };
+        self.checker.check_value(key, &record.value).map(drop).map_err(wrong_answer(key))
     }
 
     async fn put(&self, key: usize) -> Result<(), Failure> {
-        let (floor, write) = (self.ledger.floor(key), self.ledger.next_write());
-        let version = self.table.put(name(key), self.ledger.value(key, write)).await?;
-        self.ledger.check_write(key, floor, (version, write)).map_err(wrong(key))
+        let floor = self.checker.floor(key);
+        let write = self.checker.next_write();
+        let version = self.table.put(key_name(key), self.checker.value(key, write)).await?;
+        self.checker.check_write(key, floor, version, write).map_err(wrong_answer(key))
     }
 
     async fn modify(&self, key: usize) -> Result<Operation, Failure> {
         let read = self.get(key).await?;
-        let (floor, write) = (self.ledger.floor(key), self.ledger.next_write());
-        let value = self.ledger.value(key, write);
-        let version = match self.table.put_if(name(key), value, Condition::Version(read)).await {
+        let floor = self.checker.floor(key);
+        let write = self.checker.next_write();
+        let value = self.checker.value(key, write);
+        let version = match self.table.put_if(key_name(key), value, Condition::Version(read)).await
+        {
             Err(error) if error.kind() == ErrorKind::ConditionFailed => {
                 return Ok(Operation::Conflict);
             }
             written => written?,
         };
-        self.ledger.check_successor(key, read, version).map_err(wrong(key))?;
-        self.ledger.check_write(key, floor, (version, write)).map_err(wrong(key))?;
+        self.checker.check_successor(key, read, version).map_err(wrong_answer(key))?;
+        self.checker.check_write(key, floor, version, write).map_err(wrong_answer(key))?;
         Ok(Operation::Modify)
     }
 
     async fn scan(&self, first: usize) -> Result<(), Failure> {
         let keys = first..self.keys.min(first + SCAN_KEYS);
-        let floors: Vec<_> = keys.clone().map(|key| self.ledger.floor(key)).collect();
-        let range = Range::all().start(name(first)).end(name(keys.end - 1));
+        let floors: Vec<_> = keys.clone().map(|key| self.checker.floor(key)).collect();
+        let range = Range::all().start(key_name(first)).end(key_name(keys.end - 1));
         let mut records = self.table.range(range).collect().await?.into_iter();
         for (key, floor) in keys.zip(floors) {
-            self.check(
-                key,
-                floor,
-                records.next().filter(|record| record.key == name(key)).as_ref(),
-            )?;
+            let record = records.next().filter(|record| record.key == key_name(key));
+            self.check(key, floor, record.as_ref())?;
         }
-        let extra = || wrong(first)("starts a range with a record too many".to_owned());
-        records.next().map_or(Ok(()), |_| Err(extra()))
+        if records.next().is_some() {
+            return Err(wrong_answer(first)("starts a range with a record too many".to_owned()));
+        }
+        Ok(())
     }
 
     fn check(&self, key: usize, floor: Floor, found: Option<&Record>) -> Result<Version, Failure> {
         let found = found.map(|record| (record.version, &record.value[..]));
-        self.ledger.check_read(key, floor, found).map_err(wrong(key))
+        self.checker.check_read(key, floor, found).map_err(wrong_answer(key))
     }
 }

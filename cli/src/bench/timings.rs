@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::requests::Operation;
 use crate::{
     failure::Failure,
-    output::{Format, Output, cell_text},
+    output::{Format, Output},
 };
 
 const COLUMNS: [&str; 10] = [
@@ -39,7 +39,7 @@ struct Timing {
     /// Requests that succeeded; for the load, keys.
     count: u64,
     failed: u64,
-    /// Of failed requests too, or a stall would not show.
+    /// The latencies, of failed requests too, or a stall would not show.
     microseconds: Histogram<u64>,
 }
 
@@ -66,7 +66,7 @@ impl Phase {
         self.last_success.get().elapsed()
     }
 
-    /// Its rows of the results.
+    /// Ends the phase, and gives its rows of the results.
     pub fn end(self) -> Vec<Vec<Value>> {
         let elapsed = self.started.elapsed();
         self.timings
@@ -105,9 +105,11 @@ impl Timing {
 pub fn print(rows: Vec<Vec<Value>>, output: &mut Output) -> Result<(), Failure> {
     if output.format == Format::Json {
         let object = |row| Map::from_iter(COLUMNS.map(String::from).into_iter().zip(row));
-        return rows.into_iter().try_for_each(|row| output.json(&object(row).into()));
+        return output.json_lines(rows.into_iter().map(object));
     }
     let mut grid = output.grid(COLUMNS);
-    rows.iter().try_for_each(|row| grid.push(&row.iter().map(cell_text).collect::<Vec<_>>()))?;
+    for row in &rows {
+        grid.push_values(row)?;
+    }
     grid.finish()
 }

@@ -1,4 +1,4 @@
-//! Keeps users' text from being taken for commands.
+//! Escapes users' text, so that no terminal or spreadsheet takes it for commands.
 
 use std::fmt::Write;
 
@@ -6,18 +6,18 @@ use kruh_import::export::CELL_ENDS;
 use kruh_proto::Scalar;
 
 /// Control characters, and those that reorder the text around them.
-fn steers(character: char) -> bool {
+fn is_terminal_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// One line that shows all of `bytes`, with escapes such as `\n`, `\u{1b}` and `\xff`.
 pub fn printable(bytes: &[u8]) -> String {
-    escape(bytes, steers)
+    escape(bytes, is_terminal_control)
 }
 
 /// Like [`printable`], but line breaks and tabs stay.
 pub fn printable_lines(bytes: &[u8]) -> String {
-    escape(bytes, |character| steers(character) && !matches!(character, '\n' | '\t'))
+    escape(bytes, |character| is_terminal_control(character) && !matches!(character, '\n' | '\t'))
 }
 
 fn escape(bytes: &[u8], needs_escape: impl Fn(char) -> bool) -> String {
@@ -35,11 +35,11 @@ fn escape(bytes: &[u8], needs_escape: impl Fn(char) -> bool) -> String {
     text
 }
 
-/// The same JSON. Its own rules escape only the first 32 control characters.
+/// The same JSON, with every control character escaped. JSON itself escapes only the first 32.
 pub fn json_for_terminal(json: &str) -> String {
     let mut text = String::with_capacity(json.len());
     for character in json.chars() {
-        let _ = if steers(character) {
+        let _ = if is_terminal_control(character) {
             write!(text, "\\u{:04x}", u32::from(character))
         } else {
             text.write_char(character)

@@ -1,5 +1,5 @@
-//! Prints results as a table, JSON Lines or CSV. Stored text stays text: it never steers a terminal
-//! or becomes a spreadsheet's formula.
+//! Prints results as a table, JSON Lines or CSV. Stored text stays text: it never controls a
+//! terminal or becomes a spreadsheet's formula.
 
 mod escape;
 mod grid;
@@ -12,7 +12,8 @@ use std::{
 
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::{Map, Value};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
 use self::grid::Grid;
 pub use self::{
@@ -31,7 +32,7 @@ pub enum Format {
 pub struct Output {
     pub format: Format,
     is_terminal: bool,
-    has_data: bool,
+    carries_file: bool,
     stdout: BufWriter<Stdout>,
 }
 
@@ -40,20 +41,22 @@ impl Output {
         Self {
             format,
             is_terminal: io::stdout().is_terminal(),
-            has_data: false,
+            carries_file: false,
             stdout: BufWriter::new(io::stdout()),
         }
     }
 
     /// A file has been written to stdout, so the command's summary goes to stderr.
-    pub fn keep_for_data(&mut self) {
-        self.has_data = true;
+    pub fn reserve_for_file(&mut self) {
+        self.carries_file = true;
     }
 
     /// A result that is one object. As a table, it is `lines` instead.
     pub fn object(&mut self, object: Map<String, Value>, lines: &[String]) -> Result<(), Failure> {
-        if self.has_data {
-            lines.iter().for_each(note);
+        if self.carries_file {
+            for line in lines {
+                note(line);
+            }
             return Ok(());
         }
         match self.format {
@@ -61,7 +64,7 @@ impl Output {
             Format::Json => self.json(&object.into()),
             Format::Csv => {
                 let mut grid = self.grid(object.keys());
-                grid.push(&object.values().map(cell_text).collect::<Vec<_>>())?;
+                grid.push_values(object.values())?;
                 grid.finish()
             }
         }
@@ -69,7 +72,7 @@ impl Output {
 
     /// The result of a command that has moved rows, such as `imported 3 rows`.
     pub fn rows_done(&mut self, verb: &str, rows: u64) -> Result<(), Failure> {
-        let line = format!("{verb} {rows} {}", if rows == 1 { "row" } else { "rows" });
+        let line = format!("{verb} {}", count(rows, "row", "rows"));
         self.object(Map::from_iter([("rows".to_owned(), rows.into())]), &[line])
     }
 
@@ -80,6 +83,13 @@ impl Output {
 
     pub fn json(&mut self, value: &Value) -> Result<(), Failure> {
         self.json_text(value.to_string())
+    }
+
+    pub fn json_lines(&mut self, items: impl IntoIterator<Item: Serialize>) -> Result<(), Failure> {
+        for item in items {
+            self.json(&json!(item))?;
+        }
+        Ok(())
     }
 
     /// An object with a last member that is a number. A [`Value`] cannot hold every number.
@@ -125,15 +135,9 @@ impl Output {
     }
 }
 
-pub fn cell_text(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        Value::Array(items) if items.iter().all(Value::is_string) => {
-            items.iter().map(cell_text).collect::<Vec<_>>().join(" ")
-        }
-        other => other.to_string(),
-    }
+/// A number with its noun, such as `1 row` or `2 rows`.
+pub fn count(number: u64, singular: &str, plural: &str) -> String {
+    format!("{number} {}", if number == 1 { singular } else { plural })
 }
 
 fn cannot_write(error: io::Error) -> Failure {
@@ -144,12 +148,12 @@ fn cannot_write(error: io::Error) -> Failure {
 
 /// One line on stderr.
 pub fn note(message: impl Display) {
-    // In one write, so that no other output gets into it.
+    // The line goes out in one write, so that no other output gets into it.
     let line = format!("{}\n", printable(message.to_string().as_bytes()));
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
-/// It shows only if stderr is a terminal, and goes away when it is dropped.
+/// The bar shows only if stderr is a terminal, and goes away when it is dropped.
 pub fn progress_bar(total: u64, unit: &'static str) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}, {eta} left");

@@ -9,7 +9,7 @@ use crate::failure::Failure;
 
 pub enum SortedBy {
     Score,
-    /// A table shows it apart, since the row may be cut off before it.
+    /// A table shows this column by itself, since the value may be cut off before it.
     Column(String),
 }
 
@@ -31,13 +31,16 @@ impl<'a> RecordList<'a> {
 
     pub fn push(&mut self, record: &Record) -> Result<(), Failure> {
         let number = record.sorted_by().number_text();
-        let score = number.clone().filter(|_| record.score.is_some());
-        let (key, value, version) =
-            (&record.key[..], &record.value[..], record.version.to_string());
+        let score = if record.score.is_some() { number.clone() } else { None };
+        let key = &record.key[..];
+        let value = &record.value[..];
+        let version = record.version.to_string();
         match self.grid.output.format {
             Format::Json => {
                 let mut object = record_json(key, value, record.version, record.expires);
-                object.extend(record.cursor().map(|cursor| ("cursor".to_owned(), cursor.into())));
+                if let Some(cursor) = record.cursor() {
+                    object.insert("cursor".to_owned(), cursor.into());
+                }
                 match score {
                     Some(score) => self.grid.output.json_with_number(object, "score", &score),
                     None => self.grid.output.json(&object.into()),

@@ -4,12 +4,12 @@ pub mod args;
 
 use std::ffi::OsString;
 
-use kruh_client::{Algorithm, Range, Rows, Table, TopK};
+use kruh_client::{Algorithm, Explain, Range, Rows, Table, TopK};
 
 use self::args::QueryFlags;
 use crate::{
     args::KeyFormat,
-    failure::{Exit, Failure},
+    failure::Failure,
     output::{Format, Output, RecordList, SortedBy, note},
 };
 
@@ -19,7 +19,7 @@ pub async fn range(
     args: args::Range,
     output: &mut Output,
 ) -> Result<(), Failure> {
-    refuse_idle_flags(&args, keys)?;
+    refuse_unused_flags(&args, keys)?;
     let decode = |argument: Option<OsString>| argument.map(|text| keys.decode(&text)).transpose();
     let range = Range::all()
         .with(decode(args.from)?, Range::start)
@@ -38,11 +38,11 @@ pub async fn range(
         (_, false) => "; a number never equals text, and --text makes bounds text",
         (_, true) => "; a number never equals text, and with --text the bounds are text",
     };
-    print(table.range(range), (args.by.map(SortedBy::Column), hint), &args.query, output).await
+    print(table.range(range), args.by.map(SortedBy::Column), hint, &args.query, output).await
 }
 
 /// Fails if the range's order, by key or by a column, has no use for a flag that was given.
-fn refuse_idle_flags(args: &args::Range, keys: KeyFormat) -> Result<(), Failure> {
+fn refuse_unused_flags(args: &args::Range, keys: KeyFormat) -> Result<(), Failure> {
     let has_bounds = args.from.is_some() || args.prefix.is_some();
     let cause = match args.by {
         None if args.cursor.is_some() => {
@@ -67,18 +67,21 @@ pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Resu
         args::Algorithm::Bpa => Algorithm::Bpa,
         args::Algorithm::Tput => Algorithm::Tput,
     };
-    let top_k = (TopK::new(args.k).by(args.by).algorithm(algorithm))
+    let top_k = TopK::new(args.k)
+        .by(args.by)
+        .algorithm(algorithm)
         .with(args.query.filter.as_ref(), TopK::filter)
         .when(args.asc, TopK::ascending)
         .when(args.query.allow_partial, TopK::allow_partial);
     let hint = "; only numbers are scores, so text is left out. --by chooses the score";
-    print(table.top_k(top_k), (Some(SortedBy::Score), hint), &args.query, output).await
+    print(table.top_k(top_k), Some(SortedBy::Score), hint, &args.query, output).await
 }
 
 /// `hint` is for an answer that is empty though there are records.
 async fn print(
     mut rows: Rows,
-    (by, hint): (Option<SortedBy>, &str),
+    by: Option<SortedBy>,
+    hint: &str,
     flags: &QueryFlags,
     output: &mut Output,
 ) -> Result<(), Failure> {
@@ -95,24 +98,24 @@ async fn print(
     }
     list.finish()?;
     output.flush()?;
-    match rows.explain().rows_read {
-        _ if !(is_empty && is_for_people) || flags.explain => {}
-        0 => note("no records"),
-        read => note(format_args!("no records among the {read} that were examined{hint}")),
-    }
-    if flags.explain {
-        note(serde_json::json!(rows.explain()));
-    } else {
-        for warning in &rows.explain().warnings {
-            note(format_args!("warning: {warning}"));
+    if is_empty && is_for_people && !flags.explain {
+        match rows.explain().rows_read {
+            0 => note("no records"),
+            read => note(format_args!("no records among the {read} that were examined{hint}")),
         }
     }
-    match rows.missing() {
-        [] => Ok(()),
-        missing => Err(Failure::new(
-            Exit::Unavailable,
-            format!("the answer lacks the shards {}", missing.join(", ")),
-        )),
+    note_explain(rows.explain(), flags.explain);
+    Failure::if_incomplete(rows.missing())
+}
+
+/// Tells on stderr how a query ran: all of it with `--explain`, and otherwise only the warnings.
+pub fn note_explain(explain: &Explain, in_full: bool) {
+    if in_full {
+        note(serde_json::json!(explain));
+    } else {
+        for warning in &explain.warnings {
+            note(format_args!("warning: {warning}"));
+        }
     }
 }
 

@@ -11,26 +11,27 @@ use std::{
 };
 
 use tempfile::{Builder, TempPath};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
     failure::{Exit, Failure},
+    interrupt::Interrupt,
     output::Output,
 };
 
-pub struct Target {
+pub struct OutputFile {
     path: PathBuf,
     file: BufWriter<File>,
-    /// `None` for a device or a pipe, which is written in place.
-    draft: Option<TempPath>,
+    /// The temporary file that replaces `path` at the end. `None` for a device or a pipe, which is
+    /// written in place.
+    temporary: Option<TempPath>,
 }
 
-impl Target {
+impl OutputFile {
     pub fn create(path: &Path) -> Result<Self, Failure> {
         Self::open(path, 0o666).map_err(|error| cannot_write(path, &error))
     }
 
-    /// Only its owner can read it, also if it replaces another.
+    /// Only the owner can read the file, also if it replaces one that others could read.
     pub fn create_private(path: &Path) -> Result<Self, Failure> {
         Self::open(path, 0o600).map_err(|error| cannot_write(path, &error))
     }
@@ -40,18 +41,29 @@ impl Target {
     }
 
     pub fn finish(mut self, output: &mut Output) -> Result<(), Failure> {
-        let identity = |file: &File| file.metadata().map(|it| (it.dev(), it.ino())).ok();
-        let stdout = io::stdout().as_fd().try_clone_to_owned().map(File::from);
-        if stdout.is_ok_and(|stdout| identity(&stdout) == identity(self.file.get_ref())) {
-            output.keep_for_data();
+        if self.is_stdout() {
+            output.reserve_for_file();
         }
-        let finished = self.file.flush().and_then(|()| {
-            let Some(draft) = self.draft else { return Ok(()) };
-            self.file.get_ref().sync_all()?;
-            draft.persist(&self.path).map_err(|failed| failed.error)?;
-            self.path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
-        });
-        finished.map_err(|error| cannot_write(&self.path, &error))
+        self.commit().map_err(|error| cannot_write(&self.path, &error))
+    }
+
+    fn is_stdout(&self) -> bool {
+        let inode =
+            |file: &File| file.metadata().map(|metadata| (metadata.dev(), metadata.ino())).ok();
+        let stdout = io::stdout().as_fd().try_clone_to_owned().map(File::from);
+        stdout.is_ok_and(|stdout| inode(&stdout) == inode(self.file.get_ref()))
+    }
+
+    /// Makes the temporary file durable, and renames it into place.
+    fn commit(&mut self) -> io::Result<()> {
+        self.file.flush()?;
+        let Some(temporary) = self.temporary.take() else { return Ok(()) };
+        self.file.get_ref().sync_all()?;
+        temporary.persist(&self.path).map_err(|failed| failed.error)?;
+        if let Some(folder) = self.path.parent() {
+            File::open(folder)?.sync_all()?;
+        }
+        Ok(())
     }
 
     fn open(path: &Path, mode: u32) -> io::Result<Self> {
@@ -62,32 +74,29 @@ impl Target {
             .any(|name| path.starts_with(name));
         if is_open || old.as_ref().is_some_and(|old| !old.is_file()) {
             let file = BufWriter::new(File::options().append(true).open(path)?);
-            return Ok(Self { path: path.to_owned(), file, draft: None });
+            return Ok(Self { path: path.to_owned(), file, temporary: None });
         }
         // A symbolic link stays, and the file behind it is replaced.
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
         let create = |at: &Path| File::options().write(true).create_new(true).mode(mode).open(at);
-        let signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-        let draft = Builder::new().prefix(".kruh-draft-").make_in(folder, create);
-        let (file, draft) = draft?.into_parts();
-        remove_at(signals, draft.to_path_buf());
+        let interrupt = Interrupt::listen()?;
+        let temporary = Builder::new().prefix(".kruh-draft-").make_in(folder, create);
+        let (file, temporary) = temporary?.into_parts();
+        remove_on_interrupt(interrupt, temporary.to_path_buf());
         if let Some(old) = old {
             file.set_permissions(Permissions::from_mode(
                 old.permissions().mode() & (mode | 0o111),
             ))?;
         }
-        Ok(Self { path, file: BufWriter::new(file), draft: Some(draft) })
+        Ok(Self { path, file: BufWriter::new(file), temporary: Some(temporary) })
     }
 }
 
-fn remove_at([mut interrupt, mut terminate]: [Signal; 2], draft: PathBuf) {
+fn remove_on_interrupt(interrupt: Interrupt, temporary: PathBuf) {
     tokio::spawn(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        let _ = fs::remove_file(draft);
+        interrupt.wait().await;
+        let _ = fs::remove_file(temporary);
         std::process::exit(Exit::Interrupted as i32)
     });
 }
