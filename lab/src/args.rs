@@ -22,19 +22,19 @@ pub struct Args {
 #[derive(Subcommand)]
 pub enum Command {
     /// Look keys up in structured overlays
-    #[command(mut_args = offer(route::SYSTEMS, "1000"))]
+    #[command(mut_args = customise(route::SYSTEMS, "1000"))]
     Route(Comparison<route::Options>),
     /// Find all keys in a range
-    #[command(mut_args = offer(range::SYSTEMS, "500"))]
+    #[command(mut_args = customise(range::SYSTEMS, "500"))]
     Range(Comparison<range::Options>),
     /// Find files in unstructured and hybrid networks
-    #[command(mut_args = offer(search::SYSTEMS, "1000"))]
+    #[command(mut_args = customise(search::SYSTEMS, "1000"))]
     Search(Comparison<search::Options>),
     /// Find the k rows with the highest scores
-    #[command(mut_args = offer(topk::SYSTEMS, "50"))]
+    #[command(mut_args = customise(topk::SYSTEMS, "50"))]
     Topk(Comparison<topk::Options>),
     /// Build random graphs, and flood them from node to node
-    #[command(mut_args = offer(graph::SYSTEMS, "20"))]
+    #[command(mut_args = customise(graph::SYSTEMS, "20"))]
     Graph(Comparison<graph::Options>),
 }
 
@@ -90,8 +90,8 @@ impl<O: clap::Args> Comparison<O> {
     }
 }
 
-/// Fills in what differs between the commands.
-fn offer<O>(systems: &'static [Entry<O>], queries: &'static str) -> impl Fn(Arg) -> Arg {
+/// Fills in what differs between the commands: the systems' names and the default `--queries`.
+fn customise<O>(systems: &'static [Entry<O>], queries: &'static str) -> impl Fn(Arg) -> Arg {
     move |arg| match arg.get_id().as_str() {
         "system" => arg.value_parser(PossibleValuesParser::new(
             systems.iter().map(|entry| entry.name).chain([ALL]),
@@ -101,18 +101,18 @@ fn offer<O>(systems: &'static [Entry<O>], queries: &'static str) -> impl Fn(Arg)
     }
 }
 
-pub fn count_in(least: usize, most: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least as u64..=most as u64)
+pub fn count_in(min: usize, max: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min as u64..=max as u64)
 }
 
-pub fn number_in(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
-    move |text| {
-        let number = text.parse().ok().filter(|number| (least..=most).contains(number));
-        number.ok_or_else(|| format!("it must be a number from {least} to {most}"))
+pub fn number_in(min: f64, max: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| match text.parse() {
+        Ok(number) if (min..=max).contains(&number) => Ok(number),
+        _ => Err(format!("it must be a number from {min} to {max}")),
     }
 }
 
-/// Checked now, so that no long run is wasted.
+/// The path is checked before the runs, so that a mistake in it wastes none of them.
 fn svg_path(text: &str) -> Result<PathBuf, String> {
     let path = PathBuf::from(text);
     if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {

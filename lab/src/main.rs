@@ -34,23 +34,24 @@ use self::{
     runs::Run,
 };
 
-/// A simulated message is a few allocations and little else.
+/// The allocator sets the lab's speed, since a simulated message is a few allocations and little
+/// else.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let outcome = execute(Args::parse().command, &mut io::stdout());
-    match outcome {
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) =>
-        {
+    match execute(Args::parse().command, &mut io::stdout()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("kruh-lab: {error:#}");
             ExitCode::FAILURE
         }
-        _ => ExitCode::SUCCESS,
     }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn execute(command: Command, out: &mut dyn Write) -> Result<()> {
@@ -79,28 +80,32 @@ fn compare<O: clap::Args + Sync>(
 ) -> Result<()> {
     let conditions =
         Conditions { seed: args.seed, fail: args.fail, churn: args.churn.unwrap_or(0.0) };
-    let (sizes, mut runs) = (BTreeSet::from_iter(&args.nodes), Vec::new());
+    let sizes: BTreeSet<usize> = args.nodes.iter().copied().collect();
+    let mut runs = Vec::new();
     for system in systems.iter().filter(|system| args.includes(system.name)) {
-        for &&nodes in &sizes {
+        for &nodes in &sizes {
             let scenario = Scenario {
                 churn: conditions.churn,
                 fail: conditions.fail,
                 trace: args.trace,
                 ..Scenario::new(nodes, args.seed, args.queries)
             };
-            let variants = sweep(&args.options, system.name).into_iter();
-            runs.extend(variants.map(|options| Run {
-                system,
-                scenario: scenario.clone(),
-                options,
-            }));
+            for options in sweep(&args.options, system.name) {
+                runs.push(Run { system, scenario: scenario.clone(), options });
+            }
         }
     }
     let (lines, failure) = runs::run_all(&runs);
     let printed = report::print(&lines, &conditions, args.output, out);
-    if let Some(path) = args.plot.as_ref().filter(|_| !lines.is_empty()) {
+    if let Some(path) = &args.plot
+        && !lines.is_empty()
+    {
         report::plot(&lines, &conditions, plotted, path)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    failure.map_or(Ok(printed?), Err)
+    printed?;
+    match failure {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
 }

@@ -20,7 +20,7 @@ const QUIET_TIME: Duration = Duration::from_secs(3);
 /// Runs go side by side only up to this many nodes, since the daemon's take tens of KiB each.
 const MAX_NODES_AT_ONCE: usize = 100_000;
 
-/// Nodes that have left keep their memory.
+/// Arrivals are bounded, since nodes that have left keep their memory.
 const MAX_ARRIVALS: usize = 200_000;
 
 pub struct Run<'a, O> {
@@ -29,21 +29,23 @@ pub struct Run<'a, O> {
     pub options: O,
 }
 
-/// The lines of the runs that succeeded, in order, and why the first of the others failed.
+/// Returns the lines of the runs that succeeded, in order, and the error of the first that failed.
 pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
-    let (bars, started) = (MultiProgress::new(), Instant::now());
-    let all = bars.add(
+    let bars = MultiProgress::new();
+    let started = Instant::now();
+    let overall = bars.add(
         ProgressBar::new(runs.len() as u64)
             .with_style(style("{bar:30} {pos} of {len} runs, {elapsed}")),
     );
-    // The largest go first, so that the cores end together.
+    // The largest runs go first, so that the cores end together.
     let mut waiting: Vec<_> = runs.iter().enumerate().collect();
-    waiting.sort_by_key(|&(place, run)| (run.scenario.nodes, Reverse(place)));
+    waiting.sort_by_key(|&(index, run)| (run.scenario.nodes, Reverse(index)));
     let largest = waiting.last().map_or(1, |(_, run)| run.scenario.arrivals());
-    let (waiting, ended) = (Mutex::new(waiting), Mutex::new(Vec::new()));
+    let waiting = Mutex::new(waiting);
+    let ended = Mutex::new(Vec::new());
     let take_next = || waiting.lock().pop();
     let work = || {
-        while let Some((place, run)) = take_next() {
+        while let Some((index, run)) = take_next() {
             let name = format!("{} with {} nodes", run.system.name, run.scenario.nodes);
             let bar = bars.add(
                 ProgressBar::no_length()
@@ -52,29 +54,37 @@ pub fn run_all<O: Sync>(runs: &[Run<O>]) -> (Vec<Line>, Option<Error>) {
             );
             let line = measure(run, bar.clone()).with_context(|| name.clone());
             bar.finish_and_clear();
-            ended.lock().push((place, line));
-            all.inc(1);
+            ended.lock().push((index, line));
+            overall.inc(1);
             if bars.is_hidden() && started.elapsed() > QUIET_TIME {
-                eprintln!("{} of {} runs: {name}", all.position(), runs.len());
+                eprintln!("{} of {} runs: {name}", overall.position(), runs.len());
             }
         }
     };
     let cores = thread::available_parallelism().map_or(1, usize::from);
+    let threads = (MAX_NODES_AT_ONCE / largest).clamp(1, cores);
     thread::scope(|scope| {
-        (0..(MAX_NODES_AT_ONCE / largest).clamp(1, cores)).for_each(|_| _ = scope.spawn(work))
+        for _ in 0..threads {
+            scope.spawn(work);
+        }
     });
-    all.finish_and_clear();
+    overall.finish_and_clear();
 
     let mut ended = ended.into_inner();
-    ended.sort_by_key(|&(place, _)| place);
-    let mut failure = None;
-    let lines = ended
-        .into_iter()
-        .filter_map(|(_, line)| line.map_err(|error| _ = failure.get_or_insert(error)).ok());
-    (lines.collect(), failure)
+    ended.sort_by_key(|&(index, _)| index);
+    let mut lines = Vec::new();
+    let mut errors = Vec::new();
+    for (_, outcome) in ended {
+        match outcome {
+            Ok(line) => lines.push(line),
+            Err(error) => errors.push(error),
+        }
+    }
+    (lines, errors.into_iter().next())
 }
 
-fn measure<O>(Run { system, scenario, options }: &Run<O>, progress: ProgressBar) -> Result<Line> {
+fn measure<O>(run: &Run<O>, progress: ProgressBar) -> Result<Line> {
+    let Run { system, scenario, options } = run;
     ensure!(
         scenario.arrivals() <= MAX_ARRIVALS,
         "with this churn, more than {MAX_ARRIVALS} nodes would join"

@@ -7,11 +7,11 @@ use crate::net::{Address, Item, Message, Sent, clock::Millis};
 /// All that a node knows when it starts.
 pub struct Newcomer {
     pub address: Address,
-    /// Random. A system makes of it what it needs: an id, a name or a point.
+    /// A random number, of which a system makes what it needs: an id, a name or a point.
     pub id: u64,
     /// Some node that has joined; `None` for the first.
     pub contact: Option<Address>,
-    /// The nodes that the graph links it to, if there is a graph.
+    /// The nodes that the graph links the newcomer to, if there is a graph.
     pub neighbours: Vec<Address>,
     pub files: Vec<Item>,
 }
@@ -22,7 +22,7 @@ pub type Everyone<'a, N> = BTreeMap<Address, &'a N>;
 pub trait System {
     type Node;
 
-    /// Whether its protocol lets many nodes join at once.
+    /// Whether the protocol lets many nodes join at once.
     const OVERLAPS_JOINS: bool = false;
     /// How long nodes that work in the background need to catch up with a change.
     const SETTLES_IN: Millis = 0;
@@ -36,8 +36,8 @@ pub trait System {
     /// The last node never leaves.
     async fn leave(&self, message: Message<Self::Node>) -> Sent;
 
-    /// A node's periodic work. Tells whether it has changed anything.
-    async fn tend(&self, _: Message<Self::Node>) -> bool {
+    /// A node's periodic work. Returns whether anything changed.
+    async fn maintain(&self, _: Message<Self::Node>) -> bool {
         false
     }
 
@@ -47,9 +47,10 @@ pub trait System {
     /// The data that is lost with the node, unless others have copies.
     fn held(node: &Self::Node) -> Vec<Item>;
 
-    /// Its place in the structure, for traces.
+    /// The node's place in the structure, for traces.
     fn label(node: &Self::Node) -> String;
 
-    /// The structure's invariants. They hold whenever nothing joins or leaves, until a crash.
+    /// Checks the structure's invariants, which hold whenever nothing joins or leaves, until a
+    /// crash.
     fn check(&self, everyone: &Everyone<Self::Node>) -> anyhow::Result<()>;
 }

@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::{
     harness::{Change, Entry, Scenario},
-    net::clock::Dice,
+    net::clock::Prng,
     report::Measures,
 };
 
@@ -28,7 +28,7 @@ pub fn run<O: Args>(
     outcome.unwrap_or_else(|error| panic!("{name} {flags}, seed {}: {error:#}", scenario.seed))
 }
 
-/// Nothing joins or leaves once the network has grown.
+/// A scenario in which nothing joins or leaves once the network has grown.
 pub fn still(nodes: usize, seed: u64, queries: usize) -> Scenario {
     Scenario { changes: Vec::new(), ..Scenario::new(nodes, seed, queries) }
 }
@@ -36,14 +36,19 @@ pub fn still(nodes: usize, seed: u64, queries: usize) -> Scenario {
 /// A small network that shrinks and grows in spells, often down to one node. The harness checks the
 /// structure after each step.
 pub fn turbulent(seed: u64, queries: usize) -> Scenario {
-    let mut dice = Dice::seed_from_u64(seed);
-    let (nodes, mut changes) = (dice.random_range(2..40), Vec::new());
+    let mut rng = Prng::seed_from_u64(seed);
+    let nodes = rng.random_range(2..40);
+    let mut changes = Vec::new();
     let mut count = nodes;
-    for joining in [0.5, 0.1, 0.8, 0.5] {
+    for join_chance in [0.5, 0.1, 0.8, 0.5] {
         for _ in 0..25 {
-            let is_join = count == 1 || dice.random_bool(joining);
-            changes.push(if is_join { Change::Join } else { Change::Leave });
-            count = if is_join { count + 1 } else { count - 1 };
+            if count == 1 || rng.random_bool(join_chance) {
+                changes.push(Change::Join);
+                count += 1;
+            } else {
+                changes.push(Change::Leave);
+                count -= 1;
+            }
         }
     }
     changes.push(Change::Join);

@@ -1,4 +1,4 @@
-//! Whole commands.
+//! Tests of whole commands, from the flags to the output.
 
 use clap::Parser;
 use serde_json::Value;
@@ -6,10 +6,8 @@ use serde_json::Value;
 use crate::{args::Args, execute};
 
 fn lab(line: &str) -> anyhow::Result<String> {
-    let (args, mut out) = (
-        Args::try_parse_from(["kruh-lab"].into_iter().chain(line.split_whitespace()))?,
-        Vec::new(),
-    );
+    let args = Args::try_parse_from(["kruh-lab"].into_iter().chain(line.split_whitespace()))?;
+    let mut out = Vec::new();
     execute(args.command, &mut out)?;
     Ok(String::from_utf8(out)?)
 }
@@ -55,7 +53,8 @@ fn a_trace_has_every_hop_and_leaves_csv_whole() {
 
     let csv = printed(&format!("{command} -o csv"));
     let rows: Vec<Vec<_>> = csv.lines().map(|row| row.split(',').collect()).collect();
-    assert_eq!((rows.len(), &rows[0][..4]), (2, &["system", "nodes", "found", "hops_mean"][..]));
+    assert_eq!(rows.len(), 2);
+    assert_eq!(rows[0][..4], ["system", "nodes", "found", "hops_mean"]);
     assert_eq!(rows[1][..4], ["can", "200", "1", &hops.to_string()]);
     assert!(
         rows[0].ends_with(&["seed", "fail", "churn"]) && rows[1].ends_with(&["1", "0.0", "0.0"])

@@ -1,22 +1,22 @@
-//! G(n, r): vertices lie at random in the unit square, and are linked if neither coordinate differs
-//! by more than r. With r = √(c ln n / n) the graph is connected for c above 4. That bound is
-//! generous: isolated vertices vanish near c = 1/4.
+//! The random geometric graph G(n, r): vertices lie at random in the unit square, and are linked if
+//! neither coordinate differs by more than r. With r = √(c ln n / n) the graph is connected for c
+//! above 4. That bound is generous: isolated vertices vanish near c = 1/4.
 //!
 //! Penrose, "Random geometric graphs", 2003.
 
 use rand::RngExt;
 
 use super::Model;
-use crate::net::{Address, clock::Dice};
+use crate::net::{Address, clock::Prng};
 
 pub struct Geometric {
     pub radius: f64,
 }
 
 impl Model for Geometric {
-    fn links(&self, vertices: usize, dice: &mut Dice) -> Vec<[Address; 2]> {
+    fn links(&self, vertices: usize, rng: &mut Prng) -> Vec<[Address; 2]> {
         let mut places: Vec<([f64; 2], _)> =
-            (0..vertices).map(|vertex| (dice.random(), vertex)).collect();
+            (0..vertices).map(|vertex| (rng.random(), vertex)).collect();
         places.sort_by(|one, other| one.0[0].total_cmp(&other.0[0]));
         let mut links = Vec::new();
         for (rank, &([x, y], one)) in places.iter().enumerate() {

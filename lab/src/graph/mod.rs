@@ -3,29 +3,29 @@
 mod geometric;
 mod power_law;
 mod random;
-mod survey;
+mod statistics;
 #[cfg(test)]
 mod tests;
 
 use clap::ValueEnum;
 use rand::SeedableRng;
 
-pub use self::survey::{Options, PLOTTED, SYSTEMS};
+pub use self::statistics::{Options, PLOTTED, SYSTEMS};
 use crate::{
     args::number_in,
     harness::Scenario,
-    net::{Address, clock::Dice},
+    net::{Address, clock::Prng},
 };
 
-/// A flood over more would take many gigabytes.
+/// A flood over more links would take many gigabytes.
 const MAX_LINKS: f64 = 5e6;
 
 /// Each vertex's neighbours.
 pub type Links = Vec<Vec<Address>>;
 
 pub trait Model {
-    /// Each link once.
-    fn links(&self, vertices: usize, dice: &mut Dice) -> Vec<[Address; 2]>;
+    /// Draws a graph, and lists each of its links once.
+    fn links(&self, vertices: usize, rng: &mut Prng) -> Vec<[Address; 2]>;
 
     /// About how many neighbours a vertex has among `vertices`.
     fn mean_degree(&self, vertices: usize) -> f64;
@@ -39,9 +39,8 @@ fn generate(model: &dyn Model, scenario: &Scenario) -> anyhow::Result<Links> {
         "the graph would have {count:.0} links, and the limit is {MAX_LINKS}"
     );
     let mut links = vec![Vec::new(); vertices];
-    for [one, other] in
-        model.links(vertices, &mut Dice::seed_from_u64(scenario.seed.rotate_left(32) ^ 1))
-    {
+    let mut rng = Prng::seed_from_u64(scenario.seed.rotate_left(32) ^ 1);
+    for [one, other] in model.links(vertices, &mut rng) {
         links[one].push(other);
         links[other].push(one);
     }

@@ -1,5 +1,5 @@
-//! A power law: the share of the vertices that have k neighbours falls as k^-β. Each vertex draws its
-//! degree, and the loose ends are joined at random.
+//! A power law: the share of the vertices that have k neighbours falls as k^-β. Each vertex draws
+//! its degree, and the loose ends are joined at random.
 //!
 //! Aiello, Chung and Lu, "A random graph model for power law graphs", 2001.
 //!
@@ -10,7 +10,7 @@ use rand::{RngExt, distr::weighted::WeightedIndex, seq::SliceRandom};
 use super::Model;
 use crate::{
     args::{count_in, number_in},
-    net::{Address, clock::Dice},
+    net::{Address, clock::Prng},
 };
 
 #[derive(clap::Args, Clone)]
@@ -27,8 +27,9 @@ pub struct PowerLaw {
 impl PowerLaw {
     /// Each degree with its weight, up to the largest that so many vertices are expected to have.
     fn degrees(&self, vertices: usize) -> impl Iterator<Item = (usize, f64)> {
-        let most = self.least_degree as f64 * (vertices as f64).powf(1.0 / self.beta);
-        (self.least_degree..=most as usize).map(|degree| (degree, (degree as f64).powf(-self.beta)))
+        let max_degree = self.least_degree as f64 * (vertices as f64).powf(1.0 / self.beta);
+        (self.least_degree..=max_degree as usize)
+            .map(|degree| (degree, (degree as f64).powf(-self.beta)))
     }
 
     /// The exponent under which these degrees are likeliest.
@@ -38,6 +39,9 @@ impl PowerLaw {
             .filter(|&&degree| degree >= self.least_degree)
             .map(|&degree| (degree as f64).ln())
             .collect();
+        if logs.is_empty() {
+            return None;
+        }
         let observed = logs.iter().sum::<f64>() / logs.len() as f64;
         let error = |beta: &f64| {
             let weights = || {
@@ -49,21 +53,19 @@ impl PowerLaw {
                 / weights().map(|(_, weight)| weight).sum::<f64>();
             (expected - observed).abs()
         };
-        let tried = (100..=1200)
-            .map(|hundredths| f64::from(hundredths) / 100.0)
-            .filter(|_| !logs.is_empty());
+        let tried = (100..=1200).map(|hundredths| f64::from(hundredths) / 100.0);
         tried.min_by(|one, other| error(one).total_cmp(&error(other)))
     }
 }
 
 impl Model for PowerLaw {
-    fn links(&self, vertices: usize, dice: &mut Dice) -> Vec<[Address; 2]> {
+    fn links(&self, vertices: usize, rng: &mut Prng) -> Vec<[Address; 2]> {
         let ranks = WeightedIndex::new(self.degrees(vertices).map(|(_, weight)| weight))
             .expect("some degree has a weight");
         let mut ends: Vec<_> = (0..vertices)
-            .flat_map(|vertex| vec![vertex; self.least_degree + dice.sample(&ranks)])
+            .flat_map(|vertex| vec![vertex; self.least_degree + rng.sample(&ranks)])
             .collect();
-        ends.shuffle(dice);
+        ends.shuffle(rng);
         let pairs = ends.as_chunks().0.iter().filter(|[one, other]| one != other);
         let mut links: Vec<_> =
             pairs.map(|&[one, other]| [one.min(other), one.max(other)]).collect();

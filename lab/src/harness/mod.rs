@@ -1,8 +1,8 @@
 //! Takes one system through one scenario, and judges its answers. Nothing else has the global view.
 
-mod asker;
-mod crowd;
-mod tally;
+mod driver;
+mod membership;
+mod scoreboard;
 mod workload;
 mod world;
 
@@ -10,9 +10,15 @@ use anyhow::Result;
 use futures::{FutureExt, future::join};
 use indicatif::ProgressBar;
 
-use self::{asker::Asker, crowd::UPKEEP_PERIOD, tally::Tally, workload::Questions, world::Nodes};
+use self::{
+    driver::QueryDriver,
+    membership::UPKEEP_PERIOD,
+    scoreboard::Scoreboard,
+    workload::{BoundWorkload, DynWorkload},
+    world::DynWorld,
+};
 pub use self::{
-    crowd::{Crowd, Population},
+    membership::{Membership, Population},
     workload::{Question, Wanted, Workload, draw},
     world::World,
 };
@@ -22,8 +28,9 @@ use crate::{
     system::System,
 };
 
-/// Between the starts of queries that overlap, on average.
+/// The mean time between the starts of queries that overlap.
 const QUERY_SPACING: Millis = 1;
+/// How many joins, and how many leaves, are made to measure their cost.
 const COST_SAMPLES: usize = 6;
 
 #[derive(Clone, Copy)]
@@ -37,13 +44,13 @@ pub struct Scenario {
     pub nodes: usize,
     pub seed: u64,
     pub queries: usize,
-    /// Made once the data is stored, to measure their cost.
+    /// The joins and leaves that are made once the data is stored, to measure their cost.
     pub changes: Vec<Change>,
-    /// Whether the structure is checked after each of those, and not only after all.
+    /// Whether the structure is checked after each change, and not only after the last.
     pub checks_each: bool,
     /// The share of the nodes that is replaced while the queries run.
     pub churn: f64,
-    /// The share that crashes just before the queries.
+    /// The share of the nodes that crashes just before the queries.
     pub fail: f64,
     pub trace: bool,
     pub progress: ProgressBar,
@@ -51,10 +58,17 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn new(nodes: usize, seed: u64, queries: usize) -> Self {
-        let changes = [Change::Leave, Change::Join].repeat(COST_SAMPLES);
-        let progress = ProgressBar::hidden();
-        let (checks_each, churn, fail, trace) = Default::default();
-        Self { nodes, seed, queries, changes, checks_each, churn, fail, trace, progress }
+        Self {
+            nodes,
+            seed,
+            queries,
+            changes: [Change::Leave, Change::Join].repeat(COST_SAMPLES),
+            checks_each: false,
+            churn: 0.0,
+            fail: 0.0,
+            trace: false,
+            progress: ProgressBar::hidden(),
+        }
     }
 
     /// How many nodes ever join.
@@ -65,9 +79,13 @@ impl Scenario {
 
     /// The most nodes that are ever up at once.
     pub fn peak(&self) -> usize {
-        let (mut count, mut peak) = (self.nodes, self.nodes);
+        let mut count = self.nodes;
+        let mut peak = self.nodes;
         for change in &self.changes {
-            count = if matches!(change, Change::Join) { count + 1 } else { count - 1 };
+            match change {
+                Change::Join => count += 1,
+                Change::Leave => count -= 1,
+            }
             peak = peak.max(count);
         }
         peak
@@ -90,27 +108,27 @@ pub fn run<S: System, W: Workload<S>>(
     system: S,
     workload: W,
 ) -> Result<Measures> {
-    let world = World::new(system, Crowd::new(population, scenario));
-    clock::simulate(
-        scenario.seed,
-        play(scenario, &world, &mut (&world, workload), W::WANTED).boxed_local(),
-    )
+    let world = World::new(system, Membership::new(population, scenario));
+    let mut workload = BoundWorkload { world: &world, workload };
+    let main_task = play(scenario, &world, &mut workload, W::WANTED);
+    clock::simulate(scenario.seed, main_task.boxed_local())
 }
 
 async fn play(
     scenario: &Scenario,
-    nodes: &dyn Nodes,
-    workload: &mut dyn Questions<'_>,
+    nodes: &dyn DynWorld,
+    workload: &mut dyn DynWorkload<'_>,
     wanted: Wanted,
 ) -> Result<Measures> {
-    let (crowd, mut tally) = (nodes.crowd(), Tally::new(wanted));
+    let membership = nodes.membership();
+    let mut scoreboard = Scoreboard::new(wanted);
     nodes.grow_to(scenario.nodes).await?;
     workload.prepare().await?;
     scenario.progress.set_message("joins and leaves");
     for &change in &scenario.changes {
         match change {
-            Change::Join => tally.joins.push(nodes.admit().await?),
-            Change::Leave => tally.leaves.push(nodes.dismiss(crowd.withdraw()).await?),
+            Change::Join => scoreboard.joins.push(nodes.admit().await?),
+            Change::Leave => scoreboard.leaves.push(nodes.dismiss(membership.withdraw()).await?),
         }
         if scenario.checks_each {
             nodes.settle().await?;
@@ -118,44 +136,50 @@ async fn play(
     }
     nodes.settle().await?;
     scenario.progress.set_message("at rest");
-    tally.upkeep = nodes.measure_upkeep().await;
+    scoreboard.upkeep = nodes.measure_upkeep().await;
 
     let steps = scenario.churn_steps();
     // Most systems do not repair crashes here, and so could take no joins after them.
     let beside_churn = if steps > 0 && scenario.fail == 0.0 { scenario.queries } else { 0 };
-    let mut asker = Asker { scenario, nodes, workload, tally };
-    churn(&mut asker, steps, beside_churn).await?;
+    let mut driver = QueryDriver { scenario, nodes, workload, scoreboard };
+    churn(&mut driver, steps, beside_churn).await?;
     if beside_churn == 0 {
-        asker.tally.lost = (scenario.fail > 0.0).then(|| nodes.crash(scenario.fail));
-        asker.ask(scenario.queries, scenario.queries as Millis * QUERY_SPACING).await;
+        if scenario.fail > 0.0 {
+            driver.scoreboard.lost = Some(nodes.crash(scenario.fail));
+        }
+        driver.ask(scenario.queries, scenario.queries as Millis * QUERY_SPACING).await;
     }
-    let mut measures = asker.tally.measures(nodes)?;
-    asker.workload.measure(&mut measures);
+    let mut measures = driver.scoreboard.measures(nodes)?;
+    driver.workload.measure(&mut measures);
     Ok(measures)
 }
 
 /// Nodes leave and join in turn, and each of `queries` starts while one of them does.
-async fn churn(asker: &mut Asker<'_, '_>, steps: usize, queries: usize) -> Result<()> {
-    let (nodes, changes, mut tended) = (asker.nodes, 2 * steps, clock::now());
+async fn churn(driver: &mut QueryDriver<'_, '_>, steps: usize, queries: usize) -> Result<()> {
+    let nodes = driver.nodes;
+    let changes = 2 * steps;
+    let mut last_maintenance = clock::now();
     // How long the last leave and the last join took.
     let mut durations = [0; 2];
     for change in 0..changes {
-        asker.scenario.progress.set_message(format!("churn: {} of {steps}", change / 2));
-        let (duration, started) = (&mut durations[change % 2], clock::now());
-        let leaver = (change % 2 == 0).then(|| nodes.crowd().withdraw());
+        driver.scenario.progress.set_message(format!("churn: {} of {steps}", change / 2));
+        let duration = &mut durations[change % 2];
+        let started = clock::now();
+        let leaver = if change % 2 == 0 { Some(nodes.membership().withdraw()) } else { None };
         let count = queries * (change + 1) / changes - queries * change / changes;
-        let asking = asker.ask(count, *duration);
+        let asking = driver.ask(count, *duration);
         let changing = async {
             match leaver {
-                Some(leaver) => nodes.dismiss(leaver).await,
-                None => nodes.admit().await,
-            }
-            .map(|_| clock::now() - started)
+                Some(leaver) => nodes.dismiss(leaver).await?,
+                None => nodes.admit().await?,
+            };
+            anyhow::Ok(clock::now() - started)
         };
-        *duration = join(changing, asking).await.0?;
-        if clock::now() >= tended + UPKEEP_PERIOD {
-            nodes.tend_all().await;
-            tended = clock::now();
+        let (elapsed, ()) = join(changing, asking).await;
+        *duration = elapsed?;
+        if clock::now() >= last_maintenance + UPKEEP_PERIOD {
+            nodes.maintain_all().await;
+            last_maintenance = clock::now();
         }
     }
     if steps > 0 { nodes.settle().await } else { Ok(()) }

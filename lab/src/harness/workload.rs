@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use super::{World, world::Billed};
+use super::{World, world::Logged};
 use crate::{
     net::{Address, Item, Message, Purpose, Sent},
     report::Measures,
@@ -13,12 +13,12 @@ use crate::{
 };
 
 /// A question is drawn again this often before the data is taken to have no answers.
-const TRIES_A_QUESTION: usize = 100;
+const MAX_DRAWS_PER_QUESTION: usize = 100;
 
 pub struct Question<Q> {
     pub asker: Address,
     pub query: Q,
-    /// Never empty.
+    /// The items that answer the query. There is at least one.
     pub truth: BTreeSet<Item>,
 }
 
@@ -39,7 +39,7 @@ pub trait Workload<S: System> {
     /// Stores the data, or lets the nodes learn.
     async fn prepare(&mut self, world: &World<S>) -> Result<()>;
 
-    /// `None` if what is left of the data has no answer to it.
+    /// Draws a random question. `None` if what is left of the data has no answer to it.
     fn draw(&mut self, world: &World<S>) -> Option<Question<Self::Query>>;
 
     async fn ask(system: &S, message: Message<S::Node>, query: &Self::Query) -> Sent;
@@ -50,38 +50,44 @@ pub trait Workload<S: System> {
     fn measure(&self, _: &World<S>, _: &mut Measures) {}
 }
 
-/// Fewer than `count` only if hardly any question has an answer.
-pub fn draw<Q>(count: usize, mut one: impl FnMut() -> Option<Q>) -> impl Iterator<Item = Q> {
-    (0..count * TRIES_A_QUESTION).filter_map(move |_| one()).take(count)
+/// Draws `count` questions, each only when it is needed, or fewer if hardly any has an answer.
+pub fn draw<Q>(count: usize, mut draw_one: impl FnMut() -> Option<Q>) -> impl Iterator<Item = Q> {
+    (0..count * MAX_DRAWS_PER_QUESTION).filter_map(move |_| draw_one()).take(count)
 }
 
 /// A query that is ready to be sent.
-pub(super) struct Ready<'a> {
+pub(super) struct PreparedQuery<'a> {
     pub description: String,
-    pub send: Box<dyn FnOnce(Purpose) -> Billed<'a> + 'a>,
+    pub send: Box<dyn FnOnce(Purpose) -> Logged<'a> + 'a>,
 }
 
 /// A workload without its system's types.
-pub(super) trait Questions<'a> {
+pub(super) trait DynWorkload<'a> {
     fn prepare(&mut self) -> LocalBoxFuture<'_, Result<()>>;
-    fn draw(&mut self) -> Option<Question<Ready<'a>>>;
+    fn draw(&mut self) -> Option<Question<PreparedQuery<'a>>>;
     fn measure(&self, measures: &mut Measures);
 }
 
-impl<'a, S: System, W: Workload<S, Query: 'a> + 'a> Questions<'a> for (&'a World<S>, W) {
+pub(super) struct BoundWorkload<'a, S: System, W> {
+    pub world: &'a World<S>,
+    pub workload: W,
+}
+
+impl<'a, S: System, W: Workload<S, Query: 'a> + 'a> DynWorkload<'a> for BoundWorkload<'a, S, W> {
     fn prepare(&mut self) -> LocalBoxFuture<'_, Result<()>> {
-        self.1.prepare(self.0).boxed_local()
+        self.workload.prepare(self.world).boxed_local()
     }
 
-    fn draw(&mut self) -> Option<Question<Ready<'a>>> {
-        let (world, Question { asker, query, truth }) = (self.0, self.1.draw(self.0)?);
+    fn draw(&mut self) -> Option<Question<PreparedQuery<'a>>> {
+        let world = self.world;
+        let Question { asker, query, truth } = self.workload.draw(world)?;
         let description = W::describe(&world.system, &query);
         let ask = async move |message| W::ask(&world.system, message, &query).await;
-        let send = Box::new(move |purpose| world.billed(asker, purpose, ask));
-        Some(Question { asker, query: Ready { description, send }, truth })
+        let send = Box::new(move |purpose| world.logged(asker, purpose, ask));
+        Some(Question { asker, query: PreparedQuery { description, send }, truth })
     }
 
     fn measure(&self, measures: &mut Measures) {
-        self.1.measure(self.0, measures);
+        self.workload.measure(self.world, measures);
     }
 }

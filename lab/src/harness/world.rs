@@ -5,32 +5,32 @@ use std::{ops::Deref, sync::Arc};
 use anyhow::Result;
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use super::Crowd;
+use super::Membership;
 use crate::{
-    net::{Address, Bill, Host, Item, Message, Network, Purpose, Sent, clock::Millis},
+    net::{Address, Host, Item, Message, Network, OperationLog, Purpose, Sent, clock::Millis},
     system::{Everyone, Newcomer, System},
 };
 
 pub struct World<S: System> {
     pub system: S,
     network: Arc<Network<S::Node>>,
-    crowd: Crowd,
+    membership: Membership,
 }
 
 impl<S: System> Deref for World<S> {
-    type Target = Crowd;
+    type Target = Membership;
 
-    fn deref(&self) -> &Crowd {
-        &self.crowd
+    fn deref(&self) -> &Membership {
+        &self.membership
     }
 }
 
 impl<S: System> World<S> {
-    pub(super) fn new(system: S, crowd: Crowd) -> Self {
-        Self { system, network: Network::new(), crowd }
+    pub(super) fn new(system: S, membership: Membership) -> Self {
+        Self { system, network: Network::new(), membership }
     }
 
-    /// For work that is not measured.
+    /// Starts an operation that is not measured.
     pub fn start(&self, origin: Address) -> Message<S::Node> {
         self.network.start(origin, Purpose::Upkeep)
     }
@@ -39,44 +39,50 @@ impl<S: System> World<S> {
         self.network.inspect(look)
     }
 
-    pub(super) fn billed<'a>(
+    pub(super) fn logged<'a>(
         &'a self,
         origin: Address,
         purpose: Purpose,
         work: impl AsyncFnOnce(Message<S::Node>) -> Sent + 'a,
-    ) -> Billed<'a> {
+    ) -> Logged<'a> {
         let message = self.network.start(origin, purpose);
-        async move { (work(message.clone()).await, self.network.bill(&message)) }.boxed_local()
+        async move {
+            let outcome = work(message.clone()).await;
+            (outcome, self.network.log(&message))
+        }
+        .boxed_local()
     }
 }
 
-pub(super) type Billed<'a> = LocalBoxFuture<'a, (Sent, Bill)>;
+/// An operation under way, which ends with its outcome and its log.
+pub(super) type Logged<'a> = LocalBoxFuture<'a, (Sent, OperationLog)>;
 
 /// What the harness sees of one node.
-pub(super) struct Sight {
+pub(super) struct NodeStats {
     pub state: usize,
     pub held: Vec<Item>,
     pub traffic: u64,
 }
 
-/// A world without its system's types, so that the harness is compiled once and not for each.
-pub(super) trait Nodes {
-    fn crowd(&self) -> &Crowd;
+/// A world without its system's types, so that the harness is compiled once and not for each
+/// system.
+pub(super) trait DynWorld {
+    fn membership(&self) -> &Membership;
     fn overlaps_joins(&self) -> bool;
     fn settles_in(&self) -> Millis;
     fn messages(&self) -> u64;
-    fn join<'a>(&'a self, newcomer: &'a Newcomer, place: [f64; 2]) -> Billed<'a>;
-    fn leave(&self, at: Address) -> Billed<'_>;
+    fn join<'a>(&'a self, newcomer: &'a Newcomer, place: [f64; 2]) -> Logged<'a>;
+    fn leave(&self, at: Address) -> Logged<'_>;
     fn stop(&self, at: Address);
-    fn tend(&self, at: Address) -> LocalBoxFuture<'_, bool>;
-    fn look_at(&self, at: Address) -> Sight;
+    fn maintain(&self, at: Address) -> LocalBoxFuture<'_, bool>;
+    fn stats_of(&self, at: Address) -> NodeStats;
     fn label(&self, at: Address) -> String;
     fn check(&self) -> Result<()>;
 }
 
-impl<S: System> Nodes for World<S> {
-    fn crowd(&self) -> &Crowd {
-        &self.crowd
+impl<S: System> DynWorld for World<S> {
+    fn membership(&self) -> &Membership {
+        &self.membership
     }
 
     fn overlaps_joins(&self) -> bool {
@@ -91,29 +97,29 @@ impl<S: System> Nodes for World<S> {
         self.network.messages()
     }
 
-    fn join<'a>(&'a self, newcomer: &'a Newcomer, place: [f64; 2]) -> Billed<'a> {
+    fn join<'a>(&'a self, newcomer: &'a Newcomer, place: [f64; 2]) -> Logged<'a> {
         self.network.add(self.system.node(newcomer), place);
-        self.billed(newcomer.address, Purpose::Upkeep, async |message| {
+        self.logged(newcomer.address, Purpose::Upkeep, async |message| {
             self.system.join(message, newcomer).await
         })
     }
 
-    fn leave(&self, at: Address) -> Billed<'_> {
-        self.billed(at, Purpose::Upkeep, async |message| self.system.leave(message).await)
+    fn leave(&self, at: Address) -> Logged<'_> {
+        self.logged(at, Purpose::Upkeep, async |message| self.system.leave(message).await)
     }
 
     fn stop(&self, at: Address) {
         self.network.stop(at);
     }
 
-    fn tend(&self, at: Address) -> LocalBoxFuture<'_, bool> {
-        self.system.tend(self.start(at)).boxed_local()
+    fn maintain(&self, at: Address) -> LocalBoxFuture<'_, bool> {
+        self.system.maintain(self.start(at)).boxed_local()
     }
 
-    fn look_at(&self, at: Address) -> Sight {
+    fn stats_of(&self, at: Address) -> NodeStats {
         self.inspect(|hosts| {
             let Host { node, traffic, .. } = &hosts[at];
-            Sight { state: S::state(node), held: S::held(node), traffic: *traffic }
+            NodeStats { state: S::state(node), held: S::held(node), traffic: *traffic }
         })
     }
 

@@ -1,4 +1,4 @@
-//! Simulated time, tasks and dice. Each thread has its own, so runs can go side by side.
+//! Simulated time, tasks and randomness. Each thread has its own, so runs can go side by side.
 //!
 //! Time moves only when no task can run, and then straight to the next timer.
 
@@ -21,13 +21,13 @@ use futures::{
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 
 pub type Millis = u64;
-pub type Dice = Xoshiro256PlusPlus;
+pub type Prng = Xoshiro256PlusPlus;
 
 struct Clock {
     now: Millis,
     timers: BTreeMap<Millis, Vec<Waker>>,
     spawner: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
-    dice: Dice,
+    rng: Prng,
 }
 
 thread_local! {
@@ -38,29 +38,30 @@ fn with<T>(action: impl FnOnce(&mut Clock) -> T) -> T {
     CLOCK.with_borrow_mut(|clock| action(clock.as_mut().expect("a simulation is running")))
 }
 
-/// Runs `story` from time zero. Tasks that outlive it are dropped.
-pub fn simulate<T>(seed: u64, story: LocalBoxFuture<T>) -> T {
+/// Runs `main_task` from time zero. Tasks that outlive it are dropped.
+pub fn simulate<T>(seed: u64, main_task: LocalBoxFuture<T>) -> T {
     let (spawner, tasks) = mpsc::unbounded();
     CLOCK.set(Some(Clock {
         now: 0,
         timers: BTreeMap::new(),
         spawner,
-        dice: Dice::seed_from_u64(seed),
+        rng: Prng::seed_from_u64(seed),
     }));
-    let mut all = select(story, tasks.for_each_concurrent(None, |task| task));
+    let mut all_tasks = select(main_task, tasks.for_each_concurrent(None, |task| task));
     let is_woken = Arc::new(Flag::default());
     let waker = Waker::from(is_woken.clone());
     loop {
-        if let Poll::Ready(Either::Left((outcome, _))) =
-            all.poll_unpin(&mut Context::from_waker(&waker))
-        {
+        let polled = all_tasks.poll_unpin(&mut Context::from_waker(&waker));
+        if let Poll::Ready(Either::Left((outcome, _))) = polled {
             return outcome;
         }
         while !is_woken.0.swap(false, Ordering::Relaxed) {
             let (time, due) =
                 with(|clock| clock.timers.pop_first()).expect("some task waits for a timer");
             with(|clock| clock.now = time);
-            due.into_iter().for_each(Waker::wake);
+            for sleeper in due {
+                sleeper.wake();
+            }
         }
     }
 }
@@ -103,16 +104,17 @@ pub fn sleep_until(time: Millis) -> impl Future<Output = ()> + Send {
 }
 
 pub fn spawn(task: BoxFuture<'static, ()>) {
-    // This fails only once the story is over.
+    // Sending fails only once the main task has ended.
     let _ = with(|clock| clock.spawner.unbounded_send(task));
 }
 
-/// The nodes' dice. The workload has others, so that every system is asked the same.
-pub fn random<T>(throw: impl FnOnce(&mut Dice) -> T) -> T {
-    with(|clock| throw(&mut clock.dice))
+/// Draws from the nodes' generator. The workload has its own, so that every system gets the same
+/// queries.
+pub fn random<T>(draw: impl FnOnce(&mut Prng) -> T) -> T {
+    with(|clock| draw(&mut clock.rng))
 }
 
 pub fn shuffled<T>(mut items: Vec<T>) -> Vec<T> {
-    random(|dice| items.shuffle(dice));
+    random(|rng| items.shuffle(rng));
     items
 }

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Address, Bill, Item, Network, Purpose, Step, TIMEOUT, bill::Answer, clock};
+use super::{Address, Item, Network, OperationLog, Purpose, Step, TIMEOUT, clock, log::Answer};
 
 /// The addressee is gone, or there is no way on.
 #[derive(Debug)]
@@ -15,35 +15,35 @@ pub struct Failed;
 
 pub type Sent<T = ()> = Result<T, Failed>;
 
-/// What all copies of a message share.
-struct RouteAction<N> {
+/// One query, join, leave or round of maintenance. All copies of a message share it.
+struct Operation<N> {
     network: Arc<Network<N>>,
     origin: Address,
     purpose: Purpose,
-    bill: Mutex<Bill>,
+    log: Mutex<OperationLog>,
 }
 
 pub struct Message<N> {
-    action: Arc<RouteAction<N>>,
+    operation: Arc<Operation<N>>,
     at: Address,
     hops: u32,
 }
 
 impl<N> Clone for Message<N> {
     fn clone(&self) -> Self {
-        Self { action: self.action.clone(), ..*self }
+        Self { operation: self.operation.clone(), ..*self }
     }
 }
 
 impl<N> Network<N> {
-    /// Something for the node at `origin` to do, with a bill of its own.
+    /// Starts an operation at the node `origin`, with a log of its own.
     pub fn start(self: &Arc<Self>, origin: Address, purpose: Purpose) -> Message<N> {
-        let action = RouteAction { network: self.clone(), origin, purpose, bill: Mutex::default() };
-        Message { action: Arc::new(action), at: origin, hops: 0 }
+        let operation = Operation { network: self.clone(), origin, purpose, log: Mutex::default() };
+        Message { operation: Arc::new(operation), at: origin, hops: 0 }
     }
 
-    pub fn bill(&self, message: &Message<N>) -> Bill {
-        message.action.bill.lock().clone()
+    pub fn log(&self, message: &Message<N>) -> OperationLog {
+        message.operation.log.lock().clone()
     }
 }
 
@@ -53,38 +53,40 @@ impl<N> Message<N> {
     }
 
     pub fn origin(&self) -> Address {
-        self.action.origin
+        self.operation.origin
     }
 
     pub fn hops(&self) -> u32 {
         self.hops
     }
 
-    /// Whether the node that it is at still runs.
+    /// Whether the node that the message is at still runs.
     pub fn is_alive(&self) -> bool {
-        self.action.network.is_up(self.at)
+        self.operation.network.is_up(self.at)
     }
 
+    /// Runs `action` on the state of the node that the message is at.
     pub fn here<T>(&self, action: impl FnOnce(&mut N) -> T) -> T {
-        action(&mut self.action.network.0.lock().hosts[self.at].node)
+        action(&mut self.operation.network.state.lock().hosts[self.at].node)
     }
 
-    /// One hop. If it fails, the message is still where it was.
+    /// Makes one hop. If that fails, the message is still where it was.
     pub async fn go(&mut self, to: Address) -> Sent {
         if to != self.at {
             self.travel(to, Some(self.hops + 1)).await?;
             self.hops += 1;
-            let mut bill = self.action.bill.lock();
-            bill.hops = bill.hops.max(self.hops);
+            let mut log = self.operation.log.lock();
+            log.hops = log.hops.max(self.hops);
         }
         Ok(())
     }
 
-    /// A message that is no hop of the route, such as a reply.
+    /// Moves without counting a hop, as a reply does.
     pub async fn pass(&mut self, to: Address) -> Sent {
         if to == self.at { Ok(()) } else { self.travel(to, None).await }
     }
 
+    /// Hops to the first of `choices` that is up.
     pub async fn go_to_first(&mut self, choices: impl IntoIterator<Item = Address>) -> Sent {
         for to in choices {
             if self.go(to).await.is_ok() {
@@ -94,20 +96,26 @@ impl<N> Message<N> {
         Err(Failed)
     }
 
-    /// Routes. Each node gives its choices for the next hop, best first, or `None` if the route
-    /// ends there. No node is tried twice.
+    /// Routes the message. Each node gives its choices for the next hop, best first, or `None` if
+    /// the route ends there. No node is tried twice.
     pub async fn follow(
         &mut self,
-        mut choices: impl FnMut(&mut N) -> Option<Vec<Address>>,
+        mut next_hops: impl FnMut(&mut N) -> Option<Vec<Address>>,
     ) -> Sent {
         let mut tried = BTreeSet::from([self.at]);
-        while let Some(choices) = self.here(&mut choices) {
-            self.go_to_first(choices.into_iter().filter(|&to| tried.insert(to))).await?;
+        'route: while let Some(choices) = self.here(&mut next_hops) {
+            for to in choices {
+                let is_untried = tried.insert(to);
+                if is_untried && self.go(to).await.is_ok() {
+                    continue 'route;
+                }
+            }
+            return Err(Failed);
         }
         Ok(())
     }
 
-    /// One message, upon which `to` does `action`.
+    /// Sends one message, upon which `to` does `action`.
     pub async fn tell(&self, to: Address, action: impl FnOnce(&mut N)) -> Sent {
         let mut copy = self.clone();
         copy.pass(to).await?;
@@ -115,12 +123,16 @@ impl<N> Message<N> {
         Ok(())
     }
 
-    /// Tells them all at once. Those that are gone are passed over.
-    pub async fn tell_all(&self, all: impl IntoIterator<Item = Address>, action: impl Fn(&mut N)) {
-        super::all(all.into_iter().map(|to| self.tell(to, &action))).await;
+    /// Tells all `recipients` at once, and ignores those that are gone.
+    pub async fn tell_all(
+        &self,
+        recipients: impl IntoIterator<Item = Address>,
+        action: impl Fn(&mut N),
+    ) {
+        super::all(recipients.into_iter().map(|to| self.tell(to, &action))).await;
     }
 
-    /// A question and its reply.
+    /// Sends a request, upon which `to` does `action`, and waits for the reply.
     pub async fn ask<T>(&self, to: Address, action: impl FnOnce(&mut N) -> T) -> Sent<T> {
         let mut copy = self.clone();
         copy.pass(to).await?;
@@ -129,11 +141,11 @@ impl<N> Message<N> {
         Ok(reply)
     }
 
-    /// Sends results straight to the origin, and gives the message that has arrived there.
+    /// Sends results straight to the origin, and returns the message that has arrived there.
     pub async fn answer(&self, items: Vec<Item>) -> Sent<Self> {
         let mut copy = self.clone();
         copy.pass(self.origin()).await?;
-        self.action.bill.lock().answers.push(Answer {
+        self.operation.log.lock().answers.push(Answer {
             items,
             hops: self.hops,
             arrived: clock::now(),
@@ -141,24 +153,26 @@ impl<N> Message<N> {
         Ok(copy)
     }
 
-    /// Only the origin knows this.
+    /// Whether any answer has arrived. Only the origin may ask, since no other node could know.
     pub fn has_answer(&self) -> bool {
         assert_eq!(self.at, self.origin());
-        !self.action.bill.lock().answers.is_empty()
+        !self.operation.log.lock().answers.is_empty()
     }
 
-    /// The start of another round, whose hops count on from all that it has waited for.
+    /// Starts another round, whose hops count on from the longest chain that it has waited for.
     pub fn next_round(&self) -> Self {
-        Self { hops: self.action.bill.lock().hops, ..self.clone() }
+        Self { hops: self.operation.log.lock().hops, ..self.clone() }
     }
 
     async fn travel(&mut self, to: Address, hop: Option<u32>) -> Sent {
-        let (RouteAction { network, purpose, bill, .. }, sent) = (&*self.action, clock::now());
-        bill.lock().messages += 1;
-        clock::sleep(network.post(self.at, to, *purpose != Purpose::Upkeep)).await;
+        let Operation { network, purpose, log, .. } = &*self.operation;
+        let sent = clock::now();
+        log.lock().messages += 1;
+        let latency = network.post(self.at, to, *purpose != Purpose::Upkeep);
+        clock::sleep(latency).await;
         let is_lost = !network.is_up(to);
         if *purpose == Purpose::TracedQuery {
-            bill.lock().trace.push(Step { sent, from: self.at, to, hop, is_lost });
+            log.lock().trace.push(Step { sent, from: self.at, to, hop, is_lost });
         }
         if is_lost {
             clock::sleep_until(sent + TIMEOUT).await;

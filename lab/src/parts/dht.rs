@@ -1,7 +1,8 @@
 //! A hash table on the daemon's own overlay.
 //!
-//! The daemon keeps data in replicated shards, and caches where they are. The lab compares overlays,
-//! so here a record is simply at the first nodes after its position, and every access is a lookup.
+//! The daemon keeps data in replicated shards, and caches where they are. The lab compares
+//! overlays, so here a record is simply at the first nodes after its position, and every access is
+//! a lookup.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,8 +18,8 @@ use kruh_proto::{Id, Peer};
 use kruh_sql::plan::RecordQuery;
 
 use super::{
-    seam,
-    seam::{CLUSTER, Seam, locate},
+    platform,
+    platform::{CLUSTER, Platform, locate},
 };
 use crate::{
     net::{
@@ -31,16 +32,16 @@ use crate::{
 
 /// A node's leaf set must reach past the holders of its records.
 pub const MAX_REPLICAS: i64 = 7;
-/// For the neighbours to hear of a joiner, and to call it back.
+/// The time that the neighbours need to hear of a joiner, and to call it back.
 const JOIN_NEWS_TIME: Millis = 3 * MAX_LATENCY;
 /// A neighbour to which a heartbeat is on its way hears of a leave only at the next tick.
 const LEAVE_NEWS_TIME: Millis = 250 + 3 * MAX_LATENCY;
 
 pub trait Record: Clone + Send + Sync + 'static {
-    /// The data in it.
+    /// The data that the record holds.
     fn items(&self) -> Vec<Item>;
 
-    /// A node's answer to FD.
+    /// A node's own part of the answer to the top-k algorithm FD.
     fn rank(_: &RingNode<Self>, _: &RecordQuery) -> Ranking {
         Ranking::default()
     }
@@ -66,7 +67,7 @@ impl<R: Record> RingNode<R> {
         locate(&self.ring.me().address)
     }
 
-    /// The records of which it is the first holder.
+    /// The records of which this node is the first holder.
     pub fn own_records(&self) -> impl Iterator<Item = &R> {
         let around = self.ring.neighbourhood();
         let is_own =
@@ -87,7 +88,7 @@ impl<R: Record> RingNode<R> {
     }
 }
 
-/// The first of `nodes` at or after `position`.
+/// The first `count` of `nodes` at or after `position`.
 fn holders(nodes: &[Peer], position: Id, count: usize) -> impl Iterator<Item = &Peer> {
     let mut nodes: Vec<_> = nodes.iter().collect();
     nodes.sort_by_cached_key(|node| position.distance_to(node.id));
@@ -99,7 +100,7 @@ pub fn position(item: Item) -> Id {
 }
 
 pub struct Dht<R> {
-    pub seam: Seam<R>,
+    pub platform: Platform<R>,
     env: Env,
     routing: Routing,
     replicas: usize,
@@ -107,8 +108,8 @@ pub struct Dht<R> {
 
 impl<R: Record> Dht<R> {
     pub fn new(routing: Routing, replicas: u8) -> Self {
-        let seam = Seam::new();
-        Self { env: seam.env(), seam, routing, replicas: replicas.into() }
+        let platform = Platform::new();
+        Self { env: platform.env(), platform, routing, replicas: replicas.into() }
     }
 
     /// The nodes that hold what is at `position`, its owner first.
@@ -118,9 +119,9 @@ impl<R: Record> Dht<R> {
         position: Id,
     ) -> Sent<Vec<Address>> {
         let ring = message.here(|node| node.ring.clone());
-        let routed = self.seam.on_behalf(message.clone(), ring.look_up(position)).await;
+        let routed = self.platform.on_behalf(message.clone(), ring.look_up(position)).await;
         let Routed { path, around, .. } = routed.and_then(Result::ok).ok_or(Failed)?;
-        // Nodes before it that the route found dead may still be among its leaves.
+        // The holders start at the route's end, whose leaves may still list dead nodes before it.
         let owner = path.last().ok_or(Failed)?.id;
         Ok(holders(&around, owner, self.replicas).map(|peer| locate(&peer.address)).collect())
     }
@@ -150,7 +151,7 @@ impl<R: Record> Dht<R> {
         if let Some(record) = changed {
             let store = |node: &mut RingNode<R>| _ = node.records.insert(position, record.clone());
             visit.here(store);
-            // Unlike `tell_all`, this is `Send`, which the daemon's tries ask for.
+            // The daemon's tries need a future that is `Send`, and that of `tell_all` is not.
             futures::future::join_all(others.iter().map(|&other| visit.tell(other, store))).await;
         }
         visit.pass(message.at()).await?;
@@ -160,7 +161,7 @@ impl<R: Record> Dht<R> {
     fn ring(&self, newcomer: &Newcomer, contact: Option<Peer>) -> Arc<Ring> {
         let me = Peer {
             id: position(newcomer.id),
-            address: seam::address(newcomer.address),
+            address: platform::address(newcomer.address),
             zone: None,
         };
         Ring::new(self.env.clone(), me, CLUSTER, self.routing, contact)
@@ -170,7 +171,8 @@ impl<R: Record> Dht<R> {
         holders(among, position, self.replicas).any(|holder| holder.id == node)
     }
 
-    /// Copies its records from its successor. Then those that it has displaced drop theirs.
+    /// A newcomer copies its records from its successor. Then the holders that it has displaced
+    /// drop theirs.
     async fn take_records(&self, message: &Message<RingNode<R>>) -> Sent {
         let (me, around) = message.here(|node| (node.id(), node.ring.neighbourhood()));
         let successors: Vec<_> = holders(&around, me, self.replicas + 1)
@@ -190,7 +192,7 @@ impl<R: Record> Dht<R> {
     }
 }
 
-/// A system that is a use of the hash table.
+/// A system that is built on the hash table, and so shares its joins, leaves and checks.
 pub trait OnRing {
     type Record: Record;
 
@@ -214,26 +216,25 @@ impl<S: OnRing> System for S {
             message.here(|node| node.ring = dht.ring(newcomer, Some(contact)));
         }
         let ring = message.here(|node| node.ring.clone());
-        dht.seam
-            .on_behalf(message.clone(), ring.join())
-            .await
-            .and_then(Result::ok)
-            .ok_or(Failed)?;
+        let joined = dht.platform.on_behalf(message.clone(), ring.join()).await;
+        joined.and_then(Result::ok).ok_or(Failed)?;
         clock::sleep(JOIN_NEWS_TIME).await;
         dht.take_records(&message).await
     }
 
     async fn leave(&self, message: Message<Self::Node>) -> Sent {
-        let (dht, ring) = (self.dht(), message.here(|node| node.ring.clone()));
-        dht.seam.on_behalf(message.clone(), async { ring.announce_leave() }).await;
-        let (others, mut bequests) = (ring.neighbourhood(), BTreeMap::<_, Vec<_>>::new());
+        let dht = self.dht();
+        let ring = message.here(|node| node.ring.clone());
+        dht.platform.on_behalf(message.clone(), async { ring.announce_leave() }).await;
+        let others = ring.neighbourhood();
+        let mut handovers: BTreeMap<Address, Vec<_>> = BTreeMap::new();
         for (position, record) in message.here(|node| node.records.clone()) {
             let heir = holders(&others, position, dht.replicas).last().ok_or(Failed)?;
-            bequests.entry(locate(&heir.address)).or_default().push((position, record));
+            handovers.entry(locate(&heir.address)).or_default().push((position, record));
         }
-        let bequeath =
+        let hand_over =
             |(heir, records)| message.tell(heir, |node| node.records.extend::<Vec<_>>(records));
-        let sent = every(bequests.into_iter().map(bequeath)).await;
+        let sent = every(handovers.into_iter().map(hand_over)).await;
         clock::sleep(LEAVE_NEWS_TIME).await;
         sent
     }
@@ -253,7 +254,8 @@ impl<S: OnRing> System for S {
     fn check(&self, everyone: &Everyone<Self::Node>) -> anyhow::Result<()> {
         let mut ring: Vec<_> = everyone.values().collect();
         ring.sort_by_key(|node| node.id());
-        let (count, replicas) = (ring.len(), self.dht().replicas.min(ring.len()));
+        let count = ring.len();
+        let replicas = self.dht().replicas.min(count);
         for (place, node) in ring.iter().enumerate() {
             let known = node.ring.neighbourhood();
             // The farthest leaves may wait for the next heartbeat.

@@ -47,11 +47,11 @@ pub fn item_of(key: &Key) -> Item {
     u64::from_be_bytes(*key.bytes().first_chunk().expect("every key is made of an item"))
 }
 
-/// One request's use of the tries. It starts without knowing their shapes.
+/// One request's use of the tries. A session starts without knowing their shapes.
 pub struct Session<'a> {
     dht: &'a Dht<Indexed>,
     message: &'a Message<RingNode<Indexed>>,
-    chart: Mutex<TrieCache>,
+    cache: Mutex<TrieCache>,
     leaf_entries: usize,
 }
 
@@ -61,7 +61,7 @@ impl<'a> Session<'a> {
         message: &'a Message<RingNode<Indexed>>,
         leaf_entries: usize,
     ) -> Self {
-        Self { dht, message, chart: Mutex::default(), leaf_entries }
+        Self { dht, message, cache: Mutex::default(), leaf_entries }
     }
 
     pub async fn insert(
@@ -90,7 +90,8 @@ impl<'a> Session<'a> {
         &self,
         round: &Message<RingNode<Indexed>>,
         index: IndexId,
-        (label, step): &(Span, Step),
+        label: &Span,
+        step: &Step,
     ) -> Result<Option<Stepped>, Error> {
         let take = |record: Option<&Indexed>| {
             let node = match record {
@@ -110,7 +111,7 @@ impl<'a> Session<'a> {
 
 impl TrieHome for Session<'_> {
     fn cache(&self) -> &Mutex<TrieCache> {
-        &self.chart
+        &self.cache
     }
 
     fn send<'a>(
@@ -121,11 +122,12 @@ impl TrieHome for Session<'_> {
         _: &'a mut Traffic,
     ) -> BoxFuture<'a, Result<Vec<Option<Stepped>>, Error>> {
         async move {
-            let (round, mut all) = (self.message.next_round(), Vec::new());
-            for step in steps {
-                all.push(self.step(&round, index, step));
+            let round = self.message.next_round();
+            let mut requests = Vec::new();
+            for (label, step) in steps {
+                requests.push(self.step(&round, index, label, step));
             }
-            join_all(all).await.into_iter().collect()
+            join_all(requests).await.into_iter().collect()
         }
         .boxed()
     }

@@ -35,7 +35,7 @@ impl Link {
     }
 }
 
-/// Their addresses, the one with the least `cost` first.
+/// The addresses of `links`, the one with the least `cost` first.
 pub fn best_first(links: impl Iterator<Item = Link>, cost: impl Fn(Link) -> u64) -> Vec<Address> {
     let mut links: Vec<_> = links.collect();
     links.sort_by_key(|&link| cost(link));
@@ -48,41 +48,61 @@ pub fn take_keys(keys: &mut BTreeSet<Item>, moves: impl Fn(Item) -> bool) -> Vec
     keys.extract_if(.., |&key| moves(key)).collect()
 }
 
-pub trait InOrder {
+/// The links of one node, in which the ordered overlays differ.
+pub trait RoutingTable {
     fn me(&self) -> Link;
 
-    fn keys(&self) -> &BTreeSet<Item>;
-
-    fn keys_mut(&mut self) -> &mut BTreeSet<Item>;
-
-    /// All the nodes that it knows.
+    /// All the nodes that this one knows.
     fn links(&self) -> impl Iterator<Item = Link>;
 
-    /// Those with names between its own and `key`, the nearest to that first.
+    /// The known nodes with names between this node's and `key`, the nearest to `key` first.
     fn links_towards(&self, key: Item) -> Vec<Address> {
-        let between = self.me().name.min(key)..=self.me().name.max(key);
-        best_first(self.links().filter(|link| between.contains(&link.name)), |link| {
-            link.name.abs_diff(key)
-        })
+        let name = self.me().name;
+        let between = name.min(key)..=name.max(key);
+        let on_the_way = self.links().filter(|link| between.contains(&link.name));
+        best_first(on_the_way, |link| link.name.abs_diff(key))
+    }
+}
+
+/// A node of any ordered overlay.
+#[derive(Clone)]
+pub struct OrderedNode<T> {
+    pub table: T,
+    pub keys: BTreeSet<Item>,
+}
+
+impl<T: RoutingTable> OrderedNode<T> {
+    pub fn new(table: T) -> Self {
+        Self { table, keys: BTreeSet::new() }
     }
 
-    fn state(&self) -> usize {
-        self.links().filter(|&link| link != self.me()).collect::<BTreeSet<_>>().len()
+    /// The number of other nodes that this one knows.
+    pub fn state(&self) -> usize {
+        let me = self.table.me();
+        let others: BTreeSet<_> = self.table.links().filter(|&link| link != me).collect();
+        others.len()
     }
 
-    fn held(&self) -> Vec<Item> {
-        self.keys().iter().copied().collect()
+    pub fn held(&self) -> Vec<Item> {
+        self.keys.iter().copied().collect()
+    }
+
+    pub fn check_keys(&self, owns: impl Fn(Item) -> bool) -> Result<()> {
+        ensure!(
+            self.keys.iter().all(|&key| owns(key)),
+            "{:?} holds another's key",
+            self.table.me()
+        );
+        Ok(())
     }
 }
 
 /// `nodes` in the order of their names, each with the one after it on the ring.
-pub fn around_ring<'a, N: InOrder>(nodes: impl Iterator<Item = &'a N>) -> Vec<(&'a N, &'a N)> {
+pub fn around_ring<'a, T: RoutingTable>(
+    nodes: impl Iterator<Item = &'a OrderedNode<T>>,
+) -> Vec<(&'a OrderedNode<T>, &'a OrderedNode<T>)> {
     let mut nodes: Vec<_> = nodes.collect();
-    nodes.sort_by_key(|node| node.me());
-    nodes.iter().copied().zip(nodes.iter().copied().cycle().skip(1)).collect()
-}
-
-pub fn check_keys<N: InOrder>(node: &N, owns: impl Fn(Item) -> bool) -> Result<()> {
-    ensure!(node.keys().iter().all(|&key| owns(key)), "{:?} holds another's key", node.me());
-    Ok(())
+    nodes.sort_by_key(|node| node.table.me());
+    let successors = nodes.iter().copied().cycle().skip(1);
+    nodes.iter().copied().zip(successors).collect()
 }

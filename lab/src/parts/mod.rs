@@ -1,9 +1,9 @@
 //! Structures that more than one system is built on.
 
-pub mod circle;
 pub mod dht;
 pub mod index;
+pub mod linked_ring;
 pub mod links;
+mod platform;
 pub mod prefixes;
-mod seam;
 pub mod zones;

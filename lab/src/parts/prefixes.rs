@@ -22,22 +22,27 @@ pub fn other_side(prefix: Prefix, level: u8) -> Prefix {
     around(bits(prefix) ^ (1 << (63 - level)), level + 1)
 }
 
-/// `None` for the root.
+/// The other half of the prefix's parent. `None` for the root.
 pub fn sibling(prefix: Prefix) -> Option<Prefix> {
     Some(other_side(prefix, prefix.depth().checked_sub(1)?))
 }
 
-pub fn spell(prefix: Prefix) -> String {
-    format!("{}*", &format!("{:064b}", bits(prefix))[..prefix.depth().into()])
+pub fn format_prefix(prefix: Prefix) -> String {
+    let digits = format!("{:064b}", bits(prefix));
+    format!("{}*", &digits[..prefix.depth().into()])
 }
 
-/// Every key must be in exactly one of them.
+/// Checks that every key is in exactly one of `prefixes`.
 pub fn check_tiling(prefixes: impl IntoIterator<Item = Prefix>) -> Result<()> {
     let mut prefixes: Vec<_> = prefixes.into_iter().collect();
     prefixes.sort();
     let mut next = 0;
     for prefix in prefixes {
-        ensure!(u128::from(bits(prefix)) == next, "a gap or an overlap at {}", spell(prefix));
+        ensure!(
+            u128::from(bits(prefix)) == next,
+            "a gap or an overlap at {}",
+            format_prefix(prefix)
+        );
         next = u128::from(*prefix.span().end()) + 1;
     }
     ensure!(next == 1 << 64, "nobody has the last keys");

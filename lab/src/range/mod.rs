@@ -30,7 +30,7 @@ pub trait Ranges: System {
     /// `keys` are in order, and lie close together.
     async fn store(&self, message: Message<Self::Node>, keys: &[Item]) -> Sent;
 
-    /// The nodes that hold its keys answer with them.
+    /// The nodes that hold keys of the range answer with them.
     async fn range(&self, message: Message<Self::Node>, range: &Range) -> Sent;
 }
 
@@ -69,24 +69,25 @@ pub struct Options {
 }
 
 fn run<S: Ranges>(scenario: &Scenario, options: &Options) -> Result<Measures> {
-    let workload = Stretches { keys: BTreeSet::new(), count: options.keys, width: options.width };
+    let workload =
+        RangeQueries { keys: BTreeSet::new(), count: options.keys, width: options.width };
     harness::run(scenario, Population::default(), S::new(options), workload)
 }
 
-struct Stretches {
+struct RangeQueries {
     keys: BTreeSet<Item>,
     count: u32,
     width: f64,
 }
 
-impl<S: Ranges> Workload<S> for Stretches {
+impl<S: Ranges> Workload<S> for RangeQueries {
     type Query = Range;
     const WANTED: Wanted = Wanted::All;
 
     async fn prepare(&mut self, world: &World<S>) -> Result<()> {
         const BATCH: usize = 100;
         const BATCHES_AT_ONCE: usize = 100;
-        self.keys = (0..self.count).map(|_| world.random(|dice| dice.random())).collect();
+        self.keys = (0..self.count).map(|_| world.random(|rng| rng.random())).collect();
         let keys = Vec::from_iter(self.keys.iter().copied());
         for (turn, batches) in keys.chunks(BATCH * BATCHES_AT_ONCE).enumerate() {
             world.advance("keys", turn, keys.len().div_ceil(BATCH * BATCHES_AT_ONCE));
@@ -97,11 +98,11 @@ impl<S: Ranges> Workload<S> for Stretches {
     }
 
     fn draw(&mut self, world: &World<S>) -> Option<Question<Range>> {
-        let length = (self.width
-            * world.random(|dice| dice.random_range(0.5..1.5))
-            * Item::MAX as f64) as Item;
-        let start = world.random(|dice| dice.random_range(0..=Item::MAX - length));
-        let (asker, query) = (world.anyone(), start..=start + length);
+        let factor = world.random(|rng| rng.random_range(0.5..1.5));
+        let length = (self.width * factor * Item::MAX as f64) as Item;
+        let start = world.random(|rng| rng.random_range(0..=Item::MAX - length));
+        let asker = world.anyone();
+        let query = start..=start + length;
         let truth: BTreeSet<_> =
             self.keys.range(query.clone()).copied().filter(|&key| !world.is_lost(key)).collect();
         (!truth.is_empty()).then_some(Question { asker, query, truth })

@@ -3,7 +3,7 @@
 use super::{Options, Range, Ranges};
 use crate::{
     net::{Item, Message, Sent, every, spread},
-    parts::links::{InOrder, Link, best_first},
+    parts::links::{Link, RoutingTable, best_first},
     route::{Overlay, ordered::Ordered, p_grid::PGrid},
 };
 
@@ -13,7 +13,8 @@ async fn put_each<S: Overlay>(system: &S, message: Message<S::Node>, keys: &[Ite
 
 enum Branch {
     Answer,
-    /// With the key that the walk has reached. On a ring, the first node's name may be above it.
+    /// The walk goes on from the key that it has reached. On a ring, the first node's name may be
+    /// above it.
     Onward(Item),
 }
 
@@ -26,30 +27,28 @@ impl<S: Ordered> Ranges for S {
         put_each(self, message, keys).await
     }
 
-    /// From the owner of its start, it goes from neighbour to neighbour. One that is gone is passed by
-    /// the next link.
+    /// The query walks from the owner of the range's start, from neighbour to neighbour. A
+    /// neighbour that is gone is skipped by the next link.
     async fn range(&self, mut message: Message<S::Node>, range: &Range) -> Sent {
         // If that owner is gone, the walk starts where the route has ended.
         let _ = S::route(&mut message, *range.start()).await;
-        let both = |message: Message<_>, reached| {
+        let answer_and_go_on = |message: Message<_>, reached| {
             vec![(message.clone(), Branch::Answer), (message, Branch::Onward(reached))]
         };
-        spread(
-            both(message, *range.start()),
-            async |(mut message, branch): (Message<S::Node>, _)| {
-                let Branch::Onward(reached) = branch else {
-                    let keys =
-                        message.here(|node| node.keys().range(range.clone()).copied().collect());
-                    return message.answer(keys).await.map(|_| Vec::new());
-                };
-                let is_ahead = |link: &Link| reached < link.name && link.name <= *range.end();
-                let onward = message
-                    .here(|node| best_first(node.links().filter(is_ahead), |link| link.name));
-                message.go_to_first(onward).await?;
-                let name = message.here(|node| node.me().name);
-                Ok(if name > reached { both(message, name) } else { Vec::new() })
-            },
-        )
+        let first = answer_and_go_on(message, *range.start());
+        spread(first, async |(mut message, branch): (Message<S::Node>, _)| {
+            let Branch::Onward(reached) = branch else {
+                let keys = message.here(|node| node.keys.range(range.clone()).copied().collect());
+                message.answer(keys).await?;
+                return Ok(Vec::new());
+            };
+            let is_ahead = |link: &Link| reached < link.name && link.name <= *range.end();
+            let onward = message
+                .here(|node| best_first(node.table.links().filter(is_ahead), |link| link.name));
+            message.go_to_first(onward).await?;
+            let name = message.here(|node| node.table.me().name);
+            Ok(if name > reached { answer_and_go_on(message, name) } else { Vec::new() })
+        })
         .await;
         Ok(())
     }
@@ -57,7 +56,7 @@ impl<S: Ordered> Ranges for S {
 
 impl Ranges for PGrid {
     fn new(options: &Options) -> Self {
-        Self(options.trees.p_grid.clone())
+        Self { options: options.trees.p_grid.clone() }
     }
 
     async fn store(&self, message: Message<Self::Node>, keys: &[Item]) -> Sent {

@@ -1,5 +1,6 @@
-//! The Prefix Hash Tree: a trie over the keys' bits, each of whose nodes is a record in a hash table.
-//! It needs nothing of the overlay but lookups, and pays one for each trie node that it reads.
+//! The Prefix Hash Tree: a trie over the keys' bits, each of whose nodes is a record in a hash
+//! table. It needs nothing of the overlay but lookups, and pays one for each trie node that it
+//! reads.
 //!
 //! Ramabhadran, Ratnasamy, Hellerstein and Shenker, "Prefix Hash Tree", 2004.
 //!
@@ -28,7 +29,7 @@ pub struct Pht {
     leaf_entries: usize,
 }
 
-/// It keeps the keys' order.
+/// The key as a signed column value, in a way that keeps the keys' order.
 fn value(key: Item) -> Scalar {
     Scalar::Integer(i64::MIN.wrapping_add_unsigned(key))
 }

@@ -2,7 +2,8 @@
 //! so that ranges which overlap much are likely to meet at a node. A query takes the best match at
 //! each of its few hashes, so it is one round of lookups, and may miss keys.
 //!
-//! Gupta, Agrawal and El Abbadi, "Approximate range selection queries in peer-to-peer systems", 2003.
+//! Gupta, Agrawal and El Abbadi, "Approximate range selection queries in peer-to-peer systems",
+//! 2003.
 //!
 //! Simplified: the partitions are overlapping windows of the usual width, stored beforehand, where
 //! the paper caches earlier results. Min-hashes are taken over cells and not over single keys.
@@ -15,7 +16,7 @@ use rand::{Rng, SeedableRng};
 use super::{Range, Ranges};
 use crate::{
     args::count_in,
-    net::{Item, Message, Sent, all, clock::Dice, every},
+    net::{Item, Message, Sent, all, clock::Prng, every},
     parts::dht::{Dht, OnRing, Record},
 };
 
@@ -39,6 +40,7 @@ pub struct Options {
 pub struct Proximity {
     dht: Dht<Bucket>,
     options: Options,
+    /// The width of a cell, in keys.
     cell: u64,
 }
 
@@ -53,17 +55,21 @@ impl Record for Bucket {
 }
 
 impl Proximity {
-    /// Two sets of cells have the same least hash as often as they are alike, by Jaccard's measure.
+    /// The places in the hash table of the cells from `first` to `last`. Two sets of cells have the
+    /// same least hash as often as they are alike, by Jaccard's measure.
     fn positions(&self, first: u64, last: u64) -> Vec<Id> {
         let Options { hash_groups, group_hashes } = self.options;
-        let mut least = vec![u64::MAX; hash_groups * group_hashes];
-        for mut hashes in (first..=last).map(Dice::seed_from_u64) {
-            least.iter_mut().for_each(|least| *least = hashes.next_u64().min(*least));
+        let mut min_hashes = vec![u64::MAX; hash_groups * group_hashes];
+        for cell in first..=last {
+            let mut hashes = Prng::seed_from_u64(cell);
+            for min_hash in &mut min_hashes {
+                *min_hash = hashes.next_u64().min(*min_hash);
+            }
         }
         let position = |group: &[u64]| {
             Id::hash(&group.iter().flat_map(|hash| hash.to_be_bytes()).collect::<Vec<_>>())
         };
-        least.chunks(group_hashes).map(position).collect()
+        min_hashes.chunks(group_hashes).map(position).collect()
     }
 }
 
@@ -87,7 +93,9 @@ impl Ranges for Proximity {
             let cell = key / self.cell;
             let starts = ((cell + 1).saturating_sub(WINDOW_CELLS)..=cell)
                 .filter(|start| start % STRIDE_CELLS == 0);
-            starts.for_each(|start| windows.entry(start).or_default().push(key));
+            for start in starts {
+                windows.entry(start).or_default().push(key);
+            }
         }
         let mut updates = Vec::new();
         for (&start, keys) in &windows {
@@ -103,7 +111,8 @@ impl Ranges for Proximity {
     }
 
     async fn range(&self, message: Message<Self::Node>, range: &Range) -> Sent {
-        let (first, last) = (range.start() / self.cell, range.end() / self.cell);
+        let first = range.start() / self.cell;
+        let last = range.end() / self.cell;
         let best_match = |bucket: Option<&Bucket>| {
             let overlap =
                 |start: u64| (last + 1).min(start + WINDOW_CELLS).saturating_sub(first.max(start));
@@ -114,7 +123,12 @@ impl Ranges for Proximity {
             .positions(first, last)
             .into_iter()
             .map(|position| self.dht.read(&message, position, best_match));
-        let keys = all(reads).await.into_iter().flatten().flatten().flatten();
-        message.answer(keys.collect()).await.map(drop)
+        let mut keys = Vec::new();
+        for reply in all(reads).await {
+            if let Ok(Some(found)) = reply {
+                keys.extend(found);
+            }
+        }
+        message.answer(keys).await.map(drop)
     }
 }

@@ -7,7 +7,8 @@ use crate::{
 #[test]
 fn ranges_are_exact_after_any_joins_and_leaves() {
     for system in SYSTEMS.iter().filter(|system| system.name != "proximity") {
-        for seed in 0..if system.name == "pht" { 3 } else { 12 } {
+        let seeds = if system.name == "pht" { 3 } else { 12 };
+        for seed in 0..seeds {
             let width = [0.01, 0.2, 1.0][seed as usize % 3];
             let flags = format!("--keys 400 --leaf-entries 8 --width {width}");
             let measures = run(SYSTEMS, system.name, &turbulent(seed, 60), &flags);
@@ -28,14 +29,11 @@ fn a_walk_takes_longer_with_the_width_and_a_shower_does_not() {
 #[test]
 fn hashed_ranges_are_approximate_and_more_hashes_miss_less() {
     let measures = |groups| {
-        run(
-            SYSTEMS,
-            "proximity",
-            &still(60, 1, 300),
-            &format!("--keys 3000 --hash-groups {groups}"),
-        )
+        let flags = format!("--keys 3000 --hash-groups {groups}");
+        run(SYSTEMS, "proximity", &still(60, 1, 300), &flags)
     };
-    let (few, many) = (measures(1), measures(8));
+    let few = measures(1);
+    let many = measures(8);
     assert!(
         few["recall"] + 0.1 < many["recall"] && (0.85..1.0).contains(&many["recall"]),
         "{few:?} {many:?}"
@@ -47,14 +45,11 @@ fn hashed_ranges_are_approximate_and_more_hashes_miss_less() {
 fn replicas_keep_a_trie_whole_through_crashes() {
     let scenario = Scenario { fail: 0.2, ..still(60, 1, 100) };
     let measures = |replicas| {
-        run(
-            SYSTEMS,
-            "pht",
-            &scenario,
-            &format!("--keys 2000 --leaf-entries 8 --replicas {replicas}"),
-        )
+        let flags = format!("--keys 2000 --leaf-entries 8 --replicas {replicas}");
+        run(SYSTEMS, "pht", &scenario, &flags)
     };
-    let (single, replicated) = (measures(1), measures(6));
+    let single = measures(1);
+    let replicated = measures(6);
     assert!(single["lost"] > 0.1 && single["found"] < 0.9, "{single:?}");
     assert_eq!([replicated["lost"], replicated["found"]], [0.0, 1.0]);
 }

@@ -16,7 +16,7 @@ pub enum Format {
     Csv,
 }
 
-/// What one run came to.
+/// The results of one run.
 #[derive(Default, PartialEq, Debug)]
 pub struct Measures {
     pub figures: Vec<(&'static str, f64)>,
@@ -47,7 +47,8 @@ pub struct Line {
     pub measures: Measures,
 }
 
-/// What all lines of a comparison were measured under. Saved results need it to be told apart.
+/// What all lines of a comparison were measured under. Saved results carry these, so that they can
+/// be told apart.
 pub struct Conditions {
     pub seed: u64,
     pub fail: f64,
@@ -66,47 +67,59 @@ pub fn print(
     format: Format,
     out: &mut dyn Write,
 ) -> io::Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
     match format {
-        _ if lines.is_empty() => Ok(()),
-        Format::Json => {
-            lines.iter().try_for_each(|line| writeln!(out, "{}", to_json(line, conditions)))
+        Format::Json => write_json(lines, conditions, out),
+        Format::Table => {
+            write_traces(lines, out)?;
+            write_table(lines, out)
         }
-        Format::Table => write_traces(lines, out).and_then(|()| write_table(lines, out)),
         Format::Csv => {
             write_traces(lines, &mut io::stderr())?;
-            let mut rows = cells(lines, |value| value.to_string());
-            for (name, value) in conditions.fields() {
-                rows[0].push(name.to_owned());
-                rows[1..].iter_mut().for_each(|row| row.push(value.to_string()));
-            }
-            // No cell has a comma or a quote.
-            rows.iter().try_for_each(|row| writeln!(out, "{}", row.join(",")))
+            write_csv(lines, conditions, out)
         }
     }
 }
 
-fn to_json(Line { system, nodes, measures }: &Line, conditions: &Conditions) -> Value {
-    let mut object =
-        Map::from_iter([("system".into(), (*system).into()), ("nodes".into(), (*nodes).into())]);
-    object.extend(measures.figures.iter().map(|&(name, value)| (name.into(), value.into())));
-    object.extend(conditions.fields().map(|(name, value)| (name.into(), value)));
-    if !measures.trace.is_empty() {
-        object.insert("trace".into(), measures.trace.clone().into());
+fn write_json(lines: &[Line], conditions: &Conditions, out: &mut dyn Write) -> io::Result<()> {
+    for Line { system, nodes, measures } in lines {
+        let mut object = Map::new();
+        object.insert("system".into(), (*system).into());
+        object.insert("nodes".into(), (*nodes).into());
+        object.extend(measures.figures.iter().map(|&(name, value)| (name.into(), value.into())));
+        object.extend(conditions.fields().map(|(name, value)| (name.into(), value)));
+        if !measures.trace.is_empty() {
+            object.insert("trace".into(), measures.trace.clone().into());
+        }
+        writeln!(out, "{}", Value::Object(object))?;
     }
-    object.into()
+    Ok(())
+}
+
+fn write_csv(lines: &[Line], conditions: &Conditions, out: &mut dyn Write) -> io::Result<()> {
+    let mut rows = cells(lines, |value| value.to_string());
+    for (name, value) in conditions.fields() {
+        rows[0].push(name.to_owned());
+        for row in &mut rows[1..] {
+            row.push(value.to_string());
+        }
+    }
+    // No cell has a comma or a quote, so none needs quoting.
+    for row in rows {
+        writeln!(out, "{}", row.join(","))?;
+    }
+    Ok(())
 }
 
 fn write_traces(lines: &[Line], out: &mut dyn Write) -> io::Result<()> {
-    let mut traced = lines.iter().filter(|line| !line.measures.trace.is_empty());
-    traced.try_for_each(|line| {
-        writeln!(
-            out,
-            "{} with {} nodes: {}\n",
-            line.system,
-            line.nodes,
-            line.measures.trace.join("\n")
-        )
-    })
+    for Line { system, nodes, measures } in lines {
+        if !measures.trace.is_empty() {
+            writeln!(out, "{system} with {nodes} nodes: {}\n", measures.trace.join("\n"))?;
+        }
+    }
+    Ok(())
 }
 
 fn write_table(lines: &[Line], out: &mut dyn Write) -> io::Result<()> {
@@ -114,20 +127,16 @@ fn write_table(lines: &[Line], out: &mut dyn Write) -> io::Result<()> {
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
     for row in &rows {
-        let figures =
-            row.iter().zip(&widths).skip(1).map(|(cell, &width)| format!("  {cell:>width$}"));
-        writeln!(
-            out,
-            "{:width$}{}",
-            row[0],
-            figures.collect::<String>().trim_end(),
-            width = widths[0]
-        )?;
+        let mut figures = String::new();
+        for (cell, &width) in row.iter().zip(&widths).skip(1) {
+            figures += &format!("  {cell:>width$}");
+        }
+        writeln!(out, "{:width$}{}", row[0], figures.trim_end(), width = widths[0])?;
     }
     Ok(())
 }
 
-/// About three digits.
+/// Formats a value with about three significant digits.
 fn short(value: f64) -> String {
     let decimals = match value {
         _ if value.fract() == 0.0 => 0,
@@ -139,17 +148,22 @@ fn short(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-/// With a header. A measure that a system lacks is empty.
-fn cells(lines: &[Line], spell: fn(f64) -> String) -> Vec<Vec<String>> {
+/// A header, and a row for each line. The cell of a measure that a system lacks is empty.
+fn cells(lines: &[Line], format_value: fn(f64) -> String) -> Vec<Vec<String>> {
     let mut names = Vec::new();
     for (name, _) in lines.iter().flat_map(|line| &line.measures.figures) {
-        names.extend((!names.contains(name)).then_some(*name));
+        if !names.contains(name) {
+            names.push(*name);
+        }
     }
     let header = ["system", "nodes"].iter().chain(&names).map(ToString::to_string).collect();
-    let row = |line: &Line| {
-        let figures =
-            names.iter().map(|name| line.measures.get(name).map(spell).unwrap_or_default());
-        [line.system.to_owned(), line.nodes.to_string()].into_iter().chain(figures).collect()
-    };
-    [header].into_iter().chain(lines.iter().map(row)).collect()
+    let mut rows = vec![header];
+    for line in lines {
+        let mut row = vec![line.system.to_owned(), line.nodes.to_string()];
+        for name in &names {
+            row.push(line.measures.get(name).map(format_value).unwrap_or_default());
+        }
+        rows.push(row);
+    }
+    rows
 }

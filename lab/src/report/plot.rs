@@ -24,7 +24,8 @@ const FONT: (&str, u32) = ("sans-serif", 15);
 const TITLE: (&str, u32) = ("sans-serif", 19);
 const ROW_HEIGHT: u32 = 20;
 const LEGEND_COLUMNS: usize = 4;
-/// Okabe and Ito's, which the colour-blind can tell apart. Further systems take them again, dashed.
+/// Okabe and Ito's palette, which the colour-blind can tell apart. Further systems take the same
+/// colours again, dashed.
 const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
@@ -43,19 +44,19 @@ struct Series<'a> {
 /// Turns values into lengths: by their logarithms if they span a wide range.
 struct Scale {
     is_log: bool,
-    ends: (f64, f64),
+    /// The axis's ends, which are logarithms if `is_log`.
+    start: f64,
+    end: f64,
 }
 
 impl Scale {
     fn of(values: impl Iterator<Item = f64> + Clone) -> Self {
-        let (least, most) = (values.clone().fold(f64::MAX, f64::min), values.fold(0.0, f64::max));
-        match least > 0.0 && most > (30.0 * least).max(1.0) {
-            true => {
-                Self { is_log: true, ends: ((0.9 * least).log10().floor(), most.log10() + 0.05) }
-            }
-            false => {
-                Self { is_log: false, ends: (0.0, if most > 0.0 { 1.05 * most } else { 1.0 }) }
-            }
+        let min = values.clone().fold(f64::MAX, f64::min);
+        let max = values.fold(0.0, f64::max);
+        if min > 0.0 && max > (30.0 * min).max(1.0) {
+            Self { is_log: true, start: (0.9 * min).log10().floor(), end: max.log10() + 0.05 }
+        } else {
+            Self { is_log: false, start: 0.0, end: if max > 0.0 { 1.05 * max } else { 1.0 } }
         }
     }
 
@@ -73,7 +74,7 @@ impl Scale {
     }
 }
 
-/// Of `measures`, those in which the lines differ go first.
+/// Draws as many of `measures` as there are panels, and prefers those in which the lines differ.
 pub fn plot(lines: &[Line], conditions: &Conditions, measures: &[&str], path: &Path) -> Result<()> {
     let mut measures = measures.to_vec();
     measures.sort_by_key(|name| {
@@ -97,10 +98,9 @@ pub fn plot(lines: &[Line], conditions: &Conditions, measures: &[&str], path: &P
         }
     }
     let is_sweep = is_by_c || lines.iter().any(|line| line.nodes != lines[0].nodes);
-    let (panel_height, head_height) = match is_sweep {
-        true => (300, ROW_HEIGHT * (2 + all.len().div_ceil(LEGEND_COLUMNS) as u32)),
-        false => (ROW_HEIGHT * (3 + all.len() as u32), 2 * ROW_HEIGHT),
-    };
+    let panel_height = if is_sweep { 300 } else { ROW_HEIGHT * (3 + all.len() as u32) };
+    let legend_rows = if is_sweep { all.len().div_ceil(LEGEND_COLUMNS) as u32 } else { 0 };
+    let head_height = ROW_HEIGHT * (2 + legend_rows);
     let rows = measures.len().div_ceil(2);
     let page = SVGBackend::new(path, (WIDTH, head_height + rows as u32 * panel_height))
         .into_drawing_area();
@@ -117,33 +117,39 @@ pub fn plot(lines: &[Line], conditions: &Conditions, measures: &[&str], path: &P
                 .filter_map(|line| line.measures.get(measure)),
         );
         if is_sweep {
-            draw_lines(panel, &all, (measure, scale), is_by_c)?
+            draw_lines(panel, &all, measure, &scale, is_by_c)?;
         } else {
-            draw_bars(panel, &all, (measure, scale))?
+            draw_bars(panel, &all, measure, &scale)?;
         }
     }
     Ok(page.present()?)
 }
 
-fn heading(
-    lines: &[Line],
-    &Conditions { seed, fail, churn }: &Conditions,
-    is_by_c: bool,
-) -> String {
-    let (nodes, percent) = (lines[0].nodes, |share: f64| short(100.0 * share));
-    let without_c = lines.iter().find(|line| is_by_c && line.measures.get("c").is_none());
-    let parts = [
-        lines.iter().all(|line| line.nodes == nodes).then(|| format!("{nodes} nodes")),
-        Some(format!("seed {seed}")),
-        (churn > 0.0).then(|| format!("{}% replaced", percent(churn))),
-        (fail > 0.0).then(|| format!("{}% crashed", percent(fail))),
-        without_c.map(|line| format!("without {}, which has no c", line.system)),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+fn heading(lines: &[Line], conditions: &Conditions, is_by_c: bool) -> String {
+    let Conditions { seed, fail, churn } = *conditions;
+    let nodes = lines[0].nodes;
+    let mut parts = Vec::new();
+    if lines.iter().all(|line| line.nodes == nodes) {
+        parts.push(format!("{nodes} nodes"));
+    }
+    parts.push(format!("seed {seed}"));
+    if churn > 0.0 {
+        parts.push(format!("{}% replaced", short(100.0 * churn)));
+    }
+    if fail > 0.0 {
+        parts.push(format!("{}% crashed", short(100.0 * fail)));
+    }
+    if is_by_c && let Some(line) = lines.iter().find(|line| line.measures.get("c").is_none()) {
+        parts.push(format!("without {}, which has no c", line.system));
+    }
+    parts.join(", ")
 }
 
+/// The style of a series, and the gap between its dashes, which is 0 for a solid line.
 fn stroke(number: usize) -> (ShapeStyle, u32) {
-    (COLOURS[number % COLOURS.len()].stroke_width(2), if number < COLOURS.len() { 0 } else { 5 })
+    let style = COLOURS[number % COLOURS.len()].stroke_width(2);
+    let gap = if number < COLOURS.len() { 0 } else { 5 };
+    (style, gap)
 }
 
 fn draw_legend(head: &Area, all: &[Series]) -> Result<()> {
@@ -168,38 +174,44 @@ fn beside() -> TextStyle<'static> {
 fn draw_lines(
     panel: &Area,
     all: &[Series],
-    (measure, scale): (&str, Scale),
+    measure: &str,
+    scale: &Scale,
     is_by_c: bool,
 ) -> Result<()> {
-    let x_of = |line: &Line| {
-        line.measures.get("c").filter(|_| is_by_c).unwrap_or((line.nodes as f64).log10())
+    let x_of = |line: &Line| match line.measures.get("c") {
+        Some(c) if is_by_c => c,
+        _ => (line.nodes as f64).log10(),
     };
     let mut xs: Vec<_> =
         all.iter().flat_map(|series| &series.lines).map(|line| x_of(line)).collect();
     xs.sort_by(f64::total_cmp);
     xs.dedup();
-    let (first, last) = (xs[0], xs[xs.len() - 1]);
+    let first = xs[0];
+    let last = xs[xs.len() - 1];
     let across = first - 0.03 * (last - first)..last + 0.05 * (last - first);
-    let ticks = match scale.is_log {
-        true => (scale.ends.0 as i32..=scale.ends.1 as i32).map(f64::from).collect(),
-        false => RangedCoordf64::from(scale.ends.0..scale.ends.1).key_points(6),
+    let ticks = if scale.is_log {
+        (scale.start as i32..=scale.end as i32).map(f64::from).collect()
+    } else {
+        RangedCoordf64::from(scale.start..scale.end).key_points(6)
     };
-    let mut chart = (ChartBuilder::on(panel).caption(scale.title(measure), TITLE).margin(12))
+    let x_axis = Axis { range: across.into(), ticks: xs };
+    let y_axis = Axis { range: (scale.start..scale.end).into(), ticks };
+    let x_label = |&x: &f64| if is_by_c { x.to_string() } else { format!("{:.0}", 10_f64.powf(x)) };
+    let mut chart = ChartBuilder::on(panel)
+        .caption(scale.title(measure), TITLE)
+        .margin(12)
         .x_label_area_size(40)
         .y_label_area_size(56)
-        .build_cartesian_2d(
-            Ticked(across.into(), xs),
-            Ticked((scale.ends.0..scale.ends.1).into(), ticks),
-        )?;
-    (chart
+        .build_cartesian_2d(x_axis, y_axis)?;
+    chart
         .configure_mesh()
         .label_style(FONT)
         .light_line_style(TRANSPARENT)
-        .bold_line_style(BLACK.mix(0.1)))
-    .x_desc(if is_by_c { "c" } else { "nodes, log scale" })
-    .x_label_formatter(&|&x| if is_by_c { x.to_string() } else { format!("{:.0}", 10_f64.powf(x)) })
-    .y_label_formatter(&|&y| scale.label(y))
-    .draw()?;
+        .bold_line_style(BLACK.mix(0.1))
+        .x_desc(if is_by_c { "c" } else { "nodes, log scale" })
+        .x_label_formatter(&x_label)
+        .y_label_formatter(&|&y| scale.label(y))
+        .draw()?;
     for (number, series) in all.iter().enumerate() {
         let point = |line: &&Line| Some((x_of(line), scale.place(line.measures.get(measure)?)));
         let mut points: Vec<_> = series.lines.iter().filter_map(point).collect();
@@ -216,7 +228,7 @@ fn draw_lines(
     Ok(())
 }
 
-fn draw_bars(panel: &Area, all: &[Series], (measure, scale): (&str, Scale)) -> Result<()> {
+fn draw_bars(panel: &Area, all: &[Series], measure: &str, scale: &Scale) -> Result<()> {
     const NAMES: i32 = 170;
     const LONGEST: f64 = 250.0;
     panel.draw(&Text::new(scale.title(measure), (NAMES, 10), TITLE))?;
@@ -225,9 +237,8 @@ fn draw_bars(panel: &Area, all: &[Series], (measure, scale): (&str, Scale)) -> R
         let name_style = beside().pos(Pos::new(HPos::Right, VPos::Center));
         panel.draw(&Text::new(series.name.as_str(), (NAMES - 8, y), name_style))?;
         let Some(value) = series.lines[0].measures.get(measure) else { continue };
-        let end = NAMES
-            + (LONGEST * (scale.place(value) - scale.ends.0) / (scale.ends.1 - scale.ends.0))
-                as i32;
+        let length = LONGEST * (scale.place(value) - scale.start) / (scale.end - scale.start);
+        let end = NAMES + length as i32;
         panel.draw(&Rectangle::new(
             [(NAMES, y - 7), (end.max(NAMES + 1), y + 7)],
             COLOURS[0].filled(),
@@ -238,21 +249,24 @@ fn draw_bars(panel: &Area, all: &[Series], (measure, scale): (&str, Scale)) -> R
 }
 
 /// An axis with ticks of our choice.
-struct Ticked(RangedCoordf64, Vec<f64>);
+struct Axis {
+    range: RangedCoordf64,
+    ticks: Vec<f64>,
+}
 
-impl Ranged for Ticked {
+impl Ranged for Axis {
     type FormatOption = DefaultFormatting;
     type ValueType = f64;
 
     fn map(&self, value: &f64, limit: (i32, i32)) -> i32 {
-        self.0.map(value, limit)
+        self.range.map(value, limit)
     }
 
     fn key_points<Hint: KeyPointHint>(&self, _: Hint) -> Vec<f64> {
-        self.1.clone()
+        self.ticks.clone()
     }
 
     fn range(&self) -> std::ops::Range<f64> {
-        self.0.range()
+        self.range.range()
     }
 }

@@ -8,14 +8,14 @@
 //! Simplified: the only balancing of load is that a new leaf and the nodes on both sides of it
 //! share their keys' range evenly. Joins take turns, and there is no repair after a crash.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::ensure;
 
 use super::ordered::{Ordered, Trees};
 use crate::{
     net::{Address, Failed, Item, Message, Sent, clock},
-    parts::links::{InOrder, LEFT, Link, RIGHT, best_first, check_keys, take_keys},
+    parts::links::{LEFT, Link, OrderedNode, RIGHT, RoutingTable, best_first, take_keys},
     system::{Everyone, Newcomer, System},
 };
 
@@ -26,35 +26,39 @@ type Position = u64;
 
 /// What a node tells its neighbours about itself.
 #[derive(Clone, Copy, PartialEq)]
-struct Card {
+struct NodeInfo {
     position: Position,
     address: Address,
+    /// The node owns the keys from `first` to `last`.
     first: Item,
     last: Item,
+    /// Whether the node has a left and a right child.
     children: [bool; 2],
 }
 
+type Node = OrderedNode<Table>;
+
 #[derive(Clone)]
-pub struct Node {
-    card: Card,
+pub struct Table {
+    info: NodeInfo,
+    /// The nodes before and after this one in the order of keys.
     adjacent: [Option<Position>; 2],
-    /// Its parent, children, adjacent nodes and both tables.
-    neighbours: BTreeMap<Position, Card>,
-    keys: BTreeSet<Item>,
+    /// The parent, the children, the adjacent nodes and both sideways tables.
+    neighbours: BTreeMap<Position, NodeInfo>,
 }
 
 fn child(position: Position, side: usize) -> Position {
     2 * position + side as u64
 }
 
-/// The places in the tables of `position`, whether or not a node is there.
+/// The positions in the sideways tables of `position`, whether or not a node is there.
 fn sideways(position: Position) -> impl Iterator<Item = Position> {
     let level = position.ilog2();
     let both = (0..level).flat_map(move |power| [position - (1 << power), position + (1 << power)]);
     both.filter(move |other| other.ilog2() == level)
 }
 
-impl Card {
+impl NodeInfo {
     fn link(&self) -> Link {
         Link { name: self.first, address: self.address }
     }
@@ -63,85 +67,93 @@ impl Card {
         self.children.contains(&true)
     }
 
+    fn has_room(&self) -> bool {
+        self.children.contains(&false)
+    }
+
     fn distance_to(&self, key: Item) -> u64 {
         key.abs_diff(key.clamp(self.first, self.last))
     }
 }
 
-impl Node {
+impl Table {
+    /// The positions that this node must know, if there are nodes at them.
     fn related(&self) -> impl Iterator<Item = Position> {
-        let me = self.card.position;
+        let me = self.info.position;
         sideways(me)
             .chain([me / 2, child(me, LEFT), child(me, RIGHT)])
             .chain(self.adjacent.into_iter().flatten())
     }
 
-    fn table(&self) -> impl Iterator<Item = &Card> {
-        sideways(self.card.position).filter_map(|position| self.neighbours.get(&position))
+    fn level_neighbours(&self) -> impl Iterator<Item = &NodeInfo> {
+        sideways(self.info.position).filter_map(|position| self.neighbours.get(&position))
     }
 
     fn has_full_tables(&self) -> bool {
-        self.table().count() == sideways(self.card.position).count()
+        self.level_neighbours().count() == sideways(self.info.position).count()
     }
 
     fn at(&self, position: Position) -> Option<Address> {
-        self.neighbours.get(&position).map(|card| card.address)
+        self.neighbours.get(&position).map(|info| info.address)
     }
 
-    fn children(&self) -> impl Iterator<Item = Card> {
+    fn children(&self) -> impl Iterator<Item = NodeInfo> {
         [LEFT, RIGHT]
             .into_iter()
-            .filter_map(|side| self.neighbours.get(&child(self.card.position, side)).copied())
+            .filter_map(|side| self.neighbours.get(&child(self.info.position, side)).copied())
     }
 
-    fn set_adjacent(&mut self, side: usize, card: Option<Card>) {
-        let old = std::mem::replace(&mut self.adjacent[side], card.map(|card| card.position));
-        if let Some(old) = old.filter(|&old| !self.related().any(|position| position == old)) {
+    fn set_adjacent(&mut self, side: usize, info: Option<NodeInfo>) {
+        let old = std::mem::replace(&mut self.adjacent[side], info.map(|info| info.position));
+        if let Some(old) = old
+            && !self.related().any(|position| position == old)
+        {
             self.neighbours.remove(&old);
         }
-        self.neighbours.extend(card.map(|card| (card.position, card)));
+        if let Some(info) = info {
+            self.neighbours.insert(info.position, info);
+        }
     }
 
     fn addresses(&self) -> Vec<Address> {
-        self.neighbours.values().map(|card| card.address).collect()
+        self.neighbours.values().map(|info| info.address).collect()
     }
 
     /// Where a joiner is sent, unless this node can take it.
     fn refer_joiner(&self) -> Option<Address> {
-        let has_room = |card: &Card| card.children.contains(&false);
         if !self.has_full_tables() {
-            return self.at(self.card.position / 2);
+            return self.at(self.info.position / 2);
         }
-        let roomy = self.table().find(|card| has_room(card)).map(|card| card.address);
-        let adjacent =
-            || self.at(*clock::shuffled(self.adjacent.into_iter().flatten().collect()).first()?);
-        roomy.or_else(adjacent).filter(|_| !has_room(&self.card))
+        // The referral may draw a random number even if it goes unused, and seeded results depend
+        // on that draw.
+        let referral = match self.level_neighbours().find(|info| info.has_room()) {
+            Some(info) => Some(info.address),
+            None => self.random_adjacent(),
+        };
+        if self.info.has_room() { None } else { referral }
+    }
+
+    fn random_adjacent(&self) -> Option<Address> {
+        let adjacent = clock::shuffled(self.adjacent.into_iter().flatten().collect());
+        self.at(*adjacent.first()?)
     }
 
     /// The way down to a leaf that can go without upsetting the balance, unless this is one.
     fn refer_leaver(&self) -> Option<Address> {
-        self.children()
-            .next()
-            .or_else(|| self.table().copied().find(Card::has_child))
-            .map(|card| card.address)
+        if let Some(child) = self.children().next() {
+            return Some(child.address);
+        }
+        self.level_neighbours().find(|info| info.has_child()).map(|info| info.address)
     }
 }
 
-impl InOrder for Node {
+impl RoutingTable for Table {
     fn me(&self) -> Link {
-        self.card.link()
-    }
-
-    fn keys(&self) -> &BTreeSet<Item> {
-        &self.keys
-    }
-
-    fn keys_mut(&mut self) -> &mut BTreeSet<Item> {
-        &mut self.keys
+        self.info.link()
     }
 
     fn links(&self) -> impl Iterator<Item = Link> {
-        self.neighbours.values().map(Card::link)
+        self.neighbours.values().map(NodeInfo::link)
     }
 }
 
@@ -153,61 +165,63 @@ async fn change_at<T>(
 ) -> Sent<T> {
     let mut visit = message.clone();
     visit.pass(address).await?;
-    let (outcome, card, neighbours) =
-        visit.here(|node| (change(node), node.card, node.addresses()));
-    visit.tell_all(neighbours, |node| _ = node.neighbours.insert(card.position, card)).await;
-    visit.pass(message.at()).await.map(|()| outcome)
+    let outcome = visit.here(change);
+    let info = visit.here(|node| node.table.info);
+    let neighbours = visit.here(|node| node.table.addresses());
+    visit.tell_all(neighbours, |node| _ = node.table.neighbours.insert(info.position, info)).await;
+    visit.pass(message.at()).await?;
+    Ok(outcome)
 }
 
 /// The node at which `message` is takes the newcomer as its child.
 async fn adopt(message: &Message<Node>, newcomer: Address) -> Sent {
-    let parent = message.here(|node| node.clone());
-    let side = usize::from(parent.card.children[LEFT]);
-    let position = child(parent.card.position, side);
+    let parent = message.here(|node| node.table.clone());
+    let side = usize::from(parent.info.children[LEFT]);
+    let position = child(parent.info.position, side);
     // A node's neighbours are children of its parent or of that one's neighbours.
     let mut cousins: Vec<_> = parent.children().collect();
-    let uncles = parent.table().filter(|uncle| uncle.has_child());
-    for uncle in
-        uncles.filter(|uncle| sideways(position).any(|cousin| cousin / 2 == uncle.position))
-    {
-        cousins
-            .extend(message.ask(uncle.address, |node| node.children().collect::<Vec<_>>()).await?);
+    for uncle in parent.level_neighbours() {
+        if uncle.has_child() && sideways(position).any(|cousin| cousin / 2 == uncle.position) {
+            let children: Vec<_> =
+                message.ask(uncle.address, |node| node.table.children().collect()).await?;
+            cousins.extend(children);
+        }
     }
     cousins.retain(|cousin| sideways(position).any(|place| place == cousin.position));
 
-    let mut beside = [Some(parent.card); 2];
+    // The newcomer and the nodes on both sides of it share their range evenly.
+    let mut beside = [Some(parent.info); 2];
     beside[side] = parent.adjacent[side].map(|adjacent| parent.neighbours[&adjacent]);
-    let (first, last) =
-        (beside[LEFT].unwrap_or(parent.card).first, beside[RIGHT].unwrap_or(parent.card).last);
+    let first = beside[LEFT].unwrap_or(parent.info).first;
+    let last = beside[RIGHT].unwrap_or(parent.info).last;
     let share = (last - first) / (1 + beside.iter().flatten().count() as u64);
-    let first = first + beside[LEFT].map_or(0, |_| share);
-    let last = last - beside[RIGHT].map_or(0, |_| share);
-    let card = Card { position, address: newcomer, first, last, children: [false; 2] };
+    let first = if beside[LEFT].is_some() { first + share } else { first };
+    let last = if beside[RIGHT].is_some() { last - share } else { last };
+    let info = NodeInfo { position, address: newcomer, first, last, children: [false; 2] };
 
     let neighbours = cousins
         .into_iter()
         .chain(beside.into_iter().flatten())
-        .map(|it| (it.position, it))
+        .map(|neighbour| (neighbour.position, neighbour))
         .collect();
-    let adjacent = beside.map(|card| card.map(|card| card.position));
-    message
-        .tell(newcomer, |node| *node = Node { card, adjacent, neighbours, keys: BTreeSet::new() })
-        .await?;
+    let adjacent = beside.map(|info| info.map(|info| info.position));
+    let table = Table { info, adjacent, neighbours };
+    message.tell(newcomer, |node| *node = Node::new(table)).await?;
     let mut keys = Vec::new();
-    for (at, other) in beside.into_iter().enumerate() {
+    for (other_side, other) in beside.into_iter().enumerate() {
         let Some(other) = other else { continue };
         let make_room = |node: &mut Node| {
-            match at {
-                LEFT => node.card.last = first - 1,
-                _ => node.card.first = last + 1,
+            match other_side {
+                LEFT => node.table.info.last = first - 1,
+                _ => node.table.info.first = last + 1,
             }
-            node.card.children[side] |= node.card.position == position / 2;
-            node.set_adjacent(1 - at, Some(card));
-            take_keys(&mut node.keys, |key| node.card.distance_to(key) > 0)
+            node.table.info.children[side] |= node.table.info.position == position / 2;
+            node.table.set_adjacent(1 - other_side, Some(info));
+            take_keys(&mut node.keys, |key| node.table.info.distance_to(key) > 0)
         };
         keys.extend(change_at(message, other.address, make_room).await?);
     }
-    // One of the two may have had so much that some of it goes to the other.
+    // One side's range may have been so wide that some of its keys go to the other side.
     for owner in beside.into_iter().flatten() {
         let is_left = Some(owner) == beside[LEFT];
         let own: Vec<_> =
@@ -219,28 +233,28 @@ async fn adopt(message: &Message<Node>, newcomer: Address) -> Sent {
     change_at(message, newcomer, |node| node.keys.extend(keys)).await
 }
 
-/// The leaf at which `message` is gives its keys to its parent, and its place up.
+/// The leaf at which `message` is gives its keys to its parent, and leaves the tree.
 async fn prune(message: &Message<Node>) -> Sent {
-    let leaf = message.here(|node| node.clone());
-    let Card { position, first, last, .. } = leaf.card;
-    let (parent, side) =
-        (*leaf.neighbours.get(&(position / 2)).ok_or(Failed)?, position as usize % 2);
+    let Node { table: leaf, keys } = message.here(|node| node.clone());
+    let NodeInfo { position, first, last, .. } = leaf.info;
+    let parent = *leaf.neighbours.get(&(position / 2)).ok_or(Failed)?;
+    let side = position as usize % 2;
     let beyond = leaf.adjacent[side].map(|adjacent| leaf.neighbours[&adjacent]);
     let forget = |node: &mut Node| {
-        node.neighbours.remove(&position);
-        if Some(node.card.position) == leaf.adjacent[side] {
-            node.set_adjacent(1 - side, Some(parent));
+        node.table.neighbours.remove(&position);
+        if Some(node.table.info.position) == leaf.adjacent[side] {
+            node.table.set_adjacent(1 - side, Some(parent));
         }
     };
-    message
-        .tell_all(leaf.addresses().into_iter().filter(|&other| other != parent.address), forget)
-        .await;
+    let others = leaf.addresses().into_iter().filter(|&other| other != parent.address);
+    message.tell_all(others, forget).await;
     let inherit = |node: &mut Node| {
-        (node.card.first, node.card.last) = (node.card.first.min(first), node.card.last.max(last));
-        node.card.children[side] = false;
-        node.set_adjacent(side, beyond);
-        node.neighbours.remove(&position);
-        node.keys.extend(&leaf.keys);
+        node.table.info.first = node.table.info.first.min(first);
+        node.table.info.last = node.table.info.last.max(last);
+        node.table.info.children[side] = false;
+        node.table.set_adjacent(side, beyond);
+        node.table.neighbours.remove(&position);
+        node.keys.extend(keys);
     };
     change_at(message, parent.address, inherit).await
 }
@@ -249,20 +263,20 @@ impl System for Baton {
     type Node = Node;
 
     fn node(&self, newcomer: &Newcomer) -> Node {
-        let card = Card {
+        let info = NodeInfo {
             position: 1,
             address: newcomer.address,
             first: 0,
             last: Item::MAX,
             children: [false; 2],
         };
-        Node { card, adjacent: [None; 2], neighbours: BTreeMap::new(), keys: BTreeSet::new() }
+        Node::new(Table { info, adjacent: [None; 2], neighbours: BTreeMap::new() })
     }
 
     async fn join(&self, mut message: Message<Node>, newcomer: &Newcomer) -> Sent {
         let Some(contact) = newcomer.contact else { return Ok(()) };
         message.go(contact).await?;
-        while let Some(next) = message.here(|node| node.refer_joiner()) {
+        while let Some(next) = message.here(|node| node.table.refer_joiner()) {
             message.go(next).await?;
         }
         adopt(&message, newcomer.address).await
@@ -270,15 +284,15 @@ impl System for Baton {
 
     async fn leave(&self, message: Message<Node>) -> Sent {
         let mut seeker = message.clone();
-        while let Some(next) = seeker.here(|node| node.refer_leaver()) {
+        while let Some(next) = seeker.here(|node| node.table.refer_leaver()) {
             seeker.go(next).await?;
         }
         prune(&seeker).await?;
         let heir = seeker.at();
         if heir != message.at() {
-            let mut place = seeker.ask(message.at(), |node| node.clone()).await?;
-            place.card.address = heir;
-            change_at(&seeker, heir, |node| *node = place).await?;
+            let mut leaver = seeker.ask(message.at(), |node| node.clone()).await?;
+            leaver.table.info.address = heir;
+            change_at(&seeker, heir, |node| *node = leaver).await?;
         }
         Ok(())
     }
@@ -292,43 +306,48 @@ impl System for Baton {
     }
 
     fn label(node: &Node) -> String {
-        format!("level {}, {:016x}", node.card.position.ilog2(), node.card.first)
+        format!("level {}, {:016x}", node.table.info.position.ilog2(), node.table.info.first)
     }
 
     fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
         let tree: BTreeMap<_, _> =
-            everyone.values().map(|&node| (node.card.position, node)).collect();
+            everyone.values().map(|&node| (node.table.info.position, node)).collect();
         let mut in_order = Vec::new();
         height(&tree, 1, &mut in_order)?;
         ensure!(in_order.len() == everyone.len(), "some node is not in the tree");
-        for (place, node) in in_order.iter().enumerate() {
-            let Card { position, first, last, children, .. } = node.card;
-            let [before, after] = [place.wrapping_sub(1), place + 1]
-                .map(|place| in_order.get(place).map(|it| it.card));
-            let tiles = first == before.map_or(0, |it| it.last + 1)
-                && (after.is_some() || last == Item::MAX);
+        for (index, node) in in_order.iter().enumerate() {
+            let NodeInfo { position, first, last, children, .. } = node.table.info;
+            let info_at = |index: usize| in_order.get(index).map(|node| node.table.info);
+            let before = info_at(index.wrapping_sub(1));
+            let after = info_at(index + 1);
+            let follows_on = first == before.map_or(0, |before| before.last + 1);
+            let reaches_on = after.is_some() || last == Item::MAX;
+            let adjacent = [before, after].map(|info| Some(info?.position));
             ensure!(
-                tiles && node.adjacent == [before, after].map(|it| it.map(|it| it.position)),
+                follows_on && reaches_on && node.table.adjacent == adjacent,
                 "{position} is out of order"
             );
-            let related =
-                node.related().filter_map(|position| Some((position, tree.get(&position)?.card)));
+            let related = node
+                .table
+                .related()
+                .filter_map(|position| Some((position, tree.get(&position)?.table.info)));
             let has_children = [LEFT, RIGHT].map(|side| tree.contains_key(&child(position, side)));
             ensure!(
-                node.neighbours == related.collect() && children == has_children,
+                node.table.neighbours == related.collect() && children == has_children,
                 "{position} has wrong links"
             );
             ensure!(
-                node.has_full_tables() || !node.card.has_child(),
+                node.table.has_full_tables() || !node.table.info.has_child(),
                 "{position} has a child too early"
             );
-            check_keys(*node, |key| node.card.distance_to(key) == 0)?;
+            node.check_keys(|key| node.table.info.distance_to(key) == 0)?;
         }
         Ok(())
     }
 }
 
-/// Also lists the subtree in order, and fails unless it is balanced.
+/// Returns the subtree's height, and appends its nodes to `in_order`. Fails unless the subtree is
+/// balanced.
 fn height<'a>(
     tree: &BTreeMap<Position, &'a Node>,
     position: Position,
@@ -343,26 +362,33 @@ fn height<'a>(
 }
 
 impl Ordered for Baton {
+    type Table = Table;
+
     fn new(_: &Trees) -> Self {
         Self
     }
 
-    /// The farthest in its table that does not pass the key, or else a child, or else the adjacent
-    /// node. If they are gone, the way leads over the parent.
+    /// Each hop goes to the farthest node in the sideways tables that does not pass the key, or
+    /// else to a child, or else to the adjacent node. If those are gone, the way leads over the
+    /// parent.
     async fn route(message: &mut Message<Node>, key: Item) -> Sent {
         let next_hops = |node: &mut Node| {
-            let (me, side) = (node.card, usize::from(key > node.card.last));
-            let on_the_way = node.table().filter(|card| match side {
-                RIGHT => me.last < card.first && card.first <= key,
-                _ => key <= card.last && card.last < me.first,
+            let me = node.table.info;
+            if me.distance_to(key) == 0 {
+                return None;
+            }
+            let side = if key > me.last { RIGHT } else { LEFT };
+            let on_the_way = node.table.level_neighbours().filter(|info| match side {
+                RIGHT => me.last < info.first && info.first <= key,
+                _ => key <= info.last && info.last < me.first,
             });
-            let mut hops = best_first(on_the_way.map(Card::link), |link| {
+            let mut hops = best_first(on_the_way.map(NodeInfo::link), |link| {
                 u64::MAX - link.name.abs_diff(me.first)
             });
             let others =
-                [Some(child(me.position, side)), node.adjacent[side], Some(me.position / 2)];
-            hops.extend(others.into_iter().filter_map(|position| node.at(position?)));
-            (me.distance_to(key) > 0).then_some(hops)
+                [Some(child(me.position, side)), node.table.adjacent[side], Some(me.position / 2)];
+            hops.extend(others.into_iter().filter_map(|position| node.table.at(position?)));
+            Some(hops)
         };
         message.follow(next_hops).await
     }

@@ -1,6 +1,7 @@
 //! CAN: each node owns a zone of a torus of d dimensions, and knows only the zones that abut it. A
-//! key hashes to a point, and each hop goes to the neighbour nearest to that. Several hash functions
-//! give a key replicas, and a key that is asked for often is copied to its owner's neighbours.
+//! key hashes to a point, and each hop goes to the neighbour nearest to that. Several hash
+//! functions give a key replicas, and a key that is asked for often is copied to its owner's
+//! neighbours.
 //!
 //! Ratnasamy, Francis, Handley, Karp and Shenker, "A scalable content-addressable network", 2001.
 //!
@@ -56,7 +57,7 @@ pub struct Node {
     zone: Zone<Item>,
     /// The requests for each key, and when their count starts afresh.
     demand: BTreeMap<Item, (usize, Millis)>,
-    /// With the time at which each expires.
+    /// Copies of the neighbours' hot keys, with the time at which each expires.
     copies: BTreeMap<Item, Millis>,
     dimensions: usize,
 }
@@ -75,38 +76,52 @@ impl Node {
     }
 }
 
-/// A zone's start and length in each dimension. The halvings take the dimensions in turn.
-fn sides(zone: Prefix, dimensions: usize) -> impl Iterator<Item = (f64, f64)> {
+/// A stretch of one dimension, which is a circle of length 1.
+#[derive(Clone, Copy)]
+struct Interval {
+    start: f64,
+    length: f64,
+}
+
+/// A zone's interval in each dimension. The halvings take the dimensions in turn.
+fn sides(zone: Prefix, dimensions: usize) -> impl Iterator<Item = Interval> {
     (0..dimensions).map(move |dimension| {
-        let halvings = (dimension..zone.depth().into()).step_by(dimensions);
-        halvings.fold((0.0, 1.0), |(start, length), bit| {
-            (start + length / 2.0 * (bits(zone) >> (63 - bit) & 1) as f64, length / 2.0)
-        })
+        let mut side = Interval { start: 0.0, length: 1.0 };
+        for bit in (dimension..zone.depth().into()).step_by(dimensions) {
+            side.length /= 2.0;
+            let is_upper_half = bits(zone) >> (63 - bit) & 1 == 1;
+            if is_upper_half {
+                side.start += side.length;
+            }
+        }
+        side
     })
 }
 
-/// Between two stretches of a circle. It is negative if they overlap.
-fn gap((start, length): (f64, f64), (other_start, other_length): (f64, f64)) -> f64 {
-    let apart = (start + length / 2.0 - other_start - other_length / 2.0).abs();
-    apart.min(1.0 - apart) - (length + other_length) / 2.0
+/// The distance between two intervals, which is negative if they overlap.
+fn gap(one: Interval, other: Interval) -> f64 {
+    let apart = (one.start + one.length / 2.0 - other.start - other.length / 2.0).abs();
+    apart.min(1.0 - apart) - (one.length + other.length) / 2.0
 }
 
 impl Can {
-    /// They meet in one dimension, and overlap in all others.
+    /// Whether two zones meet in one dimension, and overlap in all others.
     fn abut(&self, one: Prefix, other: Prefix) -> bool {
         let dimensions = self.options.dimensions;
         let gaps = sides(one, dimensions)
             .zip(sides(other, dimensions))
             .map(|(one, other)| gap(one, other));
         let mut apart = gaps.filter(|&gap| gap >= 0.0);
-        (apart.next(), apart.next()) == (Some(0.0), None)
+        apart.next() == Some(0.0) && apart.next().is_none()
     }
 
     /// The square of the distance from any zone to `point`.
     fn distance_to(&self, point: Item) -> impl Fn(Prefix) -> f64 {
         let dimensions = self.options.dimensions;
         let cell = sides(around(point, Prefix::MAX_DEPTH), dimensions);
-        let centre: Vec<_> = cell.map(|(start, length)| (start + length / 2.0, 0.0)).collect();
+        let centre: Vec<_> = cell
+            .map(|side| Interval { start: side.start + side.length / 2.0, length: 0.0 })
+            .collect();
         move |zone| {
             sides(zone, dimensions)
                 .zip(&centre)
@@ -115,13 +130,15 @@ impl Can {
         }
     }
 
+    /// The key's point under each hash function.
     fn points(&self, key: Item) -> Vec<Item> {
         (0..self.replicas)
             .map(|function| Id::hash(&[&key.to_be_bytes()[..], &[function]].concat()).top())
             .collect()
     }
 
-    /// It also ends at a node of which `stops_at` holds.
+    /// Takes the message to the owner of `point`, or to the first node on the way for which
+    /// `stops_at` holds.
     async fn route(
         &self,
         message: &mut Message<Node>,
@@ -130,6 +147,9 @@ impl Can {
     ) -> Sent {
         let distance = self.distance_to(point);
         let next_hops = |node: &mut Node| {
+            if contains(node.zone.prefix, point) || stops_at(node) {
+                return None;
+            }
             let mut hops: Vec<_> =
                 node.zone.neighbours.iter().map(|(&at, &zone)| (distance(zone), at)).collect();
             hops.sort_by(|one, other| one.0.total_cmp(&other.0));
@@ -137,20 +157,20 @@ impl Can {
             if hops.first().is_some_and(|&(distance, _)| distance == 0.0) {
                 hops.truncate(1);
             }
-            let is_end = contains(node.zone.prefix, point) || stops_at(node);
-            (!is_end).then(|| hops.into_iter().map(|(_, at)| at).collect())
+            Some(hops.into_iter().map(|(_, at)| at).collect())
         };
         message.follow(next_hops).await
     }
 
     async fn copy_if_hot(&self, message: &Message<Node>, key: Item) {
-        let (now, expiry) = (clock::now(), clock::now() + Millis::from(self.options.copy_ttl));
+        let now = clock::now();
+        let expiry = now + Millis::from(self.options.copy_ttl);
         let neighbours = message.here(|node| {
             node.demand.retain(|_, (_, until)| now < *until);
             let (count, _) = node.demand.entry(key).or_insert((0, expiry));
             *count += 1;
             let is_hot = *count == self.options.hot_after && now < expiry;
-            node.zone.neighbours.keys().copied().filter(|_| is_hot).collect::<Vec<_>>()
+            if is_hot { node.zone.addresses() } else { Vec::new() }
         });
         message.tell_all(neighbours, |node| _ = node.copies.insert(key, expiry)).await;
     }
@@ -185,7 +205,7 @@ impl System for Can {
     fn label(node: &Node) -> String {
         let sides = sides(node.zone.prefix, node.dimensions);
         sides
-            .map(|(start, length)| format!("{start:.3}-{:.3}", start + length))
+            .map(|side| format!("{:.3}-{:.3}", side.start, side.start + side.length))
             .collect::<Vec<_>>()
             .join(" x ")
     }
@@ -212,21 +232,20 @@ impl Overlay for Can {
 
     /// Tries the replicas in turn, the nearest first.
     async fn get(&self, mut message: Message<Node>, key: Item) -> Sent {
-        let (mut points, here) = (self.points(key), message.here(|node| node.zone.prefix));
+        let mut points = self.points(key);
+        let here = message.here(|node| node.zone.prefix);
         points.sort_by(|&one, &other| {
             self.distance_to(one)(here).total_cmp(&self.distance_to(other)(here))
         });
         for point in points {
-            // Wherever it has ended, the node's own state tells how it went.
+            // Even if the route fails, the node at which it has ended may have the key.
             let _ = self.route(&mut message, point, |node| node.has_copy(key)).await;
-            let (is_owner, has_copy) =
-                message.here(|node| (node.zone.records.contains_key(&point), node.has_copy(key)));
-            if is_owner {
-                return join(message.answer(vec![key]), self.copy_if_hot(&message, key))
-                    .await
-                    .0
-                    .map(drop);
-            } else if has_copy {
+            if message.here(|node| node.zone.records.contains_key(&point)) {
+                let (answered, ()) =
+                    join(message.answer(vec![key]), self.copy_if_hot(&message, key)).await;
+                return answered.map(drop);
+            }
+            if message.here(|node| node.has_copy(key)) {
                 return message.answer(vec![key]).await.map(drop);
             }
         }
@@ -234,10 +253,10 @@ impl Overlay for Can {
     }
 
     fn place_of(&self, key: Item) -> Option<String> {
-        let spell = |point| {
+        let format_point = |point| {
             let cell = sides(around(point, Prefix::MAX_DEPTH), self.options.dimensions);
-            cell.map(|(start, _)| format!("{start:.3}")).collect::<Vec<_>>().join(" x ")
+            cell.map(|side| format!("{:.3}", side.start)).collect::<Vec<_>>().join(" x ")
         };
-        Some(self.points(key).into_iter().map(spell).collect::<Vec<_>>().join(" and "))
+        Some(self.points(key).into_iter().map(format_point).collect::<Vec<_>>().join(" and "))
     }
 }

@@ -5,92 +5,66 @@
 //! Simplified: a joiner is linked in at once, and not by stabilisation. There is no list of
 //! successors, so one crash cuts the ring. A node owns the keys after its id, not those before.
 
-use std::collections::BTreeSet;
-
 use super::ordered::{Ordered, Trees};
 use crate::{
     net::{Item, Message, Sent},
     parts::{
-        circle::{self, Seat, Seated},
-        links::{InOrder, Link},
+        linked_ring::{self, RingLinks},
+        links::OrderedNode,
     },
     system::{Everyone, Newcomer, System},
 };
 
 pub struct ChordSimple;
 
-impl InOrder for Seat {
-    fn me(&self) -> Link {
-        self.me
-    }
-
-    fn keys(&self) -> &BTreeSet<Item> {
-        &self.keys
-    }
-
-    fn keys_mut(&mut self) -> &mut BTreeSet<Item> {
-        &mut self.keys
-    }
-
-    fn links(&self) -> impl Iterator<Item = Link> {
-        [self.before, self.after].into_iter()
-    }
-}
-
-impl Seated for Seat {
-    fn seat(&self) -> &Seat {
-        self
-    }
-
-    fn seat_mut(&mut self) -> &mut Seat {
-        self
-    }
-}
+type Node = OrderedNode<RingLinks>;
 
 impl System for ChordSimple {
-    type Node = Seat;
+    type Node = Node;
 
-    fn node(&self, newcomer: &Newcomer) -> Seat {
-        Seat::new(newcomer)
+    fn node(&self, newcomer: &Newcomer) -> Node {
+        Node::new(RingLinks::new(newcomer))
     }
 
-    async fn join(&self, mut message: Message<Seat>, newcomer: &Newcomer) -> Sent {
+    async fn join(&self, mut message: Message<Node>, newcomer: &Newcomer) -> Sent {
         let Some(contact) = newcomer.contact else { return Ok(()) };
         message.go(contact).await?;
         Self::route(&mut message, newcomer.id).await?;
-        circle::sit_down(&mut message, newcomer).await
+        linked_ring::link_in(&mut message, newcomer).await
     }
 
-    async fn leave(&self, message: Message<Seat>) -> Sent {
-        circle::stand_up(&message).await
+    async fn leave(&self, message: Message<Node>) -> Sent {
+        linked_ring::unlink(&message).await
     }
 
-    fn state(seat: &Seat) -> usize {
-        seat.state()
+    fn state(node: &Node) -> usize {
+        node.state()
     }
 
-    fn held(seat: &Seat) -> Vec<Item> {
-        seat.held()
+    fn held(node: &Node) -> Vec<Item> {
+        node.held()
     }
 
-    fn label(seat: &Seat) -> String {
-        format!("{:016x}", seat.me.name)
+    fn label(node: &Node) -> String {
+        format!("{:016x}", node.table.me.name)
     }
 
-    fn check(&self, everyone: &Everyone<Seat>) -> anyhow::Result<()> {
-        circle::check(everyone)
+    fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
+        linked_ring::check(everyone)
     }
 }
 
 impl Ordered for ChordSimple {
+    type Table = RingLinks;
+
     fn new(_: &Trees) -> Self {
         Self
     }
 
-    async fn route(message: &mut Message<Seat>, key: Item) -> Sent {
-        while let Some(next) = message.here(|seat| (!seat.owns(key)).then_some(seat.after.address))
-        {
-            message.go(next).await?;
+    async fn route(message: &mut Message<Node>, key: Item) -> Sent {
+        while !message.here(|node| node.table.owns(key)) {
+            let successor = message.here(|node| node.table.successor);
+            message.go(successor.address).await?;
         }
         Ok(())
     }

@@ -14,27 +14,30 @@ pub trait Table {
     const ROUTING: Routing;
 }
 
-pub struct Hashed<T>(Dht<Item>, PhantomData<T>);
+pub struct Hashed<T> {
+    dht: Dht<Item>,
+    table: PhantomData<T>,
+}
 
 impl<T> OnRing for Hashed<T> {
     type Record = Item;
 
     fn dht(&self) -> &Dht<Item> {
-        &self.0
+        &self.dht
     }
 }
 
 impl<T: Table> Overlay for Hashed<T> {
     fn new(options: &Options) -> Self {
-        Self(Dht::new(T::ROUTING, options.replicas), PhantomData)
+        Self { dht: Dht::new(T::ROUTING, options.replicas), table: PhantomData }
     }
 
     async fn put(&self, message: Message<Self::Node>, key: Item) -> Sent {
-        self.0.update(&message, position(key), |_| ((), Some(key))).await
+        self.dht.update(&message, position(key), |_| ((), Some(key))).await
     }
 
     async fn get(&self, message: Message<Self::Node>, key: Item) -> Sent {
-        let found = self.0.read(&message, position(key), |record| record.copied()).await?;
+        let found = self.dht.read(&message, position(key), |record| record.copied()).await?;
         message.answer(Vec::from_iter(found)).await.map(drop)
     }
 

@@ -39,7 +39,8 @@ pub trait Overlay: System {
     /// A node that holds the key answers with it.
     async fn get(&self, message: Message<Self::Node>, key: Item) -> Sent;
 
-    /// For traces: where the key is, in the terms of the nodes' labels, if it does not show that itself.
+    /// Where the key lies, in the terms of the nodes' labels, for traces. `None` if the key itself
+    /// shows that.
     fn place_of(&self, _key: Item) -> Option<String> {
         None
     }
@@ -92,7 +93,7 @@ fn run<S: Overlay>(scenario: &Scenario, options: &Options) -> Result<Measures> {
 }
 
 struct Lookups {
-    /// The most popular first.
+    /// The stored keys, the most popular first.
     keys: Vec<Item>,
     count: u32,
     popularity: Zipf<f64>,
@@ -104,7 +105,7 @@ impl<S: Overlay> Workload<S> for Lookups {
 
     async fn prepare(&mut self, world: &World<S>) -> Result<()> {
         const PUTS_AT_ONCE: usize = 10_000;
-        self.keys = (0..self.count).map(|_| world.random(|dice| dice.random())).collect();
+        self.keys = (0..self.count).map(|_| world.random(|rng| rng.random())).collect();
         for (turn, keys) in self.keys.chunks(PUTS_AT_ONCE).enumerate() {
             world.advance("keys", turn * PUTS_AT_ONCE, self.keys.len());
             let put = |&key| world.system.put(world.start(world.anyone()), key);
@@ -114,7 +115,8 @@ impl<S: Overlay> Workload<S> for Lookups {
     }
 
     fn draw(&mut self, world: &World<S>) -> Option<Question<Item>> {
-        let key = self.keys[world.random(|dice| dice.sample(self.popularity)) as usize - 1];
+        let rank = world.random(|rng| rng.sample(self.popularity)) as usize;
+        let key = self.keys[rank - 1];
         let question = Question { asker: world.anyone(), query: key, truth: BTreeSet::from([key]) };
         (!world.is_lost(key)).then_some(question)
     }
@@ -124,8 +126,10 @@ impl<S: Overlay> Workload<S> for Lookups {
     }
 
     fn describe(system: &S, &key: &Item) -> String {
-        let place = system.place_of(key).map(|place| format!(", at {place}"));
-        format!("key {key:016x}{}", place.unwrap_or_default())
+        match system.place_of(key) {
+            Some(place) => format!("key {key:016x}, at {place}"),
+            None => format!("key {key:016x}"),
+        }
     }
 }
 
@@ -135,6 +139,6 @@ async fn answer_if_held<N>(
     key: Item,
     holds: impl FnOnce(&mut N) -> bool,
 ) -> Sent {
-    let items = Vec::from_iter(message.here(holds).then_some(key));
+    let items = if message.here(holds) { vec![key] } else { Vec::new() };
     message.answer(items).await.map(drop)
 }

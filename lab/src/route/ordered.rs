@@ -3,7 +3,7 @@
 use super::{Options, Overlay, answer_if_held, p_grid, p_tree};
 use crate::{
     net::{Item, Message, Sent},
-    parts::links::InOrder,
+    parts::links::{OrderedNode, RoutingTable},
     system::System,
 };
 
@@ -16,7 +16,9 @@ pub struct Trees {
     pub p_tree: p_tree::Options,
 }
 
-pub trait Ordered: System<Node: InOrder> {
+pub trait Ordered: System<Node = OrderedNode<<Self as Ordered>::Table>> {
+    type Table: RoutingTable;
+
     fn new(options: &Trees) -> Self;
 
     /// Takes the message to the key's owner.
@@ -30,12 +32,12 @@ impl<S: Ordered> Overlay for S {
 
     async fn put(&self, mut message: Message<S::Node>, key: Item) -> Sent {
         S::route(&mut message, key).await?;
-        message.here(|node| node.keys_mut().insert(key));
+        message.here(|node| node.keys.insert(key));
         Ok(())
     }
 
     async fn get(&self, mut message: Message<S::Node>, key: Item) -> Sent {
         S::route(&mut message, key).await?;
-        answer_if_held(&message, key, |node| node.keys().contains(&key)).await
+        answer_if_held(&message, key, |node| node.keys.contains(&key)).await
     }
 }

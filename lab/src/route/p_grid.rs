@@ -2,7 +2,8 @@
 //! some peers on the other side. Each hop so resolves at least one bit. Peers that share a leaf are
 //! replicas of each other.
 //!
-//! Aberer, "P-Grid", 2001. Ranges are the shower of Datta, Hauswirth, John, Schmidt and Aberer, 2005.
+//! Aberer, "P-Grid", 2001. Ranges are the shower of Datta, Hauswirth, John, Schmidt and Aberer,
+//! 2005.
 //!
 //! Simplified: the trie grows by joins at random keys and not by random meetings, and a leaf splits
 //! when it has enough peers, whatever its data. A peer that leaves tells those that refer to it,
@@ -21,7 +22,7 @@ use super::{Overlay, answer_if_held};
 use crate::{
     args::count_in,
     net::{Address, Failed, Item, Message, Sent, clock, spread},
-    parts::prefixes::{self, bits, contains, other_side, spell},
+    parts::prefixes::{self, bits, contains, format_prefix, other_side},
     system::{Everyone, Newcomer, System},
 };
 
@@ -38,22 +39,25 @@ pub struct Options {
     pub references: usize,
 }
 
-pub struct PGrid(pub Options);
+pub struct PGrid {
+    pub options: Options,
+}
 
 #[derive(Clone)]
 pub struct Node {
     path: Prefix,
-    /// All the peers of its leaf, with itself.
+    /// All the peers of this leaf, this one included.
     replicas: BTreeSet<Address>,
-    /// By level.
+    /// For each bit of the path, some peers on the other side.
     references: Vec<BTreeSet<Address>>,
-    /// All that refer to it, and some that no longer do.
+    /// All peers that refer to this one, and some that no longer do.
     referrers: BTreeSet<Address>,
     keys: BTreeSet<Item>,
 }
 
 impl Node {
-    /// If its references fail, its replicas have others.
+    /// The next hops across bit `level`. The replicas come last, since they have other references
+    /// to try.
     fn choices(&self, level: u8) -> Vec<Address> {
         let references =
             clock::shuffled(self.references[usize::from(level)].iter().copied().collect());
@@ -67,15 +71,19 @@ impl Node {
 
 async fn route(message: &mut Message<Node>, key: Item) -> Sent {
     let next_hops = |node: &mut Node| {
-        (!contains(node.path, key))
-            .then(|| node.choices((bits(node.path) ^ key).leading_zeros() as u8))
+        if contains(node.path, key) {
+            return None;
+        }
+        let level = (bits(node.path) ^ key).leading_zeros() as u8;
+        Some(node.choices(level))
     };
     message.follow(next_hops).await
 }
 
-/// Those that refer to the peer at which `message` is are told to take `heir` instead.
+/// Tells the referrers of the peer that `message` is at to refer to `heir` instead.
 async fn redirect(message: &Message<Node>, heir: Address) -> Sent {
-    let (me, referrers) = (message.at(), message.here(|node| std::mem::take(&mut node.referrers)));
+    let me = message.at();
+    let referrers = message.here(|node| std::mem::take(&mut node.referrers));
     let replace = |node: &mut Node| {
         for references in &mut node.references {
             if references.remove(&me) {
@@ -90,10 +98,11 @@ async fn redirect(message: &Message<Node>, heir: Address) -> Sent {
     Ok(())
 }
 
-/// The peer gives up its leaf to its replicas, or to the sibling leaf. If it has neither, the result
-/// is a peer below its sibling.
+/// The peer gives up its leaf to its replicas, or to the sibling leaf. If it has neither, the
+/// result is a peer below its sibling.
 async fn step_aside(message: &Message<Node>) -> Sent<Option<Address>> {
-    let (me, own) = (message.at(), message.here(|node| node.clone()));
+    let me = message.at();
+    let own = message.here(|node| node.clone());
     if let Some(&heir) = own.replicas.iter().find(|&&replica| replica != me) {
         redirect(message, heir).await?;
         message.tell_all(own.replicas, |node| _ = node.replicas.remove(&me)).await;
@@ -101,8 +110,9 @@ async fn step_aside(message: &Message<Node>) -> Sent<Option<Address>> {
     }
     let heir = *own.references.last().and_then(BTreeSet::first).ok_or(Failed)?;
     let (path, heirs) = message.ask(heir, |node| (node.path, node.replicas.clone())).await?;
-    let Some(parent) = path.parent().filter(|_| path.depth() == own.path.depth()) else {
-        return Ok(Some(heir));
+    let parent = match path.parent() {
+        Some(parent) if path.depth() == own.path.depth() => parent,
+        _ => return Ok(Some(heir)),
     };
     let merge = |node: &mut Node| {
         node.path = parent;
@@ -110,7 +120,8 @@ async fn step_aside(message: &Message<Node>) -> Sent<Option<Address>> {
         node.keys.extend(&own.keys);
     };
     message.tell_all(heirs, merge).await;
-    redirect(message, heir).await.map(|()| None)
+    redirect(message, heir).await?;
+    Ok(None)
 }
 
 impl PGrid {
@@ -122,13 +133,10 @@ impl PGrid {
     ) -> Sent<Vec<BTreeSet<Address>>> {
         let mut references = vec![BTreeSet::new(); path.depth().into()];
         for (level, found) in (0..).zip(&mut references) {
-            for _ in 0..self.0.references {
+            for _ in 0..self.options.references {
                 let mut seeker = message.clone();
-                route(
-                    &mut seeker,
-                    clock::random(|dice| dice.random_range(other_side(path, level).span())),
-                )
-                .await?;
+                let key = clock::random(|rng| rng.random_range(other_side(path, level).span()));
+                route(&mut seeker, key).await?;
                 seeker.here(|node| node.referrers.insert(message.origin()));
                 found.insert(seeker.at());
                 seeker.pass(message.at()).await?;
@@ -142,10 +150,11 @@ impl PGrid {
         let [zero, one] = path.children().ok_or(Failed)?;
         for (path, own, others) in [(zero, lower, upper), (one, upper, lower)] {
             let specialise = |node: &mut Node| {
-                (node.path, node.replicas) = (path, own.iter().copied().collect());
-                node.references.push(
-                    clock::shuffled(others.to_vec()).into_iter().take(self.0.references).collect(),
-                );
+                node.path = path;
+                node.replicas = own.iter().copied().collect();
+                let references =
+                    clock::shuffled(others.to_vec()).into_iter().take(self.options.references);
+                node.references.push(references.collect());
                 node.referrers.extend(others);
                 node.keys.retain(|&key| contains(path, key));
             };
@@ -159,22 +168,29 @@ impl PGrid {
         let meets = |subtree: Prefix| {
             bits(subtree) <= *range.end() && range.start() <= subtree.span().end()
         };
-        // `None` stands for the peer's own answer.
+        // A branch is the level of a subtree to enter, or `None` for the peer's own answer.
         let branches = |message: Message<Node>, from_level: u8| {
             let path = message.here(|node| node.path);
             let levels = (from_level..path.depth()).filter(|&level| meets(other_side(path, level)));
-            let all = levels.map(Some).chain(meets(path).then_some(None));
-            all.map(|level| (message.clone(), level)).collect::<Vec<_>>()
+            let mut branches: Vec<_> = levels.map(|level| (message.clone(), Some(level))).collect();
+            if meets(path) {
+                branches.push((message, None));
+            }
+            branches
         };
         spread(branches(message, 0), async |(mut message, level)| {
             let Some(level) = level else {
                 let keys = message.here(|node| node.keys.range(range.clone()).copied().collect());
-                return message.answer(keys).await.map(|_| Vec::new());
+                message.answer(keys).await?;
+                return Ok(Vec::new());
             };
             let subtree = other_side(message.here(|node| node.path), level);
             let into_subtree = |node: &mut Node| {
-                let turn = (bits(node.path) ^ bits(subtree)).leading_zeros() as u8;
-                (!node.path.overlaps(subtree)).then(|| node.choices(turn))
+                if node.path.overlaps(subtree) {
+                    return None;
+                }
+                let level = (bits(node.path) ^ bits(subtree)).leading_zeros() as u8;
+                Some(node.choices(level))
             };
             message.follow(into_subtree).await?;
             Ok(branches(message, level + 1))
@@ -187,13 +203,12 @@ impl System for PGrid {
     type Node = Node;
 
     fn node(&self, newcomer: &Newcomer) -> Node {
-        let (references, referrers, keys) = Default::default();
         Node {
             path: Prefix::RING,
             replicas: [newcomer.address].into(),
-            references,
-            referrers,
-            keys,
+            references: Vec::new(),
+            referrers: BTreeSet::new(),
+            keys: BTreeSet::new(),
         }
     }
 
@@ -204,19 +219,20 @@ impl System for PGrid {
         let mut copy = message.here(|node| node.clone());
         copy.references = self.find_references(&message, copy.path).await?;
         copy.referrers.clear();
-        let (path, others) = (copy.path, copy.replicas.clone());
+        let path = copy.path;
+        let others = copy.replicas.clone();
         copy.replicas.insert(newcomer.address);
         let peers: Vec<_> = copy.replicas.iter().copied().collect();
         message.go(newcomer.address).await?;
         message.here(|node| *node = copy);
-        if peers.len() >= 2 * self.0.leaf_peers {
+        if peers.len() >= 2 * self.options.leaf_peers {
             return self.split(&message, path, peers).await;
         }
         message.tell_all(others, |node| _ = node.replicas.insert(newcomer.address)).await;
         Ok(())
     }
 
-    /// If it cannot step aside itself, a deeper peer that can takes its place.
+    /// If the leaver cannot step aside itself, a deeper peer that can takes its place.
     async fn leave(&self, message: Message<Node>) -> Sent {
         let mut seeker = message.clone();
         while let Some(deeper) = step_aside(&seeker).await? {
@@ -224,10 +240,10 @@ impl System for PGrid {
         }
         let heir = seeker.at();
         if heir != message.at() {
-            let place = seeker.ask(message.at(), |node| node.clone()).await?;
-            let references = place.all_references();
+            let leaver = seeker.ask(message.at(), |node| node.clone()).await?;
+            let references = leaver.all_references();
             seeker.here(|node| {
-                *node = Node { replicas: [heir].into(), referrers: BTreeSet::new(), ..place }
+                *node = Node { replicas: [heir].into(), referrers: BTreeSet::new(), ..leaver }
             });
             seeker.tell_all(references, |node| _ = node.referrers.insert(heir)).await;
             redirect(&message, heir).await?;
@@ -244,17 +260,17 @@ impl System for PGrid {
     }
 
     fn label(node: &Node) -> String {
-        spell(node.path)
+        format_prefix(node.path)
     }
 
     fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
         let mut leaves = BTreeMap::<_, BTreeSet<_>>::new();
-        everyone
-            .iter()
-            .for_each(|(&address, node)| _ = leaves.entry(node.path).or_default().insert(address));
+        for (&address, node) in everyone {
+            leaves.entry(node.path).or_default().insert(address);
+        }
         prefixes::check_tiling(leaves.keys().copied())?;
         for node in everyone.values() {
-            let name = spell(node.path);
+            let name = format_prefix(node.path);
             let agree = node.replicas == leaves[&node.path]
                 && node.replicas.iter().all(|at| everyone[at].keys == node.keys);
             ensure!(agree, "the replicas of {name} differ");
@@ -284,7 +300,7 @@ impl System for PGrid {
 
 impl Overlay for PGrid {
     fn new(options: &super::Options) -> Self {
-        Self(options.trees.p_grid.clone())
+        Self { options: options.trees.p_grid.clone() }
     }
 
     async fn put(&self, mut message: Message<Node>, key: Item) -> Sent {

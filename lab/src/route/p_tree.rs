@@ -8,8 +8,6 @@
 //! Simplified: one periodic pass does the work of the paper's ping and stabilisation processes, and
 //! fills every node of the path. The ring has no lists of successors, and joins take turns.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, ensure};
 
 use super::ordered::{Ordered, Trees};
@@ -17,8 +15,8 @@ use crate::{
     args::count_in,
     net::{Failed, Item, Message, Sent},
     parts::{
-        circle::{self, Seat, Seated},
-        links::{InOrder, Link, best_first},
+        linked_ring::{self, OnLinkedRing, RingLinks},
+        links::{Link, OrderedNode, RoutingTable, best_first},
     },
     system::{Everyone, Newcomer, System},
 };
@@ -39,29 +37,33 @@ pub struct PTree {
 /// One tree node of a peer's path.
 #[derive(Clone, PartialEq)]
 struct Level {
-    /// The first is the peer itself.
+    /// The peers at which the subtrees start. The first is this peer itself.
     entries: Vec<Link>,
-    /// The first peer that their subtrees do not reach. The root has none.
+    /// The first peer that the entries' subtrees do not reach. The root has none.
     edge: Option<Link>,
 }
 
-pub struct Node {
-    seat: Seat,
-    /// From the bottom up.
+type Node = OrderedNode<Table>;
+
+pub struct Table {
+    ring: RingLinks,
+    /// The leftmost path of the peer's tree, from the bottom up.
     path: Vec<Level>,
 }
 
-impl Node {
-    /// What an entry for this peer stands for at `level`: its tree node below that, or itself alone.
+impl Table {
+    /// What an entry for this peer stands for at `level`: its tree node below that, or itself
+    /// alone.
     fn subtree(&self, level: usize) -> Level {
-        let Seat { me, after, .. } = self.seat;
-        let alone = || Level { entries: vec![me], edge: Some(after) };
-        self.path[..level.min(self.path.len())].last().cloned().unwrap_or_else(alone)
+        match self.path[..level.min(self.path.len())].last() {
+            Some(below) => below.clone(),
+            None => Level { entries: vec![self.ring.me], edge: Some(self.ring.successor) },
+        }
     }
 }
 
 impl Level {
-    /// Its edge, unless it reaches around the ring to `me`.
+    /// The edge, unless this subtree reaches around the ring to `me`.
     fn edge_before(&self, me: Link) -> Option<Link> {
         self.edge.filter(|edge| me.distance_to(edge.name) > me.distance_to(self.entries[0].name))
     }
@@ -76,10 +78,13 @@ impl PTree {
     }
 
     async fn rebuild(&self, message: &Message<Node>, level: usize) -> Sent<Level> {
-        let (me, old, mut subtree) =
-            message.here(|node| (node.seat.me, node.path.get(level).cloned(), node.subtree(level)));
+        let me = message.here(|node| node.table.ring.me);
+        let old = message.here(|node| node.table.path.get(level).cloned());
+        let mut subtree = message.here(|node| node.table.subtree(level));
         let mut entries = vec![me];
-        while let Some(edge) = subtree.edge_before(me).filter(|_| entries.len() < 2 * self.order) {
+        while let Some(edge) = subtree.edge_before(me)
+            && entries.len() < 2 * self.order
+        {
             let kept = old
                 .iter()
                 .flat_map(|old| &old.entries)
@@ -87,7 +92,7 @@ impl PTree {
             let fresh = subtree.entries.get(self.order * 3 / 2).unwrap_or(&edge);
             let mut reached = Err(Failed);
             for &next in kept.into_iter().chain([fresh]) {
-                reached = message.ask(next.address, |node| node.subtree(level)).await;
+                reached = message.ask(next.address, |node| node.table.subtree(level)).await;
                 if reached.is_ok() {
                     break;
                 }
@@ -99,31 +104,23 @@ impl PTree {
     }
 }
 
-impl InOrder for Node {
+impl RoutingTable for Table {
     fn me(&self) -> Link {
-        self.seat.me
-    }
-
-    fn keys(&self) -> &BTreeSet<Item> {
-        &self.seat.keys
-    }
-
-    fn keys_mut(&mut self) -> &mut BTreeSet<Item> {
-        &mut self.seat.keys
+        self.ring.me
     }
 
     fn links(&self) -> impl Iterator<Item = Link> {
-        self.path.iter().flat_map(|level| &level.entries).copied().chain(self.seat.links())
+        self.path.iter().flat_map(|level| &level.entries).copied().chain(self.ring.links())
     }
 }
 
-impl Seated for Node {
-    fn seat(&self) -> &Seat {
-        &self.seat
+impl OnLinkedRing for Table {
+    fn ring(&self) -> &RingLinks {
+        &self.ring
     }
 
-    fn seat_mut(&mut self) -> &mut Seat {
-        &mut self.seat
+    fn ring_mut(&mut self) -> &mut RingLinks {
+        &mut self.ring
     }
 }
 
@@ -131,39 +128,40 @@ impl System for PTree {
     type Node = Node;
 
     fn node(&self, newcomer: &Newcomer) -> Node {
-        Node { seat: Seat::new(newcomer), path: Vec::new() }
+        Node::new(Table { ring: RingLinks::new(newcomer), path: Vec::new() })
     }
 
     async fn join(&self, mut message: Message<Node>, newcomer: &Newcomer) -> Sent {
         if let Some(contact) = newcomer.contact {
             message.go(contact).await?;
             Self::route(&mut message, newcomer.id).await?;
-            circle::sit_down(&mut message, newcomer).await?;
-            self.tend(message).await;
+            linked_ring::link_in(&mut message, newcomer).await?;
+            self.maintain(message).await;
         }
         Ok(())
     }
 
     async fn leave(&self, message: Message<Node>) -> Sent {
-        circle::stand_up(&message).await
+        linked_ring::unlink(&message).await
     }
 
-    async fn tend(&self, message: Message<Node>) -> bool {
-        let before = message.here(|node| node.path.clone());
+    async fn maintain(&self, message: Message<Node>) -> bool {
+        let before = message.here(|node| node.table.path.clone());
         for level in 0.. {
-            // A subtree names a peer that has left, and its keeper must put that right first.
+            // Rebuilding fails if a subtree names a peer that has left. The subtree's owner must
+            // put that right first, so another round is due.
             let Ok(rebuilt) = self.rebuild(&message, level).await else { return true };
             let is_root = rebuilt.edge.is_none();
             message.here(|node| {
-                let replaced =
-                    level..if is_root { node.path.len() } else { node.path.len().min(level + 1) };
-                node.path.splice(replaced, [rebuilt]);
+                let path = &mut node.table.path;
+                let end = if is_root { path.len() } else { path.len().min(level + 1) };
+                path.splice(level..end, [rebuilt]);
             });
             if is_root {
                 break;
             }
         }
-        message.here(|node| node.path != before)
+        message.here(|node| node.table.path != before)
     }
 
     fn state(node: &Node) -> usize {
@@ -175,24 +173,29 @@ impl System for PTree {
     }
 
     fn label(node: &Node) -> String {
-        format!("{:016x}", node.seat.me.name)
+        format!("{:016x}", node.table.ring.me.name)
     }
 
-    /// The paper's four properties: the number of entries, the leftmost entry, coverage and separation.
+    /// Checks the paper's four properties: the number of entries, the leftmost entry, coverage and
+    /// separation.
     fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
-        circle::check(everyone)?;
+        linked_ring::check(everyone)?;
         for node in everyone.values() {
-            let me = node.seat.me;
-            ensure!(node.path.last().is_some_and(|root| root.edge.is_none()), "{me:?} has no root");
-            for (level, Level { entries, edge }) in node.path.iter().enumerate() {
-                let counts = if edge.is_some() { self.order } else { 1 }..=2 * self.order;
+            let me = node.table.ring.me;
+            ensure!(
+                node.table.path.last().is_some_and(|root| root.edge.is_none()),
+                "{me:?} has no root"
+            );
+            for (level, Level { entries, edge }) in node.table.path.iter().enumerate() {
+                let min_entries = if edge.is_some() { self.order } else { 1 };
+                let counts = min_entries..=2 * self.order;
                 ensure!(
                     entries[0] == me && counts.contains(&entries.len()),
                     "{me:?} has a malformed level"
                 );
                 for (place, entry) in entries.iter().enumerate() {
-                    let subtree =
-                        everyone.get(&entry.address).context("an entry has left")?.subtree(level);
+                    let peer = everyone.get(&entry.address).context("an entry has left")?;
+                    let subtree = peer.table.subtree(level);
                     let is_sound = match (subtree.edge_before(me), entries.get(place + 1)) {
                         (Some(reach), Some(&next)) => self.may_follow(&subtree, reach, next),
                         (reach, next) => next.is_none() && reach == *edge,
@@ -206,15 +209,20 @@ impl System for PTree {
 }
 
 impl Ordered for PTree {
+    type Table = Table;
+
     fn new(options: &Trees) -> Self {
         Self { order: options.p_tree.order }
     }
 
     async fn route(message: &mut Message<Node>, key: Item) -> Sent {
         let next_hops = |node: &mut Node| {
-            let closer =
-                node.links().filter(|link| link.distance_to(key) < node.me().distance_to(key));
-            (!node.seat.owns(key)).then(|| best_first(closer, |link| link.distance_to(key)))
+            if node.table.ring.owns(key) {
+                return None;
+            }
+            let own_distance = node.table.ring.me.distance_to(key);
+            let closer = node.table.links().filter(|link| link.distance_to(key) < own_distance);
+            Some(best_first(closer, |link| link.distance_to(key)))
         };
         message.follow(next_hops).await
     }

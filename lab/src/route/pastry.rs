@@ -1,5 +1,5 @@
-//! Pastry: each hop goes to a near node that shares one more hexadecimal digit with the key, and the
-//! leaf set makes the last one.
+//! Pastry: each hop goes to a near node that shares one more hexadecimal digit with the key, and
+//! the leaf set makes the last one.
 //!
 //! Rowstron and Druschel, "Pastry", 2001.
 //!

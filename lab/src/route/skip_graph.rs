@@ -7,7 +7,7 @@
 //! Simplified: a list's element is a node with a stretch of keys, and not each key. Joins take
 //! turns, and there is no repair after a crash.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use rand::RngExt;
@@ -15,21 +15,22 @@ use rand::RngExt;
 use super::ordered::{Ordered, Trees};
 use crate::{
     net::{Item, Message, Sent, clock},
-    parts::links::{InOrder, LEFT, Link, RIGHT, check_keys, take_keys},
+    parts::links::{LEFT, Link, OrderedNode, RIGHT, RoutingTable, take_keys},
     system::{Everyone, Newcomer, System},
 };
 
 pub struct SkipGraph;
 
-pub struct Node {
+type Node = OrderedNode<Table>;
+
+pub struct Table {
     me: Link,
     membership: u64,
-    /// The neighbours on each side, up to the last level at which it has any.
+    /// The neighbours on each side, up to the last level at which the node has any.
     levels: Vec<[Option<Link>; 2]>,
-    keys: BTreeSet<Item>,
 }
 
-impl Node {
+impl Table {
     fn neighbour(&self, level: usize, side: usize) -> Option<Link> {
         self.levels.get(level)?[side]
     }
@@ -37,7 +38,9 @@ impl Node {
     fn set_neighbour(&mut self, level: usize, side: usize, link: Option<Link>) {
         self.levels.resize(self.levels.len().max(level + 1), [None; 2]);
         self.levels[level][side] = link;
-        while self.levels.pop_if(|top| *top == [None; 2]).is_some() {}
+        while self.levels.last() == Some(&[None; 2]) {
+            self.levels.pop();
+        }
     }
 
     /// The first node also has the keys below its name.
@@ -47,17 +50,9 @@ impl Node {
     }
 }
 
-impl InOrder for Node {
+impl RoutingTable for Table {
     fn me(&self) -> Link {
         self.me
-    }
-
-    fn keys(&self) -> &BTreeSet<Item> {
-        &self.keys
-    }
-
-    fn keys_mut(&mut self) -> &mut BTreeSet<Item> {
-        &mut self.keys
     }
 
     fn links(&self) -> impl Iterator<Item = Link> {
@@ -72,14 +67,14 @@ fn list_of(membership: u64, level: usize) -> u64 {
 
 /// Puts the node at which `message` is between `neighbours`.
 async fn link_in(message: &Message<Node>, level: usize, neighbours: [Option<Link>; 2]) -> Sent {
-    let me = message.here(|node| node.me);
+    let me = message.here(|node| node.table.me);
     for (side, neighbour) in neighbours.into_iter().enumerate() {
-        message.here(|node| node.set_neighbour(level, side, neighbour));
+        message.here(|node| node.table.set_neighbour(level, side, neighbour));
     }
     for (side, neighbour) in neighbours.into_iter().enumerate() {
         if let Some(neighbour) = neighbour {
             message
-                .tell(neighbour.address, |node| node.set_neighbour(level, 1 - side, Some(me)))
+                .tell(neighbour.address, |node| node.table.set_neighbour(level, 1 - side, Some(me)))
                 .await?;
         }
     }
@@ -89,15 +84,16 @@ async fn link_in(message: &Message<Node>, level: usize, neighbours: [Option<Link
 /// Walks the list below `level`, first to one side and then to the other, for a node of the same
 /// list above. That one knows the neighbour on the other side.
 async fn seek_neighbours(message: &Message<Node>, level: usize) -> Sent<[Option<Link>; 2]> {
-    let list = message.here(|node| list_of(node.membership, level));
+    let list = message.here(|node| list_of(node.table.membership, level));
     for side in [LEFT, RIGHT] {
         let mut seeker = message.clone();
-        while let Some(next) = seeker.here(|node| node.neighbour(level - 1, side)) {
+        while let Some(next) = seeker.here(|node| node.table.neighbour(level - 1, side)) {
             seeker.go(next.address).await?;
-            if seeker.here(|node| list_of(node.membership, level)) == list {
-                let mut neighbours = [seeker.here(|node| node.neighbour(level, 1 - side)); 2];
+            if seeker.here(|node| list_of(node.table.membership, level)) == list {
+                let mut neighbours = [seeker.here(|node| node.table.neighbour(level, 1 - side)); 2];
                 neighbours[side] = Some(next);
-                return seeker.pass(message.at()).await.map(|()| neighbours);
+                seeker.pass(message.at()).await?;
+                return Ok(neighbours);
             }
         }
         seeker.pass(message.at()).await?;
@@ -109,26 +105,27 @@ impl System for SkipGraph {
     type Node = Node;
 
     fn node(&self, newcomer: &Newcomer) -> Node {
-        let (me, membership) = (Link::to(newcomer), clock::random(|dice| dice.random()));
-        Node { me, membership, levels: Vec::new(), keys: BTreeSet::new() }
+        let membership = clock::random(|rng| rng.random());
+        Node::new(Table { me: Link::to(newcomer), membership, levels: Vec::new() })
     }
 
     async fn join(&self, message: Message<Node>, newcomer: &Newcomer) -> Sent {
         let Some(contact) = newcomer.contact else { return Ok(()) };
-        let (mut seeker, name) = (message.clone(), newcomer.id);
+        let name = newcomer.id;
+        let mut seeker = message.clone();
         seeker.go(contact).await?;
         Self::route(&mut seeker, name).await?;
-        let (mut neighbours, keys) = seeker.here(|host| {
-            let host_name = host.me.name;
-            if host_name < name {
-                (
-                    [Some(host.me), host.neighbour(0, RIGHT)],
-                    take_keys(&mut host.keys, |key| key >= name),
-                )
-            } else {
-                ([None, Some(host.me)], take_keys(&mut host.keys, |key| key < host_name))
-            }
-        });
+        let host = seeker.here(|node| node.table.me);
+        let mut neighbours;
+        let keys;
+        if host.name < name {
+            neighbours = [Some(host), seeker.here(|node| node.table.neighbour(0, RIGHT))];
+            keys = seeker.here(|node| take_keys(&mut node.keys, |key| key >= name));
+        } else {
+            // The newcomer becomes the first node.
+            neighbours = [None, Some(host)];
+            keys = seeker.here(|node| take_keys(&mut node.keys, |key| key < host.name));
+        }
         seeker.tell(message.at(), |node| node.keys.extend(keys)).await?;
         for level in 0..u64::BITS as usize {
             link_in(&message, level, neighbours).await?;
@@ -141,12 +138,13 @@ impl System for SkipGraph {
     }
 
     async fn leave(&self, message: Message<Node>) -> Sent {
-        let (levels, mut keys) = message.here(|node| (node.levels.clone(), node.keys.clone()));
+        let levels = message.here(|node| node.table.levels.clone());
+        let mut keys = message.here(|node| node.keys.clone());
         for (level, neighbours) in levels.into_iter().enumerate().rev() {
             for side in [LEFT, RIGHT] {
                 let Some(neighbour) = neighbours[side] else { continue };
                 let unlink = |node: &mut Node| {
-                    node.set_neighbour(level, 1 - side, neighbours[1 - side]);
+                    node.table.set_neighbour(level, 1 - side, neighbours[1 - side]);
                     if level == 0 {
                         node.keys.append(&mut keys);
                     }
@@ -166,43 +164,55 @@ impl System for SkipGraph {
     }
 
     fn label(node: &Node) -> String {
-        format!("{:016x}", node.me.name)
+        format!("{:016x}", node.table.me.name)
     }
 
     fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
-        let mut nodes: Vec<_> = everyone.values().collect();
-        nodes.sort_by_key(|node| node.me);
-        let height = nodes.iter().map(|node| node.levels.len()).max().unwrap_or(0);
+        let mut nodes: Vec<&Node> = everyone.values().copied().collect();
+        nodes.sort_by_key(|node| node.table.me);
+        let height = nodes.iter().map(|node| node.table.levels.len()).max().unwrap_or(0);
         for level in 0..=height {
             let mut lists = BTreeMap::<_, Vec<_>>::new();
-            nodes.iter().for_each(|node| {
-                lists.entry(list_of(node.membership, level)).or_default().push(node)
-            });
+            for &node in &nodes {
+                lists.entry(list_of(node.table.membership, level)).or_default().push(node);
+            }
             for list in lists.values() {
                 for (place, node) in list.iter().enumerate() {
-                    let link = |place| list.get(place).map(|other: &&&&Node| other.me);
-                    let right = [link(place.wrapping_sub(1)), link(place + 1)];
-                    let held = [LEFT, RIGHT].map(|side| node.neighbour(level, side));
-                    ensure!(held == right, "{:?} has wrong links at level {level}", node.me);
+                    let link_at = |place: usize| list.get(place).map(|other| other.table.me);
+                    let expected = [link_at(place.wrapping_sub(1)), link_at(place + 1)];
+                    let held = [LEFT, RIGHT].map(|side| node.table.neighbour(level, side));
+                    ensure!(
+                        held == expected,
+                        "{:?} has wrong links at level {level}",
+                        node.table.me
+                    );
                 }
             }
         }
-        nodes.iter().try_for_each(|&&node| check_keys(node, |key| node.owns(key)))
+        nodes.iter().try_for_each(|node| node.check_keys(|key| node.table.owns(key)))
     }
 }
 
 impl Ordered for SkipGraph {
+    type Table = Table;
+
     fn new(_: &Trees) -> Self {
         Self
     }
 
     async fn route(message: &mut Message<Node>, key: Item) -> Sent {
         let next_hops = |node: &mut Node| {
-            let mut hops = node.links_towards(key);
-            hops.extend(
-                node.neighbour(0, LEFT).filter(|_| key < node.me.name).map(|link| link.address),
-            );
-            (!node.owns(key)).then_some(hops)
+            if node.table.owns(key) {
+                return None;
+            }
+            let mut hops = node.table.links_towards(key);
+            // The owner of a smaller key has a name below that key, so the last hop overshoots.
+            if key < node.table.me.name
+                && let Some(left) = node.table.neighbour(0, LEFT)
+            {
+                hops.push(left.address);
+            }
+            Some(hops)
         };
         message.follow(next_hops).await
     }

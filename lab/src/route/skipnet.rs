@@ -1,5 +1,5 @@
-//! SkipNet: a ring in the lexicographic order of names, which splits by the bits of a random numeric
-//! id into ever smaller rings. A route stays between its ends' names, so traffic within one
+//! SkipNet: a ring in the lexicographic order of names, which splits by the bits of a random
+//! numeric id into ever smaller rings. A route stays between its ends' names, so traffic within one
 //! organisation's names never leaves it.
 //!
 //! Harvey, Jones, Saroiu, Theimer and Wolman, "SkipNet", 2003.
@@ -7,7 +7,7 @@
 //! Simplified: names are sixteen letters from a to p, and keys are spelt alike. There are no leaf
 //! sets, no tables for proximity, and no repair after a crash. Joins take turns.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use rand::RngExt;
@@ -15,21 +15,23 @@ use rand::RngExt;
 use super::ordered::{Ordered, Trees};
 use crate::{
     net::{Item, Message, Sent, clock},
-    parts::links::{InOrder, LEFT, Link, RIGHT, around_ring, check_keys, take_keys},
+    parts::links::{LEFT, Link, OrderedNode, RIGHT, RoutingTable, around_ring, take_keys},
     system::{Everyone, Newcomer, System},
 };
 
 pub struct SkipNet;
 
-pub struct Node {
+type Node = OrderedNode<Table>;
+
+pub struct Table {
     me: Link,
+    /// The random numeric id.
     number: u64,
-    /// Its neighbours in each ring in which it is not alone.
+    /// The node's neighbours in each ring in which it is not alone.
     rings: Vec<[Link; 2]>,
-    keys: BTreeSet<Item>,
 }
 
-impl Node {
+impl Table {
     fn neighbour(&self, level: usize, side: usize) -> Link {
         self.rings.get(level).map_or(self.me, |neighbours| neighbours[side])
     }
@@ -38,7 +40,9 @@ impl Node {
     fn set_neighbour(&mut self, level: usize, side: usize, link: Link) {
         self.rings.resize(self.rings.len().max(level + 1), [self.me; 2]);
         self.rings[level][side] = link;
-        self.rings.pop_if(|top| top.contains(&self.me) && link == self.me);
+        if link == self.me {
+            self.rings.pop_if(|top| top.contains(&self.me));
+        }
     }
 
     fn shared_bits(&self, number: u64) -> usize {
@@ -50,17 +54,9 @@ impl Node {
     }
 }
 
-impl InOrder for Node {
+impl RoutingTable for Table {
     fn me(&self) -> Link {
         self.me
-    }
-
-    fn keys(&self) -> &BTreeSet<Item> {
-        &self.keys
-    }
-
-    fn keys_mut(&mut self) -> &mut BTreeSet<Item> {
-        &mut self.keys
     }
 
     fn links(&self) -> impl Iterator<Item = Link> {
@@ -68,18 +64,21 @@ impl InOrder for Node {
     }
 }
 
-/// Routes by numeric id: around each ring until a node shares more bits. Gives the last ring's level.
+/// Routes by numeric id: around each ring until a node shares more bits. Returns the last ring's
+/// level.
 async fn climb(message: &mut Message<Node>, number: u64) -> Sent<usize> {
-    let (mut level, mut entrance) = (message.here(|node| node.shared_bits(number)), message.at());
+    let mut level = message.here(|node| node.table.shared_bits(number));
+    let mut entrance = message.at();
     loop {
-        let next = message.here(|node| node.neighbour(level, RIGHT)).address;
+        let next = message.here(|node| node.table.neighbour(level, RIGHT)).address;
         if next == entrance {
             return Ok(level);
         }
         message.go(next).await?;
-        let shared = message.here(|node| node.shared_bits(number));
+        let shared = message.here(|node| node.table.shared_bits(number));
         if shared > level {
-            (level, entrance) = (shared, next);
+            level = shared;
+            entrance = next;
         }
     }
 }
@@ -88,52 +87,58 @@ impl System for SkipNet {
     type Node = Node;
 
     fn node(&self, newcomer: &Newcomer) -> Node {
-        let (me, number) = (Link::to(newcomer), clock::random(|dice| dice.random()));
-        Node { me, number, rings: Vec::new(), keys: BTreeSet::new() }
+        let number = clock::random(|rng| rng.random());
+        Node::new(Table { me: Link::to(newcomer), number, rings: Vec::new() })
     }
 
-    /// Finds its neighbours from its top ring down, and only then links itself in.
+    /// The newcomer finds its neighbours from its top ring down, and only then links itself in.
     async fn join(&self, message: Message<Node>, newcomer: &Newcomer) -> Sent {
         let Some(contact) = newcomer.contact else { return Ok(()) };
-        let (mut seeker, (me, number)) =
-            (message.clone(), message.here(|node| (node.me, node.number)));
+        let me = message.here(|node| node.table.me);
+        let number = message.here(|node| node.table.number);
+        let mut seeker = message.clone();
         seeker.go(contact).await?;
         let mut rings = Vec::new();
-        for level in (0..=climb(&mut seeker, number).await?).rev() {
-            let neighbours = |node: &mut Node| [node.me, node.neighbour(level, RIGHT)];
+        let top_level = climb(&mut seeker, number).await?;
+        for level in (0..=top_level).rev() {
+            let neighbours = |node: &mut Node| [node.table.me, node.table.neighbour(level, RIGHT)];
             loop {
                 let [left, right] = seeker.here(neighbours);
                 if left.owns(right, me.name) {
-                    break rings.insert(0, [left, right]);
+                    rings.insert(0, [left, right]);
+                    break;
                 }
                 seeker.go(right.address).await?;
             }
         }
-        seeker.tell(me.address, |node| node.rings = rings.clone()).await?;
+        seeker.tell(me.address, |node| node.table.rings = rings.clone()).await?;
         for (level, [left, right]) in rings.into_iter().enumerate() {
             let make_room = |node: &mut Node| {
-                node.set_neighbour(level, RIGHT, me);
+                node.table.set_neighbour(level, RIGHT, me);
                 take_keys(&mut node.keys, |key| level == 0 && me.owns(right, key))
             };
             let keys = message.ask(left.address, make_room).await?;
             message.here(|node| node.keys.extend(keys));
-            message.tell(right.address, |node| node.set_neighbour(level, LEFT, me)).await?;
+            message.tell(right.address, |node| node.table.set_neighbour(level, LEFT, me)).await?;
         }
         Ok(())
     }
 
     async fn leave(&self, message: Message<Node>) -> Sent {
-        let (rings, mut keys) = message.here(|node| (node.rings.clone(), node.keys.clone()));
+        let rings = message.here(|node| node.table.rings.clone());
+        let mut keys = message.here(|node| node.keys.clone());
         for (level, [left, right]) in rings.into_iter().enumerate().rev() {
             let close_gap = |node: &mut Node| {
-                node.set_neighbour(level, RIGHT, right);
+                node.table.set_neighbour(level, RIGHT, right);
                 if level == 0 {
                     node.keys.append(&mut keys);
                 }
             };
             message.tell(left.address, close_gap).await?;
             if left != right {
-                message.tell(right.address, |node| node.set_neighbour(level, LEFT, left)).await?;
+                message
+                    .tell(right.address, |node| node.table.set_neighbour(level, LEFT, left))
+                    .await?;
             }
         }
         Ok(())
@@ -150,37 +155,48 @@ impl System for SkipNet {
     fn label(node: &Node) -> String {
         (0..16)
             .rev()
-            .map(|digit| char::from(b'a' + (node.me.name >> (4 * digit)) as u8 % 16))
+            .map(|digit| char::from(b'a' + (node.table.me.name >> (4 * digit)) as u8 % 16))
             .collect()
     }
 
     fn check(&self, everyone: &Everyone<Node>) -> anyhow::Result<()> {
-        let height = everyone.values().map(|node| node.rings.len()).max().unwrap_or(0);
+        let height = everyone.values().map(|node| node.table.rings.len()).max().unwrap_or(0);
         for level in 0..=height {
             let mut rings = BTreeMap::<_, Vec<_>>::new();
             for &node in everyone.values() {
-                rings.entry(node.number.unbounded_shr(64 - level as u32)).or_default().push(node);
+                rings
+                    .entry(node.table.number.unbounded_shr(64 - level as u32))
+                    .or_default()
+                    .push(node);
             }
             for (node, next) in rings.into_values().flat_map(|ring| around_ring(ring.into_iter())) {
-                let is_linked = node.neighbour(level, RIGHT) == next.me
-                    && next.neighbour(level, LEFT) == node.me;
-                ensure!(is_linked, "ring {level} is cut after {:?}", node.me);
+                let is_linked = node.table.neighbour(level, RIGHT) == next.table.me
+                    && next.table.neighbour(level, LEFT) == node.table.me;
+                ensure!(is_linked, "ring {level} is cut after {:?}", node.table.me);
             }
         }
-        everyone.values().try_for_each(|&node| check_keys(node, |key| node.owns(key)))
+        everyone.values().try_for_each(|node| node.check_keys(|key| node.table.owns(key)))
     }
 }
 
 impl Ordered for SkipNet {
+    type Table = Table;
+
     fn new(_: &Trees) -> Self {
         Self
     }
 
     async fn route(message: &mut Message<Node>, key: Item) -> Sent {
         let next_hops = |node: &mut Node| {
-            let mut hops = node.links_towards(key);
-            hops.extend((key < node.me.name).then(|| node.neighbour(0, LEFT).address));
-            (!node.owns(key)).then_some(hops)
+            if node.table.owns(key) {
+                return None;
+            }
+            let mut hops = node.table.links_towards(key);
+            // The owner of a smaller key has a name below that key, so the last hop overshoots.
+            if key < node.table.me.name {
+                hops.push(node.table.neighbour(0, LEFT).address);
+            }
+            Some(hops)
         };
         message.follow(next_hops).await
     }

@@ -1,14 +1,14 @@
 //! Tapestry: each hop goes to the nearest node that shares one more trailing digit with the key.
-//! Where no node has that digit the next one stands in, so all routes meet at one surrogate root. An
-//! object stays with its publisher, who leaves pointers on the way to the root, and a lookup turns
-//! off at the first that it meets.
+//! Where no node has that digit the next one stands in, so all routes meet at one surrogate root.
+//! An object stays with its publisher, who leaves pointers on the way to the root, and a lookup
+//! turns off at the first that it meets.
 //!
-//! Zhao, Kubiatowicz and Joseph, "Tapestry", 2001. Joins and leaves follow Hildrum, Kubiatowicz, Rao
-//! and Zhao, 2002.
+//! Zhao, Kubiatowicz and Joseph, "Tapestry", 2001. Joins and leaves follow Hildrum, Kubiatowicz,
+//! Rao and Zhao, 2002.
 //!
 //! Simplified: a joiner asks one node for each level of its table. Pointers are not published again
-//! periodically: only roots keep theirs right. A leaver gives its objects to any neighbour. Joins take
-//! turns, their multicast is not acknowledged, and there is no repair after a crash.
+//! periodically: only roots keep theirs right. A leaver gives its objects to any neighbour. Joins
+//! take turns, their multicast is not acknowledged, and there is no repair after a crash.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,16 +28,16 @@ use crate::{
 
 const DIGITS: usize = 16;
 const BASE: u8 = 16;
-/// The nearest, and one to fall back on.
+/// A slot of the table holds the nearest node, and one to fall back on.
 const SLOT_WIDTH: usize = 2;
 
 pub struct Tapestry;
 
 pub struct Node {
     me: Link,
-    /// By the number of shared digits and the next digit; each with its distance.
+    /// The slots, by the number of shared digits and the next digit. Each link has its distance.
     table: BTreeMap<(usize, u8), Vec<(Millis, Link)>>,
-    /// Those that it has met. Only they can have it in their tables.
+    /// The nodes that this one has met. No others can have it in their tables.
     acquaintances: BTreeSet<Address>,
     pointers: BTreeMap<Item, Address>,
     objects: BTreeSet<Item>,
@@ -58,7 +58,8 @@ impl Node {
     }
 
     fn meet(&mut self, other: Link, distance: Millis) {
-        if self.acquaintances.insert(other.address) || !self.links(0).any(|link| link == other) {
+        let is_new = self.acquaintances.insert(other.address);
+        if is_new || !self.links(0).any(|link| link == other) {
             let slot = self.table.entry(self.slot_of(other)).or_default();
             slot.push((distance, other));
             slot.sort();
@@ -66,36 +67,57 @@ impl Node {
         }
     }
 
+    /// Returns whether `other` was in the table.
     fn forget(&mut self, other: Link) -> bool {
         self.acquaintances.remove(&other.address);
         let place = self.slot_of(other);
         let Some(slot) = self.table.get_mut(&place) else { return false };
-        let was_held = slot.extract_if(.., |(_, link)| *link == other).count() > 0;
+        let was_held = slot.iter().any(|&(_, link)| link == other);
+        slot.retain(|&(_, link)| link != other);
         if slot.is_empty() {
             self.table.remove(&place);
         }
         was_held
     }
 
-    /// Those that share at least `level` digits with it.
+    /// The known nodes that share at least `level` digits with this one.
     fn links(&self, level: usize) -> impl Iterator<Item = Link> {
         self.table.range((level, 0)..).flat_map(|(_, slot)| slot).map(|&(_, link)| link)
     }
 
-    /// `None` at the key's root.
+    /// The nodes of the slot that leads towards `key`. `None` at the key's root.
     fn next_hops(&self, key: Item) -> Option<Vec<Address>> {
-        let slot = (0..DIGITS).find_map(|level| {
-            let digits = (0..BASE).map(|step| (digit(key, level) + step) % BASE);
-            let mut others = digits.take_while(|&other| other != digit(self.me.name, level));
-            others.find_map(|other| self.table.get(&(level, other)))
-        });
-        Some(slot?.iter().map(|(_, link)| link.address).collect())
+        for level in 0..DIGITS {
+            for step in 0..BASE {
+                let surrogate = (digit(key, level) + step) % BASE;
+                if surrogate == digit(self.me.name, level) {
+                    break;
+                }
+                if let Some(slot) = self.table.get(&(level, surrogate)) {
+                    return Some(slot.iter().map(|(_, link)| link.address).collect());
+                }
+            }
+        }
+        None
+    }
+
+    fn is_root_of(&self, key: Item) -> bool {
+        self.next_hops(key).is_none()
+    }
+
+    /// The publishers of the keys whose root this node is.
+    fn rooted_pointers(&self) -> BTreeMap<Item, Address> {
+        let mut pointers = self.pointers.clone();
+        pointers.retain(|&key, _| self.is_root_of(key));
+        pointers
     }
 }
 
 /// Two nodes measure their distance, and each takes the other into its table if it is near enough.
 async fn greet(message: &Message<Node>, other: Link) -> Sent {
-    let (mut greeting, me, sent) = (message.clone(), message.here(|node| node.me), clock::now());
+    let me = message.here(|node| node.me);
+    let sent = clock::now();
+    let mut greeting = message.clone();
     greeting.pass(other.address).await?;
     let distance = clock::now() - sent;
     greeting.here(|node| node.meet(me, distance));
@@ -111,8 +133,8 @@ async fn publish(mut message: Message<Node>, key: Item) -> Sent {
     message.follow(leave_pointer).await
 }
 
-/// The multicast to all that share `level` digits with the joiner, whose tables have a hole that it
-/// fills. Each gives it the pointers whose root it now is.
+/// Multicasts to all nodes that share `level` digits with the joiner, since it fills a hole in
+/// their tables. Each gives the joiner the pointers whose root it now is.
 async fn introduce(root: Message<Node>, joiner: Link, level: usize) {
     spread(vec![(root.clone(), root.at(), level)], async |(mut message, to, level)| {
         message.go(to).await?;
@@ -121,17 +143,9 @@ async fn introduce(root: Message<Node>, joiner: Link, level: usize) {
                 node.table.range((level, 0)..).map(|(&(level, _), slot)| (slot[0].1, level + 1));
             nearest.filter(|(link, _)| *link != joiner).collect()
         });
-        let rooted: Vec<_> = message.here(|node| {
-            node.pointers
-                .clone()
-                .into_iter()
-                .filter(|&(key, _)| node.next_hops(key).is_none())
-                .collect()
-        });
+        let mut moved = message.here(|node| node.rooted_pointers());
         greet(&message, joiner).await?;
-        let moved: Vec<_> = message.here(|node| {
-            rooted.into_iter().filter(|&(key, _)| node.next_hops(key).is_some()).collect()
-        });
+        message.here(|node| moved.retain(|&key, _| !node.is_root_of(key)));
         if !moved.is_empty() {
             message.tell(joiner.address, |node| node.pointers.extend(moved)).await?;
         }
@@ -144,13 +158,19 @@ impl System for Tapestry {
     type Node = Node;
 
     fn node(&self, newcomer: &Newcomer) -> Node {
-        let (table, acquaintances, pointers, objects) = Default::default();
-        Node { me: Link::to(newcomer), table, acquaintances, pointers, objects }
+        Node {
+            me: Link::to(newcomer),
+            table: BTreeMap::new(),
+            acquaintances: BTreeSet::new(),
+            pointers: BTreeMap::new(),
+            objects: BTreeSet::new(),
+        }
     }
 
     async fn join(&self, message: Message<Node>, newcomer: &Newcomer) -> Sent {
         let Some(contact) = newcomer.contact else { return Ok(()) };
-        let (mut seeker, me) = (message.clone(), Link::to(newcomer));
+        let me = Link::to(newcomer);
+        let mut seeker = message.clone();
         seeker.go(contact).await?;
         seeker.follow(|node| node.next_hops(me.name)).await?;
         let root = seeker.here(|node| node.me);
@@ -170,31 +190,28 @@ impl System for Tapestry {
     }
 
     async fn leave(&self, message: Message<Node>) -> Sent {
-        let (me, acquaintances, links) = message
-            .here(|node| (node.me, node.acquaintances.clone(), node.links(0).collect::<Vec<_>>()));
-        let bid_farewell = async |other: Address| {
-            let mut farewell = message.clone();
-            farewell.pass(other).await?;
-            let (name, was_held) = farewell.here(|node| (node.me.name, node.forget(me)));
+        let me = message.here(|node| node.me);
+        let acquaintances = message.here(|node| node.acquaintances.clone());
+        let links: Vec<_> = message.here(|node| node.links(0).collect());
+        let say_goodbye = async |other: Address| {
+            let mut goodbye = message.clone();
+            goodbye.pass(other).await?;
+            let name = goodbye.here(|node| node.me.name);
+            let was_held = goodbye.here(|node| node.forget(me));
             // Whoever shares more digits with the leaver fits the same slot.
             let heir = links
                 .iter()
                 .find(|link| shared_digits(link.name, me.name) > shared_digits(name, me.name));
-            match heir.filter(|_| was_held) {
-                Some(&heir) => greet(&farewell, heir).await,
-                None => Ok(()),
+            match heir {
+                Some(&heir) if was_held => greet(&goodbye, heir).await,
+                _ => Ok(()),
             }
         };
-        every(acquaintances.into_iter().map(bid_farewell)).await?;
+        every(acquaintances.into_iter().map(say_goodbye)).await?;
 
-        let heir = clock::random(|dice| links.choose(dice)).ok_or(Failed)?.address;
-        let (objects, mut publishers) = message.here(|node| {
-            let rooted = node.pointers.iter().filter(|&(&key, _)| node.next_hops(key).is_none());
-            (
-                node.objects.clone(),
-                rooted.map(|(&key, &publisher)| (key, publisher)).collect::<BTreeMap<_, _>>(),
-            )
-        });
+        let heir = clock::random(|rng| links.choose(rng)).ok_or(Failed)?.address;
+        let objects = message.here(|node| node.objects.clone());
+        let mut publishers = message.here(|node| node.rooted_pointers());
         message.tell(heir, |node| node.objects.extend(&objects)).await?;
         publishers.extend(objects.into_iter().map(|key| (key, heir)));
         let publish_again = async |(key, publisher)| {
@@ -231,7 +248,8 @@ impl System for Tapestry {
                 node.links(0).all(|link| everyone.contains_key(&link.address)),
                 "{me:x} links to a node that has left"
             );
-            // A hole in a table must be a hole in the network, or routes would end at different roots.
+            // A hole in a table must be a hole in the network, or routes would end at different
+            // roots.
             let levels = node.table.last_key_value().map_or(0, |(&(level, _), _)| level + 1);
             for level in 0..=levels.min(DIGITS - 1) {
                 for other in (0..BASE).filter(|&other| other != digit(me, level)) {
@@ -243,12 +261,7 @@ impl System for Tapestry {
                     );
                 }
             }
-            rooted.extend(
-                node.pointers
-                    .iter()
-                    .filter(|&(&key, _)| node.next_hops(key).is_none())
-                    .map(|(&key, &at)| (key, at)),
-            );
+            rooted.extend(node.rooted_pointers());
         }
         let is_published = |(&at, node): (&Address, &&Node)| {
             node.objects.iter().all(|&key| rooted.contains(&(key, at)))
@@ -273,7 +286,9 @@ impl Overlay for Tapestry {
         loop {
             let pointer =
                 |node: &Node| node.pointers.get(&key).copied().filter(|at| !gone.contains(at));
-            message.follow(|node| node.next_hops(key).filter(|_| pointer(node).is_none())).await?;
+            let until_pointer =
+                |node: &mut Node| if pointer(node).is_some() { None } else { node.next_hops(key) };
+            message.follow(until_pointer).await?;
             let publisher = message.here(|node| pointer(node)).ok_or(Failed)?;
             if message.go(publisher).await.is_ok() {
                 return answer_if_held(&message, key, |node| node.objects.contains(&key)).await;

@@ -14,8 +14,9 @@ fn structures_hold_and_every_key_is_found_after_any_joins_and_leaves() {
         "--dimensions 1 --leaf-peers 3",
     ];
     for system in SYSTEMS {
-        for seed in 0..if DAEMONS.contains(&system.name) { 3 } else { 30 } {
-            // So many lookups reach every key.
+        let seeds = if DAEMONS.contains(&system.name) { 3 } else { 30 };
+        for seed in 0..seeds {
+            // With so few keys, the lookups reach every one.
             let flags = format!("--keys 50 {}", variants[seed as usize % variants.len()]);
             let measures = run(SYSTEMS, system.name, &turbulent(seed, 600), &flags);
             assert_eq!(measures["found"], 1.0, "{}, seed {seed}", system.name);
@@ -23,25 +24,30 @@ fn structures_hold_and_every_key_is_found_after_any_joins_and_leaves() {
     }
 }
 
-/// The mean hops must be within a quarter of `expected`. Gives them and the mean state, for each size.
+/// Asserts that the mean hops are within a quarter of `expected`. Returns the mean hops and the
+/// mean state at each size.
 fn grow(name: &str, flags: &str, expected: fn(f64) -> f64) -> [Vec<f64>; 2] {
     let is_full = std::env::var("SCALE").is_ok_and(|scale| scale == "full");
     // The daemon's heartbeats make its largest ring take minutes.
     let sizes =
         if is_full || !DAEMONS.contains(&name) { [100, 1000, 10_000] } else { [50, 200, 800] };
-    let measure = |nodes: usize| {
+    let mut hops = Vec::new();
+    let mut state = Vec::new();
+    for nodes in sizes {
         let measures = run(SYSTEMS, name, &still(nodes, 1, 500), &format!("--keys 500 {flags}"));
         let ratio = measures["hops_mean"] / expected(nodes as f64);
         assert!(
             measures["found"] == 1.0 && (0.75..=1.25).contains(&ratio),
             "{name}, {nodes}: {measures:?}"
         );
-        (measures["hops_mean"], measures["state_mean"])
-    };
-    <(_, _)>::from_iter(sizes.map(measure)).into()
+        hops.push(measures["hops_mean"]);
+        state.push(measures["state_mean"]);
+    }
+    [hops, state]
 }
 
-/// Each step in size adds about as much as the last, and at most as much as there was.
+/// Asserts of the hops and the state that each step in size adds about as much as the last, and at
+/// most as much as there was.
 fn assert_logarithmic(name: &str, expected_hops: fn(f64) -> f64) {
     for values in grow(name, "", expected_hops) {
         let gains: Vec<_> = values.array_windows().map(|[small, large]| large - small).collect();
@@ -101,16 +107,17 @@ fn copies_of_a_hot_key_spare_its_owner_until_they_expire() {
     let skew = |ttl| {
         run(SYSTEMS, "can", &still(500, 1, 3000), &format!("--keys 1 --copy-ttl {ttl}"))["traffic_skew"]
     };
-    let (none, brief, lasting) = (skew(0), skew(40), skew(5000));
+    let none = skew(0);
+    let brief = skew(40);
+    let lasting = skew(5000);
     assert!(lasting < 0.7 * none && lasting < brief && brief < none, "{none} {brief} {lasting}");
 }
 
 #[test]
 fn routes_go_around_crashed_nodes_if_there_is_a_choice() {
     for system in SYSTEMS {
-        let found =
-            run(SYSTEMS, system.name, &Scenario { fail: 0.1, ..still(200, 1, 300) }, "--keys 500")
-                ["found"];
+        let scenario = Scenario { fail: 0.1, ..still(200, 1, 300) };
+        let found = run(SYSTEMS, system.name, &scenario, "--keys 500")["found"];
         let expected = if system.name == "chord-simple" { 0.0..=0.2 } else { 0.7..=1.0 };
         assert!(expected.contains(&found), "{}: {found}", system.name);
     }
@@ -120,12 +127,8 @@ fn routes_go_around_crashed_nodes_if_there_is_a_choice() {
 fn lookups_go_on_under_churn_and_a_seed_repeats_them() {
     for system in SYSTEMS {
         let measures = |seed| {
-            run(
-                SYSTEMS,
-                system.name,
-                &Scenario { churn: 0.2, trace: true, ..still(80, seed, 200) },
-                "--keys 300",
-            )
+            let scenario = Scenario { churn: 0.2, trace: true, ..still(80, seed, 200) };
+            run(SYSTEMS, system.name, &scenario, "--keys 300")
         };
         let first = measures(1);
         assert!(first["found"] > 0.9, "{}: {first:?}", system.name);

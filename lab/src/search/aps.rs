@@ -1,6 +1,6 @@
-//! Adaptive Probabilistic Search: walkers whose steps follow odds that each peer keeps for each file
-//! and neighbour. A peer changes the odds as a walker passes, as if it knew the outcome, and only if
-//! it guessed wrong does a message come back along the walk.
+//! Adaptive Probabilistic Search: walkers whose steps follow odds that each peer keeps for each
+//! file and neighbour. A peer changes the odds as a walker passes, as if it knew the outcome, and
+//! only if it guessed wrong does a message come back along the walk.
 //!
 //! Tsoumakos and Roussopoulos, "Adaptive probabilistic search for peer-to-peer networks", 2003.
 //!
@@ -11,11 +11,15 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 use rand::seq::IndexedRandom;
 
-use super::{Peer, Query, Search, random_walk::RandomWalk};
+use super::{
+    Peer, Query, Search,
+    random_walk::{RandomWalk, WalkEnd},
+};
 use crate::net::{Address, Item, Message, Sent, all, clock};
 
-/// What a walk that hits does to the odds of each of its steps, and one that misses.
+/// A walk that hits multiplies the odds of each of its steps by this.
 const REWARD: f64 = 4.0;
+/// A walk that misses multiplies the odds of each of its steps by this.
 const PENALTY: f64 = 0.7;
 /// Odds stay within this factor of even, so that a peer can change its mind.
 const MAX_ODDS: f64 = 256.0;
@@ -48,7 +52,7 @@ pub struct Aps {
 
 #[derive(Default)]
 pub struct Odds {
-    /// Those that are missing are even.
+    /// The odds of each file and neighbour. Missing odds are even.
     steps: BTreeMap<(Item, Address), f64>,
     /// At an asker: its walkers' hits less their misses.
     balance: BTreeMap<Item, i64>,
@@ -67,7 +71,8 @@ impl Odds {
 
 impl Aps {
     async fn walk(&self, message: Message<Peer<Odds>>, query: Query, expects_hit: bool) -> Sent {
-        let (file, factor) = (query.file, |has_hit| if has_hit { REWARD } else { PENALTY });
+        let file = query.file;
+        let factor = |has_hit| if has_hit { REWARD } else { PENALTY };
         // A walker counts as what is expected, until a correction says otherwise.
         let count = |peer: &mut Peer<Odds>, weight: i64| {
             if self.policy == Policy::Swapping {
@@ -78,11 +83,11 @@ impl Aps {
         message.here(|asker| count(asker, 1));
         let choose = |peer: &mut Peer<Odds>, choices: &[Address]| {
             let odds = |&choice: &Address| peer.memory.of(file, choice);
-            let next = *clock::random(|dice| choices.choose_weighted(dice, odds)).ok()?;
+            let next = *clock::random(|rng| choices.choose_weighted(rng, odds)).ok()?;
             peer.memory.scale(file, next, factor(expects_hit));
             Some(next)
         };
-        let (mut message, path, has_hit) = self.walk.walk(message, query, choose).await;
+        let WalkEnd { mut message, path, has_hit } = self.walk.walk(message, query, choose).await;
         if has_hit == expects_hit {
             return Ok(());
         }

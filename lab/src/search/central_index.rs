@@ -10,7 +10,7 @@ use anyhow::ensure;
 
 use super::{
     Peer, Query,
-    superpeers::{Backbone, Member, Post, answer_for_clients},
+    superpeers::{Backbone, HybridMessage, Member, answer_for_clients},
 };
 use crate::{
     net::{Address, Failed, Sent},
@@ -20,18 +20,18 @@ use crate::{
 pub struct Server;
 
 impl Backbone for Server {
-    type Seat = ();
+    type State = ();
     const GROWS: bool = false;
 
-    async fn admit(_: &Post<()>, _: Address) -> Sent {
+    async fn admit(_: &HybridMessage<()>, _: Address) -> Sent {
         Err(Failed)
     }
 
-    async fn resign(_: &Post<()>) -> Sent<Option<Address>> {
+    async fn resign(_: &HybridMessage<()>) -> Sent<Option<Address>> {
         Ok(None)
     }
 
-    async fn search(message: Post<()>, query: Query, _: u32) -> Sent {
+    async fn search(message: HybridMessage<()>, query: Query, _: u32) -> Sent {
         answer_for_clients(&message, query).await
     }
 

@@ -26,26 +26,28 @@ impl Search for Dfs {
 
     async fn search(&self, mut message: Message<Peer<()>>, query: Query) -> Sent {
         // The peers on the way, each with the neighbours that it has yet to try.
-        let (mut path, mut from) = (Vec::<(Address, Vec<Address>)>::new(), message.at());
+        let mut path: Vec<(Address, Vec<Address>)> = Vec::new();
+        let mut from = message.at();
         loop {
             let visit =
                 Visit { query: query.number, ttl: self.ttl, depth: path.len() as u32, from };
-            let (hits, untried) = message.here(|peer| match peer.receive(visit) {
-                Arrival::First if visit.depth < self.ttl => {
-                    (peer.hits(query), peer.neighbours_but(from))
-                }
-                _ => (peer.hits(query), Vec::new()),
+            let untried = message.here(|peer| match peer.receive(visit) {
+                Arrival::First if visit.depth < self.ttl => peer.neighbours_but(from),
+                _ => Vec::new(),
             });
+            let hits = message.here(|peer| peer.hits(query));
             if !hits.is_empty() {
                 return message.answer(hits).await.map(drop);
             }
             path.push((message.at(), clock::shuffled(untried)));
-            loop {
+            'backtrack: loop {
                 let Some((at, untried)) = path.last_mut() else { return Ok(()) };
                 from = *at;
                 message.go(from).await?;
-                if message.go_to_first(std::iter::from_fn(|| untried.pop())).await.is_ok() {
-                    break;
+                while let Some(next) = untried.pop() {
+                    if message.go(next).await.is_ok() {
+                        break 'backtrack;
+                    }
                 }
                 path.pop();
             }

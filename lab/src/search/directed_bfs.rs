@@ -1,10 +1,10 @@
-//! Directed BFS: the asker sends a query only to the neighbours with the best record, and from there
-//! it floods.
+//! Directed BFS: the asker sends a query only to the neighbours with the best record, and from
+//! there it floods.
 //!
 //! Yang and Garcia-Molina, "Improving search in peer-to-peer networks", 2002.
 //!
-//! Simplified: a record is the mean over all queries so far. The network has no queues, so a
-//! neighbour's is the number of queries that it has got, for which it is asked.
+//! Simplified: a record is the mean over all queries so far. The network has no queues, so the
+//! asker asks each neighbour how many queries it has got, and takes that as its queue.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use clap::ValueEnum;
 
 use super::{
     Peer, Query, Search,
-    flood::{Wave, fan_out},
+    flood::{Flooding, fan_out},
 };
 use crate::net::{
     Address, Item, Message, Sent, all,
@@ -61,12 +61,12 @@ pub struct Record {
 type Records = BTreeMap<Address, Record>;
 
 /// The part of a search that goes through one neighbour.
-struct Through {
+struct ViaNeighbour {
     neighbour: Address,
     started: Millis,
 }
 
-impl Wave<Records> for Through {
+impl Flooding<Records> for ViaNeighbour {
     fn targets(
         &self,
         _: &Peer<Records>,
@@ -78,7 +78,8 @@ impl Wave<Records> for Through {
     }
 
     async fn reply(&self, message: Message<Peer<Records>>, _: Query, hits: Vec<Item>) -> Sent {
-        message.answer(hits).await?.here(|asker| {
+        let at_asker = message.answer(hits).await?;
+        at_asker.here(|asker| {
             let record = asker.memory.entry(self.neighbour).or_default();
             record.results += 1;
             record.hops += message.hops();
@@ -89,10 +90,10 @@ impl Wave<Records> for Through {
 }
 
 impl DirectedBfs {
-    /// The lower, the better.
-    async fn demerit(&self, message: &Message<Peer<Records>>, neighbour: Address) -> f64 {
+    /// Rates a neighbour by the chosen merit: the lower, the better.
+    async fn cost(&self, message: &Message<Peer<Records>>, neighbour: Address) -> f64 {
         let record = message.here(|peer| peer.memory.get(&neighbour).copied().unwrap_or_default());
-        let a_result =
+        let per_result =
             |sum: f64| if record.results == 0 { f64::MAX } else { sum / f64::from(record.results) };
         match self.merit {
             Merit::Queue => {
@@ -100,8 +101,8 @@ impl DirectedBfs {
             }
             _ if record.queries < TRIALS => f64::MIN,
             Merit::Results => -f64::from(record.results) / f64::from(record.queries),
-            Merit::Hops => a_result(record.hops.into()),
-            Merit::Latency => a_result(record.latency as f64),
+            Merit::Hops => per_result(record.hops.into()),
+            Merit::Latency => per_result(record.latency as f64),
         }
     }
 }
@@ -120,16 +121,14 @@ impl Search for DirectedBfs {
 
     async fn search(&self, message: Message<Peer<Records>>, query: Query) -> Sent {
         let neighbours = clock::shuffled(message.here(|peer| peer.neighbours.clone()));
-        let demerits =
-            all(neighbours.iter().map(|&neighbour| self.demerit(&message, neighbour))).await;
-        let mut ranked: Vec<_> = demerits.into_iter().zip(neighbours).collect();
+        let costs = all(neighbours.iter().map(|&neighbour| self.cost(&message, neighbour))).await;
+        let mut ranked: Vec<_> = costs.into_iter().zip(neighbours).collect();
         ranked.sort_by(|one, other| one.0.total_cmp(&other.0));
         ranked.truncate(fan_out(self.fanout, ranked.len()));
         let search = async |(_, neighbour)| {
             message.here(|peer| peer.memory.entry(neighbour).or_default().queries += 1);
-            Through { neighbour, started: clock::now() }
-                .flood(message.clone(), query, self.ttl)
-                .await;
+            let flooding = ViaNeighbour { neighbour, started: clock::now() };
+            flooding.flood(message.clone(), query, self.ttl).await;
         };
         all(ranked.into_iter().map(search)).await;
         Ok(())

@@ -11,7 +11,7 @@ use kruh_proto::Prefix;
 
 use super::{
     Peer, Query,
-    superpeers::{Backbone, Member, Post, answer_for_clients},
+    superpeers::{Backbone, HybridMessage, Member, answer_for_clients},
 };
 use crate::{
     net::{Address, Sent, spread},
@@ -26,16 +26,15 @@ pub struct Hypercube;
 
 pub type Corners = Zone<()>;
 
-/// Some corner of one is next to some corner of the other.
+/// Whether some corner of one subcube is next to some corner of the other.
 fn are_adjacent(one: Prefix, other: Prefix) -> bool {
-    (bits(one) ^ bits(other))
-        .unbounded_shr(64 - u32::from(one.depth().min(other.depth())))
-        .count_ones()
-        == 1
+    let depth = one.depth().min(other.depth());
+    let differences = (bits(one) ^ bits(other)).unbounded_shr(64 - u32::from(depth));
+    differences.count_ones() == 1
 }
 
-/// The branches of a broadcast that has come along the dimensions below `first`: for each further one,
-/// the neighbours that can take it on, and the dimension at which they begin.
+/// The branches of a broadcast that has come along the dimensions below `first`: for each further
+/// one, the neighbours that can take it on, and the dimension at which they begin.
 pub fn branches(corners: &Corners, first: u8) -> Vec<(Vec<Address>, u8)> {
     let across = |dimension| {
         corners.neighbours_in(other_side(corners.prefix, dimension)).map(|(at, _)| at).collect()
@@ -44,31 +43,30 @@ pub fn branches(corners: &Corners, first: u8) -> Vec<(Vec<Address>, u8)> {
 }
 
 impl Backbone for Hypercube {
-    type Seat = Corners;
+    type State = Corners;
 
-    async fn admit(message: &Post<Corners>, newcomer: Address) -> Sent {
+    async fn admit(message: &HybridMessage<Corners>, newcomer: Address) -> Sent {
         zones::split(message, newcomer, &are_adjacent).await
     }
 
-    async fn resign(message: &Post<Corners>) -> Sent<Option<Address>> {
+    async fn resign(message: &HybridMessage<Corners>) -> Sent<Option<Address>> {
         zones::vacate(message, &are_adjacent).await
     }
 
-    async fn search(message: Post<Corners>, query: Query, _: u32) -> Sent {
-        // `None` stands for the super-peer's own answer.
+    async fn search(message: HybridMessage<Corners>, query: Query, _: u32) -> Sent {
+        // A branch is one of `branches`, or `None` for the super-peer's own answer.
         let start = (message.clone(), Some((vec![message.at()], 0)));
-        spread(vec![start], async |(mut message, branch): (Post<Corners>, _)| {
+        spread(vec![start], async |(mut message, branch): (HybridMessage<Corners>, _)| {
             let Some((choices, first)) = branch else {
-                return answer_for_clients(&message, query).await.map(|()| Vec::new());
+                answer_for_clients(&message, query).await?;
+                return Ok(Vec::new());
             };
             message.go_to_first(choices).await?;
-            let onward = message.here(|peer| branches(&peer.memory.seat, first));
-            Ok(onward
-                .into_iter()
-                .map(Some)
-                .chain([None])
-                .map(|branch| (message.clone(), branch))
-                .collect())
+            let onward = message.here(|peer| branches(&peer.memory.backbone, first));
+            let mut next: Vec<_> =
+                onward.into_iter().map(|branch| (message.clone(), Some(branch))).collect();
+            next.push((message, None));
+            Ok(next)
         })
         .await;
         Ok(())
@@ -79,9 +77,7 @@ impl Backbone for Hypercube {
     }
 
     fn check(superpeers: &Everyone<Peer<Member<Corners>>>) -> anyhow::Result<()> {
-        zones::check(
-            &superpeers.iter().map(|(&at, peer)| (at, &peer.memory.seat)).collect(),
-            &are_adjacent,
-        )
+        let subcubes = superpeers.iter().map(|(&at, peer)| (at, &peer.memory.backbone)).collect();
+        zones::check(&subcubes, &are_adjacent)
     }
 }

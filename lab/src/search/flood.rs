@@ -2,8 +2,8 @@
 //!
 //! The Gnutella protocol, version 0.4, 2000.
 //!
-//! Simplified: hits go straight to the asker. A peer passes a query on again if a later copy has more
-//! TTL left, since otherwise a fast detour would cut off peers that are within reach.
+//! Simplified: hits go straight to the asker. A peer passes a query on again if a later copy has
+//! more TTL left, since otherwise a fast detour would cut off peers that are within reach.
 
 use std::marker::PhantomData;
 
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::net::{Address, Item, Message, Sent, spread};
 
-/// It needs no memory. `M` is for others that run on the same peers.
+/// A flood needs no memory. `M` is that of other protocols that run on the same peers.
 pub struct Flood<M = ()> {
     ttl: u32,
     memory: PhantomData<M>,
@@ -33,14 +33,14 @@ impl<M: Default> Search for Flood<M> {
     }
 
     async fn search(&self, message: Message<Peer<M>>, query: Query) -> Sent {
-        Plain.flood(message, query, self.ttl).await;
+        PlainFlooding.flood(message, query, self.ttl).await;
         Ok(())
     }
 }
 
-pub struct Plain;
+pub struct PlainFlooding;
 
-impl<M> Wave<M> for Plain {}
+impl<M> Flooding<M> for PlainFlooding {}
 
 enum Branch {
     Copy { to: Address, depth: u32 },
@@ -48,13 +48,13 @@ enum Branch {
 }
 
 /// A flood, and the points at which other strategies depart from it.
-pub trait Wave<M> {
+pub trait Flooding<M> {
     /// Which of `others` get the query from a peer at this depth.
     fn targets(&self, _: &Peer<M>, _: Query, others: Vec<Address>, _depth: u32) -> Vec<Address> {
         others
     }
 
-    /// What a peer answers. It may be asked again when a better copy comes.
+    /// What a peer answers. A peer may be asked again when a better copy comes.
     fn hits(&self, peer: &mut Peer<M>, query: Query, _depth: u32, is_first: bool) -> Vec<Item> {
         if is_first { peer.hits(query) } else { Vec::new() }
     }
@@ -69,7 +69,8 @@ pub trait Wave<M> {
             let (to, depth) = match branch {
                 Branch::Copy { to, depth } => (to, depth),
                 Branch::Hits(hits) => {
-                    return self.reply(message, query, hits).await.map(|()| Vec::new());
+                    self.reply(message, query, hits).await?;
+                    return Ok(Vec::new());
                 }
             };
             let from = message.at();
@@ -79,18 +80,17 @@ pub trait Wave<M> {
                     Arrival::Duplicate if depth > 0 => return Vec::new(),
                     arrival => matches!(arrival, Arrival::First),
                 };
-                let hits =
-                    Some(self.hits(peer, query, depth, is_first)).filter(|hits| !hits.is_empty());
-                let targets = if depth < ttl {
-                    self.targets(peer, query, peer.neighbours_but(from), depth)
-                } else {
-                    Vec::new()
-                };
-                let copies = targets.into_iter().map(|to| Branch::Copy { to, depth: depth + 1 });
-                copies
-                    .chain(hits.map(Branch::Hits))
-                    .map(|branch| (message.clone(), branch))
-                    .collect()
+                let hits = self.hits(peer, query, depth, is_first);
+                let mut branches = Vec::new();
+                if depth < ttl {
+                    for to in self.targets(peer, query, peer.neighbours_but(from), depth) {
+                        branches.push((message.clone(), Branch::Copy { to, depth: depth + 1 }));
+                    }
+                }
+                if !hits.is_empty() {
+                    branches.push((message.clone(), Branch::Hits(hits)));
+                }
+                branches
             });
             Ok(branches)
         })
@@ -98,7 +98,7 @@ pub trait Wave<M> {
     }
 }
 
-/// That share of `count` neighbours, and at least one.
+/// How many of `count` neighbours make up `share`, rounded up so that there is at least one.
 pub fn fan_out(share: f64, count: usize) -> usize {
     (share * count as f64).ceil() as usize
 }

@@ -1,8 +1,8 @@
-//! Intelligent search: hits go back the way that the query came, and each peer notes which neighbour
-//! brought them. It sends later queries to those that answered similar ones.
+//! Intelligent search: hits go back the way that the query came, and each peer notes which
+//! neighbour brought them. It sends later queries to those that answered similar ones.
 //!
-//! Kalogeraki, Gunopulos and Zeinalipour-Yazti, "A local search mechanism for peer-to-peer networks",
-//! 2002.
+//! Kalogeraki, Gunopulos and Zeinalipour-Yazti, "A local search mechanism for peer-to-peer
+//! networks", 2002.
 //!
 //! Simplified: a query has two words, a topic and a title. The random neighbour that the paper adds
 //! takes one of the places here, so that the fan-out is that of `random-bfs`.
@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 use super::{
     Options, Peer, Query, Search,
-    flood::{Wave, fan_out},
+    flood::{Flooding, fan_out},
     peer::topic,
 };
 use crate::net::{Address, Failed, Item, Message, Sent, clock};
@@ -29,14 +29,16 @@ pub struct Intelligent {
 }
 
 fn similarity(one: Item, other: Item) -> f64 {
-    match (one == other, topic(one) == topic(other)) {
-        (true, _) => 1.0,
-        (false, true) => SAME_TOPIC,
-        (false, false) => 0.0,
+    if one == other {
+        1.0
+    } else if topic(one) == topic(other) {
+        SAME_TOPIC
+    } else {
+        0.0
     }
 }
 
-impl Wave<Profile> for Intelligent {
+impl Flooding<Profile> for Intelligent {
     fn targets(
         &self,
         peer: &Peer<Profile>,
@@ -52,13 +54,11 @@ impl Wave<Profile> for Intelligent {
         let mut ranked: Vec<_> =
             clock::shuffled(others).into_iter().map(|other| (relevance(other), other)).collect();
         ranked.sort_by(|one, other| other.0.total_cmp(&one.0));
-        let rest = ranked.split_off((count - usize::from(count > 1)).min(ranked.len()));
-        ranked
-            .into_iter()
-            .chain(clock::shuffled(rest))
-            .take(count)
-            .map(|(_, other)| other)
-            .collect()
+        // The last of several places goes to a random neighbour.
+        let by_relevance = if count > 1 { count - 1 } else { count };
+        let rest = ranked.split_off(by_relevance.min(ranked.len()));
+        ranked.extend(clock::shuffled(rest));
+        ranked.into_iter().take(count).map(|(_, other)| other).collect()
     }
 
     async fn reply(
@@ -68,7 +68,8 @@ impl Wave<Profile> for Intelligent {
         hits: Vec<Item>,
     ) -> Sent {
         while message.at() != message.origin() {
-            let (through, visit) = (message.at(), message.here(|peer| peer.visit).ok_or(Failed)?);
+            let through = message.at();
+            let visit = message.here(|peer| peer.visit).ok_or(Failed)?;
             message.pass(visit.from).await?;
             message.here(|peer| {
                 peer.memory.retain(|&entry| entry != (query.file, through));

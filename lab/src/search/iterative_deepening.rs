@@ -1,5 +1,5 @@
-//! Iterative deepening: floods of growing depth, until one brings an answer. A peer that has seen the
-//! query only passes it on. What is near costs little, and what is far takes longer.
+//! Iterative deepening: floods of growing depth, until one brings an answer. A peer that has seen
+//! the query only passes it on. What is near costs little, and what is far takes longer.
 //!
 //! Yang and Garcia-Molina, "Improving search in peer-to-peer networks", 2002.
 //!
@@ -10,7 +10,7 @@ use futures::future::join;
 
 use super::{
     Peer, Query, Search,
-    flood::{Plain, Wave},
+    flood::{Flooding, PlainFlooding},
 };
 use crate::net::{
     MAX_LATENCY, Message, Sent,
@@ -42,8 +42,8 @@ impl Search for IterativeDeepening {
         let mut depth = 0;
         while depth < self.ttl && !message.has_answer() {
             depth = self.ttl.min(depth + self.step);
-            let patience = Millis::from(depth + 1) * MAX_LATENCY;
-            join(Plain.flood(message.clone(), query, depth), clock::sleep(patience)).await;
+            let timeout = Millis::from(depth + 1) * MAX_LATENCY;
+            join(PlainFlooding.flood(message.clone(), query, depth), clock::sleep(timeout)).await;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use clap::value_parser;
 
-use super::{Peer, Query, Search, flood::Wave, peer};
+use super::{Peer, Query, Search, flood::Flooding, peer};
 use crate::{
     net::{Address, Item, Message, Sent, all, every},
     system::{Everyone, Newcomer},
@@ -28,42 +28,45 @@ pub struct Options {
 
 pub struct LocalIndices {
     radius: u32,
-    /// That of the flood.
+    /// The flood's TTL, which is shorter than the search's by the radius.
     ttl: u32,
 }
 
 #[derive(Default)]
 pub struct Index {
     files: BTreeMap<Address, Vec<Item>>,
+    /// The number of the last query that this peer has answered.
     last_answered: u64,
 }
 
 impl LocalIndices {
-    /// Indexes the peers within the radius afresh, each of which also does `action`. Gives those that
-    /// are nearer than that, since some of their paths lead through this peer.
-    async fn survey(
+    /// Indexes the peers within the radius afresh, each of which also does `action`. Returns the
+    /// peers that are nearer than the radius, since some of their paths lead through this peer.
+    async fn reindex(
         &self,
         message: &Message<Peer<Index>>,
         action: impl Fn(&mut Index),
     ) -> Vec<Address> {
-        let (mut files, mut inner) = (BTreeMap::new(), Vec::new());
-        let mut circle: BTreeSet<_> =
+        let mut files = BTreeMap::new();
+        let mut inner = Vec::new();
+        let mut frontier: BTreeSet<_> =
             message.here(|peer| peer.neighbours.iter().copied().collect());
         for distance in 1..=self.radius {
             let describe = |peer: &mut Peer<Index>| {
                 action(&mut peer.memory);
                 (peer.address, peer.files.clone(), peer.neighbours.clone())
             };
-            let replies = all(std::mem::take(&mut circle)
-                .into_iter()
-                .map(|other| message.ask(other, describe)))
-            .await;
+            let requests =
+                std::mem::take(&mut frontier).into_iter().map(|other| message.ask(other, describe));
+            let replies = all(requests).await;
             for (other, its_files, neighbours) in replies.into_iter().flatten() {
                 files.insert(other, its_files);
-                inner.extend((distance < self.radius).then_some(other));
-                circle.extend(neighbours);
+                if distance < self.radius {
+                    inner.push(other);
+                }
+                frontier.extend(neighbours);
             }
-            circle.retain(|other| *other != message.at() && !files.contains_key(other));
+            frontier.retain(|other| *other != message.at() && !files.contains_key(other));
         }
         message.here(|peer| peer.memory.files = files);
         inner
@@ -73,21 +76,20 @@ impl LocalIndices {
         let refresh = async |other| {
             let mut request = message.clone();
             request.pass(other).await?;
-            self.survey(&request, |_| {}).await;
+            self.reindex(&request, |_| {}).await;
             Ok(())
         };
         every(peers.into_iter().map(refresh)).await
     }
 }
 
-impl Wave<Index> for LocalIndices {
+impl Flooding<Index> for LocalIndices {
     fn hits(&self, peer: &mut Peer<Index>, query: Query, depth: u32, _: bool) -> Vec<Item> {
         let is_chosen = depth == 0 || (self.ttl - depth).is_multiple_of(self.radius + 1);
-        if !is_chosen
-            || std::mem::replace(&mut peer.memory.last_answered, query.number) == query.number
-        {
+        if !is_chosen || peer.memory.last_answered == query.number {
             return Vec::new();
         }
+        peer.memory.last_answered = query.number;
         let holders = peer.memory.files.iter().filter(|(_, files)| files.contains(&query.file));
         holders.map(|(&holder, _)| holder as Item).chain(peer.hits(query)).collect()
     }
@@ -112,17 +114,16 @@ impl Search for LocalIndices {
 
     async fn join(&self, message: Message<Peer<Index>>, newcomer: &Newcomer) -> Sent {
         peer::connect(&message, &newcomer.neighbours).await;
-        let inner = self
-            .survey(&message, |index| {
-                _ = index.files.insert(newcomer.address, newcomer.files.clone())
-            })
-            .await;
+        let add_newcomer = |index: &mut Index| {
+            index.files.insert(newcomer.address, newcomer.files.clone());
+        };
+        let inner = self.reindex(&message, add_newcomer).await;
         self.refresh(&message, inner).await
     }
 
     async fn leave(&self, message: Message<Peer<Index>>) -> Sent {
         peer::disconnect(&message).await;
-        let inner = self.survey(&message, |index| _ = index.files.remove(&message.at())).await;
+        let inner = self.reindex(&message, |index| _ = index.files.remove(&message.at())).await;
         self.refresh(&message, inner).await
     }
 

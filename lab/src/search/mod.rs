@@ -35,12 +35,12 @@ use crate::{
     system::{Everyone, Newcomer},
 };
 
-/// Unless a strategy says otherwise, its peers link up as the graph says.
+/// A search strategy. Unless it overrides `join` and `leave`, its peers link up as the graph says.
 pub trait Search {
     /// What a peer keeps besides its links and files.
     type Memory: Default;
 
-    /// Whether it gets better with use, so that it is trained before it is measured.
+    /// Whether the strategy gets better with use, so that it is trained before it is measured.
     const LEARNS: bool = false;
 
     fn new(options: &Options) -> Self;
@@ -48,7 +48,7 @@ pub trait Search {
     /// Nodes answer with the addresses of peers that have the file.
     async fn search(&self, message: Message<Peer<Self::Memory>>, query: Query) -> Sent;
 
-    /// The number of entries in it.
+    /// The number of entries in a peer's memory, which count towards its state.
     fn entries(_: &Self::Memory) -> usize {
         0
     }
@@ -133,5 +133,5 @@ pub struct Options {
 fn run<S: Search>(scenario: &Scenario, options: &Options) -> Result<Measures> {
     let (workload, files) = Interests::new(&options.workload, scenario)?;
     let population = Population { links: options.shape.generate(scenario)?, files };
-    harness::run(scenario, population, Searching(S::new(options)), workload)
+    harness::run(scenario, population, Searching { strategy: S::new(options) }, workload)
 }

@@ -10,7 +10,7 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Query {
-    /// No two have the same.
+    /// A number that no other query has.
     pub number: u64,
     pub file: Item,
 }
@@ -28,11 +28,11 @@ pub struct Peer<M> {
     pub address: Address,
     pub neighbours: Vec<Address>,
     pub files: Vec<Item>,
-    /// Its part of the table, for top-k.
+    /// The peer's part of the table, for top-k.
     pub rows: Vec<Item>,
-    /// Queries take turns, so it remembers only the last.
+    /// The last query that came here. Queries take turns, so no earlier one matters.
     pub visit: Option<Visit>,
-    /// The copies of queries that it has got.
+    /// How many copies of queries the peer has received.
     pub received: u64,
     pub memory: M,
 }
@@ -48,15 +48,15 @@ pub struct Visit {
 
 pub enum Arrival {
     First,
-    /// It may go further than any before it.
+    /// This copy may go further than any before it.
     Better,
     Duplicate,
 }
 
 impl<M> Peer<M> {
-    /// Its own address, if it has the file.
+    /// The peer's own address, if it has the file.
     pub fn hits(&self, query: Query) -> Vec<Item> {
-        Vec::from_iter(self.files.contains(&query.file).then_some(self.address as Item))
+        if self.files.contains(&query.file) { vec![self.address as Item] } else { Vec::new() }
     }
 
     pub fn neighbours_but(&self, sender: Address) -> Vec<Address> {
@@ -82,35 +82,37 @@ pub async fn connect<M>(message: &Message<Peer<M>>, others: &[Address]) {
 }
 
 pub async fn disconnect<M>(message: &Message<Peer<M>>) {
-    let (me, neighbours) = (message.at(), message.here(|peer| peer.neighbours.clone()));
+    let me = message.at();
+    let neighbours = message.here(|peer| peer.neighbours.clone());
     message.tell_all(neighbours, |peer| peer.neighbours.retain(|&other| other != me)).await;
 }
 
 /// A strategy as a system.
-pub struct Searching<S>(pub S);
+pub struct Searching<S> {
+    pub strategy: S,
+}
 
 impl<S: Search> System for Searching<S> {
     type Node = Peer<S::Memory>;
 
     fn node(&self, newcomer: &Newcomer) -> Self::Node {
-        let (neighbours, rows, visit, received, memory) = Default::default();
         Peer {
             address: newcomer.address,
-            neighbours,
+            neighbours: Vec::new(),
             files: newcomer.files.clone(),
-            rows,
-            visit,
-            received,
-            memory,
+            rows: Vec::new(),
+            visit: None,
+            received: 0,
+            memory: S::Memory::default(),
         }
     }
 
     async fn join(&self, message: Message<Self::Node>, newcomer: &Newcomer) -> Sent {
-        self.0.join(message, newcomer).await
+        self.strategy.join(message, newcomer).await
     }
 
     async fn leave(&self, message: Message<Self::Node>) -> Sent {
-        self.0.leave(message).await
+        self.strategy.leave(message).await
     }
 
     fn state(peer: &Self::Node) -> usize {
@@ -134,6 +136,6 @@ impl<S: Search> System for Searching<S> {
                 "node {address} has a link that is not mutual"
             );
         }
-        self.0.check(everyone)
+        self.strategy.check(everyone)
     }
 }

@@ -1,11 +1,11 @@
 //! A flood in which each peer passes the query to a random share of its neighbours.
 //!
-//! Kalogeraki, Gunopulos and Zeinalipour-Yazti, "A local search mechanism for peer-to-peer networks",
-//! 2002: its modified random BFS. It is simplified as `flood` is.
+//! Kalogeraki, Gunopulos and Zeinalipour-Yazti, "A local search mechanism for peer-to-peer
+//! networks", 2002: its modified random BFS. It is simplified as `flood` is.
 
 use super::{
     Options, Peer, Query, Search,
-    flood::{Wave, fan_out},
+    flood::{Flooding, fan_out},
 };
 use crate::net::{Address, Message, Sent, clock};
 
@@ -14,7 +14,7 @@ pub struct RandomBfs {
     fanout: f64,
 }
 
-impl Wave<()> for RandomBfs {
+impl Flooding<()> for RandomBfs {
     fn targets(&self, _: &Peer<()>, _: Query, others: Vec<Address>, _: u32) -> Vec<Address> {
         let mut targets = clock::shuffled(others);
         targets.truncate(fan_out(self.fanout, targets.len()));

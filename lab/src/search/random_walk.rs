@@ -1,5 +1,5 @@
-//! Random walks: a few copies of the query each go from neighbour to random neighbour, until they hit
-//! or run out of steps. The cost is bounded, and what is rare is seldom found.
+//! Random walks: a few copies of the query each go from neighbour to random neighbour, until they
+//! hit or run out of steps. The cost is bounded, and what is rare is seldom found.
 //!
 //! Lv, Cao, Cohen, Li and Shenker, "Search and replication in unstructured peer-to-peer networks",
 //! 2002.
@@ -16,22 +16,33 @@ pub struct RandomWalk {
     pub steps: usize,
 }
 
+pub struct WalkEnd<M> {
+    /// The walker, at the peer where it stopped.
+    pub message: Message<Peer<M>>,
+    /// The peers that the walker passed before that one.
+    pub path: Vec<Address>,
+    pub has_hit: bool,
+}
+
 impl RandomWalk {
-    /// `choose` picks the next peer among a peer's choices. Gives the message where the walk ended, the
-    /// peers that it passed, and whether it hit.
+    /// Sends one walker, whose next peer `choose` picks among a peer's choices.
     pub async fn walk<M>(
         &self,
         mut message: Message<Peer<M>>,
         query: Query,
         choose: impl Fn(&mut Peer<M>, &[Address]) -> Option<Address>,
-    ) -> (Message<Peer<M>>, Vec<Address>, bool) {
-        let (mut path, mut gone) = (Vec::new(), Vec::new());
+    ) -> WalkEnd<M> {
+        let mut path = Vec::new();
+        let mut gone = Vec::new();
         for _ in 0..self.steps {
-            let (at, from) = (message.at(), path.last().copied());
+            let at = message.at();
+            let from = path.last().copied();
             let next = message.here(|peer| {
                 let mut choices = peer.neighbours_but(from.unwrap_or(at));
                 choices.retain(|choice| !gone.contains(choice));
-                choices.extend(from.filter(|_| choices.is_empty()));
+                if choices.is_empty() {
+                    choices.extend(from);
+                }
                 choose(peer, &choices)
             });
             let Some(next) = next else { break };
@@ -43,10 +54,10 @@ impl RandomWalk {
             let hits = message.here(|peer| peer.hits(query));
             if !hits.is_empty() {
                 let has_hit = message.answer(hits).await.is_ok();
-                return (message, path, has_hit);
+                return WalkEnd { message, path, has_hit };
             }
         }
-        (message, path, false)
+        WalkEnd { message, path, has_hit: false }
     }
 }
 
@@ -59,7 +70,7 @@ impl Search for RandomWalk {
 
     async fn search(&self, message: Message<Peer<()>>, query: Query) -> Sent {
         let any = |_: &mut Peer<()>, choices: &[Address]| {
-            clock::random(|dice| choices.choose(dice).copied())
+            clock::random(|rng| choices.choose(rng).copied())
         };
         all((0..self.walkers).map(|_| self.walk(message.clone(), query, any))).await;
         Ok(())

@@ -1,5 +1,6 @@
-//! Interest-based shortcuts: a peer that had one file that I wanted is likely to have others. So an
-//! asker tries those that answered before, the most successful first, and floods only if none has it.
+//! Interest-based shortcuts: a peer that had one file that an asker wanted is likely to have
+//! others. So the asker tries those that answered before, the most successful first, and floods
+//! only if none has it.
 //!
 //! Sripanidkulchai, Maggs and Zhang, "Efficient content location using interest-based locality in
 //! peer-to-peer systems", 2003.
@@ -8,7 +9,7 @@
 
 use std::cell::Cell;
 
-use super::{Peer, Query, Search, flood::Wave};
+use super::{Peer, Query, Search, flood::Flooding};
 use crate::{
     args::count_in,
     net::{Address, Item, Message, Sent},
@@ -25,7 +26,7 @@ pub struct Options {
 
 pub struct Shortcuts {
     ttl: u32,
-    most: usize,
+    max_shortcuts: usize,
 }
 
 pub struct Shortcut {
@@ -34,22 +35,24 @@ pub struct Shortcut {
     hits: u32,
 }
 
+/// The flood that follows when no shortcut has the file.
 struct Fallback {
-    most: usize,
+    max_shortcuts: usize,
     is_answered: Cell<bool>,
 }
 
-impl Wave<Vec<Shortcut>> for Fallback {
+impl Flooding<Vec<Shortcut>> for Fallback {
     async fn reply(
         &self,
         message: Message<Peer<Vec<Shortcut>>>,
         _: Query,
         hits: Vec<Item>,
     ) -> Sent {
-        let home = message.answer(hits).await?;
-        if !self.is_answered.replace(true) {
-            home.here(|asker| {
-                asker.memory.truncate(self.most - 1);
+        let at_asker = message.answer(hits).await?;
+        let was_answered = self.is_answered.replace(true);
+        if !was_answered {
+            at_asker.here(|asker| {
+                asker.memory.truncate(self.max_shortcuts - 1);
                 asker.memory.push(Shortcut { to: message.at(), tries: 0, hits: 0 });
             });
         }
@@ -62,7 +65,7 @@ impl Search for Shortcuts {
     const LEARNS: bool = true;
 
     fn new(options: &super::Options) -> Self {
-        Self { ttl: options.ttl, most: options.shortcuts.shortcuts }
+        Self { ttl: options.ttl, max_shortcuts: options.shortcuts.shortcuts }
     }
 
     fn entries(shortcuts: &Vec<Shortcut>) -> usize {
@@ -84,7 +87,8 @@ impl Search for Shortcuts {
             }
             let hits = request.here(|peer| peer.hits(query));
             let has_hit = !hits.is_empty();
-            request.answer(hits).await?.here(|asker| {
+            let at_asker = request.answer(hits).await?;
+            at_asker.here(|asker| {
                 for shortcut in asker.memory.iter_mut().filter(|shortcut| shortcut.to == to) {
                     shortcut.tries += 1;
                     shortcut.hits += u32::from(has_hit);
@@ -94,9 +98,9 @@ impl Search for Shortcuts {
                 return Ok(());
             }
         }
-        Fallback { most: self.most, is_answered: false.into() }
-            .flood(message, query, self.ttl)
-            .await;
+        let fallback =
+            Fallback { max_shortcuts: self.max_shortcuts, is_answered: Cell::new(false) };
+        fallback.flood(message, query, self.ttl).await;
         Ok(())
     }
 }

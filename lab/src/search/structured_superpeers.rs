@@ -6,13 +6,13 @@
 //! Simplified: there is no outer ring. The super-peer itself keeps who has each file of its range,
 //! and a range is halved when its owner has too many clients.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
 
 use super::{
     Options, Peer, Query,
-    superpeers::{Backbone, Hybrid, Member, Post},
+    superpeers::{Backbone, Hybrid, HybridMessage, Member},
 };
 use crate::{
     harness::Scenario,
@@ -26,14 +26,14 @@ use crate::{
     system::Everyone,
 };
 
-/// Their tables together grow as the square of this.
+/// The super-peers are bounded, since their tables together grow as the square of their number.
 const MAX_FULL_SUPERPEERS: usize = 4000;
 
 pub fn run(scenario: &Scenario, options: &Options) -> anyhow::Result<Measures> {
-    let least = scenario.nodes.div_ceil(MAX_FULL_SUPERPEERS);
+    let min_clients = scenario.nodes.div_ceil(MAX_FULL_SUPERPEERS);
     ensure!(
-        options.superpeers.clients >= least,
-        "each super-peer knows all others, so --clients must be at least {least}"
+        options.superpeers.clients >= min_clients,
+        "each super-peer knows all others, so --clients must be at least {min_clients}"
     );
     super::run::<Hybrid<KeyRanges>>(scenario, options)
 }
@@ -42,40 +42,38 @@ struct KeyRanges;
 
 type Range = Zone<BTreeSet<Address>>;
 
-/// Gives the file's point.
-async fn go_to_owner(message: &mut Post<Range>, file: Item) -> Sent<Item> {
+/// Takes the message to the super-peer whose range has the file, and returns the file's point.
+async fn go_to_owner(message: &mut HybridMessage<Range>, file: Item) -> Sent<Item> {
     let point = position(file).top();
-    let owner = |peer: &mut Peer<Member<Range>>| {
-        peer.memory
-            .seat
-            .neighbours
-            .iter()
-            .find(|&(_, &range)| contains(range, point))
-            .map(|(&owner, _)| vec![owner])
+    let next_hops = |peer: &mut Peer<Member<Range>>| {
+        let ranges = &peer.memory.backbone.neighbours;
+        let (&owner, _) = ranges.iter().find(|&(_, &range)| contains(range, point))?;
+        Some(vec![owner])
     };
-    message.follow(owner).await.map(|()| point)
+    message.follow(next_hops).await?;
+    Ok(point)
 }
 
 impl Backbone for KeyRanges {
-    type Seat = Range;
+    type State = Range;
 
-    async fn admit(message: &Post<Range>, newcomer: Address) -> Sent {
+    async fn admit(message: &HybridMessage<Range>, newcomer: Address) -> Sent {
         zones::split(message, newcomer, &|_, _| true).await
     }
 
-    async fn resign(message: &Post<Range>) -> Sent<Option<Address>> {
+    async fn resign(message: &HybridMessage<Range>) -> Sent<Option<Address>> {
         zones::vacate(message, &|_, _| true).await
     }
 
-    async fn search(mut message: Post<Range>, query: Query, _: u32) -> Sent {
+    async fn search(mut message: HybridMessage<Range>, query: Query, _: u32) -> Sent {
         let point = go_to_owner(&mut message, query.file).await?;
-        let holders =
-            message.here(|peer| peer.memory.seat.records.get(&point).cloned().unwrap_or_default());
+        let holders = message
+            .here(|peer| peer.memory.backbone.records.get(&point).cloned().unwrap_or_default());
         message.answer(holders.into_iter().map(|holder| holder as Item).collect()).await.map(drop)
     }
 
     async fn publish(
-        message: &Post<Range>,
+        message: &HybridMessage<Range>,
         holder: Address,
         files: &[Item],
         is_coming: bool,
@@ -84,8 +82,12 @@ impl Backbone for KeyRanges {
             let mut note = message.clone();
             let point = go_to_owner(&mut note, file).await?;
             note.here(|peer| {
-                let holders = peer.memory.seat.records.entry(point).or_default();
-                _ = if is_coming { holders.insert(holder) } else { holders.remove(&holder) };
+                let holders = peer.memory.backbone.records.entry(point).or_default();
+                if is_coming {
+                    holders.insert(holder);
+                } else {
+                    holders.remove(&holder);
+                }
             });
             Ok(())
         };
@@ -97,18 +99,19 @@ impl Backbone for KeyRanges {
     }
 
     fn check(superpeers: &Everyone<Peer<Member<Range>>>) -> anyhow::Result<()> {
-        let ranges = || superpeers.iter().map(|(&at, peer)| (at, &peer.memory.seat));
-        let published = ranges()
-            .flat_map(|(_, range)| &range.records)
-            .flat_map(|(&point, holders)| holders.iter().map(move |&holder| (point, holder)));
-        let shared = superpeers
-            .values()
-            .flat_map(|peer| &peer.memory.index)
-            .map(|&(file, holder)| (position(file).top(), holder));
-        ensure!(
-            published.collect::<BTreeSet<_>>() == shared.collect(),
-            "the ranges do not list what is shared"
-        );
-        zones::check(&ranges().collect(), &|_, _| true)
+        let mut ranges = BTreeMap::new();
+        let mut published = BTreeSet::new();
+        let mut shared = BTreeSet::new();
+        for (&at, peer) in superpeers {
+            ranges.insert(at, &peer.memory.backbone);
+            for (&point, holders) in &peer.memory.backbone.records {
+                published.extend(holders.iter().map(|&holder| (point, holder)));
+            }
+            for &(file, holder) in &peer.memory.index {
+                shared.insert((position(file).top(), holder));
+            }
+        }
+        ensure!(published == shared, "the ranges do not list what is shared");
+        zones::check(&ranges, &|_, _| true)
     }
 }

@@ -1,8 +1,9 @@
-//! What the hybrid systems share. Each peer is the client of one super-peer, which indexes its files
-//! and searches for it. They differ in the backbone among the super-peers.
+//! What the hybrid systems share. Each peer is the client of one super-peer, which indexes its
+//! files and searches for it. The systems differ in the backbone among the super-peers.
 //!
-//! A newcomer that finds its super-peer full becomes one itself, and takes half of the clients. One
-//! that leaves sends its clients to another. A client does not replace one that has crashed.
+//! A newcomer that finds its super-peer full becomes one itself, and takes half of the clients. A
+//! super-peer that leaves sends its clients to another. A client does not replace a super-peer that
+//! has crashed.
 
 use std::{collections::BTreeSet, marker::PhantomData};
 
@@ -33,18 +34,24 @@ pub struct Member<S> {
     pub clients: BTreeSet<Address>,
     pub index: BTreeSet<(Item, Address)>,
     /// A super-peer's place in the backbone.
-    pub seat: S,
+    pub backbone: S,
 }
 
-pub type Post<S> = Message<Peer<Member<S>>>;
+pub type HybridMessage<S> = Message<Peer<Member<S>>>;
 
 impl<S> Member<S> {
-    /// Among its clients.
+    /// The clients that have `file`.
     pub fn holders(&self, file: Item) -> Vec<Item> {
         self.index
             .range((file, 0)..=(file, Address::MAX))
             .map(|&(_, holder)| holder as Item)
             .collect()
+    }
+
+    /// Forgets `clients`, which must be sorted, and their files.
+    fn release(&mut self, clients: &[Address]) {
+        self.clients.retain(|client| clients.binary_search(client).is_err());
+        self.index.retain(|(_, client)| clients.binary_search(client).is_err());
     }
 }
 
@@ -52,27 +59,28 @@ impl<V: Clone> Zoned for Peer<Member<Zone<V>>> {
     type Record = V;
 
     fn zone(&mut self) -> &mut Zone<V> {
-        &mut self.memory.seat
+        &mut self.memory.backbone
     }
 }
 
-/// Each message starts at a super-peer.
+/// The network among the super-peers. Each message starts at a super-peer.
 pub trait Backbone {
-    type Seat: Default;
+    type State: Default;
 
     /// Whether there are ever more super-peers than one.
     const GROWS: bool = true;
 
-    async fn admit(message: &Post<Self::Seat>, newcomer: Address) -> Sent;
+    /// Makes `newcomer` a super-peer.
+    async fn admit(message: &HybridMessage<Self::State>, newcomer: Address) -> Sent;
 
-    /// Gives a super-peer that stays, unless this was the last.
-    async fn resign(message: &Post<Self::Seat>) -> Sent<Option<Address>>;
+    /// Takes this super-peer out of the backbone. Returns one that stays, unless this was the last.
+    async fn resign(message: &HybridMessage<Self::State>) -> Sent<Option<Address>>;
 
-    async fn search(message: Post<Self::Seat>, query: Query, ttl: u32) -> Sent;
+    async fn search(message: HybridMessage<Self::State>, query: Query, ttl: u32) -> Sent;
 
-    /// A peer with these files has come, or is going.
+    /// Announces that a peer with these files has come, or is going.
     async fn publish(
-        _: &Post<Self::Seat>,
+        _: &HybridMessage<Self::State>,
         _holder: Address,
         _files: &[Item],
         _is_coming: bool,
@@ -80,16 +88,16 @@ pub trait Backbone {
         Ok(())
     }
 
-    fn entries(_: &Self::Seat) -> usize {
+    fn entries(_: &Self::State) -> usize {
         0
     }
 
-    fn check(superpeers: &Everyone<Peer<Member<Self::Seat>>>) -> anyhow::Result<()>;
+    fn check(superpeers: &Everyone<Peer<Member<Self::State>>>) -> anyhow::Result<()>;
 }
 
 pub struct Hybrid<B> {
     clients: usize,
-    /// That of a flood among super-peers.
+    /// The TTL of a flood among super-peers.
     ttl: u32,
     backbone: PhantomData<B>,
 }
@@ -101,7 +109,11 @@ impl<B> Hybrid<B> {
 }
 
 /// `client` is told to take `superpeer`, and sends it the names of its files.
-async fn attach<S>(message: &Post<S>, client: Address, superpeer: Address) -> Sent<Post<S>> {
+async fn attach<S>(
+    message: &HybridMessage<S>,
+    client: Address,
+    superpeer: Address,
+) -> Sent<HybridMessage<S>> {
     let mut upload = message.clone();
     upload.pass(client).await?;
     let files = upload.here(|peer| {
@@ -116,43 +128,40 @@ async fn attach<S>(message: &Post<S>, client: Address, superpeer: Address) -> Se
     Ok(upload)
 }
 
-async fn send_clients<S>(message: &Post<S>, clients: Vec<Address>, superpeer: Address) -> Sent {
+async fn send_clients<S>(
+    message: &HybridMessage<S>,
+    clients: Vec<Address>,
+    superpeer: Address,
+) -> Sent {
     every(clients.iter().map(|&client| attach(message, client, superpeer).map_ok(drop))).await?;
     message.here(|peer| peer.memory.release(&clients));
     Ok(())
 }
 
-impl<S> Member<S> {
-    /// `clients` are in order.
-    fn release(&mut self, clients: &[Address]) {
-        self.clients.retain(|client| clients.binary_search(client).is_err());
-        self.index.retain(|(_, client)| clients.binary_search(client).is_err());
-    }
-}
-
-pub async fn go_to_superpeer<S>(message: &mut Post<S>) -> Sent {
+pub async fn go_to_superpeer<S>(message: &mut HybridMessage<S>) -> Sent {
     let superpeer = message.here(|peer| peer.memory.superpeer);
     message.go(superpeer).await
 }
 
 impl<B: Backbone> Search for Hybrid<B> {
-    type Memory = Member<B::Seat>;
+    type Memory = Member<B::State>;
 
     fn new(options: &super::Options) -> Self {
         Self::with(&options.superpeers, options.ttl)
     }
 
     fn entries(member: &Self::Memory) -> usize {
-        member.clients.len().max(1) + member.index.len() + B::entries(&member.seat)
+        member.clients.len().max(1) + member.index.len() + B::entries(&member.backbone)
     }
 
-    async fn search(&self, mut message: Post<B::Seat>, query: Query) -> Sent {
+    async fn search(&self, mut message: HybridMessage<B::State>, query: Query) -> Sent {
         go_to_superpeer(&mut message).await?;
         B::search(message, query, self.ttl).await
     }
 
-    async fn join(&self, mut message: Post<B::Seat>, newcomer: &Newcomer) -> Sent {
-        let (me, mut superpeer) = (newcomer.address, newcomer.address);
+    async fn join(&self, mut message: HybridMessage<B::State>, newcomer: &Newcomer) -> Sent {
+        let me = newcomer.address;
+        let mut superpeer = me;
         if let Some(contact) = newcomer.contact {
             message.go(contact).await?;
             go_to_superpeer(&mut message).await?;
@@ -160,25 +169,22 @@ impl<B: Backbone> Search for Hybrid<B> {
             if B::GROWS && message.here(|peer| peer.memory.clients.len()) > self.clients {
                 B::admit(&message, me).await?;
                 let half = message.here(|peer| {
-                    peer.memory
-                        .clients
-                        .iter()
-                        .copied()
-                        .filter(|&it| it != host)
-                        .skip(1)
-                        .step_by(2)
-                        .collect()
+                    let others =
+                        peer.memory.clients.iter().copied().filter(|&client| client != host);
+                    others.skip(1).step_by(2).collect()
                 });
                 send_clients(&message, half, me).await?;
             } else {
                 superpeer = host;
             }
         }
-        B::publish(&attach(&message, me, superpeer).await?, me, &newcomer.files, true).await
+        let at_superpeer = attach(&message, me, superpeer).await?;
+        B::publish(&at_superpeer, me, &newcomer.files, true).await
     }
 
-    async fn leave(&self, mut message: Post<B::Seat>) -> Sent {
-        let (me, files) = (message.at(), message.here(|peer| peer.files.clone()));
+    async fn leave(&self, mut message: HybridMessage<B::State>) -> Sent {
+        let me = message.at();
+        let files = message.here(|peer| peer.files.clone());
         go_to_superpeer(&mut message).await?;
         message.here(|peer| peer.memory.release(&[me]));
         B::publish(&message, me, &files, false).await?;
@@ -189,11 +195,9 @@ impl<B: Backbone> Search for Hybrid<B> {
         let heir = match B::resign(&message).await? {
             Some(heir) => heir,
             None => {
-                let (heir, seat) = (
-                    *clients.first().ok_or(Failed)?,
-                    message.here(|peer| std::mem::take(&mut peer.memory.seat)),
-                );
-                message.tell(heir, |peer| peer.memory.seat = seat).await?;
+                let heir = *clients.first().ok_or(Failed)?;
+                let backbone = message.here(|peer| std::mem::take(&mut peer.memory.backbone));
+                message.tell(heir, |peer| peer.memory.backbone = backbone).await?;
                 heir
             }
         };
@@ -224,7 +228,7 @@ impl<B: Backbone> Search for Hybrid<B> {
 }
 
 /// A super-peer answers for its clients.
-pub async fn answer_for_clients<S>(message: &Post<S>, query: Query) -> Sent {
+pub async fn answer_for_clients<S>(message: &HybridMessage<S>, query: Query) -> Sent {
     let holders = message.here(|peer| peer.memory.holders(query.file));
     if !holders.is_empty() {
         message.answer(holders).await?;

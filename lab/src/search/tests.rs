@@ -12,7 +12,8 @@ use crate::{
     testing::{options, run, turbulent},
 };
 
-/// Every peer has the file. The truth is those within so many hops of the asker, or those beyond.
+/// A workload in which every peer has the file. The truth is those within so many hops of the
+/// asker, or those beyond.
 struct Ball {
     radius: u32,
     is_inside: bool,
@@ -42,15 +43,12 @@ impl<S: Search> Workload<Searching<S>> for Ball {
             .map(|&at| at as Item)
             .collect();
         self.asked += 1;
-        (!truth.is_empty()).then_some(Question {
-            asker,
-            query: Query { number: self.asked, file: 0 },
-            truth,
-        })
+        let query = Query { number: self.asked, file: 0 };
+        (!truth.is_empty()).then_some(Question { asker, query, truth })
     }
 
     async fn ask(system: &Searching<S>, message: Message<Peer<S::Memory>>, query: &Query) -> Sent {
-        system.0.search(message, *query).await
+        system.strategy.search(message, *query).await
     }
 
     fn describe(_: &Searching<S>, _: &Query) -> String {
@@ -60,14 +58,14 @@ impl<S: Search> Workload<Searching<S>> for Ball {
 
 fn assert_reaches_exactly_its_ttl<S: Search>(flags: &str) {
     for (seed, graph) in (0..).zip(["random", "geometric", "power-law"]) {
-        let (scenario, options) =
-            (Scenario::new(500, seed, 30), options::<Options>(&format!("--graph {graph} {flags}")));
+        let scenario = Scenario::new(500, seed, 30);
+        let options: Options = options(&format!("--graph {graph} {flags}"));
         for (is_inside, recall) in [(true, 1.0), (false, 0.0)] {
             let links = options.shape.generate(&scenario).unwrap();
             let population = Population { files: vec![vec![0]; scenario.arrivals()], links };
             let workload = Ball { radius: options.ttl, is_inside, asked: 0 };
-            let measures =
-                harness::run(&scenario, population, Searching(S::new(&options)), workload).unwrap();
+            let system = Searching { strategy: S::new(&options) };
+            let measures = harness::run(&scenario, population, system, workload).unwrap();
             assert_eq!(measures["recall"], recall, "{graph} {flags}");
         }
     }
@@ -87,7 +85,8 @@ fn a_flood_finds_everything_within_its_ttl_and_nothing_beyond() {
 fn links_and_indices_hold_after_any_joins_and_leaves() {
     let exact = ["central-index", "ultrapeers", "edutella", "structured-superpeers"];
     for system in SYSTEMS {
-        for seed in 0..if exact.contains(&system.name) { 20 } else { 2 } {
+        let seeds = if exact.contains(&system.name) { 20 } else { 2 };
+        for seed in 0..seeds {
             let flags = format!(
                 "--topics 2 --titles 9 --training 20 --ttl 60 --radius 2 --clients {}",
                 1 + seed % 4
@@ -157,7 +156,8 @@ fn directed_bfs_picks_neighbours_by_the_merit_that_it_is_given() {
 
 #[test]
 fn intelligent_search_finds_more_than_a_random_one_once_it_has_learnt() {
-    let (random, trained) = (measure("random-bfs", ""), measure("intelligent", ""));
+    let random = measure("random-bfs", "");
+    let trained = measure("intelligent", "");
     assert!(trained["found"] > 1.3 * random["found"]);
     assert!(
         trained["found"] / trained["messages_mean"] > random["found"] / random["messages_mean"]
@@ -192,7 +192,8 @@ fn shortcuts_need_interests_to_be_shared() {
 
 #[test]
 fn super_peers_find_all_for_few_messages_and_bear_the_load() {
-    let (flood, mut last) = (measure("flood", ""), f64::MAX);
+    let flood = measure("flood", "");
+    let mut last = f64::MAX;
     for name in ["ultrapeers", "edutella", "structured-superpeers", "central-index"] {
         let hybrid = measure(name, "");
         assert!(

@@ -1,5 +1,5 @@
-//! Who shares what, and who asks for what. Each peer has one topic, from which most of its files and
-//! queries come. Within a topic, titles are popular by Zipf's law.
+//! Who shares what, and who asks for what. Each peer has one topic, from which most of its files
+//! and queries come. Within a topic, titles are popular by Zipf's law.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ use super::{Peer, Query, Search, Searching, peer};
 use crate::{
     args::{count_in, number_in},
     harness::{self, Question, Scenario, Wanted, Workload, World},
-    net::{Address, Item, Message, Sent, clock::Dice},
+    net::{Address, Item, Message, Sent, clock::Prng},
 };
 
 #[derive(clap::Args, Clone)]
@@ -57,30 +57,37 @@ pub struct Interests {
 }
 
 impl Interests {
-    /// Also gives each peer's files.
+    /// Returns the workload, and each peer's files.
     pub fn new(options: &Options, scenario: &Scenario) -> Result<(Self, Vec<Vec<Item>>)> {
-        let (holders, askers, asked) = Default::default();
         let popularity = Zipf::new(options.titles.into(), options.zipf)?;
-        let mut interests = Self { options: options.clone(), popularity, holders, askers, asked };
-        let (mut dice, mut files) =
-            (Dice::seed_from_u64(scenario.seed.rotate_left(32) ^ 2), Vec::new());
+        let mut interests = Self {
+            options: options.clone(),
+            popularity,
+            holders: BTreeMap::new(),
+            askers: Vec::new(),
+            asked: 0,
+        };
+        let mut rng = Prng::seed_from_u64(scenario.seed.rotate_left(32) ^ 2);
+        let mut files = Vec::new();
         for address in 0..scenario.arrivals() {
             let own: BTreeSet<_> =
-                (0..options.files).map(|_| interests.pick(address, &mut dice)).collect();
-            own.iter().for_each(|&file| interests.holders.entry(file).or_default().push(address));
+                (0..options.files).map(|_| interests.pick(address, &mut rng)).collect();
+            for &file in &own {
+                interests.holders.entry(file).or_default().push(address);
+            }
             files.push(Vec::from_iter(own));
         }
         Ok((interests, files))
     }
 
-    fn pick(&self, address: Address, dice: &mut Dice) -> Item {
+    fn pick(&self, address: Address, rng: &mut Prng) -> Item {
         let Options { topics, locality, .. } = self.options;
-        let topic = if dice.random_bool(locality) {
+        let topic = if rng.random_bool(locality) {
             address as u32 % topics
         } else {
-            dice.random_range(0..topics)
+            rng.random_range(0..topics)
         };
-        peer::file(topic, dice.sample(self.popularity) as u32)
+        peer::file(topic, rng.sample(self.popularity) as u32)
     }
 }
 
@@ -89,45 +96,48 @@ impl<S: Search> Workload<Searching<S>> for Interests {
     const WANTED: Wanted = Wanted::Any;
 
     async fn prepare(&mut self, world: &World<Searching<S>>) -> Result<()> {
-        // They are drawn for all, so that all get the same queries afterwards.
+        // Training queries are drawn for every strategy, so that all get the same queries
+        // afterwards.
         let questions = Vec::from_iter(harness::draw(self.options.training, || self.draw(world)));
-        for (turn, question) in questions.iter().enumerate().filter(|_| S::LEARNS) {
+        if !S::LEARNS {
+            return Ok(());
+        }
+        for (turn, question) in questions.iter().enumerate() {
             world.advance("training", turn, questions.len());
-            let _ = world.system.0.search(world.start(question.asker), question.query).await;
+            let _ = world.system.strategy.search(world.start(question.asker), question.query).await;
         }
         Ok(())
     }
 
     fn draw(&mut self, world: &World<Searching<S>>) -> Option<Question<Query>> {
-        let turn = world.random(|dice| dice.random_range(0..self.options.askers));
+        let turn = world.random(|rng| rng.random_range(0..self.options.askers));
         if self.askers.is_empty() {
             let members = world.members();
             self.askers =
-                world.random(|dice| members.sample(dice, self.options.askers).copied().collect());
+                world.random(|rng| members.sample(rng, self.options.askers).copied().collect());
         }
         let turn = turn % self.askers.len();
         if !world.is_member(self.askers[turn]) {
             self.askers[turn] = world.anyone();
         }
-        let (asker, file) =
-            (self.askers[turn], world.random(|dice| self.pick(self.askers[turn], dice)));
-        let holders =
-            self.holders.get(&file).filter(|holders| holders.binary_search(&asker).is_err())?;
+        let asker = self.askers[turn];
+        let file = world.random(|rng| self.pick(asker, rng));
+        let holders = self.holders.get(&file)?;
+        if holders.binary_search(&asker).is_ok() {
+            return None;
+        }
         let truth: BTreeSet<_> = holders
             .iter()
             .filter(|&&holder| world.is_member(holder))
             .map(|&holder| holder as Item)
             .collect();
         self.asked += 1;
-        (!truth.is_empty()).then_some(Question {
-            asker,
-            query: Query { number: self.asked, file },
-            truth,
-        })
+        let query = Query { number: self.asked, file };
+        (!truth.is_empty()).then_some(Question { asker, query, truth })
     }
 
     async fn ask(system: &Searching<S>, message: Message<Peer<S::Memory>>, query: &Query) -> Sent {
-        system.0.search(message, *query).await
+        system.strategy.search(message, *query).await
     }
 
     fn describe(_: &Searching<S>, query: &Query) -> String {

@@ -1,5 +1,5 @@
-//! BPA: as TA, but its threshold is at the deepest position down to which every row has been seen in
-//! any way. It so stops no later.
+//! The Best Position Algorithm (BPA): as TA, but its threshold is at the deepest position down to
+//! which every row has been seen in any way. So it stops no later than TA.
 //!
 //! Akbarinia, Pacitti and Valduriez, "Best position algorithms for top-k queries", 2007.
 //!

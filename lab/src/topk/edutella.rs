@@ -1,6 +1,6 @@
-//! Edutella's top-k: the query goes down the hypercube's tree to every peer, and each offers only its
-//! best row. A super-peer passes on the best offer, and asks the one that made it for its next. So few
-//! rows travel, but each of the k takes a trip down the tree.
+//! Edutella's top-k: the query goes down the hypercube's tree to every peer, and each offers only
+//! its best row. A super-peer passes on the best offer, and asks the one that made it for its next.
+//! So few rows travel, but each of the k takes a trip down the tree.
 //!
 //! Balke, Nejdl, Siberski and Thaden, "Progressive distributed top-k retrieval in peer-to-peer
 //! networks", 2005.
@@ -18,7 +18,7 @@ use crate::{
     search::{
         Peer,
         edutella::{Corners, Hypercube, branches},
-        superpeers::{Hybrid, Member, Post},
+        superpeers::{Hybrid, HybridMessage, Member},
     },
 };
 
@@ -26,18 +26,18 @@ pub struct Edutella;
 
 /// What one node keeps while the query is open.
 struct Source {
-    /// The query as it has arrived there.
-    query: Post<Corners>,
-    /// The best last.
+    /// The query's message, at this node.
+    query: HybridMessage<Corners>,
+    /// The node's own rows that it has not offered yet, the best last.
     own: Vec<Row>,
     /// Each child with the row that it offers, unless that has been taken.
     children: Vec<(Source, Option<Row>)>,
 }
 
-/// Sends the query to the first of `choices` that is up, which offers its best. A super-peer is told
-/// the dimension at which its part of the broadcast begins.
+/// Sends the query to the first of `choices` that is up, which offers its best. A super-peer is
+/// told the dimension at which its part of the broadcast begins.
 fn open(
-    mut query: Post<Corners>,
+    mut query: HybridMessage<Corners>,
     choices: Vec<Address>,
     first: Option<u8>,
     ranking: &Ranking,
@@ -45,20 +45,24 @@ fn open(
     async move {
         let parent = query.at();
         query.go_to_first(choices).await?;
-        let (own, below) = query.here(|peer| {
-            let clients = peer.memory.clients.iter().filter(|&&client| client != peer.address);
-            let below = first.map(|first| {
-                let onward = branches(&peer.memory.seat, first)
-                    .into_iter()
-                    .map(|(choices, first)| (choices, Some(first)));
-                onward.chain(clients.map(|&client| (vec![client], None))).collect::<Vec<_>>()
+        let mut own = query.here(|peer| own_best(peer, ranking));
+        own.reverse();
+        let mut below = Vec::new();
+        if let Some(first) = first {
+            query.here(|peer| {
+                for (choices, dimension) in branches(&peer.memory.backbone, first) {
+                    below.push((choices, Some(dimension)));
+                }
+                for &client in &peer.memory.clients {
+                    if client != peer.address {
+                        below.push((vec![client], None));
+                    }
+                }
             });
-            (own_best(peer, ranking).into_iter().rev().collect(), below.unwrap_or_default())
-        });
-        let opened = all(below
-            .into_iter()
-            .map(|(choices, first)| open(query.clone(), choices, first, ranking)))
-        .await;
+        }
+        let openings =
+            below.into_iter().map(|(choices, first)| open(query.clone(), choices, first, ranking));
+        let opened = all(openings).await;
         let children = opened.into_iter().flatten().filter(|(_, offer)| offer.is_some()).collect();
         let mut source = Source { query, own, children };
         let best = source.offer(parent, ranking).await?;
@@ -84,7 +88,8 @@ impl Source {
             Some((_, offer)) => *offer = None,
             None => _ = self.own.pop(),
         }
-        self.query.tell(parent, |_| {}).await.map(|()| best)
+        self.query.tell(parent, |_| {}).await?;
+        Ok(best)
     }
 }
 
@@ -96,26 +101,21 @@ impl Ranker for Edutella {
     }
 
     fn heir(peer: &Peer<Member<Corners>>) -> Option<Address> {
-        let Member { superpeer, clients, seat, .. } = &peer.memory;
-        [superpeer]
-            .into_iter()
-            .chain(clients)
-            .chain(seat.neighbours.keys())
-            .copied()
-            .find(|&other| other != peer.address)
+        let Member { superpeer, clients, backbone, .. } = &peer.memory;
+        let known = [superpeer].into_iter().chain(clients).chain(backbone.neighbours.keys());
+        known.copied().find(|&other| other != peer.address)
     }
 
-    async fn top(&self, message: Post<Corners>, ranking: &Ranking) -> Sent {
+    async fn top(&self, message: HybridMessage<Corners>, ranking: &Ranking) -> Sent {
         let superpeer = message.here(|peer| peer.memory.superpeer);
         let (mut root, mut next) = open(message.clone(), vec![superpeer], Some(0), ranking).await?;
         let mut rows = Vec::new();
         while let Some(row) = next {
             rows.push(row);
-            next = if rows.len() < ranking.k {
-                root.offer(message.at(), ranking).await?
-            } else {
-                None
-            };
+            if rows.len() >= ranking.k {
+                break;
+            }
+            next = root.offer(message.at(), ranking).await?;
         }
         ranking.answer(&message, rows).await
     }

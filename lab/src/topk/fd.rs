@@ -1,13 +1,14 @@
-//! FD: the query is broadcast down a tree, every node ranks its own rows, and only the best k scores
-//! travel back up. The winners are then fetched from their holders. It needs no index, and costs two
-//! messages a node.
+//! Fully distributed top-k (FD): the query is broadcast down a tree, every node ranks its own rows,
+//! and only the best k scores travel back up. The winners are then fetched from their holders. It
+//! needs no index, and costs two messages a node.
 //!
-//! Akbarinia, Pacitti and Valduriez, "Reducing network traffic in unstructured P2P systems using top-k
-//! queries", 2006.
+//! Akbarinia, Pacitti and Valduriez, "Reducing network traffic in unstructured P2P systems using
+//! top-k queries", 2006.
 //!
 //! The broadcast along the fingers and the merging are the daemon's code. A holder ranks its rows a
-//! second time, where a daemon keeps them in a run. A daemon also knows which shards have answered and
-//! asks again for the others, whereas here a crashed node's rows are missed until its successor notices.
+//! second time, where a daemon keeps them in a run. A daemon also knows which shards have answered
+//! and asks again for the others, whereas here a crashed node's rows are missed until its successor
+//! notices.
 
 use std::collections::BTreeSet;
 
@@ -26,8 +27,11 @@ use crate::{
 
 const TIMEOUT: Millis = 10_000;
 
-pub struct Fd(Dht<Row>);
+pub struct Fd {
+    dht: Dht<Row>,
+}
 
+/// Packs a ranking into the daemon's query type, with the weights as the text of its expression.
 fn to_query(ranking: &Ranking) -> RecordQuery {
     let weights: Vec<_> = ranking.weights.iter().map(u32::to_string).collect();
     RecordQuery {
@@ -71,33 +75,33 @@ impl OnRing for Fd {
     type Record = Row;
 
     fn dht(&self) -> &Dht<Row> {
-        &self.0
+        &self.dht
     }
 }
 
 impl TopK for Fd {
     fn new(options: &Options) -> Self {
-        Self(options.ring.dht())
+        Self { dht: options.ring.dht() }
     }
 
     async fn store(&self, message: Message<Self::Node>, rows: &[Row]) -> Sent {
-        let put = |&row: &Row| self.0.update(&message, position(row.0), move |_| ((), Some(row)));
+        let put = |&row: &Row| self.dht.update(&message, position(row.0), move |_| ((), Some(row)));
         every(rows.iter().map(put)).await
     }
 
     async fn top(&self, message: Message<Self::Node>, ranking: &Ranking) -> Sent {
         let query = Box::new(to_query(ranking));
-        let (ring, own) = message.here(|node| (node.ring.clone(), Row::rank(node, &query)));
+        let ring = message.here(|node| node.ring.clone());
+        let own = message.here(|node| Row::rank(node, &query));
         let owner = Owner { attempt: 0, coordinator: ring.me().clone(), memory_bytes: 0 };
         let sorting =
             ring.rank_arc(RankArc { until: ring.me().id, owner, query, timeout_ms: TIMEOUT }, own);
-        let sorted = self.0.seam.on_behalf(message.clone(), sorting).await.ok_or(Failed)?;
+        let sorted = self.dht.platform.on_behalf(message.clone(), sorting).await.ok_or(Failed)?;
         let fetch = |run: &RankedRun| {
             message.ask(run.run as Address, |node| ranking.best(node.own_records().copied()))
         };
         let winners = all(sorted.runs.iter().filter(|run| !run.scores.is_empty()).map(fetch)).await;
-        ranking
-            .answer(&message, winners.into_iter().flatten().flatten().collect::<BTreeSet<_>>())
-            .await
+        let rows: BTreeSet<Row> = winners.into_iter().flatten().flatten().collect();
+        ranking.answer(&message, rows).await
     }
 }

@@ -2,11 +2,11 @@
 //! from which it came first. Each peer waits for its children, the less the deeper it is, and then
 //! sends up the best k scores that it has. The asker fetches the winners from their holders.
 //!
-//! Akbarinia, Pacitti and Valduriez, "Reducing network traffic in unstructured P2P systems using top-k
-//! queries", 2006.
+//! Akbarinia, Pacitti and Valduriez, "Reducing network traffic in unstructured P2P systems using
+//! top-k queries", 2006.
 //!
-//! Simplified: it is the basic algorithm, without the strategies that save copies of the query. Scores
-//! that come too late, or whose way up has gone, are lost.
+//! Simplified: it is the basic algorithm, without the strategies that save copies of the query.
+//! Scores that come too late, or whose way up has gone, are lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -35,11 +35,12 @@ enum Branch {
     Report { parent: Address, ttl: u32 },
 }
 
-/// Rows that tie with the k-th stay, since a score does not tell them apart.
+/// Keeps the best `k` scores. Rows that tie with the k-th stay, since a score does not tell them
+/// apart.
 fn keep_best(scores: &mut Vec<(u32, Address)>, k: usize) {
     scores.sort_by(|one, other| other.cmp(one));
-    let least = scores.get(k - 1).map_or(0, |&(score, _)| score);
-    scores.retain(|&(score, _)| score >= least);
+    let kth_score = scores.get(k - 1).map_or(0, |&(score, _)| score);
+    scores.retain(|&(score, _)| score >= kth_score);
 }
 
 impl Ranker for FdUnstructured {
@@ -64,7 +65,8 @@ impl Ranker for FdUnstructured {
                     Ok(branches.into_iter().map(|branch| (message.clone(), branch)).collect())
                 }
                 Branch::Report { parent, ttl } => {
-                    report(&message, ranking, parent, ttl).await.map(|()| Vec::new())
+                    report(&message, ranking, parent, ttl).await?;
+                    Ok(Vec::new())
                 }
             }
         })
@@ -79,11 +81,14 @@ fn receive(peer: &mut Peer<Lists>, ranking: &Ranking, parent: Address, ttl: u32)
     }
     let own = own_best(peer, ranking).into_iter().map(|row| (ranking.score(row), peer.address));
     peer.memory.insert(ranking.number, own.collect());
-    let children = peer.neighbours_but(parent).into_iter().filter(|_| ttl > 0);
-    children
-        .map(|to| Branch::Copy { to, ttl: ttl - 1 })
-        .chain([Branch::Report { parent, ttl }])
-        .collect()
+    let mut branches = Vec::new();
+    if ttl > 0 {
+        for to in peer.neighbours_but(parent) {
+            branches.push(Branch::Copy { to, ttl: ttl - 1 });
+        }
+    }
+    branches.push(Branch::Report { parent, ttl });
+    branches
 }
 
 async fn report(
@@ -92,10 +97,13 @@ async fn report(
     parent: Address,
     ttl: u32,
 ) -> Sent {
-    // Enough for a hop down and a hop up at each level below.
+    // The wait is long enough for a hop down and a hop up at each level below.
     clock::sleep(Millis::from(ttl) * 2 * MAX_LATENCY).await;
     let scores = message.here(|peer| peer.memory.get_mut(&ranking.number).map(std::mem::take));
-    let mut scores = scores.filter(|_| message.is_alive()).ok_or(Failed)?;
+    let mut scores = scores.ok_or(Failed)?;
+    if !message.is_alive() {
+        return Err(Failed);
+    }
     keep_best(&mut scores, ranking.k);
     if parent != message.at() {
         return message
@@ -103,8 +111,7 @@ async fn report(
             .await;
     }
     let holders: BTreeSet<_> = scores.into_iter().map(|(_, holder)| holder).collect();
-    let winners =
-        all(holders.into_iter().map(|holder| message.ask(holder, |peer| own_best(peer, ranking))))
-            .await;
+    let fetch = |holder| message.ask(holder, |peer| own_best(peer, ranking));
+    let winners = all(holders.into_iter().map(fetch)).await;
     ranking.answer(message, winners.into_iter().flatten().flatten()).await
 }

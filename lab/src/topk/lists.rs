@@ -1,5 +1,5 @@
-//! DHTop: each column has a Prefix Hash Tree, which serves as its sorted list, and rows are looked up
-//! in the hash table. TA, BPA and TPUT differ in how far they read and what they look up.
+//! DHTop: each column has a Prefix Hash Tree, which serves as its sorted list, and rows are looked
+//! up in the hash table. TA, BPA and TPUT differ in how far they read and what they look up.
 
 use std::marker::PhantomData;
 
@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub trait Algorithm {
-    /// Has the reader look up every row that can be among the best. Gives the depth at which it
+    /// Has the reader look up every row that can be among the best. Returns the depth at which it
     /// stopped, if it reads the lists in step.
     async fn run(reader: &mut Reader<Columns>, weights: &[f64]) -> Sent<Option<usize>>;
 }
@@ -64,7 +64,8 @@ impl Lists for Columns<'_> {
     }
 
     async fn look_up(&mut self, keys: &[Key]) -> Sent<Vec<Option<f64>>> {
-        let (round, mut reads) = (self.message.next_round(), Vec::new());
+        let round = self.message.next_round();
+        let mut reads = Vec::new();
         for key in keys {
             reads.push(self.dht.read(&round, position(item_of(key)), |record| match record {
                 Some(&Indexed::Row(row)) => Some(Row(row)),
@@ -86,11 +87,11 @@ impl<A> OnRing for DhTop<A> {
 }
 
 impl<A: Algorithm> TopK for DhTop<A> {
-    fn new(Options { ring, columns, .. }: &Options) -> Self {
+    fn new(options: &Options) -> Self {
         Self {
-            dht: ring.dht(),
-            columns: *columns,
-            leaf_entries: ring.leaf_entries,
+            dht: options.ring.dht(),
+            columns: options.columns,
+            leaf_entries: options.ring.leaf_entries,
             depths: Mutex::default(),
             algorithm: PhantomData,
         }

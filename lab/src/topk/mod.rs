@@ -97,12 +97,8 @@ pub struct Options {
 
 fn run<S: TopK>(scenario: &Scenario, options: &Options) -> Result<Measures> {
     let population = Population { links: options.shape.generate(scenario)?, files: Vec::new() };
-    harness::run(
-        scenario,
-        population,
-        S::new(options),
-        Rankings { options, rows: Vec::new(), asked: 0 },
-    )
+    let workload = Rankings { options, rows: Vec::new(), asked: 0 };
+    harness::run(scenario, population, S::new(options), workload)
 }
 
 struct Rankings<'a> {
@@ -119,16 +115,14 @@ impl<S: TopK> Workload<S> for Rankings<'_> {
         const ROWS_AT_ONCE: usize = 10_000;
         let mut rows = BTreeSet::new();
         while rows.len() < self.options.rows {
-            rows.insert(world.random(|dice| Row::random(self.options.correlation, dice)));
+            rows.insert(world.random(|rng| Row::random(self.options.correlation, rng)));
         }
         self.rows = Vec::from_iter(rows);
-        world.random(|dice| self.rows.shuffle(dice));
+        world.random(|rng| self.rows.shuffle(rng));
         let mut members = world.members().clone();
-        members.truncate(if S::LEAVES_ROWS_IN_PLACE {
-            usize::MAX
-        } else {
-            self.rows.len().div_ceil(ROWS_AT_ONCE)
-        });
+        if !S::LEAVES_ROWS_IN_PLACE {
+            members.truncate(self.rows.len().div_ceil(ROWS_AT_ONCE));
+        }
         let start = |turn| self.rows.len() * turn / members.len();
         for (turn, &at) in members.iter().enumerate() {
             world.advance("rows", start(turn), self.rows.len());
@@ -142,11 +136,11 @@ impl<S: TopK> Workload<S> for Rankings<'_> {
 
     fn draw(&mut self, world: &World<S>) -> Option<Question<Ranking>> {
         let weights = (0..self.options.columns)
-            .map(|_| world.random(|dice| dice.random_range(1..=10)))
+            .map(|_| world.random(|rng| rng.random_range(1..=10)))
             .collect();
         self.asked += 1;
-        let (asker, query) =
-            (world.anyone(), Ranking { number: self.asked, weights, k: self.options.k });
+        let asker = world.anyone();
+        let query = Ranking { number: self.asked, weights, k: self.options.k };
         let best = query.best(self.rows.iter().copied().filter(|row| !world.is_lost(row.0)));
         let truth: BTreeSet<Item> = best.into_iter().map(|row| row.0).collect();
         (!truth.is_empty()).then_some(Question { asker, query, truth })

@@ -4,20 +4,21 @@ use std::cmp::Reverse;
 
 use rand::RngExt;
 
-use crate::net::{Item, Message, Sent, clock::Dice};
+use crate::net::{Item, Message, Sent, clock::Prng};
 
 pub const MAX_COLUMNS: usize = 3;
 
-/// Its columns have 16 bits each, and the rest sets it apart from its equals.
+/// A row packed into an item. Each column has 16 bits, and the remaining bits tell equal rows
+/// apart.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Row(pub Item);
 
 impl Row {
-    pub fn random(correlation: f64, dice: &mut Dice) -> Self {
-        let common: f64 = dice.random();
-        let mut bits = Item::from(dice.random::<u16>());
+    pub fn random(correlation: f64, rng: &mut Prng) -> Self {
+        let common: f64 = rng.random();
+        let mut bits = Item::from(rng.random::<u16>());
         for _ in 0..MAX_COLUMNS {
-            let value = correlation * common + (1.0 - correlation) * dice.random::<f64>();
+            let value = correlation * common + (1.0 - correlation) * rng.random::<f64>();
             bits = bits << 16 | (value * f64::from(u16::MAX)) as Item;
         }
         Self(bits)
@@ -29,7 +30,7 @@ impl Row {
 }
 
 pub struct Ranking {
-    /// No two have the same.
+    /// A number that no other query has.
     pub number: u64,
     pub weights: Vec<u32>,
     pub k: usize,
@@ -44,12 +45,12 @@ impl Ranking {
             .sum()
     }
 
-    /// The lower, the better. No two rows tie.
+    /// A row's sort key: the lower, the better. No two rows tie.
     pub fn rank(&self, row: Row) -> (Reverse<u32>, Row) {
         (Reverse(self.score(row)), row)
     }
 
-    /// The best k, in order.
+    /// The best k of `rows`, in order.
     pub fn best(&self, rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
         let mut rows = Vec::from_iter(rows);
         rows.sort_by_cached_key(|&row| self.rank(row));

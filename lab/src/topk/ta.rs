@@ -1,5 +1,5 @@
-//! TA: reads all lists in step and looks up each new row, until the k-th best beats the score of the
-//! last values read.
+//! The Threshold Algorithm (TA): reads all lists in step and looks up each new row, until the k-th
+//! best beats the score of the last values read.
 //!
 //! Fagin, Lotem and Naor, "Optimal aggregation algorithms for middleware", 2001.
 //!

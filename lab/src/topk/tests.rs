@@ -21,7 +21,8 @@ fn lists_pay_only_when_the_columns_agree_and_fd_costs_the_same_either_way() {
         run(SYSTEMS, name, &still(200, 1, 10), &format!("--rows 3000 --correlation {correlation}"))
             ["messages_mean"]
     };
-    let (agreeing, independent) = (messages("fd", 1.0), messages("fd", 0.0));
+    let agreeing = messages("fd", 1.0);
+    let independent = messages("fd", 0.0);
     assert!((398.0..430.0).contains(&agreeing) && (398.0..430.0).contains(&independent));
     assert!(messages("ta", 1.0) < agreeing / 2.0 && messages("ta", 0.0) > 2.0 * independent);
 }

@@ -1,5 +1,6 @@
-//! TPUT: three phases, however the data lie. The top k of each list give a bound, all entries above an
-//! even share of it are fetched, and the rows that can still win are looked up.
+//! The Three-Phase Uniform Threshold algorithm (TPUT): three phases, however the data lie. The top
+//! k of each list give a bound, all entries above an even share of it are fetched, and the rows
+//! that can still win are looked up.
 //!
 //! Cao and Wang, "Efficient top-k query calculation in distributed networks", 2004.
 //!

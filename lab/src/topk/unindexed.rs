@@ -14,7 +14,7 @@ pub trait Ranker: Sized {
 
     fn new(options: &Options) -> (Self, Self::Network);
 
-    /// To whom a peer that leaves gives its rows.
+    /// The peer to which `peer` gives its rows when it leaves.
     fn heir(peer: &Node<Self>) -> Option<Address>;
 
     async fn top(&self, message: Message<Node<Self>>, ranking: &Ranking) -> Sent;
@@ -70,7 +70,7 @@ impl<R: Ranker> TopK for AtPeers<R> {
 
     fn new(options: &Options) -> Self {
         let (ranker, network) = R::new(options);
-        Self { ranker, network: Searching(network) }
+        Self { ranker, network: Searching { strategy: network } }
     }
 
     async fn store(&self, message: Message<Node<R>>, rows: &[Row]) -> Sent {

@@ -4,44 +4,44 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::{Wanted, world::Nodes};
+use super::{Wanted, world::DynWorld};
 use crate::{
-    net::{Address, Bill, Item, Step, clock::Millis},
+    net::{Address, Item, OperationLog, Step, clock::Millis},
     report::Measures,
 };
 
-pub(super) struct Tally {
+pub(super) struct Scoreboard {
     pub wanted: Wanted,
     /// The share of the data that crashes took, if there were any.
     pub lost: Option<f64>,
+    /// The messages of each join that was measured.
     pub joins: Vec<u64>,
+    /// The messages of each leave that was measured.
     pub leaves: Vec<u64>,
     pub upkeep: f64,
     right: usize,
     recall: f64,
     messages: Vec<u64>,
-    /// These two are of the queries that brought some of the truth.
+    /// Hops and latencies are kept only for the queries that brought some of the truth.
     hops: Vec<u64>,
     latencies: Vec<Millis>,
     trace: Vec<String>,
 }
 
-impl Tally {
+impl Scoreboard {
     pub fn new(wanted: Wanted) -> Self {
-        let (joins, leaves, upkeep, right, recall, messages, hops, latencies, trace) =
-            Default::default();
         Self {
             wanted,
             lost: None,
-            joins,
-            leaves,
-            upkeep,
-            right,
-            recall,
-            messages,
-            hops,
-            latencies,
-            trace,
+            joins: Vec::new(),
+            leaves: Vec::new(),
+            upkeep: 0.0,
+            right: 0,
+            recall: 0.0,
+            messages: Vec::new(),
+            hops: Vec::new(),
+            latencies: Vec::new(),
+            trace: Vec::new(),
         }
     }
 
@@ -49,15 +49,13 @@ impl Tally {
         self.messages.len()
     }
 
-    /// Tells whether the query was answered right.
-    pub fn judge(&mut self, truth: &BTreeSet<Item>, bill: &Bill, started: Millis) -> bool {
+    /// Scores one query, and returns whether it was answered right.
+    pub fn judge(&mut self, truth: &BTreeSet<Item>, log: &OperationLog, started: Millis) -> bool {
         let items: BTreeSet<_> =
-            bill.answers.iter().flat_map(|answer| &answer.items).copied().collect();
+            log.answers.iter().flat_map(|answer| &answer.items).copied().collect();
         let true_items = items.intersection(truth).count();
         let useful = || {
-            bill.answers
-                .iter()
-                .filter(|answer| answer.items.iter().any(|item| truth.contains(item)))
+            log.answers.iter().filter(|answer| answer.items.iter().any(|item| truth.contains(item)))
         };
         let (is_right, hops, ended) = match self.wanted {
             Wanted::Any => (
@@ -67,13 +65,13 @@ impl Tally {
             ),
             Wanted::One | Wanted::All => (
                 items == *truth,
-                (true_items > 0).then_some(bill.hops),
+                (true_items > 0).then_some(log.hops),
                 useful().map(|answer| answer.arrived).max(),
             ),
         };
         self.right += usize::from(is_right);
         self.recall += true_items as f64 / truth.len() as f64;
-        self.messages.push(bill.messages);
+        self.messages.push(log.messages);
         self.hops.extend(hops.map(u64::from));
         self.latencies.extend(ended.map(|ended| ended - started));
         is_right
@@ -81,14 +79,15 @@ impl Tally {
 
     pub fn trace(
         &mut self,
-        nodes: &dyn Nodes,
+        nodes: &dyn DynWorld,
         asker: Address,
         query: String,
-        (bill, started): (&Bill, Millis),
+        log: &OperationLog,
+        started: Millis,
         is_right: bool,
     ) {
         let name = |at: Address| format!("node {at} ({})", nodes.label(at));
-        let mut steps = bill.trace.clone();
+        let mut steps = log.trace.clone();
         steps.sort_by_key(|step| step.sent);
         self.trace.push(format!("{} asks for {query}", name(asker)));
         for Step { sent, from, to, hop, is_lost } in steps {
@@ -100,24 +99,29 @@ impl Tally {
                 name(to)
             ));
         }
-        let verdict = match (is_right, bill.answers.is_empty()) {
-            (true, _) => "a right answer",
-            (false, true) => "no answer",
-            (false, false) => "an incomplete or wrong answer",
+        let verdict = if is_right {
+            "a right answer"
+        } else if log.answers.is_empty() {
+            "no answer"
+        } else {
+            "an incomplete or wrong answer"
         };
-        self.trace.push(format!("{verdict}, for {} messages", bill.messages));
+        self.trace.push(format!("{verdict}, for {} messages", log.messages));
     }
 
-    pub fn measures(mut self, nodes: &dyn Nodes) -> Result<Measures> {
+    pub fn measures(mut self, nodes: &dyn DynWorld) -> Result<Measures> {
         ensure!(
             self.count() > 0,
             "no query has an answer; use more nodes or data, or let fewer fail"
         );
-        let (mut state, mut load, mut traffic) = (Vec::new(), Vec::new(), Vec::new());
-        for sight in nodes.crowd().members().iter().map(|&at| nodes.look_at(at)) {
-            state.push(sight.state as u64);
-            load.push(sight.held.len() as u64);
-            traffic.push(sight.traffic);
+        let mut state = Vec::new();
+        let mut load = Vec::new();
+        let mut traffic = Vec::new();
+        for &at in nodes.membership().members().iter() {
+            let stats = nodes.stats_of(at);
+            state.push(stats.state as u64);
+            load.push(stats.held.len() as u64);
+            traffic.push(stats.traffic);
         }
         self.hops.sort_unstable();
         let p99 = self.hops.get((self.hops.len() * 99).div_ceil(100).saturating_sub(1));
@@ -148,12 +152,15 @@ impl Tally {
     }
 }
 
-/// Zero if there are none.
+/// The mean of no values is zero.
 fn mean(values: &[u64]) -> f64 {
     values.iter().sum::<u64>() as f64 / values.len().max(1) as f64
 }
 
-/// The largest over the mean.
+/// The largest value over the mean.
 fn skew(values: &[u64]) -> f64 {
-    values.iter().max().filter(|&&most| most > 0).map_or(1.0, |&most| most as f64 / mean(values))
+    match values.iter().max() {
+        Some(&max) if max > 0 => max as f64 / mean(values),
+        _ => 1.0,
+    }
 }

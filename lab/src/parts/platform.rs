@@ -1,7 +1,8 @@
-//! Plugs the daemon's overlay into the lab's network.
+//! The platform on which the daemon's overlay runs in the lab: its network, scheduler and entropy.
 //!
 //! The daemon's code does not carry a [`Message`]. So each of its tasks is polled on behalf of one,
-//! which tells where its calls start and whose bill they go on. Tasks inherit it.
+//! which tells where its calls start and in whose log they count. A task inherits the message of
+//! the task that spawns it.
 
 use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
@@ -20,11 +21,14 @@ use crate::net::{self, Message, clock};
 
 pub const CLUSTER: Cluster = Cluster { id: 1, replicas: 1 };
 
-pub struct Seam<R>(Arc<Mutex<Option<Message<RingNode<R>>>>>);
+pub struct Platform<R> {
+    /// The message on whose behalf the daemon's code is being polled.
+    current: Arc<Mutex<Option<Message<RingNode<R>>>>>,
+}
 
-impl<R> Clone for Seam<R> {
+impl<R> Clone for Platform<R> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { current: self.current.clone() }
     }
 }
 
@@ -36,48 +40,51 @@ pub fn locate(address: &Address) -> net::Address {
     address.host().parse().expect("every address is made by `address`")
 }
 
-impl<R: Record> Seam<R> {
+impl<R: Record> Platform<R> {
     pub fn new() -> Self {
-        Self(Arc::default())
+        Self { current: Arc::default() }
     }
 
     pub fn env(&self) -> Env {
-        let (seam, disk) = (Arc::new(self.clone()), Arc::new(MemoryDisk::default()));
+        let platform = Arc::new(self.clone());
+        let disk = Arc::new(MemoryDisk::default());
         Env {
-            network: seam.clone(),
-            scheduler: seam.clone(),
-            entropy: seam,
+            network: platform.clone(),
+            scheduler: platform.clone(),
+            entropy: platform,
             disk,
             metrics: Arc::default(),
         }
     }
 
-    /// Runs the daemon's code at the node where `message` is. `None` if that stops first.
+    /// Runs the daemon's code at the node where `message` is. `None` if that node stops first.
     pub async fn on_behalf<T>(
         &self,
         message: Message<RingNode<R>>,
         work: impl Future<Output = T>,
     ) -> Option<T> {
-        let (mut work, mut held) = (pin!(work), Some(message));
+        let mut work = pin!(work);
+        let mut held = Some(message);
         poll_fn(|context| {
             if !held.as_ref().is_some_and(Message::is_alive) {
                 return Poll::Ready(None);
             }
-            std::mem::swap(&mut held, &mut self.0.lock());
+            std::mem::swap(&mut held, &mut self.current.lock());
             let outcome = work.as_mut().poll(context);
-            std::mem::swap(&mut held, &mut self.0.lock());
+            std::mem::swap(&mut held, &mut self.current.lock());
             outcome.map(Some)
         })
         .await
     }
 
     fn message(&self) -> Message<RingNode<R>> {
-        self.0.lock().clone().expect("the daemon's code runs on behalf of a message")
+        self.current.lock().clone().expect("the daemon's code runs on behalf of a message")
     }
 
     async fn exchange(&self, peer: &Peer, request: &Request) -> Result<Response, Failure> {
         let mut message = self.message();
-        let (caller, from) = (message.at(), message.here(|node| node.id()));
+        let caller = message.at();
+        let from = message.here(|node| node.id());
         let to = locate(&peer.address);
         let arrived = match request {
             Request::Route(_) | Request::RankArc(_) => message.go(to).await,
@@ -96,7 +103,7 @@ fn gone() -> DialError {
     DialError::Unreachable("it does not answer".to_owned())
 }
 
-impl<R: Record> Network for Seam<R> {
+impl<R: Record> Network for Platform<R> {
     fn greet<'a>(
         &'a self,
         address: &'a Address,
@@ -117,11 +124,11 @@ impl<R: Record> Network for Seam<R> {
         self.exchange(peer, request).boxed()
     }
 
-    /// There are no connections.
+    /// The lab's network has no connections to close.
     fn hang_up(&self, _: Id) {}
 }
 
-impl<R: Record> Scheduler for Seam<R> {
+impl<R: Record> Scheduler for Platform<R> {
     fn now(&self) -> Duration {
         Duration::from_millis(clock::now())
     }
@@ -135,8 +142,9 @@ impl<R: Record> Scheduler for Seam<R> {
     }
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {
-        let (seam, message) = (self.clone(), self.message());
-        clock::spawn(async move { _ = seam.on_behalf(message, task).await }.boxed());
+        let platform = self.clone();
+        let message = self.message();
+        clock::spawn(async move { _ = platform.on_behalf(message, task).await }.boxed());
     }
 
     fn spawn_blocking(&self, job: Job) {
@@ -144,8 +152,8 @@ impl<R: Record> Scheduler for Seam<R> {
     }
 }
 
-impl<R: Record> Entropy for Seam<R> {
+impl<R: Record> Entropy for Platform<R> {
     fn random(&self) -> u64 {
-        clock::random(|dice| dice.random())
+        clock::random(|rng| rng.random())
     }
 }

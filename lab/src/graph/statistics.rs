@@ -30,7 +30,9 @@ pub const SYSTEMS: &[Entry<Options>] = &[
     },
     Entry {
         name: "power-law",
-        run: |scenario, options| survey(scenario, &options.power_law, Some(&options.power_law)),
+        run: |scenario, options| {
+            measure_graph(scenario, &options.power_law, Some(&options.power_law))
+        },
     },
 ];
 
@@ -46,7 +48,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// One for each value of c, if that matters to the model.
+    /// The options of each run: one for each value of c, if that matters to the model.
     pub fn sweep(&self, system: &str) -> Vec<Self> {
         if self.c.is_empty() || system == "power-law" {
             return vec![self.clone()];
@@ -60,25 +62,27 @@ impl Options {
         usual_c: f64,
         model: fn(f64) -> M,
     ) -> Result<Measures> {
-        let (c, nodes) = (self.c.first().copied().unwrap_or(usual_c), scenario.nodes as f64);
-        let mut measures = survey(scenario, &model(c * nodes.ln() / nodes), None)?;
+        let c = self.c.first().copied().unwrap_or(usual_c);
+        let nodes = scenario.nodes as f64;
+        let mut measures = measure_graph(scenario, &model(c * nodes.ln() / nodes), None)?;
         measures.add_first("c", c);
         Ok(measures)
     }
 }
 
-fn survey(scenario: &Scenario, model: &dyn Model, law: Option<&PowerLaw>) -> Result<Measures> {
+fn measure_graph(
+    scenario: &Scenario,
+    model: &dyn Model,
+    law: Option<&PowerLaw>,
+) -> Result<Measures> {
     // Each node shares one file, which is its own number.
     let files = (0..scenario.arrivals() as Item).map(|number| vec![number]).collect();
     let population = Population { links: generate(model, scenario)?, files };
-    harness::run(
-        scenario,
-        population,
-        Searching(Flood::with_ttl(u32::MAX)),
-        Pairs { law, asked: 0 },
-    )
+    let system = Searching { strategy: Flood::with_ttl(u32::MAX) };
+    harness::run(scenario, population, system, Pairs { law, asked: 0 })
 }
 
+/// A workload in which one random node searches for another.
 struct Pairs<'a> {
     law: Option<&'a PowerLaw>,
     asked: u64,
@@ -93,18 +97,16 @@ impl Workload<Searching<Flood>> for Pairs<'_> {
     }
 
     fn draw(&mut self, world: &World<Searching<Flood>>) -> Option<Question<Query>> {
-        let (asker, target) = (world.anyone(), world.anyone() as Item);
+        let asker = world.anyone();
+        let target = world.anyone() as Item;
         self.asked += 1;
         let query = Query { number: self.asked, file: target };
-        (asker as Item != target).then(|| Question {
-            asker,
-            query,
-            truth: BTreeSet::from([target]),
-        })
+        let truth = BTreeSet::from([target]);
+        (asker as Item != target).then_some(Question { asker, query, truth })
     }
 
     async fn ask(system: &Searching<Flood>, message: Message<Peer<()>>, query: &Query) -> Sent {
-        system.0.search(message, *query).await
+        system.strategy.search(message, *query).await
     }
 
     fn describe(_: &Searching<Flood>, query: &Query) -> String {
@@ -117,9 +119,11 @@ impl Workload<Searching<Flood>> for Pairs<'_> {
             let live =
                 |at: usize| hosts[at].node.neighbours.iter().filter(|&&other| hosts[other].is_up);
             let mut components = UnionFind::new(hosts.len());
-            members
-                .iter()
-                .for_each(|&at| live(at).for_each(|&other| _ = components.union(at, other)));
+            for &at in members.iter() {
+                for &other in live(at) {
+                    components.union(at, other);
+                }
+            }
             members.iter().map(|&at| (live(at).count(), components.find_mut(at))).unzip()
         });
         roots.sort_unstable();
@@ -135,10 +139,9 @@ impl Workload<Searching<Flood>> for Pairs<'_> {
         ]);
         measures.add("isolated", degrees.iter().filter(|&&degree| degree == 0).count() as f64);
         measures.add("components", sizes.len() as f64);
-        measures.add(
-            "largest_share",
-            sizes.iter().max().map_or(0.0, |&size| size as f64 / members.len() as f64),
-        );
+        let largest_share =
+            sizes.iter().max().map_or(0.0, |&size| size as f64 / members.len() as f64);
+        measures.add("largest_share", largest_share);
         measures.add("degree_max", degrees.iter().max().map_or(0.0, |&degree| degree as f64));
         if let Some(beta) = self.law.and_then(|law| law.fit(&degrees)) {
             measures.add("beta_fitted", beta);

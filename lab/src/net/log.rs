@@ -1,4 +1,4 @@
-//! What one query, join or leave has cost, and the answers that it has brought.
+//! What one operation (a query, a join or a leave) has cost, and the answers that it has brought.
 
 use super::{Address, Item, clock::Millis};
 
@@ -10,7 +10,7 @@ pub enum Purpose {
 }
 
 #[derive(Default, Clone)]
-pub struct Bill {
+pub struct OperationLog {
     pub messages: u64,
     /// The longest chain of hops, each of which waited for the one before.
     pub hops: u32,
@@ -31,7 +31,7 @@ pub struct Step {
     pub sent: Millis,
     pub from: Address,
     pub to: Address,
-    /// Its number, unless it is a reply or a question on the side.
+    /// The hop's number. `None` for a reply or another message that is not part of the route.
     pub hop: Option<u32>,
     pub is_lost: bool,
 }
