@@ -78,7 +78,8 @@ impl Ring {
         self.member.overlay.routing_state()
     }
 
-    /// FD's step at this node, whose own best scores are `own`.
+    /// Takes this node's step of the fully distributed top-k algorithm (FD). `own` has this node's
+    /// best scores.
     pub fn rank_arc(&self, rank: RankArc, own: Ranking) -> BoxFuture<'_, Ranking> {
         let deadline = self.env.after(Duration::from_millis(rank.timeout_ms));
         async move { fd::rank_arc(&self.member.overlay, &rank, deadline, async { Ok(own) }).await }

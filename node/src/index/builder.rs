@@ -1,5 +1,5 @@
-//! Adds a node's rows to a new index. The work goes by the shards' registrations, so whoever keeps a
-//! shard next goes on with it.
+//! Adds a node's rows to a new index. The shards' registrations say what is left to do, so a
+//! shard's next keeper resumes the work.
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
@@ -29,7 +29,7 @@ use crate::{
 const CHUNK_BYTES: usize = 24 << 20;
 const ENTRY_OVERHEAD_BYTES: usize = 48;
 /// How much of a shard's progress the reading of its rows counts for.
-const GATHERED_SHARE: f64 = 0.2;
+const READING_SHARE: f64 = 0.2;
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(600);
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -81,7 +81,8 @@ impl Builder {
         }
         self.registered.notify();
         let confirms: Vec<_> = shards.iter().map(|(_, keeper, _)| keeper.confirm()).collect();
-        let (mut covered, mut unbuilt) = (Vec::new(), BTreeMap::new());
+        let mut covered = Vec::new();
+        let mut unbuilt = BTreeMap::new();
         for ((registration, _, part), confirmed) in shards.iter().zip(join_all(confirms).await) {
             if confirmed.is_ok() {
                 covered.push(*part);
@@ -109,8 +110,11 @@ impl Builder {
     async fn build_all(&self) -> Result<(), Failure> {
         let mut unbuilt = BTreeMap::new();
         for registration in self.shards.all().iter().map(|shard| shard.registration()) {
-            let indexes = registration.unbuilt.keys().filter_map(|&id| registration.find(id));
-            unbuilt.extend(indexes.map(|index| (index.id, index.clone())));
+            for &id in registration.unbuilt.keys() {
+                if let Some(index) = registration.find(id) {
+                    unbuilt.insert(id, index.clone());
+                }
+            }
         }
         self.added.lock().retain(|(index, _), _| unbuilt.contains_key(index));
         // One index that cannot be built must not hold up the others.
@@ -130,30 +134,35 @@ impl Builder {
         for shard in self.shards.all() {
             let prefix = shard.keeper.shard().id.prefix;
             let Some(snapshot) = self.rows_to_add(&shard, index.id).await else { continue };
-            let own = index.clone();
-            let more = self.env.blocking(move || gather(&snapshot, prefix, &own)).await?;
-            bytes +=
-                more.iter().map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len()).sum::<usize>();
-            self.added.lock().insert((index.id, prefix), GATHERED_SHARE);
+            let own_index = index.clone();
+            let shard_entries =
+                self.env.blocking(move || read_entries(&snapshot, prefix, &own_index)).await?;
+            bytes += shard_entries
+                .iter()
+                .map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len())
+                .sum::<usize>();
+            self.added.lock().insert((index.id, prefix), READING_SHARE);
             shards.push(prefix);
-            entries.extend(more);
+            entries.extend(shard_entries);
             if bytes >= CHUNK_BYTES {
-                self.add(index.id, &std::mem::take(&mut shards), std::mem::take(&mut entries))
-                    .await?;
+                self.add(index.id, &shards, std::mem::take(&mut entries)).await?;
+                shards.clear();
                 bytes = 0;
             }
         }
         self.add(index.id, &shards, entries).await
     }
 
-    /// Once this has returned a snapshot, any row that is not in it comes with its own entries.
+    /// A snapshot with the shard's rows, if they are due to be added now. A row that is not in the
+    /// snapshot is written later, together with its entries.
     async fn rows_to_add(&self, shard: &IndexedShard, index: IndexId) -> Option<Snapshot> {
-        let (keeper, since) = (&shard.keeper, *shard.registration().unbuilt.get(&index)?);
+        let keeper = &shard.keeper;
+        let registered_in = *shard.registration().unbuilt.get(&index)?;
         if self.share_added(index, keeper.shard().id.prefix) == 1.0 {
             return None;
         }
         // A write in doubt from before the index has no entry, so it must never be chosen.
-        if since == keeper.shard().id.generation && !keeper.has_settled_doubts() {
+        if registered_in == keeper.shard().id.generation && !keeper.has_settled_doubts() {
             keeper.settle_doubts();
             return None;
         }
@@ -174,14 +183,18 @@ impl Builder {
             entries.into_iter().map(|entry| (entry, FencingToken::ZERO)).collect::<Vec<_>>()
         };
         let entries = self.env.blocking(sort).await;
-        let note =
-            |share| self.added.lock().extend(shards.iter().map(|&shard| ((index, shard), share)));
+        let note_share = |share| {
+            let mut added = self.added.lock();
+            for &shard in shards {
+                added.insert((index, shard), share);
+            }
+        };
         let trie = Trie::new(&*self.tries, index, self.env.after(CHUNK_TIMEOUT));
         let total = entries.len() + 1;
         let progress =
-            |done| note(GATHERED_SHARE + (1.0 - GATHERED_SHARE) * done as f64 / total as f64);
+            |done| note_share(READING_SHARE + (1.0 - READING_SHARE) * done as f64 / total as f64);
         trie.edit(Edit::Insert, entries, progress).await?;
-        note(1.0);
+        note_share(1.0);
         // The shards may have split meanwhile, or be in another term.
         for shard in self.shards.all() {
             if self.share_added(index, shard.keeper.shard().id.prefix) == 1.0 {
@@ -198,17 +211,18 @@ impl Builder {
     }
 }
 
-fn gather(snapshot: &Snapshot, shard: Prefix, index: &Index) -> io::Result<Vec<Entry>> {
-    let (mut entries, table) = (Vec::new(), index.table.qualify(b""));
+fn read_entries(snapshot: &Snapshot, shard: Prefix, index: &Index) -> io::Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    let table = index.table.qualify(b"");
     for stamped in snapshot.stamps(shard.span(), None) {
         let (_, key, _) = stamped?;
         if !key.bytes().starts_with(&table) {
             continue;
         }
         let Some(record) = snapshot.record(&key)? else { continue };
-        entries.extend(
-            entries_of([index], &key, record.content.value()).into_iter().map(|(_, entry)| entry),
-        );
+        for (_, entry) in entries_of([index], &key, record.content.value()) {
+            entries.push(entry);
+        }
     }
     Ok(entries)
 }

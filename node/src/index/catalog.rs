@@ -22,9 +22,9 @@ use crate::{
     router::{Routers, Traffic},
 };
 
-/// Each shard stores the list of all indexes.
+/// The indexes of a cluster are bounded, since each shard stores the list of them all.
 const MAX_INDEXES: usize = 256;
-/// Each index slows its table's writes.
+/// The indexes of a table are bounded, since each slows the table's writes.
 const MAX_IN_TABLE: usize = 16;
 const COLUMN_BYTES: usize = 256;
 
@@ -66,35 +66,35 @@ impl IndexCatalog {
         Ok(find(&self.read_catalog(deadline).await?, table, column))
     }
 
-    /// Does nothing if there is such an index.
+    /// Adds an index to the catalog, unless the column has one already.
     pub async fn create(
         &self,
         table: &TableName,
         column: &str,
         deadline: Duration,
     ) -> Result<(), Error> {
-        self.change_catalog(deadline, |catalog| {
+        let add = |catalog: &mut Catalog| {
             if find(catalog, table, column).is_none() {
                 catalog.revision = catalog.revision.saturating_add(1);
                 let id = catalog.revision;
                 catalog.indexes.push(Index { id, table: table.clone(), column: column.to_owned() });
                 catalog.building.push(id);
             }
-        })
-        .await
-        .map(drop)
+        };
+        self.change_catalog(deadline, add).await?;
+        Ok(())
     }
 
     pub async fn remove(&self, index: IndexId, deadline: Duration) -> Result<(), Error> {
-        self.change_catalog(deadline, |catalog| {
+        let remove = |catalog: &mut Catalog| {
             if let Some(place) = catalog.indexes.iter().position(|other| other.id == index) {
                 catalog.indexes.remove(place);
                 catalog.revision = catalog.revision.saturating_add(1);
                 catalog.building.retain(|&other| other != index);
             }
-        })
-        .await
-        .map(drop)
+        };
+        self.change_catalog(deadline, remove).await?;
+        Ok(())
     }
 
     /// Takes the catalog to the shards if any may lack it, and tells how far each index is.
@@ -119,8 +119,8 @@ impl IndexCatalog {
                 shares_left.extend(catalog.building.iter().map(|&id| (id, gap.share())));
             }
             if coverage.missing.is_empty() {
-                let (revision, is_left) =
-                    (catalog.revision, |id| shares_left.iter().any(|&(left, _)| left == id));
+                let revision = catalog.revision;
+                let is_left = |id| shares_left.iter().any(|&(left, _)| left == id);
                 let note = |catalog: &mut Catalog| {
                     catalog.building.retain(|&id| id > revision || is_left(id));
                     catalog.spread = catalog.spread.max(revision);
@@ -146,7 +146,7 @@ impl IndexCatalog {
         Ok(catalog.indexes.iter().map(status).collect())
     }
 
-    /// The catalog's keeper goes on where a client has left off.
+    /// Has the catalog's keeper finish spreading a change, in case its client has left.
     pub async fn keep_spreading(self: Arc<Self>, job: Job) {
         loop {
             self.env.tick(SPREADING_INTERVAL).await;
@@ -162,8 +162,9 @@ impl IndexCatalog {
     /// The catalog, if this node keeps it.
     fn own_copy(&self) -> Option<Catalog> {
         let key = catalog_key();
-        let latest = self.replicas.keeper_at(key.position())?.latest([&key]).ok()?;
-        self.catalog_in(latest.value(&key).ok()?.as_ref()).ok()
+        let keeper = self.replicas.keeper_at(key.position())?;
+        let stored = keeper.latest([&key]).ok()?.value(&key).ok()?;
+        self.catalog_in(stored.as_ref()).ok()
     }
 
     /// `change` is tried again after a conflict, and must do nothing if it has been done already.
@@ -203,7 +204,8 @@ impl IndexCatalog {
     /// with new ones: after an upgrade that changed rows' entries, and after a recovery.
     fn catalog_in(&self, stored: Option<&Bytes>) -> Result<Catalog, Error> {
         let (mut catalog, is_outdated) = decode_catalog(stored)?;
-        // A recovery may lose entries, bring back rows, and lose revisions that must not come again.
+        // A recovery may lose entries, bring back rows, and lose revisions that must not come
+        // again.
         let is_recovered = catalog.revision < first_revision(&self.peers);
         if is_outdated || is_recovered {
             catalog.revision = catalog.revision.max(first_revision(&self.peers));
@@ -213,7 +215,7 @@ impl IndexCatalog {
     }
 }
 
-/// Any lower revision is from before the last recovery.
+/// The catalog's first revision since the last recovery. Any lower one is from before that.
 pub(crate) fn first_revision(peers: &Peers) -> u64 {
     ShardId::rebuilt(Prefix::RING, peers.recovery()).map_or(0, |shard| shard.generation)
 }
@@ -223,13 +225,15 @@ fn is_settled(catalog: &Catalog) -> bool {
 }
 
 fn find(catalog: &Catalog, table: &TableName, column: &str) -> Option<IndexId> {
-    let is_it = |index: &&Index| index.table == *table && index.column.eq_ignore_ascii_case(column);
-    catalog.indexes.iter().find(is_it).map(|index| index.id)
+    let matches =
+        |index: &&Index| index.table == *table && index.column.eq_ignore_ascii_case(column);
+    catalog.indexes.iter().find(matches).map(|index| index.id)
 }
 
 pub(crate) fn check_size(Catalog { indexes, .. }: &Catalog) -> Result<(), Error> {
-    let beside = |index: &Index| indexes.iter().filter(|other| other.table == index.table).count();
-    if indexes.len() > MAX_INDEXES || indexes.iter().any(|index| beside(index) > MAX_IN_TABLE) {
+    let in_table =
+        |index: &Index| indexes.iter().filter(|other| other.table == index.table).count();
+    if indexes.len() > MAX_INDEXES || indexes.iter().any(|index| in_table(index) > MAX_IN_TABLE) {
         return Err(Error::invalid(format!(
             "a table has at most {MAX_IN_TABLE} indexes, and a cluster {MAX_INDEXES}"
         )));

@@ -1,16 +1,16 @@
-//! Garbage collection: removes the entries that no row can have any more. That is never urgent, since the
-//! next range that meets what a crash has left behind reports it.
+//! Garbage collection: removes the entries that no row can have any more. That is never urgent,
+//! since the next range that meets what a crash has left behind reports it.
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
-use kruh_messages::index::{Edit, Index, ReportStale};
-use kruh_proto::{Prefix, RecordKey, limits};
+use kruh_messages::index::{Edit, FencingToken, Index, ReportStale};
+use kruh_proto::{Epoch, Prefix, RecordKey, limits};
 use kruh_sql::order::Entry;
 
 use super::{
     entries::{Entries, entries_of},
     forms::registration_key,
-    shard::{IndexedShard, IndexedShards},
+    shard::{IndexedShard, IndexedShards, Registration},
     tries::Tries,
 };
 use crate::{
@@ -53,21 +53,25 @@ impl Collector {
             return;
         }
         entries.truncate(limits::KEYS_IN_REQUEST);
-        let (this, index) = (self.clone(), index.clone());
+        let collector = self.clone();
+        let index = index.clone();
         self.env.spawn(async move {
             let positions: Vec<_> =
                 entries.iter().map(|entry| row_of(&index, entry).position()).collect();
             let ask = |keeper, places: &[usize]| {
-                let own = places.iter().map(|&place| entries[place].clone()).collect();
-                let report = ReportStale { index: index.clone(), entries: own };
-                let (peers, heard) = (&this.peers, vec![Some(()); places.len()]);
+                let entries = places.iter().map(|&place| entries[place].clone()).collect();
+                let report = ReportStale { index: index.clone(), entries };
+                let peers = &collector.peers;
+                let heard = vec![Some(()); places.len()];
                 async move { peers.call(&keeper, report).await.map(|()| heard) }
             };
-            let (deadline, mut traffic) = (this.env.after(TIMEOUT), Traffic::default());
-            let _ = this.router.scatter(&positions, deadline, &mut traffic, ask).await;
+            let deadline = collector.env.after(TIMEOUT);
+            let mut traffic = Traffic::default();
+            let _ = collector.router.scatter(&positions, deadline, &mut traffic, ask).await;
         });
     }
 
+    /// Takes a reader's report of stale entries, for the rows that this node keeps.
     pub fn hear_of_stale(
         self: &Arc<Self>,
         index: &Index,
@@ -98,7 +102,8 @@ impl Collector {
     async fn collect(self: Arc<Self>, shard: Arc<IndexedShard>) {
         loop {
             self.env.sleep(PAUSE).await;
-            // Nothing is tried again here, so a failure cannot last: the next reader reports the entry.
+            // Nothing is tried again here, so a failure cannot last: the next reader reports the
+            // entry.
             if let Err(failure) = self.remove_stale(&shard).await {
                 tracing::debug!("stale index entries stay: {failure}");
             }
@@ -110,47 +115,73 @@ impl Collector {
         }
     }
 
-    /// A write that brings an entry back after the verdict has a later token, so the entry stays
-    /// however late the removal comes.
-    async fn remove_stale(self: &Arc<Self>, shard: &IndexedShard) -> Result<(), Failure> {
-        let (keeper, mut by_row) = (&shard.keeper, BTreeMap::<_, Entries>::new());
-        let (registration, token, latest, has_no_doubts) = {
-            let mut state = shard.state.lock();
-            for candidate in std::mem::take(&mut state.candidates) {
-                let row =
-                    state.registration.find(candidate.0).map(|index| row_of(index, &candidate.1));
-                if let Some(row) =
-                    row.filter(|row| keeper.shard().id.prefix.contains(row.position()))
-                    && !state.intended.contains_key(&candidate)
-                {
-                    by_row.entry(row).or_default().insert(candidate);
-                }
-            }
-            let (token, latest) = (shard.token(&mut state), keeper.latest(by_row.keys())?);
-            (state.registration.clone(), token, latest, keeper.has_settled_doubts())
-        };
-        keeper.confirm().await?;
-        let epoch = keeper.epoch();
-        let judge = move || {
-            let mut stale = Entries::new();
-            for (row, candidates) in by_row {
-                let record = latest.record(&row)?;
-                let value = record.as_ref().and_then(|record| record.content.value());
-                // An entry may be that of a write in doubt, which only this epoch's records outrank.
-                if has_no_doubts
-                    || record.as_ref().is_some_and(|record| record.rank.accepted == epoch)
-                {
-                    stale.extend(
-                        candidates
-                            .difference(&entries_of(&registration.indexes, &row, value))
-                            .cloned(),
-                    );
-                }
-            }
-            io::Result::Ok(stale)
-        };
-        let stale = self.env.blocking(judge).await?;
+    /// Checks the shard's candidates against their rows, and removes the stale ones. A write that
+    /// brings an entry back after the check has a later token, so its entry stays however late the
+    /// removal comes.
+    async fn remove_stale(&self, shard: &IndexedShard) -> Result<(), Failure> {
+        let check = Check::begin(shard)?;
+        let token = check.token;
+        shard.keeper.confirm().await?;
+        let stale = self.env.blocking(move || check.stale_entries()).await?;
         Ok(self.tries.edit(Edit::Remove, token, stale, self.env.after(TIMEOUT)).await?)
+    }
+}
+
+/// A shard's candidates, with all that decides whether they are stale, as of one moment.
+struct Check {
+    by_row: BTreeMap<RecordKey, Entries>,
+    rows: Latest,
+    registration: Arc<Registration>,
+    token: FencingToken,
+    epoch: Epoch,
+    has_settled_doubts: bool,
+}
+
+impl Check {
+    /// Takes the candidates. The token and the rows are read under the same lock, so any write that
+    /// `rows` lacks either has a later token, or has its entries among the intended ones.
+    fn begin(shard: &IndexedShard) -> Result<Self, Failure> {
+        let keeper = &shard.keeper;
+        let mut state = shard.state.lock();
+        let mut by_row = BTreeMap::<_, Entries>::new();
+        for candidate in std::mem::take(&mut state.candidates) {
+            let (index_id, entry) = &candidate;
+            let Some(index) = state.registration.find(*index_id) else { continue };
+            let row = row_of(index, entry);
+            let is_in_shard = keeper.shard().id.prefix.contains(row.position());
+            if is_in_shard && !state.intended.contains_key(&candidate) {
+                by_row.entry(row).or_default().insert(candidate);
+            }
+        }
+        let token = shard.token(&mut state);
+        let rows = keeper.latest(by_row.keys())?;
+        Ok(Self {
+            by_row,
+            rows,
+            registration: state.registration.clone(),
+            token,
+            epoch: keeper.epoch(),
+            has_settled_doubts: keeper.has_settled_doubts(),
+        })
+    }
+
+    /// The candidates that their rows do not have. The keeper must have confirmed its term since
+    /// [`Self::begin`].
+    fn stale_entries(self) -> io::Result<Entries> {
+        let mut stale = Entries::new();
+        for (row, candidates) in &self.by_row {
+            let record = self.rows.record(row)?;
+            // An entry may be that of a write in doubt, which only this epoch's records outrank.
+            let is_of_this_epoch =
+                record.as_ref().is_some_and(|record| record.rank.accepted == self.epoch);
+            if !self.has_settled_doubts && !is_of_this_epoch {
+                continue;
+            }
+            let value = record.as_ref().and_then(|record| record.content.value());
+            let current = entries_of(&self.registration.indexes, row, value);
+            stale.extend(candidates.difference(&current).cloned());
+        }
+        Ok(stale)
     }
 }
 
@@ -161,7 +192,8 @@ impl ShardObserver for Collector {
         if registration.indexes.is_empty() {
             return;
         }
-        let (keys, before) = (keys.to_vec(), before.clone());
+        let keys = keys.to_vec();
+        let before = before.clone();
         let list = move || {
             let mut entries = Entries::new();
             for key in keys {
@@ -170,7 +202,11 @@ impl ShardObserver for Collector {
             }
             entries
         };
-        self.env.clone().spawn(async move { self.nominate(&shard, self.env.blocking(list).await) });
+        let env = self.env.clone();
+        env.spawn(async move {
+            let entries = self.env.blocking(list).await;
+            self.nominate(&shard, entries);
+        });
     }
 
     /// Both halves of a shard must go on maintaining its indexes.

@@ -25,7 +25,8 @@ pub(crate) async fn keep_deleting(env: Env, kept: Arc<IndexedShards>, job: Job) 
     }
 }
 
-/// Those shards that have the same registration share one pass over the store.
+/// Clears the shards that have the same revision as the first one that is due, so that they share
+/// one pass over the store.
 async fn delete_dropped(env: &Env, kept: &IndexedShards) -> Result<(), Failure> {
     let mut shards = kept.all();
     shards.retain(|shard| {
@@ -37,7 +38,7 @@ async fn delete_dropped(env: &Env, kept: &IndexedShards) -> Result<(), Failure> 
     };
     let revision = registration.revision;
     shards.retain(|shard| shard.registration().revision == revision);
-    // From here on no step reaches those nodes, and earlier ones are on this node's disk.
+    // After this no step reaches the dropped nodes, and all earlier steps are on this node's disk.
     for shard in &shards {
         shard.keeper.confirm().await?;
     }
@@ -62,13 +63,15 @@ fn dropped_nodes(
 ) -> io::Result<Vec<Vec<RecordKey>>> {
     let mut live: Vec<_> = registration.indexes.iter().map(|index| index.id).collect();
     live.sort();
-    let (mut keys, mut first) = (vec![Vec::new(); shards.len()], 0);
+    let mut keys = vec![Vec::new(); shards.len()];
+    let mut first = 0;
+    // The dropped indexes are the gaps between the live ids, up to the registration's revision.
     for end in live.into_iter().chain([registration.revision.saturating_add(1)]) {
         for node in snapshot.live_keys(&trie_prefix(first), &trie_prefix(end)) {
             let (position, key) = node?;
-            let at = shards.partition_point(|shard| *shard.span().end() < position.top());
-            if shards.get(at).is_some_and(|shard| shard.contains(position)) {
-                keys[at].push(key);
+            let place = shards.partition_point(|shard| *shard.span().end() < position.top());
+            if shards.get(place).is_some_and(|shard| shard.contains(position)) {
+                keys[place].push(key);
             }
         }
         first = end.saturating_add(1);

@@ -11,8 +11,9 @@ const MAX_SPELLINGS: usize = 16;
 
 pub(crate) type Entries = BTreeSet<(IndexId, Entry)>;
 
-/// A row's entries in those of `indexes` that are on its table. It has one for each spelling of the
-/// column, since a query sees the one that it names, and a null one if it lacks the column.
+/// A row's entries in those of `indexes` that are on its table. The row has an entry for each
+/// spelling of the column, since a query sees the one that it names, and a null one if it lacks the
+/// column.
 pub(crate) fn entries_of<'a>(
     indexes: impl IntoIterator<Item = &'a Index>,
     key: &RecordKey,
@@ -49,7 +50,8 @@ fn for_each_value<'a>(
     value: Option<&Bytes>,
     mut take: impl FnMut(&'a Index, Scalar, &Key),
 ) {
-    let (Some(value), Some((table, key))) = (value, key.split()) else { return };
+    let Some(value) = value else { return };
+    let Some((table, key)) = key.split() else { return };
     let Ok(key) = Key::try_from(key) else { return };
     let row = Fields::new(key.bytes(), value);
     for index in indexes.into_iter().filter(|index| index.table == table) {
@@ -57,7 +59,9 @@ fn for_each_value<'a>(
         if column.columns().is_empty() || !row.has(&index.column) {
             take(index, column.evaluate(&row), &key);
         } else {
-            row.spellings(&index.column).for_each(|value| take(index, value, &key));
+            for value in row.spellings(&index.column) {
+                take(index, value, &key);
+            }
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The keys and the stored forms of the records that indexes keep. Data format 2 fixes both, whatever
-//! becomes of the messages.
+//! The keys and the stored forms of the records that indexes keep. Data format 2 fixes both,
+//! whatever becomes of the messages.
 
 use std::{collections::BTreeMap, io};
 
@@ -17,12 +17,12 @@ pub(crate) fn catalog_key() -> RecordKey {
     RecordKey::own(OwnRecord::Catalog, &[])
 }
 
-/// A shard's first half has the same key.
+/// The key of a shard's registration. The shard's first half has the same key.
 pub(crate) fn registration_key(shard: Prefix) -> RecordKey {
     RecordKey::own(OwnRecord::Registration, &shard.span().start().to_be_bytes())
 }
 
-/// What the keys of an index's nodes start with. So they sort by the index.
+/// The prefix of the keys of an index's trie nodes, by which those sort together.
 pub(crate) fn trie_prefix(index: IndexId) -> RecordKey {
     RecordKey::own(OwnRecord::TrieNode, &index.to_be_bytes())
 }

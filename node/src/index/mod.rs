@@ -1,9 +1,9 @@
 //! Indexes: an index that is ready has an entry for every row that is chosen or may still be.
 //!
-//! An index may hold other entries too, so readers check entries against rows. `docs/indexes.md` says
-//! why that holds. Each index is a Prefix Hash Tree (Ramabhadran, Ratnasamy, Hellerstein and Shenker,
-//! "Prefix Hash Tree: an indexing data structure over distributed hash tables", 2004), whose nodes are
-//! replicated records like any other. Leaves that have been emptied are not merged.
+//! An index may hold other entries too, so readers check entries against rows. `docs/indexes.md`
+//! says why that holds. Each index is a Prefix Hash Tree (Ramabhadran, Ratnasamy, Hellerstein and
+//! Shenker, "Prefix Hash Tree: an indexing data structure over distributed hash tables", 2004),
+//! whose nodes are replicated records like any other. Leaves that have been emptied are not merged.
 
 mod builder;
 mod catalog;
@@ -42,7 +42,7 @@ use crate::{
     background::Background, peers::Peers, platform::Env, replication::Replicas, router::Routers,
 };
 
-/// Wires the parts together. Whoever needs one of them is handed only that.
+/// Wires the parts together. A caller is handed only the part that it needs.
 pub(crate) struct Indexes {
     pub catalog: Arc<IndexCatalog>,
     pub shards: Arc<IndexedShards>,
@@ -72,21 +72,19 @@ impl Indexes {
             shards.clone(),
             tries.clone(),
         ));
+        let catalog =
+            IndexCatalog::new(env.clone(), peers.clone(), routers.clone(), replicas.clone());
+        let store = TrieStore::new(peers.clone(), replicas.clone(), shards.clone(), leaf_entries);
+        let builder = Builder::new(env.clone(), replicas.clone(), shards.clone(), tries.clone());
+        let writer = IndexWriter::new(shards.clone(), tries.clone(), collector.clone());
         Self {
-            catalog: IndexCatalog::new(
-                env.clone(),
-                peers.clone(),
-                routers.clone(),
-                replicas.clone(),
-            )
-            .into(),
-            store: TrieStore::new(peers.clone(), replicas.clone(), shards.clone(), leaf_entries),
-            builder: Builder::new(env.clone(), replicas.clone(), shards.clone(), tries.clone())
-                .into(),
-            writer: IndexWriter::new(shards.clone(), tries.clone(), collector.clone()).into(),
+            catalog: Arc::new(catalog),
             shards,
             tries,
+            store,
+            builder: Arc::new(builder),
             collector,
+            writer: Arc::new(writer),
         }
     }
 
@@ -94,8 +92,7 @@ impl Indexes {
         env.spawn(self.builder.clone().run(background.job("building an index", None)));
         let deleting = background.job("deleting a dropped index", None);
         env.spawn(dropped::keep_deleting(env.clone(), self.shards.clone(), deleting));
-        env.spawn(
-            self.catalog.clone().keep_spreading(background.job("registering an index", None)),
-        );
+        let registering = background.job("registering an index", None);
+        env.spawn(self.catalog.clone().keep_spreading(registering));
     }
 }

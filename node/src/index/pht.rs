@@ -14,7 +14,7 @@ use kruh_sql::order::{Entry, Span};
 /// A leaf of long entries splits before it has as many as its capacity.
 const LEAF_BYTES: usize = 16 << 10;
 
-type Listed = [(Entry, FencingToken)];
+type LeafEntries = [(Entry, FencingToken)];
 
 /// The answer to `step`, and the node's next state if that differs.
 pub fn take_step(
@@ -63,42 +63,50 @@ fn edit_leaf(
         }
         is_changed = true;
     }
+    if !is_changed {
+        return Ok((Stepped::Done(None), None));
+    }
     let entries: Vec<_> = held.into_iter().collect();
-    if !is_changed || fits(&entries, capacity) {
-        return Ok((Stepped::Done(None), is_changed.then_some(TrieNode::Leaf(entries))));
+    if fits(&entries, capacity) {
+        return Ok((Stepped::Done(None), Some(TrieNode::Leaf(entries))));
     }
     let split = Split { cuts: cut(label, &entries, capacity), entries };
     Ok((Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split))))
 }
 
-fn check_within(label: &Span, entries: &Listed) -> Result<(), Error> {
+fn check_within(label: &Span, entries: &LeafEntries) -> Result<(), Error> {
     if entries.iter().any(|(entry, _)| !label.contains(entry.bytes())) {
         return Err(Error::invalid("an index entry lies outside its leaf"));
     }
     Ok(())
 }
 
-fn fits(entries: &Listed, capacity: usize) -> bool {
+fn fits(entries: &LeafEntries, capacity: usize) -> bool {
     let bytes = || entries.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
     entries.len() <= capacity && bytes() <= LEAF_BYTES
 }
 
-/// The points at which to cut `label`, so that each piece is empty, or is a prefix that fits a leaf.
-fn cut(label: &Span, mut entries: &Listed, capacity: usize) -> Vec<Bytes> {
-    let (mut cuts, mut pieces) = (Vec::new(), Vec::new());
-    let below =
-        |entries: &Listed, end: &Bytes| entries.partition_point(|(entry, _)| entry.bytes() < end);
+/// The points at which to cut `label`, so that each piece is empty, or is a prefix that fits a
+/// leaf.
+fn cut(label: &Span, mut entries: &LeafEntries, capacity: usize) -> Vec<Bytes> {
+    let mut cuts = Vec::new();
+    let mut pieces = Vec::new();
+    let below = |entries: &LeafEntries, end: &Bytes| {
+        entries.partition_point(|(entry, _)| entry.bytes() < end)
+    };
     // A label that stood for several empty prefixes first falls apart into those. Otherwise keys
     // that only grow would always split the last child, and make one long chain.
     while let Some((first, _)) = entries.first() {
         let prefix = Span::prefix(first.bytes(), depth_within(label, first.bytes()));
-        let piece;
-        (piece, entries) = entries.split_at(below(entries, &prefix.end).max(1));
+        let (piece, rest) = entries.split_at(below(entries, &prefix.end).max(1));
+        entries = rest;
         cuts.extend([prefix.start, prefix.end]);
         pieces.push(piece);
     }
     while let Some(piece) = pieces.pop() {
-        if let ([(first, _), .., (last, _)], false) = (piece, fits(piece, capacity)) {
+        if let [(first, _), .., (last, _)] = piece
+            && !fits(piece, capacity)
+        {
             let shared = shared_bits(first.bytes(), last.bytes());
             let [zero, one] = [first, last].map(|entry| Span::prefix(entry.bytes(), shared + 1));
             let (lower, upper) = piece.split_at(below(piece, &one.start).clamp(1, piece.len() - 1));
@@ -119,12 +127,14 @@ pub(crate) fn depth_within(label: &Span, point: &[u8]) -> usize {
     from_start.max(shared_bits(point, &label.end) + 1)
 }
 
-/// The shorter one counts as padded with zeros.
+/// The number of leading bits that the two share. The shorter one counts as padded with zeros.
 fn shared_bits(left: &[u8], right: &[u8]) -> usize {
     let length = left.len().max(right.len());
-    let difference = |at| left.get(at).unwrap_or(&0) ^ right.get(at).unwrap_or(&0);
-    let first = (0..length).find(|&at| difference(at) != 0);
-    first.map_or(8 * length, |at| 8 * at + difference(at).leading_zeros() as usize)
+    let difference = |byte| left.get(byte).unwrap_or(&0) ^ right.get(byte).unwrap_or(&0);
+    match (0..length).find(|&byte| difference(byte) != 0) {
+        Some(byte) => 8 * byte + difference(byte).leading_zeros() as usize,
+        None => 8 * length,
+    }
 }
 
 /// The labels into which `cuts` divide `label`, in order.
@@ -136,7 +146,7 @@ pub(crate) fn children(label: &Span, cuts: &[Bytes]) -> Result<Vec<Span>, Error>
         .map(|(start, end)| Span { start: start.clone(), end: end.clone() })
         .collect();
     let is_sound = children.len() > 1 && !children.iter().any(Span::is_empty);
-    is_sound.then_some(children).ok_or_else(damaged)
+    if is_sound { Ok(children) } else { Err(damaged()) }
 }
 
 pub(crate) fn damaged() -> Error {
@@ -164,16 +174,12 @@ mod tests {
         }
 
         /// Returns how many nodes lie above the leaf.
-        fn edit(&mut self, (edit, counter): (Edit, u64), entry: &Entry) -> usize {
-            let (mut label, mut depth) = (Span::all(), 0);
+        fn edit(&mut self, edit: Edit, counter: u64, entry: &Entry) -> usize {
+            let mut label = Span::all();
+            let mut depth = 0;
             loop {
-                match self.step(
-                    &label,
-                    Step::Edit(
-                        edit,
-                        vec![(entry.clone(), FencingToken::new(Epoch::default(), counter))],
-                    ),
-                ) {
+                let token = FencingToken::new(Epoch::default(), counter);
+                match self.step(&label, Step::Edit(edit, vec![(entry.clone(), token)])) {
                     Stepped::Found(Some(TrieNode::Inner(cuts))) => {
                         let mut children = children(&label, &cuts).unwrap().into_iter();
                         label = children.find(|child| child.contains(entry.bytes())).unwrap();
@@ -211,17 +217,18 @@ mod tests {
     fn no_order_or_likeness_of_values_makes_a_long_chain() {
         let shapes: [fn(i64) -> Scalar; 5] = [
             Scalar::Integer,
-            |n| Scalar::Integer(-n),
-            |n| Scalar::Integer(n.wrapping_mul(0x1e37_79b9_7f4a_7c15)),
+            |number| Scalar::Integer(-number),
+            |number| Scalar::Integer(number.wrapping_mul(0x1e37_79b9_7f4a_7c15)),
             |_| Scalar::Integer(7),
-            |n| Scalar::Text(format!("{}{n}", "x".repeat(200)).into()),
+            |number| Scalar::Text(format!("{}{number}", "x".repeat(200)).into()),
         ];
         for shape in shapes {
-            let entry =
-                |n| Entry::new(&shape(n), &Key::new(format!("key{n:05}").as_bytes()).unwrap());
-            let (mut trie, mut entries): (_, Vec<_>) =
-                (Local::default(), (0..4000).map(entry).collect());
-            let depth = entries.iter().map(|entry| trie.edit((Edit::Insert, 1), entry)).max();
+            let entry = |number| {
+                Entry::new(&shape(number), &Key::new(format!("key{number:05}").as_bytes()).unwrap())
+            };
+            let mut trie = Local::default();
+            let mut entries: Vec<_> = (0..4000).map(entry).collect();
+            let depth = entries.iter().map(|entry| trie.edit(Edit::Insert, 1, entry)).max();
             assert!(
                 depth < Some(20) && trie.0.len() < 400,
                 "{depth:?} deep, {} nodes",
@@ -234,13 +241,13 @@ mod tests {
 
     #[test]
     fn a_late_removal_spares_an_entry_that_was_inserted_again() {
-        let (mut trie, entry) =
-            (Local::default(), Entry::new(&Scalar::Null, &Key::new(b"k").unwrap()));
-        for edit in [(Edit::Insert, 3), (Edit::Insert, 1), (Edit::Remove, 2)] {
-            trie.edit(edit, &entry);
+        let mut trie = Local::default();
+        let entry = Entry::new(&Scalar::Null, &Key::new(b"k").unwrap());
+        for (edit, counter) in [(Edit::Insert, 3), (Edit::Insert, 1), (Edit::Remove, 2)] {
+            trie.edit(edit, counter, &entry);
         }
         assert_eq!(trie.entries(), std::slice::from_ref(&entry));
-        trie.edit((Edit::Remove, 3), &entry);
+        trie.edit(Edit::Remove, 3, &entry);
         assert_eq!(trie.entries(), []);
     }
 }

@@ -23,18 +23,25 @@ use crate::{
     storage::Stored,
 };
 
-/// A shard's copy of the catalog. It is stored among the shard's records, so that each keeper has it.
+/// A shard's copy of the catalog. The copy is stored among the shard's records, so that each keeper
+/// has it.
 #[derive(Clone, Default)]
 pub(crate) struct Registration {
     pub revision: u64,
     pub indexes: Vec<Index>,
-    /// The indexes that lack older rows of this shard, each with the generation that heard of it.
+    /// The indexes that lack older rows of this shard, each with the shard's generation at its
+    /// registration.
     pub unbuilt: BTreeMap<IndexId, u64>,
 }
 
 impl Registration {
     pub fn find(&self, id: IndexId) -> Option<&Index> {
         self.indexes.iter().find(|index| index.id == id)
+    }
+
+    /// The indexes that have all the rows of this shard.
+    pub fn built(&self) -> impl Iterator<Item = &Index> {
+        self.indexes.iter().filter(|index| !self.unbuilt.contains_key(&index.id))
     }
 
     pub fn has_dropped(&self, id: IndexId) -> bool {
@@ -74,7 +81,7 @@ impl IndexedShard {
         self.state.lock().registration.clone()
     }
 
-    /// The next fencing token. It is above all earlier ones, also those of earlier keepers.
+    /// The next fencing token, which is above all earlier ones, also those of earlier keepers.
     pub fn token(&self, state: &mut State) -> FencingToken {
         state.tokens += 1;
         FencingToken::new(self.keeper.epoch(), state.tokens)
@@ -89,16 +96,23 @@ impl IndexedShard {
         }
     }
 
-    /// Tells whether the catalog was news.
+    /// Stores `catalog` as the shard's registration, unless it has that revision already. Tells
+    /// whether the catalog was new.
     pub fn register(&self, catalog: &Catalog) -> Result<bool, Failure> {
         let mut state = self.state.lock();
-        let (old, generation) = (&state.registration, self.keeper.shard().id.generation);
+        let old = &state.registration;
+        let generation = self.keeper.shard().id.generation;
         if catalog.revision <= old.revision {
             return Ok(false);
         }
-        let since = |id| old.find(id).map_or(Some(generation), |_| old.unbuilt.get(&id).copied());
-        let unbuilt =
-            catalog.indexes.iter().filter_map(|index| Some((index.id, since(index.id)?))).collect();
+        let mut unbuilt = BTreeMap::new();
+        for index in &catalog.indexes {
+            if old.find(index.id).is_none() {
+                unbuilt.insert(index.id, generation);
+            } else if let Some(&registered_in) = old.unbuilt.get(&index.id) {
+                unbuilt.insert(index.id, registered_in);
+            }
+        }
         let next =
             Registration { revision: catalog.revision, indexes: catalog.indexes.clone(), unbuilt };
         self.store(&mut state, next)?;
@@ -124,8 +138,8 @@ impl IndexedShard {
     }
 }
 
-/// A shard's index upkeep at one moment. A row that gets another entry later has that entry inserted
-/// with a higher token, unless the row is among `moving` or has a write in doubt.
+/// A shard's index upkeep at one moment. A row that gets another entry later has that entry
+/// inserted with a higher token, unless the row is among `moving` or has a write in doubt.
 pub(crate) struct Upkeep {
     pub token: FencingToken,
     /// The keys of the writes whose entries are on their way.
@@ -146,8 +160,10 @@ impl IndexedShards {
 
     /// The state for this keeper's term.
     pub fn of(&self, keeper: &Arc<Keeper>) -> Result<Arc<IndexedShard>, Failure> {
-        let (mut shards, prefix) = (self.shards.lock(), keeper.shard().id.prefix);
-        if let Some(shard) = shards.get(&prefix).filter(|shard| Arc::ptr_eq(&shard.keeper, keeper))
+        let mut shards = self.shards.lock();
+        let prefix = keeper.shard().id.prefix;
+        if let Some(shard) = shards.get(&prefix)
+            && Arc::ptr_eq(&shard.keeper, keeper)
         {
             return Ok(shard.clone());
         }

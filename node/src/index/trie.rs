@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 use super::{pht, trie_cache::TrieCache};
 use crate::router::Traffic;
 
-/// The nodes that one round visits.
+/// Bounds the nodes that one round visits.
 pub(crate) const MAX_LABELS: usize = 512;
-/// What one edit brings a leaf. The split that follows must fit a record, with all its cuts.
+/// Bounds the entries that one edit brings to a leaf. The split that follows must fit a record,
+/// with all its cuts.
 const EDIT_ENTRIES: usize = 4096;
 const EDIT_BYTES: usize = 384 << 10;
 /// A trie that was built from a table is no deeper than this, so probing would be wasted.
@@ -79,11 +80,13 @@ impl<'a> Trie<'a> {
         entries: Vec<(Entry, FencingToken)>,
         progress: impl Fn(usize),
     ) -> Result<(), Error> {
-        let (mut runs, mut done) = (vec![entries], 0);
+        let mut runs = vec![entries];
+        let mut done = 0;
         loop {
             let steps = self.plan(edit, &mut runs);
             let Some((_, Step::Edit(_, first))) = steps.first() else { return Ok(()) };
-            let answers = match self.visit(first[0].0.bytes(), &steps).await {
+            let (first_entry, _) = &first[0];
+            let answers = match self.visit(first_entry.bytes(), &steps).await {
                 Ok(answers) => answers,
                 Err(TrieError::Dropped) => return Ok(()),
                 Err(TrieError::Failed(error)) => return Err(error),
@@ -101,19 +104,23 @@ impl<'a> Trie<'a> {
 
     /// Takes the edits for one round out of `runs`.
     fn plan(&self, edit: Edit, runs: &mut Vec<Vec<(Entry, FencingToken)>>) -> Vec<(Span, Step)> {
-        let (mut steps, mut later, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut steps = Vec::new();
+        let mut later = Vec::new();
+        let mut bytes = 0;
         while steps.len() < MAX_LABELS && bytes < limits::BATCH_BYTES {
             let Some(mut run) = runs.pop() else { break };
             let Some((last, _)) = run.last() else { continue };
             let label = self.label_at(last.bytes());
             let below = run.partition_point(|(entry, _)| *entry.bytes() < label.start);
             let group = run.split_off(below.min(run.len() - 1));
-            // Of too many, an even sample goes first. It splits the leaf where the rest will fall.
+            // If the group is too large for one edit, an even sample goes first. The sample splits
+            // the leaf where the rest will fall.
             let longest = group.iter().map(|(entry, _)| entry.bytes().len()).max().unwrap_or(1);
             let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
-            let (mut sample, mut rest) = (Vec::new(), Vec::new());
-            for (at, entry) in group.into_iter().enumerate() {
-                if at % stride == 0 {
+            let mut sample = Vec::new();
+            let mut rest = Vec::new();
+            for (place, entry) in group.into_iter().enumerate() {
+                if place % stride == 0 {
                     sample.push(entry);
                 } else {
                     rest.push(entry);
@@ -129,8 +136,8 @@ impl<'a> Trie<'a> {
         steps
     }
 
-    /// One round of `steps`, of which the first is on the way to `point`. The cache learns what they
-    /// find, so a step that met no leaf gets further the next time.
+    /// One round of `steps`, of which the first is on the way to `point`. The cache learns what
+    /// they find, so a step that met no leaf gets further the next time.
     pub async fn visit(
         &mut self,
         point: &Bytes,
@@ -162,7 +169,7 @@ impl<'a> Trie<'a> {
                 _ => {}
             }
         }
-        self.finish(&splits).await?;
+        self.finish_splits(&splits).await?;
         let is_above =
             matches!(answers.first(), Some(Some(Stepped::Found(Some(TrieNode::Inner(_))))));
         self.steps_down = if is_above { self.steps_down + 1 } else { 0 };
@@ -170,35 +177,44 @@ impl<'a> Trie<'a> {
         Ok(answers)
     }
 
-    /// The paper's search on the length of the prefix: further after a hit, and nearer after a miss.
-    /// Here not every length has a node, so it goes beside the step down that is sure to advance.
+    /// The paper's search on the length of the prefix: further after a hit, and nearer after a
+    /// miss. Here not every length has a node, so the probe only accompanies the step down, which
+    /// is sure to advance.
     fn probe(&self, label: &Span, point: &Bytes) -> Option<(Span, Step)> {
-        let depth = || pht::depth_within(label, point) + self.probed_bits;
-        (self.steps_down >= STEPS_BEFORE_PROBING)
-            .then(|| (Span::prefix(point, depth()), Step::Read))
+        if self.steps_down < STEPS_BEFORE_PROBING {
+            return None;
+        }
+        let depth = pht::depth_within(label, point) + self.probed_bits;
+        Some((Span::prefix(point, depth), Step::Read))
     }
 
-    async fn finish(&mut self, splits: &[(&Span, &Split)]) -> Result<(), TrieError> {
-        let (mut creations, mut labels) = (Vec::new(), Vec::new());
+    /// Creates the children that have entries, and then seals the frozen leaves as inner nodes.
+    async fn finish_splits(&mut self, splits: &[(&Span, &Split)]) -> Result<(), TrieError> {
+        let mut creations = Vec::new();
+        let mut labels = Vec::new();
         for &(label, Split { entries, cuts }) in splits {
             let mut entries = entries.iter().peekable();
             for child in pht::children(label, cuts)? {
-                let own =
-                    std::iter::from_fn(|| entries.next_if(|(entry, _)| *entry.bytes() < child.end));
-                let own: Vec<_> = own.cloned().collect();
-                creations.extend((!own.is_empty()).then(|| (child.clone(), Step::Create(own))));
+                let mut in_child = Vec::new();
+                while let Some(entry) = entries.next_if(|(entry, _)| *entry.bytes() < child.end) {
+                    in_child.push(entry.clone());
+                }
+                if !in_child.is_empty() {
+                    creations.push((child.clone(), Step::Create(in_child)));
+                }
                 labels.push(child);
             }
         }
-        self.complete(creations).await?;
-        self.complete(splits.iter().map(|&(label, _)| (label.clone(), Step::Seal)).collect())
-            .await?;
+        self.take_all(creations).await?;
+        let seals = splits.iter().map(|&(label, _)| (label.clone(), Step::Seal)).collect();
+        self.take_all(seals).await?;
         // Only now does a child without a record mean an empty one.
         self.learn(&labels);
         Ok(())
     }
 
-    async fn complete(&mut self, steps: Vec<(Span, Step)>) -> Result<(), TrieError> {
+    /// Sends the steps until each has been answered.
+    async fn take_all(&mut self, steps: Vec<(Span, Step)>) -> Result<(), TrieError> {
         for batch in steps.chunks(MAX_LABELS) {
             let mut left: Vec<_> = batch.iter().collect();
             while !left.is_empty() {
@@ -220,6 +236,8 @@ impl<'a> Trie<'a> {
 
     fn learn(&self, labels: &[Span]) {
         let mut cache = self.home.cache().lock();
-        labels.iter().for_each(|label| cache.learn(self.id, label));
+        for label in labels {
+            cache.learn(self.id, label);
+        }
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use kruh_messages::index::IndexId;
 use kruh_sql::order::Span;
 
-/// Enough for ten million rows. Past it, all is forgotten.
+/// Enough for ten million rows. Past this bound, the cache is emptied.
 const MAX_BYTES: usize = 64 << 20;
 const LABEL_OVERHEAD_BYTES: usize = 160;
 
@@ -36,9 +36,10 @@ impl TrieCache {
         if label.is_empty() {
             return;
         }
-        for point in
-            [&label.start, &label.end].into_iter().filter(|point| Span::all().contains(point))
-        {
+        for point in [&label.start, &label.end] {
+            if !Span::all().contains(point) {
+                continue;
+            }
             let known = self.label_at(index, point);
             if self.labels.insert((index, point.clone()), known).is_none() {
                 self.bytes += LABEL_OVERHEAD_BYTES + point.len();
@@ -54,7 +55,9 @@ impl TrieCache {
     }
 
     fn last(&self, index: IndexId, end: Bound<(IndexId, Bytes)>) -> Span {
-        let last = self.labels.range((Bound::Unbounded, end)).next_back();
-        last.filter(|((of, _), _)| *of == index).map_or_else(Span::all, |(_, label)| label.clone())
+        match self.labels.range((Bound::Unbounded, end)).next_back() {
+            Some(((found_index, _), label)) if *found_index == index => label.clone(),
+            _ => Span::all(),
+        }
     }
 }

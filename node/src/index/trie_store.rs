@@ -38,6 +38,8 @@ impl TrieStore {
         Self { peers, replicas, shards, leaf_entries, stepping: Mutex::default() }
     }
 
+    /// Answers as many of the first steps as fit a batch. An answer is `None` where this node is
+    /// not the keeper, or cannot confirm that it is.
     pub async fn take_steps(
         &self,
         index: IndexId,
@@ -58,7 +60,8 @@ impl TrieStore {
         let _stepping = self.stepping.lock();
         let kept = self.replicas.latest(&keys);
         let mut changes: Vec<BTreeMap<RecordKey, Bytes>> = vec![BTreeMap::new(); kept.shards.len()];
-        let (mut answers, mut bytes) = (Vec::new(), 0);
+        let mut answers = Vec::new();
+        let mut bytes = 0;
         for (((label, step), key), &place) in steps.into_iter().zip(keys).zip(&kept.places) {
             if bytes >= limits::BATCH_BYTES {
                 break;
@@ -68,7 +71,8 @@ impl TrieStore {
                 continue;
             };
             let (keeper, latest) = &kept.shards[place];
-            // The nodes of such an index are being deleted or may be lost, and a missing one passes for an empty leaf.
+            // The nodes of a dropped index are being deleted, and those from before a recovery may
+            // be lost. A missing node would pass for an empty leaf.
             if index < first_revision(&self.peers)
                 || self.shards.of(keeper)?.registration().has_dropped(index)
             {
@@ -82,11 +86,10 @@ impl TrieStore {
                 Some(changed) => Some(changed.clone()),
                 None => latest.value(&key)?,
             };
-            let node = stored
-                .as_deref()
-                .map(TrieNode::from_stored)
-                .transpose()
-                .map_err(|_| pht::damaged())?;
+            let node = match &stored {
+                Some(stored) => Some(TrieNode::from_stored(stored).map_err(|_| pht::damaged())?),
+                None => None,
+            };
             let (answer, next) = pht::take_step(&label, node, step, self.leaf_entries)?;
             let next = next.as_ref().map(TrieNode::to_stored);
             bytes += next.as_ref().or(stored.as_ref()).map_or(0, Bytes::len);
@@ -98,7 +101,8 @@ impl TrieStore {
         }
         for ((keeper, _), changes) in kept.shards.iter().zip(changes) {
             let write = |(key, node)| Write::new(key, Content::Value(node));
-            // Whether they were chosen shows when the term is confirmed.
+            // The outcomes are not needed, since the term is confirmed only once these writes are
+            // chosen.
             drop(keeper.issue(changes.into_iter().map(write).collect()));
         }
         Ok((kept, answers))

@@ -1,7 +1,7 @@
 //! The tries of a cluster, as one node reads and edits them.
 //!
-//! The edits of a large batch of writes, which comes shard by shard, travel together. So each leaf and
-//! each of the trie's shards is written once for all of them.
+//! The edits of a large batch of writes, which comes shard by shard, travel together. So each leaf
+//! and each of the trie's shards is written once for all of them.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -32,13 +32,13 @@ use crate::{
 };
 
 /// Fewer edits go alone and at once, so a single write neither waits nor shares another's failure.
-const MIN_GATHERED: usize = 4;
+const MIN_BATCHED_EDITS: usize = 4;
 
-const GATHERING_PAUSE: Duration = Duration::from_millis(4);
+const BATCH_DELAY: Duration = Duration::from_millis(4);
 
 /// Edits of one kind to one index that are about to leave.
 #[derive(Default)]
-struct Gathered {
+struct Batch {
     entries: Vec<(Entry, FencingToken)>,
     deadline: Duration,
     waiting: Vec<oneshot::Sender<Result<(), Error>>>,
@@ -50,7 +50,7 @@ pub(crate) struct Tries {
     router: Arc<Router>,
     leaf_entries: usize,
     cache: Mutex<TrieCache>,
-    gathered: Mutex<BTreeMap<(IndexId, Edit), Gathered>>,
+    batches: Mutex<BTreeMap<(IndexId, Edit), Batch>>,
 }
 
 impl Tries {
@@ -61,7 +61,7 @@ impl Tries {
             router,
             leaf_entries,
             cache: Mutex::default(),
-            gathered: Mutex::default(),
+            batches: Mutex::default(),
         }
     }
 
@@ -100,28 +100,28 @@ impl Tries {
         entries: Vec<(Entry, FencingToken)>,
         deadline: Duration,
     ) -> Result<(), Error> {
-        if entries.len() < MIN_GATHERED {
+        if entries.len() < MIN_BATCHED_EDITS {
             return Trie::new(&**self, index, deadline).edit(edit, entries, |_| {}).await;
         }
         let (waiter, outcome) = oneshot::channel();
         {
-            let mut all = self.gathered.lock();
-            if !all.contains_key(&(index, edit)) {
-                self.env.spawn(self.clone().send_gathered(index, edit));
+            let mut batches = self.batches.lock();
+            if !batches.contains_key(&(index, edit)) {
+                self.env.spawn(self.clone().send_batch(index, edit));
             }
-            let gathered = all.entry((index, edit)).or_default();
-            gathered.entries.extend(entries);
-            gathered.deadline = gathered.deadline.max(deadline);
-            gathered.waiting.push(waiter);
+            let batch = batches.entry((index, edit)).or_default();
+            batch.entries.extend(entries);
+            batch.deadline = batch.deadline.max(deadline);
+            batch.waiting.push(waiter);
         }
         let outcome = self.env.before(deadline, outcome).await.and_then(Result::ok);
         outcome.unwrap_or_else(|| Err(Error::unavailable("its leaves did not all answer in time")))
     }
 
-    async fn send_gathered(self: Arc<Self>, index: IndexId, edit: Edit) {
-        self.env.sleep(GATHERING_PAUSE).await;
-        let Gathered { mut entries, deadline, waiting } =
-            self.gathered.lock().remove(&(index, edit)).unwrap_or_default();
+    async fn send_batch(self: Arc<Self>, index: IndexId, edit: Edit) {
+        self.env.sleep(BATCH_DELAY).await;
+        let Batch { mut entries, deadline, waiting } =
+            self.batches.lock().remove(&(index, edit)).unwrap_or_default();
         entries.sort();
         let outcome = Trie::new(&*self, index, deadline).edit(edit, entries, |_| {}).await;
         for waiter in waiting {

@@ -11,8 +11,8 @@ use kruh_proto::{Error, codec};
 
 use crate::storage::Stored;
 
-/// Raise this with any change that gives a stored row another entry. It is the byte behind the
-/// catalog, which the first rules left out.
+/// Raise this with any change that gives a stored row another entry. The number is stored as a byte
+/// after the catalog. The first rules had no such byte.
 ///
 /// | Rules | Differ from those before in |
 /// |---|---|

@@ -30,9 +30,16 @@ impl<'a> Walk<'a> {
         if is_backward {
             spans.reverse();
         }
-        let (leaves, entries) = Default::default();
+
         let entries_a_leaf = leaf_entries.div_ceil(2);
-        Self { trie, is_backward, entries_a_leaf, spans: spans.into(), leaves, entries }
+        Self {
+            trie,
+            is_backward,
+            entries_a_leaf,
+            spans: spans.into(),
+            leaves: BTreeMap::new(),
+            entries: VecDeque::new(),
+        }
     }
 
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
@@ -47,10 +54,11 @@ impl<'a> Walk<'a> {
         let mut width = FIRST_LABELS;
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
-            let (before, held) = (self.spans.front().cloned(), self.entries.len());
+            let first_span = self.spans.front().cloned();
+            let had_entries = self.entries.len();
             self.read(width.max(expected).min(MAX_LABELS)).await?;
             self.advance();
-            if self.spans.front() != before.as_ref() && self.entries.len() == held {
+            if self.spans.front() != first_span.as_ref() && self.entries.len() == had_entries {
                 width = (width + width / 2).min(MAX_LABELS);
             }
         }
@@ -61,13 +69,15 @@ impl<'a> Walk<'a> {
         self.spans.is_empty()
     }
 
-    /// What it has cost since this was last called.
+    /// What the walk has cost since this was last called.
     pub fn take_traffic(&mut self) -> Traffic {
         std::mem::take(&mut self.trie.traffic)
     }
 
+    /// Reads up to `width` of the next leaves, in one round.
     async fn read(&mut self, width: usize) -> Result<(), Error> {
-        // The first leaf was held and yet not due, so it has split since and a child is in its way.
+        // If the first leaf is held and was not taken, it has split since and one of its children
+        // is in its way. So the held leaves are dropped and read again.
         if self.spans.front().is_some_and(|span| self.leaves.contains_key(&self.first_label(span)))
         {
             self.leaves.clear();
@@ -89,7 +99,7 @@ impl<'a> Walk<'a> {
         }
         let Some(Span { start, end }) = self.spans.front() else { return Ok(()) };
         let point = if self.is_backward { just_below(end) } else { start.clone() };
-        let answers = self.trie.visit(&point, &steps).await.map_err(|lapse| match lapse {
+        let answers = self.trie.visit(&point, &steps).await.map_err(|error| match error {
             TrieError::Dropped => Error::unavailable("the query's index was dropped; run it again"),
             TrieError::Failed(error) => error,
         })?;
@@ -108,7 +118,8 @@ impl<'a> Walk<'a> {
     /// Takes the entries of the leaves whose turn has come.
     fn advance(&mut self) {
         while let Some(mut span) = self.spans.pop_front() {
-            // A leaf is judged by its place and not by the cache, which may have learnt of a split meanwhile.
+            // A leaf is judged by its place and not by the cache, which may have learnt of a split
+            // meanwhile.
             let is_behind = |label: &Span| {
                 if self.is_backward { label.start >= span.end } else { label.end <= span.start }
             };
@@ -153,6 +164,7 @@ impl<'a> Walk<'a> {
         }
     }
 
+    /// Cuts `label` off the end of `span` at which the walk is.
     fn pass(&self, span: &mut Span, label: &Span) {
         if self.is_backward {
             span.end = label.start.clone();

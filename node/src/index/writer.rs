@@ -32,6 +32,7 @@ impl IndexWriter {
         Self { shards, tries, collector }
     }
 
+    /// Inserts the entries of `writes`, and then stamps the writes.
     pub async fn write(
         &self,
         keeper: &Arc<Keeper>,
@@ -44,15 +45,11 @@ impl IndexWriter {
             if !missing.is_empty() {
                 let inserted =
                     Box::pin(self.tries.edit(Edit::Insert, intent.token, missing, deadline));
-                inserted.await.map_err(|error| {
-                    Error::new(
-                        error.kind(),
-                        format!("an index of the table cannot take the row: {error}"),
-                    )
-                })?;
+                inserted.await.map_err(insertion_failed)?;
             }
             let state = shard.state.lock();
-            // An index that was registered meanwhile may have taken its snapshot already.
+            // An index that was registered meanwhile may have taken its snapshot already, so the
+            // writes must start again and get their entries in it.
             if state.registration.revision == intent.registration.revision {
                 intent.garbage = Some(intent.replaced(&writes)?);
                 break shard.keeper.issue(writes)?;
@@ -62,7 +59,12 @@ impl IndexWriter {
     }
 }
 
-/// Writes whose entries are on their way. While the intent exists, none of those is removed.
+fn insertion_failed(cause: Error) -> Error {
+    Error::new(cause.kind(), format!("an index of the table cannot take the row: {cause}"))
+}
+
+/// Writes whose entries are on their way. While the intent exists, the collector removes none of
+/// those entries.
 struct Intent<'a> {
     collector: &'a Arc<Collector>,
     shard: &'a Arc<IndexedShard>,
@@ -70,34 +72,34 @@ struct Intent<'a> {
     token: FencingToken,
     /// The entries of each write, in order.
     entries: Vec<Entries>,
-    /// What is handed to the collector in the end.
+    /// The entries that the writes replace, once they are about to be stamped. Dropping the intent
+    /// hands these to the collector, or the writes' own entries if the writes never got that far.
     garbage: Option<Entries>,
 }
 
 impl<'a> Intent<'a> {
-    /// Also gives the entries that the indexes may lack.
+    /// Marks the entries of `writes` as intended. Also returns those that the indexes may lack.
     fn new(
         collector: &'a Arc<Collector>,
         shard: &'a Arc<IndexedShard>,
         writes: &[Write],
     ) -> Result<(Self, Entries), Failure> {
         let mut state = shard.state.lock();
-        let (registration, prefix) = (state.registration.clone(), shard.keeper.shard().id.prefix);
-        let (mut entries, mut missing) = (Vec::new(), Entries::new());
+        let registration = state.registration.clone();
+        let prefix = shard.keeper.shard().id.prefix;
+        let mut entries = Vec::new();
+        let mut missing = Entries::new();
         if !registration.indexes.is_empty() {
             let latest = shard.keeper.latest(writes.iter().map(|write| &write.key))?;
-            let built = || {
-                registration
-                    .indexes
-                    .iter()
-                    .filter(|index| !registration.unbuilt.contains_key(&index.id))
-            };
+
             for Write { key, content, .. } in writes {
+                // A write outside the shard will not be stamped, so it gets no entries.
                 let value = content.value().filter(|_| prefix.contains(key.position()));
                 check_spellings(&registration.indexes, key, value)?;
                 let new = entries_of(&registration.indexes, key, value);
                 if !new.is_empty() {
-                    let present = entries_of(built(), key, latest.value(key)?.as_ref());
+                    let present =
+                        entries_of(registration.built(), key, latest.value(key)?.as_ref());
                     missing.extend(new.difference(&present).cloned());
                 }
                 entries.push(new);
@@ -112,21 +114,24 @@ impl<'a> Intent<'a> {
 
     /// The entries that stamping `writes` now may leave without a row.
     fn replaced(&self, writes: &[Write]) -> Result<Entries, Failure> {
-        let (mut garbage, indexes) = (Entries::new(), &self.registration.indexes);
+        let mut garbage = Entries::new();
+        let indexes = &self.registration.indexes;
         if indexes.is_empty() {
             return Ok(garbage);
         }
-        let is_indexed = |(write, _): &(&Write, _)| {
-            write
-                .key
-                .split()
-                .is_some_and(|(table, _)| indexes.iter().any(|index| index.table == table))
-        };
-        let indexed: Vec<_> = writes.iter().zip(&self.entries).filter(is_indexed).collect();
+        let mut indexed = Vec::new();
+        for (write, entries) in writes.iter().zip(&self.entries) {
+            if let Some((table, _)) = write.key.split()
+                && indexes.iter().any(|index| index.table == table)
+            {
+                indexed.push((write, entries));
+            }
+        }
         if indexed.is_empty() {
             return Ok(garbage);
         }
         let latest = self.shard.keeper.latest(indexed.iter().map(|(write, _)| &write.key))?;
+        // A key may be written more than once in a batch.
         let mut earlier = BTreeMap::new();
         for (Write { key, condition, .. }, new) in indexed {
             let old = match earlier.insert(key, new) {
@@ -134,7 +139,10 @@ impl<'a> Intent<'a> {
                 None => entries_of(indexes, key, latest.value(key)?.as_ref()),
             };
             garbage.extend(old.difference(new).cloned());
-            garbage.extend(new.difference(&old).filter(|_| condition.is_some()).cloned());
+            // If the condition fails, the new entries are the ones without a row.
+            if condition.is_some() {
+                garbage.extend(new.difference(&old).cloned());
+            }
         }
         Ok(garbage)
     }
@@ -142,9 +150,9 @@ impl<'a> Intent<'a> {
 
 impl Drop for Intent<'_> {
     fn drop(&mut self) {
-        let own = || self.entries.iter().flatten().cloned();
+        let own_entries = || self.entries.iter().flatten().cloned();
         let mut state = self.shard.state.lock();
-        for entry in own() {
+        for entry in own_entries() {
             if let btree_map::Entry::Occupied(mut count) = state.intended.entry(entry) {
                 *count.get_mut() -= 1;
                 if *count.get() == 0 {
@@ -153,6 +161,7 @@ impl Drop for Intent<'_> {
             }
         }
         drop(state);
-        self.collector.nominate(self.shard, self.garbage.take().unwrap_or_else(|| own().collect()));
+        let garbage = self.garbage.take().unwrap_or_else(|| own_entries().collect());
+        self.collector.nominate(self.shard, garbage);
     }
 }

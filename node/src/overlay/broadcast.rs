@@ -15,7 +15,8 @@ use super::Overlay;
 use crate::{peers::LEAVES_EACH_SIDE, platform::Failure};
 
 /// Asks the nodes after this one and before `until`, or all others if that is this node's id.
-/// `call_for` makes the call for a piece that ends before the given id. Each reply stands for a piece.
+/// `call_for` makes the call for a piece that ends before the given id. Each reply stands for a
+/// piece.
 pub(crate) async fn broadcast<C: Call>(
     overlay: &Overlay,
     until: Id,
@@ -29,8 +30,8 @@ pub(crate) async fn broadcast<C: Call>(
     heads.sort_by_key(|peer| me.distance_to(peer.id));
     heads.dedup_by_key(|peer| peer.id);
     let mut asks = Vec::new();
-    for (at, &head) in heads.iter().enumerate() {
-        let end = heads.get(at + 1).map_or(until, |next| next.id);
+    for (place, &head) in heads.iter().enumerate() {
+        let end = heads.get(place + 1).map_or(until, |next| next.id);
         asks.push(ask_piece(overlay, head.clone(), end, deadline, &call_for));
     }
     join_all(asks).await.into_iter().flatten().collect()
@@ -54,7 +55,8 @@ async fn ask_piece<C: Call>(
             Err(_) => failed.push(head.id),
         }
         let lookup = overlay.route_from(&peers.me, head.id, failed.clone());
-        let next = env.before(deadline, lookup).await?.ok()?.path.pop()?;
+        let Some(Ok(mut routed)) = env.before(deadline, lookup).await else { return None };
+        let next = routed.path.pop()?;
         if !is_between(head.id, next.id, until) {
             return None;
         }

@@ -52,7 +52,8 @@ pub(crate) async fn find_cluster(
     addresses: &[Address],
     wanted: Option<Cluster>,
 ) -> Result<Welcome, JoinError> {
-    let mut greetings: FuturesUnordered<_> = addresses.iter().map(|at| greet(env, at)).collect();
+    let mut greetings: FuturesUnordered<_> =
+        addresses.iter().map(|address| greet(env, address)).collect();
     loop {
         let greeted = greetings.next().await.expect("there is an address to join through");
         let refusal = match greeted {
@@ -102,13 +103,13 @@ impl Joiner {
         Self { env, peers, detector, stabiliser }
     }
 
-    /// Finds this node's place through the peers that it remembers, and starts the upkeep. With
-    /// none of them up it starts alone, and they find each other later. If none admits it, and one
-    /// says that it cannot reach it, that one's address is returned.
+    /// Finds this node's place through the peers that it remembers, and starts the upkeep. If none
+    /// of those peers is up, this node starts alone and finds them later. If none admits it, the
+    /// result is the address of a peer that cannot reach it, if there is one.
     ///
-    /// A node that has `stored_votes`, from an earlier start, first gives its peers time to show
-    /// that its data directory was rolled back.
-    pub async fn enter(&self, stored_votes: bool) -> Result<Option<Address>, JoinError> {
+    /// A node that `has_stored_votes` from an earlier start first gives its peers time to show that
+    /// its data directory was rolled back.
+    pub async fn enter(&self, has_stored_votes: bool) -> Result<Option<Address>, JoinError> {
         let started = self.env.now();
         self.env.spawn(self.detector.clone().send_heartbeats());
         let remembered = self.peers.close_peers();
@@ -116,39 +117,40 @@ impl Joiner {
             .iter()
             .map(|peer| async move { (peer, self.ask_admission(peer).await) })
             .collect();
-        let mut doubter = None;
+        let mut unreachable_from = None;
         let first_to_admit = async {
             while let Some((peer, admitted)) = asks.next().await {
                 match admitted {
                     Ok(true) => return Ok(Some(peer)),
                     Ok(false) => {}
-                    Err(JoinError::Unreachable { peer, .. }) => doubter = Some(peer),
+                    Err(JoinError::Unreachable { peer, .. }) => unreachable_from = Some(peer),
                     Err(refusal) => return Err(refusal),
                 }
             }
             Ok(None)
         };
-        let sponsor = self.env.before(self.env.after(OBJECTION_WAIT), first_to_admit).await;
-        if let Some(sponsor) = sponsor.transpose()?.flatten() {
-            doubter = None;
+        let admitted = self.env.before(self.env.after(OBJECTION_WAIT), first_to_admit).await;
+        if let Some(bootstrap) = admitted.unwrap_or(Ok(None))? {
+            unreachable_from = None;
             self.env
-                .before(self.env.after(OBJECTION_WAIT), self.stabiliser.take_place(sponsor))
+                .before(self.env.after(OBJECTION_WAIT), self.stabiliser.join_ring(bootstrap))
                 .await;
         }
-        // Any of them may know of a recovery that this node has missed.
+        // Any remembered peer may know of a recovery that this node has missed.
         let all_tried = self.peers.changed.until(|| !self.peers.has_untried());
         self.env.before(self.env.after(TICK), all_tried).await;
-        if stored_votes {
+        if has_stored_votes {
             self.wait_for_witnesses(&remembered, started).await;
         }
         self.peers.announce();
         self.detector.probe_close_peers();
         self.stabiliser.start();
-        Ok(doubter)
+        Ok(unreachable_from)
     }
 
-    /// If all the peers that it remembers answer, one of them has seen whatever this node did later.
-    /// Otherwise the only witness may be a node that it has never heard of, and that has to call.
+    /// Waits for a peer to show that the data directory was rolled back. If all the remembered
+    /// peers answer, one of them has seen whatever this node did later. Otherwise the only witness
+    /// may be a node that this one has never heard of, so its call is awaited.
     async fn wait_for_witnesses(&self, remembered: &[Peer], started: Duration) {
         let is_caught = || self.peers.rolled_back_by().is_some();
         let have_all_answered = || {
@@ -162,7 +164,8 @@ impl Joiner {
 
     /// Joins the ring of whichever of `addresses` answers first, however long that takes.
     pub async fn join_through(&self, addresses: &[Address]) -> Result<(), JoinError> {
-        let mut joins: FuturesUnordered<_> = addresses.iter().map(|at| self.join_at(at)).collect();
+        let mut joins: FuturesUnordered<_> =
+            addresses.iter().map(|address| self.join_at(address)).collect();
         let started = self.env.now();
         while let Some(joined) = joins.next().await {
             match joined {
@@ -181,25 +184,26 @@ impl Joiner {
         Ok(())
     }
 
-    /// `false` if the address is this node's own, as when all nodes are given the same list.
+    /// Joins through one address. The result is `false` if the address is this node's own, as when
+    /// all nodes are given the same list.
     async fn join_at(&self, address: &Address) -> Result<bool, JoinError> {
-        let (mut backoff, mut give_up) = (JOIN_RETRY, None);
+        let mut backoff = JOIN_RETRY;
+        let mut give_up = None;
         loop {
             let Welcome { node, cluster, .. } = greet(&self.env, address).await?;
             if cluster != self.peers.cluster {
                 return Err(JoinError::OtherCluster(address.clone(), cluster));
             }
             if node.id == self.peers.me.id {
-                return if node == self.peers.me {
-                    Ok(false)
-                } else {
-                    Err(JoinError::Clone(node.address))
-                };
+                if node != self.peers.me {
+                    return Err(JoinError::Clone(node.address));
+                }
+                return Ok(false);
             }
             // The given address is known to work, which the advertised one is not.
             let asked = Peer { address: address.clone(), ..node.clone() };
             match self.ask_admission(&asked).await {
-                Ok(true) if self.stabiliser.take_place(&node).await => {
+                Ok(true) if self.stabiliser.join_ring(&node).await => {
                     tracing::info!("joined through {address}");
                     return Ok(true);
                 }
@@ -220,7 +224,8 @@ impl Joiner {
         }
     }
 
-    /// `false` if there was no answer.
+    /// Asks `peer` to check this node's identity and address. The result is `false` if there was no
+    /// answer.
     async fn ask_admission(&self, peer: &Peer) -> Result<bool, JoinError> {
         let admit = Admit(self.peers.own_state());
         let Some(result) = self.peers.call_address(CALL_TIMEOUT, peer, admit).await else {
@@ -241,6 +246,8 @@ impl Joiner {
         }
     }
 
+    /// Checks that a joining node can be reached at its advertised address, and is no clone of a
+    /// running one.
     pub async fn on_admit(&self, joiner: NodeState) -> Admission {
         if joiner.peer.id == self.peers.me.id {
             return Admission::Clone(self.peers.me.clone());

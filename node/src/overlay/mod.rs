@@ -1,13 +1,14 @@
 //! The overlay: a lookup reaches the first node at or after any position in O(log N) hops.
 //!
-//! It combines two routing schemes over one leaf set: Chord (Stoica, Morris, Karger, Kaashoek and
-//! Balakrishnan, "Chord: a scalable peer-to-peer lookup service", 2001, with the corrections of Zave,
-//! "Reasoning about identifier spaces", 2017) and Pastry (Rowstron and Druschel, "Pastry: scalable,
-//! decentralized object location and routing", 2001). Lookups are recursive: each node passes the
-//! message on, and the answer comes back the same way.
+//! The overlay combines two routing schemes over one leaf set: Chord (Stoica, Morris, Karger,
+//! Kaashoek and Balakrishnan, "Chord: a scalable peer-to-peer lookup service", 2001, with the
+//! corrections of Zave, "Reasoning about identifier spaces", 2017) and Pastry (Rowstron and
+//! Druschel, "Pastry: scalable, decentralized object location and routing", 2001). Lookups are
+//! recursive: each node passes the message on, and the answer comes back the same way.
 //!
-//! While nodes come and go, two lookups may disagree, so nothing here is relied on for safety. The
-//! overlay knows nothing of shards or records.
+//! While nodes come and go, two lookups may disagree, so safety never relies on a lookup. Safety
+//! does rely on `Joiner::enter`, which gives the rollback guard its time before a restarted
+//! node votes. The overlay knows nothing of shards or records.
 
 mod broadcast;
 mod join;
@@ -74,6 +75,7 @@ impl Overlay {
         self.peers.call(first, route).await
     }
 
+    /// Passes a lookup to the next hop, or answers it here. A hop that fails is avoided.
     pub async fn forward(&self, mut route: Route) -> Result<Routed, Failure> {
         route.visited.push(self.peers.me.id);
         while route.visited.len() <= MAX_VISITED {

@@ -1,5 +1,5 @@
-//! Chord's stabilisation: keeps the tables right as nodes come and go. A ring at rest sends little but
-//! heartbeats.
+//! Chord's stabilisation: keeps the tables right as nodes come and go. A ring at rest sends little
+//! but heartbeats.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -19,7 +19,7 @@ use crate::{
 
 /// Gathers the changes that one join or failure causes into one round of questions.
 const STABILISE_PAUSE: Duration = Duration::from_millis(20);
-/// How often the things that no event points at are checked.
+/// How often the tables are checked for faults that no heartbeat reveals.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 const REMEMBER_PAUSE: Duration = Duration::from_millis(100);
 
@@ -48,12 +48,12 @@ impl Stabiliser {
         self.env.spawn(self.clone().refresh());
         self.env.spawn(self.clone().remember());
         self.env.spawn(self.clone().call_former_address());
-        let this = self.clone();
-        self.env.spawn(async move { this.peers.rollback.keep_stored(&this.env).await });
+        let stabiliser = self.clone();
+        self.env.spawn(async move { stabiliser.peers.rollback.keep_stored(&stabiliser.env).await });
     }
 
-    /// Of two nodes that have swapped their addresses, each finds only itself where it expects the
-    /// other.
+    /// Calls this node's former address while it is alone. Of two nodes that have swapped their
+    /// addresses, each finds only itself where it expects the other.
     async fn call_former_address(self: Arc<Self>) {
         while let Some(former) = self.former_self_while_alone() {
             self.detector.reach_whoever_is_at(&former.address).await;
@@ -62,7 +62,9 @@ impl Stabiliser {
     }
 
     fn former_self_while_alone(&self) -> Option<&Peer> {
-        self.former_self.as_ref().filter(|_| self.peers.tables().leaves().next().is_none())
+        let former = self.former_self.as_ref()?;
+        let is_alone = self.peers.tables().leaves().next().is_none();
+        is_alone.then_some(former)
     }
 
     /// Reads a leaf's leaf set whenever its state says that it has changed.
@@ -73,9 +75,11 @@ impl Stabiliser {
             self.peers.changed.until(|| self.peers.leaf_versions().iter().any(is_unread)).await;
             let current = self.peers.leaf_versions();
             for (leaf, _) in current.iter().filter(|leaf| is_unread(leaf)) {
-                // Each has a task, so that one dead candidate does not hold up news of the others.
-                let (this, leaf) = (self.clone(), leaf.clone());
-                self.env.spawn(async move { this.learn_from(&leaf, GetLeaves).await });
+                // Each leaf has a task, so that one dead candidate does not hold up news of the
+                // others.
+                let stabiliser = self.clone();
+                let leaf = leaf.clone();
+                self.env.spawn(async move { stabiliser.learn_from(&leaf, GetLeaves).await });
             }
             read = current.into_iter().map(|(leaf, version)| (leaf.id, version)).collect();
             self.env.sleep(STABILISE_PAUSE).await;
@@ -99,7 +103,8 @@ impl Stabiliser {
             if let Some(&target) = fingers.get(turn % fingers.len().max(1)) {
                 self.look_up(target).await;
             }
-            // A fellow that is no neighbour may have come back at an address that we never heard.
+            // A fellow that is no neighbour may have come back at an address that this node has
+            // never heard.
             let missing = self.peers.fellows_down();
             if let Some(&fellow) = self.env.pick(&missing)
                 && let Some(found) = self.overlay.find(fellow).await
@@ -108,7 +113,7 @@ impl Stabiliser {
             }
             if let Some(&peer) = self.env.pick(&tables.peers().collect::<Vec<_>>()) {
                 // Joining again from afar is what untangles two rings that have merged.
-                self.take_place(peer).await;
+                self.join_ring(peer).await;
                 self.try_for_nearer_row(peer).await;
             }
         }
@@ -142,8 +147,7 @@ impl Stabiliser {
         loop {
             self.peers.changed.until(|| self.worth_remembering() != stored).await;
             stored = self.worth_remembering();
-            let (disk, change) = (self.env.disk.clone(), Profile::peers_change(&stored));
-            if let Err(error) = self.env.blocking(move || disk.commit(change)).await {
+            if let Err(error) = self.env.store(Profile::peers_change(&stored)).await {
                 tracing::error!("cannot store the list of peers: {error}");
             }
             self.env.sleep(REMEMBER_PAUSE).await;
@@ -156,13 +160,12 @@ impl Stabiliser {
         peers
     }
 
-    /// Looks this node's own id up through `sponsor`, and takes its successor's whole leaf set in
+    /// Looks this node's own id up through `bootstrap`, and takes its successor's whole leaf set in
     /// one step. The nodes on the way supply rows, as in Pastry.
-    pub(super) async fn take_place(&self, sponsor: &Peer) -> bool {
-        self.detector.reach(sponsor.clone()).await;
-        let Ok(routed) =
-            self.overlay.route_from(sponsor, self.peers.me.id, vec![self.peers.me.id]).await
-        else {
+    pub(super) async fn join_ring(&self, bootstrap: &Peer) -> bool {
+        self.detector.reach(bootstrap.clone()).await;
+        let me = self.peers.me.id;
+        let Ok(routed) = self.overlay.route_from(bootstrap, me, vec![me]).await else {
             return false;
         };
         self.consider(routed.around).await;

@@ -1,8 +1,8 @@
 //! The cluster's time of day: the median of this node's clock and those of its close peers.
 //!
 //! Among three or more clocks, one that is wrong cannot move the median. Among an even number there
-//! are two medians, and each caller takes the one that errs on its safe side. A peer's clock is read
-//! by heartbeats as in Cristian's algorithm (1989), and kept as an offset from this node's.
+//! are two medians, and each caller takes the one that errs on its safe side. A peer's clock is
+//! read by heartbeats as in Cristian's algorithm (1989), and kept as an offset from this node's.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,10 +14,10 @@ use kruh_types::text::format_duration;
 
 /// Clocks that differ by more are reported, and one that moves by more at once has jumped.
 const TOLERANCE_MS: u64 = 1000;
-/// The clock is looked at on every tick, so after a longer gap the process has been suspended.
+/// The clock is read on every tick, so after a longer gap the process has been suspended.
 const MAX_GAP: Duration = Duration::from_secs(5);
 
-/// The time of day lies between the two, in Unix time. They are equal while most clocks agree.
+/// Bounds on the time of day, in Unix time. The bounds are equal while most clocks agree.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct ClusterTime {
     pub earliest_ms: u64,
@@ -25,7 +25,8 @@ pub(crate) struct ClusterTime {
 }
 
 impl ClusterTime {
-    /// The moment of `expiry`, unless that has certainly passed. Doubt only lengthens a life.
+    /// The moment of `expiry`, unless that has certainly passed. Uncertainty about the time only
+    /// makes a key live longer.
     pub fn moment_of(self, expiry: Expiry) -> Option<u64> {
         let at_ms = match expiry {
             Expiry::AfterMs(ttl_ms) => self.latest_ms.saturating_add(ttl_ms),
@@ -44,8 +45,8 @@ pub(super) struct Clocks {
     readings: BTreeMap<Id, Reading>,
     /// By how much the offsets have changed, in all.
     drift_ms: u64,
-    /// The monotonic time and the time of day at the last look.
-    last_look: Option<(Duration, u64)>,
+    /// The monotonic time and the time of day at the last [`Self::observe`].
+    last_observed: Option<(Duration, u64)>,
     has_jumped: bool,
     /// The nodes whose clocks the log has called wrong, which may include this one.
     pub reported: BTreeSet<Id>,
@@ -54,14 +55,15 @@ pub(super) struct Clocks {
 struct Reading {
     /// How far the peer's clock is ahead of this node's.
     offset_ms: i64,
-    /// [`Clocks::drift_ms`] at that moment.
+    /// [`Clocks::drift_ms`] when the offset was measured.
     drift_ms: u64,
 }
 
 impl Clocks {
-    /// Call this before any other method. If this node's clock has jumped, all offsets are void.
-    pub fn look(&mut self, now: Duration, own_ms: u64) {
-        let Some((then, then_ms)) = self.last_look.replace((now, own_ms)) else { return };
+    /// Reads this node's own clocks. Call this before any other method. If this node's clock has
+    /// jumped, all offsets are void.
+    pub fn observe(&mut self, now: Duration, own_ms: u64) {
+        let Some((then, then_ms)) = self.last_observed.replace((now, own_ms)) else { return };
         let gap = now.saturating_sub(then);
         let expected_ms = then_ms.saturating_add(gap.as_millis() as u64);
         if gap > MAX_GAP || own_ms.abs_diff(expected_ms) > TOLERANCE_MS {
@@ -75,10 +77,10 @@ impl Clocks {
         std::mem::take(&mut self.has_jumped)
     }
 
-    /// The peer read `its_ms` at some moment of a round trip that has just ended. The offset moves
+    /// The peer read `peer_ms` at some moment of a round trip that has just ended. The offset moves
     /// only as far as that proves it wrong, so clocks that agree have none, however slow the link.
-    pub fn measure(&mut self, peer: Id, its_ms: u64, round_trip: Duration) {
-        let min_ms = self.ahead_of_own(its_ms);
+    pub fn measure(&mut self, peer: Id, peer_ms: u64, round_trip: Duration) {
+        let min_ms = self.ahead_of_own(peer_ms);
         let max_ms = min_ms.saturating_add(round_trip.as_millis() as i64 + 1);
         let last_ms = self.offset_ms(peer);
         let offset_ms = last_ms.unwrap_or(0).clamp(min_ms, max_ms);
@@ -96,9 +98,9 @@ impl Clocks {
     }
 
     /// Whether a time that a peer has sent of its own accord fits its offset.
-    pub fn fits(&self, peer: Id, its_ms: u64) -> bool {
+    pub fn fits(&self, peer: Id, peer_ms: u64) -> bool {
         self.offset_ms(peer)
-            .is_some_and(|offset_ms| offset_ms.abs_diff(self.ahead_of_own(its_ms)) <= TOLERANCE_MS)
+            .is_some_and(|offset_ms| offset_ms.abs_diff(self.ahead_of_own(peer_ms)) <= TOLERANCE_MS)
     }
 
     pub fn offset_ms(&self, peer: Id) -> Option<i64> {
@@ -125,12 +127,12 @@ impl Clocks {
     }
 
     fn own_ms(&self) -> u64 {
-        self.last_look.map_or(0, |(_, own_ms)| own_ms)
+        self.last_observed.map_or(0, |(_, own_ms)| own_ms)
     }
 
-    fn ahead_of_own(&self, its_ms: u64) -> i64 {
+    fn ahead_of_own(&self, peer_ms: u64) -> i64 {
         let bounded = |unix_ms: u64| unix_ms.min(limits::LATEST_UNIX_MS) as i64;
-        bounded(its_ms) - bounded(self.own_ms())
+        bounded(peer_ms) - bounded(self.own_ms())
     }
 }
 
@@ -143,7 +145,7 @@ pub(super) fn error_ms(offset_ms: i64, others_ms: Vec<i64>) -> i64 {
     offset_ms - offset_ms.clamp(lower_ms, upper_ms)
 }
 
-/// Such as "2h ahead of", or `None` if the error is too small to matter.
+/// A phrase such as "2h ahead of", or `None` if the error is too small to matter.
 pub(crate) fn describe_clock_error(error_ms: i64) -> Option<String> {
     if error_ms.unsigned_abs() <= TOLERANCE_MS {
         return None;
@@ -167,13 +169,14 @@ mod tests {
 
     fn at_noon() -> Clocks {
         let mut clocks = Clocks::default();
-        clocks.look(Duration::ZERO, NOON_MS);
+        clocks.observe(Duration::ZERO, NOON_MS);
         clocks
     }
 
     #[test]
     fn one_wrong_clock_moves_no_median_and_two_that_disagree_leave_a_doubt() {
-        let (clocks, noon) = (at_noon(), ClusterTime { earliest_ms: NOON_MS, latest_ms: NOON_MS });
+        let clocks = at_noon();
+        let noon = ClusterTime { earliest_ms: NOON_MS, latest_ms: NOON_MS };
         assert_eq!(clocks.time(&[DAY_MS, 0]), noon);
         assert_eq!(clocks.time(&[0, -DAY_MS, 0]), noon);
         assert_eq!(clocks.time(&[DAY_MS, DAY_MS]).earliest_ms, NOON_MS + DAY_MS as u64);
@@ -185,7 +188,9 @@ mod tests {
 
     #[test]
     fn a_slow_answer_makes_no_offset_and_spoils_none() {
-        let (mut clocks, peer, slow) = (at_noon(), Id::ZERO, Duration::from_secs(3));
+        let mut clocks = at_noon();
+        let peer = Id::ZERO;
+        let slow = Duration::from_secs(3);
         clocks.measure(peer, NOON_MS - 2900, slow);
         assert_eq!(clocks.offset_ms(peer), Some(0));
         clocks.measure(peer, NOON_MS + 5000, Duration::ZERO);
@@ -203,7 +208,7 @@ mod tests {
         {
             let mut clocks = at_noon();
             clocks.measure(Id::ZERO, NOON_MS, Duration::ZERO);
-            clocks.look(now, own_ms);
+            clocks.observe(now, own_ms);
             assert_eq!((clocks.offset_ms(Id::ZERO), clocks.take_jump()), (None, true));
         }
     }

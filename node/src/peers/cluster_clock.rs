@@ -23,10 +23,12 @@ impl ClusterClock {
         Self { env, peers, clocks: Mutex::default() }
     }
 
-    /// `None` while too few peers' clocks have been read, which the next heartbeats mend.
+    /// The cluster's time, or `None` until heartbeats have read enough of the peers' clocks.
     pub fn time(&self) -> Option<ClusterTime> {
-        let (contacts, clocks) = (self.peers.contacts.lock(), self.clocks());
-        let (mut offsets_ms, mut awaits_reading) = (Vec::new(), false);
+        let contacts = self.peers.contacts.lock();
+        let clocks = self.clocks();
+        let mut offsets_ms = Vec::new();
+        let mut awaits_reading = false;
         for peer in contacts.leaves_and_fellows() {
             match trusted_offset_ms(&contacts, &clocks, peer) {
                 Some(offset_ms) => offsets_ms.push(offset_ms),
@@ -80,7 +82,8 @@ impl ClusterClock {
         if offsets_ms.len() == 1 {
             return;
         }
-        let (contacts, mut clocks) = (self.peers.contacts.lock(), self.clocks());
+        let contacts = self.peers.contacts.lock();
+        let mut clocks = self.clocks();
         for &node in offsets_ms.keys() {
             let Some(address) = contacts.state(node).map(|state| &state.peer.address) else {
                 continue;
@@ -100,13 +103,14 @@ impl ClusterClock {
     /// Lock the contacts first, if both are needed.
     pub(super) fn clocks(&self) -> MutexGuard<'_, Clocks> {
         let mut clocks = self.clocks.lock();
-        clocks.look(self.env.now(), self.env.unix_ms());
+        clocks.observe(self.env.now(), self.env.unix_ms());
         clocks
     }
 
-    /// Those of the close peers and of this node.
+    /// The trusted offsets of the close peers, and zero for this node.
     fn clock_offsets_ms(&self) -> BTreeMap<Id, i64> {
-        let (contacts, clocks) = (self.peers.contacts.lock(), self.clocks());
+        let contacts = self.peers.contacts.lock();
+        let clocks = self.clocks();
         let mut offsets_ms = BTreeMap::from([(self.peers.me.id, 0)]);
         for peer in contacts.leaves_and_fellows() {
             if let Some(offset_ms) = trusted_offset_ms(&contacts, &clocks, peer) {
@@ -117,7 +121,7 @@ impl ClusterClock {
     }
 }
 
-/// A peer that is down keeps its vote until its offset is outdated.
+/// A peer that is down still counts for the median until its offset is outdated.
 fn trusted_offset_ms(contacts: &Contacts, clocks: &Clocks, peer: Id) -> Option<i64> {
     if contacts.down(peer).is_some() && clocks.is_outdated(peer) {
         return None;

@@ -21,21 +21,21 @@ pub(crate) const TICK: Duration = Duration::from_millis(250);
 /// A peer is down once a heartbeat has gone unanswered for this many ticks. Counting ticks, not
 /// time, keeps a node that was itself paused from blaming everyone else.
 const SILENT_TICKS: u32 = 4;
-/// The same for a first contact, which has a connection to set up.
+/// The silent ticks allowed to a first contact, which has a connection to set up.
 const FIRST_SILENT_TICKS: u32 = 12;
 const LEAF_INTERVAL: Duration = Duration::from_secs(1);
-/// Fingers and rows are mostly checked by being used.
+/// Fingers and rows need few heartbeats, since they are mostly checked by being used.
 const FAR_INTERVAL: Duration = Duration::from_secs(30);
 /// The longest time for which the address of a close peer that is down goes without a call.
 pub(crate) const MAX_SILENCE: Duration = Duration::from_secs(1);
 /// A node that has listened for this long has been called by each peer that misses it. The margin
 /// is for the handshake, and for a caller that is busy.
 pub(crate) const CALL_WAIT: Duration = MAX_SILENCE.saturating_add(Duration::from_millis(500));
-/// A try that is due waits for the next tick.
+/// A retry waits for the next tick, so it is due one tick before [`MAX_SILENCE`] ends.
 const MAX_RETRY_INTERVAL: Duration = MAX_SILENCE.saturating_sub(TICK);
 /// A peer in no table is forgotten after this long without use.
 const UNUSED_LIFETIME: Duration = Duration::from_secs(60);
-/// Calls to one peer at a time. More would only pile up in memory.
+/// Bounds the calls in progress to one peer. More would only pile up in memory.
 const MAX_CALLS: u32 = 8192;
 /// How many lost neighbours are tried for ever, so that the sides of a partition find each other.
 const MAX_LOST: usize = 32;
@@ -59,13 +59,14 @@ struct Contact {
     used_at: Duration,
     calls: u32,
     /// Something suggests that `health` is out of date.
-    in_doubt: bool,
-    /// A heartbeat was called for while one was on its way, which may lack the news.
+    needs_check: bool,
+    /// Another heartbeat is due, since this node's state may have changed after the one in flight
+    /// left.
     is_probe_due: bool,
     /// The peer was a neighbour, and may be on the other side of a partition.
-    lost: bool,
+    is_lost: bool,
     /// Another address that the peer was said to have while it was down.
-    rumoured: Option<Address>,
+    other_address: Option<Address>,
 }
 
 impl Contact {
@@ -80,10 +81,10 @@ impl Contact {
             reached_at: Duration::ZERO,
             used_at: now,
             calls: 0,
-            in_doubt: true,
+            needs_check: true,
             is_probe_due: false,
-            lost: false,
-            rumoured: None,
+            is_lost: false,
+            other_address: None,
         })
     }
 }
@@ -92,7 +93,7 @@ impl Contact {
 #[derive(Default)]
 pub(super) struct Due {
     pub probes: Vec<Peer>,
-    pub rumours: Vec<Peer>,
+    pub other_addresses: Vec<Peer>,
     pub forgotten: Vec<Id>,
 }
 
@@ -111,10 +112,14 @@ pub(super) struct Contacts {
 
 impl Contacts {
     pub fn new(me: Peer, incarnation: u64, remembered: Vec<Peer>, now: Duration) -> Self {
-        let lost =
-            |peer: Peer| (peer.id, Box::new(Contact { lost: true, ..*Contact::new(peer, now) }));
+        let mut contacts = BTreeMap::new();
+        for peer in remembered.into_iter().filter(|peer| peer.id != me.id) {
+            let mut contact = Contact::new(peer, now);
+            contact.is_lost = true;
+            contacts.insert(contact.peer.id, contact);
+        }
         Self {
-            contacts: remembered.into_iter().filter(|peer| peer.id != me.id).map(lost).collect(),
+            contacts,
             tables: Arc::new(Tables::new(me.id)),
             // Counters start at random, so that a restart changes them too.
             own: NodeState {
@@ -205,7 +210,7 @@ impl Contacts {
     /// The leaves, the fellows and the lost: those worth finding again after a restart.
     pub fn close_peers(&self) -> Vec<Peer> {
         let close =
-            self.contacts.iter().filter(|&(&id, contact)| contact.lost || self.is_close(id));
+            self.contacts.iter().filter(|&(&id, contact)| contact.is_lost || self.is_close(id));
         close.map(|(_, contact)| contact.peer.clone()).collect()
     }
 
@@ -225,8 +230,10 @@ impl Contacts {
 
     /// This node's heartbeats pass the recovery on.
     pub fn hear_of_recovery(&mut self, recovery: u64) {
-        self.has_news |= recovery > self.own.recovery;
-        self.own.recovery = self.own.recovery.max(recovery);
+        if recovery > self.own.recovery {
+            self.own.recovery = recovery;
+            self.has_news = true;
+        }
     }
 
     pub fn count_resignation(&mut self) {
@@ -253,9 +260,9 @@ impl Contacts {
             self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer.clone(), now));
         contact.used_at = now;
         if let Health::Down { .. } = contact.health {
-            contact.in_doubt = true;
+            contact.needs_check = true;
             if peer.address != contact.peer.address {
-                contact.rumoured = Some(peer.address.clone());
+                contact.other_address = Some(peer.address.clone());
             }
             return Err(CallError::Unreachable("it is down".to_owned()));
         }
@@ -273,23 +280,27 @@ impl Contacts {
     }
 
     /// Has the next tick send a heartbeat to `node`.
-    pub fn doubt(&mut self, node: Id) {
+    pub fn schedule_check(&mut self, node: Id) {
         if let Some(contact) = self.contacts.get_mut(&node) {
-            contact.in_doubt = true;
+            contact.needs_check = true;
         }
     }
 
-    /// Learns from how a call went.
+    /// Updates a peer's health with the outcome of a call.
     pub fn called(&mut self, peer: &Peer, failure: Option<&Failure>, now: Duration) {
         let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
         match failure {
             Some(failure @ Failure::Dial(_)) => self.failed(peer, failure, now),
             Some(Failure::Call(CallError::Lost(_) | CallError::Unreachable(_))) => {
-                contact.in_doubt = true;
+                contact.needs_check = true;
             }
-            // The queue may be this node's own.
+            // The full queue may be this node's own, which says nothing of the peer.
             Some(Failure::Call(CallError::Busy)) => {}
-            _ => contact.silent_ticks = contact.silent_ticks.map(|_| 0),
+            _ => {
+                if let Some(ticks) = &mut contact.silent_ticks {
+                    *ticks = 0;
+                }
+            }
         }
     }
 
@@ -300,13 +311,14 @@ impl Contacts {
         if contact.is_probe_due {
             return None;
         }
-        contact.in_doubt = false;
+        contact.needs_check = false;
         contact.silent_ticks = Some(0);
         contact.probed_at = now;
         Some(contact.peer.clone())
     }
 
-    /// A heartbeat that left at `sent_at` got no state. That is old news if a later one did.
+    /// Notes that a heartbeat sent at `sent_at` has failed. The failure is ignored if the peer has
+    /// answered since.
     pub fn missed(&mut self, peer: &Peer, failure: &Failure, sent_at: Duration, now: Duration) {
         let Some(contact) = self.contacts.get_mut(&peer.id) else { return };
         if contact.reached_at > sent_at || contact.peer.address != peer.address {
@@ -324,16 +336,17 @@ impl Contacts {
         let is_close = self.is_close(peer.id);
         let contact =
             self.contacts.entry(peer.id).or_insert_with(|| Contact::new(peer.clone(), now));
-        if matches!(contact.health, Health::Down { .. }) && (is_close || contact.lost) {
+        if matches!(contact.health, Health::Down { .. }) && (is_close || contact.is_lost) {
             tracing::info!("node {} is up", peer.address);
         }
-        let (was_up, has_moved) = (contact.health == Health::Up, contact.peer != peer);
+        let was_up = contact.health == Health::Up;
+        let has_moved = contact.peer != peer;
         if has_moved {
             contact.peer = peer.clone();
         }
         contact.health = Health::Up;
-        contact.lost = false;
-        contact.in_doubt = false;
+        contact.is_lost = false;
+        contact.needs_check = false;
         contact.silent_ticks = None;
         contact.reached_at = now;
         contact.round_trip = contact.round_trip.min(round_trip);
@@ -348,7 +361,8 @@ impl Contacts {
         self.heard(state);
     }
 
-    /// A peer's own heartbeat saves this node's, unless its failure must be noticed at once.
+    /// Takes the state in a peer's own heartbeat. That heartbeat postpones this node's next one,
+    /// except to a fellow that is probed at every tick.
     pub fn greeted(&mut self, state: NodeState, now: Duration) {
         if let Some(contact) = self.contacts.get_mut(&state.peer.id) {
             contact.probed_at = now;
@@ -373,10 +387,12 @@ impl Contacts {
 
     /// `peer` could not be reached at that address.
     fn failed(&mut self, peer: &Peer, cause: &Failure, now: Duration) {
-        let (is_close, was_leaf) = (self.is_close(peer.id), self.tables.is_leaf(peer.id));
+        let is_close = self.is_close(peer.id);
+        let was_leaf = self.tables.is_leaf(peer.id);
         let is_gone = match cause {
             Failure::Dial(DialError::Stranger) => true,
-            // Until then the address is the way to whichever node of the cluster has it now.
+            // The contact stays until the node that has taken its address is known, since the
+            // address is the way to that node.
             Failure::Dial(DialError::OtherNode) => self.knows_who_is_at(&peer.address),
             _ => false,
         };
@@ -386,10 +402,12 @@ impl Contacts {
         }
         let is_news =
             !matches!(&contact.health, Health::Down { cause: known, .. } if **known == *cause);
-        if is_gone && is_news && (is_close || contact.lost) {
+        if is_gone && is_news && (is_close || contact.is_lost) {
             tracing::warn!("node {:.8} is no longer at {}: {cause}", peer.id, peer.address);
         }
-        contact.lost &= !is_gone;
+        if is_gone {
+            contact.is_lost = false;
+        }
         if let Health::Down { cause: known, .. } = &mut contact.health {
             self.has_news |= is_news;
             **known = cause.clone();
@@ -404,7 +422,9 @@ impl Contacts {
             Some(Mode::Stopping) => tracing::info!("node {} has stopped", peer.address),
         }
         contact.health = Health::Down { since: now, cause: cause.clone().into() };
-        contact.lost |= is_close && !is_gone && mode != Some(Mode::Leaving);
+        if is_close && !is_gone && mode != Some(Mode::Leaving) {
+            contact.is_lost = true;
+        }
         self.forget_longest_lost();
         if self.tables.contains(peer.id) {
             self.rebuild_tables();
@@ -412,28 +432,32 @@ impl Contacts {
         self.note_change(peer.id, was_leaf);
     }
 
+    /// Counts silences, and decides which peers get a heartbeat and which are forgotten.
     pub fn tick(&mut self, now: Duration) -> Due {
         let tables = self.tables();
-        let (mut due, mut silent, mut to_probe) = (Due::default(), Vec::new(), Vec::new());
+        let mut due = Due::default();
+        let mut silent = Vec::new();
+        let mut to_probe = Vec::new();
         for (id, contact) in &mut self.contacts {
-            if let Some(address) = contact.rumoured.take() {
-                due.rumours.push(Peer { address, ..contact.peer.clone() });
+            if let Some(address) = contact.other_address.take() {
+                due.other_addresses.push(Peer { address, ..contact.peer.clone() });
             }
             if let Some(ticks) = &mut contact.silent_ticks {
                 *ticks += 1;
                 let is_first = contact.health == Health::Untried;
-                if *ticks >= if is_first { FIRST_SILENT_TICKS } else { SILENT_TICKS } {
+                let max_ticks = if is_first { FIRST_SILENT_TICKS } else { SILENT_TICKS };
+                if *ticks >= max_ticks {
                     silent.push(contact.peer.clone());
                 }
                 continue;
             }
-            let (is_fellow, quiet) =
-                (self.fellows.contains(id), now.saturating_sub(contact.probed_at));
+            let is_fellow = self.fellows.contains(id);
+            let quiet = now.saturating_sub(contact.probed_at);
             let interval = match contact.health {
-                _ if contact.in_doubt || contact.is_probe_due || contact.calls > 0 => {
+                _ if contact.needs_check || contact.is_probe_due || contact.calls > 0 => {
                     Duration::ZERO
                 }
-                Health::Down { since, .. } if is_fellow || contact.lost => {
+                Health::Down { since, .. } if is_fellow || contact.is_lost => {
                     (now.saturating_sub(since) / 4).min(MAX_RETRY_INTERVAL)
                 }
                 _ if is_fellow => self.fellow_interval,
@@ -455,9 +479,13 @@ impl Contacts {
             self.contacts.remove(id);
         }
         for peer in silent {
-            self.failed(&peer, &Failure::lost("it does not answer"), now);
+            self.failed(&peer, &Failure::no_answer(), now);
         }
-        due.probes = to_probe.into_iter().filter_map(|id| self.begin_probe(id, now)).collect();
+        for id in to_probe {
+            if let Some(peer) = self.begin_probe(id, now) {
+                due.probes.push(peer);
+            }
+        }
         due
     }
 
@@ -466,13 +494,14 @@ impl Contacts {
     }
 
     fn forget_longest_lost(&mut self) {
-        let mut lost: Vec<_> = self.contacts.values_mut().filter(|contact| contact.lost).collect();
+        let mut lost: Vec<_> =
+            self.contacts.values_mut().filter(|contact| contact.is_lost).collect();
         lost.sort_by_key(|contact| match contact.health {
             Health::Down { since, .. } => std::cmp::Reverse(since),
             _ => std::cmp::Reverse(Duration::MAX),
         });
         for contact in lost.into_iter().skip(MAX_LOST) {
-            contact.lost = false;
+            contact.is_lost = false;
         }
     }
 
@@ -484,7 +513,8 @@ impl Contacts {
         self.tables = Arc::new(tables);
     }
 
-    /// A node has come, gone or moved. A far one matters only to the calls that wait for it.
+    /// Notes that a node has come, gone or moved. A node that is not close matters only to the
+    /// calls that wait for it.
     fn note_change(&mut self, node: Id, was_leaf: bool) {
         if was_leaf || self.tables.is_leaf(node) {
             self.own.leaves = self.own.leaves.wrapping_add(1);
@@ -508,8 +538,10 @@ mod tests {
 
     #[test]
     fn news_that_comes_while_a_heartbeat_is_on_its_way_goes_out_at_the_next_tick() {
-        let (mut contacts, state) = (contacts_of(1), contacts_of(2).own_state().clone());
-        let (peer, now) = (state.peer.clone(), Duration::ZERO);
+        let mut contacts = contacts_of(1);
+        let state = contacts_of(2).own_state().clone();
+        let peer = state.peer.clone();
+        let now = Duration::ZERO;
         contacts.reached(state.clone(), now, now);
         assert!(contacts.begin_probe(peer.id, now).is_some());
         assert!(contacts.begin_probe(peer.id, now).is_none());

@@ -40,7 +40,7 @@ impl FailureDetector {
             for peer in due.probes {
                 self.spawn_probe(peer);
             }
-            for peer in due.rumours {
+            for peer in due.other_addresses {
                 self.spawn_reach(peer);
             }
             for node in due.forgotten {
@@ -64,7 +64,7 @@ impl FailureDetector {
         }
     }
 
-    /// Brings this node's state to those who care, ahead of the next tick.
+    /// Sends this node's state to the close peers, ahead of the next tick.
     pub fn probe_close_peers(self: &Arc<Self>) {
         for peer in self.peers.close_peers() {
             self.probe(peer.id);
@@ -98,7 +98,8 @@ impl FailureDetector {
     }
 
     /// Only an answer proves that a peer has passed the check for a rollback, and only a round trip
-    /// measures its clock. So a heartbeat of its own that tells of a change is asked about.
+    /// measures its clock. So when a peer's own heartbeat shows a restart or another clock, this
+    /// node sends one back.
     fn on_state_of_known(&self, state: NodeState) {
         let peer = state.peer.id;
         let remembered = self.peers.rollback.remembered(peer);
@@ -111,12 +112,12 @@ impl FailureDetector {
         self.peers.update(|contacts| {
             contacts.greeted(state, self.env.now());
             if contacts.is_close(peer) && (is_unwitnessed || !has_same_clock) {
-                contacts.doubt(peer);
+                contacts.schedule_check(peer);
             }
         });
     }
 
-    /// Tries a peer that is not known to be up. If it answers, it enters the tables that it fits.
+    /// Tries a peer that is not known to be up. A peer that answers enters the tables that it fits.
     pub async fn reach(&self, peer: Peer) {
         let is_settled =
             peer.id == self.peers.me.id || self.peers.contacts.lock().up(peer.id).is_some();
@@ -144,7 +145,8 @@ impl FailureDetector {
     }
 
     fn spawn_probe(self: &Arc<Self>, peer: Peer) {
-        let (detector, begun) = (self.clone(), self.env.now());
+        let detector = self.clone();
+        let begun = self.env.now();
         self.env.spawn(async move {
             if detector.check(&peer, begun).await == Err(DialError::OtherNode.into()) {
                 detector.reach_whoever_is_at(&peer.address).await;
@@ -159,7 +161,7 @@ impl FailureDetector {
             Ok(state) if state.peer.address != peer.address => {
                 result = self.heartbeat(&state.peer.clone()).await;
             }
-            // A connection that broke at once says little. Dialling again tells.
+            // A connection that broke at once may only have been stale, so a new one is tried.
             Err(Failure::Call(_)) if self.env.now() < started + TICK => {
                 result = self.heartbeat(peer).await;
             }
@@ -179,7 +181,8 @@ impl FailureDetector {
     }
 
     fn on_answer(&self, state: NodeState, round_trip: Duration) {
-        let (peer, progress) = (state.peer.id, state.progress());
+        let peer = state.peer.id;
+        let progress = state.progress();
         let is_first_reading = self.clock.clocks().offset_ms(peer).is_none();
         self.clock.clocks().measure(peer, state.unix_ms, round_trip);
         let is_close = self.peers.update(|contacts| {
@@ -202,7 +205,7 @@ impl FailureDetector {
             if self.peers.contacts.lock().up(peer.id).is_none() {
                 self.env.network.hang_up(peer.id);
             }
-            return Err(Failure::lost("it does not answer"));
+            return Err(Failure::no_answer());
         };
         let state = result?;
         if state.peer.id == peer.id { Ok(state) } else { Err(DialError::OtherNode.into()) }

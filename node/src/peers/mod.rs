@@ -1,9 +1,13 @@
 //! The other nodes: which of them are up, and calls to them.
 //!
-//! A call is typed, arrives at most once, and gives up when its peer is found down. Peers are found down
-//! by heartbeats, an eventually perfect failure detector (Chandra and Toueg, "Unreliable failure
-//! detectors for reliable distributed systems", 1996). It can be wrong, so only speed and liveness may
-//! depend on it. Nothing here knows of shards or records.
+//! A call is typed, arrives at most once, and gives up when its peer is found down. Peers are found
+//! down by heartbeats, an eventually perfect failure detector (Chandra and Toueg, "Unreliable
+//! failure detectors for reliable distributed systems", 1996). The detector can be wrong, so only
+//! speed and liveness may depend on it. Nothing here knows of shards or records.
+//!
+//! A *leaf* is a neighbour on the ring. A *fellow* is a peer whose failure must be noticed at once,
+//! which replication asks for each node that shares a shard with this one. Leaves and fellows are
+//! the *close* peers.
 
 mod clocks;
 mod cluster_clock;
@@ -107,8 +111,9 @@ impl Peers {
         self.exchange_until(deadline, peer, call.into()).map(reply_to::<C>)
     }
 
-    /// Makes a call unless the peer is down already, and waits for as long as it takes.
-    pub fn call_patiently<C: Call>(
+    /// Makes a call unless the peer is down already, and waits for the answer even if the peer is
+    /// found down later.
+    pub fn call_without_timeout<C: Call>(
         &self,
         peer: &Peer,
         call: C,
@@ -116,7 +121,8 @@ impl Peers {
         self.exchange(peer, call.into()).map(reply_to::<C>)
     }
 
-    /// Calls exactly this address, whatever is believed about the peer. `None` if it stays silent.
+    /// Calls exactly this address, whatever is believed about the peer. The result is `None` after
+    /// the timeout.
     pub async fn call_address<C: Call>(
         &self,
         timeout: Duration,
@@ -131,7 +137,9 @@ impl Peers {
 
     /// Makes a call whose loss does no harm, without waiting.
     pub fn tell(self: &Arc<Self>, peer: &Peer, call: impl Call<Reply = ()>) {
-        let (peers, peer, request) = (self.clone(), peer.clone(), call.into());
+        let peers = self.clone();
+        let peer = peer.clone();
+        let request = call.into();
         self.env.spawn(async move {
             let _ = peers.exchange_until(peers.env.after(CALL_TIMEOUT), &peer, request).await;
         });
@@ -145,7 +153,7 @@ impl Peers {
     ) -> Result<Response, Failure> {
         let exchange = unless(self.until_down(peer.id), self.exchange(peer, request));
         let result = self.env.before(deadline, exchange).await.flatten();
-        result.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
+        result.unwrap_or_else(|| Err(Failure::no_answer()))
     }
 
     async fn exchange(&self, peer: &Peer, request: Request) -> Result<Response, Failure> {
@@ -177,7 +185,7 @@ impl Peers {
         }
     }
 
-    /// What it answers on a new link from `from`.
+    /// What this node answers on a new link from `from`.
     pub fn welcome(&self, from: Id, caller: &Caller) -> Welcome {
         let mut welcome = Welcome::new(self.me.clone(), self.cluster);
         welcome.recovery = self.recovery();
@@ -277,7 +285,7 @@ impl Peers {
         contacts.tables().leaves().next().is_none() && !contacts.close_peers().is_empty()
     }
 
-    /// The leaves, the fellows, and those that were such until they went down.
+    /// The leaves, the fellows, and the peers that were one of those until they went down.
     pub fn close_peers(&self) -> Vec<Peer> {
         self.contacts.lock().close_peers()
     }
@@ -297,7 +305,10 @@ impl Peers {
 
     /// `peer`, with the address and zone at which it was last reached.
     pub fn latest(&self, peer: &Peer) -> Peer {
-        self.contacts.lock().state(peer.id).map_or(peer, |state| &state.peer).clone()
+        match self.contacts.lock().state(peer.id) {
+            Some(state) => state.peer.clone(),
+            None => peer.clone(),
+        }
     }
 
     /// What a node, which may be this one, last said that it is doing.
@@ -367,6 +378,7 @@ fn reply_to<C: Call>(result: Result<Response, Failure>) -> Result<C::Reply, Fail
     }
 }
 
+/// Ends a call in the contacts, also if the caller is dropped.
 struct CallInProgress<'a> {
     peers: &'a Peers,
     callee: Id,

@@ -2,8 +2,8 @@
 //!
 //! Such a node has forgotten promises and writes that it answered for. So each heartbeat tells how
 //! far its sender has got, and close peers store that. Both ends of every new link say what they
-//! remember of each other, and a node whose [`History`] lacks that point takes no further part.
-//! A rollback stays unseen only while no peer that knows better can be reached.
+//! remember of each other, and a node whose [`History`] lacks that point takes no further part. A
+//! rollback stays unseen only while no peer that has seen the later state can be reached.
 
 use std::{
     collections::BTreeMap,
@@ -20,14 +20,15 @@ use crate::{
     sync::Signal,
 };
 
-/// Peers' progress changes with every write, and storing it costs a sync.
+/// The peers' progress is stored at most this often, since it changes with every write and storing
+/// it costs a sync.
 const STORE_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct RollbackGuard {
     history: Arc<History>,
     witnessed: Mutex<BTreeMap<Id, Progress>>,
     witnessed_changed: Signal,
-    /// The first peer that knew better.
+    /// The first peer that showed this node's data directory to be rolled back.
     caught_by: OnceLock<Address>,
 }
 
@@ -74,14 +75,13 @@ impl RollbackGuard {
         self.witnessed.lock().retain(|&peer, _| is_wanted(peer));
     }
 
-    /// Keeps what it has witnessed on disk, since the whole cluster may restart around a rollback.
+    /// Keeps the peers' progress on disk, since the whole cluster may restart around a rollback.
     pub async fn keep_stored(&self, env: &Env) {
         let mut stored = BTreeMap::new();
         loop {
             self.witnessed_changed.until(|| *self.witnessed.lock() != stored).await;
             let witnessed = self.witnessed.lock().clone();
-            let (disk, change) = (env.disk.clone(), Profile::witnessed_change(&witnessed));
-            match env.blocking(move || disk.commit(change)).await {
+            match env.store(Profile::witnessed_change(&witnessed)).await {
                 Ok(()) => stored = witnessed,
                 Err(error) => tracing::error!("cannot store how far the peers have got: {error}"),
             }

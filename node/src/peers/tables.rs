@@ -1,5 +1,5 @@
-//! A node's routing state: the leaf set, Chord's fingers and Pastry's rows. It is a pure function
-//! of the peers that are up, so a peer is in a table only while it answers.
+//! A node's routing state: the leaf set, Chord's fingers and Pastry's rows. The state is a pure
+//! function of the peers that are up, so a peer is in a table only while it answers.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -27,13 +27,14 @@ impl Tables {
 
     /// Puts a peer that is in no table yet wherever it is better than the one there.
     pub fn insert(&mut self, peer: &Peer, round_trip: Duration) {
-        let (me, distance) = (self.me, self.me.distance_to(peer.id));
+        let me = self.me;
+        let distance = self.me.distance_to(peer.id);
         if peer.id == me {
             return;
         }
         if self.covers(peer.id) {
-            let at = self.leaves.partition_point(|leaf| me.distance_to(leaf.id) < distance);
-            self.leaves.insert(at, peer.clone());
+            let place = self.leaves.partition_point(|leaf| me.distance_to(leaf.id) < distance);
+            self.leaves.insert(place, peer.clone());
             if self.leaves.len() > 2 * LEAVES_EACH_SIDE {
                 self.leaves.remove(LEAVES_EACH_SIDE);
             }
@@ -51,10 +52,12 @@ impl Tables {
     }
 
     pub fn contains(&self, id: Id) -> bool {
-        id != self.me
-            && (self.rows.get(&slot(self.me, id)).is_some_and(|(held, _)| held.id == id)
-                || self.fingers.get(&finger(self.me, id)).is_some_and(|held| held.id == id)
-                || self.is_leaf(id))
+        if id == self.me {
+            return false;
+        }
+        self.rows.get(&slot(self.me, id)).is_some_and(|(held, _)| held.id == id)
+            || self.fingers.get(&finger(self.me, id)).is_some_and(|held| held.id == id)
+            || self.is_leaf(id)
     }
 
     pub fn leaves(&self) -> impl DoubleEndedIterator<Item = &Peer> {
@@ -87,8 +90,8 @@ impl Tables {
         if self.is_whole_ring() {
             return true;
         }
-        let (last, first) =
-            (self.leaves[LEAVES_EACH_SIDE - 1].id, self.leaves[LEAVES_EACH_SIDE].id);
+        let last = self.leaves[LEAVES_EACH_SIDE - 1].id;
+        let first = self.leaves[LEAVES_EACH_SIDE].id;
         first.distance_to(target) <= first.distance_to(last)
     }
 
@@ -108,11 +111,11 @@ impl Tables {
             Routing::Chord => self.closest_preceding(target, usable),
             Routing::Pastry => self.longer_prefix_or_nearer(target, usable),
         };
-        far_hop.or_else(|| {
-            let successor =
-                self.leaves().filter(usable).min_by_key(|peer| target.distance_to(peer.id));
-            successor.filter(|peer| target.distance_to(peer.id) < target.distance_to(self.me))
-        })
+        if far_hop.is_some() {
+            return far_hop;
+        }
+        let successor = self.leaves().filter(usable).min_by_key(|peer| target.distance_to(peer.id));
+        successor.filter(|peer| target.distance_to(peer.id) < target.distance_to(self.me))
     }
 
     fn is_closer_finger(&self, id: Id) -> bool {
@@ -120,12 +123,15 @@ impl Tables {
         self.fingers.get(&finger(self.me, id)).is_none_or(is_closer)
     }
 
+    /// Chord's step: the known peer that most closely precedes `target`.
     fn closest_preceding(&self, target: Id, usable: impl Fn(&&Peer) -> bool) -> Option<&Peer> {
         let nearest =
             self.leaves_and_fingers().filter(usable).min_by_key(|peer| peer.id.distance_to(target));
         nearest.filter(|peer| peer.id.distance_to(target) < self.me.distance_to(target))
     }
 
+    /// Pastry's step: a peer that shares a longer prefix with `target`, or else one that shares as
+    /// long a prefix and is nearer.
     fn longer_prefix_or_nearer(
         &self,
         target: Id,
@@ -133,19 +139,23 @@ impl Tables {
     ) -> Option<&Peer> {
         let gap = |id: Id| id.distance_to(target).min(target.distance_to(id));
         let (shared, digit) = slot(self.me, target);
-        self.rows.get(&(shared, digit)).map(|(peer, _)| peer).filter(&usable).or_else(|| {
-            let as_long = self.peers().filter(|peer| peer.id.shared_digits(target) >= shared);
-            let nearest = as_long.filter(&usable).min_by_key(|peer| gap(peer.id));
-            nearest.filter(|peer| gap(peer.id) < gap(self.me))
-        })
+        if let Some((peer, _)) = self.rows.get(&(shared, digit))
+            && usable(&peer)
+        {
+            return Some(peer);
+        }
+        let as_long = self.peers().filter(|peer| peer.id.shared_digits(target) >= shared);
+        let nearest = as_long.filter(&usable).min_by_key(|peer| gap(peer.id));
+        nearest.filter(|peer| gap(peer.id) < gap(self.me))
     }
 }
 
-/// `other` differs from `me`, as it does in [`slot`].
+/// The number of the finger that `other` would fill. `other` must differ from `me`.
 fn finger(me: Id, other: Id) -> u32 {
     me.distance_to(other).log2().unwrap_or(0)
 }
 
+/// The row and column that `other` would fill. `other` must differ from `me`.
 fn slot(me: Id, other: Id) -> (usize, u8) {
     let shared = me.shared_digits(other);
     (shared, other.digit(shared))

@@ -24,6 +24,11 @@ impl Failure {
         CallError::Lost(cause.to_owned()).into()
     }
 
+    pub(crate) fn no_answer() -> Self {
+        Self::lost("it does not answer")
+    }
+
+    /// The peer's answer has the wrong type or shape for the request.
     pub(crate) fn misfit() -> Self {
         Self::lost("its answer does not fit the request")
     }
@@ -37,7 +42,7 @@ impl Failure {
         matches!(self, Self::Call(CallError::Lost(_)))
     }
 
-    /// The error for a client. It names `node` if the failure is that node's own.
+    /// The error for a client. The error names `node` if the failure is that node's own.
     pub(crate) fn at(self, node: &Peer) -> Error {
         let error = Error::from(self);
         match error.kind() {

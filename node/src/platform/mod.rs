@@ -1,7 +1,7 @@
 //! All that protocol code can reach outside itself: the network, the disk, time and randomness.
 //!
-//! The daemon, the simulation and the lab each implement these traits. For a seed to replay, protocol
-//! code also uses only ordered maps, `biased` selects, and a `Signal` to wake tasks.
+//! The daemon, the simulation and the lab each implement these traits. For a seed to replay,
+//! protocol code also uses only ordered maps, `biased` selects, and a `Signal` to wake tasks.
 
 mod failure;
 mod memory;
@@ -24,7 +24,8 @@ use crate::{metrics::Metrics, sync::unless};
 
 /// Requests may be lost, late or reordered, but each arrives at most once.
 pub trait Network: Send + Sync {
-    /// Asks who is at `address`. With a candidacy, it also asks an empty node there for its vote.
+    /// Asks who is at `address`. With a candidacy, the greeting also asks an empty node there for
+    /// its vote.
     fn greet<'a>(
         &'a self,
         address: &'a Address,
@@ -63,11 +64,13 @@ pub trait Disk: Send + Sync {
 
 pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(ByteView, ByteView)>> + 'a>;
 
-/// What a view gives may be part of a whole block of the store, so copy what is to be kept.
+/// A snapshot of the disk. A returned value may pin a whole block of the store, so copy what is to
+/// be kept.
 pub trait View: Send + Sync {
     fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>>;
 
-    /// `keys` is never empty or reversed, and has only [records](crate::is_record) or none.
+    /// `keys` is never empty or reversed, and holds either only [records](crate::is_record) or none
+    /// of them.
     fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_>;
 }
 
@@ -96,7 +99,7 @@ pub trait Scheduler: Send + Sync {
 }
 
 pub trait Entropy: Send + Sync {
-    /// In the daemon this must be fit for keys.
+    /// The daemon's numbers must be cryptographically secure, since keys are made from them.
     fn random(&self) -> u64;
 }
 
@@ -166,6 +169,7 @@ impl Env {
         outcome(result).await
     }
 
+    /// Like [`Self::blocking`], for a group commit.
     pub(crate) async fn committing<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> T + Send + 'static,
@@ -175,17 +179,25 @@ impl Env {
         outcome(result).await
     }
 
+    /// Commits `changes` by themselves, outside the group commit.
+    pub(crate) async fn store(&self, changes: Changes) -> io::Result<()> {
+        let disk = self.disk.clone();
+        self.blocking(move || disk.commit(changes)).await
+    }
+
     pub(crate) fn random(&self) -> u64 {
         self.entropy.random()
     }
 
     /// Rotates `items` so that a random one comes first.
     pub(crate) fn rotate<T>(&self, items: &mut [T]) {
-        items.rotate_left(self.random().checked_rem(items.len() as u64).unwrap_or(0) as usize);
+        let first = self.random().checked_rem(items.len() as u64).unwrap_or(0);
+        items.rotate_left(first as usize);
     }
 
     pub(crate) fn pick<'a, T>(&self, items: &'a [T]) -> Option<&'a T> {
-        items.get(self.random().checked_rem(items.len() as u64)? as usize)
+        let index = self.random().checked_rem(items.len() as u64)?;
+        items.get(index as usize)
     }
 }
 
@@ -196,7 +208,8 @@ fn with_result<T: Send + 'static>(
     (Box::new(move || drop(sender.send(job()))), result)
 }
 
-/// Work is dropped unfinished only when the process ends, and then so is whoever waits for it.
+/// Waits for the result of spawned work. Such work is dropped unfinished only when the process
+/// ends, so a lost result needs no error.
 async fn outcome<T>(result: oneshot::Receiver<T>) -> T {
     match result.await {
         Ok(value) => value,

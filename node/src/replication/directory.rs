@@ -1,10 +1,10 @@
 //! Pointers to shards: those that keepers publish here, and those that this node has looked up.
 //!
-//! The directory is only a cache. A shard's members stand near its position, so when the node there has no
-//! pointer, its neighbours are asked.
+//! The directory is only a cache. A shard's members stand near its position, so when the node there
+//! has no pointer, its neighbours are asked.
 //!
-//! Keepers publish their pointers along a route, as objects are published in Tapestry (Zhao and others,
-//! "Tapestry: a resilient global-scale overlay for service deployment", 2004).
+//! Keepers publish their pointers along a route, as objects are published in Tapestry (Zhao and
+//! others, "Tapestry: a resilient global-scale overlay for service deployment", 2004).
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -24,11 +24,11 @@ use crate::{
     sync::{Backoff, Claims, Signal, unless},
 };
 
-/// Enough for 2 TiB of shards. Past it, a neighbouring pointer makes room.
+/// Enough for 2 TiB of shards. Past this bound, a new pointer evicts a neighbour.
 const MAX_POINTERS: usize = 1 << 16;
 /// Searches for unknown shards are shared within prefixes of this depth.
 const UNKNOWN_DEPTH: u8 = 6;
-/// While a shard's members answer, only every so many tries go round the ring as well.
+/// While a shard's members answer, only one try in this many also searches the ring.
 const TRIES_PER_RING_SEARCH: u32 = 4;
 /// Where a shard is wider than a leaf set, its position is guessed for these depths.
 const GUESSED_DEPTHS: std::ops::RangeInclusive<u8> = 1..=16;
@@ -37,7 +37,8 @@ pub(crate) struct Directory {
     env: Env,
     peers: Arc<Peers>,
     overlay: Arc<Overlay>,
-    /// A prefix may stay beside its descendants. Its pointer is a lead for the parts that they lack.
+    /// A prefix may stay beside its descendants. The prefix's pointer is then a hint for the parts
+    /// that the descendants do not cover.
     pointers: Mutex<BTreeMap<Prefix, Pointer>>,
     /// The prefixes that some request is searching for.
     searches: Claims<Prefix>,
@@ -63,14 +64,17 @@ impl Directory {
 
     /// The prefix by which requests for `position` are grouped.
     pub fn group(&self, position: Id) -> Prefix {
-        self.find(position)
-            .map_or(Prefix::around(position, UNKNOWN_DEPTH), |pointer| pointer.shard.id.prefix)
+        match self.find(position) {
+            Some(pointer) => pointer.shard.id.prefix,
+            None => Prefix::around(position, UNKNOWN_DEPTH),
+        }
     }
 
     /// Cuts `part` where known shards end, and gives each piece its pointer.
     pub fn pieces(&self, part: Prefix) -> Vec<(Prefix, Option<Pointer>)> {
         let pointers = self.pointers.lock();
-        let (mut pieces, mut uncut) = (Vec::new(), vec![part]);
+        let mut pieces = Vec::new();
+        let mut uncut = vec![part];
         while let Some(piece) = uncut.pop() {
             let has_inner = pointers.range(piece.subtree()).any(|(&inner, _)| inner != piece);
             match piece.children().filter(|_| has_inner) {
@@ -82,14 +86,14 @@ impl Directory {
     }
 
     pub fn learn(&self, pointer: Pointer) {
-        let (mut pointers, prefix) = (self.pointers.lock(), pointer.shard.id.prefix);
+        let mut pointers = self.pointers.lock();
+        let prefix = pointer.shard.id.prefix;
         if covering(&pointers, prefix).is_some_and(|known| known.epoch() >= pointer.epoch()) {
             return;
         }
         if pointers.len() >= MAX_POINTERS {
-            let neighbour =
-                pointers.range(prefix..).chain(&*pointers).map(|(&other, _)| other).next();
-            if let Some(neighbour) = neighbour {
+            let next = pointers.range(prefix..).next();
+            if let Some((&neighbour, _)) = next.or(pointers.first_key_value()) {
                 pointers.remove(&neighbour);
             }
         }
@@ -107,12 +111,9 @@ impl Directory {
             RouteAction::Nothing => {}
             RouteAction::Publish(pointer) => self.learn(pointer.clone()),
             RouteAction::Find => {
-                if let found @ Some(_) = self.find(route.target) {
-                    return Ok(Routed {
-                        path: vec![self.peers.me.clone()],
-                        around: Vec::new(),
-                        found,
-                    });
+                if let Some(pointer) = self.find(route.target) {
+                    let path = vec![self.peers.me.clone()];
+                    return Ok(Routed { path, around: Vec::new(), found: Some(pointer) });
                 }
             }
         }
@@ -127,7 +128,7 @@ impl Directory {
         self.changed.until(|| self.epoch(position) > than).await;
     }
 
-    /// Returns when there is a pointer newer than `stale`, or after one vain search and a pause.
+    /// Returns when there is a pointer newer than `stale`, or after one failed search and a pause.
     /// All the requests that wait for one shard share one search.
     pub async fn refresh(&self, position: Id, stale: Option<Epoch>, backoff: &mut Backoff) {
         let search = async {
@@ -135,8 +136,8 @@ impl Directory {
             let Some(_search) = self.searches.claim(group) else {
                 return self.searches.until_released(&group).await;
             };
-            self.search(position, (backoff.tries() + 1).is_multiple_of(TRIES_PER_RING_SEARCH))
-                .await;
+            let is_thorough = (backoff.tries() + 1).is_multiple_of(TRIES_PER_RING_SEARCH);
+            self.search(position, is_thorough).await;
             if self.epoch(position) <= stale {
                 backoff.pause(&self.env).await;
             }
@@ -145,16 +146,16 @@ impl Directory {
         Box::pin(unless(search, self.until_newer(position, stale))).await;
     }
 
-    /// Asks the shard's last known members, and then the ring if they know nothing or `thorough`.
-    /// The search stops at the first newer pointer.
-    pub async fn search(&self, position: Id, thorough: bool) {
+    /// Asks the shard's last known members, and then the ring if they know nothing or
+    /// `is_thorough`. The search stops at the first newer pointer.
+    pub async fn search(&self, position: Id, is_thorough: bool) {
         let known = self.find(position);
         let stale = known.as_ref().map(Pointer::epoch);
         let search = async {
             if let Some(known) = &known {
                 let others: Vec<_> =
                     known.shard.members.others(self.peers.me.id).cloned().collect();
-                if self.ask(&others, position).await && !thorough {
+                if self.ask(&others, position).await && !is_thorough {
                     return;
                 }
             } else if let Ok(routed) = self.overlay.route(position, RouteAction::Find).await
@@ -187,7 +188,8 @@ impl Directory {
         std::iter::once(position).chain(guesses).collect()
     }
 
-    /// Whether any of `peers`, besides this node, has a pointer.
+    /// Asks `peers` for their pointers, and learns those. Tells whether any peer besides this node
+    /// had one.
     pub async fn ask(&self, peers: &[Peer], position: Id) -> bool {
         let others = peers.iter().filter(|peer| peer.id != self.peers.me.id);
         let mut answers = FuturesUnordered::new();

@@ -1,22 +1,23 @@
 //! Replication: each key is linearizable, and an acknowledged write is on disk at a majority.
 //!
-//! The protocol is Multi-Paxos with a stable leader, run for each key by itself (Lamport, "Paxos made
-//! simple", 2001). The leader is called the keeper. A shard has no log: a member stores only the
-//! highest-ranked record of each key. Reads use ReadIndex and elections use a pre-vote (Ongaro,
-//! "Consensus: bridging theory and practice", 2014). Members change by a stop sign (Lamport, Malkhi and
-//! Zhou, "Reconfiguring a state machine", 2010).
+//! The protocol is Multi-Paxos with a stable leader, run for each key by itself (Lamport, "Paxos
+//! made simple", 2001). The leader is called the keeper. A shard has no log: a member stores only
+//! the highest-ranked record of each key. Reads use ReadIndex and elections use a pre-vote (Ongaro,
+//! "Consensus: bridging theory and practice", 2014). Members change by a stop sign (Lamport, Malkhi
+//! and Zhou, "Reconfiguring a state machine", 2010).
 //!
 //! The versions are the timestamps of UMS (Akbarinia, Pacitti and Valduriez, "Data currency in
-//! replicated DHTs", 2007), in which one peer stamps all writes to a key, and a reader needs only the last
-//! timestamp. UMS trusts the ring to name that peer. Here a timestamp is an epoch and a counter, and the
-//! epoch is Paxos's ballot: the shard's generation and the keeper's round. A keeper may stamp only after
-//! a majority has promised its ballot, so a new keeper's timestamps are above all earlier ones. A record's
-//! rank puts the ballot in which it was accepted before its timestamp. That lets a new keeper have a
-//! record accepted again under its own ballot, as Paxos demands, while the version stays the same.
+//! replicated DHTs", 2007), in which one peer stamps all writes to a key, and a reader needs only
+//! the last timestamp. UMS trusts the ring to name that peer. Here a timestamp is an epoch and a
+//! counter, and the epoch is Paxos's ballot: the shard's generation and the keeper's round. A
+//! keeper may stamp only after a majority has promised its ballot, so a new keeper's timestamps are
+//! above all earlier ones. A record's rank puts the ballot in which it was accepted before its
+//! timestamp. That lets a new keeper have a record accepted again under its own ballot, as Paxos
+//! demands, while the version stays the same.
 //!
-//! Safety never depends on the ring, a clock or the failure detector. It does depend on `peers` to keep
-//! out a data directory that was rolled back. Replication knows nothing of indexes or watches, which
-//! follow a keeper as [`ShardObserver`]s. `docs/replication.md` states the protocol.
+//! Safety never depends on the ring, a clock or the failure detector. Safety does depend on `peers`
+//! to keep out a data directory that was rolled back. Replication knows nothing of indexes or
+//! watches, which follow a keeper as [`ShardObserver`]s. `docs/replication.md` states the protocol.
 //!
 //! | Folder | Role |
 //! |---|---|
@@ -43,7 +44,7 @@ use kruh_proto::{Id, Peer, Prefix};
 pub(crate) use self::{
     acceptor::Acceptor,
     directory::Directory,
-    leader::{Keeper, Latest, MAX_GATHERING},
+    leader::{Keeper, Latest, MAX_BATCH_DELAY},
     lifecycle::{KeptRecords, Replicas},
     observer::ShardObserver,
     reconfig::{Recovery, SetAside, choose_members},
@@ -71,7 +72,7 @@ pub(crate) struct StoredState {
     pub set_aside: SetAside,
 }
 
-/// Wires the roles together. Whoever needs one of them is handed only that.
+/// Wires the roles together. A caller is handed only the role that it needs.
 pub(crate) struct Replication {
     pub acceptor: Arc<Acceptor>,
     pub directory: Arc<Directory>,
@@ -89,26 +90,18 @@ impl Replication {
         peers.hear_of_recovery(newest.recovery());
         let acceptor = Arc::new(Acceptor::new(env.clone(), snapshot, history));
         let directory = Arc::new(Directory::new(env.clone(), peers.clone(), ring.overlay.clone()));
+        let replicas =
+            Replicas::new(env.clone(), peers.clone(), acceptor.clone(), directory.clone());
+        let staging = Staging::new(env.clone(), peers.clone(), acceptor.clone());
+        let recovery =
+            Recovery::new(env.clone(), peers.clone(), acceptor.clone(), set_aside, attended);
         Self {
-            replicas: Replicas::new(
-                env.clone(),
-                peers.clone(),
-                acceptor.clone(),
-                directory.clone(),
-            )
-            .into(),
-            staging: Staging::new(env.clone(), peers.clone(), acceptor.clone()).into(),
-            recovery: Recovery::new(
-                env.clone(),
-                peers.clone(),
-                acceptor.clone(),
-                set_aside,
-                attended,
-            )
-            .into(),
-            pacing: Pacing::new(env.clone()).into(),
             acceptor,
             directory,
+            replicas: Arc::new(replicas),
+            staging: Arc::new(staging),
+            recovery: Arc::new(recovery),
+            pacing: Arc::new(Pacing::new(env.clone())),
         }
     }
 
@@ -156,9 +149,10 @@ impl Replication {
         let supervisor =
             Supervisor { election, reconfigurer, heartbeat_pause: tuning.heartbeat_pause };
         env.spawn(Arc::new(supervisor).run());
-        let (staging, pacing) = (self.staging.clone(), self.pacing.clone());
+        let staging = self.staging.clone();
+        let pacing = self.pacing.clone();
         env.spawn(async move {
-            join(staging.expire_transfers(), pacing.watch_load()).await;
+            join(staging.expire_transfers(), pacing.keep_sampling_load()).await;
         });
     }
 

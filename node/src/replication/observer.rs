@@ -1,4 +1,4 @@
-//! How the rooms above replication follow what happens at a keeper.
+//! How the layers above replication follow what happens at a keeper.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use super::{Keeper, Latest};
 
 /// Observers are called on the protocol's thread, so they must not wait.
 pub(crate) trait ShardObserver: Send + Sync {
-    /// The keeper of `term` has given these records their versions. They are not chosen yet. The
-    /// keeper is locked meanwhile, so the observer must not call it.
+    /// The keeper of `term` has given these records their versions. The records are not chosen yet.
+    /// The keeper is locked meanwhile, so the observer must not call it.
     fn stamped(&self, _term: TermId, _records: &[(RecordKey, Record)]) {}
 
     /// The keeper has deleted `keys` at their expiry. `before` has their records as they were.
@@ -18,8 +18,8 @@ pub(crate) trait ShardObserver: Send + Sync {
 
     fn term_ended(&self, _term: TermId) {}
 
-    /// The key of a record that the observer keeps in each shard. It must be the same for a shard and
-    /// its first half. A split copies the record to the second.
+    /// The key of a record that the observer keeps in each shard. The key must be the same for a
+    /// shard and its first half. A split copies the record to the second half.
     fn shard_record(&self, _shard: Prefix) -> Option<RecordKey> {
         None
     }

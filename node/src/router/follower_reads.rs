@@ -1,6 +1,6 @@
-//! Follower reads by digest: a node that holds every shard answers a range from its own replicas. The
-//! keepers only say whether its digests are their own, and one such round serves all the ranges that
-//! waited for it.
+//! Follower reads by digest: a node that holds every shard answers a range from its own replicas.
+//! The keepers only say whether its digests are their own, and one such round serves all the ranges
+//! that waited for it.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use super::group_by_keeper;
 use crate::{
     peers::Peers,
     platform::Env,
-    replication::{Acceptor, Directory, MAX_GATHERING},
+    replication::{Acceptor, Directory, MAX_BATCH_DELAY},
     storage::Snapshot,
 };
 
@@ -24,12 +24,13 @@ const TIMEOUT: Duration = Duration::from_millis(500);
 /// This node's replicas, and what their keepers have said of them.
 pub(crate) struct CheckedReplicas {
     pub snapshot: Snapshot,
-    /// In these parts, which are sorted, each record was current at some moment since it was asked for.
+    /// In these parts, which are sorted, each record was current at some moment since it was asked
+    /// for.
     pub current: Vec<Prefix>,
     /// The rest of the ring.
     pub unsure: Vec<Prefix>,
     pub keepers: Vec<Id>,
-    /// This is dropped when all who waited for the round have done their scans.
+    /// Dropping this tells the next round that all the scans of this one have ended.
     _in_use: oneshot::Sender<()>,
 }
 
@@ -38,7 +39,7 @@ pub(crate) struct FollowerReads {
     peers: Arc<Peers>,
     directory: Arc<Directory>,
     acceptor: Arc<Acceptor>,
-    /// Who waits for the next round. `None` while no task is running rounds.
+    /// The ranges that wait for the next round. `None` while no task is running rounds.
     waiting: Mutex<Option<Vec<oneshot::Sender<Arc<CheckedReplicas>>>>>,
 }
 
@@ -52,7 +53,8 @@ impl FollowerReads {
         Self { env, peers, directory, acceptor, waiting: Mutex::default() }
     }
 
-    /// `None` unless this node has a replica of every shard, since the keepers of others must scan anyway.
+    /// Has the keepers check this node's replicas. The result is `None` unless this node holds
+    /// every shard, since the keepers of the other shards would have to scan anyway.
     pub async fn checked_replicas(self: &Arc<Self>) -> Option<Arc<CheckedReplicas>> {
         let share: f64 =
             self.acceptor.snapshot().replicas().map(|own| own.shard.id.prefix.share()).sum();
@@ -70,8 +72,8 @@ impl FollowerReads {
         checked.await.ok()
     }
 
-    /// Whoever comes while a round is on its way waits for the next. That gathers more while the
-    /// last one's scans run, since a round costs as much as several scans.
+    /// A range that comes while a round is on its way waits for the next round. The next round also
+    /// waits briefly for the scans of the last, since a round costs as much as several scans.
     async fn run_rounds(self: Arc<Self>) {
         loop {
             let waiters = {
@@ -90,7 +92,7 @@ impl FollowerReads {
                 let _ = waiter.send(checked.clone());
             }
             drop(checked);
-            self.env.before(self.env.after(MAX_GATHERING), scanned).await;
+            self.env.before(self.env.after(MAX_BATCH_DELAY), scanned).await;
         }
     }
 
@@ -99,8 +101,8 @@ impl FollowerReads {
         let mut digests = Vec::new();
         for own in snapshot.replicas() {
             let prefix = own.shard.id.prefix;
-            digests
-                .push(((prefix, own.digests.total().digest), self.directory.find(prefix.start())));
+            let digest = (prefix, own.digests.total().digest);
+            digests.push((digest, self.directory.find(prefix.start())));
         }
         let deadline = self.env.after(TIMEOUT);
         let mut keepers = Vec::new();

@@ -1,7 +1,7 @@
-//! Copies of hot keys, as in CAN (Ratnasamy and others, "A scalable content-addressable
-//! network", 2001), at a node that passes reads on and has no
-//! replica. A current read still asks the keeper, but gets no value back while the version is the
-//! same. A stale read is answered from a copy that is recent enough.
+//! Copies of hot keys, as in CAN (Ratnasamy and others, "A scalable content-addressable network",
+//! 2001), at a node that passes reads on and has no replica. A current read still asks the keeper,
+//! but gets no value back while the version is the same. A stale read is answered from a copy that
+//! is recent enough.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 /// How much older than its source a stale read from a copy can be.
 const FRESH: Duration = Duration::from_secs(1);
-/// A key is hot if it is read again in the same period or the next. Only a read ends one.
+/// A key is hot if it is read again in the same period or the next. A period ends only at a read,
+/// since there is no timer.
 const PERIOD: Duration = Duration::from_secs(5);
 const ENTRY_OVERHEAD_BYTES: usize = 200;
 
@@ -19,7 +20,8 @@ pub(crate) struct HotKeys {
     periods: Mutex<Periods>,
 }
 
-/// The keys that were read in this period and in the last. One also ends when it has used half the room.
+/// The keys that were read in this period and in the last. A period also ends when it has used half
+/// the cache.
 #[derive(Default)]
 struct Periods {
     current: Period,
@@ -37,7 +39,7 @@ struct Period {
 #[derive(Clone)]
 pub(crate) struct HotCopy {
     pub record: Live,
-    /// When the read that gave or confirmed it began.
+    /// When the read that gave or confirmed the copy began.
     as_of: Duration,
 }
 
@@ -61,8 +63,12 @@ impl HotKeys {
     pub fn note(&self, key: &RecordKey, found: &Option<Live>, as_of: Duration) {
         let mut periods = self.periods.lock();
         let is_hot = periods.remove(key);
-        let copy = found.clone().filter(|_| is_hot).map(|record| HotCopy { record, as_of });
-        let (bytes, room) = (size(key, &copy), self.max_bytes / 2);
+        let copy = match found {
+            Some(record) if is_hot => Some(HotCopy { record: record.clone(), as_of }),
+            _ => None,
+        };
+        let bytes = size(key, &copy);
+        let room = self.max_bytes / 2;
         if bytes > room {
             return;
         }
@@ -112,7 +118,9 @@ fn a_key_is_copied_at_its_second_read_and_makes_room_when_it_cools() {
     read(0);
     assert!(copies.get(&key(0)).is_none());
     for number in 1..100 {
-        [0, number, number].into_iter().for_each(read);
+        read(0);
+        read(number);
+        read(number);
         let Periods { current, last, .. } = &*copies.periods.lock();
         assert!(current.bytes + last.bytes <= 30_000);
     }

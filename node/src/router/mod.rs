@@ -1,7 +1,8 @@
 //! Takes requests to the keepers of their keys, and waits out takeovers and moves on the way.
 //!
-//! A read or a query may be sent any number of times. A write is sent again only while it has certainly
-//! not been stamped. The router knows where shards are, and nothing of what their records mean.
+//! A read or a query may be sent any number of times. A write is sent again only while it has
+//! certainly not been stamped. The router knows where shards are, and nothing of what their records
+//! mean.
 
 mod follower_reads;
 mod hot_keys;
@@ -32,7 +33,7 @@ use crate::{
     sync::Backoff,
 };
 
-/// The three ways to a keeper, for those who need them all.
+/// The router, reader and writer together, for callers that need all three.
 #[derive(Clone)]
 pub(crate) struct Routers {
     pub router: Arc<Router>,
@@ -114,7 +115,8 @@ impl Router {
             let pieces: Vec<_> =
                 parts.iter().flat_map(|&part| self.directory.pieces(part)).collect();
             let is_late = self.env.now() >= give_up;
-            // Unknown shards are looked up first, so that each keeper is asked once for all of its own.
+            // Unknown shards are looked up first, so that each keeper is asked once for all of its
+            // own.
             let is_looking_up = !is_late
                 && backoff.tries() == 0
                 && pieces.iter().any(|(_, pointer)| pointer.is_none());
@@ -160,9 +162,10 @@ impl Router {
 
     /// Takes many small requests, which may safely be repeated, to the keepers of their positions.
     ///
-    /// `ask` sends a keeper the requests at some places in `positions`. It gives an answer for each
-    /// of the first ones, or `None` where the node is not the keeper; those are sent again. The result
-    /// has `None` where a keeper left an answer out for lack of room, but never first.
+    /// `ask` sends a keeper the requests at some places in `positions`. The keeper answers the
+    /// first of those requests, with `None` where it is not the keeper, and such requests are sent
+    /// again. The result has `None` where a keeper left an answer out for lack of room, which never
+    /// happens to the first request.
     pub async fn scatter<T: Serialize, F>(
         &self,
         positions: &[Id],
@@ -218,9 +221,8 @@ impl Router {
             let mut stale = BTreeMap::new();
             for (place, pointer) in &pointers {
                 let position = positions[*place];
-                stale
-                    .entry(self.directory.group(position))
-                    .or_insert((position, pointer.as_ref().map(Pointer::epoch)));
+                let epoch = pointer.as_ref().map(Pointer::epoch);
+                stale.entry(self.directory.group(position)).or_insert((position, epoch));
             }
             self.refresh_all(stale.into_values().collect(), deadline, &mut backoff).await;
             open = pointers.into_iter().map(|(place, _)| place).collect();
@@ -228,7 +230,8 @@ impl Router {
         Ok(answers)
     }
 
-    /// Looks, side by side, for pointers that are newer than these. `backoff` grows if any search pauses.
+    /// Searches concurrently for pointers that are newer than the `stale` epochs. `backoff` grows
+    /// if any search pauses.
     async fn refresh_all(
         &self,
         stale: Vec<(Id, Option<Epoch>)>,
@@ -264,7 +267,8 @@ impl Router {
         let down = shard.members.iter().filter(|member| self.peers.is_down(member.id));
         let down: Vec<_> =
             down.map(|member| self.peers.latest(member).address.to_string()).collect();
-        let (prefix, members) = (shard.id.prefix, shard.members.len());
+        let prefix = shard.id.prefix;
+        let members = shard.members.len();
         Error::unavailable(if members - down.len() < shard.members.majority() {
             format!(
                 "shard {prefix} has no majority: {} of its {members} members down ({})",
@@ -294,7 +298,8 @@ impl Router {
         }
     }
 
-    /// The keeper of `epoch` did not serve. Returns when it is worth trying again.
+    /// Looks for a newer keeper after that of `epoch` did not serve. Returns when another try is
+    /// worthwhile.
     async fn redirect(
         &self,
         position: Id,

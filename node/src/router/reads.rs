@@ -57,15 +57,19 @@ impl Reader {
         Box::pin(self.ask_keeper(key, deadline)).await
     }
 
-    /// This is UMS's `retrieve`: with a replica or a copy here, only the version travels unless it differs.
+    /// This is UMS's `retrieve`: with a replica or a copy here, only the version travels unless it
+    /// differs.
     async fn ask_keeper(&self, key: &RecordKey, deadline: Duration) -> Result<Option<Live>, Error> {
-        let (position, mut backoff) = (key.position(), RETRY);
+        let position = key.position();
+        let mut backoff = RETRY;
         let read = async {
             loop {
                 let (keeper, epoch) = self.router.keeper(position, &mut backoff).await;
-                let (own, began) = (self.acceptor.snapshot(), self.env.now());
+                let own = self.acceptor.snapshot();
+                let began = self.env.now();
                 let is_held = own.replica_at(position).is_some();
-                let copy = self.hot_keys.get(key).filter(|_| !is_held).map(|copy| copy.record);
+                let copy =
+                    if is_held { None } else { self.hot_keys.get(key).map(|copy| copy.record) };
                 let have = match &copy {
                     Some(copy) => Some(copy.version),
                     None if is_held && keeper.id != self.peers.me.id => {
@@ -95,10 +99,8 @@ impl Reader {
                 return Ok(current);
             }
         };
-        self.env
-            .before(deadline, read)
-            .await
-            .unwrap_or_else(|| Err(self.router.unavailable(position)))
+        let found = self.env.before(deadline, read).await;
+        found.unwrap_or_else(|| Err(self.router.unavailable(position)))
     }
 
     /// The key as this node's replica has it, or else a recent copy, or else any replica.
@@ -107,7 +109,8 @@ impl Reader {
         key: &RecordKey,
         deadline: Duration,
     ) -> Result<Option<Live>, Error> {
-        let (position, mut backoff) = (key.position(), RETRY);
+        let position = key.position();
+        let mut backoff = RETRY;
 
         let read = async {
             loop {
@@ -131,11 +134,9 @@ impl Reader {
                     .await;
             }
         };
-        let found = self
-            .env
-            .before(deadline, read)
-            .await
-            .ok_or_else(|| self.router.unavailable(position))?;
+        let Some(found) = self.env.before(deadline, read).await else {
+            return Err(self.router.unavailable(position));
+        };
         // Without a keeper, nobody would delete a key that has expired.
         let is_overdue = |at_ms| match self.clock.time() {
             Some(time) => at_ms <= time.earliest_ms,
@@ -146,7 +147,8 @@ impl Reader {
 
     /// The pointer of the keeper that serves `key` now.
     pub async fn locate(&self, key: &RecordKey, deadline: Duration) -> Result<Pointer, Error> {
-        let (position, mut backoff) = (key.position(), RETRY);
+        let position = key.position();
+        let mut backoff = RETRY;
         let locate = async {
             loop {
                 self.read(key, deadline).await?;
@@ -160,16 +162,19 @@ impl Reader {
                 backoff.pause(&self.env).await;
             }
         };
-        let found = self.env.before(deadline, locate).await.transpose()?.flatten();
-        found.ok_or_else(|| self.router.unavailable(position))
+        match self.env.before(deadline, locate).await {
+            Some(Ok(Some(pointer))) => Ok(pointer),
+            Some(Err(error)) => Err(error),
+            Some(Ok(None)) | None => Err(self.router.unavailable(position)),
+        }
     }
 }
 
-/// The members from a random one on. The keeper has enough to do.
+/// The members, starting at a random one. The keeper comes last, since it is the busiest.
 fn keeper_last<'a>(pointer: &'a Pointer, env: &Env) -> Vec<&'a Peer> {
     let keeper = pointer.keeper();
     let mut members: Vec<_> =
-        pointer.shard.members.iter().filter(|it| Some(*it) != keeper).collect();
+        pointer.shard.members.iter().filter(|member| Some(*member) != keeper).collect();
     env.rotate(&mut members);
     members.into_iter().chain(keeper).collect()
 }

@@ -95,18 +95,19 @@ impl Writer {
 
     /// Changes a record by compare-and-swap.
     ///
-    /// `change` gets the current value, and gives the next one if there is to be one. It is called
-    /// again after a conflict or a doubt, so it must not make its change twice.
+    /// `change` gets the current value, and gives the next one if there is to be one. `change` is
+    /// called again after a conflict or an unknown outcome, so it must not make its change twice.
     pub async fn update<T>(
         &self,
         key: RecordKey,
         deadline: Duration,
         mut change: impl FnMut(Option<&Bytes>) -> Result<(Option<Bytes>, T), Error>,
     ) -> Result<T, Error> {
-        let (mut backoff, mut doubt) = (CONFLICT_RETRY, None);
+        let mut backoff = CONFLICT_RETRY;
+        let mut unknown_outcome = None;
         loop {
             let read = self.reader.read(&key, deadline).await;
-            let found = read.map_err(|error| doubt.clone().unwrap_or(error))?;
+            let found = read.map_err(|error| unknown_outcome.clone().unwrap_or(error))?;
             let (next, result) = change(found.as_ref().map(|live| &live.value))?;
             let Some(next) = next else { return Ok(result) };
             let is_same = found.map_or(Condition::Absent, |live| Condition::Version(live.version));
@@ -114,8 +115,10 @@ impl Writer {
             match self.write_one(write, deadline).await {
                 Ok(_) => return Ok(result),
                 Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
-                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => doubt = Some(error),
-                Err(error) => return Err(doubt.unwrap_or(error)),
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => {
+                    unknown_outcome = Some(error)
+                }
+                Err(error) => return Err(unknown_outcome.unwrap_or(error)),
             }
             backoff.pause(&self.env).await;
         }
@@ -162,7 +165,8 @@ impl Writer {
             return Sent::failed(group, self.router.unavailable(position));
         };
         let writes = group.iter().map(|(_, write)| write.clone()).collect();
-        // The rest of the time is for the answer, which is worth more than "unknown".
+        // A tenth of the time is kept for the answer, so that a timeout at the keeper is not
+        // reported as an unknown outcome.
         let timeout_ms = (deadline.saturating_sub(self.env.now()) / 10 * 9).as_millis() as u64;
         let reply = self
             .send_once(&keeper, epoch, position, WriteBatch { writes, timeout_ms }, deadline)
@@ -203,8 +207,8 @@ impl Writer {
         Sent { decided, unsent, backoff }
     }
 
-    /// A keeper that seems down may only be slow, and its answer is worth more than "unknown". So
-    /// the wait ends only once another has taken its place.
+    /// A keeper that seems down may only be slow, and giving up makes the outcome unknown. So the
+    /// wait ends early only once another keeper has taken its place.
     async fn send_once(
         &self,
         keeper: &Peer,
@@ -223,15 +227,18 @@ impl Writer {
                 self.router.directory.refresh(position, Some(epoch), &mut backoff).await;
             }
         };
-        let sent =
-            unless(self.env.before(deadline, replaced), self.peers.call_patiently(keeper, batch));
-        sent.await.unwrap_or_else(|| Err(Failure::lost("it does not answer")))
+        let sent = unless(
+            self.env.before(deadline, replaced),
+            self.peers.call_without_timeout(keeper, batch),
+        );
+        sent.await.unwrap_or_else(|| Err(Failure::no_answer()))
     }
 }
 
 fn condition_failed(current: Option<Version>) -> Error {
-    let found = current.map_or("the key is absent".to_owned(), |version| {
-        format!("the key is at version {version}")
-    });
+    let found = match current {
+        Some(version) => format!("the key is at version {version}"),
+        None => "the key is absent".to_owned(),
+    };
     Error::new(ErrorKind::ConditionFailed, format!("condition not met: {found}"))
 }

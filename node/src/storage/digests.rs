@@ -12,8 +12,10 @@ use super::Stored;
 /// The bits after a shard's prefix that choose a bucket. A full shard of small records has a few
 /// hundred in each, which is what one difference costs to find.
 const BUCKET_BITS: u32 = 8;
-/// Snapshots share the groups of buckets that a commit leaves alone.
-const GROUP: usize = 1 << (BUCKET_BITS / 2);
+/// Buckets are copied on write in groups of this many, so that snapshots share the groups that a
+/// commit leaves alone.
+const GROUP_BUCKETS: usize = 1 << (BUCKET_BITS / 2);
+const GROUPS: usize = (1 << BUCKET_BITS) / GROUP_BUCKETS;
 /// What a record is taken to cost besides its key and value.
 const RECORD_OVERHEAD_BYTES: u64 = 64;
 
@@ -67,7 +69,7 @@ impl Sums {
 pub(crate) struct Digests {
     prefix: Prefix,
     total: Sums,
-    groups: [Arc<[Sums; GROUP]>; GROUP],
+    groups: [Arc<[Sums; GROUP_BUCKETS]>; GROUPS],
 }
 
 impl Digests {
@@ -90,12 +92,13 @@ impl Digests {
 
     /// The leading 64 bits of the positions in these buckets.
     pub fn span(&self, buckets: RangeInclusive<u8>) -> RangeInclusive<u64> {
-        let (start, shift) = (*self.prefix.span().start(), self.shift());
+        let start = *self.prefix.span().start();
+        let shift = self.shift();
         let first = |bucket: &u8| start | u64::from(*bucket) << shift;
         first(buckets.start())..=first(buckets.end()) | ((1 << shift) - 1)
     }
 
-    /// Accounts for a key's record changing from `old` to `new`. Returns its bucket.
+    /// Accounts for a key's record changing from `old` to `new`. Returns the key's bucket.
     pub fn replace(
         &mut self,
         position: Id,
@@ -111,7 +114,7 @@ impl Digests {
     }
 
     pub(super) fn bucket(&self, bucket: u8) -> Sums {
-        self.groups[usize::from(bucket) / GROUP][usize::from(bucket) % GROUP]
+        self.groups[usize::from(bucket) / GROUP_BUCKETS][usize::from(bucket) % GROUP_BUCKETS]
     }
 
     pub(super) fn set(&mut self, bucket: u8, mut sums: Sums) {
@@ -121,8 +124,8 @@ impl Digests {
 
     fn add(&mut self, bucket: u8, sums: Sums) {
         self.total.add(sums);
-        let group = Arc::make_mut(&mut self.groups[usize::from(bucket) / GROUP]);
-        group[usize::from(bucket) % GROUP].add(sums);
+        let group = Arc::make_mut(&mut self.groups[usize::from(bucket) / GROUP_BUCKETS]);
+        group[usize::from(bucket) % GROUP_BUCKETS].add(sums);
     }
 
     fn shift(&self) -> u32 {

@@ -1,7 +1,8 @@
 //! The stored forms of the values that nodes also send to each other.
 //!
 //! A message may change with any release, and a stored byte may not. So nothing is stored in the
-//! encoding of a message type: each has a form here, made of plain tuples, that data format 2 fixes.
+//! encoding of a message type: each has a form here, made of plain tuples, that data format 2
+//! fixes.
 
 use std::io;
 

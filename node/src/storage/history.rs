@@ -31,7 +31,7 @@ impl History {
         Self { earlier_starts: Vec::new(), incarnation, commits: 0.into() }
     }
 
-    /// Ends the timeline of the last start, and stores the beginning of this one's.
+    /// Ends the timeline of the last start, and stores the beginning of the timeline `incarnation`.
     pub fn begin(disk: &dyn Disk, incarnation: u64) -> io::Result<Self> {
         let view = disk.view();
         let last: Option<Progress> = layout::read(&*view, layout::PROGRESS)?;
@@ -54,14 +54,14 @@ impl History {
         Progress { incarnation: self.incarnation, commits: self.commits.load(Ordering::Relaxed) }
     }
 
-    /// What the next commit must also store. Only one may be under way.
+    /// The progress that the next commit must also store. Only one such commit may be under way.
     pub fn next_commit(&self) -> Changes {
         let mut next = self.progress();
         next.commits += 1;
         [(layout::PROGRESS.to_vec(), Some(next.to_stored()))].into()
     }
 
-    /// Call this once that commit is durable.
+    /// Call this once the commit with [`Self::next_commit`] is durable.
     pub fn count_commit(&self) {
         self.commits.fetch_add(1, Ordering::Relaxed);
     }
@@ -96,12 +96,14 @@ mod tests {
 
     #[test]
     fn a_copy_lacks_what_came_after_it_however_far_it_runs_itself() {
-        let (original, copy) = (MemoryDisk::default(), MemoryDisk::default());
+        let original = MemoryDisk::default();
+        let copy = MemoryDisk::default();
         let at_copy = run(&copy, 1, 3).progress();
         let same_start = run(&original, 1, 4).progress();
         let next_start = run(&original, 2, 0).progress();
 
-        let (original, copy) = (run(&original, 3, 0), run(&copy, 4, 100));
+        let original = run(&original, 3, 0);
+        let copy = run(&copy, 4, 100);
         assert!([at_copy, same_start, next_start].iter().all(|&seen| original.includes(seen)));
         assert!(copy.includes(at_copy));
         assert!(!copy.includes(same_start));

@@ -1,6 +1,5 @@
 //! The keys and values of data format 2. Values are the codec's encoding of their
-//! [forms](super::forms). Format 1 lacked the
-//! keys `h`, `e` and `w`, which may be absent.
+//! [forms](super::forms). Format 1 lacked the keys `h`, `e` and `w`, which may be absent.
 //!
 //! | Key | Value |
 //! |---|---|
@@ -71,8 +70,8 @@ pub fn stamp(position: Id, key: &RecordKey) -> Vec<u8> {
 
 /// The keys of the stamps whose leading bits of position are `first` to `last`.
 pub fn stamps(first: u64, last: u64) -> Range<Vec<u8>> {
-    let at = |top: u64| [STAMPS, &top.to_be_bytes()].concat();
-    at(first)..starting_with(&at(last)).end
+    let key_at = |top: u64| [STAMPS, &top.to_be_bytes()].concat();
+    key_at(first)..starting_with(&key_at(last)).end
 }
 
 pub fn parse_stamp(key: &[u8]) -> io::Result<(Id, RecordKey)> {

@@ -5,6 +5,7 @@ use std::{
     io,
 };
 
+use bytes::Bytes;
 use kruh_proto::{Address, Cluster, Id, Peer, Progress, codec, link::Identity};
 
 use super::{Stored, layout};
@@ -12,7 +13,8 @@ use crate::platform::{Changes, Disk, Entropy};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Membership {
-    /// The addresses are remembered so that a restart without `--join` does not found a second cluster.
+    /// The addresses are remembered so that a restart without `--join` does not found a second
+    /// cluster.
     Joining(Vec<Address>),
     Of(Cluster),
     Rejoining(Rejoin),
@@ -33,8 +35,8 @@ impl Rejoin {
     }
 }
 
-/// The node's key, made on first use. It is stored among the records and marks, so a node that has
-/// lost those cannot come back under its old name and vote.
+/// The node's key, made on first use. The key is stored among the records and marks, so a node that
+/// has lost those cannot come back under its old name and vote.
 pub fn identity(disk: &dyn Disk, entropy: &dyn Entropy) -> io::Result<Identity> {
     if let Some(seed) = disk.view().get(layout::IDENTITY)? {
         return Ok(Identity::from_seed(layout::decode(&seed)?));
@@ -43,14 +45,16 @@ pub fn identity(disk: &dyn Disk, entropy: &dyn Entropy) -> io::Result<Identity> 
     for chunk in seed.as_chunks_mut().0 {
         *chunk = entropy.random().to_be_bytes();
     }
-    disk.commit([(layout::IDENTITY.to_vec(), Some(codec::encode(&seed)))].into())?;
+    disk.commit(set(layout::IDENTITY, codec::encode(&seed)))?;
     Ok(Identity::from_seed(seed))
 }
 
 pub(crate) struct Profile {
     pub membership: Option<Membership>,
     pub peers: Vec<Peer>,
+    /// The recoveries in which this node has taken part.
     pub attended: BTreeSet<u64>,
+    /// How far each peer was last seen to have got, for the rollback guard.
     pub witnessed: BTreeMap<Id, Progress>,
 }
 
@@ -69,18 +73,22 @@ impl Profile {
     }
 
     pub fn membership_change(membership: &Membership) -> Changes {
-        [(layout::MEMBERSHIP.to_vec(), Some(membership.to_stored()))].into()
+        set(layout::MEMBERSHIP, membership.to_stored())
     }
 
     pub fn attended_change(recoveries: &BTreeSet<u64>) -> Changes {
-        [(layout::ATTENDED.to_vec(), Some(codec::encode(recoveries)))].into()
+        set(layout::ATTENDED, codec::encode(recoveries))
     }
 
     pub fn witnessed_change(witnessed: &BTreeMap<Id, Progress>) -> Changes {
-        [(layout::WITNESSED.to_vec(), Some(Vec::from_iter(witnessed.clone()).to_stored()))].into()
+        set(layout::WITNESSED, Vec::from_iter(witnessed.clone()).to_stored())
     }
 
     pub fn peers_change(peers: &[Peer]) -> Changes {
-        [(layout::PEERS.to_vec(), Some(peers.to_vec().to_stored()))].into()
+        set(layout::PEERS, peers.to_vec().to_stored())
     }
+}
+
+fn set(key: &[u8], value: Bytes) -> Changes {
+    [(key.to_vec(), Some(value))].into()
 }

@@ -12,7 +12,7 @@ use rpds::RedBlackTreeMapSync as Map;
 use super::{Digests, Stored, digest_log, layout};
 use crate::platform::{ByteView, Disk, View};
 
-/// A node's copy of one generation of a shard. It is what gives the node a vote.
+/// A node's copy of one generation of a shard. Only a replica gives the node a vote.
 #[derive(Debug, Clone)]
 pub(crate) struct Replica {
     pub shard: Shard,
@@ -24,14 +24,15 @@ pub(crate) struct Replica {
 #[derive(Clone)]
 pub(crate) struct Snapshot {
     pub(super) view: Arc<dyn View>,
-    /// No two of these overlap.
+    /// No two replicas overlap.
     pub(super) replicas: Map<Prefix, Replica>,
     pub(super) marks: Map<Prefix, u64>,
     /// The number of the digest log's next step.
     pub(super) next_step: u64,
 }
 
-/// A record met in a scan. It is decoded, and copied out of the store, only as far as it is wanted.
+/// A record met in a scan. The record is decoded, and copied out of the store, only as far as it is
+/// needed.
 pub(crate) struct Scanned {
     key: ByteView,
     /// Where the user's key begins in `key`.
@@ -39,6 +40,7 @@ pub(crate) struct Scanned {
     stored: ByteView,
 }
 
+/// A record with a value, which is still borrowed from the store.
 pub(crate) struct LiveInPlace<'a> {
     pub version: Version,
     pub value: &'a [u8],
@@ -81,7 +83,8 @@ impl Scanned {
 impl Snapshot {
     pub fn load(disk: &dyn Disk) -> io::Result<Self> {
         let view = disk.view();
-        let (mut replicas, mut marks) = (Map::new_sync(), Map::new_sync());
+        let mut replicas = Map::new_sync();
+        let mut marks = Map::new_sync();
         for entry in view.range(layout::starting_with(layout::REPLICAS)) {
             let (shard, promised_round): (Shard, u64) = Stored::from_stored(&entry?.1)?;
             let mut digests = Digests::new(shard.id.prefix);
@@ -148,8 +151,9 @@ impl Snapshot {
     }
 
     pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
-        let stored = self.view.get(&layout::record(key.bytes()))?;
-        stored.map(|stored| Record::from_stored(layout::split_position(&stored)?.1)).transpose()
+        let Some(stored) = self.view.get(&layout::record(key.bytes()))? else { return Ok(None) };
+        let (_, record) = layout::split_position(&stored)?;
+        Record::from_stored(record).map(Some)
     }
 
     pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
@@ -173,7 +177,8 @@ impl Snapshot {
         })
     }
 
-    /// The digests of the records in `prefix`. Unless a replica has just that prefix, this takes a scan.
+    /// The digests of the records in `prefix`. Unless a replica has just that prefix, this takes a
+    /// scan.
     pub fn digests(&self, prefix: Prefix) -> io::Result<Digests> {
         if let Some(replica) = self.replicas.get(&prefix) {
             return Ok(replica.digests.clone());
@@ -209,15 +214,16 @@ impl Snapshot {
         keys: &KeyRange,
         reverse: bool,
     ) -> impl Iterator<Item = io::Result<Scanned>> + use<'a> {
-        // The store panics on a bound far longer than any key, and the rest of one makes no difference.
-        let at = |bound: &[u8]| {
+        // The store panics on a bound far longer than any key. Cutting a bound just past the
+        // longest key selects the same records.
+        let stored_bound = |bound: &[u8]| {
             layout::record(&table.qualify(&bound[..bound.len().min(limits::KEY_BYTES + 1)]))
         };
-        let mut stored_keys = layout::starting_with(&at(b""));
+        let mut stored_keys = layout::starting_with(&stored_bound(b""));
         let key_start = stored_keys.start.len();
-        stored_keys.start = at(&keys.start);
+        stored_keys.start = stored_bound(&keys.start);
         if let Some(end) = &keys.end {
-            stored_keys.end = at(end);
+            stored_keys.end = stored_bound(end);
         }
         let mut entries = layout::entries(&*self.view, stored_keys);
         std::iter::from_fn(move || if reverse { entries.next_back() } else { entries.next() })

@@ -86,8 +86,9 @@ impl Transaction {
         new: Option<&Record>,
     ) {
         let Replica { shard, digests, .. } = self.replica_mut(prefix);
-        let touched = (shard.id, digests.replace(position, key, old, new.map(Record::stamp)));
-        self.touched.push(touched);
+        let shard = shard.id;
+        let bucket = digests.replace(position, key, old, new.map(Record::stamp));
+        self.touched.push((shard, bucket));
         self.write_record(position, key, new);
     }
 
@@ -111,7 +112,7 @@ impl Transaction {
         self.changes.insert(layout::mark(prefix), Some(codec::encode(&generation)));
     }
 
-    /// Removes the replica of `prefix`, and its records outside `spared`. Its mark stays.
+    /// Removes the replica of `prefix`, and its records outside `spared`. The mark stays.
     pub fn remove_replica(&mut self, prefix: Prefix, spared: &[Prefix]) -> io::Result<()> {
         for key in self.keys(layout::starting_with(&layout::buckets(prefix)))? {
             self.changes.insert(key.to_vec(), None);
@@ -129,12 +130,15 @@ impl Transaction {
         Ok(())
     }
 
+    /// Logs the sums of the touched buckets. Sums that are still current in a step that is
+    /// overwritten move to their buckets' own entries.
     fn extend_digest_log(&mut self) -> io::Result<()> {
         let mut touched = std::mem::take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
         for touched in touched.chunks(digest_log::BUCKETS_IN_STEP) {
-            let (number, key) = (self.state.next_step, digest_log::key(self.state.next_step));
+            let number = self.state.next_step;
+            let key = digest_log::key(self.state.next_step);
             let overwritten = self.read(&key, layout::decode::<Step>)?;
             for (shard, bucket, sums) in overwritten.into_iter().flat_map(|step| step.buckets) {
                 let shard = ShardId::from_form(shard)?;
@@ -142,10 +146,12 @@ impl Transaction {
                     self.write_bucket(shard.prefix, bucket, sums);
                 }
             }
-            let current = |&(shard, bucket): &(ShardId, u8)| {
-                Some((shard.to_form(), bucket, self.sums(shard, bucket)?))
-            };
-            let step = Step { number, buckets: touched.iter().filter_map(current).collect() };
+            let mut step = Step { number, buckets: Vec::new() };
+            for &(shard, bucket) in touched {
+                if let Some(sums) = self.sums(shard, bucket) {
+                    step.buckets.push((shard.to_form(), bucket, sums));
+                }
+            }
             self.changes.insert(key, Some(codec::encode(&step)));
             self.state.next_step += 1;
         }
@@ -166,7 +172,8 @@ impl Transaction {
     /// The keys in this range that are stored or changed. Some may come twice.
     fn keys(&self, keys: Range<Vec<u8>>) -> io::Result<Vec<ByteView>> {
         let changed = self.changes.range(keys.clone()).map(|(key, _)| Ok(ByteView::new(key)));
-        changed.chain(self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key))).collect()
+        let stored = self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key));
+        changed.chain(stored).collect()
     }
 
     fn write_bucket(&mut self, prefix: Prefix, bucket: u8, sums: Sums) {

@@ -6,12 +6,13 @@ use parking_lot::Mutex;
 
 use super::Signal;
 
-/// The jobs that some task is at, so that no second one starts them.
+/// The jobs that are running, so that no second task starts one of them.
 pub(crate) struct Claims<Job> {
     jobs: Mutex<BTreeSet<Job>>,
     released: Signal,
 }
 
+/// The right to run one job. Dropping the claim releases the job.
 pub(crate) struct Claim<'a, Job: Ord> {
     claims: &'a Claims<Job>,
     job: Job,

@@ -1,7 +1,8 @@
-//! The change feed of each shard that this node keeps: the watched keys that were written lately, and whom
-//! to notify at the next write.
+//! The change feed of each shard that this node keeps: the watched keys that were written lately,
+//! and whom to notify at the next write.
 //!
-//! A feed is bounded, and a write never waits for it. A watcher that it cannot serve lists the shard.
+//! A feed is bounded, and a write never waits for it. A watcher whose cursor is older than the feed
+//! gets a listing of the shard.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -78,8 +79,8 @@ impl ChangeFeeds {
         Self { env, peers, feeds: Mutex::default() }
     }
 
-    /// Reads the feed for the keys that begin with `start`. It also subscribes the watch to the next
-    /// write of such a key, or the end of the term.
+    /// Reads the feed for the keys that begin with `start`. This also subscribes the watch to the
+    /// next write of such a key, or the end of the term.
     pub fn excerpt(
         &self,
         keeper: &Keeper,
@@ -88,10 +89,11 @@ impl ChangeFeeds {
         subscriber: &Peer,
         watch: u64,
     ) -> Excerpt {
-        let (now, epoch) = (self.env.now(), keeper.epoch());
+        let now = self.env.now();
+        let epoch = keeper.epoch();
         let mut feeds = self.feeds.lock();
         if keeper.is_over() {
-            // Nobody would remove its feed again, and the keeper cannot confirm any answer.
+            // A feed made now would never be removed, and this keeper cannot confirm any answer.
             return Excerpt { last: Version::new(epoch, 0), written: None };
         }
         let feed = feeds.entry(keeper.term_id()).or_default();
@@ -99,10 +101,11 @@ impl ChangeFeeds {
             let new = Topic { since: feed.counter, asked_at: now, subscriptions: BTreeMap::new() };
             feed.topics.entry(start.clone()).or_insert(new);
         }
-        let mut reaches = feed.counter;
+        // The feed has every write to the topic after this counter.
+        let mut complete_since = feed.counter;
         if let Some(topic) = feed.topics.get_mut(start) {
             topic.asked_at = now;
-            reaches = topic.since.max(feed.dropped);
+            complete_since = topic.since.max(feed.dropped);
             if feed.subscriptions < MAX_SUBSCRIPTIONS {
                 let subscription = Subscription { subscriber: subscriber.clone(), made_at: now };
                 if topic.subscriptions.insert((subscriber.id, watch), subscription).is_none() {
@@ -111,7 +114,7 @@ impl ChangeFeeds {
             }
         }
         let written = match since.map(Version::parts) {
-            Some((its_epoch, counter)) if its_epoch == epoch && counter >= reaches => {
+            Some((known_epoch, counter)) if known_epoch == epoch && counter >= complete_since => {
                 Some(feed.written_since(epoch, counter, start))
             }
             _ => None,
@@ -152,7 +155,7 @@ impl ShardObserver for ChangeFeeds {
         self.notify(term.shard.prefix, due);
     }
 
-    /// The watchers had better find the next keeper.
+    /// Notifies all subscribers, so that they look for the next keeper.
     fn term_ended(&self, term: TermId) {
         let Some(feed) = self.feeds.lock().remove(&term) else { return };
         let all = feed.topics.into_values().flat_map(|topic| topic.subscriptions);
@@ -165,7 +168,8 @@ impl Feed {
     fn note(&mut self, counter: u64, key: &RecordKey, due: &mut Subscriptions) {
         self.counter = counter;
         let mut is_watched = false;
-        // Each turn finds the last topic at or before `rest`, which shrinks until no prefix is left.
+        // Each turn finds the last topic at or before `rest`, which shrinks until no prefix is
+        // left.
         let mut rest = &key.bytes()[..];
         while let Some((start, topic)) =
             self.topics.range_mut::<[u8], _>((Bound::Unbounded, Bound::Included(rest))).next_back()

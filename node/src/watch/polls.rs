@@ -1,5 +1,5 @@
-//! Watches, at the node that a watcher polls. The node waits until keepers notify it, and then asks those
-//! keepers. Notifications can be lost, so now and then it asks them all.
+//! Watches, at the node that a watcher polls. The node waits until keepers notify it, and then asks
+//! those keepers. Notifications can be lost, so now and then it asks them all.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,18 +29,17 @@ use crate::{
 const ROUND_INTERVAL: Duration = Duration::from_secs(3);
 /// How long a shard without a keeper holds up the news of the others.
 const KEEPER_TIMEOUT: Duration = Duration::from_millis(250);
-/// A node that is about to exit waits for the requests in progress.
+/// A stopping node holds a poll only this long, since it exits only after the requests in progress.
 const STOPPING_WAIT: Duration = Duration::from_millis(50);
 const MAX_WATCHES: usize = 16_384;
 /// Further parts wait for the next poll.
 const MAX_PARTS_ASKED: usize = 1024;
 
 const IDLE: Duration = Duration::from_secs(15);
-const SMALLEST_QUOTA_BYTES: usize = 16 << 10;
+const MIN_QUOTA_BYTES: usize = 16 << 10;
 
-#[derive(Default)]
 struct Waiter {
-    state: Mutex<Due>,
+    state: Mutex<WatchState>,
     notified: Signal,
 }
 
@@ -52,19 +51,26 @@ impl Waiter {
 
 /// What is to be asked for one watch.
 #[derive(Default)]
-struct Due {
+struct WatchState {
+    /// The parts that may have news.
     parts: BTreeSet<Prefix>,
+    /// When all keepers are to be asked next.
     round_at: Duration,
-    /// The membership at the last round. A keeper that dies notifies nobody.
+    /// The membership at the last round. A change starts a new round, since a keeper that dies
+    /// notifies nobody.
     membership: u64,
-    /// Where the news in the last answer leads. A poll that is not there has not had that answer.
-    handed: Vec<Cursor>,
+    /// The cursors that came with the news in the last answer. If the next poll has another cursor,
+    /// the watcher did not get that answer.
+    last_cursors: Vec<Cursor>,
 }
 
-impl Due {
+impl WatchState {
     fn repeat_lost_news(&mut self, poll: &Poll) {
-        let lost = self.handed.drain(..).filter(|next| poll.cursor(next.part) != Some(*next));
-        self.parts.extend(lost.map(|next| next.part));
+        for next in self.last_cursors.drain(..) {
+            if poll.cursor(next.part) != Some(next) {
+                self.parts.insert(next.part);
+            }
+        }
     }
 }
 
@@ -99,7 +105,7 @@ impl Polls {
         let asked: f64 = parts.iter().map(|part| part.share()).sum();
         let ask = |keeper, within: Vec<Prefix>| {
             let share = within.iter().map(|part| part.share()).sum::<f64>() / asked;
-            let bytes = ((limits::BATCH_BYTES as f64 * share) as usize).max(SMALLEST_QUOTA_BYTES);
+            let bytes = ((limits::BATCH_BYTES as f64 * share) as usize).max(MIN_QUOTA_BYTES);
             let mut cursors: Vec<_> = within.iter().filter_map(|&part| poll.cursor(part)).collect();
             cursors.sort_by_key(|cursor| *cursor.part.span().start());
             let fetch = FetchUpdates {
@@ -118,9 +124,9 @@ impl Polls {
         let left_out = self.trim(&mut updates);
         let obstacle = coverage.missing.first().map(|part| self.router.unavailable(part.start()));
         let news = updates.iter().filter(|update| !update.entries.is_empty());
-        let mut due = waiter.state.lock();
-        due.parts.extend(left_out.chain(coverage.missing));
-        due.handed = news.map(|update| update.next).collect();
+        let mut state = waiter.state.lock();
+        state.parts.extend(left_out.chain(coverage.missing));
+        state.last_cursors = news.map(|update| update.next).collect();
         Ok(News { updates, obstacle })
     }
 
@@ -132,44 +138,46 @@ impl Polls {
     }
 
     fn waiter(&self, watch: u64) -> Result<Arc<Waiter>, Error> {
-        let (mut waiting, now) = (self.waiting.lock(), self.env.now());
+        let mut waiting = self.waiting.lock();
+        let now = self.env.now();
         if !waiting.contains_key(&watch) {
             waiting.retain(|_, waiter| waiter.is_in_use(now));
             if waiting.len() >= MAX_WATCHES {
                 return Err(Error::unavailable(format!("this node has {MAX_WATCHES} watches")));
             }
         }
-        let new = || Waiter {
-            state: Due { round_at: now, ..Due::default() }.into(),
-            ..Waiter::default()
-        };
-        Ok(waiting.entry(watch).or_insert_with(|| new().into()).clone())
+        let waiter = waiting.entry(watch).or_insert_with(|| {
+            let state = WatchState { round_at: now, ..WatchState::default() };
+            Arc::new(Waiter { state: Mutex::new(state), notified: Signal::default() })
+        });
+        Ok(waiter.clone())
     }
 
-    /// The wait leaves half the time for the keepers' answers.
+    /// Waits for a notification or the next round. Half the time is left for the keepers' answers.
     async fn until_due(&self, waiter: &Waiter, deadline: Duration) {
         let (round_at, membership) = {
-            let due = waiter.state.lock();
-            (due.round_at, due.membership)
+            let state = waiter.state.lock();
+            (state.round_at, state.membership)
         };
         let mut longest = deadline.saturating_sub(self.env.now()) / 2;
         if self.peers.mode(self.peers.me.id) == Mode::Stopping {
             longest = longest.min(STOPPING_WAIT);
         }
         let is_notified = waiter.notified.until(|| !waiter.state.lock().parts.is_empty());
-        let is_reshaped = self.peers.changed.until(|| self.peers.membership() != membership);
-        self.env
-            .before(round_at.min(self.env.after(longest)), unless(is_reshaped, is_notified))
-            .await;
+        let has_membership_changed =
+            self.peers.changed.until(|| self.peers.membership() != membership);
+        let wake_at = round_at.min(self.env.after(longest));
+        self.env.before(wake_at, unless(has_membership_changed, is_notified)).await;
     }
 
     /// The parts of those cursors that may have news.
     fn take_due(&self, waiter: &Waiter, poll: &Poll) -> Vec<Prefix> {
-        let (mut due, membership) = (waiter.state.lock(), self.peers.membership());
-        let mut notified = std::mem::take(&mut due.parts);
-        if self.env.now() >= due.round_at || membership != due.membership {
-            due.round_at = self.env.after(ROUND_INTERVAL);
-            due.membership = membership;
+        let mut state = waiter.state.lock();
+        let membership = self.peers.membership();
+        let mut notified = std::mem::take(&mut state.parts);
+        if self.env.now() >= state.round_at || membership != state.membership {
+            state.round_at = self.env.after(ROUND_INTERVAL);
+            state.membership = membership;
             notified = [Prefix::RING].into();
         }
         let is_notified = |part: Prefix| {
@@ -181,22 +189,21 @@ impl Polls {
         let mut parts: Vec<_> = cursors.map(|cursor| cursor.part).collect();
         if parts.len() > MAX_PARTS_ASKED {
             self.env.rotate(&mut parts);
-            due.parts.extend(parts.drain(MAX_PARTS_ASKED..));
+            state.parts.extend(parts.drain(MAX_PARTS_ASKED..));
         }
         parts
     }
 
-    /// Each keeper may exceed its quota by a record, and together they could exceed a frame. Gives
-    /// the parts that must wait, which are not always the same ones.
+    /// Each keeper may exceed its quota by a record, and together they could exceed a frame. So
+    /// this cuts `updates` short at a random place, and returns the parts that must wait.
     fn trim(&self, updates: &mut Vec<Update>) -> impl Iterator<Item = Prefix> + use<> {
         self.env.rotate(updates);
         let mut bytes = 0;
-        let fits = |update: &&Update| {
-            let has_room = bytes < 2 * limits::BATCH_BYTES;
-            bytes += update.entries.iter().map(Entry::size).sum::<usize>();
-            has_room
-        };
-        let kept = updates.iter().take_while(fits).count();
+        let mut kept = 0;
+        while kept < updates.len() && bytes < 2 * limits::BATCH_BYTES {
+            bytes += updates[kept].entries.iter().map(Entry::size).sum::<usize>();
+            kept += 1;
+        }
         updates.split_off(kept).into_iter().map(|update| update.next.part)
     }
 }

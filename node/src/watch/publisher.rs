@@ -1,10 +1,10 @@
-//! A keeper's answer to a watcher's cursors: from its change feed if that reaches back far enough, or
-//! else from a listing of the shard. Either way it gives current records, all of them chosen.
+//! A keeper's answer to a watcher's cursors: from its change feed if that reaches back far enough,
+//! or else from a listing of the shard. Either way it gives current records, all of them chosen.
 
 use std::{collections::BTreeSet, io, sync::Arc};
 
 use bytes::Bytes;
-use kruh_messages::{Record, Stamp, watch::FetchUpdates};
+use kruh_messages::{Stamp, watch::FetchUpdates};
 use kruh_proto::{
     Error, Id, Key, KeyRange, Live, RecordKey, Version, limits,
     watch::{Cursor, Entry, Listing, State, Topic, Update},
@@ -18,15 +18,16 @@ use crate::{
     storage::Snapshot,
 };
 
-/// A topic within these is read by key, which spares a pass over the shards' other keys.
+/// A topic within these bounds is read by key, which spares a pass over the shards' other keys.
 const SMALL_TOPIC_KEYS: usize = 4096;
 const SMALL_TOPIC_BYTES: usize = 16 << 20;
 /// An answer ends after this many stamps even if none was the topic's.
-const MAX_STEPS: usize = 100_000;
+const MAX_STAMPS: usize = 100_000;
 
 type Stamps<'a> = Box<dyn Iterator<Item = io::Result<(Id, RecordKey, Stamp)>> + 'a>;
 
-/// One write can wake every watch, and each may read a largest value.
+/// Bounds the memory for answers: one write can wake every watch, and each may read a value of the
+/// largest size.
 const CONCURRENT_READS: usize = 2;
 
 pub(crate) struct Publisher {
@@ -52,14 +53,16 @@ impl Publisher {
         let mut keepers = self.replicas.keepers_within(&parts);
         // A busy shard must not always use up the room.
         self.env.rotate(&mut keepers);
-        let (mut kept, mut updates, mut excerpted) = (Vec::new(), Vec::new(), 0);
+        let mut kept = Vec::new();
+        let mut deferred_updates = Vec::new();
+        let mut excerpted = 0;
         for (keeper, part) in keepers {
             let Some(cursor) = poll.cursor(part) else { continue };
-            if excerpted >= MAX_STEPS {
-                updates.push(put_off(cursor));
+            if excerpted >= MAX_STAMPS {
+                deferred_updates.push(deferred(cursor));
                 continue;
             }
-            let since = cursor.known.filter(|_| cursor.listing.is_none());
+            let since = if cursor.listing.is_none() { cursor.known } else { None };
             let excerpt = self.feeds.excerpt(&keeper, &start, since, &subscriber, poll.watch);
             excerpted += excerpt.written.as_ref().map_or(0, Vec::len);
             kept.push((keeper, cursor, excerpt));
@@ -71,7 +74,8 @@ impl Publisher {
                 stored.push((keeper, cursor, excerpt));
             }
         }
-        let (snapshot, mut current) = (self.replicas.own_snapshot(), Vec::new());
+        let snapshot = self.replicas.own_snapshot();
+        let mut current = Vec::new();
         let confirmations: Vec<_> =
             stored.iter().map(|(keeper, ..)| keeper.confirm_snapshot(&snapshot)).collect();
         for (confirmed, (_, cursor, excerpt)) in confirmations.into_iter().zip(stored) {
@@ -80,19 +84,24 @@ impl Publisher {
             }
         }
 
-        let is_idle = current.iter().all(|(_, it)| it.written.as_ref().is_some_and(Vec::is_empty));
-        let room = (bytes as usize).clamp(1, limits::BATCH_BYTES);
+        let is_idle =
+            current.iter().all(|(_, excerpt)| excerpt.written.as_ref().is_some_and(Vec::is_empty));
+        let bytes_left = (bytes as usize).clamp(1, limits::BATCH_BYTES);
         let mut reader = UpdateReader {
             snapshot,
             topic: poll.topic,
             start,
-            room,
-            steps: MAX_STEPS,
-            small: None,
+            bytes_left,
+            stamps_left: MAX_STAMPS,
+            small_topic: None,
         };
         let read = move || {
-            let read = current.into_iter().map(|(cursor, it)| reader.update(cursor, it));
-            read.chain(updates.into_iter().map(Ok)).collect::<io::Result<_>>()
+            let mut updates = Vec::new();
+            for (cursor, excerpt) in current {
+                updates.push(reader.update(cursor, excerpt)?);
+            }
+            updates.extend(deferred_updates);
+            io::Result::Ok(updates)
         };
         if is_idle {
             return Ok(read()?);
@@ -102,7 +111,8 @@ impl Publisher {
     }
 }
 
-fn put_off(cursor: Cursor) -> Update {
+/// An update without news, which has the watcher ask again at once.
+fn deferred(cursor: Cursor) -> Update {
     Update { next: Cursor { is_behind: true, ..cursor }, listed: None, entries: Vec::new() }
 }
 
@@ -111,17 +121,18 @@ struct UpdateReader {
     topic: Topic,
     /// What the topic's keys start with.
     start: Bytes,
-    room: usize,
-    steps: usize,
-    /// Once it has been looked for: all keys of a small topic, by position.
-    small: Option<Option<Vec<(u64, RecordKey)>>>,
+    bytes_left: usize,
+    stamps_left: usize,
+    /// All the keys of the topic, by position. This is `None` until a listing needs it, and
+    /// `Some(None)` if the topic is not small.
+    small_topic: Option<Option<Vec<(u64, RecordKey)>>>,
 }
 
 impl UpdateReader {
     fn update(&mut self, cursor: Cursor, excerpt: Excerpt) -> io::Result<Update> {
         match excerpt.written {
             Some(written) => self.replay(cursor, written, excerpt.last),
-            None if self.room == 0 || self.steps == 0 => Ok(put_off(cursor)),
+            None if self.bytes_left == 0 || self.stamps_left == 0 => Ok(deferred(cursor)),
             None => self.list(cursor, excerpt.last),
         }
     }
@@ -132,14 +143,16 @@ impl UpdateReader {
         written: Vec<(Version, RecordKey)>,
         last: Version,
     ) -> io::Result<Update> {
-        let (mut entries, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut entries = Vec::new();
+        let mut seen = BTreeSet::new();
         for (version, key) in written {
-            if self.room == 0 {
-                return Ok(Update { entries, ..put_off(next) });
+            if self.bytes_left == 0 {
+                return Ok(Update { entries, ..deferred(next) });
             }
             if next.part.contains(key.position()) && seen.insert(key.clone()) {
                 let entry = self.read(&key)?;
-                self.room = self.room.saturating_sub(entry.as_ref().map_or(0, Entry::size));
+                self.bytes_left =
+                    self.bytes_left.saturating_sub(entry.as_ref().map_or(0, Entry::size));
                 entries.extend(entry);
             }
             next.known = Some(version);
@@ -149,35 +162,43 @@ impl UpdateReader {
     }
 
     fn list(&mut self, cursor: Cursor, last: Version) -> io::Result<Update> {
-        if self.small.is_none() {
-            self.small = Some(self.keys_if_few()?);
+        if self.small_topic.is_none() {
+            self.small_topic = Some(self.keys_if_few()?);
         }
-        let (span, mut entries) = (cursor.part.span(), Vec::new());
+        let span = cursor.part.span();
+        let mut entries = Vec::new();
         let Listing { began, next } = cursor.listing.unwrap_or(Listing { began: last, next: 0 });
-        let (first, mut previous, mut rest) = (next.max(*span.start()), None, None);
-        let (mut room, mut steps) = (self.room, self.steps);
+        let first = next.max(*span.start());
+        let mut previous = None;
+        let mut rest = None;
+        let mut bytes_left = self.bytes_left;
+        let mut stamps_left = self.stamps_left;
         for stamp in self.stamps(first, *span.end()) {
             let (position, key, stamp) = stamp?;
-            if (room == 0 || steps == 0) && previous != Some(position.top()) {
+            // A page ends only between positions, since the next page starts at one.
+            if (bytes_left == 0 || stamps_left == 0) && previous != Some(position.top()) {
                 rest = Some(position.top());
                 break;
             }
-            (previous, steps) = (Some(position.top()), steps.saturating_sub(1));
+            previous = Some(position.top());
+            stamps_left = stamps_left.saturating_sub(1);
             let entry = self.listed(&cursor, &key, stamp)?;
-            room = room.saturating_sub(entry.as_ref().map_or(0, Entry::size));
+            bytes_left = bytes_left.saturating_sub(entry.as_ref().map_or(0, Entry::size));
             entries.extend(entry);
         }
-        (self.room, self.steps) = (room, steps);
+        self.bytes_left = bytes_left;
+        self.stamps_left = stamps_left;
         let (known, listing) = match rest {
             Some(next) => (cursor.known, Some(Listing { began, next })),
             None => (Some(began), None),
         };
         let is_behind = rest.is_some() || began != last;
         let next = Cursor { part: cursor.part, known, listing, wants_values: false, is_behind };
-        Ok(Update { next, listed: Some((first, rest.map_or(*span.end(), |it| it - 1))), entries })
+        let last_listed = rest.map_or(*span.end(), |next_page| next_page - 1);
+        Ok(Update { next, listed: Some((first, last_listed)), entries })
     }
 
-    /// What a listing says of a key. Of the deletes, it names only those since the cursor.
+    /// What a listing says of a key. A listing names only the deletes since the cursor.
     fn listed(&self, cursor: &Cursor, key: &RecordKey, stamp: Stamp) -> io::Result<Option<Entry>> {
         let version = stamp.rank.version;
         let is_new = cursor.known.map(|known| version > known);
@@ -191,17 +212,18 @@ impl UpdateReader {
     }
 
     fn read(&self, key: &RecordKey) -> io::Result<Option<Entry>> {
-        let with_state = |record: Record| {
-            let version = record.rank.version;
-            let value = |Live { value, expires_ms, .. }| State::Value { value, expires_ms };
-            entry(key, version, record.into_live().map_or(State::Deleted, value))
+        let Some(record) = self.snapshot.record(key)? else { return Ok(None) };
+        let version = record.rank.version;
+        let state = match record.into_live() {
+            Some(Live { value, expires_ms, .. }) => State::Value { value, expires_ms },
+            None => State::Deleted,
         };
-        Ok(self.snapshot.record(key)?.and_then(with_state))
+        Ok(entry(key, version, state))
     }
 
     /// The stamps between two positions, with at least those of the topic.
     fn stamps(&self, first: u64, last: u64) -> Stamps<'_> {
-        let Some(Some(keys)) = &self.small else {
+        let Some(Some(keys)) = &self.small_topic else {
             return Box::new(self.snapshot.stamps(first..=last, None));
         };
         let within = keys.iter().filter(move |(position, _)| (first..=last).contains(position));
@@ -225,8 +247,10 @@ impl UpdateReader {
             if keys.len() == SMALL_TOPIC_KEYS || bytes > SMALL_TOPIC_BYTES {
                 return Ok(None);
             }
-            let key = Key::new(scanned.key()).map(|key| RecordKey::new(table, &key));
-            keys.extend(key.map(|key| (key.position().top(), key)));
+            if let Ok(key) = Key::new(scanned.key()) {
+                let key = RecordKey::new(table, &key);
+                keys.push((key.position().top(), key));
+            }
         }
         keys.sort();
         Ok(Some(keys))
@@ -234,5 +258,6 @@ impl UpdateReader {
 }
 
 fn entry(key: &RecordKey, version: Version, state: State) -> Option<Entry> {
-    Some(Entry { key: key.split()?.1.try_into().ok()?, version, state })
+    let (_, users_key) = key.split()?;
+    Some(Entry { key: users_key.try_into().ok()?, version, state })
 }

@@ -16,11 +16,11 @@ use crate::{
 /// A commit takes no more decisions once it has this much, so that none waits for a huge one.
 const GROUP_BYTES: usize = 16 << 20;
 
-/// A node whose commit takes this long leaves its shards to others. Large ones on a busy disk take
-/// a second or two.
+/// A node whose commit takes this long leaves its shards to others. Large commits on a busy disk
+/// take a second or two.
 const STALL: Duration = Duration::from_secs(4);
 
-/// There is one for each rule that was applied.
+/// One element for each rule that was applied, which is `None` unless the rule refused.
 type Refusals = Vec<Option<Refusal>>;
 
 type Rules = Box<dyn FnOnce(&mut Transaction) -> io::Result<Refusals> + Send>;
@@ -45,7 +45,7 @@ pub(crate) struct GroupCommit {
     queued: Signal,
 }
 
-/// What one commit came to.
+/// The outcome of one commit.
 struct Committed {
     decisions: Vec<Refusals>,
     is_reshaped: bool,
@@ -99,8 +99,9 @@ impl GroupCommit {
         loop {
             self.queued.until(|| !self.queue.lock().is_empty()).await;
             let (rules, replies) = self.take_group();
-            let (disk, history, base) =
-                (self.env.disk.clone(), self.history.clone(), self.durable());
+            let disk = self.env.disk.clone();
+            let history = self.history.clone();
+            let base = self.durable();
             let began = self.env.now();
             let committing = self.env.committing(move || commit(rules, base, &*disk, &history));
             let Committed { decisions, is_reshaped, snapshot } =

@@ -1,5 +1,5 @@
-//! Paxos's acceptor, for all the shards of which this node is a member. No answer leaves before what it
-//! says is on disk. The decisions themselves are in `rules.rs`.
+//! Paxos's acceptor, for all the shards of which this node is a member. No answer leaves before
+//! what it says is on disk. The decisions themselves are in `rules.rs`.
 
 mod group_commit;
 mod read_pool;
@@ -37,7 +37,7 @@ impl Acceptor {
         }
     }
 
-    /// What is on disk. That has everything for which this member has ever answered.
+    /// The state on disk, which has everything for which this member has ever answered.
     pub fn snapshot(&self) -> Snapshot {
         self.commits.durable()
     }
@@ -56,7 +56,7 @@ impl Acceptor {
         Ok(record.and_then(Record::into_live))
     }
 
-    /// `None` unless the key has a value.
+    /// The version of the key's value, or `None` if the key has no value.
     pub async fn read_version(
         &self,
         snapshot: Snapshot,
@@ -68,11 +68,13 @@ impl Acceptor {
 
     /// Paxos's first phase. The digest tells the candidate whether their records differ.
     pub async fn promise(&self, term: TermId) -> Result<Digest, Refusal> {
-        let snapshot = self.decide(0, move |t| rules::promise(t, term.shard, term.round)).await?;
+        let TermId { shard, round } = term;
+        let snapshot =
+            self.decide(0, move |transaction| rules::promise(transaction, shard, round)).await?;
         digest_in(&snapshot, term)
     }
 
-    /// Paxos's second phase. For each proposal, the result says why it was not accepted, if so.
+    /// Paxos's second phase. For each proposal, the result has a refusal if it was not accepted.
     pub async fn accept(
         &self,
         proposals: Vec<Arc<Proposal>>,
@@ -86,12 +88,8 @@ impl Acceptor {
             let mut refusals = Vec::new();
             for proposal in proposals {
                 let TermId { shard, round } = proposal.term;
-                refusals.push(refusal(rules::accept(
-                    transaction,
-                    shard,
-                    round,
-                    &proposal.records,
-                ))?);
+                let decision = rules::accept(transaction, shard, round, &proposal.records);
+                refusals.push(refusal(decision)?);
             }
             Ok(refusals)
         };
@@ -99,17 +97,17 @@ impl Acceptor {
         Ok(refusals)
     }
 
-    /// For each term, why it is over, if it is.
+    /// ReadIndex's confirmation. For each term, the result has a refusal if the term is over.
     pub async fn confirm(&self, terms: Vec<TermId>) -> Vec<Option<Refusal>> {
         let snapshot = self.snapshot();
         let mut refusals = vec![None; terms.len()];
-        let mut doubts = Vec::new();
+        let mut fences = Vec::new();
         for (term, refusal) in terms.into_iter().zip(&mut refusals) {
             if rules::promised_to(&snapshot, term.shard, term.round).is_err() {
-                doubts.push(async move { *refusal = self.fenced(term).await.err() });
+                fences.push(async move { *refusal = self.fenced(term).await.err() });
             }
         }
-        join_all(doubts).await;
+        join_all(fences).await;
         refusals
     }
 
@@ -151,38 +149,43 @@ impl Acceptor {
         term: TermId,
         tombstones: Vec<(RecordKey, Stamp)>,
     ) -> Result<(), Refusal> {
-        self.decide(0, move |t| rules::purge(t, term.shard, term.round, &tombstones))
-            .await
-            .map(drop)
+        let TermId { shard, round } = term;
+        self.decide(0, move |transaction| rules::purge(transaction, shard, round, &tombstones))
+            .await?;
+        Ok(())
     }
 
     pub async fn install(&self, install: Install) -> Result<(), Refusal> {
         let bytes = install.changes.values().flatten().map(|record| record.content.size()).sum();
-        self.decide(bytes, move |t| rules::install(t, install)).await.map(drop)
+        self.decide(bytes, move |transaction| rules::install(transaction, install)).await.map(drop)
     }
 
     pub async fn retire(&self, successor: ShardId) -> Result<(), Refusal> {
-        self.decide(0, move |t| rules::retire(t, successor)).await.map(drop)
+        self.decide(0, move |transaction| rules::retire(transaction, successor)).await.map(drop)
     }
 
-    /// A snapshot in which the replica has promised `round`. Mostly it has already, and then
-    /// nothing waits for the disk: a higher promise that is not durable yet has told nobody.
+    /// A snapshot in which the replica has promised `round`. Usually that promise is on disk
+    /// already, and then nothing waits for a commit. A higher promise that is not durable yet does
+    /// not matter, since nobody has been told of it.
     pub async fn fenced(&self, TermId { shard, round }: TermId) -> Result<Snapshot, Refusal> {
         let mut snapshot = self.snapshot();
         if rules::replica(&snapshot, shard)?.promised_round < round {
-            snapshot = self.decide(0, move |t| rules::fence(t, shard, round)).await?;
+            snapshot =
+                self.decide(0, move |transaction| rules::fence(transaction, shard, round)).await?;
         }
         rules::promised_to(&snapshot, shard, round)?;
         Ok(snapshot)
     }
 
+    /// Applies one rule in the next commit, and returns the snapshot after that. `bytes` is about
+    /// what the rule writes.
     async fn decide(
         &self,
         bytes: usize,
         rule: impl FnOnce(&mut Transaction) -> Decision + Send + 'static,
     ) -> Result<Snapshot, Refusal> {
         let (refusals, snapshot) =
-            self.commits.submit(bytes, |t| Ok(vec![refusal(rule(t))?])).await?;
+            self.commits.submit(bytes, |transaction| Ok(vec![refusal(rule(transaction))?])).await?;
         match refusals.into_iter().flatten().next() {
             Some(refusal) => Err(refusal),
             None => Ok(snapshot),

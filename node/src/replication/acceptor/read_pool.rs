@@ -1,9 +1,8 @@
 //! Where a get reads its key. A write's condition is always read in place.
 //!
-//! A read from a cache takes less than handing it to another thread, so it runs in place.
-//! But there a
-//! read that waits for the disk holds up all others, and the heartbeats too. So while reads are slow
-//! they go to the pool, several at a time.
+//! A read from a cache takes less than handing it to another thread, so reads normally run on the
+//! protocol's thread. A read that waits for the disk there holds up all others, and the heartbeats
+//! too. So while reads are slow they go to a pool of threads, several at a time.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,12 +13,12 @@ use crate::platform::Env;
 
 /// A read is slow if it takes a few times what the handover to a thread costs.
 const SLOW: Duration = Duration::from_micros(50);
-/// The mean follows about this many reads.
-const REMEMBERED: u32 = 256;
+/// The moving average of the reads' durations spans about this many reads.
+const AVERAGED_READS: u32 = 256;
 /// No read counts for more, so one that the system interrupted does not pass for a slow disk.
 const MAX_COUNTED: Duration = Duration::from_millis(2);
-/// Each read in the pool takes a thread.
-const MAX_AT_ONCE: usize = 16;
+/// Bounds the threads, of which each read in the pool takes one.
+const MAX_POOLED_READS: usize = 16;
 
 pub(crate) struct ReadPool {
     env: Env,
@@ -29,7 +28,7 @@ pub(crate) struct ReadPool {
 
 impl ReadPool {
     pub fn new(env: Env) -> Self {
-        Self { env, mean: Mutex::default(), threads: Semaphore::new(MAX_AT_ONCE).into() }
+        Self { env, mean: Mutex::default(), threads: Semaphore::new(MAX_POOLED_READS).into() }
     }
 
     pub async fn run<K: Clone + Send + 'static, T: Send + 'static>(
@@ -39,23 +38,27 @@ impl ReadPool {
     ) -> T {
         let is_slow = *self.mean.lock() > SLOW;
         let (outcome, took) = if is_slow {
-            let (env, key) = (self.env.clone(), key.clone());
+            let env = self.env.clone();
+            let key = key.clone();
             Box::pin(async {
                 // The job holds the permit, since it keeps its thread even if the reader gives up.
                 let permit = self.threads.clone().acquire_owned().await;
-                self.env.blocking(move || (timed(&env, || read(&key)), permit)).await.0
+                let (timed_read, _permit) =
+                    self.env.blocking(move || (timed(&env, || read(&key)), permit)).await;
+                timed_read
             })
             .await
         } else {
             timed(&self.env, || read(key))
         };
         let mut mean = self.mean.lock();
-        *mean = (*mean * (REMEMBERED - 1) + took.min(MAX_COUNTED)) / REMEMBERED;
+        *mean = (*mean * (AVERAGED_READS - 1) + took.min(MAX_COUNTED)) / AVERAGED_READS;
         outcome
     }
 }
 
 fn timed<T>(env: &Env, job: impl FnOnce() -> T) -> (T, Duration) {
     let began = env.now();
-    (job(), env.now().saturating_sub(began))
+    let outcome = job();
+    (outcome, env.now().saturating_sub(began))
 }

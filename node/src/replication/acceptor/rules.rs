@@ -31,7 +31,7 @@ impl From<io::Error> for Denial {
 
 pub(crate) type Decision = Result<(), Denial>;
 
-/// Only a replica of that very generation may answer for it.
+/// The replica of `shard`. Only a replica of that very generation may answer for the shard.
 pub(crate) fn replica(snapshot: &Snapshot, shard: ShardId) -> Result<&Replica, Refusal> {
     snapshot.replica(shard).ok_or_else(|| Refusal::Mark(snapshot.mark(shard.prefix)))
 }
@@ -148,20 +148,21 @@ pub(crate) fn may_install(mark: u64, shard: ShardId) -> bool {
     shard.generation > mark
 }
 
-/// Replaces the node's older replicas, all of each, with the new generation.
+/// Replaces the node's older replicas with the new generation. An older replica goes entirely, even
+/// if only half of it is installed anew.
 pub(crate) fn install(transaction: &mut Transaction, install: Install) -> Decision {
     for InstallPart { shard, base, .. } in &install.parts {
         let prefix = shard.id.prefix;
-        if !may_install(transaction.mark(prefix), shard.id)
-            || !transaction.overlapping(prefix).map(base_of).eq(base.iter().copied())
-        {
+        let has_same_base = transaction.overlapping(prefix).map(base_of).eq(base.iter().copied());
+        if !may_install(transaction.mark(prefix), shard.id) || !has_same_base {
             let cause = Error::unavailable("its replica changed during the transfer");
             return Err(Refusal::Failed(cause).into());
         }
     }
     let reused: Vec<_> = install.parts.iter().map(|part| part.shard.id.prefix).collect();
     let bases = install.parts.iter().flat_map(|part| &part.base);
-    for old in bases.map(|(old, _)| old.prefix).collect::<BTreeSet<_>>() {
+    let replaced: BTreeSet<_> = bases.map(|(old, _)| old.prefix).collect();
+    for old in replaced {
         transaction.remove_replica(old, &reused)?;
     }
     for (key, record) in &install.changes {
@@ -173,8 +174,8 @@ pub(crate) fn install(transaction: &mut Transaction, install: Install) -> Decisi
     Ok(())
 }
 
-/// Deletes the replica that `successor` descends from, of which a majority is installed. A late
-/// notice must not take a replica that is itself as new.
+/// Deletes the replica that `successor` descends from. A majority of `successor` is installed. The
+/// notice may come late, so a replica of the same or a later generation stays.
 pub(crate) fn retire(transaction: &mut Transaction, successor: ShardId) -> Decision {
     let held = transaction.replica_covering(successor.prefix).map(|replica| replica.shard.id);
     if let Some(old) = held.filter(|held| held.generation < successor.generation) {

@@ -21,7 +21,8 @@ const MAX_SLEEP: Duration = Duration::from_secs(1);
 
 const RETRY: Backoff = Backoff::millis(20, 2000);
 
-/// A keeper's queue, for its next term, and the digest of the records that it is for.
+/// The expiry queue that a keeper passes to its own next term. The queue is valid only while the
+/// shard's records have this digest.
 pub(crate) struct ExpiryHandOver {
     soonest: Soonest,
     digest: Digest,
@@ -36,7 +37,7 @@ impl Expirer<'_> {
     /// Spares the keeper's next term a pass over the shard. The keeper must be closed.
     pub fn hand_over(&self) -> Option<ExpiryHandOver> {
         let soonest = std::mem::take(&mut *self.keeper.expiries.soonest.lock());
-        if !soonest.is_whole {
+        if !soonest.is_complete {
             return None;
         }
         Some(ExpiryHandOver { soonest, digest: self.digest()? })
@@ -47,7 +48,8 @@ impl Expirer<'_> {
         Some(snapshot.replica(self.keeper.shard().id)?.digests.total().digest)
     }
 
-    /// Deletes what expired while the shard had no keeper. This must end before the new one serves.
+    /// Deletes what expired while the shard had no keeper. This must end before the new keeper
+    /// serves.
     pub async fn expire_overdue(&self, hand_over: Option<ExpiryHandOver>) -> Result<(), Failure> {
         match hand_over.filter(|hand_over| self.digest() == Some(hand_over.digest)) {
             Some(ExpiryHandOver { soonest, .. }) => *self.keeper.expiries.soonest.lock() = soonest,
@@ -57,6 +59,7 @@ impl Expirer<'_> {
     }
 
     pub async fn keep_expiring<Never>(&self, job: Job) -> Never {
+        let env = &self.keeper.term.env;
         let expiries = &self.keeper.expiries;
         loop {
             let next_ms = expiries.next_ms();
@@ -65,11 +68,7 @@ impl Expirer<'_> {
                 Some(at_ms) => {
                     let left =
                         Duration::from_millis(at_ms.saturating_sub(self.earliest_ms().await));
-                    self.keeper
-                        .term
-                        .env
-                        .before(self.keeper.term.env.after(left.min(MAX_SLEEP)), is_changed)
-                        .await;
+                    env.before(env.after(left.min(MAX_SLEEP)), is_changed).await;
                 }
                 None => is_changed.await,
             }
@@ -77,15 +76,15 @@ impl Expirer<'_> {
             let mut backoff = RETRY;
             while outcome.is_err() {
                 job.record(&outcome);
-                expiries.soonest.lock().is_whole = false;
-                backoff.pause(&self.keeper.term.env).await;
+                expiries.soonest.lock().is_complete = false;
+                backoff.pause(env).await;
                 outcome = self.expire_overdue(None).await;
             }
             job.succeed();
         }
     }
 
-    /// The time of day, or less if the clocks leave a doubt.
+    /// The cluster's time, or its lower bound if the clocks disagree.
     async fn earliest_ms(&self) -> u64 {
         self.keeper.context.clock.until_time().await.earliest_ms
     }
@@ -107,7 +106,8 @@ impl Expirer<'_> {
     }
 
     async fn expire(&self, keys: Vec<RecordKey>, now_ms: u64) -> Result<(), Failure> {
-        let (before, mut deletes) = (self.keeper.latest(&keys)?, Vec::new());
+        let before = self.keeper.latest(&keys)?;
+        let mut deletes = Vec::new();
         for key in keys.into_iter().collect::<BTreeSet<_>>() {
             if let Some(stamp) = before.stamp(&key)?
                 && stamp.expires_ms.is_some_and(|at_ms| at_ms <= now_ms)
@@ -120,9 +120,10 @@ impl Expirer<'_> {
             return Ok(());
         }
         let keys: Vec<_> = deletes.iter().map(|delete| delete.key.clone()).collect();
-        let is_open =
+        let outcomes = self.keeper.issue(deletes)?.await;
+        let is_undecided =
             |outcome: &_| matches!(outcome, WriteOutcome::NotStamped | WriteOutcome::Unknown);
-        if self.keeper.issue(deletes)?.await.iter().any(is_open) {
+        if outcomes.iter().any(is_undecided) {
             return Err(Deposed.into());
         }
         self.keeper.term.env.metrics.expired_keys.inc_by(keys.len() as u64);
@@ -133,7 +134,7 @@ impl Expirer<'_> {
     }
 
     /// One pass over the shard, which expires what is due and fills the queue with what is next.
-    /// Writes that are stamped meanwhile enter that by themselves.
+    /// Writes that are stamped meanwhile add their own expiries to the queue.
     async fn refill(&self) -> Result<(), Failure> {
         *self.keeper.expiries.soonest.lock() = Soonest::default();
         self.keeper.until_chosen().await?;
@@ -156,6 +157,7 @@ impl Expirer<'_> {
     }
 }
 
+/// A scan of the buckets that have records with an expiry.
 struct Pass {
     snapshot: Snapshot,
     /// The positions that are still to be looked at.
@@ -164,7 +166,8 @@ struct Pass {
 }
 
 impl Pass {
-    /// About a batch of keys, or all that are left.
+    /// Scans on until about a batch of keys is due, or the shard ends. Later expiries go to
+    /// `later`.
     fn next_due(&mut self, now_ms: u64) -> io::Result<Vec<RecordKey>> {
         let mut due = Vec::new();
         while let Some(span) = self.spans.pop_if(|_| due.len() < KEYS_IN_BATCH) {

@@ -18,10 +18,10 @@ type Due = (u64, RecordKey);
 #[derive(Default)]
 pub(crate) struct Soonest {
     held: BTreeSet<Due>,
-    /// The first expiry that there was no room for. Neither it nor a later one is held.
+    /// The earliest expiry for which there was no room. Only earlier ones are held.
     horizon: Option<Due>,
-    /// The shard's records have all been looked at.
-    pub is_whole: bool,
+    /// Whether a pass has been made over all the shard's records.
+    pub is_complete: bool,
 }
 
 impl Soonest {
@@ -34,9 +34,13 @@ impl Soonest {
         }
     }
 
+    /// Merges in the expiries that a pass over the whole shard has found.
     pub fn complete_with(&mut self, other: Self) {
-        self.is_whole = true;
-        self.horizon = self.horizon.take().into_iter().chain(other.horizon).min();
+        self.is_complete = true;
+        self.horizon = match (self.horizon.take(), other.horizon) {
+            (Some(ours), Some(theirs)) => Some(ours.min(theirs)),
+            (ours, theirs) => ours.or(theirs),
+        };
         self.held.retain(|due| self.horizon.as_ref().is_none_or(|horizon| due < horizon));
         for due in other.held {
             self.add(due);
@@ -73,7 +77,9 @@ impl ExpiryQueue {
         let mut keys = Vec::new();
         while keys.len() < KEYS_IN_BATCH && held.first().is_some_and(|(at_ms, _)| *at_ms <= now_ms)
         {
-            keys.extend(held.pop_first().map(|(_, key)| key));
+            if let Some((_, key)) = held.pop_first() {
+                keys.push(key);
+            }
         }
         keys
     }

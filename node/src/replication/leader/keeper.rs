@@ -28,17 +28,19 @@ use crate::{
     storage::Snapshot,
 };
 
-/// A choice ends well when a batch of writes is chosen, and with an error when the term ends first.
+/// Resolves when a batch of writes is chosen, or fails if the term ends first.
 type Choice = Shared<oneshot::Receiver<()>>;
 
 #[derive(Default)]
 struct State {
     is_closed: bool,
+    /// A move or split is being prepared.
     is_changing: bool,
+    /// The shard should move to a new generation, even with the same members.
     wants_generation: bool,
     /// The counter of the last write.
     counter: u64,
-    /// The latest write of each key, until it is chosen. After that it is on this node's disk.
+    /// The latest write of each key, until it is chosen. A chosen write is on this node's disk.
     issued: BTreeMap<RecordKey, (Record, Choice)>,
     /// The batches that are not chosen yet, by their last counter.
     in_flight: BTreeMap<u64, Choice>,
@@ -116,10 +118,12 @@ impl Keeper {
         self.term.has_repaired_all()
     }
 
-    /// Doubts are settled by repairing every member. While one is down, only a new generation does.
+    /// Makes sure that no write of an earlier keeper stays in doubt. Repairing every member does
+    /// that, but while a member is down it takes a new generation.
     pub fn settle_doubts(&self) {
-        let is_blocked = self.term.others().any(|other| self.term.peers.is_down(other.id));
-        self.state.lock().wants_generation |= is_blocked;
+        if self.term.has_member_down() {
+            self.state.lock().wants_generation = true;
+        }
     }
 
     pub fn wants_generation(&self) -> bool {
@@ -131,10 +135,16 @@ impl Keeper {
         keys: impl IntoIterator<Item = &'a RecordKey>,
     ) -> Result<Latest, Deposed> {
         let state = self.state.lock();
-        let issued = |key: &RecordKey| Some((key.clone(), state.issued.get(key)?.0.clone()));
+        let snapshot = self.serving_snapshot(&state)?;
+        let mut issued = BTreeMap::new();
+        for key in keys {
+            if let Some((record, _)) = state.issued.get(key) {
+                issued.insert(key.clone(), record.clone());
+            }
+        }
         Ok(Latest {
-            snapshot: self.serving(&state)?,
-            issued: keys.into_iter().filter_map(issued).collect(),
+            snapshot,
+            issued,
             last_version: Version::new(self.term.epoch(), state.counter),
         })
     }
@@ -148,7 +158,7 @@ impl Keeper {
     pub async fn read(&self, key: &RecordKey, have: Option<Version>) -> Result<Current, Failure> {
         let (snapshot, issued) = {
             let state = self.state.lock();
-            (self.serving(&state)?, state.issued.get(key).cloned())
+            (self.serving_snapshot(&state)?, state.issued.get(key).cloned())
         };
         let (record, choice) = issued.unzip();
         self.confirm_after(choice).await?;
@@ -173,7 +183,7 @@ impl Keeper {
         snapshot: &Snapshot,
     ) -> impl Future<Output = Result<(), Deposed>> + use<> {
         let state = self.state.lock();
-        let is_serving = self.serving(&state).and_then(|_| self.term.check(snapshot));
+        let is_serving = self.serving_snapshot(&state).and_then(|_| self.term.check(snapshot));
         let in_flight: Vec<_> = state.in_flight.values().cloned().collect();
         let confirmed = is_serving.map(|()| self.confirm_after(in_flight));
         async { confirmed?.await }
@@ -186,11 +196,11 @@ impl Keeper {
         Ok(snapshot)
     }
 
-    /// Stamps those of `writes` whose conditions hold, in order and at once. They go on whether or
-    /// not their outcomes are awaited.
+    /// Stamps those of `writes` whose conditions hold, in order and at once. The stamped writes are
+    /// replicated whether or not their outcomes are awaited.
     ///
-    /// `Deposed` means that none was stamped, so all may be sent again. That is also the answer while a
-    /// write has an expiry and the cluster's time is not known yet.
+    /// `Deposed` means that none was stamped, so all may be sent again. That is also the answer
+    /// while a write has an expiry and the cluster's time is not known yet.
     pub fn issue(
         self: &Arc<Self>,
         writes: Vec<Write>,
@@ -201,19 +211,20 @@ impl Keeper {
             time = Some(self.context.clock.time().ok_or(Deposed)?);
         }
         let mut state = self.state.lock();
-        let snapshot = self.serving(&state)?;
+        let snapshot = self.serving_snapshot(&state)?;
         let (chosen, choice) = oneshot::channel();
         let choice = choice.shared();
         let mut outcomes = Vec::new();
         let mut records = Vec::new();
-        // The writes on which conditions have failed, and which are not chosen yet.
-        let mut seen = Vec::new();
+        // A failed condition reveals an earlier write, so that write must be chosen before the
+        // answer.
+        let mut revealed = Vec::new();
         for write in writes {
-            if let Some(outcome) = self.objection(&state, &snapshot, &write) {
-                if let (WriteOutcome::ConditionFailed(_), Some((_, earlier))) =
-                    (outcome, state.issued.get(&write.key))
+            if let Some(outcome) = self.reason_not_to_stamp(&state, &snapshot, &write) {
+                if let WriteOutcome::ConditionFailed(_) = outcome
+                    && let Some((_, earlier)) = state.issued.get(&write.key)
                 {
-                    seen.push(earlier.clone());
+                    revealed.push(earlier.clone());
                 }
                 outcomes.push(outcome);
                 continue;
@@ -232,21 +243,23 @@ impl Keeper {
             // The batch has a task of its own, since it must go on even if its client has gone.
             self.term.env.spawn(self.clone().replicate(batch, records, chosen));
         }
-        Ok(self.clone().settle(outcomes, choice, seen))
+        Ok(self.clone().settle(outcomes, choice, revealed))
     }
 
+    /// Waits until the outcomes may be reported, and replaces those for which the term ended too
+    /// early.
     async fn settle(
         self: Arc<Self>,
         outcomes: Vec<WriteOutcome>,
         choice: Choice,
-        seen: Vec<Choice>,
+        revealed: Vec<Choice>,
     ) -> Vec<WriteOutcome> {
         let has = |kind: fn(&WriteOutcome) -> bool| outcomes.iter().any(kind);
         let is_unknown =
             has(|outcome| matches!(outcome, WriteOutcome::Chosen(_))) && choice.await.is_err();
-        // A failed condition is a read.
+        // A failed condition tells the client the key's version, so it is confirmed like a read.
         let is_unconfirmed = has(|outcome| matches!(outcome, WriteOutcome::ConditionFailed(_)))
-            && self.confirm_after(seen).await.is_err();
+            && self.confirm_after(revealed).await.is_err();
         let settle = |outcome| match outcome {
             WriteOutcome::Chosen(_) if is_unknown => WriteOutcome::Unknown,
             WriteOutcome::ConditionFailed(_) if is_unconfirmed => WriteOutcome::NotStamped,
@@ -275,10 +288,11 @@ impl Keeper {
         self.context.proposer.choose(&self.term, vec![(key, record)]).await
     }
 
-    /// A full disk takes its node out, so values are refused before that would cost the majority.
-    /// Reads and deletes then go on.
+    /// Fails if too few members have room for new values. A full disk takes its node down, so
+    /// values are refused before that would cost the majority. Reads and deletes then go on.
     pub fn check_room(&self) -> Result<(), Failure> {
-        let (peers, members) = (&self.term.peers, &self.term.shard.members);
+        let peers = &self.term.peers;
+        let members = &self.term.shard.members;
         let mut with_room = 0;
         let mut full = Vec::new();
         for member in members.iter().filter(|member| !peers.is_down(member.id)) {
@@ -303,12 +317,18 @@ impl Keeper {
         self.state.lock().is_changing = is_changing;
     }
 
-    fn serving(&self, state: &State) -> Result<Snapshot, Deposed> {
+    /// This node's records, unless the keeper is closed or its term is over.
+    fn serving_snapshot(&self, state: &State) -> Result<Snapshot, Deposed> {
         if state.is_closed { Err(Deposed) } else { self.term.own_snapshot() }
     }
 
     /// Why `write` must not be stamped, if there is a reason.
-    fn objection(&self, state: &State, snapshot: &Snapshot, write: &Write) -> Option<WriteOutcome> {
+    fn reason_not_to_stamp(
+        &self,
+        state: &State,
+        snapshot: &Snapshot,
+        write: &Write,
+    ) -> Option<WriteOutcome> {
         if write.key.is(OwnRecord::ShardPlan)
             || !self.term.shard.id.prefix.contains(write.key.position())
         {
@@ -334,20 +354,21 @@ impl Keeper {
         &self,
         state: &mut State,
         key: &RecordKey,
-        content: Content,
+        mut content: Content,
         expiry: Option<(Expiry, ClusterTime)>,
     ) -> Record {
         state.counter += 1;
         let epoch = self.term.epoch();
-        let (content, expires_ms) = match expiry.filter(|_| content != Content::Tombstone) {
-            Some((expiry, time)) => match time.moment_of(expiry) {
-                Some(at_ms) => (content, Some(at_ms)),
-                None => (Content::Tombstone, None),
-            },
-            None => (content, None),
-        };
-        if let Some(at_ms) = expires_ms {
-            self.expiries.note(at_ms, key);
+        let mut expires_ms = None;
+        if let Some((expiry, time)) = expiry
+            && content != Content::Tombstone
+        {
+            expires_ms = time.moment_of(expiry);
+            match expires_ms {
+                Some(at_ms) => self.expiries.note(at_ms, key),
+                // A value that has expired already is a delete.
+                None => content = Content::Tombstone,
+            }
         }
         let rank = Rank { accepted: epoch, version: Version::new(epoch, state.counter) };
         Record { rank, content, expires_ms }
@@ -372,6 +393,7 @@ impl Keeper {
         }
     }
 
+    /// Succeeds once `choices` have succeeded and a majority has confirmed this term.
     fn confirm_after<C: IntoIterator<Item = Choice>>(
         &self,
         choices: C,

@@ -1,7 +1,8 @@
 //! The keeper: Paxos's distinguished proposer, for one shard and one term.
 //!
-//! A `Term` begins with `take_over`, which is Paxos's first phase. Only then is there a [`Keeper`]. It
-//! stamps writes and has the `Proposer` get them chosen, and it answers reads through `ReadIndex`.
+//! A `Term` begins with `take_over`, which is Paxos's first phase. Only then is there a [`Keeper`].
+//! The keeper stamps writes, has the `Proposer` get them chosen, and answers reads through
+//! `ReadIndex`.
 
 mod expiry;
 mod expiry_queue;
@@ -18,7 +19,7 @@ pub(crate) use self::{
     keeper::{Keeper, KeeperContext, Latest},
     proposer::Proposer,
     read_index::ReadIndex,
-    send_queues::MAX_GATHERING,
+    send_queues::MAX_BATCH_DELAY,
     takeover::take_over,
     term::Term,
 };

@@ -1,7 +1,8 @@
-//! Paxos's second phase. Records are chosen once they are on disk at a majority that includes the keeper.
+//! Paxos's second phase. Records are chosen once they are on disk at a majority that includes the
+//! keeper.
 //!
 //! One message to a peer carries all that waits for it, in all the shards that the two share. Each
-//! proposal in it is fenced, and answered, by itself.
+//! proposal in the message is fenced, and answered, by itself.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    send_queues::{MAX_GATHERING, SendQueues},
+    send_queues::{MAX_BATCH_DELAY, SendQueues},
     term::{Deposed, Term},
 };
 use crate::{
@@ -30,7 +31,7 @@ const CHOICE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A proposal of this size gains nothing by waiting for others, and must not pile up.
 const LARGE_BYTES: usize = 16 << 10;
-/// Up to here a message takes the link's lane for small frames, where no transfer is in its way.
+/// A message up to this size takes the link's lane for small frames, where no transfer delays it.
 const MESSAGE_BYTES: usize = limits::SMALL_FRAME_BYTES - 64;
 
 pub(crate) struct Proposer {
@@ -45,7 +46,7 @@ impl Proposer {
     }
 
     /// Sends `records` to all members, and returns when they are chosen. Otherwise the term ends,
-    /// and it stays open whether they ever will be.
+    /// and the records may or may not be chosen later.
     pub async fn choose(
         self: &Arc<Self>,
         term: &Arc<Term>,
@@ -71,10 +72,12 @@ impl Proposer {
     }
 
     async fn send_waiting(self: Arc<Self>, member: Peer) {
-        while let Some((message, is_full)) = self.queues.next(&self.env, member.id, fill).await {
+        while let Some((message, is_full)) =
+            self.queues.next(&self.env, member.id, take_message).await
+        {
             let answered = self.env.detach(self.clone().deliver(member.clone(), message));
             if !is_full {
-                self.env.before(self.env.after(MAX_GATHERING), answered).await;
+                self.env.before(self.env.after(MAX_BATCH_DELAY), answered).await;
             }
         }
     }
@@ -87,19 +90,19 @@ impl Proposer {
         };
         for in_flight in message {
             match refusals.next() {
-                Some(None) => in_flight.count(member.id),
+                Some(None) => in_flight.count_vote(member.id),
                 Some(Some(refusal)) => {
-                    in_flight.term.heed(&refusal);
-                    in_flight.miss(&member);
+                    in_flight.term.end_if_superseded(&refusal);
+                    in_flight.note_missing_vote(&member);
                 }
-                None => in_flight.miss(&member),
+                None => in_flight.note_missing_vote(&member),
             }
         }
     }
 }
 
-/// The proposals of one message, and whether it had no room for all.
-fn fill(waiting: &mut VecDeque<Arc<InFlight>>) -> (Vec<Arc<InFlight>>, bool) {
+/// Takes the proposals for one message off the queue. Also tells whether the message is full.
+fn take_message(waiting: &mut VecDeque<Arc<InFlight>>) -> (Vec<Arc<InFlight>>, bool) {
     let mut message = Vec::new();
     let mut bytes = 0;
     while let Some(next) = waiting.front() {
@@ -126,14 +129,18 @@ struct Votes {
     /// Each member is counted once, since it is asked again only until it has accepted.
     count: usize,
     includes_keeper: bool,
-    /// The channel is used up by the choice, and closed when the keeper gives up.
+    /// Tells the keeper of the choice, and is `None` after that. The keeper closes the channel when
+    /// it gives up.
     chosen: Option<oneshot::Sender<()>>,
 }
 
 impl InFlight {
-    fn count(&self, member: Id) {
-        let (mut votes, term) = (self.votes.lock(), &self.term);
-        if votes.count + usize::from(!votes.includes_keeper) < term.shard.members.majority() {
+    fn count_vote(&self, member: Id) {
+        let mut votes = self.votes.lock();
+        let term = &self.term;
+        // Whether a majority needs this vote, given that the keeper's own must come anyway.
+        let certain_votes = votes.count + usize::from(!votes.includes_keeper);
+        if certain_votes < term.shard.members.majority() {
             term.thrifty.note_needed(member, self.opened, term.env.now());
         }
         votes.count += 1;
@@ -144,9 +151,9 @@ impl InFlight {
         }
     }
 
-    /// The member has not accepted. It is asked again until the matter is settled, and repair does
-    /// the rest.
-    fn miss(self: Arc<Self>, member: &Peer) {
+    /// Notes that `member` has not accepted. The member is asked again while the proposal is open,
+    /// and after that repair brings it up to date.
+    fn note_missing_vote(self: Arc<Self>, member: &Peer) {
         self.term.mark_lagging(member.id);
         self.term.thrifty.note_failed(member.id, self.term.env.now());
         if self.is_open() {
@@ -155,14 +162,15 @@ impl InFlight {
     }
 
     async fn ask_again(self: Arc<Self>, member: Peer) {
-        let (term, mut backoff) = (&self.term, RETRY);
+        let term = &self.term;
+        let mut backoff = RETRY;
         loop {
             backoff.pause(&term.env).await;
             if !self.is_open() {
                 return;
             }
             match term.propose_to(&member, self.proposal.clone()).await {
-                Ok(()) => return self.count(member.id),
+                Ok(()) => return self.count_vote(member.id),
                 Err(_) => term.mark_lagging(member.id),
             }
         }

@@ -1,8 +1,9 @@
-//! ReadIndex: before it answers a read, a keeper confirms with a majority that it is still the keeper
-//! (Ongaro, "Consensus: bridging theory and practice", 2014, section 6.4). That needs no clock.
+//! ReadIndex: before it answers a read, a keeper confirms with a majority that it is still the
+//! keeper (Ongaro, "Consensus: bridging theory and practice", 2014, section 6.4). That needs no
+//! clock.
 //!
-//! One message to a peer serves all the reads that were waiting when it left, in all the shards that the
-//! two share.
+//! One message to a peer serves all the reads that were waiting when it left, in all the shards
+//! that the two share.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    send_queues::{MAX_GATHERING, SendQueues},
+    send_queues::{MAX_BATCH_DELAY, SendQueues},
     term::{Deposed, Term},
 };
 use crate::{peers::Peers, platform::Env};
@@ -36,11 +37,11 @@ impl ReadIndex {
         term: &Arc<Term>,
     ) -> impl Future<Output = Result<(), Deposed>> + use<> {
         let (confirmed, outcome) = oneshot::channel();
-        let open =
-            Mutex::new(Open { needed: term.shard.members.majority(), confirmed: Some(confirmed) });
+        let votes =
+            Mutex::new(Votes { needed: term.shard.members.majority(), confirmed: Some(confirmed) });
         let confirmation =
-            Arc::new(Confirmation { term: term.clone(), asked: self.env.now(), open });
-        confirmation.count(term.me(), confirmation.asked);
+            Arc::new(Confirmation { term: term.clone(), asked: self.env.now(), votes });
+        confirmation.count_vote(term.me(), confirmation.asked);
         for peer in term.others() {
             let start = || self.env.spawn(self.clone().send_rounds(peer.clone()));
             let is_urgent = term.thrifty.is_urgent(peer.id, confirmation.asked);
@@ -57,7 +58,7 @@ impl ReadIndex {
             confirmations.retain(|confirmation| confirmation.is_open());
             if !confirmations.is_empty() {
                 let answered = self.env.detach(self.clone().ask(peer.clone(), confirmations));
-                self.env.before(self.env.after(MAX_GATHERING), answered).await;
+                self.env.before(self.env.after(MAX_BATCH_DELAY), answered).await;
             }
         }
     }
@@ -71,10 +72,10 @@ impl ReadIndex {
         let refusals = reply.map_or(Vec::new(), |List(refusals)| refusals);
         let now = self.env.now();
         for confirmation in confirmations {
-            match terms.binary_search(&confirmation.term.id()).ok().and_then(|at| refusals.get(at))
-            {
-                Some(None) => confirmation.count(peer.id, now),
-                Some(Some(refusal)) => confirmation.term.heed(refusal),
+            let place = terms.binary_search(&confirmation.term.id()).ok();
+            match place.and_then(|place| refusals.get(place)) {
+                Some(None) => confirmation.count_vote(peer.id, now),
+                Some(Some(refusal)) => confirmation.term.end_if_superseded(refusal),
                 None => confirmation.term.thrifty.note_failed(peer.id, now),
             }
         }
@@ -85,31 +86,31 @@ impl ReadIndex {
 struct Confirmation {
     term: Arc<Term>,
     asked: Duration,
-    open: Mutex<Open>,
+    votes: Mutex<Votes>,
 }
 
-struct Open {
+struct Votes {
     /// How many more members must agree.
     needed: usize,
     confirmed: Option<oneshot::Sender<()>>,
 }
 
 impl Confirmation {
-    fn count(&self, member: Id, now: Duration) {
-        let mut open = self.open.lock();
-        if open.needed == 0 {
+    fn count_vote(&self, member: Id, now: Duration) {
+        let mut votes = self.votes.lock();
+        if votes.needed == 0 {
             return;
         }
         self.term.thrifty.note_needed(member, self.asked, now);
-        open.needed -= 1;
-        if open.needed == 0
-            && let Some(confirmed) = open.confirmed.take()
+        votes.needed -= 1;
+        if votes.needed == 0
+            && let Some(confirmed) = votes.confirmed.take()
         {
             let _ = confirmed.send(());
         }
     }
 
     fn is_open(&self) -> bool {
-        self.open.lock().confirmed.as_ref().is_some_and(|confirmed| !confirmed.is_closed())
+        self.votes.lock().confirmed.as_ref().is_some_and(|confirmed| !confirmed.is_closed())
     }
 }

@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 
 use crate::{platform::Env, sync::Signal};
 
-/// A queue gathers while its last message is unanswered, but no longer than this. So little
-/// waits under a light load, and a slow or distant peer adds little.
-pub(crate) const MAX_GATHERING: Duration = Duration::from_millis(4);
-/// How long that which is not urgent waits for a message to go with.
+/// A queue fills while its last message is unanswered, but no longer than this. So batching costs
+/// nothing under a light load, and little with a slow or distant peer.
+pub(crate) const MAX_BATCH_DELAY: Duration = Duration::from_millis(4);
+/// How long an item that is not urgent waits for an urgent one to share a message with.
 pub(crate) const STANDBY_WAIT: Duration = Duration::from_millis(4);
 
 /// A peer has a queue while a task is sending to it.
@@ -23,7 +23,7 @@ pub(crate) struct SendQueues<T>(Mutex<BTreeMap<Id, Queue<T>>>);
 struct Queue<T> {
     waiting: VecDeque<T>,
     is_urgent: bool,
-    hurried: Arc<Signal>,
+    became_urgent: Arc<Signal>,
 }
 
 impl<T> Default for SendQueues<T> {
@@ -33,37 +33,40 @@ impl<T> Default for SendQueues<T> {
 }
 
 impl<T> SendQueues<T> {
-    /// If the peer has no task, `start` must spawn one, which calls [`Self::next`] until that ends.
+    /// If the peer has no task, `start` must spawn one, which calls [`Self::next`] until that
+    /// returns `None`.
     pub fn push(&self, peer: Id, item: T, is_urgent: bool, start: impl FnOnce()) {
         let mut queues = self.0.lock();
         if !queues.contains_key(&peer) {
             start();
         }
-        let new = || Queue { waiting: VecDeque::new(), is_urgent, hurried: Arc::default() };
+        let new = || Queue { waiting: VecDeque::new(), is_urgent, became_urgent: Arc::default() };
         let queue = queues.entry(peer).or_insert_with(new);
         queue.waiting.push_back(item);
         if is_urgent && !queue.is_urgent {
             queue.is_urgent = true;
-            queue.hurried.notify();
+            queue.became_urgent.notify();
         }
     }
 
-    /// When the next message is due, has `take` make it from the front of the queue.
+    /// Waits until the next message is due, and has `take` make it from the front of the queue.
+    /// `None` means that the queue was empty and is gone, so the task must end.
     pub async fn next<M>(
         &self,
         env: &Env,
         peer: Id,
         take: impl FnOnce(&mut VecDeque<T>) -> M,
     ) -> Option<M> {
-        let hurried = {
+        let became_urgent = {
             let mut queues = self.0.lock();
             if queues.get(&peer)?.waiting.is_empty() {
                 queues.remove(&peer);
                 return None;
             }
-            queues[&peer].hurried.clone()
+            queues[&peer].became_urgent.clone()
         };
-        env.before(env.after(STANDBY_WAIT), hurried.until(|| self.0.lock()[&peer].is_urgent)).await;
+        let is_urgent = || self.0.lock()[&peer].is_urgent;
+        env.before(env.after(STANDBY_WAIT), became_urgent.until(is_urgent)).await;
         let mut queues = self.0.lock();
         let queue = queues.get_mut(&peer)?;
         let message = take(&mut queue.waiting);

@@ -1,6 +1,6 @@
-//! The takeover: Paxos's first phase, for all the keys of a shard at once. In UMS it is the indirect
-//! initialisation of the counter. Once it has ended, no earlier keeper can have a write chosen, and the
-//! new one has every write that was.
+//! The takeover: Paxos's first phase, for all the keys of a shard at once. In UMS it is the
+//! indirect initialisation of the counter. Once a takeover has ended, no earlier keeper can have a
+//! write chosen, and the new keeper has every write that was chosen.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -63,7 +63,8 @@ async fn gather_promises(term: &Term) -> Result<Vec<(&Peer, Digest)>, Failure> {
     Ok(others)
 }
 
-/// The keys on which the promisers do not all agree, by the one that has the highest-ranked record.
+/// The keys on which this node and the promisers do not all agree, grouped by the member that holds
+/// the highest-ranked record.
 async fn find_disputes<'a>(
     term: &'a Term,
     promisers: &[(&'a Peer, Digest)],
@@ -76,16 +77,18 @@ async fn find_disputes<'a>(
         }
         for difference in ours.differences(&term.env, OtherCopy::Member(term, member)).await? {
             let own = (difference.ours.map(|stamp| stamp.rank), &term.peers.me);
-            let best = highest.entry(difference.key).or_insert(own);
+            let (best_rank, holder) = highest.entry(difference.key).or_insert(own);
             let theirs = difference.theirs.map(|stamp| stamp.rank);
-            if theirs > best.0 {
-                *best = (theirs, member);
+            if theirs > *best_rank {
+                *best_rank = theirs;
+                *holder = member;
             }
         }
     }
     let mut by_holder = BTreeMap::new();
     for (key, (_, holder)) in highest {
-        by_holder.entry(holder.id).or_insert((holder, Vec::new())).1.push(key);
+        let (_, keys) = by_holder.entry(holder.id).or_insert((holder, Vec::new()));
+        keys.push(key);
     }
     Ok(by_holder)
 }
@@ -103,8 +106,12 @@ async fn accept_again(
         let List(fetched) = term.ask(holder, GetRecords { term: term.id(), keys: asked }).await?;
         let mut records = Vec::new();
         for (wanted, (key, record)) in keys.iter().zip(fetched) {
-            let record = record.filter(|_| key == *wanted).ok_or_else(vanished)?;
-            records.push((key, record.accepted_in(term.epoch())));
+            match record {
+                Some(record) if key == *wanted => {
+                    records.push((key, record.accepted_in(term.epoch())));
+                }
+                _ => return Err(vanished()),
+            }
         }
         if records.is_empty() {
             return Err(vanished());

@@ -34,7 +34,8 @@ impl From<Deposed> for Failure {
 #[derive(Default)]
 struct State {
     is_over: bool,
-    /// The members that may lack chosen records, each with a count of the reasons so far.
+    /// The members that may lack chosen records, each with a counter that rises whenever the member
+    /// misses something more.
     lagging: BTreeMap<Id, u64>,
     /// The members that may hold writes of earlier keepers which were never chosen.
     unrepaired: BTreeSet<Id>,
@@ -96,6 +97,10 @@ impl Term {
         self.shard.members.others(self.me())
     }
 
+    pub fn has_member_down(&self) -> bool {
+        self.others().any(|other| self.peers.is_down(other.id))
+    }
+
     /// Names this node as the keeper, and the members by their latest addresses.
     pub fn pointer(&self) -> Pointer {
         let latest: Vec<_> =
@@ -122,16 +127,18 @@ impl Term {
 
     /// Returns when the term is over, or cannot go on: this node has promised a rival, its disk has
     /// stalled, or a majority is down.
-    pub async fn until_untenable(&self) {
+    pub async fn until_must_step_down(&self) {
         let must_yield = || {
             let snapshot = self.acceptor.snapshot();
-            snapshot.replica(self.shard.id).is_none_or(|own| own.promised_round > self.round)
-                || (self.acceptor.commits.is_stalled() && self.others().next().is_some())
+            let is_superseded =
+                snapshot.replica(self.shard.id).is_none_or(|own| own.promised_round > self.round);
+            // A stalled keeper stays if the shard has no other member to take over.
+            is_superseded || (self.acceptor.commits.is_stalled() && self.others().next().is_some())
         };
         let lacks_majority = || {
             let members = &self.shard.members;
-            members.iter().filter(|member| !self.peers.is_down(member.id)).count()
-                < members.majority()
+            let up = members.iter().filter(|member| !self.peers.is_down(member.id)).count();
+            up < members.majority()
         };
         tokio::select! {
             biased;
@@ -156,11 +163,11 @@ impl Term {
         if self.is_over() { Err(Deposed) } else { Ok(()) }
     }
 
-    /// Calls a member, and ends the term if that has promised a later one.
+    /// Calls a member, and ends the term if the member has promised a later one.
     pub async fn ask<C: Call>(&self, member: &Peer, call: C) -> Result<C::Reply, Failure> {
         let result = self.peers.call(member, call).await;
         if let Err(Failure::Refused(refusal)) = &result {
-            self.heed(refusal);
+            self.end_if_superseded(refusal);
         }
         result
     }
@@ -169,12 +176,12 @@ impl Term {
     pub async fn propose_to(&self, member: &Peer, proposal: Arc<Proposal>) -> Result<(), Failure> {
         let List(mut refusals) = self.peers.call(member, Propose(List(vec![proposal]))).await?;
         let Some(refusal) = refusals.pop().ok_or_else(Failure::misfit)? else { return Ok(()) };
-        self.heed(&refusal);
+        self.end_if_superseded(&refusal);
         Err(refusal.into())
     }
 
     /// Ends the term if `refusal` tells of a later one.
-    pub fn heed(&self, refusal: &Refusal) {
+    pub fn end_if_superseded(&self, refusal: &Refusal) {
         match *refusal {
             Refusal::Promised(epoch) if epoch > self.epoch() => self.end(),
             Refusal::Mark(generation) if generation >= self.shard.id.generation => self.end(),
@@ -191,18 +198,21 @@ impl Term {
             return;
         }
         let mut state = self.state.lock();
-        if let Some(reasons) = state.lagging.get_mut(&member) {
-            *reasons += 1;
+        if let Some(misses) = state.lagging.get_mut(&member) {
+            *misses += 1;
         } else {
             state.lagging.insert(member, 0);
             self.changed.notify();
         }
     }
 
-    /// A repair that began at this count has ended. Anything missed since calls for another.
-    pub fn mark_repaired(&self, member: Id, reasons: u64) {
+    /// Notes the end of a repair that began when the member's counter was `misses`. If the counter
+    /// has risen since, the member still lags.
+    pub fn mark_repaired(&self, member: Id, misses: u64) {
         let mut state = self.state.lock();
-        state.lagging.retain(|&id, &mut count| (id, count) != (member, reasons));
+        if state.lagging.get(&member) == Some(&misses) {
+            state.lagging.remove(&member);
+        }
         state.unrepaired.remove(&member);
     }
 

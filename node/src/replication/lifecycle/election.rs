@@ -1,8 +1,9 @@
-//! Elections with a pre-vote (Ongaro, "Consensus: bridging theory and practice", 2014, section 9.6).
+//! Elections with a pre-vote (Ongaro, "Consensus: bridging theory and practice", 2014, section
+//! 9.6).
 //!
-//! A member first asks the others whom they follow, which changes nothing. It follows whoever leads, so a
-//! node that returns disturbs nobody. A follower sends nothing until a heartbeat says that its leader is
-//! down or has given up a shard.
+//! A member first asks the others whom they follow, which changes nothing. The member follows
+//! whoever leads, so a node that returns disturbs nobody. A follower sends nothing until a
+//! heartbeat says that its leader is down or has given up a shard.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,14 +26,16 @@ use crate::{
     sync::Backoff,
 };
 
-/// The head start of each member over the next in order of preference. It spreads the keepers over
-/// the nodes, and keeps candidates from duelling.
+/// The head start of each member over the next in order of preference. The head start spreads the
+/// keepers over the nodes, and keeps candidates from duelling.
 const TURN: Duration = Duration::from_millis(150);
 /// A turn is longer by two round trips, as the pre-vote measures them, up to this.
 const MAX_ROUND_TRIP: Duration = Duration::from_millis(500);
 /// When a later generation exists, its installs are most likely under way already.
 const TURNS_IF_SUPERSEDED: u32 = 4;
 const PRE_VOTE_RETRY: Backoff = Backoff::millis(10, 2000);
+/// After this many pre-votes without a leader, this node checks whether it has been replaced.
+const PRE_VOTES_BEFORE_SEARCH: u32 = 3;
 const CAMPAIGN_RETRY: Backoff = Backoff::millis(10, 1000);
 /// After a term this long, earlier failures no longer slow the next campaign down.
 const STEADY_TERM: Duration = Duration::from_secs(2);
@@ -49,7 +52,7 @@ enum Reply {
 #[derive(Debug, PartialEq)]
 enum Verdict {
     Follow(Id),
-    /// Try this round, after as many turns.
+    /// Take over in `round`, after waiting for `turns` turns.
     Campaign {
         round: u64,
         turns: u32,
@@ -70,13 +73,14 @@ fn judge(me: Id, majority: usize, replies: &[(Id, Reply)]) -> Verdict {
     {
         return Verdict::Follow(leader);
     }
-    // A member that follows a leader which only this node cannot hear is not to be won over.
+    // A member that follows a leader which only this node cannot hear does not count towards a
+    // majority. So one broken link deposes no keeper.
     let is_silent =
         |node| replies.iter().any(|&(id, reply)| id == node && matches!(reply, Reply::Silent));
-    let is_loyal = |&(id, standing): &(Id, Standing)| {
+    let follows_unheard_leader = |&(id, standing): &(Id, Standing)| {
         id != me && matches!(standing.role, Role::Follows(leader) if is_silent(leader))
     };
-    if standings().filter(|standing| !is_loyal(standing)).count() < majority {
+    if standings().filter(|standing| !follows_unheard_leader(standing)).count() < majority {
         return Verdict::NoMajority;
     }
     let could_lead = |reply: &Reply| match reply {
@@ -88,10 +92,11 @@ fn judge(me: Id, majority: usize, replies: &[(Id, Reply)]) -> Verdict {
         replies.iter().take_while(|(id, _)| *id != me).filter(|(_, reply)| could_lead(reply));
     let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
     let highest = standings().map(|(_, standing)| standing.promised_round).max().unwrap_or(0);
-    Verdict::Campaign {
-        round: highest.saturating_add(1),
-        turns: ahead.count() as u32 + if is_superseded { TURNS_IF_SUPERSEDED } else { 0 },
+    let mut turns = ahead.count() as u32;
+    if is_superseded {
+        turns += TURNS_IF_SUPERSEDED;
     }
+    Verdict::Campaign { round: highest.saturating_add(1), turns }
 }
 
 pub(crate) struct Election {
@@ -105,18 +110,21 @@ pub(crate) struct Election {
 }
 
 impl Election {
-    /// Sees to it that the shard has a keeper, for as long as this node holds it.
-    pub async fn keep_a_keeper(&self, state: &ReplicaState) {
+    /// Follows the shard's keeper, or campaigns when there is none, for as long as this node holds
+    /// the shard.
+    pub async fn run(&self, state: &ReplicaState) {
         let shard = &state.shard;
         let job = self.leader.background.job("taking over", Some(shard.id.prefix));
         let mut pre_votes = PRE_VOTE_RETRY;
         let mut campaigns = CAMPAIGN_RETRY;
-        let mut vacant_since = None;
-        // After a term in which it never served, the others get the first try.
+        let mut leaderless_since = None;
+        // After a term in which this node never served, the others get the first try.
         let mut lost_turns = 0;
         loop {
-            // These are read before the pre-vote, so that nothing which happens during it is slept through.
-            let (nudges, membership) = (state.nudges(), self.peers.membership());
+            // These are read before the pre-vote, so that nothing which happens during it is slept
+            // through.
+            let nudges = state.nudges();
+            let membership = self.peers.membership();
             let resignations: Vec<_> = shard
                 .members
                 .iter()
@@ -132,7 +140,7 @@ impl Election {
             if let Verdict::Follow(leader) = verdict {
                 *state.role.lock() = ReplicaRole::Follower { leader };
                 pre_votes.reset();
-                vacant_since = None;
+                leaderless_since = None;
                 lost_turns = 0;
                 job.succeed();
                 let may_have_ended = || {
@@ -148,7 +156,7 @@ impl Election {
             }
 
             *state.role.lock() = ReplicaRole::Leaderless;
-            if is_superseded || pre_votes.tries() > 3 || lost_turns > 0 {
+            if is_superseded || pre_votes.tries() > PRE_VOTES_BEFORE_SEARCH || lost_turns > 0 {
                 self.retire_if_replaced(shard).await;
             }
             let now = self.env.now();
@@ -156,8 +164,10 @@ impl Election {
             match verdict {
                 Verdict::Campaign { round, turns } if self.replicas.is_willing() => {
                     let turns = turns + lost_turns;
-                    let my_turn = *vacant_since.get_or_insert(now) + turn * turns;
-                    // Only a pre-vote that began after the others' turns shows that they let them pass.
+                    let since = *leaderless_since.get_or_insert(now);
+                    let my_turn = since + turn * turns;
+                    // Only a pre-vote that began after the others' turns shows that they let them
+                    // pass.
                     if turns == 0 || asked_at >= my_turn {
                         let has_served =
                             self.leader.lead(state, self.term(shard, round), &job).await;
@@ -167,12 +177,12 @@ impl Election {
                         }
                         campaigns.pause(&self.env).await;
                         pre_votes.reset();
-                        vacant_since = None;
+                        leaderless_since = None;
                         continue;
                     }
                     retry_at = my_turn;
                 }
-                _ => vacant_since = None,
+                _ => leaderless_since = None,
             }
             tokio::select! {
                 biased;
@@ -189,14 +199,14 @@ impl Election {
 
     async fn pre_vote(&self, shard: &Shard) -> Vec<(Id, Reply)> {
         let mut answers = FuturesUnordered::new();
-        for (at, member) in shard.members.iter().enumerate() {
+        for (place, member) in shard.members.iter().enumerate() {
             let call = self.peers.call(member, PreVote(shard.id));
-            answers.push(async move { (at, call.await) });
+            answers.push(async move { (place, call.await) });
         }
         let mut replies: Vec<_> =
             shard.members.iter().map(|member| (member.id, Reply::Silent)).collect();
-        while let Some((at, answer)) = answers.next().await {
-            replies[at].1 = match answer {
+        while let Some((place, answer)) = answers.next().await {
+            let reply = match answer {
                 Ok(standing) => Reply::Member(standing),
                 Err(Failure::Refused(Refusal::Mark(mark))) if mark < shard.id.generation => {
                     Reply::NotInstalled
@@ -204,7 +214,8 @@ impl Election {
                 Err(Failure::Refused(Refusal::Mark(_))) => Reply::Superseded,
                 Err(_) => Reply::Silent,
             };
-            if matches!(replies[at].1, Reply::Member(Standing { role: Role::Leads, .. })) {
+            replies[place].1 = reply;
+            if matches!(reply, Reply::Member(Standing { role: Role::Leads, .. })) {
                 break;
             }
         }

@@ -33,7 +33,7 @@ pub(crate) struct Leader {
 }
 
 /// What follows a term.
-enum Sequel {
+enum AfterTerm {
     StepDown,
     /// This node takes over again at once.
     Renew(Option<ExpiryHandOver>),
@@ -58,48 +58,48 @@ impl Drop for TermGuard<'_> {
 }
 
 impl Leader {
-    /// Takes the shard over, and leads it for as long as possible. Tells whether it got as far as
-    /// serving.
+    /// Takes the shard over, and leads it for as long as possible. Tells whether this node got as
+    /// far as serving.
     pub async fn lead(&self, state: &ReplicaState, first: Term, job: &Job) -> bool {
         let mut term = Arc::new(first);
-        let mut last = Sequel::StepDown;
+        let mut previous = AfterTerm::StepDown;
         let mut has_served = false;
         loop {
             let guard = TermGuard { state, term: &term, observers: &self.keepers.observers };
             *state.role.lock() = ReplicaRole::Candidate;
             let outcome = tokio::select! {
                 biased;
-                () = term.until_untenable() => Ok(Sequel::StepDown),
-                outcome = self.run_term(state, &term, last, job) => outcome,
+                () = term.until_must_step_down() => Ok(AfterTerm::StepDown),
+                outcome = self.run_term(state, &term, previous, job) => outcome,
             };
             has_served |= state.keeper().is_some();
             drop(guard);
             job.record(&outcome);
-            let Ok(renewal @ Sequel::Renew(_)) = outcome else { break };
-            last = renewal;
+            let Ok(renewal @ AfterTerm::Renew(_)) = outcome else { break };
+            previous = renewal;
             term = Arc::new(term.next());
         }
         self.reconfigurer.nudge_members(&state.shard);
         has_served
     }
 
-    /// `last` is how this node's term before ended.
+    /// `previous` is how this node's previous term ended.
     async fn run_term(
         &self,
         state: &ReplicaState,
         term: &Arc<Term>,
-        last: Sequel,
+        previous: AfterTerm,
         job: &Job,
-    ) -> Result<Sequel, Failure> {
+    ) -> Result<AfterTerm, Failure> {
         let Term { env, peers, shard, .. } = &**term;
         if let Some(plan) = take_over(term, &self.keepers.proposer).await? {
             self.reconfigurer.finish(term, &plan, Vec::new()).await?;
-            return Ok(Sequel::StepDown);
+            return Ok(AfterTerm::StepDown);
         }
         tracing::debug!(shard = ?shard.id, round = term.round, "took over");
-        let (is_renewal, hand_over) = match last {
-            Sequel::Renew(hand_over) => (true, hand_over),
-            Sequel::StepDown => (false, None),
+        let (is_renewal, hand_over) = match previous {
+            AfterTerm::Renew(hand_over) => (true, hand_over),
+            AfterTerm::StepDown => (false, None),
         };
         if !is_renewal {
             env.metrics.takeovers.inc();
@@ -124,14 +124,14 @@ impl Leader {
         };
         keeper.close().await?;
         match exit {
-            Exit::Stop => Ok(Sequel::StepDown),
-            Exit::Renew => Ok(Sequel::Renew(expirer.hand_over())),
+            Exit::Stop => Ok(AfterTerm::StepDown),
+            Exit::Renew => Ok(AfterTerm::Renew(expirer.hand_over())),
             Exit::Change(change) => {
                 tracing::debug!(shard = ?shard.id, "changing by {:?}", change.plan);
                 env.metrics.shard_changes.inc();
                 self.reconfigurer.commit_to(&keeper, &change.plan).await?;
                 self.reconfigurer.finish(term, &change.plan, change.copies).await?;
-                Ok(Sequel::StepDown)
+                Ok(AfterTerm::StepDown)
             }
         }
     }

@@ -1,6 +1,6 @@
-//! What a serving keeper does in the background: it repairs members, purges tombstones, and prepares the
-//! shard's next move or split. All run one after another in one task, so no repair or purge can overlap
-//! a plan.
+//! What a serving keeper does in the background: it repairs members, purges tombstones, and
+//! prepares the shard's next move or split. All run one after another in one task, so no repair or
+//! purge can overlap a plan.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::{
         Keeper,
         acceptor::rules,
         leader::Term,
-        reconfig::{Incumbent, Situation, Transfer, Turn},
+        reconfig::{MemberStatus, Situation, Transfer, Turn},
         repair::{purge, repair},
     },
     storage::Sums,
@@ -38,7 +38,7 @@ const AUDIT_INTERVAL: Duration = Duration::from_secs(120);
 /// Why a keeper stops serving of its own accord.
 pub(crate) enum Exit<'a> {
     Stop,
-    /// A keeper's own tombstones can be purged only in a later epoch.
+    /// The keeper takes over again, since its own tombstones can be purged only in a later epoch.
     Renew,
     Change(PreparedChange<'a>),
 }
@@ -58,12 +58,14 @@ pub(crate) struct Maintenance<'a> {
     publish_at: Duration,
     audit_at: Duration,
     purge_at: Option<Duration>,
-    /// The term began in order to purge. What that purge leaves is new, and can wait its turn.
+    /// Whether the term began in order to purge. The tombstones that this purge leaves are new, so
+    /// they cause no further renewal.
     is_renewal: bool,
     /// The nodes around the shard as of the last publication, and the membership at that time.
     around: Option<(Vec<Peer>, u64)>,
-    /// The last situation, if it called for no plan. Planning is most of an idle keeper's work.
-    at_rest: Option<Situation>,
+    /// The last situation, if it called for no plan. This saves planning again, which is most of an
+    /// idle keeper's work.
+    settled_situation: Option<Situation>,
     last_turn: Option<Duration>,
 }
 
@@ -79,7 +81,7 @@ impl<'a> Maintenance<'a> {
             purge_at: is_renewal.then_some(now),
             is_renewal,
             around: None,
-            at_rest: None,
+            settled_situation: None,
             last_turn: None,
         }
     }
@@ -138,15 +140,15 @@ impl<'a> Maintenance<'a> {
         let lagging = term.lagging();
         let mut outcome = Ok(());
         for member in term.others() {
-            let reasons = lagging.get(&member.id).copied();
-            if (reasons.is_none() && !is_audit) || term.peers.is_down(member.id) {
+            let misses = lagging.get(&member.id).copied();
+            if (misses.is_none() && !is_audit) || term.peers.is_down(member.id) {
                 continue;
             }
             if let Err(failure) = repair(self.keeper, member).await {
                 term.mark_lagging(member.id);
                 outcome = Err(failure.at(member).into());
-            } else if let Some(reasons) = reasons {
-                term.mark_repaired(member.id, reasons);
+            } else if let Some(misses) = misses {
+                term.mark_repaired(member.id, misses);
             }
         }
         outcome
@@ -159,9 +161,8 @@ impl<'a> Maintenance<'a> {
             return Ok(None);
         }
         let purge_at = *self.purge_at.get_or_insert(term.env.after(self.leader.tuning.purge_after));
-        let are_all_here =
-            term.lagging().is_empty() && !term.others().any(|other| term.peers.is_down(other.id));
-        if term.env.now() < purge_at || !are_all_here {
+        let are_all_current = term.lagging().is_empty() && !term.has_member_down();
+        if term.env.now() < purge_at || !are_all_current {
             return Ok(None);
         }
         purge(self.keeper).await?;
@@ -186,14 +187,16 @@ impl<'a> Maintenance<'a> {
         let permit = reconfigurer.permits.acquire().await.map_err(Failure::unavailable)?;
         let Some(plan) = self.wanted_plan().await? else { return Ok(None) };
         let copies = reconfigurer.copy_ahead(self.keeper, &plan).await?;
-        // A chosen plan must be seen through, so it is dropped now if the nodes have changed.
+        // A plan cannot be cancelled once it is chosen, so this is the last chance to drop an
+        // outdated one.
         if self.wanted_plan().await?.as_ref() != Some(&plan) {
             return Err(Failure::unavailable("placement changed while the shard was copied"));
         }
         Ok(Some(Exit::Change(PreparedChange { plan, copies, _permit: permit, _turn: turn })))
     }
 
-    /// Whether the shard has all its copies, on nodes that mean to stay, and the plan moves one.
+    /// Whether the plan only evens out the load: the shard has all its copies, on nodes that are up
+    /// and mean to stay.
     fn only_balances(&self, plan: &ShardPlan) -> bool {
         let Term { peers, shard, .. } = self.term;
         let stays =
@@ -214,7 +217,7 @@ impl<'a> Maintenance<'a> {
         let Term { peers, shard, .. } = self.term;
         let around = self.publish_if_due().await?;
         let totals = self.totals()?;
-        let incumbent = |member: &Peer| Incumbent {
+        let status = |member: &Peer| MemberStatus {
             peer: peers.latest(member),
             down_for: peers.down_for(member.id),
             is_leaving: peers.mode(member.id) == Mode::Leaving,
@@ -222,15 +225,15 @@ impl<'a> Maintenance<'a> {
         let situation = Situation {
             shard: shard.clone(),
             is_large: totals.bytes > self.leader.tuning.shard_bytes && totals.records > 1,
-            incumbents: shard.members.iter().map(incumbent).collect(),
+            statuses: shard.members.iter().map(status).collect(),
             around,
             replicas: peers.cluster.replicas,
         };
-        if self.at_rest.as_ref() == Some(&situation) {
+        if self.settled_situation.as_ref() == Some(&situation) {
             return Ok(None);
         }
         let plan = situation.plan(&self.leader.tuning);
-        self.at_rest = plan.is_none().then_some(situation);
+        self.settled_situation = plan.is_none().then_some(situation);
         Ok(plan)
     }
 

@@ -1,8 +1,8 @@
-//! The role that this node has in each shard of which it holds a replica. Only liveness depends on what
-//! is decided here: whoever tries to lead, and whenever, the acceptors' promises keep it safe.
+//! The role that this node has in each shard of which it holds a replica. Only liveness depends on
+//! what is decided here: whoever tries to lead, and whenever, the acceptors' promises keep it safe.
 //!
-//! The `Supervisor` gives each replica a task. That task runs the `Election`, which hands over to the
-//! `Leader` loop when this node's turn has come.
+//! The `Supervisor` gives each replica a task. That task runs the `Election`, which hands over to
+//! the `Leader` loop when this node's turn has come.
 
 mod election;
 mod leader_loop;
@@ -75,7 +75,7 @@ impl Supervisor {
         tokio::select! {
             biased;
             () = acceptor.commits.changed.until(is_gone) => {}
-            _ = join(self.election.keep_a_keeper(&state), join_all(installs)) => {}
+            _ = join(self.election.run(&state), join_all(installs)) => {}
         }
     }
 }

@@ -47,12 +47,13 @@ impl Replicas {
         Self { env, peers, acceptor, directory, states: Mutex::default() }
     }
 
-    /// This node's keeper for `position`, if it believes that it is that.
+    /// This node's keeper for `position`, if this node believes that it leads that shard.
     pub fn keeper_at(&self, position: Id) -> Option<Arc<Keeper>> {
         self.covering(Prefix::around(position, Prefix::MAX_DEPTH))?.keeper()
     }
 
-    /// This node's keepers of the shards that overlap `within`, each with the part that it has of it.
+    /// This node's keepers of the shards that overlap `within`, each with the part of `within` that
+    /// it keeps.
     pub fn keepers_within(&self, within: &[Prefix]) -> Vec<(Arc<Keeper>, Prefix)> {
         // A peer may name a part many times.
         let mut parts = within.to_vec();
@@ -61,11 +62,15 @@ impl Replicas {
         let mut keepers = Vec::new();
         for part in parts {
             if let Some(state) = self.covering(part) {
-                keepers.extend(state.keeper().map(|keeper| (keeper, part)));
+                if let Some(keeper) = state.keeper() {
+                    keepers.push((keeper, part));
+                }
                 continue;
             }
             for (&prefix, state) in self.states.lock().range(part.subtree()) {
-                keepers.extend(state.keeper().map(|keeper| (keeper, prefix)));
+                if let Some(keeper) = state.keeper() {
+                    keepers.push((keeper, prefix));
+                }
             }
         }
         keepers
@@ -80,7 +85,7 @@ impl Replicas {
     /// moment during this call.
     pub async fn current_snapshot(&self, within: &[Prefix]) -> (Snapshot, Vec<Prefix>) {
         let kept = self.keepers_within(within);
-        // The snapshot is taken after the keepers, so that each has finished its takeover in it.
+        // The snapshot is taken after the keepers, so that it includes each keeper's takeover.
         let snapshot = self.acceptor.snapshot();
         let mut confirmations = Vec::new();
         for (keeper, part) in kept {
@@ -99,16 +104,19 @@ impl Replicas {
     /// The latest records of `keys`, in all the shards that this node keeps.
     pub fn latest(&self, keys: &[RecordKey]) -> KeptRecords {
         let mut by_shard = BTreeMap::new();
-        for (at, key) in keys.iter().enumerate() {
+        for (key_place, key) in keys.iter().enumerate() {
             if let Some(keeper) = self.keeper_at(key.position()) {
-                by_shard.entry(keeper.shard().id).or_insert((keeper, Vec::new())).1.push(at);
+                let (_, key_places) =
+                    by_shard.entry(keeper.shard().id).or_insert((keeper, Vec::new()));
+                key_places.push(key_place);
             }
         }
         let mut kept = KeptRecords { shards: Vec::new(), places: vec![None; keys.len()] };
-        for (keeper, own) in by_shard.into_values() {
-            if let Ok(latest) = keeper.latest(own.iter().map(|&at| &keys[at])) {
-                for at in own {
-                    kept.places[at] = Some(kept.shards.len());
+        for (keeper, key_places) in by_shard.into_values() {
+            if let Ok(latest) = keeper.latest(key_places.iter().map(|&key_place| &keys[key_place]))
+            {
+                for key_place in key_places {
+                    kept.places[key_place] = Some(kept.shards.len());
                 }
                 kept.shards.push((keeper, latest));
             }
@@ -132,20 +140,23 @@ impl Replicas {
 
     /// Those of the shards that this node keeps whose current records have these digests.
     pub async fn match_digests(&self, digests: Vec<(Prefix, Digest)>) -> Vec<Prefix> {
-        let (digests, own) = (BTreeMap::from_iter(digests), self.own_snapshot());
+        let digests = BTreeMap::from_iter(digests);
+        let unconfirmed = self.own_snapshot();
         let is_equal = |snapshot: &Snapshot, prefix: &Prefix| {
             let replica =
-                snapshot.replica_covering(*prefix).filter(|it| it.shard.id.prefix == *prefix);
+                snapshot.replica_covering(*prefix).filter(|own| own.shard.id.prefix == *prefix);
             replica.map(|replica| replica.digests.total().digest) == digests.get(prefix).copied()
         };
-        let hopeful: Vec<_> =
-            digests.keys().filter(|prefix| is_equal(&own, prefix)).copied().collect();
-        let (snapshot, mut covered) = self.current_snapshot(&hopeful).await;
+        // Only the shards that match now are worth a confirmation.
+        let candidates: Vec<_> =
+            digests.keys().filter(|prefix| is_equal(&unconfirmed, prefix)).copied().collect();
+        let (snapshot, mut covered) = self.current_snapshot(&candidates).await;
         covered.retain(|prefix| digests.contains_key(prefix) && is_equal(&snapshot, prefix));
         covered
     }
 
-    /// The refusal for a request that has come to the wrong node, with the best lead that there is.
+    /// The refusal for a request that has come to the wrong node, with the newest pointer that this
+    /// node has.
     pub fn not_keeper(&self, position: Id) -> Failure {
         Refusal::NotKeeper(self.directory.find(position)).into()
     }
@@ -205,18 +216,22 @@ impl Replicas {
 
     pub fn report_replicas(&self) -> Vec<ReplicaReport> {
         let snapshot = self.acceptor.snapshot();
-        let report = |replica: &Replica| ReplicaReport {
-            shard: replica.shard.clone(),
-            records: replica.digests.total().records,
-            planned: match stored_plan(&snapshot, replica.shard.id.prefix) {
+        let mut reports = Vec::new();
+        for Replica { shard, digests, .. } in snapshot.replicas() {
+            let planned = match stored_plan(&snapshot, shard.id.prefix) {
                 Ok(Some(ShardPlan::Move(members))) => Some(members),
                 _ => None,
-            },
-            is_superseded: self
-                .state(replica.shard.id)
-                .is_some_and(|state| *state.is_superseded.lock()),
-        };
-        snapshot.replicas().map(report).collect()
+            };
+            let is_superseded =
+                self.state(shard.id).is_some_and(|state| *state.is_superseded.lock());
+            reports.push(ReplicaReport {
+                shard: shard.clone(),
+                records: digests.total().records,
+                planned,
+                is_superseded,
+            });
+        }
+        reports
     }
 
     pub fn report_keepers(&self) -> Vec<KeeperReport> {

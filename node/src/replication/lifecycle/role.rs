@@ -1,4 +1,5 @@
-//! This node's role in one shard. Roles live in memory only, so a node that restarts is nobody's keeper.
+//! This node's role in one shard. Roles live in memory only, so a node that restarts is nobody's
+//! keeper.
 
 use std::sync::Arc;
 

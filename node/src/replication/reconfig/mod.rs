@@ -1,9 +1,9 @@
-//! Reconfiguration by a stop sign (Lamport, Malkhi and Zhou, "Reconfiguring a state machine", 2010). In
-//! UMS it is the direct hand-over.
+//! Reconfiguration by a stop sign (Lamport, Malkhi and Zhou, "Reconfiguring a state machine",
+//! 2010). In UMS it is the direct hand-over.
 //!
-//! A keeper stops serving and has a plan chosen, as the last record of its generation. Any later keeper
-//! of that generation finds the plan and only carries it out. So at most one generation of a shard
-//! serves, and the next one starts with every chosen record.
+//! A keeper stops serving and has a plan chosen, as the last record of its generation. Any later
+//! keeper of that generation finds the plan and only carries it out. So at most one generation of a
+//! shard serves, and the next one starts with every chosen record.
 
 mod pacing;
 mod placement;
@@ -20,7 +20,7 @@ use kruh_proto::{Content, OwnRecord, Prefix, RecordKey};
 
 pub(crate) use self::{
     pacing::{Pacing, Turn},
-    placement::{Incumbent, Situation, choose_members},
+    placement::{MemberStatus, Situation, choose_members},
     reconfigurer::Reconfigurer,
     recovery::Recovery,
     set_aside::SetAside,

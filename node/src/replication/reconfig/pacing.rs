@@ -10,12 +10,13 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::platform::Env;
 
-/// With more requests a second than this, a node makes one such move at a time, and rests after each.
-const BUSY: f64 = 200.0;
+/// With more requests a second than this, a node makes one such move at a time, and rests after
+/// each.
+const BUSY_REQUESTS_A_SECOND: f64 = 200.0;
 /// A rest is this many times as long as its move. Several keepers fill a joining node at once.
-const REST: u32 = 6;
+const REST_FACTOR: u32 = 6;
 const MAX_REST: Duration = Duration::from_secs(10);
-const SAMPLE: Duration = Duration::from_secs(1);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Pacing {
     env: Env,
@@ -47,27 +48,31 @@ impl Pacing {
         self.requests.fetch_add(1, Relaxed);
     }
 
-    pub async fn watch_load(&self) {
+    pub async fn keep_sampling_load(&self) {
         loop {
-            self.env.tick(SAMPLE).await;
+            self.env.tick(SAMPLE_INTERVAL).await;
             let requests = self.requests.swap(0, Relaxed);
-            self.state.lock().was_busy = requests as f64 > BUSY * SAMPLE.as_secs_f64();
+            self.state.lock().was_busy =
+                requests as f64 > BUSY_REQUESTS_A_SECOND * SAMPLE_INTERVAL.as_secs_f64();
         }
     }
 
-    /// `Ok(None)` if the node is not busy, and an error if it is and the move must wait. A shard that
-    /// asks again has failed, so `last_turn` lets the others go first.
+    /// Asks for leave to move a shard. The answer is `Ok(None)` if the node is not busy, and an
+    /// error if the move must wait. `last_turn` is when this shard last had a turn: its move has
+    /// failed if it asks again, so other shards go first.
     pub fn try_turn(&self, last_turn: &mut Option<Duration>) -> Result<Option<Turn<'_>>, NotNow> {
-        let (state, began) = (self.state.lock(), self.env.now());
+        let state = self.state.lock();
+        let began = self.env.now();
         if !state.was_busy {
             return Ok(None);
         }
-        if began < state.rest_until || last_turn.is_some_and(|last| began < last + 2 * MAX_REST) {
+        let had_recent_turn = last_turn.is_some_and(|last| began < last + 2 * MAX_REST);
+        if began < state.rest_until || had_recent_turn {
             return Err(NotNow);
         }
-        let _permit = self.turn.try_acquire().map_err(|_| NotNow)?;
+        let permit = self.turn.try_acquire().map_err(|_| NotNow)?;
         *last_turn = Some(began);
-        Ok(Some(Turn { pacing: self, began, _permit }))
+        Ok(Some(Turn { pacing: self, began, _permit: permit }))
     }
 }
 
@@ -76,6 +81,7 @@ pub(crate) struct NotNow;
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let now = self.pacing.env.now();
-        self.pacing.state.lock().rest_until = now + (REST * (now - self.began)).min(MAX_REST);
+        self.pacing.state.lock().rest_until =
+            now + (REST_FACTOR * (now - self.began)).min(MAX_REST);
     }
 }

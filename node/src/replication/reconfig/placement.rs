@@ -1,5 +1,6 @@
 //! Where a shard should live, and when it should split, as pure functions. Members are chosen by
-//! rendezvous hashing (Thaler and Ravishankar, "Using name-based mappings to increase hit rates", 1998).
+//! rendezvous hashing (Thaler and Ravishankar, "Using name-based mappings to increase hit rates",
+//! 1998).
 
 use std::{cmp::Reverse, time::Duration};
 
@@ -22,16 +23,14 @@ pub(crate) fn choose_members(prefix: Prefix, replicas: u8, nodes: &[Peer]) -> Ve
         let in_same_zone = |node: &Peer| {
             members.iter().filter(|member| node.zone.is_some() && member.zone == node.zone).count()
         };
-        let Some(best) = (0..candidates.len()).min_by_key(|&at| in_same_zone(candidates[at]))
-        else {
-            break;
-        };
+        let best = (0..candidates.len()).min_by_key(|&place| in_same_zone(candidates[place]));
+        let Some(best) = best else { break };
         members.push(candidates.remove(best).clone());
     }
     members
 }
 
-/// Clockwise from the shard's position: the nodes after it, then those before it.
+/// The nodes nearest to the shard's position, clockwise: those after it, then those before it.
 fn nearest(prefix: Prefix, nodes: &[Peer]) -> Vec<&Peer> {
     let mut nodes: Vec<_> = nodes.iter().collect();
     nodes.sort_by_key(|node| prefix.middle().distance_to(node.id));
@@ -42,29 +41,31 @@ fn nearest(prefix: Prefix, nodes: &[Peer]) -> Vec<&Peer> {
     nodes
 }
 
-/// How much a node wants a shard. It is the rank of a hash among those of the neighbouring shards,
-/// not the hash itself, so that no node is lucky with most of them.
+/// How much a node wants a shard. The affinity is the rank of a hash among those of the
+/// neighbouring shards, not the hash itself, so that no node is lucky with most of them.
 fn affinity(node: &Peer, prefix: Prefix) -> (usize, u64) {
     let seed = xxh3_64(&node.id.0);
     let hash = |prefix: Prefix| xxh3_64_with_seed(&prefix.to_bytes(), seed);
     let group = Prefix::around(prefix.start(), prefix.depth().saturating_sub(GROUP_BITS));
     let own = hash(prefix);
-    (group.pieces(prefix.depth()).filter(|&other| hash(other) < own).count(), own)
+    let rank = group.pieces(prefix.depth()).filter(|&other| hash(other) < own).count();
+    (rank, own)
 }
 
 /// What a keeper knows of one of its shard's members.
 #[derive(PartialEq)]
-pub(crate) struct Incumbent {
+pub(crate) struct MemberStatus {
     pub peer: Peer,
     pub down_for: Option<Duration>,
     pub is_leaving: bool,
 }
 
+/// All that decides whether a shard moves or splits.
 #[derive(PartialEq)]
 pub(crate) struct Situation {
     pub shard: Shard,
     pub is_large: bool,
-    pub incumbents: Vec<Incumbent>,
+    pub statuses: Vec<MemberStatus>,
     /// The nodes around the shard's position that are up and not leaving.
     pub around: Vec<Peer>,
     pub replicas: u8,
@@ -75,9 +76,8 @@ impl Situation {
     pub fn plan(&self, tuning: &Tuning) -> Option<ShardPlan> {
         let prefix = self.shard.id.prefix;
         let shards_a_node = f64::from(self.replicas) / prefix.share() / self.ring_size();
-        if (self.is_large || shards_a_node < tuning.min_shards_a_node.into())
-            && prefix.children().is_some()
-        {
+        let has_too_few_shards = shards_a_node < tuning.min_shards_a_node.into();
+        if (self.is_large || has_too_few_shards) && prefix.children().is_some() {
             return Some(ShardPlan::Split);
         }
         let members = self.wanted_members(tuning.replace_after)?;
@@ -91,18 +91,19 @@ impl Situation {
     /// `None` while the shard should wait for a member that is down.
     fn wanted_members(&self, replace_after: Duration) -> Option<Vec<Peer>> {
         // A node that leaves should not have to wait for one that is down.
-        let is_hurried = self.incumbents.iter().any(|member| member.is_leaving);
-        let is_given_up = |member: &&Incumbent| {
-            member.down_for.is_some_and(|down_for| is_hurried || down_for >= replace_after)
+        let has_leaver = self.statuses.iter().any(|member| member.is_leaving);
+        let is_given_up = |member: &&MemberStatus| {
+            member.down_for.is_some_and(|down_for| has_leaver || down_for >= replace_after)
         };
-        let staying = || self.incumbents.iter().filter(|member| !member.is_leaving);
+        let staying = || self.statuses.iter().filter(|member| !member.is_leaving);
         let newcomers = self.around.iter().filter(|node| !self.shard.members.includes(node.id));
         let kept = staying().filter(|member| !is_given_up(member)).map(|member| &member.peer);
         let candidates: Vec<_> = kept.chain(newcomers).cloned().collect();
         let mut members = choose_members(self.shard.id.prefix, self.replicas, &candidates);
 
-        let is_wanted = |member: &Incumbent| members.iter().any(|node| node.id == member.peer.id);
-        if self.incumbents.iter().any(|member| member.down_for.is_some() && is_wanted(member)) {
+        let is_wanted =
+            |member: &MemberStatus| members.iter().any(|node| node.id == member.peer.id);
+        if self.statuses.iter().any(|member| member.down_for.is_some() && is_wanted(member)) {
             return None;
         }
         // With no node to replace it, a member that is down stays a member if that does not raise

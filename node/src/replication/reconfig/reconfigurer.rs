@@ -33,7 +33,8 @@ const CONCURRENT_CHANGES: usize = 8;
 
 const INSTALL_TRIES: u32 = 3;
 const INSTALL_RETRY: Backoff = Backoff::millis(20, 200);
-/// The old keeper gets this long to install everyone, before their fellows send copies too.
+/// The old keeper gets this long to install the new members. After that the installed members also
+/// send copies to their fellows.
 const FELLOW_TIMEOUT: Duration = Duration::from_secs(1);
 const FELLOW_RETRY: Backoff = Backoff::millis(200, 2000);
 
@@ -82,10 +83,13 @@ impl Reconfigurer {
         try_join_all(stagings.collect::<Vec<_>>()).await
     }
 
-    /// Has the plan chosen by a keeper that is closed. From here on it cannot be cancelled.
+    /// Has the plan chosen by a keeper that is closed. A chosen plan cannot be cancelled. Before a
+    /// split, the observers' records are copied to the second half.
     pub async fn commit_to(&self, keeper: &Keeper, plan: &ShardPlan) -> Result<(), Failure> {
         let prefix = keeper.shard().id.prefix;
-        if let (ShardPlan::Split, Some([first, second])) = (plan, prefix.children()) {
+        if let ShardPlan::Split = plan
+            && let Some([first, second]) = prefix.children()
+        {
             for observer in &keeper.context.observers {
                 if let Some((original, copy)) =
                     observer.shard_record(first).zip(observer.shard_record(second))
@@ -121,8 +125,11 @@ impl Reconfigurer {
         let first = next.first().ok_or_else(|| Failure::unavailable("the plan names no shard"))?;
         let mut installs = FuturesUnordered::new();
         for member in first.members.iter() {
-            let copy = copies.iter().position(|copy| copy.receiver.id == member.id);
-            installs.push(self.install(member, &source, copy.map(|at| copies.swap_remove(at))));
+            let mut copy = None;
+            if let Some(place) = copies.iter().position(|copy| copy.receiver.id == member.id) {
+                copy = Some(copies.swap_remove(place));
+            }
+            installs.push(self.install(member, &source, copy));
         }
         let mut installed = 0;
         while let Some(result) = installs.next().await {
@@ -178,8 +185,9 @@ impl Reconfigurer {
         }
     }
 
-    /// Keeps trying until `fellow` has been installed. Left to the old keeper, which may be gone,
-    /// neither generation might ever have a majority again.
+    /// Keeps trying until `fellow`, another member of this node's shard, has been installed. If
+    /// that were left to the old keeper, which may be gone, neither generation might ever have a
+    /// majority again.
     pub async fn install_fellow(&self, shard: &Shard, fellow: &Peer) {
         self.env.sleep(FELLOW_TIMEOUT).await;
         let mut backoff = FELLOW_RETRY;
@@ -210,7 +218,7 @@ impl Reconfigurer {
         // Siblings that may come from one split go together, since installing either takes the
         // whole parent away. So their two tasks must not both send.
         let parent = shard.id.prefix.parent();
-        let _sending = (self.fellow_installs.claim((fellow.id, parent))).ok_or(Refusal::Busy)?;
+        let _sending = self.fellow_installs.claim((fellow.id, parent)).ok_or(Refusal::Busy)?;
         let _permit = self.permits.acquire().await;
         let snapshot = self.acceptor.snapshot();
         rules::replica(&snapshot, shard.id)?;
@@ -221,17 +229,22 @@ impl Reconfigurer {
             });
             return self.peers.call(fellow, Rebuild(List(shards.cloned().collect()))).await;
         }
-        let halves = parent.and_then(|parent| parent.children());
-        let shards =
-            halves.map_or(vec![shard.id.prefix], Vec::from).into_iter().filter_map(|prefix| {
-                let half = snapshot.replica(ShardId { prefix, ..shard.id })?;
-                half.shard.members.are(&shard.members).then(|| half.shard.clone())
-            });
-        let source = Source::new(&self.env, snapshot.clone(), shards.collect()).await?;
-        Transfer::stage(&self.env, &self.peers, fellow, &source, Purpose::CatchUp)
-            .await?
-            .install()
-            .await
+        let prefixes = match parent.and_then(Prefix::children) {
+            Some(halves) => Vec::from(halves),
+            None => vec![shard.id.prefix],
+        };
+        let mut shards = Vec::new();
+        for prefix in prefixes {
+            if let Some(half) = snapshot.replica(ShardId { prefix, ..shard.id })
+                && half.shard.members.are(&shard.members)
+            {
+                shards.push(half.shard.clone());
+            }
+        }
+        let source = Source::new(&self.env, snapshot.clone(), shards).await?;
+        let transfer =
+            Transfer::stage(&self.env, &self.peers, fellow, &source, Purpose::CatchUp).await?;
+        transfer.install().await
     }
 
     pub fn nudge_members(&self, shard: &Shard) {

@@ -2,7 +2,8 @@
 //!
 //! Each recovery has a number. Every node that is up stores that it attends, and only then are
 //! shards rebuilt, in a generation made from that number. A node that hears of a recovery which it
-//! did not attend must end: with others like it, it could still be a majority of a dead generation.
+//! did not attend must exit, since with others like it, it could still form a majority of a dead
+//! generation.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -74,8 +75,7 @@ impl Recovery {
         let mut recoveries = self.attended.lock().clone();
         recoveries.retain(|&earlier| earlier >= self.peers.recovery());
         recoveries.insert(recovery);
-        let (disk, change) = (self.env.disk.clone(), Profile::attended_change(&recoveries));
-        self.env.blocking(move || disk.commit(change)).await?;
+        self.env.store(Profile::attended_change(&recoveries)).await?;
         *self.attended.lock() = recoveries;
         Ok(())
     }
@@ -99,18 +99,18 @@ impl Recovery {
             let prefix = shard.id.prefix;
             snapshot.overlapping(prefix).next().is_none() && self.set_aside.covers(prefix)
         };
-        self.rebuild_from_set_aside(shards.extract_if(.., is_only_set_aside).collect()).await?;
+        let only_set_aside = shards.extract_if(.., is_only_set_aside).collect();
+        self.rebuild_from_set_aside(only_set_aside).await?;
         let relabel = move || {
             let mut install = Install { parts: Vec::new(), changes: BTreeMap::new() };
             for shard in shards {
                 let listing =
                     Listing::of_prefix(snapshot.clone(), shard.id.prefix)?.without_plan()?;
-                install.changes.extend(listing.hidden.map(|plan| (plan, None)));
-                install.parts.push(InstallPart::new(
-                    shard,
-                    Digests::clone(&listing.digests),
-                    &snapshot,
-                ));
+                if let Some(plan) = listing.hidden {
+                    install.changes.insert(plan, None);
+                }
+                let digests = Digests::clone(&listing.digests);
+                install.parts.push(InstallPart::new(shard, digests, &snapshot));
             }
             Ok::<_, Failure>(install)
         };
@@ -121,7 +121,7 @@ impl Recovery {
         Ok(())
     }
 
-    /// This goes one shard at a time, since the records pass through memory.
+    /// Rebuilds one shard at a time, since the records pass through memory.
     async fn rebuild_from_set_aside(&self, shards: Vec<Shard>) -> Result<(), Failure> {
         if shards.is_empty() {
             return Ok(());
@@ -129,7 +129,8 @@ impl Recovery {
         let _reading = self.reading_set_aside.lock().await;
         let old = self.set_aside.open(&self.env).await?;
         for shard in shards {
-            let (old, prefix) = (old.clone(), shard.id.prefix);
+            let old = old.clone();
+            let prefix = shard.id.prefix;
             let (changes, digests) = self.env.blocking(move || read_records(old, prefix)).await?;
             let parts = vec![InstallPart::new(shard, digests, &self.acceptor.snapshot())];
             self.acceptor.install(Install { parts, changes }).await?;
@@ -137,7 +138,8 @@ impl Recovery {
         Ok(())
     }
 
-    /// A recovery that this node missed must not delete what may be the only copy of some writes.
+    /// Deletes the replica that `successor` replaces, unless this node has missed a recovery. The
+    /// replica may then be the only copy of some writes.
     pub async fn retire(&self, successor: ShardId) -> Result<(), Failure> {
         self.peers.hear_of_recovery(successor.recovery());
         if self.is_given_up() {
@@ -146,6 +148,7 @@ impl Recovery {
         Ok(self.acceptor.retire(successor).await?)
     }
 
+    /// Whether a recovery was carried out without this node.
     fn is_given_up(&self) -> bool {
         !self.has_attended(self.peers.recovery())
     }

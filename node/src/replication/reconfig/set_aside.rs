@@ -1,7 +1,7 @@
 //! The replicas in a data directory that was rolled back and set aside.
 //!
-//! These replicas never vote or serve. If most nodes were restored at once they may be all that is left of a
-//! shard, so `kruh recover` counts them among its survivors.
+//! These replicas never vote or serve. If most nodes were restored at once they may be all that is
+//! left of a shard, so `kruh recover` counts them among its survivors.
 
 use std::{collections::BTreeMap, io};
 
@@ -54,7 +54,8 @@ impl SetAside {
     }
 }
 
-/// A founder that gave way to another cluster has set aside nothing of this one.
+/// The replicas that were set aside. None counts if they belong to another cluster, as after a
+/// founder has given way.
 fn list(disk: &dyn Disk, cluster: Cluster) -> io::Result<Vec<ReplicaReport>> {
     let Some(old) = disk.open_set_aside()? else { return Ok(Vec::new()) };
     if Profile::load(&*old)?.membership != Some(Membership::Of(cluster)) {

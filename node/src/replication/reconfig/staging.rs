@@ -24,7 +24,8 @@ use crate::{
     storage::Digests,
 };
 
-/// Background transfers are put off while this much may be staged. One is always let in.
+/// Background transfers are put off while this much may be staged. A transfer that is alone is
+/// always admitted.
 const BACKGROUND_BYTES: u64 = 128 << 20;
 /// No transfer stages more. A shard splits long before it is this large.
 const TRANSFER_BYTES: usize = 1 << 30;
@@ -48,7 +49,7 @@ struct Staged {
     received_bytes: usize,
 }
 
-struct Entry {
+struct IncomingTransfer {
     prefixes: Vec<Prefix>,
     reserved_bytes: u64,
     used_at: Duration,
@@ -60,7 +61,7 @@ pub(crate) struct Staging {
     peers: Arc<Peers>,
     acceptor: Arc<Acceptor>,
     /// The open transfers, by their senders.
-    transfers: Mutex<BTreeMap<(Id, TransferId), Entry>>,
+    transfers: Mutex<BTreeMap<(Id, TransferId), IncomingTransfer>>,
 }
 
 impl Staging {
@@ -119,7 +120,8 @@ impl Staging {
 
     pub async fn open(&self, sender: Id, open: OpenTransfer) -> Result<Vec<Prefix>, Failure> {
         let OpenTransfer { transfer, mut shards, bytes, purpose } = open;
-        // The sender may not have heard yet, and this node exits once it finds that no shard needs it.
+        // A node that is leaving exits once no shard needs it, so it must not join one. The sender
+        // may not have heard of the leave yet.
         if purpose == Purpose::CopyAhead && self.peers.mode(self.peers.me.id) == Mode::Leaving {
             return Err(Failure::unavailable("it is leaving"));
         }
@@ -139,11 +141,8 @@ impl Staging {
         let list = move || {
             for shard in shards {
                 let base = Listing::of_prefix(snapshot.clone(), shard.id.prefix)?;
-                staged.lock().parts.push(Part {
-                    shard,
-                    digests: Digests::clone(&base.digests),
-                    base,
-                });
+                let digests = Digests::clone(&base.digests);
+                staged.lock().parts.push(Part { shard, base, digests });
             }
             Ok(prefixes)
         };
@@ -156,25 +155,28 @@ impl Staging {
         transfer: TransferId,
         prefixes: &[Prefix],
         bytes: u64,
-        urgent: bool,
+        is_urgent: bool,
     ) -> Result<Arc<Mutex<Staged>>, Failure> {
         let mut transfers = self.transfers.lock();
-        let overlaps = |entry: &Entry| {
+        let overlaps = |entry: &IncomingTransfer| {
             entry.prefixes.iter().any(|other| prefixes.iter().any(|prefix| prefix.overlaps(*other)))
         };
         // A sender that starts again has given up its earlier try, and may have restarted since.
-        transfers.retain(|&(other, _), entry| urgent || other != sender || !overlaps(entry));
+        if !is_urgent {
+            transfers.retain(|&(other, _), entry| other != sender || !overlaps(entry));
+        }
         let reserved =
             transfers.values().fold(bytes, |sum, entry| sum.saturating_add(entry.reserved_bytes));
         let is_full = reserved > BACKGROUND_BYTES && !transfers.is_empty();
-        if transfers.len() >= MAX_TRANSFERS || (!urgent && is_full) {
+        if transfers.len() >= MAX_TRANSFERS || (!is_urgent && is_full) {
             return Err(Refusal::Busy.into());
         }
         let staged = Arc::<Mutex<Staged>>::default();
-        let (prefixes, used_at) = (prefixes.to_vec(), self.env.now());
+        let prefixes = prefixes.to_vec();
+        let used_at = self.env.now();
         transfers.insert(
             (sender, transfer),
-            Entry { prefixes, reserved_bytes: bytes, used_at, staged: staged.clone() },
+            IncomingTransfer { prefixes, reserved_bytes: bytes, used_at, staged: staged.clone() },
         );
         Ok(staged)
     }
@@ -189,7 +191,7 @@ impl Staging {
     }
 }
 
-/// One shard, or the two halves of one.
+/// Whether these are one shard, or the two halves of one.
 fn is_one_step(shards: &[Shard]) -> bool {
     match shards {
         [_] => true,
@@ -214,7 +216,8 @@ impl Staged {
             if self.received_bytes > TRANSFER_BYTES {
                 return Err(Error::invalid("the transfer is too large").into());
             }
-            let (position, staged) = (key.position(), self.changes.get(&key).cloned());
+            let position = key.position();
+            let staged = self.changes.get(&key).cloned();
             let part = self.part(position)?;
             let old = match staged {
                 Some(staged) => staged.as_ref().map(Record::stamp),

@@ -18,7 +18,9 @@ use crate::{
 
 /// The shards to install, each with the records that it starts from.
 #[derive(Clone)]
-pub(crate) struct Source(Vec<(Shard, Listing)>);
+pub(crate) struct Source {
+    parts: Vec<(Shard, Listing)>,
+}
 
 impl Source {
     pub async fn new(env: &Env, snapshot: Snapshot, shards: Vec<Shard>) -> io::Result<Self> {
@@ -26,7 +28,9 @@ impl Source {
             let listing = Listing::of_prefix(snapshot.clone(), shard.id.prefix)?.without_plan()?;
             Ok((shard, listing))
         };
-        env.blocking(|| shards.into_iter().map(part).collect::<io::Result<_>>()).await.map(Self)
+        let parts =
+            env.blocking(|| shards.into_iter().map(part).collect::<io::Result<_>>()).await?;
+        Ok(Self { parts })
     }
 }
 
@@ -36,7 +40,8 @@ pub(crate) struct Transfer {
     env: Env,
     peers: Arc<Peers>,
     id: TransferId,
-    /// What the receiver has staged. The shards that it is past are left out.
+    /// What the receiver has staged. Shards of which the receiver has installed this or a later
+    /// generation are left out.
     staged: Vec<Listing>,
     is_open: bool,
 }
@@ -58,14 +63,14 @@ impl Transfer {
             staged: Vec::new(),
             is_open: true,
         };
-        let shards = source.0.iter().map(|(shard, _)| shard.clone()).collect();
-        let bytes = source.0.iter().map(|(_, listing)| listing.digests.total().bytes).sum();
-        let List(opened) = peers
-            .call(receiver, OpenTransfer { transfer: transfer.id, shards, bytes, purpose })
-            .await?;
-        for (shard, listing) in
-            source.0.iter().filter(|(shard, _)| opened.contains(&shard.id.prefix))
-        {
+        let shards = source.parts.iter().map(|(shard, _)| shard.clone()).collect();
+        let bytes = source.parts.iter().map(|(_, listing)| listing.digests.total().bytes).sum();
+        let open = OpenTransfer { transfer: transfer.id, shards, bytes, purpose };
+        let List(opened) = peers.call(receiver, open).await?;
+        for (shard, listing) in &source.parts {
+            if !opened.contains(&shard.id.prefix) {
+                continue;
+            }
             let base = CopyId::TransferBase(transfer.id, shard.id.prefix);
             transfer.send_differences(listing, OtherCopy::Receiver(peers, receiver, base)).await?;
             transfer.staged.push(listing.clone());
@@ -76,13 +81,13 @@ impl Transfer {
 
     /// Brings the staged copy up to a later snapshot of the same shards.
     pub async fn catch_up(&mut self, source: &Source) -> Result<(), Failure> {
-        for at in 0..self.staged.len() {
-            let earlier = &self.staged[at];
+        for place in 0..self.staged.len() {
+            let earlier = &self.staged[place];
             let same =
-                source.0.iter().find(|(shard, _)| shard.id.prefix == earlier.digests.prefix());
+                source.parts.iter().find(|(shard, _)| shard.id.prefix == earlier.digests.prefix());
             let (_, later) = same.expect("a plan's shards do not change");
             self.send_differences(later, OtherCopy::Local(earlier)).await?;
-            self.staged[at] = later.clone();
+            self.staged[place] = later.clone();
         }
         Ok(())
     }
@@ -92,9 +97,8 @@ impl Transfer {
         if self.is_open {
             let digests =
                 self.staged.iter().map(|listing| (listing.digests.prefix(), listing.digest()));
-            self.peers
-                .call(&self.receiver, Install { transfer: self.id, digests: digests.collect() })
-                .await?;
+            let install = Install { transfer: self.id, digests: digests.collect() };
+            self.peers.call(&self.receiver, install).await?;
             self.is_open = false;
         }
         Ok(())

@@ -24,7 +24,8 @@ impl Batches {
         if self.keys.len() == 0 {
             return Ok(None);
         }
-        let (snapshot, mut keys) = (self.snapshot.clone(), std::mem::take(&mut self.keys));
+        let snapshot = self.snapshot.clone();
+        let mut keys = std::mem::take(&mut self.keys);
         let (batch, left) = env.blocking(move || (read_batch(&snapshot, &mut keys), keys)).await;
         self.keys = left;
         batch.map(Some)

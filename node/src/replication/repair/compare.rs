@@ -1,7 +1,6 @@
 //! Finds where two copies of a prefix differ, at a cost that follows the differences: first the
-//! digests of the buckets, then the stamps in those that disagree.
-//! That is a hash tree of two levels (Merkle, "A digital signature based on a conventional encryption
-//! function", 1987).
+//! digests of the buckets, then the stamps in those that disagree. That is a hash tree of two
+//! levels (Merkle, "A digital signature based on a conventional encryption function", 1987).
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
@@ -39,7 +38,7 @@ impl Listing {
         Ok(Self { snapshot, digests, hidden: None })
     }
 
-    /// This may scan the prefix.
+    /// Lists any prefix. Unless a replica has just that prefix, this takes a scan.
     pub fn of_prefix(snapshot: Snapshot, prefix: Prefix) -> io::Result<Self> {
         Ok(Self { digests: Arc::new(snapshot.digests(prefix)?), snapshot, hidden: None })
     }
@@ -84,19 +83,23 @@ impl Listing {
         env: &Env,
         other: OtherCopy<'_>,
     ) -> Result<Vec<Difference>, Failure> {
-        let digests = other.buckets().await?;
-        let differs = |bucket: u8, digest| digests.get(usize::from(bucket)) != Some(&digest);
-        let buckets = self.digests.buckets().filter(|(bucket, sums)| differs(*bucket, sums.digest));
-        let buckets: Vec<_> = buckets.map(|(bucket, _)| bucket).collect();
+        let their_digests = other.buckets().await?;
+        let mut buckets = Vec::new();
+        for (bucket, sums) in self.digests.buckets() {
+            if their_digests.get(usize::from(bucket)) != Some(&sums.digest) {
+                buckets.push(bucket);
+            }
+        }
         if buckets.is_empty() {
             return Ok(Vec::new());
         }
 
-        let (mut theirs, mut after) = (BTreeMap::new(), None);
+        let mut their_stamps = BTreeMap::new();
+        let mut after = None;
         loop {
             let StampPage { stamps, is_last } = other.page(env, buckets.clone(), after).await?;
             after = stamps.last().map(|(key, _)| key.clone());
-            theirs.extend(stamps);
+            their_stamps.extend(stamps);
             if is_last {
                 break;
             }
@@ -106,13 +109,14 @@ impl Listing {
         let compare = move || {
             let mut differences = Vec::new();
             for (key, ours) in listing.stamps(buckets, None, usize::MAX)? {
-                let (ours, theirs) = (Some(ours), theirs.remove(&key));
-                if ours != theirs {
-                    differences.push(Difference { key, ours, theirs });
+                let theirs = their_stamps.remove(&key);
+                if theirs != Some(ours) {
+                    differences.push(Difference { key, ours: Some(ours), theirs });
                 }
             }
-            let only_theirs = |(key, stamp)| Difference { key, ours: None, theirs: Some(stamp) };
-            differences.extend(theirs.into_iter().map(only_theirs));
+            for (key, theirs) in their_stamps {
+                differences.push(Difference { key, ours: None, theirs: Some(theirs) });
+            }
             Ok(differences)
         };
         env.blocking(compare).await
@@ -122,20 +126,26 @@ impl Listing {
         &self,
         mut buckets: Vec<u8>,
         after: Option<&RecordKey>,
-        most: usize,
+        limit: usize,
     ) -> io::Result<Vec<(RecordKey, Stamp)>> {
         buckets.sort_unstable();
         buckets.dedup();
         // Neighbouring buckets are read in one pass, since a seek costs more than a step.
-        buckets
-            .chunk_by(|bucket, next| next - bucket == 1)
-            .flat_map(|run| {
-                self.snapshot.stamps(self.digests.span(run[0]..=run[run.len() - 1]), after)
-            })
-            .map(|entry| entry.map(|(_, key, stamp)| (key, stamp)))
-            .filter(|entry| !entry.as_ref().is_ok_and(|(key, _)| Some(key) == self.hidden.as_ref()))
-            .take(most)
-            .collect()
+        let mut stamps = Vec::new();
+        for run in buckets.chunk_by(|bucket, next| next - bucket == 1) {
+            let span = self.digests.span(run[0]..=run[run.len() - 1]);
+            for entry in self.snapshot.stamps(span, after) {
+                let (_, key, stamp) = entry?;
+                if self.hidden.as_ref() == Some(&key) {
+                    continue;
+                }
+                stamps.push((key, stamp));
+                if stamps.len() == limit {
+                    return Ok(stamps);
+                }
+            }
+        }
+        Ok(stamps)
     }
 }
 

@@ -58,7 +58,7 @@ impl Member {
     }
 
     fn accept(&self, round: u64, name: &str, record: Record) -> Result<(), Refusal> {
-        self.decide(|t| accept(t, FIRST, round, &[(key(name), record)]))
+        self.decide(|transaction| accept(transaction, FIRST, round, &[(key(name), record)]))
     }
 
     fn holds(&self, name: &str) -> Option<Record> {
@@ -75,7 +75,7 @@ impl Member {
 
     fn install(&self, prefix: Prefix, generation: u64) -> Result<(), Refusal> {
         let staged = self.staged(prefix, generation);
-        self.decide(|t| install(t, staged))
+        self.decide(|transaction| install(transaction, staged))
     }
 }
 
@@ -83,36 +83,45 @@ impl Member {
 fn a_round_is_promised_once_and_fences_all_earlier_ones() {
     let member = Member::new();
     let promised = |round| Err(Refusal::Promised(Epoch { generation: 1, round }));
-    assert_eq!(member.decide(|t| promise(t, FIRST, 2)), Ok(()));
-    assert_eq!(member.decide(|t| promise(t, FIRST, 2)), promised(2));
+    assert_eq!(member.decide(|transaction| promise(transaction, FIRST, 2)), Ok(()));
+    assert_eq!(member.decide(|transaction| promise(transaction, FIRST, 2)), promised(2));
     assert_eq!(member.accept(1, "k", value(1, 1)), promised(2));
     assert_eq!(member.holds("k"), None);
     assert_eq!(member.accept(3, "k", value(3, 1)), Ok(()));
-    assert_eq!(member.decide(|t| fence(t, FIRST, 2)), promised(3));
+    assert_eq!(member.decide(|transaction| fence(transaction, FIRST, 2)), promised(3));
 }
 
 #[test]
 fn only_the_very_generation_answers() {
     let member = Member::new();
-    assert_eq!(member.decide(|t| fence(t, shard(RING, 2).id, 1)), Err(Refusal::Mark(1)));
+    assert_eq!(
+        member.decide(|transaction| fence(transaction, shard(RING, 2).id, 1)),
+        Err(Refusal::Mark(1))
+    );
     member.install(RING, 2).unwrap();
-    assert_eq!(member.decide(|t| fence(t, FIRST, 9)), Err(Refusal::Mark(2)));
+    assert_eq!(member.decide(|transaction| fence(transaction, FIRST, 9)), Err(Refusal::Mark(2)));
     assert_eq!(promised_to(&member.state(), FIRST, 0).err(), Some(Refusal::Mark(2)));
 }
 
 #[test]
 fn the_higher_rank_stays_whatever_the_order_of_arrival() {
-    let (member, other) = (Member::new(), Member::new());
+    let member = Member::new();
+    let other = Member::new();
     let accepted_again = value(1, 1).accepted_in(Epoch { generation: 1, round: 3 });
     let records = [value(1, 1), value(2, 5), accepted_again.clone()];
-    records.iter().for_each(|record| member.accept(3, "k", record.clone()).unwrap());
-    records.iter().rev().for_each(|record| other.accept(3, "k", record.clone()).unwrap());
+    for record in &records {
+        member.accept(3, "k", record.clone()).unwrap();
+    }
+    for record in records.iter().rev() {
+        other.accept(3, "k", record.clone()).unwrap();
+    }
     assert_eq!(
         [member.holds("k"), other.holds("k")],
         [Some(accepted_again.clone()), Some(accepted_again)]
     );
 
-    let (digests, plain) = (member.state().digests(RING).unwrap(), Member::new());
+    let digests = member.state().digests(RING).unwrap();
+    let plain = Member::new();
     assert_eq!(digests, other.state().digests(RING).unwrap());
     plain.accept(1, "k", value(1, 1)).unwrap();
     assert_ne!(digests.total().digest, plain.state().digests(RING).unwrap().total().digest);
@@ -129,9 +138,11 @@ fn a_proposal_that_comes_again_writes_nothing() {
 
 #[test]
 fn only_that_very_tombstone_of_an_earlier_epoch_is_purged() {
-    let (member, tombstone) = (Member::new(), record(1, 2, Content::Tombstone));
-    let purge_in =
-        |round, stamp| member.decide(|t| purge(t, FIRST, round, &[(key("k"), stamp)])).unwrap();
+    let member = Member::new();
+    let tombstone = record(1, 2, Content::Tombstone);
+    let purge_in = |round, stamp| {
+        member.decide(|transaction| purge(transaction, FIRST, round, &[(key("k"), stamp)])).unwrap()
+    };
     member.accept(1, "k", tombstone.clone()).unwrap();
     purge_in(1, tombstone.stamp());
     purge_in(2, record(1, 1, Content::Tombstone).stamp());
@@ -144,8 +155,10 @@ fn only_that_very_tombstone_of_an_earlier_epoch_is_purged() {
 #[test]
 fn installing_one_half_takes_the_whole_parent_away() {
     let member = Member::new();
-    let names: Vec<_> = (0..20).map(|n| n.to_string()).collect();
-    names.iter().for_each(|name| member.accept(4, name, value(4, 1)).unwrap());
+    let names: Vec<_> = (0..20).map(|number| number.to_string()).collect();
+    for name in &names {
+        member.accept(4, name, value(4, 1)).unwrap();
+    }
     let [low, high] = RING.children().unwrap();
     member.install(low, 2).unwrap();
     assert!(
@@ -164,7 +177,7 @@ fn an_install_is_refused_if_its_base_has_changed() {
     let member = Member::new();
     let staged = member.staged(RING, 2);
     member.accept(1, "k", value(1, 1)).unwrap();
-    assert!(member.decide(|t| install(t, staged)).is_err());
+    assert!(member.decide(|transaction| install(transaction, staged)).is_err());
     assert!(member.state().replica(FIRST).is_some());
 }
 
@@ -173,9 +186,9 @@ fn a_notice_deletes_only_an_older_replica_and_never_its_mark() {
     let member = Member::new();
     member.accept(1, "k", value(1, 1)).unwrap();
     member.install(RING, 3).unwrap();
-    member.decide(|t| retire(t, shard(RING, 3).id)).unwrap();
+    member.decide(|transaction| retire(transaction, shard(RING, 3).id)).unwrap();
     assert!(member.holds("k").is_some());
-    member.decide(|t| retire(t, shard(RING, 4).id)).unwrap();
+    member.decide(|transaction| retire(transaction, shard(RING, 4).id)).unwrap();
     assert_eq!((member.holds("k"), member.state().replicas().count()), (None, 0));
     assert!(member.install(RING, 3).is_err());
 }
@@ -203,7 +216,8 @@ fn data_format_1_keeps_its_bytes() {
 #[test]
 fn digests_outlast_restarts_while_their_log_wraps_around_and_the_replica_is_replaced() {
     let member = Member::new();
-    let (mut state, mut shard) = (member.state(), FIRST);
+    let mut state = member.state();
+    let mut shard = FIRST;
     for commit in 1..=3000_u64 {
         // A few keys change all the time, some once, and now and then more than fit a step.
         let more = if commit % 1400 == 0 { 1000..3000 } else { 0..0 };
@@ -222,7 +236,9 @@ fn digests_outlast_restarts_while_their_log_wraps_around_and_the_replica_is_repl
         }
         if commit == 1500 {
             shard.generation = 3;
-            member.decide(|t| retire(t, ShardId { prefix: RING, generation: 2 })).unwrap();
+            member
+                .decide(|transaction| retire(transaction, ShardId { prefix: RING, generation: 2 }))
+                .unwrap();
             member.install(RING, 3).unwrap();
             state = member.state();
         }

@@ -4,8 +4,10 @@ use kruh_proto::Id;
 use super::*;
 
 fn nodes(seed: u64, count: u64) -> Vec<Peer> {
-    let id = |n| Id::hash(&kruh_proto::codec::encode(&(seed, n)));
-    (0..count).map(|n| Peer { id: id(n), address: "a:1".parse().unwrap(), zone: None }).collect()
+    let id = |number| Id::hash(&kruh_proto::codec::encode(&(seed, number)));
+    (0..count)
+        .map(|number| Peer { id: id(number), address: "a:1".parse().unwrap(), zone: None })
+        .collect()
 }
 
 fn placement(nodes: &[Peer]) -> Vec<Vec<Peer>> {
@@ -17,14 +19,14 @@ fn placement(nodes: &[Peer]) -> Vec<Vec<Peer>> {
 fn moves_to(members: &[Peer], down: [Option<u64>; 3], others: &[Peer]) -> Option<Members> {
     let id = ShardId { prefix: Prefix::around(Id::ZERO, 6), generation: 1 };
     let shard = Shard { id, members: members.to_vec().try_into().unwrap() };
-    let incumbent = |(peer, down): (&Peer, Option<u64>)| Incumbent {
+    let status = |(peer, down): (&Peer, Option<u64>)| MemberStatus {
         peer: peer.clone(),
         down_for: down.map(Duration::from_secs),
         is_leaving: false,
     };
-    let incumbents = members.iter().zip(down).map(incumbent).collect();
+    let statuses = members.iter().zip(down).map(status).collect();
     let situation =
-        Situation { shard, is_large: false, incumbents, around: others.to_vec(), replicas: 3 };
+        Situation { shard, is_large: false, statuses, around: others.to_vec(), replicas: 3 };
     situation.plan(&Tuning::default()).map(|plan| situation.shard.after(&plan).remove(0).members)
 }
 
@@ -32,7 +34,8 @@ fn moves_to(members: &[Peer], down: [Option<u64>; 3], others: &[Peer]) -> Option
 fn load_is_even_and_a_join_moves_shards_only_to_the_joiner() {
     for seed in 0..20 {
         let nodes = nodes(seed, 7);
-        let (before, after) = (placement(&nodes[..6]), placement(&nodes));
+        let before = placement(&nodes[..6]);
+        let after = placement(&nodes);
         for node in &nodes[..6] {
             let held = before.iter().filter(|members| members.contains(node)).count();
             assert!((22..=42).contains(&held), "seed {seed}: {held} shards, against a mean of 32");
@@ -46,7 +49,9 @@ fn load_is_even_and_a_join_moves_shards_only_to_the_joiner() {
 #[test]
 fn members_go_to_as_many_zones_as_there_are() {
     let mut nodes = nodes(1, 8);
-    nodes.iter_mut().for_each(|node| node.zone = "large".parse().ok());
+    for node in &mut nodes {
+        node.zone = "large".parse().ok();
+    }
     nodes[0].zone = "small".parse().ok();
     assert!(
         placement(&nodes).iter().all(|members| members.len() == 3 && members.contains(&nodes[0]))
