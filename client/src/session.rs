@@ -179,8 +179,9 @@ impl Session {
                     give_up_at = Instant::now() + KEEPER_TIMEOUT.min(self.timeout / 2);
                     keeper
                 }
-                None => match pinned.filter(|node| node.connection.is_open()) {
-                    Some(node) => node.clone(),
+                None => match pinned {
+                    Some(node) if node.connection.is_open() => node.clone(),
+                    Some(node) => Box::pin(self.reconnect(node, deadline)).await?,
                     None => Box::pin(self.home(choice, deadline)).await?,
                 },
             };
@@ -217,6 +218,16 @@ impl Session {
                 _ => sleep_until(deadline.min(Instant::now() + pause)).await,
             }
             pause = MAX_RETRY_PAUSE.min(2 * pause);
+        }
+    }
+
+    /// A node still holds a query after the link to it has broken. If the node itself is gone, any
+    /// other says that the query no longer runs.
+    async fn reconnect(&self, node: &Node, deadline: Instant) -> Result<Node, Error> {
+        let dial = self.dialer.dial(&node.address, Some(node.id));
+        match timeout_at(deadline.min(Instant::now() + LEARNT_DIAL_TIMEOUT), dial).await {
+            Ok(Ok(node)) => Ok(node),
+            _ => self.home(Choice::Any, deadline).await,
         }
     }
 

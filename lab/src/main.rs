@@ -1,4 +1,4 @@
-//! `kruh-lab`: classic peer-to-peer systems and Kruh's own, measured on equal terms. `docs/lab.md`
+//! `kruh-lab`: classic peer-to-peer systems and Kruh's own, measured on equal terms. `docs/internals/lab.md`
 //! tells how to use it and how to add a system.
 
 mod args;
@@ -103,9 +103,8 @@ fn compare<O: clap::Args + Sync>(
         report::plot(&lines, &conditions, plotted, path)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    printed?;
     match failure {
         Some(error) => Err(error),
-        None => Ok(()),
+        None => Ok(printed?),
     }
 }

@@ -2,7 +2,14 @@
 //!
 //! Single failures are normal while nodes come and go, so they are logged only at the debug level.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use kruh_messages::{Refusal, census::FailingJob};
 use kruh_proto::Prefix;
@@ -16,22 +23,24 @@ const TOLERATED: Duration = Duration::from_secs(30);
 /// The jobs of one node that failed at their last try.
 pub(crate) struct Background {
     env: Env,
+    jobs_made: AtomicU64,
     failing: Mutex<BTreeMap<JobId, Streak>>,
 }
 
 impl Background {
     pub fn new(env: Env) -> Self {
-        Self { env, failing: Mutex::default() }
+        Self { env, jobs_made: AtomicU64::new(0), failing: Mutex::default() }
     }
 
     /// `name` completes the sentence "the node keeps failing at …".
     pub fn job(self: &Arc<Self>, name: &'static str, shard: Option<Prefix>) -> Job {
-        Job { background: self.clone(), id: (name, shard) }
+        let number = self.jobs_made.fetch_add(1, Ordering::Relaxed);
+        Job { background: self.clone(), id: JobId { name, shard, number } }
     }
 
     pub fn failing(&self) -> Vec<FailingJob> {
         let mut jobs = Vec::new();
-        for (&(name, shard), streak) in self.failing.lock().iter() {
+        for (&JobId { name, shard, .. }, streak) in self.failing.lock().iter() {
             if streak.is_reported {
                 jobs.push(FailingJob {
                     job: name.to_owned(),
@@ -45,7 +54,13 @@ impl Background {
     }
 }
 
-type JobId = (&'static str, Option<Prefix>);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct JobId {
+    name: &'static str,
+    shard: Option<Prefix>,
+    /// Several tasks may do the same work in one shard, each for another member.
+    number: u64,
+}
 
 /// Failures with no success between them.
 struct Streak {
@@ -95,9 +110,9 @@ impl Job {
     }
 
     fn subject(&self) -> String {
-        match self.id {
-            (name, Some(shard)) => format!("{name} in shard {shard}"),
-            (name, None) => name.to_owned(),
+        match self.id.shard {
+            Some(shard) => format!("{} in shard {shard}", self.id.name),
+            None => self.id.name.to_owned(),
         }
     }
 }

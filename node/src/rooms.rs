@@ -122,7 +122,7 @@ impl Rooms {
 
     pub fn start(&self) {
         let observers: Vec<Arc<dyn ShardObserver>> =
-            vec![self.indexes.collector.clone(), self.feeds.clone()];
+            vec![self.indexes.shards.clone(), self.indexes.collector.clone(), self.feeds.clone()];
         self.replication.start(&self.env, &self.ring, &self.tuning, &self.background, observers);
         self.indexes.start(&self.env, &self.background);
         self.env.spawn(self.feeds.clone().keep_forgetting_idle_topics());

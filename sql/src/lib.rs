@@ -1,6 +1,6 @@
 //! Kruh's SQL: statements and expressions as text, as trees and as plans, and their values for a row.
 //!
-//! The semantics are SQLite's, and `docs/sql.md` lists the differences. Nothing here does I/O or knows
+//! The semantics are SQLite's, and `docs/using/sql.md` lists the differences. Nothing here does I/O or knows
 //! of the ring.
 //!
 //! | Stage | Modules |

@@ -1,4 +1,4 @@
-//! Measures the figures of real daemons that `docs/testing.md` gives. It reads `/proc`, so it needs
+//! Measures the figures of real daemons that `docs/performance.md` gives. It reads `/proc`, so it needs
 //! Linux. The argument `queries` chooses those of indexes, rankings and joins.
 
 #[path = "../processes/cluster.rs"]

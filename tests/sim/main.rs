@@ -1,5 +1,5 @@
 //! The real node code on a simulated network, disk and clock. A run is a function of its seed.
-//! `docs/testing.md` tells how to choose seeds and sizes.
+//! `docs/internals/testing.md` tells how to choose seeds and sizes.
 
 mod client;
 mod disk;

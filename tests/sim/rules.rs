@@ -1,4 +1,4 @@
-//! One story for each rule in the last table of `docs/replication.md`. Each fails if its rule is
+//! One story for each rule in the last table of `docs/internals/replication.md`. Each fails if its rule is
 //! taken out of the code.
 
 use std::time::Duration;

@@ -62,7 +62,7 @@ impl Record for Row {
             best.into_iter().map(|row| (Scalar::Integer(ranking.score(row).into()), 1)).collect();
         let run = RankedRun {
             holder: node.ring.me().clone(),
-            run: node.address() as u64,
+            run: Some(node.address() as u64),
             covered: Vec::new(),
             scores,
             is_unfinished: false,
@@ -97,10 +97,11 @@ impl TopK for Fd {
         let sorting =
             ring.rank_arc(RankArc { until: ring.me().id, owner, query, timeout_ms: TIMEOUT }, own);
         let sorted = self.dht.platform.on_behalf(message.clone(), sorting).await.ok_or(Failed)?;
-        let fetch = |run: &RankedRun| {
-            message.ask(run.run as Address, |node| ranking.best(node.own_records().copied()))
+        let fetch = |holder: u64| {
+            message.ask(holder as Address, |node| ranking.best(node.own_records().copied()))
         };
-        let winners = all(sorted.runs.iter().filter(|run| !run.scores.is_empty()).map(fetch)).await;
+        let with_winners = sorted.runs.iter().filter(|ranked| !ranked.scores.is_empty());
+        let winners = all(with_winners.filter_map(|ranked| ranked.run).map(fetch)).await;
         let rows: BTreeSet<Row> = winners.into_iter().flatten().flatten().collect();
         ranking.answer(&message, rows).await
     }

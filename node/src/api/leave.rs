@@ -68,8 +68,11 @@ impl Departure {
             let reports = self.reporter.census(deadline).await?;
             self.check_may_leave(&reports, force)?;
             let held = reports[0].holds.len() as u64;
-            let was_leaving = self.remaining.lock().replace(held.max(1)).is_some();
-            if !was_leaving {
+            // Another request may have started the departure during the census.
+            let mut remaining = self.remaining.lock();
+            if remaining.is_none() {
+                *remaining = Some(held.max(1));
+                drop(remaining);
                 tracing::info!("leaving: handing over {held} shards");
                 self.detector.announce_mode(Mode::Leaving);
                 self.env.spawn(self.clone().watch_departure());

@@ -234,7 +234,8 @@ fn failing_work(report: &NodeReport) -> Vec<String> {
     let mut lines = Vec::new();
     for same in report.failing.chunk_by(|one, next| one.job == next.job) {
         let FailingJob { job, failing_for_ms, last_cause, .. } = &same[0];
-        let shards: Vec<_> = same.iter().filter_map(|failing| failing.shard).collect();
+        let mut shards: Vec<_> = same.iter().filter_map(|failing| failing.shard).collect();
+        shards.dedup();
         let place =
             if shards.is_empty() { String::new() } else { format!(" in {}", describe(&shards)) };
         let time = format_duration(Duration::from_secs(failing_for_ms / 1000));

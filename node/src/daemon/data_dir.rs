@@ -105,7 +105,7 @@ impl DataDir {
         // A node that cannot write had better find out before it takes part.
         opened.commit(Changes::new())?;
         if let Some(intent) = intent {
-            intent.rejoin.store(&opened)?;
+            intent.rejoin()?.store(&opened)?;
             Intent::clear(path)?;
         }
         Ok(opened)

@@ -11,23 +11,29 @@ use std::{
 };
 
 use kruh_node::Rejoin;
+use kruh_proto::Cluster;
 use serde::{Deserialize, Serialize};
 
 const INTENT: &str = "rejoin";
 const FOLDER: &str = "set-aside";
 
+/// The file has these fields as JSON. They are plain values, since data format 2 fixes them.
 #[derive(Serialize, Deserialize)]
 pub struct Intent {
     /// The name of the folder that the store goes to.
     number: u64,
-    pub rejoin: Rejoin,
+    cluster_id: u64,
+    replicas: u8,
+    through: Vec<String>,
 }
 
 impl Intent {
     /// Leaves the work to the next start, since the store is open. Returns where the store will go.
     pub fn record(data_dir: &Path, rejoin: Rejoin) -> io::Result<PathBuf> {
         let number = newest_number(data_dir)?.unwrap_or(0) + 1;
-        let intent = Self { number, rejoin };
+        let Rejoin { cluster, through } = rejoin;
+        let through = through.iter().map(ToString::to_string).collect();
+        let intent = Self { number, cluster_id: cluster.id, replicas: cluster.replicas, through };
         let draft = data_dir.join(INTENT).with_extension("new");
         let mut file = File::create(&draft)?;
         file.write_all(&serde_json::to_vec(&intent)?)?;
@@ -43,6 +49,12 @@ impl Intent {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    pub fn rejoin(&self) -> io::Result<Rejoin> {
+        let cluster = Cluster { id: self.cluster_id, replicas: self.replicas };
+        let through: Result<_, _> = self.through.iter().map(|address| address.parse()).collect();
+        Ok(Rejoin { cluster, through: through.map_err(io::Error::other)? })
     }
 
     /// Safe to repeat. The store moves last, so once the target has it, whatever is in the data
@@ -100,7 +112,6 @@ fn sync(path: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use kruh_node::platform::Disk;
-    use kruh_proto::Cluster;
 
     use super::*;
     use crate::data_dir::DataDir;

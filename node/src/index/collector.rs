@@ -4,12 +4,11 @@
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use kruh_messages::index::{Edit, FencingToken, Index, ReportStale};
-use kruh_proto::{Epoch, Prefix, RecordKey, limits};
+use kruh_proto::{Epoch, RecordKey, limits};
 use kruh_sql::order::Entry;
 
 use super::{
     entries::{Entries, entries_of},
-    forms::registration_key,
     shard::{IndexedShard, IndexedShards, Registration},
     tries::Tries,
 };
@@ -207,11 +206,6 @@ impl ShardObserver for Collector {
             let entries = self.env.blocking(list).await;
             self.nominate(&shard, entries);
         });
-    }
-
-    /// Both halves of a shard must go on maintaining its indexes.
-    fn shard_record(&self, shard: Prefix) -> Option<RecordKey> {
-        Some(registration_key(shard))
     }
 }
 

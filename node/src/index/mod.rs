@@ -1,6 +1,6 @@
 //! Indexes: an index that is ready has an entry for every row that is chosen or may still be.
 //!
-//! An index may hold other entries too, so readers check entries against rows. `docs/indexes.md`
+//! An index may hold other entries too, so readers check entries against rows. `docs/internals/indexes.md`
 //! says why that holds. Each index is a Prefix Hash Tree (Ramabhadran, Ratnasamy, Hellerstein and
 //! Shenker, "Prefix Hash Tree: an indexing data structure over distributed hash tables", 2004),
 //! whose nodes are replicated records like any other. Leaves that have been emptied are not merged.

@@ -12,14 +12,14 @@ use kruh_messages::{
     Write,
     index::{Catalog, FencingToken, Index, IndexId},
 };
-use kruh_proto::{Content, Key, Prefix};
+use kruh_proto::{Content, Key, Prefix, RecordKey};
 use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
 use super::{entries::Entries, forms::registration_key};
 use crate::{
     platform::Failure,
-    replication::{Keeper, Replicas},
+    replication::{Keeper, Replicas, ShardObserver},
     storage::Stored,
 };
 
@@ -180,5 +180,12 @@ impl IndexedShards {
 
     pub fn forget_ended_terms(&self) {
         self.shards.lock().retain(|_, shard| !shard.keeper.is_over());
+    }
+}
+
+impl ShardObserver for IndexedShards {
+    /// Both halves of a shard must go on maintaining its indexes, so a split copies the registration.
+    fn shard_record(&self, shard: Prefix) -> Option<RecordKey> {
+        Some(registration_key(shard))
     }
 }

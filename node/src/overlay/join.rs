@@ -11,7 +11,7 @@ use kruh_proto::{
 
 use super::stabilise::Stabiliser;
 use crate::{
-    peers::{CALL_TIMEOUT, CALL_WAIT, FailureDetector, Peers, TICK},
+    peers::{CALL_TIMEOUT, FailureDetector, Peers, TICK},
     platform::{Env, Failure},
     sync::Backoff,
 };
@@ -21,8 +21,6 @@ const JOIN_RETRY: Backoff = Backoff::millis(20, 300);
 const QUIET_TRIES: u32 = 16;
 /// A restarting node waits this long for a remembered peer to object before it takes part.
 const OBJECTION_WAIT: Duration = Duration::from_secs(1);
-/// A restarting node waits this long for a peer that runs and is still opening its data directory.
-const STARTING_PEER_WAIT: Duration = Duration::from_secs(5);
 /// Time for a new name to appear in DNS.
 const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -139,27 +137,10 @@ impl Joiner {
         // Any remembered peer may know of a recovery that this node has missed.
         let all_tried = self.peers.changed.until(|| !self.peers.has_untried());
         self.env.before(self.env.after(TICK), all_tried).await;
-        if has_stored_votes {
-            self.wait_for_witnesses(&remembered, started).await;
-        }
-        self.peers.announce();
+        self.peers.take_part(has_stored_votes, &remembered, started).await;
         self.detector.probe_close_peers();
         self.stabiliser.start();
         Ok(unreachable_from)
-    }
-
-    /// Waits for a peer to show that the data directory was rolled back. If all the remembered
-    /// peers answer, one of them has seen whatever this node did later. Otherwise the only witness
-    /// may be a node that this one has never heard of, so its call is awaited.
-    async fn wait_for_witnesses(&self, remembered: &[Peer], started: Duration) {
-        let is_caught = || self.peers.rolled_back_by().is_some();
-        let have_all_answered = || {
-            !remembered.is_empty() && remembered.iter().all(|peer| self.peers.up(peer.id).is_some())
-        };
-        let answered = self.peers.changed.until(|| is_caught() || have_all_answered());
-        self.env.before(started + CALL_WAIT, answered).await;
-        let opened = self.peers.changed.until(|| is_caught() || !self.peers.has_starting());
-        self.env.before(started + STARTING_PEER_WAIT, opened).await;
     }
 
     /// Joins the ring of whichever of `addresses` answers first, however long that takes.

@@ -6,9 +6,8 @@
 //! Druschel, "Pastry: scalable, decentralized object location and routing", 2001). Lookups are
 //! recursive: each node passes the message on, and the answer comes back the same way.
 //!
-//! While nodes come and go, two lookups may disagree, so safety never relies on a lookup. Safety
-//! does rely on `Joiner::enter`, which gives the rollback guard its time before a restarted
-//! node votes. The overlay knows nothing of shards or records.
+//! While nodes come and go, two lookups may disagree, so nothing here is relied on for safety. The
+//! overlay knows nothing of shards or records.
 
 mod broadcast;
 mod join;

@@ -48,8 +48,6 @@ impl Stabiliser {
         self.env.spawn(self.clone().refresh());
         self.env.spawn(self.clone().remember());
         self.env.spawn(self.clone().call_former_address());
-        let stabiliser = self.clone();
-        self.env.spawn(async move { stabiliser.peers.rollback.keep_stored(&stabiliser.env).await });
     }
 
     /// Calls this node's former address while it is alone. Of two nodes that have swapped their

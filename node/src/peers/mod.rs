@@ -48,6 +48,8 @@ use crate::{
 
 /// A peer that answers heartbeats gets this long for any other request: enough for a slow disk.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A restarting node waits this long for a peer that runs and is still opening its data directory.
+const STARTING_PEER_WAIT: Duration = Duration::from_secs(5);
 
 /// Answers requests, so that a node can call itself as it calls any peer.
 pub(crate) trait Handler: Send + Sync {
@@ -235,10 +237,34 @@ impl Peers {
         self.contacts.lock().announced && self.rolled_back_by().is_none()
     }
 
-    /// From now on, this node's heartbeats tell its peers about it.
-    pub fn announce(&self) {
+    /// Lets this node vote, and has its heartbeats tell its peers about it. A node that has voted
+    /// before first gives its peers the time to catch a rollback. It `started` to call them then.
+    pub async fn take_part(
+        self: &Arc<Self>,
+        has_stored_votes: bool,
+        remembered: &[Peer],
+        started: Duration,
+    ) {
+        if has_stored_votes {
+            self.wait_for_witnesses(remembered, started).await;
+        }
+        let peers = self.clone();
+        self.env.spawn(async move { peers.rollback.keep_stored(&peers.env).await });
         self.contacts.lock().announced = true;
         self.changed.notify();
+    }
+
+    /// Waits for a peer to show that the data directory was rolled back. If all the remembered
+    /// peers answer, one of them has seen whatever this node did later. Otherwise the only witness
+    /// may be a node that this one has never heard of, so its call is awaited.
+    async fn wait_for_witnesses(&self, remembered: &[Peer], started: Duration) {
+        let is_caught = || self.rolled_back_by().is_some();
+        let have_all_answered =
+            || !remembered.is_empty() && remembered.iter().all(|peer| self.up(peer.id).is_some());
+        let answered = self.changed.until(|| is_caught() || have_all_answered());
+        self.env.before(started + CALL_WAIT, answered).await;
+        let opened = self.changed.until(|| is_caught() || !self.has_starting());
+        self.env.before(started + STARTING_PEER_WAIT, opened).await;
     }
 
     /// What this node says about itself in a heartbeat.
@@ -259,7 +285,7 @@ impl Peers {
     }
 
     /// Whether some peer runs, but has not opened its data directory yet.
-    pub fn has_starting(&self) -> bool {
+    fn has_starting(&self) -> bool {
         self.contacts.lock().has_starting()
     }
 

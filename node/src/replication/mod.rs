@@ -17,7 +17,7 @@
 //!
 //! Safety never depends on the ring, a clock or the failure detector. Safety does depend on `peers`
 //! to keep out a data directory that was rolled back. Replication knows nothing of indexes or
-//! watches, which follow a keeper as [`ShardObserver`]s. `docs/replication.md` states the protocol.
+//! watches, which follow a keeper as [`ShardObserver`]s. `docs/internals/replication.md` states the protocol.
 //!
 //! | Folder | Role |
 //! |---|---|

@@ -22,7 +22,7 @@ pub(crate) enum Membership {
 
 /// A cluster that expects a node here, and where to find it. An empty node that knows this joins
 /// that cluster as a new node, and neither founds nor joins another.
-#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Rejoin {
     pub cluster: Cluster,
     pub through: Vec<Address>,

@@ -1,4 +1,4 @@
-//! One story for each rule in `docs/indexes.md`, and for an index's life.
+//! One story for each rule in `docs/internals/indexes.md`, and for an index's life.
 
 use std::time::Duration;
 

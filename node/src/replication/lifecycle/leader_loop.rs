@@ -69,7 +69,10 @@ impl Leader {
             *state.role.lock() = ReplicaRole::Candidate;
             let outcome = tokio::select! {
                 biased;
-                () = term.until_must_step_down() => Ok(AfterTerm::StepDown),
+                () = term.until_must_step_down() => match state.keeper() {
+                    Some(_) => Ok(AfterTerm::StepDown),
+                    None => Err(Failure::unavailable("the term ended before it could serve")),
+                },
                 outcome = self.run_term(state, &term, previous, job) => outcome,
             };
             has_served |= state.keeper().is_some();

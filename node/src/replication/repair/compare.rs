@@ -99,9 +99,13 @@ impl Listing {
         loop {
             let StampPage { stamps, is_last } = other.page(env, buckets.clone(), after).await?;
             after = stamps.last().map(|(key, _)| key.clone());
+            let known = their_stamps.len();
             their_stamps.extend(stamps);
             if is_last {
                 break;
+            }
+            if their_stamps.len() == known {
+                return Err(Failure::misfit());
             }
         }
 
