@@ -121,6 +121,22 @@ fn rows_that_may_have_been_rehashed_are_not_sent_twice() {
 }
 
 #[test]
+fn a_node_that_holds_rehashed_rows_and_is_busy_for_a_moment_ends_no_statement() {
+    simulate(9, 3, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 2500), ("b", 50)]).await;
+        let sql = format!("SELECT a.id, b.id, '{}' FROM a JOIN b USING (n)", "-".repeat(4000));
+        let first = world.sql_start(0, joined(&sql, Join::Rehash)).await;
+        let mut refusals = 0..2;
+        let log = world.script(move |_, _, kind| match kind {
+            Kind::Scan if refusals.next().is_some() => Fate::Busy,
+            _ => Fate::Delivered,
+        });
+        twins.check(&sql, &world.sql_rest(0, first).await.unwrap());
+        assert!(log.count(Kind::Scan) > 2);
+    });
+}
+
+#[test]
 fn in_bad_weather_an_answer_is_right_or_unavailable() {
     simulate(3, 4, Settings::default(), async |world| {
         let twins = Twins::new(world, &[("a", 100), ("b", 30), ("c", 10)]).await;

@@ -122,7 +122,7 @@ impl<'a> Attempt<'a> {
             self.note_holder(node);
         }
         for _ in 0..=self.physical.steps.len() {
-            match self.execution.call(node, RunTask(task.clone().into())).await? {
+            match self.execution.call(node, || RunTask(task.clone().into())).await? {
                 TaskOutcome::Ran(batch) => return Ok(*batch),
                 TaskOutcome::Lacks(relation) => {
                     let rows = self.gathered.get(&relation).ok_or_else(lost_rows)?;
@@ -142,7 +142,7 @@ impl<'a> Attempt<'a> {
         let _turn = if rows.is_empty() { None } else { Some(self.sending.acquire().await) };
         self.note_holder(node);
         self.execution
-            .call(node, Hold { owner: self.owner.clone(), relation, rows: rows.to_vec() })
+            .call(node, || Hold { owner: self.owner.clone(), relation, rows: rows.to_vec() })
             .await
     }
 

@@ -3,14 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use kruh_messages::{Call, index::Index};
-use kruh_proto::{Error, Peer, Prefix, TableName, limits};
+use kruh_proto::{Error, Peer, Prefix, TableName, limits, link::CallError};
 
 use super::{report::Report, session::Session};
 use crate::{
     engine::{Services, operators::size_text},
     platform::Failure,
     router::Traffic,
+    sync::Backoff,
 };
+
+const BUSY_RETRY: Backoff = Backoff::millis(5, 50);
+/// A node that stays busy may be stopping, and its shards then have other keepers.
+const MAX_BUSY_RETRIES: u32 = 3;
 
 pub(crate) struct Execution {
     pub services: Arc<Services>,
@@ -55,8 +60,22 @@ impl Execution {
         self.deadline = Duration::MAX;
     }
 
-    pub async fn call<C: Call>(&self, node: &Peer, call: C) -> Result<C::Reply, Failure> {
-        self.services.peers.call_until(self.after(self.timeout), node, call).await
+    /// Sends what `call` makes. A node that is busy has done nothing, so it is asked again: it may
+    /// hold rows that no other node has.
+    pub async fn call<C: Call>(
+        &self,
+        node: &Peer,
+        call: impl Fn() -> C,
+    ) -> Result<C::Reply, Failure> {
+        let deadline = self.after(self.timeout);
+        let mut backoff = BUSY_RETRY;
+        loop {
+            match self.services.peers.call_until(deadline, node, call()).await {
+                Err(Failure::Call(CallError::Busy)) if backoff.tries() < MAX_BUSY_RETRIES => {}
+                outcome => return outcome,
+            }
+            backoff.pause(&self.services.env).await;
+        }
     }
 
     /// When to go on without the shards that have not answered, or to fail. A partial answer needs some

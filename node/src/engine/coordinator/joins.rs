@@ -139,8 +139,8 @@ async fn gather_small_tables(
             }
             None if step > 0 && join == Join::Broadcast => {
                 let table = quote(&physical.source(step).label);
-                let most = size_text(broadcast_bytes(attempt));
-                let cause = format!("a broadcast takes at most {BROADCAST_ROWS} rows or {most}");
+                let size = size_text(broadcast_bytes(attempt));
+                let cause = format!("a broadcast takes at most {BROADCAST_ROWS} rows or {size}");
                 return Err(Error::invalid(format!("{table} is too large: {cause}")).into());
             }
             None => {}
@@ -180,7 +180,7 @@ async fn open_meeting(attempt: &mut Attempt<'_>, step: usize) -> Result<Vec<Peer
     let id = attempt.owner.attempt;
     // Any call shows that the keeper is up.
     let ask = |keeper: Peer, within| async move {
-        execution.call(&keeper, IsRunning(id)).await.map(|_| (within, keeper))
+        execution.call(&keeper, || IsRunning(id)).await.map(|_| (within, keeper))
     };
     let parts = Prefix::RING.without(&execution.missing);
     let coverage = execution.services.router.cover(parts, execution.give_up(), ask).await?;

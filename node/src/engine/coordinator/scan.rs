@@ -308,7 +308,7 @@ impl Scan {
                 if let Some(winners) = *winners {
                     quota.rows = winners.min(u32::MAX.into()) as u32;
                 }
-                let read = ReadRun { attempt: attempt.owner.attempt, run: *run, quota };
+                let read = || ReadRun { attempt: attempt.owner.attempt, run: *run, quota };
                 (holder, execution.call(holder, read).await.map(|batch| *batch))
             }
         };
