@@ -21,11 +21,11 @@ pub enum Step {
         new: Value,
         expected: Option<Value>,
     },
-    /// It is a read too, of the event's version.
+    /// A failed condition is a read too, of the event's version.
     ConditionFailed {
         expected: Value,
     },
-    /// It takes effect at any later time, or never.
+    /// The write takes effect at any later time, or never.
     InDoubt {
         new: Value,
         expected: Option<Value>,

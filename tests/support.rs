@@ -92,7 +92,7 @@ impl Ran {
         self
     }
 
-    /// It failed with `code`, and said `cause`.
+    /// Asserts that the command failed with `code`, and said `cause`.
     #[track_caller]
     pub fn refused(self, code: i32, cause: &str) -> Self {
         assert!(

@@ -49,7 +49,7 @@ pub fn key(number: u64) -> String {
     format!("key{number:08}")
 }
 
-/// It starts with the key's number. The rest is random, so that no store can compress it.
+/// A value starts with its key's number. The rest is random, so that no store can compress it.
 pub fn value(number: u64, bytes: usize) -> Bytes {
     let mut value = vec![0; bytes];
     Xoshiro256PlusPlus::seed_from_u64(rand::random()).fill_bytes(&mut value);

@@ -34,7 +34,7 @@ impl Servers {
 
     pub fn start(&mut self, mut command: Command) -> Result<()> {
         let log = File::create(self.next_data_dir().with_extension("log"))?;
-        // Their settings must not come from the environment.
+        // The servers' settings must not come from the environment.
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         let started = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn();
         let child = started.with_context(|| format!("cannot run {:?}", command.get_program()))?;

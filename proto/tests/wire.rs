@@ -4,6 +4,8 @@
 mod access_control;
 #[path = "wire/index.rs"]
 mod indexes;
+#[path = "wire/select.rs"]
+mod statements;
 #[path = "wire/watch.rs"]
 mod watches;
 

@@ -90,7 +90,7 @@ fn a_node_whose_disk_fills_waits_for_room_while_the_others_carry_on() {
     use rustix::process::{Resource, Rlimit, prlimit};
 
     let mut cluster = Cluster::start(3, &[]);
-    // It starts again by itself, and must then find its port in its flags.
+    // The daemon starts again by itself, and must then find its port in its flags.
     cluster.nodes[2].terminate();
     cluster.nodes[2].start(&[]);
     cluster.settle();

@@ -25,7 +25,7 @@ fn stored() -> Vec<Value> {
     json_lines(&fs::read(fixture("records.jsonl")).unwrap())
 }
 
-/// It also checks that the index is there, and right.
+/// The records that the node serves. Its index must be there, and right.
 fn served(node: &Daemon) -> Vec<Value> {
     until_indexed(node, "summits", "metres");
     let top = node.kruh(&[

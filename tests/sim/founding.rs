@@ -42,7 +42,7 @@ impl World {
 #[test]
 fn a_wiped_founder_joins_its_old_peers_whenever_it_comes_back() {
     for seed in 0..12 {
-        // It has been replaced by then, or is still a member.
+        // The wiped node has been replaced by then, or is still a member.
         simulate(seed, 3 + seed as usize % 2, Settings::default(), async |world| {
             world.put(0, "k", "v").await.unwrap();
             world.wipe(0);
@@ -102,7 +102,7 @@ fn a_machine_that_is_taken_for_another_cluster_joins_the_listed_one() {
             world.served(other, "k").await;
             world.wipe(2);
             sleep(world.millis(0..2000)).await;
-            // Its old peers call while it opens its disk.
+            // The node's old peers call while it opens its disk.
             *world.disk(2).delay.lock() = Duration::from_secs(1);
             world.start_expecting(2, 2, &[2, other]);
             sleep(Duration::from_millis(1)).await;

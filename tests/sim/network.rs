@@ -32,11 +32,11 @@ const LATE_MILLIS: Range<u64> = 100..3000;
 pub enum Fate {
     Delivered,
     Late(Duration),
-    /// Its connection breaks before it arrives.
+    /// The connection breaks before the message arrives.
     Lost,
     /// The receiver is overloaded. Unless it is a write, the request may have run.
     Busy,
-    /// It arrives again, this much later. No real link does that, and only a client's write relies
+    /// The message arrives again, this much later. No real link does that, and only a client's write relies
     /// on it.
     Repeated(Duration),
 }

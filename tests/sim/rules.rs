@@ -111,7 +111,7 @@ fn each_read_is_confirmed_afresh() {
         world.partition(&[keeper]);
         world.until(async || world.put(other, "k", "new").await).await;
 
-        // It wakes up believing that it still leads and that its peers are up.
+        // The keeper wakes up believing that it still leads and that its peers are up.
         world.process(keeper).unwrap().resume();
         let refute = world.write(keeper, "k", None, Some(Condition::Absent));
         let (read, scan, refuted) =
@@ -350,7 +350,7 @@ fn an_install_replaces_the_older_replica() {
         world.write(keeper, "k", None, None).await.unwrap();
         world.until_tidy().await;
 
-        // It must not learn that it was replaced before it is a member again.
+        // The node must not learn that it was replaced before it is a member again.
         world.lose(move |from, _, kind| from == away && matches!(kind, Pointer | PreVote));
         assert_eq!(world.disk(away).stored_records(), 1);
         world.restart(away);

@@ -2,6 +2,7 @@
 
 use std::{fmt::Display, ops::Range, sync::Arc, time::Duration};
 
+use futures::{FutureExt, future::LocalBoxFuture};
 use kruh_messages::overlay::Routing;
 use kruh_node::{Config, Fatal, JoinError, Node, Tuning, platform::Env};
 use kruh_proto::{Address, Id, Peer, link::Secret};
@@ -102,6 +103,19 @@ pub fn simulate<T>(
     settings: Settings,
     story: impl AsyncFnOnce(&World) -> T,
 ) -> T {
+    let mut outcome = None;
+    let boxed: Story = Box::new(|world| {
+        let outcome = &mut outcome;
+        async move { *outcome = Some(story(&world).await) }.boxed_local()
+    });
+    run_story(seed, size, settings, boxed);
+    outcome.unwrap()
+}
+
+/// A story is boxed, or the runtime around it would be compiled again for each test.
+type Story<'a> = Box<dyn FnOnce(World) -> LocalBoxFuture<'a, ()> + 'a>;
+
+fn run_story(seed: u64, size: usize, settings: Settings, story: Story) {
     let filter =
         tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -130,14 +144,13 @@ pub fn simulate<T>(
             world.join();
         }
         world.settle().await;
-        let outcome = story(&world).await;
+        story(world.clone()).await;
         world.check();
         // The nodes and the world refer to each other.
         let hosts = std::mem::take(&mut *world.0.hosts.lock());
         hosts.iter().for_each(|host| host.process.end());
         world.weather(|weather| weather.script = None);
-        outcome
-    })
+    });
 }
 
 impl tracing_subscriber::fmt::time::FormatTime for World {

@@ -35,7 +35,7 @@ pub async fn start(is_pinned: bool) -> Result<(Servers, Etcd)> {
         command.args(["--name", &format!("node{at}"), "--initial-cluster", &members.join(",")]);
         command.args(["--listen-client-urls", client_url, "--advertise-client-urls", client_url]);
         command.args(["--listen-peer-urls", peer_url, "--initial-advertise-peer-urls", peer_url]);
-        // It would spend time on a warning about each slow request.
+        // Otherwise etcd spends time on a warning about each slow request.
         command.args(["--log-level", "error"]);
         servers.start(command)?;
     }

@@ -85,7 +85,7 @@ impl<'a> Generator<'a> {
         (from, conditions)
     }
 
-    /// It ends with all the outputs, so that rows which tie are the same.
+    /// The order ends with all the outputs, so that rows which tie are the same.
     fn order(&self, aliases: &[String], may_use_columns: bool) -> String {
         let direction =
             || self.pick(&["", " ASC", " DESC", " DESC", " NULLS LAST", " DESC NULLS FIRST"]);

@@ -20,7 +20,7 @@ pub async fn health() -> &'static str {
 
 /// Whether clients should come to this node
 ///
-/// It answers 503 while the node joins, leaves or stops, or reaches none of its peers.
+/// The answer is 503 while the node joins, leaves or stops, or reaches none of its peers.
 #[utoipa::path(get, path = "/readyz", tag = "node",
     responses((status = 200, description = "It serves", body = String)))]
 pub async fn ready(State(shared): State<Arc<Shared>>) -> Result<&'static str, Problem> {
