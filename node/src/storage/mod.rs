@@ -20,5 +20,5 @@ pub(crate) use layout::damaged;
 pub use layout::is_record;
 pub(crate) use profile::{Membership, Profile};
 pub use profile::{Rejoin, identity};
-pub(crate) use snapshot::{Replica, Snapshot};
+pub(crate) use snapshot::{LiveInPlace, Replica, Snapshot};
 pub(crate) use transaction::Transaction;

@@ -74,6 +74,8 @@ impl<'a> Pass<'a> {
         } else {
             keys.start_at(&start.key);
         }
+        // A plain range, the most frequent query, needs no look inside its records.
+        let is_plain = source.filter.is_none() && self.sink.takes_plain_records();
         // The buffer is used again as soon as nothing holds a part of the last record.
         let mut buffer = BytesMut::new();
         for scanned in
@@ -81,7 +83,12 @@ impl<'a> Pass<'a> {
         {
             let scanned = scanned?;
             let mut matches = None;
-            if let Some(live) = scanned.live(covered)? {
+            let live = scanned.live(covered)?;
+            if is_plain && let Some(live) = live {
+                reader.examined.rows += 1;
+                self.batch.rows_kept += 1;
+                self.sink.take_plain_record(scanned.key(), &live);
+            } else if let Some(live) = live {
                 let record = live.to_row(scanned.key(), &mut buffer);
                 let resumed = if record.place.key == start.key { &start.matches[..] } else { &[] };
                 if reader.read(&record.place.key, &record.value, &mut self.values)? {

@@ -5,18 +5,30 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kruh_proto::{Error, Place, Scalar, Version, codec, query::Row};
 use kruh_sql::plan::misfit;
 
+use crate::storage::LiveInPlace;
+
 pub(crate) fn pack(
     record: &Row,
     sorted_by: &Scalar,
     has_value: bool,
     buffer: &mut BytesMut,
 ) -> Bytes {
-    let Row { place, value, version, expires_ms } = record;
-    codec::encode_into(&(sorted_by, version, expires_ms, place.key.len()), &mut buffer.writer());
-    buffer.extend_from_slice(&place.key);
-    if has_value {
-        buffer.extend_from_slice(value);
-    }
+    let value: &[u8] = if has_value { &record.value } else { &[] };
+    let live = LiveInPlace { version: record.version, value, expires_ms: record.expires_ms };
+    pack_in_place(&record.place.key, &live, sorted_by, buffer)
+}
+
+/// Packs a record straight from the store's bytes.
+pub(crate) fn pack_in_place(
+    key: &[u8],
+    live: &LiveInPlace,
+    sorted_by: &Scalar,
+    buffer: &mut BytesMut,
+) -> Bytes {
+    let header = (sorted_by, live.version, live.expires_ms, key.len());
+    codec::encode_into(&header, &mut buffer.writer());
+    buffer.extend_from_slice(key);
+    buffer.extend_from_slice(live.value);
     buffer.split().freeze()
 }
 

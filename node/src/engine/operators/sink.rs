@@ -10,9 +10,12 @@ use kruh_sql::{
 };
 
 use super::{groups::Partials, record, sorter::Sorter};
+use crate::storage::LiveInPlace;
 
 /// Packed records share buffers of this size, which saves an allocation for each.
 const BUFFER_BYTES: usize = 16 << 10;
+/// Room for what a packed record has besides its key and its value.
+const HEADER_BYTES: usize = 64;
 
 pub(crate) struct Sink<'a> {
     plan: &'a Plan,
@@ -70,6 +73,23 @@ impl<'a> Sink<'a> {
 
     pub fn takes_nothing(&self) -> bool {
         matches!(self.kind, Kind::Nothing)
+    }
+
+    /// Whether the sink takes whole records as they come, with nothing computed from them.
+    pub fn takes_plain_records(&self) -> bool {
+        matches!(self.kind, Kind::Rows) && self.plan.returns_records && self.plan.outputs.is_empty()
+    }
+
+    /// What [`Self::take`] does for a plain record, with a single copy.
+    pub fn take_plain_record(&mut self, key: &[u8], live: &LiveInPlace) {
+        let bytes = key.len() + live.value.len();
+        if self.buffer.capacity() < bytes + HEADER_BYTES {
+            self.buffer.reserve(BUFFER_BYTES.max(bytes + HEADER_BYTES));
+        }
+        let row = record::pack_in_place(key, live, &Scalar::Null, &mut self.buffer);
+        let key = row.slice(row.len() - bytes..row.len() - live.value.len());
+        self.bytes += key.len() + row.len();
+        self.rows.push(KeyedRow { key, row });
     }
 
     /// `origin` is the record that the row started from, unless it is from a join table.
