@@ -41,7 +41,8 @@ impl Rooms {
         let routers = Routers::new(env, &ring, &replication, tuning.hot_cache_bytes);
         let router = &routers.router;
 
-        let indexes = Indexes::new(env, peers, replicas, &routers, tuning.leaf_entries);
+        let indexes =
+            Indexes::new(env, peers, replicas, &routers, &background, tuning.leaf_entries);
         let write_path = WritePath::new(env.clone(), replicas.clone(), indexes.writer.clone());
         let feeds = Arc::new(ChangeFeeds::new(env.clone(), peers.clone()));
         let publisher = Publisher::new(env.clone(), replicas.clone(), feeds.clone());

@@ -245,8 +245,13 @@ fn a_filtered_range_judges_its_columns_by_all_its_pages_in_one_pass() {
             pages.iter().map(|page| page.explain.0.rows_read).sum::<u64>()
         };
         assert_eq!(rows_read("rare = 1 OR TRUE").await, rows_read("n = 1 OR TRUE").await);
-        let error = world.pages(0, &filtered("m = 1 OR TRUE")).await.map(drop).unwrap_err();
-        assert!(error.to_string().starts_with(r#"no row has a column "m""#), "{error}");
+        let first_by_key =
+            Range { by: Some("_key".to_owned()), limit: Some(2), ..Range::default() };
+        for range in [Range::default(), first_by_key] {
+            let misspelt = Query { kind: QueryKind::Range(range), ..filtered("m IS NULL") };
+            let error = world.pages(0, &misspelt).await.map(drop).unwrap_err();
+            assert!(error.to_string().starts_with(r#"no row has a column "m""#), "{error}");
+        }
     });
 }
 

@@ -13,6 +13,7 @@ use super::{
     tries::Tries,
 };
 use crate::{
+    background::Background,
     peers::Peers,
     platform::{Env, Failure},
     replication::{Keeper, Latest, Replicas, ShardObserver},
@@ -32,6 +33,7 @@ pub(crate) struct Collector {
     replicas: Arc<Replicas>,
     shards: Arc<IndexedShards>,
     tries: Arc<Tries>,
+    background: Arc<Background>,
 }
 
 impl Collector {
@@ -42,8 +44,9 @@ impl Collector {
         replicas: Arc<Replicas>,
         shards: Arc<IndexedShards>,
         tries: Arc<Tries>,
+        background: Arc<Background>,
     ) -> Self {
-        Self { env, peers, router, replicas, shards, tries }
+        Self { env, peers, router, replicas, shards, tries, background }
     }
 
     /// Tells the rows' keepers of entries that a reader has found stale.
@@ -99,13 +102,12 @@ impl Collector {
     }
 
     async fn collect(self: Arc<Self>, shard: Arc<IndexedShard>) {
+        let prefix = shard.keeper.shard().id.prefix;
+        let job = self.background.job("removing stale index entries", Some(prefix));
         loop {
             self.env.sleep(PAUSE).await;
-            // Nothing is tried again here, so a failure cannot last: the next reader reports the
-            // entry.
-            if let Err(failure) = self.remove_stale(&shard).await {
-                tracing::debug!("stale index entries stay: {failure}");
-            }
+            // A removal that fails is not tried again: the next reader reports the entry.
+            job.record(&self.remove_stale(&shard).await);
             let mut state = shard.state.lock();
             if state.candidates.is_empty() {
                 state.is_collecting = false;

@@ -59,6 +59,7 @@ impl Indexes {
         peers: &Arc<Peers>,
         replicas: &Arc<Replicas>,
         routers: &Routers,
+        background: &Arc<Background>,
         leaf_entries: usize,
     ) -> Self {
         let router = &routers.router;
@@ -71,6 +72,7 @@ impl Indexes {
             replicas.clone(),
             shards.clone(),
             tries.clone(),
+            background.clone(),
         ));
         let catalog =
             IndexCatalog::new(env.clone(), peers.clone(), routers.clone(), replicas.clone());

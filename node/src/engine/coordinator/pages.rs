@@ -32,7 +32,7 @@ use super::{
 use crate::engine::{
     access::{self, Found, Rest, Returned, index_on, rank_page},
     operators::record,
-    planning::{Verdict, check_columns, describe, lower, warnings},
+    planning::{Observed, Verdict, check_columns, describe, lower, warnings},
 };
 
 /// A cursor holds the last value, the spans of an index that are left, and keys that were returned.
@@ -67,7 +67,8 @@ struct NextPage {
 /// The access path of the first page, with what it has to remember.
 #[derive(Serialize, Deserialize)]
 enum Path {
-    /// What the pages so far have seen of the columns. `None` if the scan began behind some of its keys.
+    /// What the pages so far have seen of the columns. `None` if the last page is not to judge
+    /// them: they have been checked, or the scan began behind some of its keys.
     Scan(Option<Examined>),
     Index(Rest),
 }
@@ -143,7 +144,17 @@ async fn first_page(
         return Ok(index_page(execution, query, found));
     }
     if query.is_by_key()? && !query.is_top_k {
-        let examined = if query.after.is_none() { Some(Examined::default()) } else { None };
+        let mut examined = None;
+        if query.by.is_some() {
+            // As in any range by a column, an unknown name is an error before the first row.
+            let nothing = Observed::default();
+            let verdict = check_columns(&mut execution, &query, &nothing, false);
+            if let Verdict::Wrong(error) = verdict.boxed().await? {
+                return Err(error);
+            }
+        } else if query.after.is_none() {
+            examined = Some(Examined::default());
+        }
         return scan_page(execution, query, examined).await;
     }
     execution.report.method = Some(if query.is_top_k { "fd" } else { "sort" });
@@ -249,7 +260,7 @@ async fn scan_page(
     execution.report.method = Some("scan");
     let limit = query.limit.unwrap_or(u64::MAX);
     let mut attempt = Attempt::for_records(&mut execution, &query)?;
-    let is_from_start = examined.is_some();
+    let judges_columns = examined.is_some();
     attempt.observed.add(0, examined.unwrap_or_default());
     let origin = Origin::Table { step: 0, reverse: query.order.keys_descend };
     let mut scan = Scan::new(&attempt, origin, 1, Output::Rows);
@@ -272,16 +283,15 @@ async fn scan_page(
         _ => scan.frontier(),
     };
     // A misspelt column shows only once the whole range has been seen.
-    if reached.is_none() && is_from_start && !is_at_limit {
-        let has_read_all = query.by.is_none();
-        let verdict = check_columns(attempt.execution, &query, &attempt.observed, has_read_all);
+    if reached.is_none() && judges_columns && !is_at_limit {
+        let verdict = check_columns(attempt.execution, &query, &attempt.observed, true);
         if let Verdict::Wrong(error) = verdict.boxed().await? {
             return Err(error);
         }
     }
     let next = reached.map(|key| NextPage {
         after: Some(Place { value: Scalar::Null, key }),
-        path: Path::Scan(is_from_start.then(|| attempt.observed.to_examined())),
+        path: Path::Scan(judges_columns.then(|| attempt.observed.to_examined())),
     });
     drop(attempt);
     Ok(stateless_page(execution, query, rows, next))

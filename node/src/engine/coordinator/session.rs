@@ -68,8 +68,8 @@ struct Reader<'a> {
 
 pub(crate) fn gone() -> Error {
     Error::unavailable(
-        "the query no longer runs at this node, which has restarted, or has given it up as \
-         unread; run it again",
+        "the query no longer runs: the node that ran it has stopped or restarted, or has given it \
+         up as unread; run it again",
     )
 }
 

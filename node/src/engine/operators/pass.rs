@@ -23,6 +23,8 @@ use crate::{platform::Failure, storage::Snapshot};
 pub(crate) const MAX_WORK_BYTES: usize = 64 << 20;
 /// What a record or a match counts for besides its bytes.
 const ROW_WORK_BYTES: usize = 512;
+/// Reading the clock costs about as much as a small row, so a pass does it only after this much work.
+const CLOCK_WORK_BYTES: usize = 32 * ROW_WORK_BYTES;
 
 /// For each step from some one on: its next match, and whether it has had one.
 type Matches = Vec<(u64, bool)>;
@@ -35,6 +37,8 @@ pub(crate) struct Pass<'a> {
     is_late: &'a dyn Fn() -> bool,
     values: Vec<Scalar>,
     work: usize,
+    /// The amount of work at which the pass next asks whether it is late.
+    next_clock_check: usize,
     batch: Batch,
 }
 
@@ -47,7 +51,7 @@ impl<'a> Pass<'a> {
     ) -> Self {
         let batch = Batch { rows_joined: vec![0; physical.steps.len()], ..Batch::default() };
         let values = vec![Scalar::Null; physical.plan.slots.len()];
-        Self { physical, joins, sink, is_late, values, work: 0, batch }
+        Self { physical, joins, sink, is_late, values, work: 0, next_clock_check: 0, batch }
     }
 
     /// The scan: one pass over the store, for all the shards in `covered` together.
@@ -203,8 +207,18 @@ impl<'a> Pass<'a> {
         Ok(hold)
     }
 
-    fn is_full(&self) -> bool {
-        self.work >= MAX_WORK_BYTES || self.sink.is_full() || (self.is_late)()
+    fn is_full(&mut self) -> bool {
+        if self.work >= MAX_WORK_BYTES || self.sink.is_full() {
+            return true;
+        }
+        if self.work < self.next_clock_check {
+            return false;
+        }
+        let is_late = (self.is_late)();
+        if !is_late {
+            self.next_clock_check = self.work + CLOCK_WORK_BYTES;
+        }
+        is_late
     }
 
     fn finish(self) -> Result<Batch, Error> {

@@ -1,7 +1,7 @@
 //! Whole records as the rows of an answer. The value comes last, as it is, so a packed record is taken apart
 //! without a copy, and one that was packed without its value can be given it later.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kruh_proto::{Error, Place, Scalar, Version, codec, query::Row};
 use kruh_sql::plan::misfit;
 
@@ -35,10 +35,10 @@ pub(crate) fn pack_in_place(
 pub(crate) fn unpack(mut packed: Bytes) -> Result<Row, Error> {
     let (header, header_bytes) = codec::decode_front(&packed).map_err(|_| misfit())?;
     let (sorted_by, version, expires_ms, key_bytes): (Scalar, Version, Option<u64>, usize) = header;
-    let mut value = packed.split_off(header_bytes);
-    if key_bytes > value.len() {
+    packed.advance(header_bytes);
+    if key_bytes > packed.len() {
         return Err(misfit());
     }
-    let key = value.split_to(key_bytes);
-    Ok(Row { place: Place { value: sorted_by, key }, value, version, expires_ms })
+    let key = packed.split_to(key_bytes);
+    Ok(Row { place: Place { value: sorted_by, key }, value: packed, version, expires_ms })
 }
