@@ -77,8 +77,8 @@ impl Id {
 
     fn parts(self) -> (u128, u32) {
         let [high @ .., _, _, _, _] = self.0;
-        let low = *self.0.last_chunk().expect("an id has 20 bytes");
-        (u128::from_be_bytes(high), u32::from_be_bytes(low))
+        let [.., first, second, third, fourth] = self.0;
+        (u128::from_be_bytes(high), u32::from_be_bytes([first, second, third, fourth]))
     }
 
     fn from_parts(high: u128, low: u32) -> Self {
