@@ -1,0 +1,14 @@
+//! What keeps reads quick and files small, between commits and behind them.
+
+mod buffer;
+pub(crate) mod flush;
+mod merge;
+mod policy;
+mod retired;
+mod scrub;
+mod workers;
+
+pub(crate) use self::{
+    buffer::Buffer, merge::Merger, policy::Pressure, retired::Retired, workers::Wakeup,
+};
+pub use self::{scrub::Scrub, workers::Workers};

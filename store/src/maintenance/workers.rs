@@ -1,0 +1,117 @@
+//! The threads that look after a store: one flushes, and one merges.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::Store;
+
+/// How often the workers look for what nobody tells them of, such as a view that was dropped.
+const TICK: Duration = Duration::from_millis(500);
+/// A store that fills no buffer for this long counts as quiet.
+const PAUSE_INTERVAL: Duration = Duration::from_secs(10);
+/// After a merge has failed, as for lack of room, the next waits this long.
+const MERGE_RETRY: Duration = Duration::from_secs(2);
+
+/// Dropping this stops the threads, and waits for the flush or merge that is under way.
+pub struct Workers {
+    store: Arc<Store>,
+    is_stopped: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    pub fn start(store: Arc<Store>) -> io::Result<Self> {
+        let mut workers = Self { store, is_stopped: Arc::default(), threads: Vec::new() };
+
+        // A failure of these ends the store, and `Store::check` reports it.
+        let mut synced_at = Instant::now();
+        let mut paused_at = Instant::now();
+        workers.spawn("flushes", move |store| {
+            let _ = store.flush();
+            store.release();
+            if synced_at.elapsed() >= TICK {
+                synced_at = Instant::now();
+                let _ = store.sync_witness();
+            }
+            if paused_at.elapsed() >= PAUSE_INTERVAL {
+                paused_at = Instant::now();
+                let _ = store.pause();
+            }
+            false
+        })?;
+
+        let mut retry_at = Instant::now();
+        workers.spawn("merges", move |store| {
+            if Instant::now() < retry_at {
+                return false;
+            }
+            store.merge().unwrap_or_else(|error| {
+                tracing::warn!("the store cannot merge its files for now: {error}");
+                retry_at = Instant::now() + MERGE_RETRY;
+                false
+            })
+        })?;
+        Ok(workers)
+    }
+
+    /// `work` tells whether it has more to do at once.
+    fn spawn(
+        &mut self,
+        name: &str,
+        mut work: impl FnMut(&Store) -> bool + Send + 'static,
+    ) -> io::Result<()> {
+        let store = self.store.clone();
+        let is_stopped = self.is_stopped.clone();
+        let run = move || {
+            while !is_stopped.load(Relaxed) && store.check().is_ok() {
+                let seen = store.wakeup.count();
+                if !work(&store) {
+                    store.wakeup.wait_past(seen);
+                }
+            }
+        };
+        self.threads.push(thread::Builder::new().name(name.to_owned()).spawn(run)?);
+        Ok(())
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.is_stopped.store(true, Relaxed);
+        self.store.wakeup.notify();
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Tells the workers that there may be work.
+#[derive(Default)]
+pub(crate) struct Wakeup {
+    count: Mutex<u64>,
+    raised: Condvar,
+}
+
+impl Wakeup {
+    pub fn notify(&self) {
+        *self.count.lock() += 1;
+        self.raised.notify_all();
+    }
+
+    fn count(&self) -> u64 {
+        *self.count.lock()
+    }
+
+    fn wait_past(&self, seen: u64) {
+        self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, TICK);
+    }
+}

@@ -1,0 +1,120 @@
+//! Reading the store as it was at one moment.
+
+mod merged;
+mod run_cursor;
+
+use std::{io, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+pub(crate) use self::{merged::Merged, run_cursor::Reading};
+use crate::{
+    SPACES, Space,
+    table::{KeyHash, Waiting},
+    tree::{Layer, Run},
+};
+
+/// So many removals in a row cost a reader enough to be worth a note.
+const NOTED_REMOVALS: u64 = 256;
+
+/// The store after one commit. A view is cheap to clone, and keeps only the tables of that moment.
+#[derive(Clone)]
+pub struct View {
+    /// From the oldest to the newest.
+    layers: Arc<[Arc<Layer>]>,
+    detours: Arc<Detours>,
+    waiting: Waiting,
+}
+
+/// For each space, the removals that readers have had to step over since it was last cleared.
+pub(crate) type Detours = [Mutex<Detour>; SPACES];
+
+#[derive(Default)]
+pub(crate) struct Detour {
+    pub steps: u64,
+    /// One of the removals that were met last.
+    pub key: Bytes,
+}
+
+impl View {
+    pub(crate) fn new(layers: Arc<[Arc<Layer>]>, detours: Arc<Detours>) -> Self {
+        Self { layers, detours, waiting: Waiting::Allowed }
+    }
+
+    /// The same view, for a thread that must not wait for the disk. A read that would have to fails
+    /// with [`io::ErrorKind::WouldBlock`].
+    pub fn without_waiting(&self) -> Self {
+        Self { waiting: Waiting::Forbidden, ..self.clone() }
+    }
+
+    /// The value may keep a whole table in memory, so copy it if it is to be held for long.
+    pub fn get(&self, space: Space, key: &[u8]) -> io::Result<Option<Bytes>> {
+        let hash = KeyHash::of(key);
+        for run in self.runs(space).rev() {
+            if let Some(table) = run.table_at(key)
+                && let Some((block, place)) = table.find(key, hash, self.waiting)?
+            {
+                return Ok(block.shared_value(place));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn range(&self, space: Space, keys: Range<Vec<u8>>, is_backward: bool) -> Cursor {
+        let keys = keys.start.into()..keys.end.into();
+        let reading = Reading { is_backward, waiting: self.waiting, is_bulk: false };
+        Cursor {
+            merged: Merged::new(self.runs(space), &keys, reading),
+            space,
+            detours: self.detours.clone(),
+        }
+    }
+
+    fn runs(&self, space: Space) -> impl DoubleEndedIterator<Item = &Run> {
+        self.layers.iter().flat_map(move |layer| &layer[space].0)
+    }
+}
+
+/// Goes through the keys in a range, and lends each with its value. It ends after an error.
+pub struct Cursor {
+    merged: Merged,
+    space: Space,
+    detours: Arc<Detours>,
+}
+
+impl Cursor {
+    #[inline]
+    pub fn step(&mut self) -> io::Result<Option<(&[u8], &[u8])>> {
+        self.merged.advance()?;
+        if self.merged.entry().is_some_and(|entry| entry.value.is_none()) {
+            self.skip_removals()?;
+        }
+        Ok(self.merged.entry().map(|entry| (entry.key, entry.value.unwrap_or_default())))
+    }
+
+    /// An iterator over what `parse` makes of each key and value.
+    pub fn parsed<T>(
+        mut self,
+        mut parse: impl FnMut(&[u8], &[u8]) -> io::Result<T>,
+    ) -> impl Iterator<Item = io::Result<T>> {
+        std::iter::from_fn(move || {
+            let entry = self.step().transpose()?;
+            Some(entry.and_then(|(key, value)| parse(key, value)))
+        })
+    }
+
+    fn skip_removals(&mut self) -> io::Result<()> {
+        let mut steps = 0;
+        while let Some(removal) = self.merged.entry().filter(|entry| entry.value.is_none()) {
+            steps += 1;
+            if steps % NOTED_REMOVALS == 0 {
+                let mut detour = self.detours[self.space].lock();
+                detour.steps += NOTED_REMOVALS;
+                detour.key = Bytes::copy_from_slice(removal.key);
+            }
+            self.merged.advance()?;
+        }
+        Ok(())
+    }
+}

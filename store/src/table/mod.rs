@@ -1,0 +1,350 @@
+//! A table: entries in the order of their keys, which never change. It has the same bytes in memory,
+//! in the log and in a file of its own.
+//!
+//! A table is some sections, an outline of them, and the outline's offset. A section is some blocks
+//! of entries, and then an index block. That has the last key and the place of each block, and last of
+//! all the filter of the section's keys. Only the outline stays in memory, which is about one byte in
+//! 3,000.
+
+mod block;
+mod filter;
+pub(crate) mod page;
+mod pool;
+mod writer;
+
+use std::{
+    io,
+    ops::{Add, Range},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use bytes::Bytes;
+use kruh_types::codec;
+use parking_lot::RwLock;
+
+pub(crate) use self::{
+    block::{Block, Entry, Place},
+    filter::KeyHash,
+    pool::Pool,
+    writer::{Medium, TableWriter},
+};
+use crate::{
+    damaged,
+    files::{File, Numbered, open_needed, unreadable},
+};
+
+/// The sizes of some entries, and of those that they hide.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    pub bytes: u64,
+    pub replaced: u64,
+}
+
+impl Add for Totals {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, replaced: self.replaced + other.replaced }
+    }
+}
+
+pub(crate) struct Section {
+    pub last_key: Bytes,
+    pub blocks: Range<u64>,
+    pub index: Range<u64>,
+    /// Those of this section and all before it.
+    pub running_totals: Totals,
+}
+
+/// The table's number, its first key, and for each section its last key, the ends of its blocks
+/// and of its index, and its running totals.
+type Outline = (u64, Bytes, Vec<(Bytes, u64, u64, u64, u64)>);
+
+pub(crate) struct Table {
+    pub id: u64,
+    pub first_key: Bytes,
+    pub sections: Vec<Section>,
+    pub size: u64,
+    backing: RwLock<Backing>,
+    is_damaged: AtomicBool,
+    pool: Arc<Pool>,
+}
+
+enum Backing {
+    Memory(Bytes),
+    File(Box<dyn File>),
+}
+
+/// Whether a read may wait for the disk. One that may not fails with `WouldBlock` instead.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Waiting {
+    Allowed,
+    Forbidden,
+}
+
+impl Table {
+    pub fn open(pool: &Arc<Pool>, id: u64) -> io::Result<Arc<Self>> {
+        let name = Numbered::Table.name(id);
+        let file = open_needed(&*pool.directory, &name)?;
+        let size = file.size()?;
+        let outline = read_outline(size, |range| read_file(&*file, range, Waiting::Allowed));
+        match outline.map_err(|error| unreadable(&name, error))? {
+            Some(outline) if outline.0 == id => {
+                Ok(Self::new(pool, outline, size, Backing::File(file)))
+            }
+            _ => Err(damaged(&name, "has a damaged outline")),
+        }
+    }
+
+    /// A table from the log, which has checked its bytes.
+    pub fn from_bytes(pool: &Arc<Pool>, bytes: Bytes) -> Option<Arc<Self>> {
+        let size = bytes.len() as u64;
+        let outline = read_outline(size, |range| Ok(slice(&bytes, range))).ok()??;
+        Some(Self::new(pool, outline, size, Backing::Memory(bytes)))
+    }
+
+    fn new(pool: &Arc<Pool>, outline: Outline, size: u64, backing: Backing) -> Arc<Self> {
+        let (id, first_key, listed) = outline;
+        let mut sections = Vec::with_capacity(listed.len());
+        let mut start = 0;
+        for (last_key, blocks_end, index_end, bytes, replaced) in listed {
+            sections.push(Section {
+                last_key,
+                blocks: start..blocks_end,
+                index: blocks_end..index_end,
+                running_totals: Totals { bytes, replaced },
+            });
+            start = index_end;
+        }
+        let backing = RwLock::new(backing);
+        Arc::new(Self {
+            id,
+            first_key,
+            sections,
+            size,
+            backing,
+            is_damaged: false.into(),
+            pool: pool.clone(),
+        })
+    }
+
+    pub fn last_key(&self) -> &Bytes {
+        &self.sections[self.sections.len() - 1].last_key
+    }
+
+    /// The table's bytes, unless it is in a file.
+    pub fn in_memory(&self) -> Option<Bytes> {
+        match &*self.backing.read() {
+            Backing::Memory(bytes) => Some(bytes.clone()),
+            Backing::File(_) => None,
+        }
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.is_damaged.load(Relaxed)
+    }
+
+    /// The first section that can have `key` or a later one.
+    pub fn section_for(&self, key: &[u8]) -> usize {
+        self.sections.partition_point(|section| section.last_key[..] < *key)
+    }
+
+    /// The totals of the sections that end within `keys`.
+    pub fn totals(&self, keys: Range<&[u8]>) -> Totals {
+        let before = |key| match self.section_for(key) {
+            0 => Totals::default(),
+            count => self.sections[count - 1].running_totals,
+        };
+        let (start, end) = (before(keys.start), before(keys.end));
+        Totals { bytes: end.bytes - start.bytes, replaced: end.replaced - start.replaced }
+    }
+
+    /// The block that has an entry for `key`, and that entry's place.
+    pub fn find(
+        &self,
+        key: &[u8],
+        hash: KeyHash,
+        waiting: Waiting,
+    ) -> io::Result<Option<(Block, Place)>> {
+        let Some(section) = self.sections.get(self.section_for(key)) else { return Ok(None) };
+        let index = Index(self.block(section.index.clone(), waiting)?);
+        if !hash.may_be_in(index.filter()) {
+            return Ok(None);
+        }
+        let block = self.block(index.block_at(index.block_for(key)), waiting)?;
+        let place = block.place(block.search(key, 0..block.count()));
+        Ok((block.key(place) == key).then_some((block, place)))
+    }
+
+    /// Reads one block, through the cache.
+    pub fn block(&self, place: Range<u64>, waiting: Waiting) -> io::Result<Block> {
+        if let Backing::Memory(bytes) = &*self.backing.read() {
+            return Ok(Block::new(page::open_trusted(slice(bytes, place))));
+        }
+        if let Some(block) = self.pool.cached(self.id, place.start) {
+            return Ok(block);
+        }
+        let block = self.check(self.read(place.clone(), waiting)?, place.start)?;
+        self.pool.cache(self.id, place.start, &block);
+        Ok(block)
+    }
+
+    /// Reads any pages, past the cache. Each must then go through [`Self::check`].
+    pub fn read(&self, place: Range<u64>, waiting: Waiting) -> io::Result<Bytes> {
+        match &*self.backing.read() {
+            Backing::Memory(bytes) => Ok(slice(bytes, place)),
+            Backing::File(file) => {
+                read_file(&**file, place, waiting).map_err(|error| match error.kind() {
+                    io::ErrorKind::WouldBlock => error,
+                    _ => self.note_damage(unreadable(&self.name(), error)),
+                })
+            }
+        }
+    }
+
+    pub fn check(&self, page: Bytes, offset: u64) -> io::Result<Block> {
+        match page::open(page, page::seed(self.id, offset)) {
+            Some(bytes) => Ok(Block::new(bytes)),
+            None => Err(self.note_damage(damaged(
+                &self.name(),
+                format_args!("fails its checksum at byte {offset}"),
+            ))),
+        }
+    }
+
+    /// Checks a section as the disk has it, whatever the caches say.
+    pub fn verify_section(&self, number: usize) -> io::Result<()> {
+        let Section { blocks, index, .. } = &self.sections[number];
+        self.evict(blocks.start..index.end);
+        let pages = self.read(blocks.start..index.end, Waiting::Allowed)?;
+        let check = |place: Range<u64>| {
+            self.check(
+                slice(&pages, place.start - blocks.start..place.end - blocks.start),
+                place.start,
+            )
+        };
+        let index = Index(check(index.clone())?);
+        for block in 0..index.blocks() {
+            check(index.block_at(block))?;
+        }
+        Ok(())
+    }
+
+    /// Checks that the next start would find the file, and could read its outline.
+    pub fn verify_outline(&self) -> io::Result<()> {
+        let start = self.sections[self.sections.len() - 1].index.end;
+        self.evict(start..self.size);
+        let name = self.name();
+        let file = open_needed(&*self.pool.directory, &name);
+        let outline = file.and_then(|file| {
+            let outline =
+                read_outline(file.size()?, |range| read_file(&*file, range, Waiting::Allowed));
+            outline.map_err(|error| unreadable(&name, error))
+        });
+        match outline {
+            Ok(Some(_)) => Ok(()),
+            Ok(None) => Err(self.note_damage(damaged(&name, "has a damaged outline"))),
+            Err(error) if crate::is_damage(&error) => Err(self.note_damage(error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Moves the table from memory to a file. Only views need it, so the file is not synced.
+    pub fn spill(&self) -> io::Result<()> {
+        let Some(bytes) = self.in_memory() else { return Ok(()) };
+        let file = self.pool.directory.create(&self.name())?;
+        if let Err(error) = file.write_at(&bytes, 0) {
+            let _ = self.pool.directory.remove(&self.name());
+            return Err(error);
+        }
+        *self.backing.write() = Backing::File(file);
+        Ok(())
+    }
+
+    fn evict(&self, place: Range<u64>) {
+        // The system evicts only the pages that lie wholly within the range, and some are large.
+        const LARGEST_PAGE_BYTES: u64 = 2 << 20;
+        if let Backing::File(file) = &*self.backing.read()
+            && let start = place.start.next_multiple_of(LARGEST_PAGE_BYTES)
+            && start < place.end
+        {
+            file.evict(start, place.end.next_multiple_of(LARGEST_PAGE_BYTES) - start);
+        }
+    }
+
+    fn name(&self) -> String {
+        Numbered::Table.name(self.id)
+    }
+
+    fn note_damage(&self, error: io::Error) -> io::Error {
+        self.is_damaged.store(true, Relaxed);
+        self.pool.note_damage(&error);
+        error
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        if let Backing::File(_) = self.backing.get_mut() {
+            self.pool.release(self.id);
+        }
+    }
+}
+
+/// A section's index block.
+#[derive(Default)]
+pub(crate) struct Index(pub Block);
+
+impl Index {
+    pub fn blocks(&self) -> usize {
+        self.0.count() - 1
+    }
+
+    /// The first block that can have `key` or a later one.
+    pub fn block_for(&self, key: &[u8]) -> usize {
+        self.0.search(key, 0..self.blocks())
+    }
+
+    pub fn block_at(&self, number: usize) -> Range<u64> {
+        let (numbers, _) = self.value(number).as_chunks();
+        u64::from_le_bytes(numbers[0])..u64::from_le_bytes(numbers[1])
+    }
+
+    fn filter(&self) -> &[u8] {
+        self.value(self.blocks())
+    }
+
+    fn value(&self, number: usize) -> &[u8] {
+        self.0.entry(self.0.place(number)).value.unwrap_or_default()
+    }
+}
+
+pub(crate) fn slice(bytes: &Bytes, place: Range<u64>) -> Bytes {
+    bytes.slice(place.start as usize..place.end as usize)
+}
+
+fn read_file(file: &dyn File, place: Range<u64>, waiting: Waiting) -> io::Result<Bytes> {
+    let mut buffer = vec![0; (place.end - place.start) as usize];
+    if waiting == Waiting::Allowed {
+        file.read_at(&mut buffer, place.start)?;
+    } else if !file.read_cached_at(&mut buffer, place.start) {
+        return Err(io::ErrorKind::WouldBlock.into());
+    }
+    Ok(buffer.into())
+}
+
+/// `None` if the outline is damaged.
+fn read_outline(
+    size: u64,
+    read: impl Fn(Range<u64>) -> io::Result<Bytes>,
+) -> io::Result<Option<Outline>> {
+    let Some(end) = size.checked_sub(8) else { return Ok(None) };
+    let start = u64::from_le_bytes(read(end..size)?[..].try_into().expect("they are eight bytes"));
+    if start > end {
+        return Ok(None);
+    }
+    Ok(page::open(read(start..end)?, start).and_then(|outline| codec::decode(&outline).ok()))
+}

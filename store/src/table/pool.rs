@@ -1,0 +1,100 @@
+//! What all the tables of a store share.
+
+use std::{
+    io,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+use quick_cache::{Weighter, sync::Cache};
+
+use super::Block;
+use crate::files::{Directory, Numbered};
+
+/// A larger block holds one large value. It would push out many others, and costs little more to
+/// read than to send.
+const MAX_CACHED_BYTES: usize = 64 << 10;
+const TYPICAL_BLOCK_BYTES: u64 = 4 << 10;
+/// What the cache and the allocator need for each block.
+const OVERHEAD_BYTES: u64 = 384;
+
+pub(crate) struct Pool {
+    pub directory: Arc<dyn Directory>,
+    next_id: AtomicU64,
+    /// Blocks by their table and offset.
+    cache: Option<Cache<(u64, u64), Block, BlockWeighter>>,
+    /// The tables that nothing refers to any more. Any thread may drop the last reference, also one
+    /// that must not wait for the disk, so their files are deleted later.
+    released: Mutex<Vec<u64>>,
+    damage: OnceLock<String>,
+}
+
+#[derive(Clone)]
+struct BlockWeighter;
+
+impl Weighter<(u64, u64), Block> for BlockWeighter {
+    fn weight(&self, _place: &(u64, u64), block: &Block) -> u64 {
+        block.size() as u64 + OVERHEAD_BYTES
+    }
+}
+
+impl Pool {
+    pub fn new(directory: Arc<dyn Directory>, cache_bytes: u64) -> Self {
+        let blocks = (cache_bytes / TYPICAL_BLOCK_BYTES) as usize;
+        let cache = (blocks > 0).then(|| Cache::with_weighter(blocks, cache_bytes, BlockWeighter));
+        Self {
+            directory,
+            next_id: 1.into(),
+            cache,
+            released: Mutex::default(),
+            damage: OnceLock::new(),
+        }
+    }
+
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    pub fn note_taken(&self, id: u64) {
+        self.next_id.fetch_max(id.saturating_add(1), Relaxed);
+    }
+
+    pub fn cached(&self, table: u64, offset: u64) -> Option<Block> {
+        self.cache.as_ref()?.get(&(table, offset))
+    }
+
+    pub fn cache(&self, table: u64, offset: u64, block: &Block) {
+        if let Some(cache) = &self.cache
+            && block.size() <= MAX_CACHED_BYTES
+        {
+            cache.insert((table, offset), block.clone());
+        }
+    }
+
+    pub fn release(&self, table: u64) {
+        self.released.lock().push(table);
+    }
+
+    /// Deletes the files of the tables that were released, if `is_safe` holds after that.
+    pub fn delete_released(&self, is_safe: impl FnOnce() -> bool) {
+        let released = std::mem::take(&mut *self.released.lock());
+        if !is_safe() {
+            return;
+        }
+        for table in released {
+            // The next start deletes a file that stays.
+            let _ = self.directory.remove(&Numbered::Table.name(table));
+        }
+    }
+
+    pub fn note_damage(&self, error: &io::Error) {
+        self.damage.get_or_init(|| error.to_string());
+    }
+
+    pub fn damage(&self) -> Option<&str> {
+        self.damage.get().map(String::as_str)
+    }
+}

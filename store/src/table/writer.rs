@@ -1,0 +1,225 @@
+//! Writes entries, which come in the order of their keys, as one table or several.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use kruh_types::codec;
+
+use super::{
+    Backing, Entry, KeyHash, Outline, Pool, Table, Totals, block::BlockWriter, filter, page,
+};
+use crate::{
+    Options,
+    files::{File, Numbered},
+};
+
+/// A file is written in pieces of at least this size.
+const WRITE_BYTES: usize = 256 << 10;
+
+/// Where new tables go.
+#[derive(Clone, Copy)]
+pub(crate) enum Medium {
+    /// One table, of about this size.
+    Memory { expected_bytes: usize },
+    /// As many synced files as it takes. The caller syncs their directory.
+    Files { table_bytes: u64, may_compress: bool },
+}
+
+impl Medium {
+    /// Leaves room for the indexes and filters of entries of this size.
+    pub fn memory_for(entry_bytes: usize) -> Self {
+        Self::Memory { expected_bytes: entry_bytes + entry_bytes / 12 + 256 }
+    }
+}
+
+pub(crate) struct TableWriter<'a> {
+    pool: &'a Arc<Pool>,
+    medium: Medium,
+    block_bytes: usize,
+    section_bytes: usize,
+    draft: Option<Draft>,
+    tables: Vec<Arc<Table>>,
+}
+
+/// A table that is being written.
+struct Draft {
+    pool: Arc<Pool>,
+    outline: Outline,
+    file: Option<Box<dyn File>>,
+    may_compress: bool,
+    /// The bytes that follow those which are in the file already.
+    buffer: Vec<u8>,
+    written_bytes: u64,
+    totals: Totals,
+    block: BlockWriter,
+    section: SectionDraft,
+}
+
+#[derive(Default)]
+struct SectionDraft {
+    index: BlockWriter,
+    index_buffer: Vec<u8>,
+    hashes: Vec<KeyHash>,
+    /// What its entries take and hide. Counting both keeps the store's map of its garbage fine.
+    weight: usize,
+}
+
+impl<'a> TableWriter<'a> {
+    pub fn new(pool: &'a Arc<Pool>, options: &Options, medium: Medium) -> Self {
+        Self {
+            pool,
+            medium,
+            block_bytes: options.block_bytes(),
+            section_bytes: options.section_bytes(),
+            draft: None,
+            tables: Vec::new(),
+        }
+    }
+
+    pub fn push(&mut self, entry: Entry) -> io::Result<()> {
+        // A removal that hides nothing has done its work.
+        if entry.value.is_none() && entry.replaced == 0 {
+            return Ok(());
+        }
+        let draft = match &mut self.draft {
+            Some(draft) => draft,
+            none => none.insert(Draft::new(self.pool, self.medium, entry.key)?),
+        };
+        // Blocks end before the entry that would overflow them, so a large one is read by itself.
+        let weight = entry.size() + entry.replaced as usize;
+        if !draft.block.is_empty() {
+            if draft.section.weight + weight > self.section_bytes {
+                draft.end_section()?;
+            } else if draft.block.size() + entry.size() > self.block_bytes {
+                draft.end_block();
+            }
+        }
+        draft.block.push(&mut draft.buffer, entry);
+        draft.section.hashes.push(KeyHash::of(entry.key));
+        draft.section.weight += weight;
+        draft.totals =
+            draft.totals + Totals { bytes: entry.size() as u64, replaced: entry.replaced.into() };
+        match self.medium {
+            Medium::Files { table_bytes, .. } if draft.totals.bytes >= table_bytes => {
+                self.end_table()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes the next entry start another table.
+    pub fn end_table(&mut self) -> io::Result<()> {
+        if let Some(draft) = self.draft.take() {
+            self.tables.push(draft.finish()?);
+        }
+        Ok(())
+    }
+
+    pub fn ended_tables(&self) -> usize {
+        self.tables.len()
+    }
+
+    pub fn finish(mut self) -> io::Result<Vec<Arc<Table>>> {
+        self.end_table()?;
+        Ok(self.tables)
+    }
+}
+
+impl Draft {
+    fn new(pool: &Arc<Pool>, medium: Medium, first_key: &[u8]) -> io::Result<Self> {
+        let id = pool.new_id();
+        let (file, may_compress, capacity) = match medium {
+            Medium::Memory { expected_bytes } => (None, false, expected_bytes),
+            Medium::Files { table_bytes, may_compress } => {
+                let file = pool.directory.create(&Numbered::Table.name(id))?;
+                (Some(file), may_compress, (table_bytes as usize).min(2 * WRITE_BYTES))
+            }
+        };
+        Ok(Self {
+            pool: pool.clone(),
+            outline: (id, Bytes::copy_from_slice(first_key), Vec::new()),
+            file,
+            may_compress,
+            buffer: Vec::with_capacity(capacity),
+            written_bytes: 0,
+            totals: Totals::default(),
+            block: BlockWriter::default(),
+            section: SectionDraft::default(),
+        })
+    }
+
+    fn offset(&self) -> u64 {
+        self.written_bytes + self.buffer.len() as u64
+    }
+
+    fn end_block(&mut self) {
+        let start = self.block.finish(&mut self.buffer);
+        let offset = self.written_bytes + start as u64;
+        // Compression would overwrite the key, so the block's end is filled in afterwards.
+        let SectionDraft { index, index_buffer, .. } = &mut self.section;
+        let place = [offset.to_le_bytes(), [0; 8]];
+        index.push(
+            index_buffer,
+            Entry::plain(self.block.last_key(&self.buffer), place.as_flattened()),
+        );
+        page::seal(&mut self.buffer, start, page::seed(self.outline.0, offset), self.may_compress);
+        let end = self.written_bytes + self.buffer.len() as u64;
+        *index_buffer.last_chunk_mut().expect("it ends with the place") = end.to_le_bytes();
+    }
+
+    fn end_section(&mut self) -> io::Result<()> {
+        self.end_block();
+        let blocks_end = self.offset();
+        let SectionDraft { index, index_buffer, hashes, weight } = &mut self.section;
+        let last_key = Bytes::copy_from_slice(index.last_key(index_buffer));
+        index.push(index_buffer, Entry::plain(&[], &filter::build(hashes)));
+        index.finish(index_buffer);
+        page::seal(index_buffer, 0, page::seed(self.outline.0, blocks_end), false);
+        self.buffer.append(index_buffer);
+        hashes.clear();
+        *weight = 0;
+        let Totals { bytes, replaced } = self.totals;
+        self.outline.2.push((last_key, blocks_end, self.offset(), bytes, replaced));
+        if let Some(file) = &self.file
+            && self.buffer.len() >= WRITE_BYTES
+        {
+            file.write_at(&self.buffer, self.written_bytes)?;
+            self.written_bytes = self.offset();
+            self.buffer.clear();
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> io::Result<Arc<Table>> {
+        self.end_section()?;
+        let offset = self.offset();
+        let start = self.buffer.len();
+        codec::encode_into(&self.outline, &mut self.buffer);
+        page::seal(&mut self.buffer, start, offset, false);
+        self.buffer.extend_from_slice(&offset.to_le_bytes());
+        let size = self.offset();
+        if let Some(file) = &self.file {
+            file.write_at(&self.buffer, self.written_bytes)?;
+            file.sync()?;
+        }
+        let backing = match self.file.take() {
+            Some(file) => Backing::File(file),
+            None => {
+                if self.buffer.capacity() > self.buffer.len() * 5 / 4 {
+                    self.buffer.shrink_to_fit();
+                }
+                Backing::Memory(std::mem::take(&mut self.buffer).into())
+            }
+        };
+        Ok(Table::new(&self.pool, std::mem::take(&mut self.outline), size, backing))
+    }
+}
+
+/// Gives up the file of a table that could not be finished.
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if self.file.is_some() {
+            self.pool.release(self.outline.0);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Reads agree with a map, whatever has been flushed, merged or spilled.
+
+use std::{io, sync::Arc, thread};
+
+use rand::RngExt;
+
+use super::{Content, Subject, TINY, content, key, open};
+use crate::{Access, Batch, Options, OsDirectory, SPACES, Store, View, Workers};
+
+fn assert_reads(subject: &mut Subject, view: &View, expected: &Content, keys: u32) {
+    for _ in 0..10 {
+        let space = subject.random.random_range(0..SPACES);
+        let [start, end] = [(); 2].map(|()| key(subject.random.random_range(0..=keys)));
+        assert_eq!(view.get(space, &start).unwrap().as_ref(), expected[space].get(&start));
+        let is_backward = subject.random.random();
+        let cursor = view.range(space, start.clone()..end.clone(), is_backward);
+        let mut found: Vec<_> = cursor
+            .parsed(|key, value| Ok((key.to_vec(), value.to_vec())))
+            .map(Result::unwrap)
+            .collect();
+        if is_backward {
+            found.reverse();
+        }
+        let within = expected[space].iter().filter(|(key, _)| (&start..&end).contains(key));
+        assert!(found.into_iter().eq(within.map(|(key, value)| (key.clone(), value.to_vec()))));
+    }
+}
+
+#[test]
+fn old_and_new_views_agree_with_a_map() {
+    for seed in 0..12 {
+        let keys = [20, 300, 5000][seed as usize % 3];
+        let mut subject = Subject::new(seed, TINY);
+        let mut views = Vec::new();
+        for _ in 0..1000 {
+            subject.commit_randomly(keys);
+            match subject.random.random_range(0..100) {
+                0..10 => subject.store.flush().unwrap(),
+                10..30 => drop(subject.store.merge().unwrap()),
+                30..35 => subject.store.tidy().unwrap(),
+                35..38 => subject.store.pause().unwrap(),
+                38..40 => subject.store.set_short_of_space(subject.random.random()),
+                40..42 => views.push((subject.store.view(), subject.expected.clone())),
+                42 if seed % 2 == 0 => {
+                    views.clear();
+                    subject.store = open(&subject.files, TINY).unwrap().into();
+                }
+                _ => {}
+            }
+        }
+        views.push((subject.store.view(), subject.expected.clone()));
+        for (view, expected) in views {
+            assert!(content(&view).unwrap() == expected, "seed {seed}");
+            assert_reads(&mut subject, &view, &expected, keys);
+        }
+    }
+}
+
+#[test]
+fn a_space_that_is_compressed_reads_the_same() {
+    let options = Options { buffer_bytes: 32 << 10, ..TINY };
+    let mut subject = Subject::new(0, options);
+    for round in 0..100 {
+        let mut batch = Batch::default();
+        for row in 0..200 {
+            subject.set(&mut batch, 0, key(row * 100 + round), Some(vec![b'x'; 400].into()));
+        }
+        subject.store.commit(batch).unwrap();
+        subject.store.tidy().unwrap();
+    }
+    assert!(subject.disk_bytes() < 100 * 200 * 400 * 3 / 4, "{}", subject.disk_bytes());
+    assert!(content(&open(&subject.files, options).unwrap().view()).unwrap() == subject.expected);
+}
+
+#[test]
+fn workers_and_readers_run_beside_commits_on_real_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let directory = Arc::new(OsDirectory(folder.path().into()));
+    Store::create(&*directory).unwrap();
+    let mut subject = Subject::new(1, TINY);
+    subject.store = Store::open(directory.clone(), TINY).unwrap().into();
+    let workers = Workers::start(subject.store.clone()).unwrap();
+    thread::scope(|scope| {
+        for round in 0..400 {
+            subject.commit_randomly(500);
+            if round % 40 == 0 {
+                let (view, expected) = (subject.store.view(), subject.expected.clone());
+                scope.spawn(move || assert!(content(&view).unwrap() == expected));
+            }
+        }
+    });
+    drop(workers);
+    assert!(content(&Store::open(directory, TINY).unwrap().view()).unwrap() == subject.expected);
+}
+
+#[test]
+fn a_view_that_must_not_wait_never_reads_the_disk() {
+    let mut subject = Subject::new(0, TINY);
+    let mut batch = Batch::default();
+    subject.set(&mut batch, 0, key(1), Some("v".into()));
+    subject.store.commit(batch).unwrap();
+    let view = open(&subject.files, TINY).unwrap().view();
+    subject.files.set_hook(|_, access| match access {
+        Access::CachedRead => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
+    });
+    let hasty = view.without_waiting();
+    assert_eq!(hasty.get(0, &key(1)).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    assert_eq!(view.get(0, &key(1)).unwrap().unwrap(), "v");
+    assert_eq!(hasty.get(0, &key(1)).unwrap().unwrap(), "v");
+}
