@@ -217,6 +217,10 @@ pub enum Command {
     #[command(allow_negative_numbers = true)]
     Locate { key: OsString },
 
+    /// Have every node read and check all that it stores
+    ///
+    /// A node that finds damage is filled anew from the others. The exit code is 0 once every replica is whole or has been mended.
+    Scrub,
     /// Have the node given by --node hand its data over and exit
     Leave {
         /// Even if fewer copies remain because another node is down

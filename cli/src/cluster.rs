@@ -1,12 +1,16 @@
-//! `status`, `tables`, `locate` and `leave`.
+//! `status`, `tables`, `locate`, `scrub` and `leave`.
+
+use std::collections::BTreeSet;
 
 use indicatif::{HumanBytes, ProgressBar};
-use kruh_client::{Client, NodeStatus, ReplicaStatus, Status, Table, TableSize, ZoneStatus};
+use kruh_client::{
+    Client, NodeScrub, NodeStatus, ReplicaStatus, Scrub, Status, Table, TableSize, ZoneStatus,
+};
 use serde_json::{Map, Value, json};
 
 use crate::{
     failure::Failure,
-    output::{Format, Output, note, progress_bar},
+    output::{Format, Output, note, progress_bar, progress_count},
 };
 
 /// Enough of an id to tell the nodes of any cluster apart by eye.
@@ -122,6 +126,33 @@ pub async fn locate(table: &Table, key: &[u8], output: &mut Output) -> Result<()
     ];
     let object = if let Value::Object(object) = json!(location) { object } else { Map::new() };
     output.object(object, &lines)
+}
+
+pub async fn scrub(client: &Client, output: &mut Output) -> Result<(), Failure> {
+    let bar = progress_count("MiB checked");
+    let mut named = BTreeSet::new();
+    let progress = |scrub: &Scrub| {
+        bar.set_position(scrub.nodes.iter().map(|node| node.bytes).sum::<u64>() >> 20);
+        for NodeScrub { address, damage, .. } in &scrub.nodes {
+            if let Some(damage) = damage
+                && named.insert(address.clone())
+            {
+                bar.suspend(|| note(format_args!("the data of {address} is damaged: {damage}")));
+            }
+        }
+    };
+    let scrub = client.scrub(progress).await?;
+    drop(bar);
+    if output.format == Format::Json {
+        return output.json_lines(&scrub.nodes);
+    }
+    let is_for_people = output.format == Format::Table;
+    let mut grid = output.grid(["address", "checked", "result"]);
+    for NodeScrub { address, bytes, mended, .. } in scrub.nodes {
+        let bytes = if is_for_people { HumanBytes(bytes).to_string() } else { bytes.to_string() };
+        grid.push(&[address, bytes, if mended { "mended" } else { "whole" }.to_owned()])?;
+    }
+    grid.finish()
 }
 
 pub async fn leave(client: &Client, node: &str, force: bool) -> Result<(), Failure> {

@@ -43,7 +43,7 @@ fn groups_used_by(command: &str) -> Option<&'static [Group]> {
         "topk" | "import" | "export" | "drop" | "index create" | "index drop" | "index list" => {
             Some(&[Connection, Table, Output])
         }
-        "query" | "tables" | "backup" | "restore" | "status" | "bench" | "recover"
+        "query" | "tables" | "backup" | "restore" | "status" | "bench" | "recover" | "scrub"
         | "token create" | "token list" | "token revoke" => Some(&[Connection, Output]),
         "wait" | "leave" => Some(&[Connection]),
         "secret create" | "completions" | "man-pages" => Some(&[]),
@@ -253,6 +253,7 @@ mod tests {
         ("leave", "", &["--table", "--output", "--key-base64"]),
         ("bench", "", &["--table", "--key-base64"]),
         ("recover", "", &["--table", "--key-base64"]),
+        ("scrub", "", &["--table", "--key-base64"]),
         ("secret create", "", ALL),
         ("token create", "--role read", &["--table", "--key-base64"]),
         ("token list", "", &["--table", "--key-base64"]),

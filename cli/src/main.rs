@@ -124,6 +124,7 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
             Ok(())
         }
         Command::Locate { key } => cluster::locate(&table, &keys.decode(&key)?, output).await,
+        Command::Scrub => cluster::scrub(&client, output).await,
         Command::Leave { force } => cluster::leave(&client, &args.node[0], force).await,
         Command::Bench(bench) => bench::run(&client, args.timeout, bench, output).await,
         Command::Recover { yes } => recover::run(&client, yes, output).await,

@@ -13,7 +13,7 @@ use kruh_types::text::format_duration;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, ErrorKind, Secret, Status, Table, TableSize, Token,
+    Error, ErrorKind, Scrub, Secret, Status, Table, TableSize, Token,
     session::{Session, unexpected_answer},
 };
 
@@ -154,6 +154,14 @@ impl Client {
             let waited = format_duration(self.session.timeout);
             Err(Error::unavailable(format!("not settled after {waited}: {obstacle}")))
         })
+    }
+
+    /// Has every node read and check all that it stores. Returns once every replica is whole, or has
+    /// been mended from the others. `progress` is told what has been found so far.
+    ///
+    /// This fails if a node is down, or nothing has progressed for the timeout. Mending goes on then.
+    pub async fn scrub(&self, progress: impl FnMut(&Scrub)) -> Result<Scrub, Error> {
+        crate::scrub::run(&self.session, progress).await
     }
 
     /// Gives up on the nodes that are down, and rebuilds the shards that have lost their majority

@@ -21,6 +21,7 @@ mod client;
 mod index;
 mod keeper_cache;
 mod query;
+mod scrub;
 mod select;
 mod server_cursor;
 mod session;
@@ -33,8 +34,8 @@ pub use kruh_proto::{
     Condition, Error, ErrorKind, Version,
     link::{Secret, Token},
     report::{
-        Explain, IndexStatus, Location, LostShard, NodeStatus, ReplicaStatus, Status, TableSize,
-        Work, ZoneStatus,
+        Explain, IndexStatus, Location, LostShard, NodeScrub, NodeStatus, ReplicaStatus, Scrub,
+        Status, TableSize, Work, ZoneStatus,
     },
 };
 pub use query::{Algorithm, Range, Rows, Score, TopK};

@@ -132,4 +132,9 @@ pub enum Refusal {
     Busy,
     #[error("{0}")]
     Failed(Error),
+    #[error("its disk is nearly full")]
+    NoRoom,
+    /// The text names the file.
+    #[error("its data is damaged: {0}")]
+    Damaged(String),
 }

@@ -14,6 +14,8 @@ pub struct Census {
     pub until: Id,
     /// Each node first stores that it attends this recovery.
     pub recovery: Option<u64>,
+    /// Each node begins this scrub, unless it has already, and tells how far it is.
+    pub scrub: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,6 +43,10 @@ pub struct NodeReport {
     pub set_aside: Vec<ReplicaReport>,
     #[serde(deserialize_with = "list")]
     pub failing: Vec<FailingJob>,
+    /// The first damage that it has found in its files.
+    pub damage: Option<String>,
+    /// If the census names a scrub: the bytes that it has checked, and whether those were all.
+    pub scrubbed: (u64, bool),
 }
 
 /// One of a node's replicas.

@@ -32,22 +32,52 @@ pub struct Catalog {
     pub spread: u64,
 }
 
+/// Tells apart the lives of a label that is merged away and later used again. A merge gives a higher
+/// generation than any that the merged part of the trie has had, and a split passes it on.
+pub type Generation = u64;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum TrieNode {
-    /// The entries, in order.
-    Leaf(#[serde(deserialize_with = "list")] Vec<(Entry, FencingToken)>),
+    Leaf(Leaf),
     Splitting(Split),
-    /// The points that cut the node's label into its children's. An inner node never changes again.
-    Inner(#[serde(deserialize_with = "list")] Vec<Bytes>),
+    Inner(Inner),
+    /// A leaf that is being merged, or has been. Only its parent, whose label it has, can tell which.
+    Frozen(Leaf, Span),
 }
 
-/// A leaf that has overflowed. It takes no more edits, and whoever meets it finishes the split.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Split {
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Leaf {
+    pub generation: Generation,
+    /// In order.
     #[serde(deserialize_with = "list")]
     pub entries: Vec<(Entry, FencingToken)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Inner {
+    /// The points that cut the node's label into its children's.
     #[serde(deserialize_with = "list")]
     pub cuts: Vec<Bytes>,
+    /// The generation in which each child was made.
+    #[serde(deserialize_with = "list")]
+    pub generations: Vec<Generation>,
+}
+
+impl Inner {
+    /// This rises whenever the children change.
+    pub fn generation(&self) -> Generation {
+        self.generations.iter().copied().max().unwrap_or(0)
+    }
+}
+
+/// A node whose newest children are yet to be made: a leaf that has overflowed, or an inner node that
+/// merges some children. It takes no edits, and whoever meets it finishes the work.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Split {
+    /// The entries of those children.
+    #[serde(deserialize_with = "list")]
+    pub entries: Vec<(Entry, FencingToken)>,
+    pub inner: Inner,
 }
 
 /// What a keeper does to one trie node, atomically. Doing it again does no harm.
@@ -55,10 +85,15 @@ pub struct Split {
 pub enum Step {
     Read,
     Edit(Edit, #[serde(deserialize_with = "list")] Vec<(Entry, FencingToken)>),
-    /// Makes a leaf, unless the node exists.
-    Create(#[serde(deserialize_with = "list")] Vec<(Entry, FencingToken)>),
-    /// Ends a split whose children exist.
-    Seal,
+    /// Makes a leaf, unless the node exists in that generation or a later one.
+    Create(Leaf),
+    /// Ends the split of this generation, whose children exist.
+    Seal(Generation),
+    /// Freezes a leaf, whose parent has this label.
+    Freeze(Span),
+    /// Puts frozen children together, if the inner node is still of this generation. With no cuts
+    /// left, the node becomes a leaf.
+    Merge(Generation, Split),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -70,9 +105,11 @@ pub enum Edit {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Stepped {
-    /// The step was taken. An edit may have begun a split.
+    /// The step was taken. An edit or a merge may have begun a split.
     Done(Option<Split>),
-    /// The answer to a read, or to an edit that came to a node that is no leaf.
+    /// A removal was done, and has left the leaf with few entries.
+    Sparse,
+    /// The answer to a read or a freeze, or to an edit that came to a node that is no leaf.
     Found(Option<TrieNode>),
     /// The index no longer exists.
     Dropped,

@@ -37,6 +37,10 @@ pub struct NodeState {
     pub resignations: u64,
     /// The node's disk is not nearly full.
     pub has_room: bool,
+    /// The node has found damage in its files.
+    pub is_damaged: bool,
+    /// The id that the node has given up. That node never returns.
+    pub former: Option<Id>,
     /// The last recovery that the node knows to have rebuilt a shard, or zero.
     pub recovery: u64,
     /// The commits in the node's data directory. With the incarnation, that is its progress.

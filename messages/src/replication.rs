@@ -42,7 +42,7 @@ pub enum Role {
     Follows(Id),
     /// The member knows of no keeper and would become one.
     Free,
-    /// The member knows of no keeper, and is about to exit or has a stalled disk.
+    /// The member knows of no keeper, and is about to exit, or its disk is stalled, full or damaged.
     Unwilling,
 }
 
@@ -58,6 +58,10 @@ pub struct Propose(pub List<Arc<Proposal>>);
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
     pub term: TermId,
+    /// How many purges the term had begun when the proposal was made.
+    pub purges: u64,
+    /// No majority has come without this member, so it should accept even if it has little room.
+    pub is_needed: bool,
     #[serde(deserialize_with = "list")]
     pub records: Vec<(RecordKey, Record)>,
 }
@@ -113,10 +117,12 @@ pub struct GetRecords {
     pub keys: Vec<RecordKey>,
 }
 
-/// Drops exactly these tombstones.
+/// Drops exactly these tombstones, and shuts out late copies of the values that they deleted.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Purge {
     pub term: TermId,
+    /// The purge's number in its term. All proposals from before it have been chosen.
+    pub number: u64,
     #[serde(deserialize_with = "list")]
     pub tombstones: Vec<(RecordKey, Stamp)>,
 }

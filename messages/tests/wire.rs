@@ -1,4 +1,4 @@
-//! The bytes of the messages between nodes in protocol version 3. If one changes, the version in
+//! The bytes of the messages between nodes in protocol version 4. If one changes, the version in
 //! `proto/src/link/handshake.rs` must be raised, so that old and new nodes refuse each other.
 
 use kruh_messages::{census::*, engine::*, index::*, overlay::*, replication::*, watch::*, *};
@@ -62,6 +62,8 @@ type Exchange = (Request, Response);
 
 fn overlay_calls() -> Vec<Exchange> {
     let state = NodeState {
+        is_damaged: true,
+        former: Some(ID),
         peer: peer(),
         incarnation: 1,
         mode: Mode::Leaving,
@@ -85,6 +87,8 @@ fn overlay_calls() -> Vec<Exchange> {
         is_superseded: true,
     };
     let report = NodeReport {
+        damage: Some("d".into()),
+        scrubbed: (9, true),
         peer: peer(),
         mode: Mode::Stopping,
         has_room: false,
@@ -116,17 +120,23 @@ fn overlay_calls() -> Vec<Exchange> {
                 found: Some(pointer()),
             }),
         ),
-        (Census { until: ID, recovery: Some(1) }.into(), Response::Census(List(vec![report]))),
+        (
+            Census { until: ID, recovery: Some(1), scrub: Some(2) }.into(),
+            Response::Census(List(vec![report])),
+        ),
     ]
 }
 
 fn replication_calls() -> Vec<Exchange> {
-    let proposal = Proposal { term: TERM, records: vec![(key(), record())] };
+    let proposal =
+        Proposal { term: TERM, purges: 4, is_needed: true, records: vec![(key(), record())] };
     let refusals = [
         Refusal::Promised(EPOCH),
         Refusal::Mark(1),
         Refusal::NotKeeper(Some(pointer())),
         Refusal::Busy,
+        Refusal::NoRoom,
+        Refusal::Damaged("d".into()),
     ];
     let stamps = vec![(key(), record().stamp())];
     let records = vec![(key(), Some(record()))];
@@ -173,7 +183,7 @@ fn replication_calls() -> Vec<Exchange> {
             GetRecords { term: TERM, keys: vec![key()] }.into(),
             Response::GetRecords(List(records.clone())),
         ),
-        (Purge { term: TERM, tombstones: stamps }.into(), Response::Purge(())),
+        (Purge { term: TERM, number: 4, tombstones: stamps }.into(), Response::Purge(())),
         (
             OpenTransfer {
                 transfer: 1,
@@ -206,16 +216,23 @@ fn index_and_watch_calls() -> Vec<Exchange> {
     let index = Index { id: 5, table: table(), column: "n".into() };
     let entry = Entry::new(&Scalar::Integer(1), &user_key());
     let entries = vec![(entry.clone(), VERSION)];
+    let leaf = Leaf { generation: 1, entries: entries.clone() };
+    let inner = Inner { cuts: vec![" ".into()], generations: vec![1, 2] };
+    let split = Split { entries: entries.clone(), inner: inner.clone() };
     let steps = [
         Step::Read,
-        Step::Edit(Edit::Remove, entries.clone()),
-        Step::Create(entries.clone()),
-        Step::Seal,
+        Step::Edit(Edit::Remove, entries),
+        Step::Create(leaf.clone()),
+        Step::Seal(2),
+        Step::Freeze(Span::all()),
+        Step::Merge(1, split.clone()),
     ];
-    let split = Split { entries: entries.clone(), cuts: vec![" ".into()] };
     let stepped = [
         Stepped::Done(Some(split)),
-        Stepped::Found(Some(TrieNode::Leaf(entries))),
+        Stepped::Sparse,
+        Stepped::Found(Some(TrieNode::Leaf(leaf.clone()))),
+        Stepped::Found(Some(TrieNode::Inner(inner))),
+        Stepped::Found(Some(TrieNode::Frozen(leaf, Span::all()))),
         Stepped::Dropped,
     ];
     let catalog =

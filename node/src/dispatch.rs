@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use futures::{FutureExt, future::BoxFuture};
 use kruh_messages::{
-    List, Request, Response,
+    List, Refusal, Request, Response,
     engine::{IsRunning, Release, RunTask},
     index::{Register, ReportStale, TrieSteps},
     overlay::{Admit, Heartbeat},
     replication::{
         AbandonTransfer, Announce, Confirm, FindPointer, GetBuckets, GetDigest, GetRecords,
-        GetStamps, ListStamps, MatchDigests, Nudge, PreVote, Promise, Propose, Purge, Read,
-        ReadStale, Rebuild, Retire,
+        GetStamps, ListStamps, MatchDigests, Nudge, PreVote, Promise, Propose, Read, ReadStale,
+        Rebuild, Retire,
     },
 };
-use kruh_proto::Id;
+use kruh_proto::{Error, Id};
 
 use crate::{platform::Failure, replication::Replication, rooms::Rooms};
 
@@ -47,7 +47,22 @@ pub(crate) async fn answer(rooms: &Rooms, from: Id, request: Request) -> Respons
     }
     match serve(rooms, from, request).await {
         Ok(response) => response,
+        Err(Failure::Refused(refusal @ Refusal::Damaged(_))) => {
+            Response::Refused(after_damage(rooms, refusal))
+        }
         Err(failure) => Response::Refused(failure.into_refusal()),
+    }
+}
+
+/// A damaged node steps down if another can take over, so the caller should try again. Otherwise it
+/// is told the cause at once.
+fn after_damage(rooms: &Rooms, refusal: Refusal) -> Refusal {
+    rooms.health.update();
+    let peers = &rooms.ring.peers;
+    if peers.has_fitter(&peers.close_peers()) {
+        refusal
+    } else {
+        Refusal::Failed(Error::unavailable(refusal))
     }
 }
 
@@ -76,7 +91,7 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
             replication.listing(from, copy).await?.page(&api.env, buckets, after).await?,
         GetStamps(GetStamps { term, keys }) => List(acceptor.stamps(term, keys).await?),
         GetRecords(GetRecords { term, keys }) => List(acceptor.records(term, keys).await?),
-        Purge(Purge { term, tombstones }) => acceptor.purge(term, tombstones).await?,
+        Purge(purge) => acceptor.purge(purge).await?,
         OpenTransfer(open) => List(staging.open(from, open).await?),
         Stage(stage) => staging.stage(from, stage).await?,
         Install(install) => staging.install(from, install.transfer, &install.digests).await?,

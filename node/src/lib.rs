@@ -11,6 +11,7 @@ mod background;
 mod dispatch;
 mod engine;
 mod founding;
+mod health;
 mod index;
 mod metrics;
 mod node;
@@ -30,6 +31,6 @@ pub use self::{
     metrics::Metrics,
     node::{Config, Fatal, Node},
     overlay::JoinError,
-    storage::{Rejoin, identity, is_record},
+    storage::{Rejoin, format_1, identity, stored_keys},
     tuning::Tuning,
 };

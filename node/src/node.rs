@@ -22,7 +22,9 @@ use kruh_proto::{
 };
 
 use crate::{
-    JoinError, Lobby, Rejoin, dispatch, founding,
+    JoinError, Lobby, Rejoin,
+    api::Reason,
+    dispatch, founding,
     overlay::RingMember,
     peers::{Handler, Peers, RollbackGuard},
     platform::Env,
@@ -65,6 +67,9 @@ pub enum Fatal {
     /// The node's disk must be set aside, and `rejoin` stored on an empty one.
     #[error("{cause}")]
     MustRejoin { cause: String, rejoin: Rejoin },
+    /// The same, for a node that has handed its shards over because its files are damaged.
+    #[error("{cause}")]
+    Damaged { cause: String, rejoin: Rejoin },
 }
 
 /// A node's futures are boxed, or each program that polls them would compile the whole protocol again.
@@ -88,15 +93,17 @@ impl Node {
     }
 
     async fn load(env: Env, config: Config) -> Result<Arc<Self>, Fatal> {
-        let mut profile = Profile::load(&*env.disk)?;
+        let view = env.disk.view();
+        let mut profile = env.blocking(move || Profile::load(&view)).await?;
         let is_restart = matches!(profile.membership, Some(Membership::Of(_)));
         let cluster = founding::find_or_found(&env, &config, &mut profile).await?;
         let may_be_founder = config.join.is_empty() || (!is_restart && profile.peers.is_empty());
         let disk = env.disk.clone();
         let incarnation = env.random();
         let history = Arc::new(env.blocking(move || History::begin(&*disk, incarnation)).await?);
+        let view = env.disk.view();
         let stored = StoredState {
-            snapshot: Snapshot::load(&*env.disk)?,
+            snapshot: env.blocking(move || Snapshot::load(view)).await?,
             history: history.clone(),
             attended: profile.attended,
             set_aside: SetAside::load(&env, cluster).await,
@@ -112,6 +119,9 @@ impl Node {
             rollback,
         );
         let peers = ring.peers.clone();
+        if let Some(former) = profile.former {
+            peers.set_former(former);
+        }
         let rooms = Rooms::new(&env, &config, ring, stored);
         let node = Arc::new(Self {
             env,
@@ -149,7 +159,12 @@ impl Node {
             error = self.rooms.replication.acceptor.commits.run() => Err(error.into()),
             () = self.rooms.replication.recovery.until_given_up() => Err(Fatal::GivenUp),
             refusal = take_part => refusal,
-            () = self.rooms.api.departure.until_left() => Ok(()),
+            reason = self.rooms.api.departure.until_left() => match reason {
+                Reason::Asked => Ok(()),
+                Reason::Damage(damage) => {
+                    Err(Fatal::Damaged { cause: format!("this node's data is damaged: {damage}"), rejoin: self.rejoin() })
+                }
+            },
         }
     }
 
@@ -166,14 +181,14 @@ impl Node {
     async fn until_rolled_back(&self) -> Fatal {
         self.peers.changed.until(|| self.peers.rolled_back_by().is_some()).await;
         let witness = self.peers.rolled_back_by().expect("it is never unset");
-        let mut through = vec![witness.clone()];
-        through.extend(self.peers.close_peers().into_iter().map(|peer| peer.address));
+        let mut rejoin = self.rejoin();
+        rejoin.through.push(witness.clone());
         Fatal::MustRejoin {
             cause: format!(
                 "this data directory was rolled back, as by restoring a copy or a snapshot: \
                  {witness} has seen it get further"
             ),
-            rejoin: Rejoin { cluster: self.cluster(), through },
+            rejoin,
         }
     }
 
@@ -254,18 +269,25 @@ impl Node {
         }
     }
 
-    /// Tells whether the disk is far from full.
-    pub fn set_room(&self, has_room: bool) {
-        match (self.peers.set_room(has_room), has_room) {
-            (true, false) => tracing::warn!("the disk is nearly full"),
-            (false, true) => tracing::info!("the disk has room again"),
-            _ => {}
-        }
+    /// How a new node in this one's place would find the cluster.
+    pub fn rejoin(&self) -> Rejoin {
+        let through = self.peers.close_peers().into_iter().map(|peer| peer.address).collect();
+        Rejoin { cluster: self.cluster(), through }
+    }
+
+    /// The number of the last recovery that this node knows of.
+    pub fn recovery(&self) -> u64 {
+        self.peers.recovery()
     }
 
     /// A hint that a peer may have died, which saves waiting for the next heartbeat.
     pub fn connection_closed(&self, peer: Id) {
         self.rooms.ring.detector.probe(peer);
+    }
+
+    /// The connection of the client that was given `cursor` has ended, so its query need not wait long.
+    pub fn lose_reader(&self, cursor: kruh_proto::select::Cursor) {
+        self.rooms.api.engine.lose_reader(cursor);
     }
 
     /// Brings the metrics that describe a state up to date.

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::{
-    api::{Api, Departure, Locator, Reporter, Tokens},
+    api::{Api, Departure, Locator, Mender, Reporter, Tokens},
     background::Background,
     engine::{Engine, Services, Worker},
+    health::DiskHealth,
     index::Indexes,
     node::Config,
     overlay::RingMember,
@@ -24,6 +25,7 @@ pub(crate) struct Rooms {
     pub write_path: WritePath,
     pub publisher: Publisher,
     pub api: Api,
+    pub health: Arc<DiskHealth>,
     env: Env,
     tuning: Tuning,
     background: Arc<Background>,
@@ -73,7 +75,9 @@ impl Rooms {
             worker: worker.into(),
         });
 
+        let health = Arc::new(DiskHealth::new(env.clone(), peers.clone()));
         let reporter = Arc::new(Reporter {
+            health: health.clone(),
             env: env.clone(),
             peers: peers.clone(),
             clock: clock.clone(),
@@ -114,6 +118,7 @@ impl Rooms {
             write_path,
             publisher,
             api,
+            health,
             env: env.clone(),
             tuning,
             background,
@@ -126,6 +131,15 @@ impl Rooms {
             vec![self.indexes.shards.clone(), self.indexes.collector.clone(), self.feeds.clone()];
         self.replication.start(&self.env, &self.ring, &self.tuning, &self.background, observers);
         self.indexes.start(&self.env, &self.background);
+        self.env.spawn(self.health.clone().keep_watching());
+        self.env.spawn(self.health.clone().keep_scrubbing(self.background.job("scrubbing", None)));
+        let mender = Mender {
+            reporter: self.api.reporter.clone(),
+            departure: self.api.departure.clone(),
+            replace_after: self.tuning.replace_after,
+            first_depth: self.tuning.first_depth,
+        };
+        self.env.spawn(mender.run());
         self.env.spawn(self.feeds.clone().keep_forgetting_idle_topics());
         self.env.spawn(self.api.tokens.clone().upgrade_grants(self.replication.replicas.clone()));
     }

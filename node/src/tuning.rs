@@ -29,12 +29,12 @@ impl Default for Tuning {
             replace_after: Duration::from_secs(60),
             // 64 shards spread evenly over a small cluster, which then need not split any.
             first_depth: 6,
-            // An install is staged in memory and committed as one batch.
+            // A transfer gathers a whole shard in memory.
             shard_bytes: 32 << 20,
             // With fewer, the nodes' loads differ too much.
             min_shards_a_node: 8,
-            // A purge costs the shard one takeover.
-            purge_after: Duration::from_secs(60),
+            // A purge reads the shard's stamps, and a watcher that lists learns less of purged deletes.
+            purge_after: Duration::from_secs(30),
             // One at every tick, so that a keeper that freezes is replaced in about a second.
             heartbeat_pause: Duration::ZERO,
             // An edit rewrites its leaf, and a range reads one for about every 40 rows.

@@ -82,6 +82,8 @@ pub enum Operation {
     },
     /// The time of day by which keys expire.
     Time,
+    /// Begins a scrub, or asks how far it is. The client makes the number up.
+    Scrub(u64),
 }
 
 /// What a client asks about indexes.
@@ -156,4 +158,5 @@ pub enum Answer {
     Time {
         unix_ms: u64,
     },
+    Scrub(Json<crate::report::Scrub>),
 }

@@ -199,6 +199,34 @@ pub struct ReplicaStatus {
     pub version: Option<String>,
 }
 
+/// What a scrub has found.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Scrub {
+    /// The nodes that have taken part, by address.
+    pub nodes: Vec<NodeScrub>,
+    /// The cluster's status at the same moment.
+    pub status: Status,
+}
+
+/// One node in a [`Scrub`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NodeScrub {
+    /// The address that it advertises.
+    pub address: String,
+    /// How much of its files it has read and checked.
+    pub bytes: u64,
+    /// Whether it has read them all, or stopped at damage.
+    pub done: bool,
+    /// The damage that it has found, if any.
+    pub damage: Option<String>,
+    /// Whether it has since been filled anew from the other nodes.
+    pub mended: bool,
+}
+
 /// A table that has records.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]

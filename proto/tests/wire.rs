@@ -1,4 +1,4 @@
-//! The bytes of clients' messages in protocol version 3, and what the decoder makes of damaged ones.
+//! The bytes of clients' messages in protocol version 4, and what the decoder makes of damaged ones.
 
 #[path = "wire/access.rs"]
 mod access_control;
@@ -108,6 +108,7 @@ fn client_requests() -> Vec<client::Request> {
             condition: Some(Condition::Version(VERSION)),
         },
         Operation::Time,
+        Operation::Scrub(7),
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }

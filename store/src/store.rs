@@ -232,6 +232,7 @@ impl Store {
 
     /// Tells the store that some seconds have passed. If it was not busy, it makes use of the quiet.
     pub fn pause(&self) -> io::Result<()> {
+        self.pool.sweep_cache();
         let mut log = self.log.lock();
         let (was_busy, replaced) = {
             let mut state = self.state.lock();

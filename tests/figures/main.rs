@@ -1,10 +1,11 @@
 //! Measures the figures of real daemons that `docs/performance.md` gives. It reads `/proc`, so it needs
-//! Linux. The argument `queries` chooses those of indexes, rankings and joins.
+//! Linux. The argument `queries` chooses those of indexes, rankings and joins, and `soak` half an hour of churn.
 
 #[path = "../processes/cluster.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod cluster;
 mod queries;
+mod soak;
 #[path = "../support.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod support;
@@ -33,6 +34,9 @@ fn main() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     if std::env::args().any(|argument| argument == "queries") {
         return queries::measure(&runtime);
+    }
+    if std::env::args().any(|argument| argument == "soak") {
+        return soak::measure(&runtime);
     }
     small_cluster();
     outages(&runtime, "kill -9", Daemon::kill, |node| node.start(&[]));

@@ -1,6 +1,7 @@
 //! Disks that fill up, and files that are damaged.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
@@ -9,7 +10,7 @@ use std::{
 
 use crate::{
     cluster::{Cluster, Daemon},
-    support::{eventually, items, run},
+    support::{column, eventually, items, run},
 };
 
 fn files(folder: &Path) -> Vec<PathBuf> {
@@ -17,11 +18,24 @@ fn files(folder: &Path) -> Vec<PathBuf> {
     entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }
 
-fn journals(node: &Daemon) -> Vec<PathBuf> {
-    let mut journals = files(&node.data_dir);
-    journals.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
-    journals.sort();
-    journals
+fn store_files(node: &Daemon, extension: &str) -> Vec<PathBuf> {
+    let mut found = files(&node.data_dir.join("data"));
+    found.retain(|path| path.extension().is_some_and(|own| own == extension));
+    found.sort_by_key(|path| path.metadata().unwrap().len());
+    found
+}
+
+/// In the middle of the largest such file.
+fn flip_a_bit(node: &Daemon, extension: &str) {
+    let path = store_files(node, extension).pop().unwrap();
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    let (mut byte, middle) = ([0], file.metadata().unwrap().len() / 2);
+    file.read_exact_at(&mut byte, middle).unwrap();
+    file.write_all_at(&[byte[0] ^ 4], middle).unwrap();
+}
+
+fn id_of(node: &Daemon) -> String {
+    node.log().rsplit_once("this is node ").unwrap().1[..8].to_owned()
 }
 
 fn zero_a_block(path: &Path, offset: u64) {
@@ -29,19 +43,78 @@ fn zero_a_block(path: &Path, offset: u64) {
 }
 
 #[test]
-fn a_store_that_has_silently_lost_commits_is_refused() {
+fn a_lone_node_whose_log_is_damaged_is_refused_and_left_as_it_is() {
     let mut cluster = Cluster::start(1, &[]);
     let node = &mut cluster.nodes[0];
     node.import(&items(2000));
     node.kill();
-    let journal = journals(node).remove(0);
-    zero_a_block(&journal, 64 << 10);
-    let damaged = fs::read(&journal).unwrap();
+    zero_a_block(&store_files(node, "log")[0], 64 << 10);
+    let contents = |node: &Daemon| {
+        files(&node.data_dir)
+            .into_iter()
+            .map(|path| (fs::read(&path).unwrap(), path))
+            .collect::<BTreeSet<_>>()
+    };
+    let before = contents(node);
+    node.refuses(&[], 1, "has a damaged commit at byte");
+    assert!(contents(node) == before);
+}
+
+#[test]
+fn a_torn_commit_that_was_never_acknowledged_does_not_stop_a_start() {
+    let mut cluster = Cluster::start(1, &[]);
+    let node = &mut cluster.nodes[0];
+    let rows = items(100);
+    node.import(&rows);
+    let witness = node.data_dir.join("data/commits");
+    let witnessed = fs::read(&witness).unwrap();
+    let log = store_files(node, "log").remove(0);
+    node.kruh_with_input(&["put", "torn"], vec![b'x'; 100_000]).expect(0);
+    node.kill();
+    // As if the power had gone during that commit's sync.
+    zero_a_block(&log, log.metadata().unwrap().len() / 4096 * 4096 - (32 << 10));
     node.refuses(&[], 1, "damaged");
-    // The store has cut its journal short by now, and must not pass for whole.
-    node.refuses(&[], 1, "damaged");
-    let kept = node.data_dir.join("store.damaged").join(journal.file_name().unwrap());
-    assert!(fs::read(kept).unwrap() == damaged);
+    fs::write(witness, witnessed).unwrap();
+    node.start(&[]);
+    assert_eq!(node.export(), rows);
+}
+
+#[test]
+fn a_scrub_mends_a_flipped_bit_and_a_node_with_a_damaged_log_is_replaced_at_once() {
+    let mut cluster = Cluster::start(3, &["--replace-after=1h"]);
+    // The daemon starts again by itself, and must then find its port in its flags.
+    cluster.nodes[2].terminate();
+    cluster.nodes[2].start(&[]);
+    let rows = items(3000);
+    cluster.nodes[0].import(&rows);
+    cluster.settle();
+    let results = |cluster: &Cluster| {
+        let mut mended = column(&cluster.nodes[2].json(&["scrub"]), "mended");
+        mended.sort();
+        mended
+    };
+    assert_eq!(results(&cluster), ["false"; 3]);
+
+    let first_id = id_of(&cluster.nodes[2]);
+    flip_a_bit(&cluster.nodes[2], "table");
+    assert_eq!(results(&cluster), ["false", "false", "true"]);
+    let second_id = id_of(&cluster.nodes[2]);
+    assert_ne!(first_id, second_id);
+    cluster.nodes[2].until_logged("the damaged files are deleted");
+
+    cluster.nodes[0].import(&rows);
+    cluster.settle();
+    cluster.nodes[2].kill();
+    let log = store_files(&cluster.nodes[2], "log").pop().unwrap();
+    zero_a_block(&log, 0);
+    cluster.nodes[2].start(&[]);
+    cluster.nodes[2].until_logged("the damaged files are deleted");
+    assert_ne!(id_of(&cluster.nodes[2]), second_id);
+    assert!(!cluster.nodes[2].data_dir.join("damaged").exists());
+
+    cluster.nodes[0].kill();
+    assert_eq!(cluster.nodes[2].export(), rows);
+    cluster.nodes[1].kruh(&["scrub", "--timeout=1"]).refused(4, "is down");
 }
 
 #[test]
@@ -49,6 +122,9 @@ fn damage_to_any_file_ends_in_the_right_answer_or_a_refusal() {
     let mut cluster = Cluster::start(1, &[]);
     let rows = items(300);
     cluster.nodes[0].import(&rows);
+    // That puts the rows into tables.
+    cluster.nodes[0].kruh(&["scrub"]).expect(0);
+    cluster.nodes[0].kruh(&["put", "k", "v", "-t", "other"]).expect(0);
     cluster.nodes[0].kill();
     let (original, mut refusals) = (&cluster.nodes[0].data_dir, 0);
     let damages: [fn(&Path); 4] = [
@@ -67,12 +143,16 @@ fn damage_to_any_file_ends_in_the_right_answer_or_a_refusal() {
             damage(&copy.data_dir.join(file.strip_prefix(original).unwrap()));
             copy.start(&[]);
             let what = format!("damage {kind} to {}", file.display());
-            if eventually(&what, || {
-                let is_serving =
-                    copy.kruh(&["wait", "--nodes", "1", "--timeout", "200ms"]).code == Some(0);
-                (is_serving || !copy.is_running()).then_some(is_serving)
-            }) {
-                assert!(copy.export() == rows, "{what}");
+            let is_serving = eventually(&what, || {
+                let is_up = copy.kruh(&["status", "--timeout", "200ms"]).code == Some(0);
+                (is_up || !copy.is_running()).then_some(is_up)
+            });
+            if is_serving {
+                // Damage that a start does not meet is found by a scrub.
+                match copy.kruh(&["scrub", "--timeout", "2"]) {
+                    scrub if scrub.code == Some(0) => assert!(copy.export() == rows, "{what}"),
+                    scrub => drop(scrub.refused(4, "is damaged")),
+                }
             } else {
                 refusals += 1;
                 assert_eq!(copy.exit_code(), Some(1), "{what}");

@@ -2,6 +2,7 @@
 
 use std::{fs, process::Command};
 
+use kruh_proto::link::{self, Identity, Rejection, Secret};
 use serde_json::Value;
 
 use crate::{
@@ -59,6 +60,92 @@ fn a_data_directory_opens_with_its_records_index_and_token() {
     cluster.settle();
     cluster.nodes[0].kruh(&["leave"]).expect(0);
     assert_eq!(served(&cluster.nodes[1]), stored());
+}
+
+fn of_cluster(name: &str) -> String {
+    format!("{}/tests/fixtures/format-1-cluster/{name}", root().display())
+}
+
+/// The nodes of a cluster that the earlier release has left, not started yet.
+fn unpack_cluster(archive: &str) -> Cluster {
+    let mut cluster = Cluster::start(0, &[]);
+    run(Command::new("tar").args(["-xzf", &of_cluster(archive), "-C", &cluster.path("")]), b"")
+        .expect(0);
+    let secret = format!("--secret-file={}", of_cluster("secret"));
+    let nodes = (1..=4).map(|number| cluster.daemon(&format!("node{number}"), &[&secret]));
+    cluster.nodes = nodes.filter(|node| node.data_dir.exists()).collect();
+    cluster
+}
+
+/// Every file's name and content.
+fn listing(node: &Daemon) -> String {
+    let script = "find . -type f -exec cksum {} + | sort";
+    run(Command::new("sh").args(["-c", script]).current_dir(&node.data_dir), b"").text()
+}
+
+#[test]
+fn a_cluster_opens_whole_after_a_stop_and_after_a_crash_amid_moves() {
+    for archive in ["stopped.tar.gz", "crashed.tar.gz"] {
+        let mut cluster = unpack_cluster(archive);
+        cluster.nodes[0].start(&[]);
+        let join = format!("--join={}", cluster.nodes[0].address);
+        for node in &mut cluster.nodes[1..] {
+            node.start(&[&join]);
+        }
+        cluster.settle();
+        cluster.nodes[0].kill();
+        let node = &cluster.nodes[2];
+        assert_eq!(served(node), json_lines(&fs::read(of_cluster("records.jsonl")).unwrap()));
+        assert_eq!(
+            node.kruh(&["--token-file", &of_cluster("token"), "get", "lease"]).text(),
+            "long"
+        );
+        assert!(!node.log().contains("new node") && !node.data_dir.join("store").exists());
+    }
+}
+
+#[test]
+fn an_upgrade_that_is_killed_at_any_stage_is_finished_by_the_next_start() {
+    let secret = format!("--secret-file={}", fixture("secret"));
+    let cluster = Cluster::start(0, &[]);
+    run(Command::new("tar").args(["-xzf", &fixture("data.tar.gz"), "-C", &cluster.path("")]), b"")
+        .expect(0);
+    let mut node = cluster.daemon("data", &[&secret]);
+    let directory = node.data_dir.clone();
+    let is_switched = || fs::read(directory.join("format")).unwrap().starts_with(b"2");
+    for stage in
+        ["store.copy", "store.copy/keyspaces", "data", "data/manifest", "data/commits", "never"]
+    {
+        node.start(&[]);
+        // The stages pass too quickly for a poll that sleeps.
+        while !directory.join(stage).exists() && !is_switched() {
+            assert!(node.is_running());
+        }
+        node.kill();
+    }
+    node.start(&[]);
+    assert_eq!(served(&node), stored());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_node_does_not_upgrade_while_a_peer_of_the_first_protocol_answers() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let old_peer = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        let secret = Secret::read(of_cluster("secret")).unwrap();
+        while let Ok((socket, _)) = listener.accept().await {
+            let _ = link::accept(socket, &Identity::generate(), Some(&secret), |_, _| {
+                Err(Rejection::Version(1, 1))
+            })
+            .await;
+        }
+    });
+    let mut cluster = unpack_cluster("crashed.tar.gz");
+    let node = &mut cluster.nodes[0];
+    let before = listing(node);
+    node.refuses(&[&format!("--join={old_peer}")], 1, &format!("still runs at {old_peer}"));
+    assert!(node.log().contains("stop all nodes"));
+    assert_eq!(listing(node), before);
 }
 
 #[test]

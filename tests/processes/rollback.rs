@@ -38,7 +38,7 @@ fn recover_uses_the_directories_that_were_set_aside() {
         node.start(&[]);
         node.until_logged("was rolled back");
         node.until_logged("joining cluster");
-        assert!(node.data_dir.join("set-aside/1/store").exists());
+        assert!(node.data_dir.join("set-aside/1/data").exists());
     }
 
     let witness = &cluster.nodes[0];

@@ -54,7 +54,7 @@ fn a_key_is_served_within_one_and_a_half_seconds_of_its_keepers_freeze() {
 fn a_keeper_whose_disk_hangs_leaves_its_shards_to_the_others() {
     simulate(1, 3, patient(), async |world| {
         let [keeper, other, _] = world.three_members("k").await;
-        *world.disk(keeper).delay.lock() = Duration::from_secs(3600);
+        *world.disk(keeper).faults.delay.lock() = Duration::from_secs(3600);
         world.put(other, "k", "in doubt").await.unwrap_err();
         let gave_up = world.now();
         for (key, value) in records(50) {
@@ -90,12 +90,11 @@ fn a_node_that_returns_disturbs_no_keeper() {
 
 #[test]
 fn a_slow_network_and_slow_disks_under_load_cause_no_takeover() {
-    let mut settings = patient();
-    // A purge is a takeover by design.
-    settings.tuning.purge_after = Duration::MAX;
-    simulate(2, 5, settings, async |world| {
+    simulate(2, 5, patient(), async |world| {
         world.weather(|weather| weather.delay = Duration::from_millis(100));
-        world.hosts().for_each(|host| *world.disk(host).delay.lock() = Duration::from_millis(400));
+        world
+            .hosts()
+            .for_each(|host| *world.disk(host).faults.delay.lock() = Duration::from_millis(400));
         let (log, clients) = (world.lose(|_, _, _| false), Workload::new(2, 200));
         clients.during(world, 50, sleep(Duration::from_secs(30))).await;
         assert_eq!((log.count(Kind::Promise), clients.failures.take()), (0, Vec::new()));

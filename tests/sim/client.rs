@@ -221,7 +221,10 @@ impl World {
     }
 
     pub async fn census(&self, host: usize) -> Vec<NodeReport> {
-        match self.inspect(host, Census { until: self.id(host), recovery: None }.into()).await {
+        match self
+            .inspect(host, Census { until: self.id(host), recovery: None, scrub: None }.into())
+            .await
+        {
             Some(Response::Census(List(reports))) => reports,
             other => panic!("{other:?}"),
         }

@@ -103,10 +103,10 @@ fn a_machine_that_is_taken_for_another_cluster_joins_the_listed_one() {
             world.wipe(2);
             sleep(world.millis(0..2000)).await;
             // The node's old peers call while it opens its disk.
-            *world.disk(2).delay.lock() = Duration::from_secs(1);
+            *world.disk(2).faults.delay.lock() = Duration::from_secs(1);
             world.start_expecting(2, 2, &[2, other]);
             sleep(Duration::from_millis(1)).await;
-            *world.disk(2).delay.lock() = Duration::ZERO;
+            *world.disk(2).faults.delay.lock() = Duration::ZERO;
             sleep(LONG).await;
             assert_eq!(world.status(other).await.unwrap().nodes_up(), 2);
         });

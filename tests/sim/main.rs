@@ -28,8 +28,10 @@ mod rules;
 mod scale;
 mod shortcuts;
 mod sql;
+mod store;
 mod stories;
 mod tokens;
+mod upgrade;
 mod watch;
 mod zones;
 

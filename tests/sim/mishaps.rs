@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use kruh_node::platform::Room;
 use kruh_proto::ErrorKind;
 use tokio::time::sleep;
 
@@ -164,7 +165,7 @@ fn a_node_that_its_peers_cannot_reach_gives_up() {
 #[test]
 fn a_full_disk_acknowledges_nothing_and_the_others_carry_on() {
     survives(7, async |world| {
-        let fill = |host, commits| *world.disk(host).commits.lock() = commits;
+        let fill = |host, commits| *world.disk(host).faults.commits.lock() = commits;
         fill(2, Commits::Fail);
         world.until(async || world.put(0, "k", "two copies").await).await;
         assert_eq!(world.until_exit(2).await, Exit::DiskFailed);
@@ -183,7 +184,8 @@ fn a_full_disk_acknowledges_nothing_and_the_others_carry_on() {
 fn when_most_disks_are_nearly_full_only_puts_are_refused() {
     survives(8, async |world| {
         let set_room = async |host, has_room| {
-            world.process(host).unwrap().node().unwrap().set_room(has_room);
+            *world.disk(host).faults.room.lock() =
+                Some(if has_room { Room::Enough } else { Room::Little });
             sleep(Duration::from_secs(1)).await;
         };
         set_room(1, false).await;
@@ -197,6 +199,7 @@ fn when_most_disks_are_nearly_full_only_puts_are_refused() {
         world.write(0, "k", None, None).await.unwrap();
         set_room(2, true).await;
         world.load(0, &records(RECORDS)).await;
+        set_room(1, true).await;
     });
 }
 

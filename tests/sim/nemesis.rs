@@ -8,6 +8,7 @@ use std::{
 };
 
 use kruh_messages::Request;
+use kruh_node::platform::Room;
 use kruh_proto::client::Operation;
 use tokio::{sync::oneshot, time::sleep};
 
@@ -37,6 +38,7 @@ pub enum Fault {
     PartialPartition,
     BadLinks,
     SlowDisk,
+    NearlyFullDisk,
     FullDisk,
     PowerCutAtSync,
     BadReads,
@@ -49,7 +51,7 @@ pub enum Fault {
 
 use Fault::*;
 
-pub const FAULTS: [Fault; 19] = [
+pub const FAULTS: [Fault; 20] = [
     Crash,
     CrashTwo,
     CrashAll,
@@ -61,6 +63,7 @@ pub const FAULTS: [Fault; 19] = [
     PartialPartition,
     BadLinks,
     SlowDisk,
+    NearlyFullDisk,
     FullDisk,
     PowerCutAtSync,
     BadReads,
@@ -131,23 +134,28 @@ impl<'a> Nemesis<'a> {
                 world.weather(|weather| weather.faults_per_mille -= rate);
             }
             SlowDisk => {
-                *disk.delay.lock() = world.millis(20..longest);
-                *disk.reads.duration.lock() = Duration::from_millis(1);
+                *disk.faults.delay.lock() = world.millis(20..longest);
+                disk.faults.is_cold.store(true, Relaxed);
                 outage.await;
-                *disk.reads.duration.lock() = Duration::ZERO;
-                *disk.delay.lock() = Duration::ZERO;
+                disk.faults.is_cold.store(false, Relaxed);
+                *disk.faults.delay.lock() = Duration::ZERO;
+            }
+            NearlyFullDisk => {
+                *disk.faults.room.lock() = Some(world.pick(&[Room::Little, Room::None]));
+                outage.await;
+                *disk.faults.room.lock() = None;
             }
             FullDisk | PowerCutAtSync => {
-                *disk.commits.lock() =
+                *disk.faults.commits.lock() =
                     if fault == FullDisk { Commits::Fail } else { Commits::FailAfterSync };
                 outage.await;
-                *disk.commits.lock() = Commits::Succeed;
+                *disk.faults.commits.lock() = Commits::Succeed;
                 self.revive(victim);
             }
             BadReads => {
-                disk.reads.are_failing.store(true, Relaxed);
+                disk.faults.are_reads_failing.store(true, Relaxed);
                 outage.await;
-                disk.reads.are_failing.store(false, Relaxed);
+                disk.faults.are_reads_failing.store(false, Relaxed);
                 self.revive(victim);
             }
             ClockJump => {

@@ -19,7 +19,10 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinHandle, time::sleep};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{disk::FaultyDisk, world::World};
+use crate::{
+    disk::{FaultyDisk, Thread},
+    world::World,
+};
 
 /// How long a commit or a scan waits for its turn.
 const DISK_MILLIS: Range<u64> = 0..4;
@@ -113,7 +116,7 @@ impl Process {
                 return Poll::Pending;
             }
             let _panic = FailOnPanic(&self.world);
-            self.span.in_scope(|| task.as_mut().poll(context)).map(Some)
+            Thread::Protocol.run(|| self.span.in_scope(|| task.as_mut().poll(context))).map(Some)
         });
         tokio::select! {
             biased;
@@ -168,8 +171,7 @@ impl Drop for FailOnPanic<'_> {
 
 impl Scheduler for Process {
     fn now(&self) -> Duration {
-        let (now, ahead) =
-            (self.world.now(), *self.clock_offset.lock() + *self.disk.reads.waited.lock());
+        let (now, ahead) = (self.world.now(), *self.clock_offset.lock());
         self.clock_percent.map_or(now, |percent| now * percent / 100) + ahead
     }
 
@@ -199,8 +201,8 @@ impl Scheduler for Process {
 
     /// A crash during the wait loses the job, as it would lose a commit that was not synced.
     fn spawn_blocking(&self, job: Box<dyn FnOnce() + Send>) {
-        let wait = self.world.millis(DISK_MILLIS) + *self.disk.delay.lock();
-        self.spawn(sleep(wait).map(|()| job()).boxed());
+        let wait = self.world.millis(DISK_MILLIS) + *self.disk.faults.delay.lock();
+        self.spawn(sleep(wait).map(|()| Thread::Blocking.run(job)).boxed());
     }
 }
 

@@ -143,7 +143,7 @@ fn a_majority_that_was_only_cut_off_ends_when_it_is_heard_again() {
         world.recover(0, status).await.unwrap();
         world.put(0, "k", "v").await.unwrap();
         // Having attended one that was called off is no excuse.
-        let attend = Census { until: world.id(1), recovery: Some(1 << 20) }.into();
+        let attend = Census { until: world.id(1), recovery: Some(1 << 20), scrub: None }.into();
         world.inspect(1, attend).await;
         world.heal();
         for host in [1, 2] {

@@ -50,10 +50,10 @@ fn one_peer_that_knows_better_catches_a_restored_node_before_it_votes() {
             world.lose_a_write_at_host_1().await;
             // The other two make a majority of old values, and the witness is the slowest to start.
             let witness_disk = world.disk(0);
-            *witness_disk.delay.lock() = world.millis(0..2000);
+            *witness_disk.faults.delay.lock() = world.millis(0..2000);
             world.hosts().for_each(|host| world.restart(host));
             sleep(Duration::from_millis(1)).await;
-            *witness_disk.delay.lock() = Duration::ZERO;
+            *witness_disk.faults.delay.lock() = Duration::ZERO;
             let answers = join_all(world.hosts().map(|host| world.first_answer(host, "k"))).await;
             assert_eq!(answers, ["new"; 3]);
             assert!(world.was_set_aside(1) && !world.was_set_aside(0) && !world.was_set_aside(2));

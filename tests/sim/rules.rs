@@ -169,7 +169,7 @@ fn a_majority_includes_the_keeper() {
     simulate(6, 3, one_shard(), async |world| {
         world.put(0, "k", "old").await.unwrap();
         let [keeper, ..] = world.three_members("k").await;
-        *world.disk(keeper).delay.lock() = Duration::from_secs(1);
+        *world.disk(keeper).faults.delay.lock() = Duration::from_secs(1);
         world.put(keeper, "k", "new").await.unwrap();
         assert_eq!(world.get(keeper, "k").await, Ok(is("new")));
     });
@@ -187,7 +187,12 @@ fn a_keeper_that_has_promised_a_rival_steps_down() {
         let rank = Rank { accepted: shard.epoch(9), version: Version::new(shard.epoch(9), 1) };
         let record = Record { rank, content: Content::Value("unchosen".into()), expires_ms: None };
         let records = vec![(RecordKey::new(&table(), &key("k")), record)];
-        let proposal = Proposal { term: TermId { shard: shard.id, round: 9 }, records };
+        let proposal = Proposal {
+            term: TermId { shard: shard.id, round: 9 },
+            purges: 0,
+            is_needed: false,
+            records,
+        };
         let accept = Propose(List(vec![proposal.into()]));
         assert_eq!(world.deliver(keeper, accept).await, Response::Propose(List(vec![None])));
         assert_eq!(world.served(keeper, "k").await, is("chosen"));
@@ -195,7 +200,7 @@ fn a_keeper_that_has_promised_a_rival_steps_down() {
 }
 
 #[test]
-fn a_tombstone_outlives_its_epoch() {
+fn a_late_copy_of_a_value_is_refused_once_its_tombstone_is_purged() {
     simulate(8, 3, one_shard(), async |world| {
         let [keeper, _, slow] = world.three_members("k").await;
         let (mut delays, sent) = (std::iter::once(Fate::Late(2 * A_WHILE)), world.now());
@@ -229,7 +234,7 @@ fn a_tombstone_stays_until_every_member_has_it() {
                 || (from != keeper && kind == PreVote)
         });
         world.write(keeper, "k", None, None).await.unwrap();
-        // In a new epoch, nothing else holds the purge back.
+
         world.crash(keeper);
         world.restart(keeper);
         assert_eq!(world.served(keeper, "k").await, None);
@@ -279,7 +284,7 @@ fn a_keeper_with_a_plan_neither_repairs_nor_purges() {
         }
         world.crash(keeper);
 
-        // Whoever finishes it now has a member to repair, and a tombstone old enough to purge.
+        // Whoever finishes it now has a member to repair, and a tombstone to purge.
         let log = world.lose(|_, _, kind| is_transfer(kind));
         world.restart(keeper);
         world.until_sent(&log, |_, _, kind| kind == Open).await;

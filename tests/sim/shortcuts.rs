@@ -140,25 +140,3 @@ fn a_busy_cluster_fills_a_new_node_more_slowly_but_does() {
     let (quiet, busy) = (time_to_fill(1), time_to_fill(100));
     assert!(busy > quiet + Duration::from_secs(1), "{quiet:?}, {busy:?}");
 }
-
-#[test]
-fn reads_go_to_the_pool_only_while_the_disk_is_slow() {
-    const POOL_WAIT: Duration = Duration::from_millis(100);
-    simulate(7, 3, one_shard(), async |world| {
-        let [keeper, ..] = world.three_members("k").await;
-        world.put(keeper, "k", "v").await.unwrap();
-        let disk = world.disk(keeper);
-        *disk.delay.lock() = POOL_WAIT;
-        let is_pooled_after = async |reads: usize, each: Duration| {
-            *disk.reads.duration.lock() = each;
-            let gets = join_all((0..reads).map(|_| world.get(keeper, "k"))).await;
-            assert!(gets.into_iter().all(|got| got.unwrap().as_deref() == Some("v")));
-            let started = world.now();
-            assert_eq!(world.get(keeper, "k").await.unwrap().as_deref(), Some("v"));
-            world.now() - started >= POOL_WAIT
-        };
-        assert!(!is_pooled_after(1, Duration::from_millis(50)).await);
-        assert!(is_pooled_after(30, Duration::from_millis(1)).await);
-        assert!(!is_pooled_after(300, Duration::ZERO).await);
-    });
-}

@@ -312,18 +312,37 @@ impl World {
         let secret = Some(Secret::new("only tokens are made from it").unwrap());
         let lobby = process.lobby.clone();
         let config = Config { me, join, expect, lobby, replicas, routing, tuning, secret };
-        let (platform, disk) = (Arc::new(process.clone()), process.disk.clone());
+        let platform = Arc::new(process.clone());
+        let disk = Arc::new(process.disk.restart(|| self.random(0..2) == 0));
         let (network, scheduler, metrics) = (platform.clone(), platform, Arc::default());
-        let env = Env { network, disk, scheduler, entropy: Arc::new(self.clone()), metrics };
+        let env = Env {
+            network,
+            disk: disk.clone(),
+            scheduler,
+            entropy: Arc::new(self.clone()),
+            metrics,
+        };
         process.clone().run(async move {
-            let run = async {
-                let node = Node::open(env, config).await?;
+            let recovery = Mutex::new(0);
+let run = async { let node = Node::open(env, config).await?;
                 process.set_node(&node);
-                node.run().await?;
+let ended = node.run().await;
+*recovery.lock() = node.recovery();
+ended?;
                 process.drain().await;
                 Ok(())
             };
-            let exit = match run.await.inspect_err(|fatal| tracing::info!("fatal: {fatal}")) {
+            let outcome = tokio::select! {
+                biased;
+                outcome = run => outcome,
+                () = disk.has_failed.notified() => Err(Fatal::Disk(std::io::Error::other("a write failed"))),
+            };
+            let start_anew = |disk| {
+                process.world.crash(host);
+                process.world.replace_disk(host, disk);
+                process.world.restart(host);
+            };
+            let exit = match outcome.inspect_err(|fatal| tracing::info!("fatal: {fatal}")) {
                 Ok(()) => Exit::Left,
                 Err(Fatal::Disk(_)) => Exit::DiskFailed,
                 Err(Fatal::GivenUp) => Exit::GivenUp,
@@ -331,12 +350,13 @@ impl World {
                 Err(Fatal::Join(JoinError::Clone(_))) => Exit::Clone,
                 Err(Fatal::Join(_)) => Exit::Refused,
                 Err(Fatal::MustRejoin { rejoin, .. }) => {
-                    let world = &process.world;
-                    world.crash(host);
-                    world.replace_disk(host, process.disk.clone().set_aside(rejoin));
-                    return world.restart(host);
+                    return start_anew(process.disk.clone().set_aside(rejoin, process.id));
                 }
-            };
+                Err(Fatal::Damaged { rejoin, .. }) => {
+                    let recovery = *recovery.lock();
+                    return start_anew(FaultyDisk::after_damage(rejoin, process.id, recovery));
+                }
+};
             process.world.0.hosts.lock()[host].exit = Some(exit);
             process.world.crash(host);
         });

@@ -34,8 +34,8 @@ pub enum Indexed {
 impl Record for Indexed {
     fn items(&self) -> Vec<Item> {
         match self {
-            Self::Trie(TrieNode::Leaf(entries)) => {
-                entries.iter().map(|(entry, _)| item_of(&entry.key())).collect()
+            Self::Trie(TrieNode::Leaf(leaf)) => {
+                leaf.entries.iter().map(|(entry, _)| item_of(&entry.key())).collect()
             }
             Self::Trie(_) => Vec::new(),
             Self::Row(row) => vec![*row],
@@ -79,7 +79,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn walk(&self, index: IndexId, span: Span, is_backward: bool) -> Walk<'_> {
-        Walk::new(self.trie(index), vec![span], is_backward, self.leaf_entries)
+        Walk::new(self.trie(index), vec![span], is_backward)
     }
 
     fn trie(&self, index: IndexId) -> Trie<'_> {
@@ -112,6 +112,10 @@ impl<'a> Session<'a> {
 impl TrieHome for Session<'_> {
     fn cache(&self) -> &Mutex<TrieCache> {
         &self.cache
+    }
+
+    fn capacity(&self) -> usize {
+        self.leaf_entries
     }
 
     fn send<'a>(

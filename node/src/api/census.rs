@@ -10,6 +10,7 @@ use kruh_proto::Peer;
 
 use crate::{
     background::Background,
+    health::DiskHealth,
     overlay::{Overlay, broadcast},
     peers::{ClusterClock, Peers},
     platform::{Env, Failure},
@@ -27,34 +28,38 @@ pub(crate) struct Reporter {
     pub replicas: Arc<Replicas>,
     pub recovery: Arc<Recovery>,
     pub background: Arc<Background>,
+    pub health: Arc<DiskHealth>,
 }
 
 impl Reporter {
     /// The reports of this node, first, and of all others that answer in time.
     pub async fn census(&self, deadline: Duration) -> Result<Vec<NodeReport>, Failure> {
-        self.gather(Census { until: self.peers.me.id, recovery: None }, deadline).await
+        self.gather(Census { until: self.peers.me.id, recovery: None, scrub: None }, deadline).await
     }
 
     /// The reports of this node, first, and of the rest of the census's arc.
     pub async fn gather(
         &self,
-        Census { until, recovery }: Census,
+        Census { until, recovery, scrub }: Census,
         deadline: Duration,
     ) -> Result<Vec<NodeReport>, Failure> {
         let deadline = deadline.min(self.env.after(CENSUS_TIMEOUT));
         if let Some(recovery) = recovery {
             self.recovery.attend(recovery).await?;
         }
-        let mut reports = vec![self.report()];
-        let census_of_arc = |until| Census { until, recovery };
+        let mut own = self.report(self.replicas.report_replicas_with_plans().await);
+        if let Some(request) = scrub {
+            own.scrubbed = self.health.request_scrub(request);
+        }
+        let mut reports = vec![own];
+        let census_of_arc = |until| Census { until, recovery, scrub };
         for List(more) in broadcast(&self.overlay, until, deadline, census_of_arc).await {
             reports.extend(more);
         }
         Ok(reports)
     }
 
-    fn report(&self) -> NodeReport {
-        let holds = self.replicas.report_replicas();
+    fn report(&self, holds: Vec<ReplicaReport>) -> NodeReport {
         let mut down = BTreeMap::new();
         for held in &holds {
             let planned_and_current = held.planned.iter().chain([&held.shard.members]);
@@ -78,11 +83,13 @@ impl Reporter {
             clock_error_ms: self.clock.error_ms(),
             set_aside: self.recovery.set_aside.holdings(),
             failing: self.background.failing(),
+            damage: self.health.damage(),
+            scrubbed: (0, false),
         }
     }
 
     pub fn update_gauges(&self) {
-        let NodeReport { holds, keeps, down, .. } = self.report();
+        let NodeReport { holds, keeps, down, .. } = self.report(self.replicas.report_replicas());
         let metrics = &self.env.metrics;
         let is_up = |member: &&Peer| !self.peers.is_down(member.id);
         let lacks_majority = |held: &&ReplicaReport| {

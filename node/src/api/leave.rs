@@ -26,6 +26,15 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 /// The node stays this long after it has left, so that a polling client still gets its answer.
 const LINGER: Duration = Duration::from_millis(500);
 
+/// Why a node leaves.
+#[derive(Clone)]
+pub(crate) enum Reason {
+    /// It is to stay away.
+    Asked,
+    /// It is to return as a new node.
+    Damage(String),
+}
+
 pub(crate) struct Departure {
     env: Env,
     peers: Arc<Peers>,
@@ -33,6 +42,7 @@ pub(crate) struct Departure {
     reporter: Arc<Reporter>,
     /// The shards that are not safe elsewhere yet. `None` unless the node is leaving.
     remaining: Mutex<Option<u64>>,
+    reason: Mutex<Reason>,
     changed: Signal,
 }
 
@@ -49,6 +59,7 @@ impl Departure {
             detector,
             reporter,
             remaining: Mutex::default(),
+            reason: Mutex::new(Reason::Asked),
             changed: Signal::default(),
         }
     }
@@ -58,26 +69,32 @@ impl Departure {
     }
 
     /// Returns when the node has left and may exit.
-    pub async fn until_left(&self) {
+    pub async fn until_left(&self) -> Reason {
         self.until_done().await;
         self.env.sleep(LINGER).await;
+        self.reason.lock().clone()
+    }
+
+    /// Starts the departure, unless that was done during the census of `reports`.
+    pub fn begin(self: &Arc<Self>, reason: Reason, reports: &[NodeReport]) {
+        let held = reports[0].holds.len() as u64;
+        if self.remaining.lock().is_none() {
+            *self.remaining.lock() = Some(held.max(1));
+            *self.reason.lock() = reason;
+            tracing::info!("leaving: handing over {held} shards");
+            self.detector.announce_mode(Mode::Leaving);
+            self.env.spawn(self.clone().watch_departure());
+        }
     }
 
     pub async fn leave(self: &Arc<Self>, force: bool, deadline: Duration) -> Result<Answer, Error> {
         if self.remaining.lock().is_none() {
             let reports = self.reporter.census(deadline).await?;
             self.check_may_leave(&reports, force)?;
-            let held = reports[0].holds.len() as u64;
-            // Another request may have started the departure during the census.
-            let mut remaining = self.remaining.lock();
-            if remaining.is_none() {
-                *remaining = Some(held.max(1));
-                drop(remaining);
-                tracing::info!("leaving: handing over {held} shards");
-                self.detector.announce_mode(Mode::Leaving);
-                self.env.spawn(self.clone().watch_departure());
-            }
+            self.begin(Reason::Asked, &reports);
         }
+        // A node that was leaving in order to be mended now stays away.
+        *self.reason.lock() = Reason::Asked;
         let answer_at = deadline.min(self.env.after(PROGRESS_INTERVAL));
         self.env.before(answer_at, self.until_done()).await;
         Ok(match *self.remaining.lock() {

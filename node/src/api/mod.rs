@@ -9,8 +9,10 @@ mod grants;
 mod indexes;
 mod leave;
 mod locate;
+mod mend;
 mod policy;
 mod recover;
+mod scrub;
 mod status;
 mod tokens;
 
@@ -26,7 +28,13 @@ use kruh_proto::{
     report::{Json, Ring},
 };
 
-pub(crate) use self::{census::Reporter, leave::Departure, locate::Locator, tokens::Tokens};
+pub(crate) use self::{
+    census::Reporter,
+    leave::{Departure, Reason},
+    locate::Locator,
+    mend::Mender,
+    tokens::Tokens,
+};
 use crate::{
     engine::Engine,
     index::IndexCatalog,
@@ -144,6 +152,11 @@ impl Api {
             },
             Operation::Token(operation) => self.tokens.run(operation, deadline).boxed().await?,
             Operation::Leave { force } => self.departure.leave(force, deadline).boxed().await?,
+            Operation::Scrub(request) => Answer::Scrub(Json(
+                scrub::progress(&self.reporter, self.first_depth, request, deadline)
+                    .boxed()
+                    .await?,
+            )),
             Operation::Recover(Json(accepted)) => {
                 recover::recover(&self.reporter, self.first_depth, &accepted, deadline)
                     .boxed()

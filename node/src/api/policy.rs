@@ -28,6 +28,7 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
         Operation::Index(IndexOperation::List) => ("index", Role::Read),
         Operation::Index(_) => ("index", Role::Write),
         Operation::Leave { .. } => ("leave", Role::Admin),
+        Operation::Scrub(_) => ("scrub", Role::Admin),
         Operation::Recover(_) => ("recover", Role::Admin),
         Operation::Token(_) => ("token", Role::Admin),
     }

@@ -51,8 +51,9 @@ pub(crate) async fn recover(
     losses_as_accepted(peers, first_depth, &before, accepted)?;
     let last = before.iter().map(|report| report.attended).max().unwrap_or(0);
     let recovery = last.saturating_add(1 + env.random() % NUMBER_SPREAD);
-    let reports =
-        reporter.gather(Census { until: peers.me.id, recovery: Some(recovery) }, deadline).await?;
+    let reports = reporter
+        .gather(Census { until: peers.me.id, recovery: Some(recovery), scrub: None }, deadline)
+        .await?;
     let losses = losses_as_accepted(peers, first_depth, &reports, accepted)?;
 
     let nodes: Vec<_> = reports.iter().map(|report| report.peer.clone()).collect();

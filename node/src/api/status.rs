@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     index::IndexCatalog,
-    peers::{LEAVES_EACH_SIDE, describe_clock_error},
+    peers::{LEAVES_EACH_SIDE, Peers, describe_clock_error},
     platform::Failure,
     replication::choose_members,
 };
@@ -41,13 +41,17 @@ pub(crate) async fn ring(
     let (reports, building) = join(reporter.census(deadline), building).await;
     let reports = reports?;
     let building = building.unwrap_or_default();
-    let losses = losses(&reporter.peers, first_depth, &reports);
-    let mut ring = judge(reporter.peers.cluster, &reports, losses);
+    let mut ring = ring_of(&reporter.peers, first_depth, &reports);
     let names: Vec<_> =
         building.iter().map(|index| format!("{}.{}", index.table, index.column)).collect();
     let indexing = format!("indexes being built ({})", names.join(", "));
     ring.status.work.extend(work("indexing", names.len(), &indexing));
     Ok(ring)
+}
+
+/// All of the status but the indexes.
+pub(super) fn ring_of(peers: &Peers, first_depth: u8, reports: &[NodeReport]) -> Ring {
+    judge(peers.cluster, reports, losses(peers, first_depth, reports))
 }
 
 /// The newest claim to each part of the ring. A deposed keeper may not have noticed yet.
@@ -142,7 +146,7 @@ fn node_problems(reports: &[NodeReport], down: &[DownNode]) -> Vec<String> {
     for DownNode { peer, cause } in down {
         let is_replaced = reports.iter().any(|other| other.peer.address == peer.address);
         let advice = if is_replaced {
-            "The new node there takes its place after --replace-after"
+            "The new node there takes its place, after --replace-after at the latest"
         } else {
             "Start it again, or join a new node to take its place"
         };
@@ -156,6 +160,16 @@ fn node_problems(reports: &[NodeReport], down: &[DownNode]) -> Vec<String> {
         ));
     }
     for report in reports {
+        if let Some(damage) = &report.damage {
+            let advice = match report.mode {
+                Mode::Leaving => "It hands its shards over, and then joins again as a new node",
+                _ => "It is mended once other nodes that are whole can take its shards",
+            };
+            problems.push(format!(
+                "the data of {} is damaged: {damage}. {advice}",
+                report.peer.address
+            ));
+        }
         if let Some(error) = describe_clock_error(report.clock_error_ms) {
             let address = &report.peer.address;
             problems.push(format!("the clock of {address} is {error} its peers'. Set it"));

@@ -184,8 +184,8 @@ impl Tokens {
     /// also ends them in the list. Any node that holds such a record does this, in one write.
     pub async fn upgrade_grants(self: Arc<Self>, replicas: Arc<Replicas>) {
         let Ok(secret) = self.secret() else { return };
-        let record = replicas.own_snapshot().record(&grants_key()).ok().flatten();
-        let stored = record.as_ref().and_then(|record| record.content.value());
+        let live = replicas.read_stale(&grants_key()).await.ok().flatten();
+        let stored = live.as_ref().map(|live| &live.value);
         if !GrantList::decode(stored, secret).is_ok_and(|list| list.lacks_fingerprints) {
             return;
         }

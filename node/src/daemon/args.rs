@@ -100,7 +100,7 @@ pub struct Args {
         long,
         env = "KRUH_LOG",
         value_name = "FILTER",
-        default_value = "warn,kruhd=info,kruh_node=info,yamux=off,fjall=error",
+        default_value = "warn,kruhd=info,kruh_node=info,yamux=off,kruh_store=info,fjall=off,lsm_tree=off",
         value_parser = parse_log
     )]
     pub log: String,

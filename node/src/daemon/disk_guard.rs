@@ -4,68 +4,75 @@
 //! itself with a new process, which to the protocol is a crash, and that one waits for room.
 
 use std::{
-    fs, io,
+    collections::BTreeSet,
+    io,
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
+    path::Path,
     process::Command,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use anyhow::Result;
-use kruh_node::{Metrics, Node};
-use tokio::{task::spawn_blocking, time::sleep};
+use anyhow::{Result, bail};
+use futures::future::join_all;
+use kruh_node::{
+    Node,
+    platform::{Disk, Network},
+};
+use kruh_proto::{
+    Address,
+    link::{DialError, Rejection},
+};
+use tokio::{runtime::Handle, task::spawn_blocking, time::sleep};
 
-use crate::{args::Args, data_dir::DataDir, shared::Shared};
+use crate::{
+    args::Args,
+    data_dir::{Claim, DataDir},
+    lifeline::Lifeline,
+    network::Links,
+    shared::Shared,
+    space::Space,
+    upgrade,
+};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a process that has been started again waits before it opens its store.
 const PAUSE_VARIABLE: &str = "KRUHD_PAUSE_MILLIS";
 /// The pause doubles up to this while the store keeps failing soon after it is opened.
 const MAX_PAUSE: Duration = Duration::from_secs(8);
-/// A disk is nearly full unless it has this much free, on top of the store's working space.
-const RESERVE_BYTES: u64 = 64 << 20;
-/// The cap on the working space, since the store merges only a part of its files at a time.
-const MAX_WORKING_BYTES: u64 = 2 << 30;
 /// The free space that a start needs. With less, the node would fail again at its first large commit.
 const MIN_STARTING_BYTES: u64 = 24 << 20;
 
-struct Space {
-    free_bytes: u64,
-    total_bytes: u64,
-}
-
 /// Whether a full disk is what caused `error`.
-pub fn is_full(error: &anyhow::Error, data_dir: &Path) -> bool {
-    use io::ErrorKind::{FileTooLarge, Other, QuotaExceeded, StorageFull};
+pub fn is_full(error: &anyhow::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
-    causes.any(|cause| match cause.kind() {
-        StorageFull | QuotaExceeded | FileTooLarge => true,
-        // The store does not say why its work in the background failed.
-        Other => !has_free(data_dir, 0, RESERVE_BYTES) || !can_write_file(data_dir),
-        _ => false,
-    })
+    causes.any(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge))
 }
 
 /// Opens the data directory, as soon as its disk has room.
-pub async fn open(args: &Args, shared: &Shared) -> Result<DataDir> {
-    let path = &args.data_dir;
-    let cache_bytes = args.cache_size;
+pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)> {
     if let Some(pause) = pause() {
         shared.is_disk_full.store(true, Ordering::Relaxed);
         sleep(pause).await;
     }
     loop {
-        let owned = path.to_owned();
+        let path = args.data_dir.clone();
+        let cache_bytes = args.cache_size;
+        let find_old_peers = old_peer_finder(args, shared);
         let open = move || {
-            if has_free(&owned, 0, MIN_STARTING_BYTES) {
-                DataDir::open(&owned, cache_bytes)
-            } else {
-                Err(io::Error::from(io::ErrorKind::StorageFull).into())
+            if !can_start(&path) {
+                bail!(io::Error::from(io::ErrorKind::StorageFull));
             }
+            let claim = Claim::new(&path)?;
+            upgrade::upgrade(&claim, find_old_peers)?;
+            let data_dir = DataDir::open(&path, cache_bytes)?;
+            upgrade::remove_old_store(&path)?;
+            Ok((claim, data_dir))
         };
         match spawn_blocking(open).await? {
-            Err(error) if is_full(&error, path) => {
+            Err(error) if is_full(&error) => {
                 let was_full = shared.is_disk_full.swap(true, Ordering::Relaxed);
                 if !was_full {
                     tracing::error!("the disk is full ({error:#}); this node waits for room");
@@ -83,19 +90,54 @@ pub async fn open(args: &Args, shared: &Shared) -> Result<DataDir> {
     }
 }
 
-/// Keeps the disk's metrics current, and tells the node whether the disk has room.
-pub async fn watch(path: PathBuf, disk: Arc<DataDir>, node: Arc<Node>, metrics: Arc<Metrics>) {
-    loop {
-        let path = path.clone();
-        let disk = disk.clone();
-        let metrics = metrics.clone();
-        let check = move || {
-            disk.check();
-            metrics.disk_used_bytes.set(disk.used_bytes() as i64);
-            metrics.disk_free_bytes.set(space(&path).map_or(0, |space| space.free_bytes as i64));
-            has_free(&path, disk.working_bytes().min(MAX_WORKING_BYTES), RESERVE_BYTES)
+/// For a blocking job: finds the nodes that speak the first protocol, among some and those of `--join`.
+fn old_peer_finder(
+    args: &Args,
+    shared: &Arc<Shared>,
+) -> impl FnOnce(Vec<Address>) -> Vec<Address> + use<> {
+    let links = Links::new(shared.clone());
+    let mut addresses = BTreeSet::from_iter(args.join.clone());
+    move |remembered| {
+        addresses.extend(remembered);
+        let greetings = Handle::current()
+            .block_on(join_all(addresses.iter().map(|address| links.greet(address, None))));
+        let is_old = |greeting: &Result<_, _>| {
+            matches!(greeting, Err(DialError::Rejected(Rejection::Version(_, 1))))
         };
-        node.set_room(spawn_blocking(check).await.unwrap_or(true));
+        addresses
+            .into_iter()
+            .zip(greetings)
+            .filter(|(_, greeting)| is_old(greeting))
+            .map(|(address, _)| address)
+            .collect()
+    }
+}
+
+/// Keeps the disk's metrics and the lifeline current. Returns when a write of the store has failed.
+pub async fn watch(path: &Path, disk: &Arc<DataDir>, node: &Node, shared: &Shared) -> io::Error {
+    let mut stored = None;
+    loop {
+        let lifeline = Lifeline::new(shared.identity().id(), &node.rejoin(), node.recovery());
+        let path = path.to_owned();
+        let disk = disk.clone();
+        let metrics = shared.metrics.clone();
+        let check = move || {
+            disk.store().check()?;
+            let used_bytes = disk.gauge().measure_use();
+            metrics.disk_used_bytes.set(used_bytes as i64);
+            if let Some(Space { free_bytes, .. }) = disk.gauge().measure() {
+                metrics.disk_free_bytes.set(free_bytes as i64);
+                // A busy store lets its garbage grow to half of its data.
+                disk.store().set_short_of_space(free_bytes < used_bytes);
+            }
+            // A write that fails is tried again at the next check.
+            let is_stored = stored.as_ref() == Some(&lifeline) || lifeline.write(&path).is_ok();
+            Ok(is_stored.then_some(lifeline))
+        };
+        match spawn_blocking(check).await.unwrap_or_else(|error| Err(error.into())) {
+            Ok(lifeline) => stored = lifeline,
+            Err(error) => return error,
+        }
         sleep(CHECK_INTERVAL).await;
     }
 }
@@ -122,25 +164,8 @@ fn pause() -> Option<Duration> {
     Some(Duration::from_millis(millis).min(MAX_PAUSE))
 }
 
-/// A trial write finds a used-up quota, which the free space does not show.
-fn can_write_file(data_dir: &Path) -> bool {
-    let path = data_dir.join("room");
-    let written = fs::write(&path, vec![0; MIN_STARTING_BYTES as usize]);
-    let _ = fs::remove_file(path);
-    written.is_ok()
-}
-
-/// The margin is at most a tenth of the disk. A disk that does not report its space counts as having room.
-fn has_free(path: &Path, bytes: u64, margin_bytes: u64) -> bool {
-    let Some(Space { free_bytes, total_bytes }) = space(path) else { return true };
-    free_bytes >= bytes + margin_bytes.min(total_bytes / 10)
-}
-
-/// The space of the disk that `path` is on.
-fn space(path: &Path) -> Option<Space> {
-    let disk = rustix::fs::statvfs(path).ok()?;
-    Some(Space {
-        free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
-        total_bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
-    })
+/// A small disk needs only a tenth of its space. One that does not report its space counts as having room.
+fn can_start(path: &Path) -> bool {
+    Space::of(path)
+        .is_none_or(|space| space.free_bytes >= MIN_STARTING_BYTES.min(space.total_bytes / 10))
 }

@@ -7,14 +7,15 @@ mod connection_limit;
 mod data_dir;
 mod disk_guard;
 mod http;
+mod lifeline;
 mod listener;
 mod network;
-mod safety_copy;
 mod set_aside;
 mod shared;
 mod sockets;
-mod store;
+mod space;
 mod system;
+mod upgrade;
 
 use std::{
     io::{IsTerminal, Write},
@@ -27,7 +28,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use kruh_node::{Config, Fatal, Node, Rejoin, Tuning, platform::Env};
+use kruh_node::{Config, Fatal, Node, Tuning, platform::Env};
 use kruh_proto::{Address, Peer, link::Secret};
 use rustix::process::Signal;
 use tokio::{
@@ -44,12 +45,14 @@ use self::{
     shared::Shared,
     system::System,
 };
+use crate::{lifeline::Lifeline, set_aside::Shelf};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long the requests in progress get to finish once the node has handed its shards over.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const DAMAGE_ADVICE: &str = "If other nodes hold its shards, move it away and join as a new node. Otherwise restore a backup";
 const DEFAULT_REPLICAS: u8 = 3;
 
 fn main() -> ExitCode {
@@ -72,13 +75,17 @@ fn main() -> ExitCode {
     let started = Instant::now();
     let program = std::env::current_exe();
 
-    let Err(mut error) = run_on_one_thread(&args) else { return ExitCode::SUCCESS };
-    if let Some(Fatal::MustRejoin { cause, rejoin }) = error.downcast_ref()
+    let shared = Arc::new(Shared::new(read_secret(&args)));
+    let Err(mut error) = run_on_one_thread(&args, shared.clone()) else { return ExitCode::SUCCESS };
+    if let Some((shelf, lifeline)) = successor(&error, &args.data_dir, &shared)
         && let Ok(program) = &program
     {
-        error = start_as_new_node(program, &args.data_dir, cause, rejoin.clone());
+        error = start_as_new_node(program, &args.data_dir, &format!("{error:#}"), shelf, lifeline);
+    } else if is_damage(&error) {
+        error =
+            anyhow!("{error:#}. The directory is damaged, and was left as it is. {DAMAGE_ADVICE}");
     }
-    if disk_guard::is_full(&error, &args.data_dir) {
+    if disk_guard::is_full(&error) {
         tracing::error!("{error:#}; the disk is full, so this node waits for room");
         let cause = match program {
             Ok(program) => disk_guard::start_again(&program, started.elapsed()),
@@ -111,12 +118,32 @@ fn start_logging(args: &Args) {
 }
 
 /// One thread runs the protocol, as in the simulation. Commits and scans have their own.
-fn run_on_one_thread(args: &Args) -> Result<()> {
+fn run_on_one_thread(args: &Args, shared: Arc<Shared>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(run(args));
+    let outcome = runtime.block_on(run(args, shared));
     // Everything acknowledged is on disk, so there is nothing to wait for.
     std::mem::forget(runtime);
     outcome
+}
+
+/// If `error` calls for a new node in this one's place: where the store goes, and what that node needs.
+fn successor(error: &anyhow::Error, data_dir: &Path, shared: &Shared) -> Option<(Shelf, Lifeline)> {
+    let recovery = shared.node.get().map_or(0, |node| node.recovery());
+    let lifeline = |rejoin| Lifeline::new(shared.identity().id(), rejoin, recovery);
+    match error.downcast_ref() {
+        Some(Fatal::MustRejoin { rejoin, .. }) => Some((Shelf::RolledBack, lifeline(rejoin))),
+        Some(Fatal::Damaged { rejoin, .. }) => Some((Shelf::Damaged, lifeline(rejoin))),
+        // A store that cannot be opened may have forgotten promises, so its node must never vote again.
+        _ if is_damage(error) => {
+            let lifeline = Lifeline::read(data_dir).ok().filter(Lifeline::has_copies_elsewhere)?;
+            Some((Shelf::Damaged, lifeline))
+        }
+        _ => None,
+    }
+}
+
+fn is_damage(error: &anyhow::Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref()).any(kruh_store::is_damage)
 }
 
 /// Replaces this process by one that sets the store aside. Returns only if that fails.
@@ -124,9 +151,10 @@ fn start_as_new_node(
     program: &Path,
     data_dir: &Path,
     cause: &str,
-    rejoin: Rejoin,
+    shelf: Shelf,
+    lifeline: Lifeline,
 ) -> anyhow::Error {
-    let failure = match Intent::record(data_dir, rejoin) {
+    let failure = match Intent::record(data_dir, shelf, lifeline) {
         Ok(folder) => {
             let folder = folder.display();
             tracing::warn!(
@@ -139,9 +167,9 @@ fn start_as_new_node(
     anyhow!(failure).context(format!("{cause}, and it cannot start again as a new node"))
 }
 
-async fn run(args: &Args) -> Result<()> {
+async fn run(args: &Args, shared: Arc<Shared>) -> Result<()> {
     let mut stop_requested = std::pin::pin!(stop_signal()?);
-    let shared = Arc::new(Shared::new(read_secret(args)));
+
     let tls = load_tls(args);
     for key_file in [&args.secret_file, &args.tls_key].into_iter().flatten() {
         warn_if_public(key_file);
@@ -169,22 +197,18 @@ async fn run(args: &Args) -> Result<()> {
 
     let in_data_dir = || format!("data directory {}", args.data_dir.display());
     let open = async {
-        let disk = Arc::new(disk_guard::open(args, &shared).await.with_context(in_data_dir)?);
+        let (claim, disk) = disk_guard::open(args, &shared).await.with_context(in_data_dir)?;
+        let disk = Arc::new(disk);
         abort_on_panic();
         let node = open_node(args, advertised, disk.clone(), &shared).await?;
-        anyhow::Ok((node, disk))
+        anyhow::Ok((node, disk, claim))
     };
-    let (node, disk) = tokio::select! {
+    let (node, disk, claim) = tokio::select! {
         opened = open => opened?,
         () = &mut stop_requested => return Ok(()),
     };
-    tokio::spawn(disk_guard::watch(
-        args.data_dir.clone(),
-        disk.clone(),
-        node.clone(),
-        shared.metrics.clone(),
-    ));
-
+    // The store's threads run until the process ends, so the lock must last as long.
+    std::mem::forget(claim);
     let drain = async || {
         shared.closing.cancel();
         let closed = futures::future::join_all(servers);
@@ -193,7 +217,7 @@ async fn run(args: &Args) -> Result<()> {
     let mut running = std::pin::pin!(async {
         tokio::select! {
             biased;
-            failure = disk.failure() => Err(failure).with_context(in_data_dir),
+            failure = disk_guard::watch(&args.data_dir, &disk, &node, &shared) => Err(failure).with_context(in_data_dir),
             left = node.run() => {
                 left?;
                 data_dir::mark_left(&args.data_dir).with_context(in_data_dir)
@@ -237,7 +261,10 @@ async fn open_node(
     shared: &Arc<Shared>,
 ) -> Result<Arc<Node>> {
     let system = Arc::new(System::new()?);
-    let identity = kruh_node::identity(&*disk, &*system).context("the data directory failed")?;
+    let (own_disk, entropy) = (disk.clone(), system.clone());
+    let identity =
+        tokio::task::spawn_blocking(move || kruh_node::identity(&*own_disk, &*entropy)).await?;
+    let identity = identity.context("the data directory failed")?;
     let me = Peer { id: identity.id(), address: advertised, zone: args.zone.clone() };
     tracing::info!("this is node {:.8}, advertised as {}", me.id, me.address);
     let _ = shared.identity.set(identity);

@@ -1,46 +1,89 @@
 //! Moves a node's store out of the way, so that it can join its cluster as a new node.
 //!
 //! The file `rejoin` holds the intent until the new store does, so after a crash at any step the
-//! next start finishes the move. Each folder in `set-aside/` is a whole data directory, and none is
-//! ever deleted.
+//! next start finishes the move. Each store goes to a numbered folder, which is a whole data directory.
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
-use kruh_node::Rejoin;
-use kruh_proto::Cluster;
 use serde::{Deserialize, Serialize};
 
-const INTENT: &str = "rejoin";
-const FOLDER: &str = "set-aside";
+use crate::{
+    data_dir::{STORE, create_private, sync, write_whole},
+    lifeline::{self, Lifeline},
+};
 
-/// The file has these fields as JSON. They are plain values, since data format 2 fixes them.
+const INTENT: &str = "rejoin";
+
+/// Where a store goes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Shelf {
+    /// These are never deleted, and `kruh recover` uses the newest.
+    RolledBack,
+    /// These are deleted once the cluster is whole.
+    Damaged,
+}
+
+impl Shelf {
+    /// The data directory that was put here last, unless that has been deleted.
+    pub fn newest(self, data_dir: &Path) -> io::Result<Option<PathBuf>> {
+        Ok(self.newest_number(data_dir)?.map(|number| self.folder(data_dir, number)))
+    }
+
+    pub fn delete_newest(self, data_dir: &Path) -> io::Result<()> {
+        if let Some(newest) = self.newest(data_dir)? {
+            // The rest says whether the store may go, so it must outlast a crash half-way.
+            if fs::exists(newest.join(STORE))? {
+                fs::remove_dir_all(newest.join(STORE))?;
+            }
+            fs::remove_dir_all(newest)?;
+        }
+        // This fails if there are older ones.
+        let _ = fs::remove_dir(self.path(data_dir));
+        Ok(())
+    }
+
+    fn newest_number(self, data_dir: &Path) -> io::Result<Option<u64>> {
+        if !fs::exists(self.path(data_dir))? {
+            return Ok(None);
+        }
+        let mut newest = None;
+        for entry in fs::read_dir(self.path(data_dir))? {
+            let number = entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
+            newest = newest.max(number.map(u64::from));
+        }
+        Ok(newest)
+    }
+
+    fn folder(self, data_dir: &Path, number: u64) -> PathBuf {
+        self.path(data_dir).join(number.to_string())
+    }
+
+    fn path(self, data_dir: &Path) -> PathBuf {
+        data_dir.join(match self {
+            Self::RolledBack => "set-aside",
+            Self::Damaged => "damaged",
+        })
+    }
+}
+
+/// The file has these fields as JSON.
 #[derive(Serialize, Deserialize)]
 pub struct Intent {
+    shelf: Shelf,
     /// The name of the folder that the store goes to.
     number: u64,
-    cluster_id: u64,
-    replicas: u8,
-    through: Vec<String>,
+    pub lifeline: Lifeline,
 }
 
 impl Intent {
     /// Leaves the work to the next start, since the store is open. Returns where the store will go.
-    pub fn record(data_dir: &Path, rejoin: Rejoin) -> io::Result<PathBuf> {
-        let number = newest_number(data_dir)?.unwrap_or(0) + 1;
-        let Rejoin { cluster, through } = rejoin;
-        let through = through.iter().map(ToString::to_string).collect();
-        let intent = Self { number, cluster_id: cluster.id, replicas: cluster.replicas, through };
-        let draft = data_dir.join(INTENT).with_extension("new");
-        let mut file = File::create(&draft)?;
-        file.write_all(&serde_json::to_vec(&intent)?)?;
-        file.sync_all()?;
-        fs::rename(draft, data_dir.join(INTENT))?;
-        sync(data_dir)?;
-        Ok(folder(data_dir, intent.number))
+    pub fn record(data_dir: &Path, shelf: Shelf, lifeline: Lifeline) -> io::Result<PathBuf> {
+        let number = shelf.newest_number(data_dir)?.unwrap_or(0) + 1;
+        write_whole(data_dir, INTENT, &serde_json::to_vec(&Self { shelf, number, lifeline })?)?;
+        Ok(shelf.folder(data_dir, number))
     }
 
     pub fn read(data_dir: &Path) -> io::Result<Option<Self>> {
@@ -51,27 +94,22 @@ impl Intent {
         }
     }
 
-    pub fn rejoin(&self) -> io::Result<Rejoin> {
-        let cluster = Cluster { id: self.cluster_id, replicas: self.replicas };
-        let through: Result<_, _> = self.through.iter().map(|address| address.parse()).collect();
-        Ok(Rejoin { cluster, through: through.map_err(io::Error::other)? })
-    }
-
     /// Safe to repeat. The store moves last, so once the target has it, whatever is in the data
     /// directory is new.
     pub fn move_store(&self, data_dir: &Path) -> io::Result<()> {
-        let target = folder(data_dir, self.number);
-        if !fs::exists(target.join("store"))? {
+        let target = self.shelf.folder(data_dir, self.number);
+        if !fs::exists(target.join(STORE))? {
             fs::create_dir_all(&target)?;
-            fs::copy(data_dir.join("format"), target.join("format"))?;
-            sync(&target.join("format"))?;
-            sync(&data_dir.join(FOLDER))?;
-            sync(data_dir)?;
-            if fs::exists(data_dir.join("commits"))? {
-                fs::rename(data_dir.join("commits"), target.join("commits"))?;
-                sync(data_dir)?;
+            write_whole(&target, "format", &fs::read(data_dir.join("format"))?)?;
+            self.lifeline.write(&target)?;
+            sync(&self.shelf.path(data_dir))?;
+            if Lifeline::exists(data_dir) {
+                fs::remove_file(data_dir.join(lifeline::NAME))?;
             }
-            fs::rename(data_dir.join("store"), target.join("store"))?;
+            // The damage may be that the store is gone.
+            create_private(&data_dir.join(STORE))?;
+            sync(data_dir)?;
+            fs::rename(data_dir.join(STORE), target.join(STORE))?;
         }
         sync(&target)?;
         sync(data_dir)
@@ -84,54 +122,34 @@ impl Intent {
     }
 }
 
-/// The data directory that was set aside last, unless the operator has deleted it.
-pub fn newest(data_dir: &Path) -> io::Result<Option<PathBuf>> {
-    Ok(newest_number(data_dir)?.map(|number| folder(data_dir, number)))
-}
-
-fn newest_number(data_dir: &Path) -> io::Result<Option<u64>> {
-    if !fs::exists(data_dir.join(FOLDER))? {
-        return Ok(None);
-    }
-    let mut newest = None;
-    for entry in fs::read_dir(data_dir.join(FOLDER))? {
-        let number = entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
-        newest = newest.max(number.map(u64::from));
-    }
-    Ok(newest)
-}
-
-fn folder(data_dir: &Path, number: u64) -> PathBuf {
-    data_dir.join(FOLDER).join(number.to_string())
-}
-
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
 #[cfg(test)]
 mod tests {
-    use kruh_node::platform::Disk;
+    use kruh_node::{Rejoin, platform::Disk};
+    use kruh_proto::{Cluster, Id};
+    use kruh_store::Batch;
 
     use super::*;
-    use crate::data_dir::DataDir;
+    use crate::data_dir::{Claim, DataDir};
 
     #[test]
     fn a_crash_at_any_step_loses_nothing_and_keeps_nothing_old_in_use() {
         for steps_done in 0..4 {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path();
-            let old = DataDir::open(path, 0).unwrap();
-            old.commit([(b"x".to_vec(), Some("old".into()))].into()).unwrap();
-            drop(old);
+            Claim::new(path).unwrap();
+            let mut batch = Batch::default();
+            batch.set(0, b"x".to_vec(), Some("old".into()), None);
+            DataDir::open(path, 0).unwrap().commit(batch).unwrap();
             let rejoin = Rejoin { cluster: Cluster { id: 1, replicas: 3 }, through: Vec::new() };
-            let target = Intent::record(path, rejoin).unwrap();
+            let lifeline = Lifeline::new(Id::ZERO, &rejoin, 0);
+            lifeline.write(path).unwrap();
+            let target = Intent::record(path, Shelf::RolledBack, lifeline).unwrap();
             let intent = fs::read(path.join(INTENT)).unwrap();
             match steps_done {
                 0 => {}
                 1 => {
                     fs::create_dir_all(&target).unwrap();
-                    fs::rename(path.join("commits"), target.join("commits")).unwrap();
+                    fs::remove_file(path.join(lifeline::NAME)).unwrap();
                 }
                 2 => Intent::read(path).unwrap().unwrap().move_store(path).unwrap(),
                 _ => {
@@ -139,12 +157,11 @@ mod tests {
                     fs::write(path.join(INTENT), intent).unwrap();
                 }
             }
-
             let new = DataDir::open(path, 0).unwrap();
-            assert_eq!(new.view().get(b"x").unwrap(), None);
-            assert!(new.view().get(b"c").unwrap().is_some(), "it does not know its cluster");
+            assert_eq!(new.view().get(0, b"x").unwrap(), None);
+            assert!(new.view().get(0, b"c").unwrap().is_some(), "it does not know its cluster");
             let old = new.open_set_aside().unwrap().unwrap();
-            assert_eq!(old.view().get(b"x").unwrap().as_deref(), Some(&b"old"[..]));
+            assert_eq!(old.get(0, b"x").unwrap().unwrap(), "old");
             assert!(Intent::read(path).unwrap().is_none());
         }
     }

@@ -116,6 +116,10 @@ impl Engine {
         self.sessions.page(cursor, deadline).await
     }
 
+    pub fn lose_reader(&self, cursor: select::Cursor) {
+        self.sessions.lose_reader(cursor);
+    }
+
     /// The next tables by name.
     pub async fn tables(
         &self,

@@ -17,7 +17,7 @@ use crate::{
     Config, Fatal,
     overlay::find_cluster,
     peers::CALL_WAIT,
-    platform::{Changes, Env},
+    platform::Env,
     replication,
     storage::{Membership, Profile, Rejoin, Snapshot, Transaction},
 };
@@ -57,7 +57,7 @@ async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
             None => return Ok(Outcome::Found),
         }
     } else {
-        store(env, Profile::membership_change(&Membership::Joining(config.join.clone()))).await?;
+        env.store(Profile::membership_change(&Membership::Joining(config.join.clone()))).await?;
         let Some(expected) = config.expect else {
             return Ok(Outcome::Join(find_cluster(env, &config.join, None).await?));
         };
@@ -74,7 +74,7 @@ async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
         return Ok(Outcome::Join(listed));
     }
     tracing::info!("cluster {} has called for a node at this address", call.cluster);
-    store(env, Profile::membership_change(&Membership::Rejoining(call.clone()))).await?;
+    env.store(Profile::membership_change(&Membership::Rejoining(call.clone()))).await?;
     Ok(Outcome::Join(find_again(env, config, call).await?))
 }
 
@@ -113,22 +113,21 @@ async fn join(env: &Env, welcome: Welcome, profile: &mut Profile) -> io::Result<
     let mut changes = Profile::membership_change(&Membership::Of(cluster));
     changes.extend(Profile::peers_change(&profile.peers));
     changes.extend(Profile::attended_change(&profile.attended));
-    store(env, changes).await?;
+    env.store(changes).await?;
     Ok(cluster)
 }
 
 async fn found(env: &Env, config: &Config) -> io::Result<Cluster> {
     let cluster = Cluster { id: env.random(), replicas: config.replicas };
-    let mut transaction = Transaction::new(Snapshot::load(&*env.disk)?);
-    replication::found(&mut transaction, &config.me, &config.tuning);
     let disk = env.disk.clone();
-    let membership = Profile::membership_change(&Membership::Of(cluster));
-    env.blocking(move || transaction.commit(&*disk, membership)).await?;
+    let founder = config.me.clone();
+    let tuning = config.tuning.clone();
+    let found = move || {
+        let mut transaction = Transaction::new(Snapshot::load(disk.view())?);
+        replication::found(&mut transaction, &founder, &tuning);
+        transaction.commit(&*disk, Profile::membership_change(&Membership::Of(cluster)))
+    };
+    env.blocking(found).await?;
     tracing::info!("founded cluster {cluster}");
     Ok(cluster)
-}
-
-async fn store(env: &Env, changes: Changes) -> io::Result<()> {
-    let disk = env.disk.clone();
-    env.blocking(move || disk.commit(changes)).await
 }

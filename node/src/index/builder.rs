@@ -215,8 +215,8 @@ fn read_entries(snapshot: &Snapshot, shard: Prefix, index: &Index) -> io::Result
     let mut entries = Vec::new();
     let table = index.table.qualify(b"");
     for stamped in snapshot.stamps(shard.span(), None) {
-        let (_, key, _) = stamped?;
-        if !key.bytes().starts_with(&table) {
+        let (_, key, stamp) = stamped?;
+        if stamp.value_bytes.is_none() || !key.bytes().starts_with(&table) {
             continue;
         }
         let Some(record) = snapshot.record(&key)? else { continue };

@@ -150,7 +150,7 @@ impl IndexCatalog {
     pub async fn keep_spreading(self: Arc<Self>, job: Job) {
         loop {
             self.env.tick(SPREADING_INTERVAL).await;
-            if self.own_copy().is_some_and(|catalog| !is_settled(&catalog)) {
+            if self.own_copy().await.is_some_and(|catalog| !is_settled(&catalog)) {
                 let advanced = self.advance(self.env.after(SPREADING_TIMEOUT)).await;
                 job.record(&advanced.map_err(Failure::from));
             } else {
@@ -160,11 +160,11 @@ impl IndexCatalog {
     }
 
     /// The catalog, if this node keeps it.
-    fn own_copy(&self) -> Option<Catalog> {
+    async fn own_copy(&self) -> Option<Catalog> {
         let key = catalog_key();
-        let keeper = self.replicas.keeper_at(key.position())?;
-        let stored = keeper.latest([&key]).ok()?.value(&key).ok()?;
-        self.catalog_in(stored.as_ref()).ok()
+        self.replicas.keeper_at(key.position())?;
+        let stored = self.replicas.read_stale(&key).await.ok()?;
+        self.catalog_in(stored.as_ref().map(|live| &live.value)).ok()
     }
 
     /// `change` is tried again after a conflict, and must do nothing if it has been done already.

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     background::Job,
     platform::{Env, Failure},
+    replication::Versions,
     storage::Snapshot,
 };
 
@@ -48,7 +49,7 @@ async fn delete_dropped(env: &Env, kept: &IndexedShards) -> Result<(), Failure> 
     for (shard, keys) in shards.iter().zip(dropped) {
         for keys in keys.chunks(limits::KEYS_IN_REQUEST) {
             let delete = |key: &RecordKey| Write::new(key.clone(), Content::Tombstone);
-            shard.keeper.issue(keys.iter().map(delete).collect())?.await;
+            shard.keeper.issue(keys.iter().map(delete).collect(), &Versions::default())?.await;
         }
         shard.state.lock().cleared = revision;
     }
@@ -67,7 +68,9 @@ fn dropped_nodes(
     let mut first = 0;
     // The dropped indexes are the gaps between the live ids, up to the registration's revision.
     for end in live.into_iter().chain([registration.revision.saturating_add(1)]) {
-        for node in snapshot.live_keys(&trie_prefix(first), &trie_prefix(end)) {
+        for node in snapshot
+            .live_keys(trie_prefix(first).bytes().to_vec()..trie_prefix(end).bytes().to_vec())
+        {
             let (position, key) = node?;
             let place = shards.partition_point(|shard| *shard.span().end() < position.top());
             if shards.get(place).is_some_and(|shard| shard.contains(position)) {

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
-use kruh_messages::index::{Catalog, FencingToken, Index, IndexId, Split, TrieNode};
+use kruh_messages::index::{Catalog, FencingToken, Index, IndexId, Inner, Leaf, Split, TrieNode};
 use kruh_proto::{OwnRecord, Prefix, RecordKey, codec};
 use kruh_sql::order::{Entry, Span};
 use serde::{Deserialize, Serialize};
@@ -35,32 +35,65 @@ pub fn trie_node_key(index: IndexId, label: &Span) -> RecordKey {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum TrieNodeForm {
-    Leaf(Vec<Form<(Entry, FencingToken)>>),
-    Splitting(Vec<Form<(Entry, FencingToken)>>, Vec<Bytes>),
-    Inner(Vec<Bytes>),
+    Leaf(Form<Leaf>),
+    Splitting(Vec<Form<(Entry, FencingToken)>>, Form<Inner>),
+    Inner(Form<Inner>),
+    Frozen(Form<Leaf>, Bytes, Bytes),
 }
 
+/// Format 1 had other forms. Its indexes are dropped without a look at their nodes.
 impl Stored for TrieNode {
     type Form = TrieNodeForm;
 
     fn to_form(&self) -> Self::Form {
         match self {
-            Self::Leaf(entries) => TrieNodeForm::Leaf(entries.to_form()),
+            Self::Leaf(leaf) => TrieNodeForm::Leaf(leaf.to_form()),
             Self::Splitting(split) => {
-                TrieNodeForm::Splitting(split.entries.to_form(), split.cuts.clone())
+                TrieNodeForm::Splitting(split.entries.to_form(), split.inner.to_form())
             }
-            Self::Inner(cuts) => TrieNodeForm::Inner(cuts.clone()),
+            Self::Inner(inner) => TrieNodeForm::Inner(inner.to_form()),
+            Self::Frozen(leaf, parent) => {
+                TrieNodeForm::Frozen(leaf.to_form(), parent.start.clone(), parent.end.clone())
+            }
         }
     }
 
     fn from_form(form: Self::Form) -> io::Result<Self> {
         Ok(match form {
-            TrieNodeForm::Leaf(entries) => Self::Leaf(Vec::from_form(entries)?),
-            TrieNodeForm::Splitting(entries, cuts) => {
-                Self::Splitting(Split { entries: Vec::from_form(entries)?, cuts })
+            TrieNodeForm::Leaf(leaf) => Self::Leaf(Leaf::from_form(leaf)?),
+            TrieNodeForm::Splitting(entries, inner) => Self::Splitting(Split {
+                entries: Vec::from_form(entries)?,
+                inner: Inner::from_form(inner)?,
+            }),
+            TrieNodeForm::Inner(inner) => Self::Inner(Inner::from_form(inner)?),
+            TrieNodeForm::Frozen(leaf, start, end) => {
+                Self::Frozen(Leaf::from_form(leaf)?, Span { start, end })
             }
-            TrieNodeForm::Inner(cuts) => Self::Inner(cuts),
         })
+    }
+}
+
+impl Stored for Leaf {
+    type Form = (u64, Vec<Form<(Entry, FencingToken)>>);
+
+    fn to_form(&self) -> Self::Form {
+        (self.generation, self.entries.to_form())
+    }
+
+    fn from_form((generation, entries): Self::Form) -> io::Result<Self> {
+        Ok(Self { generation, entries: Vec::from_form(entries)? })
+    }
+}
+
+impl Stored for Inner {
+    type Form = (Vec<Bytes>, Vec<u64>);
+
+    fn to_form(&self) -> Self::Form {
+        (self.cuts.clone(), self.generations.clone())
+    }
+
+    fn from_form((cuts, generations): Self::Form) -> io::Result<Self> {
+        Ok(Self { cuts, generations })
     }
 }
 

@@ -3,7 +3,7 @@
 //! An index may hold other entries too, so readers check entries against rows. `docs/internals/indexes.md`
 //! says why that holds. Each index is a Prefix Hash Tree (Ramabhadran, Ratnasamy, Hellerstein and
 //! Shenker, "Prefix Hash Tree: an indexing data structure over distributed hash tables", 2004),
-//! whose nodes are replicated records like any other. Leaves that have been emptied are not merged.
+//! whose nodes are replicated records like any other.
 
 mod builder;
 mod catalog;
@@ -11,8 +11,11 @@ mod collector;
 mod dropped;
 mod entries;
 mod forms;
+mod merge;
 mod pht;
 mod shard;
+#[cfg(test)]
+mod tests;
 mod trie;
 mod trie_cache;
 mod trie_store;
@@ -94,6 +97,9 @@ impl Indexes {
         env.spawn(self.builder.clone().run(background.job("building an index", None)));
         let deleting = background.job("deleting a dropped index", None);
         env.spawn(dropped::keep_deleting(env.clone(), self.shards.clone(), deleting));
+        env.spawn(
+            self.tries.clone().keep_merging(background.job("merging an index's leaves", None)),
+        );
         let registering = background.job("registering an index", None);
         env.spawn(self.catalog.clone().keep_spreading(registering));
     }

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use kruh_messages::index::{Edit, FencingToken, Split, Step, Stepped, TrieNode};
+use kruh_messages::index::{Edit, FencingToken, Inner, Leaf, Split, Step, Stepped, TrieNode};
 use kruh_proto::Error;
 use kruh_sql::order::{Entry, Span};
 
@@ -24,31 +24,64 @@ pub fn take_step(
     capacity: usize,
 ) -> Result<(Stepped, Option<TrieNode>), Error> {
     Ok(match (step, node) {
-        (Step::Edit(edit, entries), None) => edit_leaf(label, Vec::new(), edit, entries, capacity)?,
-        (Step::Edit(edit, entries), Some(TrieNode::Leaf(held))) => {
-            edit_leaf(label, held, edit, entries, capacity)?
+        (Step::Edit(edit, entries), None) => {
+            edit_leaf(label, Leaf::default(), edit, entries, capacity)?
         }
-        (Step::Read | Step::Edit(..), node) => (Stepped::Found(node), None),
-        (Step::Create(entries), None) => {
-            check_within(label, &entries)?;
-            let entries: BTreeMap<_, _> = entries.into_iter().collect();
-            (Stepped::Done(None), Some(TrieNode::Leaf(entries.into_iter().collect())))
+        (Step::Edit(edit, entries), Some(TrieNode::Leaf(leaf))) => {
+            edit_leaf(label, leaf, edit, entries, capacity)?
         }
-        (Step::Seal, Some(TrieNode::Splitting(split))) => {
-            (Stepped::Done(None), Some(TrieNode::Inner(split.cuts)))
+        (Step::Freeze(parent), None) => freeze(label, Leaf::default(), parent)?,
+        (Step::Freeze(parent), Some(TrieNode::Leaf(leaf))) => freeze(label, leaf, parent)?,
+        (Step::Read | Step::Edit(..) | Step::Freeze(_), node) => (Stepped::Found(node), None),
+        (Step::Create(leaf), None) => (Stepped::Done(None), Some(checked_leaf(label, leaf)?)),
+        (Step::Create(leaf), Some(TrieNode::Frozen(old, _)))
+            if old.generation < leaf.generation =>
+        {
+            (Stepped::Done(None), Some(checked_leaf(label, leaf)?))
         }
-        (Step::Create(_) | Step::Seal, _) => (Stepped::Done(None), None),
+        (Step::Seal(generation), Some(TrieNode::Splitting(split)))
+            if split.inner.generation() == generation =>
+        {
+            (Stepped::Done(None), Some(TrieNode::Inner(split.inner)))
+        }
+        (Step::Merge(generation, split), Some(TrieNode::Inner(inner)))
+            if inner.generation() == generation =>
+        {
+            if split.inner.cuts.is_empty() {
+                let leaf = Leaf { generation: split.inner.generation(), entries: split.entries };
+                (Stepped::Done(None), Some(checked_leaf(label, leaf)?))
+            } else {
+                children(label, &split.inner)?;
+                (Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split)))
+            }
+        }
+        (Step::Create(_) | Step::Seal(_) | Step::Merge(..), _) => (Stepped::Done(None), None),
     })
+}
+
+fn freeze(label: &Span, leaf: Leaf, parent: Span) -> Result<(Stepped, Option<TrieNode>), Error> {
+    if !parent.covers(label) || parent == *label {
+        return Err(Error::invalid("a leaf of an index lies outside its parent"));
+    }
+    let frozen = Some(TrieNode::Frozen(leaf, parent));
+    Ok((Stepped::Found(frozen.clone()), frozen))
+}
+
+fn checked_leaf(label: &Span, Leaf { generation, entries }: Leaf) -> Result<TrieNode, Error> {
+    check_within(label, &entries)?;
+    let entries: BTreeMap<_, _> = entries.into_iter().collect();
+    Ok(TrieNode::Leaf(Leaf { generation, entries: entries.into_iter().collect() }))
 }
 
 fn edit_leaf(
     label: &Span,
-    held: Vec<(Entry, FencingToken)>,
+    Leaf { generation, entries: held }: Leaf,
     edit: Edit,
     entries: Vec<(Entry, FencingToken)>,
     capacity: usize,
 ) -> Result<(Stepped, Option<TrieNode>), Error> {
     check_within(label, &entries)?;
+    let was_sparse = is_sparse(&held, capacity);
     let mut held: BTreeMap<_, _> = held.into_iter().collect();
     let mut is_changed = false;
     for (entry, token) in entries {
@@ -68,9 +101,13 @@ fn edit_leaf(
     }
     let entries: Vec<_> = held.into_iter().collect();
     if fits(&entries, capacity) {
-        return Ok((Stepped::Done(None), Some(TrieNode::Leaf(entries))));
+        let has_thinned = entries.is_empty() || (!was_sparse && is_sparse(&entries, capacity));
+        let answer = if has_thinned { Stepped::Sparse } else { Stepped::Done(None) };
+        return Ok((answer, Some(TrieNode::Leaf(Leaf { generation, entries }))));
     }
-    let split = Split { cuts: cut(label, &entries, capacity), entries };
+    let cuts = cut(label, &entries, capacity);
+    let split =
+        Split { inner: Inner { generations: vec![generation; cuts.len() + 1], cuts }, entries };
     Ok((Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split))))
 }
 
@@ -82,8 +119,18 @@ fn check_within(label: &Span, entries: &LeafEntries) -> Result<(), Error> {
 }
 
 fn fits(entries: &LeafEntries, capacity: usize) -> bool {
-    let bytes = || entries.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
-    entries.len() <= capacity && bytes() <= LEAF_BYTES
+    fill(entries, capacity) <= 1.0
+}
+
+/// Two such leaves fit one that is half full.
+pub(crate) fn is_sparse(entries: &LeafEntries, capacity: usize) -> bool {
+    fill(entries, capacity) <= 0.25
+}
+
+/// The share of a leaf that the entries take.
+pub(crate) fn fill(entries: &LeafEntries, capacity: usize) -> f64 {
+    let bytes: usize = entries.iter().map(|(entry, _)| entry.bytes().len()).sum();
+    (entries.len() as f64 / capacity as f64).max(bytes as f64 / LEAF_BYTES as f64)
 }
 
 /// The points at which to cut `label`, so that each piece is empty, or is a prefix that fits a
@@ -137,117 +184,23 @@ fn shared_bits(left: &[u8], right: &[u8]) -> usize {
     }
 }
 
-/// The labels into which `cuts` divide `label`, in order.
-pub(crate) fn children(label: &Span, cuts: &[Bytes]) -> Result<Vec<Span>, Error> {
+/// The labels into which an inner node divides `label`, in order.
+pub(crate) fn children(
+    label: &Span,
+    Inner { cuts, generations }: &Inner,
+) -> Result<Vec<Span>, Error> {
     let starts = [&label.start].into_iter().chain(cuts);
     let ends = cuts.iter().chain([&label.end]);
     let children: Vec<_> = starts
         .zip(ends)
         .map(|(start, end)| Span { start: start.clone(), end: end.clone() })
         .collect();
-    let is_sound = children.len() > 1 && !children.iter().any(Span::is_empty);
+    let is_sound = children.len() > 1
+        && children.len() == generations.len()
+        && !children.iter().any(Span::is_empty);
     if is_sound { Ok(children) } else { Err(damaged()) }
 }
 
 pub(crate) fn damaged() -> Error {
     Error::unavailable("an index is damaged; drop it and create it again")
-}
-
-#[cfg(test)]
-mod tests {
-    use kruh_proto::{Epoch, Key, Scalar};
-
-    use super::*;
-
-    const CAPACITY: usize = 64;
-
-    /// A whole trie, in which each split is finished at once.
-    #[derive(Default)]
-    struct Local(BTreeMap<Span, TrieNode>);
-
-    impl Local {
-        fn step(&mut self, label: &Span, step: Step) -> Stepped {
-            let (answer, next) =
-                take_step(label, self.0.get(label).cloned(), step, CAPACITY).unwrap();
-            self.0.extend(next.map(|next| (label.clone(), next)));
-            answer
-        }
-
-        /// Returns how many nodes lie above the leaf.
-        fn edit(&mut self, edit: Edit, counter: u64, entry: &Entry) -> usize {
-            let mut label = Span::all();
-            let mut depth = 0;
-            loop {
-                let token = FencingToken::new(Epoch::default(), counter);
-                match self.step(&label, Step::Edit(edit, vec![(entry.clone(), token)])) {
-                    Stepped::Found(Some(TrieNode::Inner(cuts))) => {
-                        let mut children = children(&label, &cuts).unwrap().into_iter();
-                        label = children.find(|child| child.contains(entry.bytes())).unwrap();
-                        depth += 1;
-                    }
-                    Stepped::Done(Some(Split { entries, cuts })) => {
-                        for child in children(&label, &cuts).unwrap() {
-                            let mut own = entries.clone();
-                            own.retain(|(entry, _)| child.contains(entry.bytes()));
-                            assert!(fits(&own, CAPACITY));
-                            if let Some((first, _)) = own.first() {
-                                let depth = depth_within(&child, first.bytes());
-                                assert_eq!(child, Span::prefix(first.bytes(), depth));
-                                self.step(&child, Step::Create(own));
-                            }
-                        }
-                        self.step(&label, Step::Seal);
-                        return depth;
-                    }
-                    _ => return depth,
-                }
-            }
-        }
-
-        fn entries(&self) -> Vec<Entry> {
-            let leaves = self.0.values().flat_map(|node| match node {
-                TrieNode::Leaf(entries) => &entries[..],
-                _ => &[],
-            });
-            leaves.map(|(entry, _)| entry.clone()).collect()
-        }
-    }
-
-    #[test]
-    fn no_order_or_likeness_of_values_makes_a_long_chain() {
-        let shapes: [fn(i64) -> Scalar; 5] = [
-            Scalar::Integer,
-            |number| Scalar::Integer(-number),
-            |number| Scalar::Integer(number.wrapping_mul(0x1e37_79b9_7f4a_7c15)),
-            |_| Scalar::Integer(7),
-            |number| Scalar::Text(format!("{}{number}", "x".repeat(200)).into()),
-        ];
-        for shape in shapes {
-            let entry = |number| {
-                Entry::new(&shape(number), &Key::new(format!("key{number:05}").as_bytes()).unwrap())
-            };
-            let mut trie = Local::default();
-            let mut entries: Vec<_> = (0..4000).map(entry).collect();
-            let depth = entries.iter().map(|entry| trie.edit(Edit::Insert, 1, entry)).max();
-            assert!(
-                depth < Some(20) && trie.0.len() < 400,
-                "{depth:?} deep, {} nodes",
-                trie.0.len()
-            );
-            entries.sort();
-            assert_eq!(trie.entries(), entries);
-        }
-    }
-
-    #[test]
-    fn a_late_removal_spares_an_entry_that_was_inserted_again() {
-        let mut trie = Local::default();
-        let entry = Entry::new(&Scalar::Null, &Key::new(b"k").unwrap());
-        for (edit, counter) in [(Edit::Insert, 3), (Edit::Insert, 1), (Edit::Remove, 2)] {
-            trie.edit(edit, counter, &entry);
-        }
-        assert_eq!(trie.entries(), std::slice::from_ref(&entry));
-        trie.edit(Edit::Remove, 3, &entry);
-        assert_eq!(trie.entries(), []);
-    }
 }

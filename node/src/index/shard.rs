@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use super::{entries::Entries, forms::registration_key};
 use crate::{
     platform::Failure,
-    replication::{Keeper, Replicas, ShardObserver},
+    replication::{Keeper, Replicas, ShardObserver, Versions},
     storage::Stored,
 };
 
@@ -37,11 +37,6 @@ pub(crate) struct Registration {
 impl Registration {
     pub fn find(&self, id: IndexId) -> Option<&Index> {
         self.indexes.iter().find(|index| index.id == id)
-    }
-
-    /// The indexes that have all the rows of this shard.
-    pub fn built(&self) -> impl Iterator<Item = &Index> {
-        self.indexes.iter().filter(|index| !self.unbuilt.contains_key(&index.id))
     }
 
     pub fn has_dropped(&self, id: IndexId) -> bool {
@@ -70,8 +65,8 @@ pub(crate) struct IndexedShard {
 impl IndexedShard {
     pub fn load(keeper: Arc<Keeper>) -> Result<Self, Failure> {
         let key = registration_key(keeper.shard().id.prefix);
-        let stored = keeper.latest([&key])?.value(&key)?;
-        let registration = stored.as_deref().map(Registration::from_stored).transpose()?;
+        let registration =
+            keeper.inherited(&key)?.map(|stored| Registration::from_stored(stored)).transpose()?;
         let state =
             State { registration: Arc::new(registration.unwrap_or_default()), ..State::default() };
         Ok(Self { keeper, state: Mutex::new(state) })
@@ -132,7 +127,7 @@ impl IndexedShard {
         let key = registration_key(self.keeper.shard().id.prefix);
         let content = Content::Value(registration.to_stored());
         // Unless the record is chosen the term ends, and this state with it.
-        drop(self.keeper.issue(vec![Write::new(key, content)])?);
+        drop(self.keeper.issue(vec![Write::new(key, content)], &Versions::default())?);
         state.registration = Arc::new(registration);
         Ok(())
     }

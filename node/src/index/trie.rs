@@ -1,15 +1,21 @@
 //! One trie as any node sees it: finds leaves, edits them, and finishes the splits that it meets.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use kruh_messages::index::{Edit, FencingToken, IndexId, Split, Step, Stepped, TrieNode};
+use kruh_messages::index::{
+    Edit, FencingToken, IndexId, Inner, Leaf, Split, Step, Stepped, TrieNode,
+};
 use kruh_proto::{Error, limits};
 use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 
-use super::{pht, trie_cache::TrieCache};
+use super::{
+    merge::{Merger, Purpose},
+    pht,
+    trie_cache::TrieCache,
+};
 use crate::router::Traffic;
 
 /// Bounds the nodes that one round visits.
@@ -39,6 +45,12 @@ impl From<Error> for TrieError {
 pub trait TrieHome: Sync {
     fn cache(&self) -> &Mutex<TrieCache>;
 
+    /// The entries that a leaf holds at most.
+    fn capacity(&self) -> usize;
+
+    /// The leaves at these points have few entries, so a merge may be worth trying.
+    fn note_sparse(&self, _index: IndexId, _points: Vec<Bytes>) {}
+
     /// Has each step taken at its node. An answer other than the first may be left out.
     fn send<'a>(
         &'a self,
@@ -57,12 +69,31 @@ pub struct Trie<'a> {
     /// How many rounds in a row have started at a node that was no leaf.
     steps_down: u32,
     probed_bits: usize,
+    met_frozen: BTreeSet<Span>,
 }
 
 impl<'a> Trie<'a> {
     pub fn new(home: &'a dyn TrieHome, id: IndexId, deadline: Duration) -> Self {
         let traffic = Traffic::default();
-        Self { home, id, deadline, traffic, steps_down: 0, probed_bits: FIRST_PROBED_BITS }
+        Self {
+            home,
+            id,
+            deadline,
+            traffic,
+            steps_down: 0,
+            probed_bits: FIRST_PROBED_BITS,
+            met_frozen: BTreeSet::new(),
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.home.capacity()
+    }
+
+    pub fn note_sparse(&self, points: Vec<Bytes>) {
+        if !points.is_empty() {
+            self.home.note_sparse(self.id, points);
+        }
     }
 
     pub fn label_at(&self, point: &Bytes) -> Span {
@@ -91,13 +122,19 @@ impl<'a> Trie<'a> {
                 Err(TrieError::Dropped) => return Ok(()),
                 Err(TrieError::Failed(error)) => return Err(error),
             };
-            for ((_, step), answer) in steps.into_iter().zip(answers) {
+            let mut sparse = Vec::new();
+            for ((label, step), answer) in steps.into_iter().zip(answers) {
                 let Step::Edit(_, entries) = step else { continue };
                 match answer {
                     Some(Stepped::Done(_)) => done += entries.len(),
+                    Some(Stepped::Sparse) => {
+                        done += entries.len();
+                        sparse.push(label.start);
+                    }
                     _ => runs.push(entries),
                 }
             }
+            self.note_sparse(sparse);
             progress(done);
         }
     }
@@ -147,29 +184,28 @@ impl<'a> Trie<'a> {
         let all: Vec<_> = steps.iter().chain(&probe).collect();
         let mut answers = self.send(&all).await?;
         let bits = match answers.get(steps.len()) {
+            Some(Some(Stepped::Found(Some(TrieNode::Frozen(..))))) => self.probed_bits / 2,
             Some(Some(Stepped::Found(Some(_)))) => self.probed_bits * 2,
             Some(_) => self.probed_bits / 2,
             None => self.probed_bits,
         };
         self.probed_bits = bits.clamp(*PROBED_BITS.start(), *PROBED_BITS.end());
-        let mut splits = Vec::new();
-        for ((label, _), answer) in all.into_iter().zip(&answers) {
-            match answer {
-                Some(Stepped::Found(Some(TrieNode::Leaf(_)))) => {
-                    self.learn(std::slice::from_ref(label))
+
+        // A frozen leaf has mostly been merged away, and its parent leads on. If that leads back to
+        // it, its merge was cut short.
+        let mut frozen = Vec::new();
+        for ((label, _), answer) in steps.iter().zip(&answers) {
+            if let Some(Stepped::Found(Some(TrieNode::Frozen(_, parent)))) = answer {
+                self.home.cache().lock().retreat(self.id, label, parent);
+                if !self.met_frozen.insert(label.clone()) {
+                    frozen.push(label.start.clone());
                 }
-                Some(Stepped::Found(Some(TrieNode::Inner(cuts)))) => {
-                    self.learn(&pht::children(label, cuts)?)
-                }
-                Some(
-                    Stepped::Found(Some(TrieNode::Splitting(split))) | Stepped::Done(Some(split)),
-                ) => {
-                    splits.push((label, split));
-                }
-                _ => {}
             }
         }
-        self.finish_splits(&splits).await?;
+        self.follow_up(&all, &answers).await?;
+        if !frozen.is_empty() {
+            Box::pin(Merger::new(self, Purpose::Thaw).run(frozen)).await?;
+        }
         let is_above =
             matches!(answers.first(), Some(Some(Stepped::Found(Some(TrieNode::Inner(_))))));
         self.steps_down = if is_above { self.steps_down + 1 } else { 0 };
@@ -188,41 +224,91 @@ impl<'a> Trie<'a> {
         Some((Span::prefix(point, depth), Step::Read))
     }
 
-    /// Creates the children that have entries, and then seals the frozen leaves as inner nodes.
+    /// Has the cache learn what some steps have found, and finishes the splits among that.
+    async fn follow_up(
+        &mut self,
+        steps: &[&(Span, Step)],
+        answers: &[Option<Stepped>],
+    ) -> Result<(), TrieError> {
+        let mut splits = Vec::new();
+        for ((label, _), answer) in steps.iter().copied().zip(answers) {
+            match answer {
+                Some(Stepped::Found(Some(TrieNode::Leaf(leaf)))) => {
+                    self.home.cache().lock().learn(self.id, label, leaf.generation)
+                }
+                Some(Stepped::Found(Some(TrieNode::Inner(inner)))) => {
+                    self.learn_children(label, inner)?
+                }
+                Some(
+                    Stepped::Found(Some(TrieNode::Splitting(split))) | Stepped::Done(Some(split)),
+                ) => splits.push((label, split)),
+                _ => {}
+            }
+        }
+        self.finish_splits(&splits).await
+    }
+
+    /// Creates the new children, and then seals their parents as inner nodes.
     async fn finish_splits(&mut self, splits: &[(&Span, &Split)]) -> Result<(), TrieError> {
         let mut creations = Vec::new();
-        let mut labels = Vec::new();
-        for &(label, Split { entries, cuts }) in splits {
+        for &(label, Split { entries, inner }) in splits {
+            let generation = inner.generation();
             let mut entries = entries.iter().peekable();
-            for child in pht::children(label, cuts)? {
+            for (child, &made_in) in
+                pht::children(label, inner)?.into_iter().zip(&inner.generations)
+            {
                 let mut in_child = Vec::new();
                 while let Some(entry) = entries.next_if(|(entry, _)| *entry.bytes() < child.end) {
                     in_child.push(entry.clone());
                 }
-                if !in_child.is_empty() {
-                    creations.push((child.clone(), Step::Create(in_child)));
+                // Where nothing was ever merged, no frozen leaf is in the way, so an empty one needs no record.
+                if made_in == generation && (generation > 0 || !in_child.is_empty()) {
+                    creations.push((child, Step::Create(Leaf { generation, entries: in_child })));
                 }
-                labels.push(child);
             }
         }
-        self.take_all(creations).await?;
-        let seals = splits.iter().map(|&(label, _)| (label.clone(), Step::Seal)).collect();
-        self.take_all(seals).await?;
+        self.answer_all(&creations).await?;
+        let seals: Vec<_> = splits
+            .iter()
+            .map(|&(label, split)| (label.clone(), Step::Seal(split.inner.generation())))
+            .collect();
+        self.answer_all(&seals).await?;
         // Only now does a child without a record mean an empty one.
-        self.learn(&labels);
+        for (label, split) in splits {
+            self.learn_children(label, &split.inner)?;
+        }
         Ok(())
     }
 
+    /// Takes all of `steps`, and finishes the splits that they meet or begin.
+    pub(crate) async fn take_all(
+        &mut self,
+        steps: &[(Span, Step)],
+    ) -> Result<Vec<Option<Stepped>>, TrieError> {
+        let answers = self.answer_all(steps).await?;
+        self.follow_up(&Vec::from_iter(steps), &answers).await?;
+        Ok(answers)
+    }
+
     /// Sends the steps until each has been answered.
-    async fn take_all(&mut self, steps: Vec<(Span, Step)>) -> Result<(), TrieError> {
-        for batch in steps.chunks(MAX_LABELS) {
-            let mut left: Vec<_> = batch.iter().collect();
-            while !left.is_empty() {
-                let mut answers = self.send(&left).await?.into_iter();
-                left.retain(|_| answers.next().flatten().is_none());
+    async fn answer_all(
+        &mut self,
+        steps: &[(Span, Step)],
+    ) -> Result<Vec<Option<Stepped>>, TrieError> {
+        let mut answers = vec![None; steps.len()];
+        loop {
+            let places: Vec<_> = (0..steps.len())
+                .filter(|&place| answers[place].is_none())
+                .take(MAX_LABELS)
+                .collect();
+            if places.is_empty() {
+                return Ok(answers);
+            }
+            let batch: Vec<_> = places.iter().map(|&place| &steps[place]).collect();
+            for (place, answer) in places.into_iter().zip(self.send(&batch).await?) {
+                answers[place] = answer;
             }
         }
-        Ok(())
     }
 
     async fn send(&mut self, steps: &[&(Span, Step)]) -> Result<Vec<Option<Stepped>>, TrieError> {
@@ -234,10 +320,12 @@ impl<'a> Trie<'a> {
         }
     }
 
-    fn learn(&self, labels: &[Span]) {
+    fn learn_children(&self, label: &Span, inner: &Inner) -> Result<(), Error> {
+        let children = pht::children(label, inner)?;
         let mut cache = self.home.cache().lock();
-        for label in labels {
-            cache.learn(self.id, label);
+        for (child, &generation) in children.iter().zip(&inner.generations) {
+            cache.learn(self.id, child, generation);
         }
+        Ok(())
     }
 }

@@ -1,10 +1,10 @@
 //! Takes steps on the trie nodes that this node keeps.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
 use kruh_messages::{
-    Write,
+    Refusal, Write,
     index::{Edit, IndexId, Step, Stepped, TrieNode},
 };
 use kruh_proto::{Content, RecordKey, limits};
@@ -15,8 +15,8 @@ use super::{catalog::first_revision, forms::trie_node_key, pht, shard::IndexedSh
 use crate::{
     peers::Peers,
     platform::Failure,
-    replication::{KeptRecords, Replicas},
-    storage::Stored,
+    replication::{KeptRecords, Pin, Replicas, Versions},
+    storage::{Snapshot, Stored},
 };
 
 pub(crate) struct TrieStore {
@@ -46,7 +46,15 @@ impl TrieStore {
         mut steps: Vec<(Span, Step)>,
     ) -> Result<Vec<Option<Stepped>>, Failure> {
         steps.truncate(limits::KEYS_IN_REQUEST);
-        let (mut kept, answers) = self.stamp_steps(index, steps)?;
+        let keys: Vec<_> = steps.iter().map(|(label, _)| trie_node_key(index, label)).collect();
+        let mut kept = self.replicas.pin(&keys);
+        // The pins were taken together, so they have the same snapshot.
+        let Some((_, pin)) = kept.shards.first() else { return Ok(vec![None; steps.len()]) };
+        let stored = self
+            .replicas
+            .read_stored(&pin.snapshot, move |snapshot| read_nodes(snapshot, &keys))
+            .await?;
+        let answers = self.stamp_steps(index, steps, stored, &kept)?;
         kept.confirm().await;
         Ok(kept.places.iter().zip(answers).map(|(place, answer)| place.and(answer)).collect())
     }
@@ -55,14 +63,16 @@ impl TrieStore {
         &self,
         index: IndexId,
         steps: Vec<(Span, Step)>,
-    ) -> Result<(KeptRecords, Vec<Option<Stepped>>), Failure> {
-        let keys: Vec<_> = steps.iter().map(|(label, _)| trie_node_key(index, label)).collect();
+        stored: Vec<(RecordKey, Option<Bytes>)>,
+        kept: &KeptRecords<Pin>,
+    ) -> Result<Vec<Option<Stepped>>, Failure> {
         let _stepping = self.stepping.lock();
-        let kept = self.replicas.latest(&keys);
         let mut changes: Vec<BTreeMap<RecordKey, Bytes>> = vec![BTreeMap::new(); kept.shards.len()];
         let mut answers = Vec::new();
         let mut bytes = 0;
-        for (((label, step), key), &place) in steps.into_iter().zip(keys).zip(&kept.places) {
+        for (((label, step), (key, stored)), &place) in
+            steps.into_iter().zip(stored).zip(&kept.places)
+        {
             if bytes >= limits::BATCH_BYTES {
                 break;
             }
@@ -70,7 +80,7 @@ impl TrieStore {
                 answers.push(None);
                 continue;
             };
-            let (keeper, latest) = &kept.shards[place];
+            let (keeper, pin) = &kept.shards[place];
             // The nodes of a dropped index are being deleted, and those from before a recovery may
             // be lost. A missing node would pass for an empty leaf.
             if index < first_revision(&self.peers)
@@ -80,11 +90,17 @@ impl TrieStore {
                 continue;
             }
             if matches!(step, Step::Edit(Edit::Insert, _)) {
-                keeper.check_room()?;
+                match keeper.check_room() {
+                    Err(Failure::Refused(Refusal::NotKeeper(_))) => {
+                        answers.push(None);
+                        continue;
+                    }
+                    checked => checked?,
+                }
             }
             let stored = match changes[place].get(&key) {
                 Some(changed) => Some(changed.clone()),
-                None => latest.value(&key)?,
+                None => pin.written(&key).map_or(stored, |record| record.content.value().cloned()),
             };
             let node = match &stored {
                 Some(stored) => Some(TrieNode::from_stored(stored).map_err(|_| pht::damaged())?),
@@ -103,8 +119,26 @@ impl TrieStore {
             let write = |(key, node)| Write::new(key, Content::Value(node));
             // The outcomes are not needed, since the term is confirmed only once these writes are
             // chosen.
-            drop(keeper.issue(changes.into_iter().map(write).collect()));
+            drop(keeper.issue(changes.into_iter().map(write).collect(), &Versions::default()));
         }
-        Ok((kept, answers))
+        Ok(answers)
     }
+}
+
+/// As many of the first nodes as fit a batch.
+fn read_nodes(
+    snapshot: &Snapshot,
+    keys: &[RecordKey],
+) -> io::Result<Vec<(RecordKey, Option<Bytes>)>> {
+    let mut nodes = Vec::new();
+    let mut bytes = 0;
+    for key in keys {
+        if bytes >= limits::BATCH_BYTES {
+            break;
+        }
+        let node = snapshot.live(key)?.map(|live| live.value);
+        bytes += node.as_ref().map_or(0, Bytes::len);
+        nodes.push((key.clone(), node));
+    }
+    Ok(nodes)
 }

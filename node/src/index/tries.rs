@@ -3,8 +3,13 @@
 //! The edits of a large batch of writes, which comes shard by shard, travel together. So each leaf
 //! and each of the trie's shards is written once for all of them.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
+use bytes::Bytes;
 use futures::{
     FutureExt,
     future::{BoxFuture, try_join_all},
@@ -21,20 +26,29 @@ use tokio::sync::oneshot;
 use super::{
     entries::Entries,
     forms::trie_node_key,
-    trie::{Trie, TrieHome},
+    merge::{Merger, Purpose},
+    trie::{MAX_LABELS, Trie, TrieError, TrieHome},
     trie_cache::TrieCache,
     walk::Walk,
 };
 use crate::{
+    background::Job,
     peers::Peers,
     platform::Env,
     router::{Router, Traffic},
+    sync::Signal,
 };
 
 /// Fewer edits go alone and at once, so a single write neither waits nor shares another's failure.
 const MIN_BATCHED_EDITS: usize = 4;
 
 const BATCH_DELAY: Duration = Duration::from_millis(4);
+
+/// Sparse leaves gather for this long, so that a mass delete has thinned their neighbours too.
+const MERGE_DELAY: Duration = Duration::from_secs(1);
+const MERGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// More points are left for walks to report.
+const MAX_SPARSE_POINTS: usize = 1 << 16;
 
 /// Edits of one kind to one index that are about to leave.
 #[derive(Default)]
@@ -51,6 +65,9 @@ pub(crate) struct Tries {
     leaf_entries: usize,
     cache: Mutex<TrieCache>,
     batches: Mutex<BTreeMap<(IndexId, Edit), Batch>>,
+    /// The points at which leaves have few entries.
+    sparse: Mutex<BTreeSet<(IndexId, Bytes)>>,
+    has_sparse: Signal,
 }
 
 impl Tries {
@@ -62,6 +79,8 @@ impl Tries {
             leaf_entries,
             cache: Mutex::default(),
             batches: Mutex::default(),
+            sparse: Mutex::default(),
+            has_sparse: Signal::default(),
         }
     }
 
@@ -72,7 +91,7 @@ impl Tries {
         is_backward: bool,
         deadline: Duration,
     ) -> Walk<'_> {
-        Walk::new(Trie::new(self, index, deadline), spans, is_backward, self.leaf_entries)
+        Walk::new(Trie::new(self, index, deadline), spans, is_backward)
     }
 
     pub async fn edit(
@@ -91,6 +110,25 @@ impl Tries {
             .map(|(index, entries)| self.edit_one(index, edit, entries, deadline))
             .collect();
         try_join_all(edits).await.map(drop)
+    }
+
+    /// Merges the leaves that have been found sparse. A merge that fails is left for walks to report.
+    pub async fn keep_merging(self: Arc<Self>, job: Job) {
+        loop {
+            self.has_sparse.until(|| !self.sparse.lock().is_empty()).await;
+            self.env.sleep(MERGE_DELAY).await;
+            let sparse = Vec::from_iter(std::mem::take(&mut *self.sparse.lock()));
+            for of_index in sparse.chunk_by(|(index, _), (next, _)| index == next) {
+                for batch in of_index.chunks(MAX_LABELS) {
+                    let mut trie = Trie::new(&*self, batch[0].0, self.env.after(MERGE_TIMEOUT));
+                    let points = batch.iter().map(|(_, point)| point.clone()).collect();
+                    match Merger::new(&mut trie, Purpose::Merge).run(points).await {
+                        Ok(()) | Err(TrieError::Dropped) => job.succeed(),
+                        Err(TrieError::Failed(error)) => job.record::<()>(&Err(error.into())),
+                    }
+                }
+            }
+        }
     }
 
     async fn edit_one(
@@ -133,6 +171,17 @@ impl Tries {
 impl TrieHome for Tries {
     fn cache(&self) -> &Mutex<TrieCache> {
         &self.cache
+    }
+
+    fn capacity(&self) -> usize {
+        self.leaf_entries
+    }
+
+    fn note_sparse(&self, index: IndexId, points: Vec<Bytes>) {
+        let mut sparse = self.sparse.lock();
+        let room = MAX_SPARSE_POINTS.saturating_sub(sparse.len());
+        sparse.extend(points.into_iter().take(room).map(|point| (index, point)));
+        self.has_sparse.notify();
     }
 
     fn send<'a>(

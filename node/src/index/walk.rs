@@ -6,11 +6,16 @@ use kruh_messages::index::{FencingToken, Step, Stepped, TrieNode};
 use kruh_proto::Error;
 use kruh_sql::order::{Entry, Span};
 
-use super::trie::{MAX_LABELS, Trie, TrieError};
+use super::{
+    pht,
+    trie::{MAX_LABELS, Trie, TrieError},
+};
 use crate::router::Traffic;
 
 /// The leaves of a walk's first round. The number grows while all that are read are empty.
 const FIRST_LABELS: usize = 3;
+/// A sound trie has few sparse leaves in a row.
+const MANY_SPARSE_LEAVES: usize = 8;
 
 pub struct Walk<'a> {
     trie: Trie<'a>,
@@ -25,13 +30,13 @@ pub struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(trie: Trie<'a>, spans: Vec<Span>, is_backward: bool, leaf_entries: usize) -> Self {
+    pub fn new(trie: Trie<'a>, spans: Vec<Span>, is_backward: bool) -> Self {
         let mut spans = Span::intersect(&Span::unite(spans), &[Span::all()]);
         if is_backward {
             spans.reverse();
         }
 
-        let entries_a_leaf = leaf_entries.div_ceil(2);
+        let entries_a_leaf = trie.capacity().div_ceil(2);
         Self {
             trie,
             is_backward,
@@ -59,7 +64,7 @@ impl<'a> Walk<'a> {
             self.read(width.max(expected).min(MAX_LABELS)).await?;
             self.advance();
             if self.spans.front() != first_span.as_ref() && self.entries.len() == had_entries {
-                width = (width + width / 2).min(MAX_LABELS);
+                width = (3 * width).min(MAX_LABELS);
             }
         }
         Ok(self.entries.drain(..).collect())
@@ -103,14 +108,22 @@ impl<'a> Walk<'a> {
             TrieError::Dropped => Error::unavailable("the query's index was dropped; run it again"),
             TrieError::Failed(error) => error,
         })?;
+        let mut sparse = Vec::new();
         for ((label, _), answer) in steps.into_iter().zip(answers) {
             let entries = match answer {
-                Some(Stepped::Found(Some(TrieNode::Leaf(entries)))) => entries,
+                Some(Stepped::Found(Some(TrieNode::Leaf(leaf)))) => leaf.entries,
                 Some(Stepped::Found(None)) => Vec::new(),
                 _ => continue,
             };
             self.trie.traffic.rows += entries.len() as u64;
+            if pht::is_sparse(&entries, self.trie.capacity()) {
+                sparse.push(label.start.clone());
+            }
             self.leaves.insert(label, entries);
+        }
+        // Removals report the leaves that they thin out, but a crash can lose that.
+        if sparse.len() >= MANY_SPARSE_LEAVES && 2 * sparse.len() > width {
+            self.trie.note_sparse(sparse);
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use kruh_messages::{
     index::{Edit, FencingToken},
     replication::WriteOutcome,
 };
-use kruh_proto::Error;
+use kruh_proto::{Error, RecordKey};
 
 use super::{
     collector::Collector,
@@ -19,7 +19,11 @@ use super::{
     shard::{IndexedShard, IndexedShards, Registration},
     tries::Tries,
 };
-use crate::{platform::Failure, replication::Keeper};
+use crate::{
+    platform::Failure,
+    replication::{Keeper, Pin, Versions},
+    storage::Snapshot,
+};
 
 pub(crate) struct IndexWriter {
     shards: Arc<IndexedShards>,
@@ -40,8 +44,13 @@ impl IndexWriter {
         deadline: Duration,
     ) -> Result<Vec<WriteOutcome>, Failure> {
         let shard = self.shards.of(keeper)?;
+        let versions = Versions::read(keeper, &writes).await?;
         let outcomes = loop {
-            let (mut intent, missing) = Intent::new(&self.collector, &shard, &writes)?;
+            let rows = Rows::read(&shard, &writes).await?;
+            let Some((mut intent, missing)) = Intent::new(&self.collector, &shard, &writes, &rows)?
+            else {
+                continue;
+            };
             if !missing.is_empty() {
                 let inserted =
                     Box::pin(self.tries.edit(Edit::Insert, intent.token, missing, deadline));
@@ -51,16 +60,60 @@ impl IndexWriter {
             // An index that was registered meanwhile may have taken its snapshot already, so the
             // writes must start again and get their entries in it.
             if state.registration.revision == intent.registration.revision {
-                intent.garbage = Some(intent.replaced(&writes)?);
-                break shard.keeper.issue(writes)?;
+                intent.garbage = Some(intent.replaced(&writes, &rows));
+                break shard.keeper.issue(writes, &versions)?;
             }
         };
+        drop(versions);
         Ok(outcomes.await)
     }
 }
 
 fn insertion_failed(cause: Error) -> Error {
     Error::new(cause.kind(), format!("an index of the table cannot take the row: {cause}"))
+}
+
+/// The entries that the rows of some writes have before them, as of one registration.
+struct Rows {
+    registration: Arc<Registration>,
+    /// `None` if no write is to a table with an index.
+    pin: Option<Pin>,
+    stored: BTreeMap<RecordKey, Entries>,
+}
+
+impl Rows {
+    async fn read(shard: &IndexedShard, writes: &[Write]) -> Result<Self, Failure> {
+        let registration = shard.registration();
+        let indexes = &registration.indexes;
+        let is_indexed = |key: &&RecordKey| {
+            !indexes.is_empty()
+                && key
+                    .split()
+                    .is_some_and(|(table, _)| indexes.iter().any(|index| index.table == table))
+        };
+        let keys: Vec<_> =
+            writes.iter().map(|write| &write.key).filter(is_indexed).cloned().collect();
+        if keys.is_empty() {
+            return Ok(Self { registration, pin: None, stored: BTreeMap::new() });
+        }
+        let pin = shard.keeper.pin(keys)?;
+        let own_registration = registration.clone();
+        let read = move |snapshot: &Snapshot, key: &RecordKey| {
+            let value = snapshot.live(key)?.map(|live| live.value);
+            Ok(entries_of(&own_registration.indexes, key, value.as_ref()))
+        };
+        let stored = Box::pin(pin.read(read)).await?;
+        Ok(Self { registration, pin: Some(pin), stored })
+    }
+
+    /// The entries of the row as it is now. `None` if its table has no index.
+    fn entries(&self, key: &RecordKey) -> Option<Entries> {
+        let stored = self.stored.get(key)?;
+        Some(match self.pin.as_ref()?.written(key) {
+            Some(record) => entries_of(&self.registration.indexes, key, record.content.value()),
+            None => stored.clone(),
+        })
+    }
 }
 
 /// Writes whose entries are on their way. While the intent exists, the collector removes none of
@@ -79,27 +132,30 @@ struct Intent<'a> {
 
 impl<'a> Intent<'a> {
     /// Marks the entries of `writes` as intended. Also returns those that the indexes may lack.
+    /// `None` means that the indexes have changed since `rows` were read.
     fn new(
         collector: &'a Arc<Collector>,
         shard: &'a Arc<IndexedShard>,
         writes: &[Write],
-    ) -> Result<(Self, Entries), Failure> {
+        rows: &Rows,
+    ) -> Result<Option<(Self, Entries)>, Failure> {
         let mut state = shard.state.lock();
         let registration = state.registration.clone();
+        if registration.revision != rows.registration.revision {
+            return Ok(None);
+        }
         let prefix = shard.keeper.shard().id.prefix;
         let mut entries = Vec::new();
         let mut missing = Entries::new();
         if !registration.indexes.is_empty() {
-            let latest = shard.keeper.latest(writes.iter().map(|write| &write.key))?;
-
             for Write { key, content, .. } in writes {
                 // A write outside the shard will not be stamped, so it gets no entries.
                 let value = content.value().filter(|_| prefix.contains(key.position()));
                 check_spellings(&registration.indexes, key, value)?;
                 let new = entries_of(&registration.indexes, key, value);
                 if !new.is_empty() {
-                    let present =
-                        entries_of(registration.built(), key, latest.value(key)?.as_ref());
+                    let mut present = rows.entries(key).unwrap_or_default();
+                    present.retain(|(index, _)| !registration.unbuilt.contains_key(index));
                     missing.extend(new.difference(&present).cloned());
                 }
                 entries.push(new);
@@ -109,42 +165,24 @@ impl<'a> Intent<'a> {
             *state.intended.entry(entry.clone()).or_default() += 1;
         }
         let token = shard.token(&mut state);
-        Ok((Self { collector, shard, registration, token, entries, garbage: None }, missing))
+        Ok(Some((Self { collector, shard, registration, token, entries, garbage: None }, missing)))
     }
 
     /// The entries that stamping `writes` now may leave without a row.
-    fn replaced(&self, writes: &[Write]) -> Result<Entries, Failure> {
+    fn replaced(&self, writes: &[Write], rows: &Rows) -> Entries {
         let mut garbage = Entries::new();
-        let indexes = &self.registration.indexes;
-        if indexes.is_empty() {
-            return Ok(garbage);
-        }
-        let mut indexed = Vec::new();
-        for (write, entries) in writes.iter().zip(&self.entries) {
-            if let Some((table, _)) = write.key.split()
-                && indexes.iter().any(|index| index.table == table)
-            {
-                indexed.push((write, entries));
-            }
-        }
-        if indexed.is_empty() {
-            return Ok(garbage);
-        }
-        let latest = self.shard.keeper.latest(indexed.iter().map(|(write, _)| &write.key))?;
         // A key may be written more than once in a batch.
         let mut earlier = BTreeMap::new();
-        for (Write { key, condition, .. }, new) in indexed {
-            let old = match earlier.insert(key, new) {
-                Some(old) => old.clone(),
-                None => entries_of(indexes, key, latest.value(key)?.as_ref()),
-            };
+        for (Write { key, condition, .. }, new) in writes.iter().zip(&self.entries) {
+            let Some(before_batch) = rows.entries(key) else { continue };
+            let old = earlier.insert(key, new).unwrap_or(&before_batch);
             garbage.extend(old.difference(new).cloned());
             // If the condition fails, the new entries are the ones without a row.
             if condition.is_some() {
-                garbage.extend(new.difference(&old).cloned());
+                garbage.extend(new.difference(old).cloned());
             }
         }
-        Ok(garbage)
+        garbage
     }
 }
 

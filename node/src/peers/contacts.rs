@@ -67,6 +67,8 @@ struct Contact {
     is_lost: bool,
     /// Another address that the peer was said to have while it was down.
     other_address: Option<Address>,
+    /// Another node says that it has taken this one's place.
+    is_given_up: bool,
 }
 
 impl Contact {
@@ -85,6 +87,7 @@ impl Contact {
             is_probe_due: false,
             is_lost: false,
             other_address: None,
+            is_given_up: false,
         })
     }
 }
@@ -129,6 +132,8 @@ impl Contacts {
                 leaves: incarnation,
                 resignations: incarnation,
                 has_room: true,
+                is_damaged: false,
+                former: None,
                 recovery: 0,
                 commits: 0,
                 unix_ms: 0,
@@ -224,8 +229,22 @@ impl Contacts {
         self.has_news = true;
     }
 
-    pub fn set_room(&mut self, has_room: bool) -> bool {
-        std::mem::replace(&mut self.own.has_room, has_room)
+    /// Changes what a node, which may be this one, is known to have said. Tells whether that was news.
+    pub fn amend(&mut self, node: Id, change: impl FnOnce(&mut NodeState) -> bool) -> bool {
+        let state = if node == self.own.peer.id {
+            Some(&mut self.own)
+        } else {
+            self.contacts.get_mut(&node).and_then(|contact| contact.state.as_mut())
+        };
+        let is_news = state.is_some_and(change);
+        self.has_news |= is_news;
+        is_news
+    }
+
+    pub fn is_given_up(&self, node: Id) -> bool {
+        let is_named = self.own.former == Some(node)
+            || self.contacts.get(&node).is_some_and(|contact| contact.is_given_up);
+        is_named && self.down(node).is_some()
     }
 
     /// This node's heartbeats pass the recovery on.
@@ -373,6 +392,13 @@ impl Contacts {
     /// Takes the news in the state of a peer that is up.
     fn heard(&mut self, state: NodeState) {
         self.hear_of_recovery(state.recovery);
+        if let Some(former) = state.former.and_then(|former| self.contacts.get_mut(&former))
+            && !former.is_given_up
+        {
+            former.is_given_up = true;
+            self.membership += 1;
+            self.has_news = true;
+        }
         let Some(contact) = self.contacts.get_mut(&state.peer.id) else { return };
         if contact.state.as_ref().is_some_and(|last| !state.has_news_since(last)) {
             return;

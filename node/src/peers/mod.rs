@@ -347,9 +347,53 @@ impl Peers {
         self.contacts.lock().state(node).is_none_or(|state| state.has_room)
     }
 
-    /// Returns whether the disk had room before.
-    pub fn set_room(&self, has_room: bool) -> bool {
-        self.contacts.lock().set_room(has_room)
+    pub fn set_room(&self, has_room: bool) {
+        let set =
+            |state: &mut NodeState| std::mem::replace(&mut state.has_room, has_room) != has_room;
+        match (self.update(|contacts| contacts.amend(self.me.id, set)), has_room) {
+            (true, false) => tracing::warn!("the disk is nearly full"),
+            (true, true) => tracing::info!("the disk has room again"),
+            (false, _) => {}
+        }
+    }
+
+    /// A peer has refused a write for lack of room, before its heartbeat could say so.
+    pub fn note_no_room(&self, node: Id) {
+        self.update(|contacts| contacts.amend(node, |state| std::mem::take(&mut state.has_room)));
+    }
+
+    pub fn set_damaged(&self) {
+        self.update(|contacts| {
+            contacts.amend(self.me.id, |state| !std::mem::replace(&mut state.is_damaged, true))
+        });
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.contacts.lock().own_state().is_damaged
+    }
+
+    /// Whether this node's disk is damaged or nearly full, and one of `nodes` is up and better off.
+    pub fn has_fitter(&self, nodes: &[Peer]) -> bool {
+        let contacts = self.contacts.lock();
+        let fitness = |state: &NodeState| (!state.is_damaged, state.has_room);
+        let own = fitness(contacts.own_state());
+        let is_fitter = |node: &Peer| {
+            let state = contacts.up(node.id).and(contacts.state(node.id));
+            state.is_some_and(|state| state.mode != Mode::Stopping && fitness(state) > own)
+        };
+        own != (true, true) && nodes.iter().any(is_fitter)
+    }
+
+    /// Has the heartbeats say that this node has taken the place of the node `former`.
+    pub fn set_former(&self, former: Id) {
+        self.update(|contacts| {
+            contacts.amend(self.me.id, |state| state.former.replace(former).is_none())
+        });
+    }
+
+    /// Whether a node is down, and known never to return.
+    pub fn is_given_up(&self, node: Id) -> bool {
+        self.contacts.lock().is_given_up(node)
     }
 
     /// The last recovery that any node is known to have carried out.

@@ -68,9 +68,17 @@ impl From<Error> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        tracing::error!("the data directory failed: {error}");
-        Self::unavailable(format!("its disk failed: {error}"))
+        disk_refusal(error).into()
     }
+}
+
+/// A read has failed, or the staging of a large batch.
+pub(crate) fn disk_refusal(error: io::Error) -> Refusal {
+    if kruh_store::is_damage(&error) {
+        return Refusal::Damaged(error.to_string());
+    }
+    tracing::error!("the data directory failed: {error}");
+    Refusal::Failed(Error::unavailable(format!("its disk failed: {error}")))
 }
 
 /// This conversion is only for requests that had no effect.

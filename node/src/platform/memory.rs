@@ -1,42 +1,29 @@
-//! A disk in memory, for tests and simulations.
+//! A disk in memory, for tests and the lab.
 
-use std::{io, ops::Range, sync::Arc};
+use std::{io, sync::Arc};
 
-use parking_lot::Mutex;
-use rpds::RedBlackTreeMapSync;
+use kruh_store::{Batch, MemoryDirectory, Options, Store};
 
-use super::{ByteView, Changes, Disk, Entries, View};
+use super::Disk;
 
-#[derive(Default, Clone)]
-struct Map(RedBlackTreeMapSync<Vec<u8>, ByteView>);
+pub struct MemoryDisk(Store);
 
-#[derive(Default)]
-pub struct MemoryDisk(Mutex<Map>);
-
-impl Disk for MemoryDisk {
-    fn view(&self) -> Arc<dyn View> {
-        Arc::new(self.0.lock().clone())
-    }
-
-    fn commit(&self, changes: Changes) -> io::Result<()> {
-        let Map(map) = &mut *self.0.lock();
-        for (key, value) in changes {
-            match value {
-                Some(value) => map.insert_mut(key, ByteView::new(&value)),
-                None => _ = map.remove_mut(&key),
-            }
-        }
-        Ok(())
+impl Default for MemoryDisk {
+    fn default() -> Self {
+        let files = MemoryDirectory::default();
+        let options = Options { buffer_bytes: 64 << 10, cache_bytes: 0 };
+        let store = Store::create(&files).and_then(|()| Store::open(Arc::new(files), options));
+        Self(store.expect("memory does not fail"))
     }
 }
 
-impl View for Map {
-    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>> {
-        Ok(self.0.get(key).cloned())
+impl Disk for MemoryDisk {
+    fn store(&self) -> &Store {
+        &self.0
     }
 
-    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_> {
-        assert!(keys.start < keys.end, "the platform promises ranges that are not empty");
-        Box::new(self.0.range(keys).map(|(key, value)| Ok((ByteView::new(key), value.clone()))))
+    fn commit(&self, batch: Batch) -> io::Result<()> {
+        self.0.commit(batch)?;
+        self.0.tidy()
     }
 }

@@ -6,17 +6,17 @@
 mod failure;
 mod memory;
 
-use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-pub use byteview::ByteView;
 pub use failure::Failure;
+pub(crate) use failure::disk_refusal;
 use futures::{FutureExt, future::BoxFuture};
 use kruh_messages::{Request, Response};
 use kruh_proto::{
     Address, Id, Peer,
     link::{Candidacy, DialError, Welcome},
 };
+use kruh_store::{Batch, Store, View};
 pub use memory::MemoryDisk;
 use tokio::sync::oneshot;
 
@@ -44,34 +44,46 @@ pub trait Network: Send + Sync {
     fn hang_up(&self, node: Id);
 }
 
-/// Keys with their new values; `None` removes one.
-pub type Changes = BTreeMap<Vec<u8>, Option<Bytes>>;
-
-/// One ordered map of bytes. The methods block.
+/// A node's store, and the files around it. Only [`Self::view`] and [`Self::room`] never block.
 pub trait Disk: Send + Sync {
-    /// The map as it is now. Later commits do not show in it.
-    fn view(&self) -> Arc<dyn View>;
+    fn store(&self) -> &Store;
 
-    /// Applies all of `changes` or none, and returns once they would survive a power cut. After an
+    /// The store as it is now. Later commits do not show in it.
+    fn view(&self) -> View {
+        self.store().view()
+    }
+
+    /// Applies all of `batch` or none, and returns once it would survive a power cut. After an
     /// error it is unknown which.
-    fn commit(&self, changes: Changes) -> io::Result<()>;
+    fn commit(&self, batch: Batch) -> io::Result<()>;
 
-    /// Opens the disk that this one replaced when the node last had to [rejoin](crate::Rejoin).
-    fn open_set_aside(&self) -> io::Result<Option<Arc<dyn Disk>>> {
+    fn room(&self) -> Room {
+        Room::Enough
+    }
+
+    /// Opens the store that this one replaced when the node was last found to be rolled back.
+    fn open_set_aside(&self) -> io::Result<Option<View>> {
         Ok(None)
+    }
+
+    /// If the files of a damaged store are still kept: the last recovery that its node knew of.
+    fn kept_damaged(&self) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+
+    fn delete_damaged(&self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-pub type Entries<'a> = Box<dyn DoubleEndedIterator<Item = io::Result<(ByteView, ByteView)>> + 'a>;
-
-/// A snapshot of the disk. A returned value may pin a whole block of the store, so copy what is to
-/// be kept.
-pub trait View: Send + Sync {
-    fn get(&self, key: &[u8]) -> io::Result<Option<ByteView>>;
-
-    /// `keys` is never empty or reversed, and holds either only [records](crate::is_record) or none
-    /// of them.
-    fn range(&self, keys: Range<Vec<u8>>) -> Entries<'_>;
+/// How much free space a disk has. Deletes are taken at every level.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Room {
+    /// What is left is needed to flush and merge, without which no space would ever return.
+    None,
+    /// Values are taken only to finish the writes that are under way.
+    Little,
+    Enough,
 }
 
 pub type Job = Box<dyn FnOnce() + Send>;
@@ -180,9 +192,10 @@ impl Env {
     }
 
     /// Commits `changes` by themselves, outside the group commit.
-    pub(crate) async fn store(&self, changes: Changes) -> io::Result<()> {
+    pub(crate) async fn store(&self, changes: impl Into<Batch>) -> io::Result<()> {
         let disk = self.disk.clone();
-        self.blocking(move || disk.commit(changes)).await
+        let batch = changes.into();
+        self.blocking(move || disk.commit(batch)).await
     }
 
     pub(crate) fn random(&self) -> u64 {

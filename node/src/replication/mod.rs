@@ -44,7 +44,7 @@ use kruh_proto::{Id, Peer, Prefix};
 pub(crate) use self::{
     acceptor::Acceptor,
     directory::Directory,
-    leader::{Keeper, Latest, MAX_BATCH_DELAY},
+    leader::{Keeper, Latest, MAX_BATCH_DELAY, Pin, Versions},
     lifecycle::{KeptRecords, Replicas},
     observer::ShardObserver,
     reconfig::{Recovery, SetAside, choose_members},

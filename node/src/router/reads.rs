@@ -62,6 +62,7 @@ impl Reader {
     async fn ask_keeper(&self, key: &RecordKey, deadline: Duration) -> Result<Option<Live>, Error> {
         let position = key.position();
         let mut backoff = RETRY;
+        let mut is_replica_readable = true;
         let read = async {
             loop {
                 let (keeper, epoch) = self.router.keeper(position, &mut backoff).await;
@@ -72,8 +73,8 @@ impl Reader {
                     if is_held { None } else { self.hot_keys.get(key).map(|copy| copy.record) };
                 let have = match &copy {
                     Some(copy) => Some(copy.version),
-                    None if is_held && keeper.id != self.peers.me.id => {
-                        self.acceptor.read_version(own.clone(), key).await.map_err(Failure::from)?
+                    None if is_held && is_replica_readable && keeper.id != self.peers.me.id => {
+                        self.acceptor.read_version(own.clone(), key).await.ok().flatten()
                     }
                     None => None,
                 };
@@ -82,7 +83,11 @@ impl Reader {
                 {
                     Ok(Current::Unchanged) if copy.is_some() => copy,
                     Ok(Current::Unchanged) if have.is_some() => {
-                        self.acceptor.read_live(own, key).await.map_err(Failure::from)?
+                        let Ok(live) = self.acceptor.read_live(own, key).await else {
+                            is_replica_readable = false;
+                            continue;
+                        };
+                        live
                     }
                     Ok(Current::Value(current)) => current,
                     Err(failure @ Failure::Refused(Refusal::Failed(_))) => {

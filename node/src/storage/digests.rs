@@ -98,6 +98,14 @@ impl Digests {
         first(buckets.start())..=first(buckets.end()) | ((1 << shift) - 1)
     }
 
+    /// The spans of the buckets whose sums are `wanted`, with neighbours joined.
+    pub fn spans_where(&self, wanted: impl Fn(Sums) -> bool) -> Vec<RangeInclusive<u64>> {
+        let buckets: Vec<_> =
+            self.buckets().filter(|(_, sums)| wanted(*sums)).map(|(bucket, _)| bucket).collect();
+        let runs = buckets.chunk_by(|bucket, next| next - bucket == 1);
+        runs.map(|run| self.span(run[0]..=run[run.len() - 1])).collect()
+    }
+
     /// Accounts for a key's record changing from `old` to `new`. Returns the key's bucket.
     pub fn replace(
         &mut self,
@@ -117,12 +125,7 @@ impl Digests {
         self.groups[usize::from(bucket) / GROUP_BUCKETS][usize::from(bucket) % GROUP_BUCKETS]
     }
 
-    pub(super) fn set(&mut self, bucket: u8, mut sums: Sums) {
-        sums.add(self.bucket(bucket).negated());
-        self.add(bucket, sums);
-    }
-
-    fn add(&mut self, bucket: u8, sums: Sums) {
+    pub(super) fn add(&mut self, bucket: u8, sums: Sums) {
         self.total.add(sums);
         let group = Arc::make_mut(&mut self.groups[usize::from(bucket) / GROUP_BUCKETS]);
         group[usize::from(bucket) % GROUP_BUCKETS].add(sums);

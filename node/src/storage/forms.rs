@@ -7,10 +7,8 @@
 use std::io;
 
 use bytes::Bytes;
-use kruh_messages::{Members, Rank, Record, Shard, ShardId, ShardPlan, Stamp};
-use kruh_proto::{
-    Address, Cluster, Content, Epoch, Id, Peer, Prefix, Progress, Version, Zone, codec,
-};
+use kruh_messages::{Members, Rank, Shard, ShardId, ShardPlan, Stamp};
+use kruh_proto::{Address, Cluster, Epoch, Id, Peer, Prefix, Progress, Version, Zone, codec};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
@@ -170,19 +168,6 @@ impl Stored for Stamp {
     }
 }
 
-impl Stored for Record {
-    type Form = (Form<Rank>, Option<Bytes>, Option<u64>);
-
-    fn to_form(&self) -> Self::Form {
-        (self.rank.to_form(), self.content.value().cloned(), self.expires_ms)
-    }
-
-    fn from_form((rank, value, expires_ms): Self::Form) -> io::Result<Self> {
-        let content = value.map_or(Content::Tombstone, Content::Value);
-        Ok(Self { rank: Rank::from_form(rank)?, content, expires_ms })
-    }
-}
-
 impl Stored for ShardId {
     type Form = (u64, u8, u64);
 
@@ -296,9 +281,11 @@ mod tests {
         assert_stored(ShardPlan::Split, "01");
         let epoch = Epoch { generation: 2, round: 3 };
         let rank = Rank { accepted: epoch, version: Version::new(Epoch { round: 1, ..epoch }, 7) };
-        let record = Record { rank, content: Content::Value("v".into()), expires_ms: Some(8) };
-        assert_stored(record.stamp(), "020302010701010108");
-        assert_stored(record, "02030201070101760108");
+        assert_stored(
+            Stamp { rank, value_bytes: Some(1), expires_ms: Some(8) },
+            "020302010701010108",
+        );
+
         let rejoin = Rejoin {
             cluster: Cluster { id: 9, replicas: 3 },
             through: vec!["a:1".parse().unwrap()],

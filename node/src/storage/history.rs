@@ -11,8 +11,8 @@ use std::{
 
 use kruh_proto::Progress;
 
-use super::{Stored, layout};
-use crate::platform::{Changes, Disk};
+use super::{Changes, Stored, layout};
+use crate::platform::Disk;
 
 /// Bounds the list, for a node that is started over and over.
 const MAX_EARLIER_STARTS: usize = 1024;
@@ -34,9 +34,9 @@ impl History {
     /// Ends the timeline of the last start, and stores the beginning of the timeline `incarnation`.
     pub fn begin(disk: &dyn Disk, incarnation: u64) -> io::Result<Self> {
         let view = disk.view();
-        let last: Option<Progress> = layout::read(&*view, layout::PROGRESS)?;
+        let last: Option<Progress> = layout::read(&view, layout::PROGRESS)?;
         let mut earlier_starts: Vec<Progress> =
-            layout::read(&*view, layout::EARLIER_STARTS)?.unwrap_or_default();
+            layout::read(&view, layout::EARLIER_STARTS)?.unwrap_or_default();
         earlier_starts.extend(last);
         earlier_starts.drain(..earlier_starts.len().saturating_sub(MAX_EARLIER_STARTS));
 
@@ -44,8 +44,8 @@ impl History {
         let history = Self { earlier_starts, incarnation, commits };
         let mut changes = history.next_commit();
         let encoded = history.earlier_starts.to_stored();
-        changes.insert(layout::EARLIER_STARTS.to_vec(), Some(encoded));
-        disk.commit(changes)?;
+        changes.set(layout::EARLIER_STARTS.to_vec(), Some(encoded));
+        disk.commit(changes.into())?;
         history.count_commit();
         Ok(history)
     }
@@ -58,7 +58,7 @@ impl History {
     pub fn next_commit(&self) -> Changes {
         let mut next = self.progress();
         next.commits += 1;
-        [(layout::PROGRESS.to_vec(), Some(next.to_stored()))].into()
+        Changes::of(layout::PROGRESS, next.to_stored())
     }
 
     /// Call this once the commit with [`Self::next_commit`] is durable.
@@ -88,7 +88,7 @@ mod tests {
     fn run(disk: &MemoryDisk, incarnation: u64, commits: usize) -> History {
         let history = History::begin(disk, incarnation).unwrap();
         for _ in 0..commits {
-            disk.commit(history.next_commit()).unwrap();
+            disk.commit(history.next_commit().into()).unwrap();
             history.count_commit();
         }
         history

@@ -1,24 +1,32 @@
-//! What a node keeps on disk, as typed values over the platform's ordered map.
+//! What a node keeps on disk, as typed values over the store's ordered maps.
 //!
 //! Readers get an immutable [`Snapshot`], in which records, promises and digests agree with each
 //! other. A [`Transaction`] leads from one snapshot to the next in one atomic, durable step.
 //! Storage knows nothing of what makes a change safe.
 
-mod digest_log;
 mod digests;
+pub mod format_1;
 mod forms;
 mod history;
 mod layout;
 mod profile;
+mod record_writer;
+mod scan;
 mod snapshot;
 mod transaction;
 
-pub(crate) use digests::{Digests, Sums};
-pub(crate) use forms::{Form, Stored};
-pub(crate) use history::History;
-pub(crate) use layout::damaged;
-pub use layout::is_record;
-pub(crate) use profile::{Membership, Profile};
-pub use profile::{Rejoin, identity};
-pub(crate) use snapshot::{LiveInPlace, Replica, Snapshot};
-pub(crate) use transaction::Transaction;
+pub(crate) use self::{
+    digests::{Digests, Sums},
+    forms::{Form, Stored},
+    history::History,
+    layout::{Changes, damaged},
+    profile::{Membership, Profile},
+    record_writer::RecordWriter,
+    scan::LiveInPlace,
+    snapshot::{Replica, Snapshot},
+    transaction::Transaction,
+};
+pub use self::{
+    profile::{Rejoin, identity},
+    snapshot::stored_keys,
+};

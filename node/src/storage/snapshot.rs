@@ -1,116 +1,86 @@
 //! A node's durable state at one moment.
 
-use std::{io, ops::RangeInclusive, sync::Arc};
-
-use bytes::BytesMut;
-use kruh_messages::{Record, Shard, ShardId, Stamp};
-use kruh_proto::{
-    Id, KeyRange, Place, Prefix, RecordKey, Scalar, TableName, Version, limits, query::Row,
+use std::{
+    io,
+    ops::{Range, RangeInclusive},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
+
+use bytes::Bytes;
+use kruh_messages::{Rank, Record, Shard, ShardId, Stamp};
+use kruh_proto::{Content, Id, KeyRange, Live, Prefix, Progress, RecordKey, TableName, limits};
+use kruh_store::View;
 use rpds::RedBlackTreeMapSync as Map;
 
-use super::{Digests, Stored, digest_log, layout};
-use crate::platform::{ByteView, Disk, View};
+use super::{
+    Digests, Form, Stored,
+    layout::{self, ROWS, STAMPS, ValueNumber},
+    scan::Scan,
+};
+use crate::platform::Disk;
 
 /// A node's copy of one generation of a shard. Only a replica gives the node a vote.
 #[derive(Debug, Clone)]
 pub(crate) struct Replica {
     pub shard: Shard,
     pub promised_round: u64,
+    /// The number of the last purge in the promised round. Proposals from before it are refused.
+    pub purge_floor: u64,
     pub digests: Digests,
 }
 
-/// A snapshot is cheap to clone, and later commits never change it.
+/// A snapshot is cheap to clone, and later commits never change it. Reading its records may wait for
+/// the disk, so the protocol's thread leaves that to the `ReadPool` or to a blocking job.
 #[derive(Clone)]
 pub(crate) struct Snapshot {
-    pub(super) view: Arc<dyn View>,
+    pub(super) view: View,
     /// No two replicas overlap.
     pub(super) replicas: Map<Prefix, Replica>,
     pub(super) marks: Map<Prefix, u64>,
-    /// The number of the digest log's next step.
-    pub(super) next_step: u64,
-}
-
-/// A record met in a scan. The record is decoded, and copied out of the store, only as far as it is
-/// needed.
-pub(crate) struct Scanned {
-    key: ByteView,
-    /// Where the user's key begins in `key`.
-    key_start: usize,
-    stored: ByteView,
-}
-
-/// A record with a value, which is still borrowed from the store.
-pub(crate) struct LiveInPlace<'a> {
-    pub version: Version,
-    pub value: &'a [u8],
-    pub expires_ms: Option<u64>,
-}
-
-impl LiveInPlace<'_> {
-    /// Copies the record out of the store, into `buffer`.
-    pub fn to_row(&self, key: &[u8], buffer: &mut BytesMut) -> Row {
-        buffer.reserve(key.len() + self.value.len());
-        buffer.extend_from_slice(key);
-        buffer.extend_from_slice(self.value);
-        let mut value = buffer.split().freeze();
-        let place = Place { value: Scalar::Null, key: value.split_to(key.len()) };
-        Row { place, value, version: self.version, expires_ms: self.expires_ms }
-    }
-}
-
-impl Scanned {
-    pub fn key(&self) -> &[u8] {
-        &self.key[self.key_start..]
-    }
-
-    pub fn stored_bytes(&self) -> usize {
-        self.stored.len()
-    }
-
-    /// The value, unless it is a tombstone or outside `covered`, which is sorted.
-    pub fn live(&self, covered: &[Prefix]) -> io::Result<Option<LiveInPlace<'_>>> {
-        let (position, record) = layout::split_position(&self.stored)?;
-        let before = covered.partition_point(|prefix| *prefix.span().start() <= position.top());
-        if !covered[..before].last().is_some_and(|prefix| prefix.contains(position)) {
-            return Ok(None);
-        }
-        let layout::InPlace { rank, value, expires_ms } = layout::parse_in_place(record)?;
-        Ok(value.map(|value| LiveInPlace { version: rank.version, value, expires_ms }))
-    }
+    /// The first part of the numbers of this start's large values, and the counter for the second.
+    value_numbers: Arc<(u64, AtomicU64)>,
 }
 
 impl Snapshot {
-    pub fn load(disk: &dyn Disk) -> io::Result<Self> {
-        let view = disk.view();
+    /// A node that writes through this snapshot must have [begun](super::History::begin) its start.
+    pub fn load(view: View) -> io::Result<Self> {
         let mut replicas = Map::new_sync();
-        let mut marks = Map::new_sync();
-        for entry in view.range(layout::starting_with(layout::REPLICAS)) {
-            let (shard, promised_round): (Shard, u64) = Stored::from_stored(&entry?.1)?;
+        let mut headers = layout::state(&view, layout::REPLICAS);
+        while let Some((_, header)) = headers.step()? {
+            let (shard, promised_round, purge_floor): (Form<Shard>, u64, u64) =
+                layout::decode(header)?;
+            let shard = Shard::from_form(shard)?;
             let mut digests = Digests::new(shard.id.prefix);
-            for entry in view.range(layout::starting_with(&layout::buckets(shard.id.prefix))) {
-                let (key, sums) = entry?;
-                digests.set(key[key.len() - 1], layout::decode(&sums)?);
+            let mut buckets = layout::state(&view, &layout::buckets(shard.id.prefix));
+            while let Some((key, sums)) = buckets.step()? {
+                digests.add(key[key.len() - 1], layout::decode(sums)?);
             }
-            replicas.insert_mut(shard.id.prefix, Replica { shard, promised_round, digests });
+            replicas.insert_mut(
+                shard.id.prefix,
+                Replica { shard, promised_round, purge_floor, digests },
+            );
         }
-        for entry in view.range(layout::starting_with(layout::MARKS)) {
-            let (key, generation) = entry?;
-            marks.insert_mut(layout::parse_mark(&key)?, layout::decode(&generation)?);
+        let mut marks = Map::new_sync();
+        let mut stored_marks = layout::state(&view, layout::MARKS);
+        while let Some((key, generation)) = stored_marks.step()? {
+            marks.insert_mut(layout::parse_mark(key)?, layout::decode(generation)?);
         }
-        let mut next_step = 0;
-        for step in digest_log::load(&*view)? {
-            next_step = step.number + 1;
-            for (shard, bucket, sums) in step.buckets {
-                let shard = ShardId::from_form(shard)?;
-                if let Some(replica) = replicas.get_mut(&shard.prefix)
-                    && replica.shard.id == shard
-                {
-                    replica.digests.set(bucket, sums);
-                }
-            }
-        }
-        Ok(Self { view, replicas, marks, next_step })
+        let progress: Option<Progress> = layout::read(&view, layout::PROGRESS)?;
+        let value_numbers = Arc::new((progress.map_or(0, |progress| progress.commits), 0.into()));
+        Ok(Self { view, replicas, marks, value_numbers })
+    }
+
+    /// Moves on to the store's present files, which must hold the records of this snapshot's digests.
+    pub fn refresh(&mut self, disk: &dyn Disk) {
+        self.view = disk.view();
+    }
+
+    /// The same snapshot, in which a read that would wait for the disk fails with `WouldBlock`.
+    pub fn without_waiting(&self) -> Self {
+        Self { view: self.view.without_waiting(), ..self.clone() }
     }
 
     pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
@@ -150,30 +120,57 @@ impl Snapshot {
         above.chain(below).max().copied().unwrap_or(0)
     }
 
+    /// The key's record, which may be a tombstone.
     pub fn record(&self, key: &RecordKey) -> io::Result<Option<Record>> {
-        let Some(stored) = self.view.get(&layout::record(key.bytes()))? else { return Ok(None) };
-        let (_, record) = layout::split_position(&stored)?;
-        Record::from_stored(record).map(Some)
+        if let Some(record) = self.row(key)? {
+            return Ok(Some(record));
+        }
+        let tombstone = |stamp: Stamp| Record {
+            rank: stamp.rank,
+            content: Content::Tombstone,
+            expires_ms: stamp.expires_ms,
+        };
+        Ok(self.stamp(key)?.map(tombstone))
+    }
+
+    /// What a reader sees of the key.
+    pub fn live(&self, key: &RecordKey) -> io::Result<Option<Live>> {
+        Ok(self.row(key)?.and_then(Record::into_live))
+    }
+
+    fn row(&self, key: &RecordKey) -> io::Result<Option<Record>> {
+        let Some(row) = self.view.get(ROWS, key.bytes())? else { return Ok(None) };
+        let ((rank, expires_ms, number), small_value) = layout::parse_row(&row)?;
+        // A copy, so that the record holds none of the store's memory.
+        let value = match number {
+            Some(number) => Bytes::copy_from_slice(&layout::read_value(&self.view, number)?),
+            None => Bytes::copy_from_slice(small_value),
+        };
+        Ok(Some(Record {
+            rank: Rank::from_form(rank)?,
+            content: Content::Value(value),
+            expires_ms,
+        }))
     }
 
     pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        layout::read(&*self.view, &layout::stamp(key.position(), key))
+        let stored = self.view.get(STAMPS, &layout::stamp(key.position(), key))?;
+        stored.map(|stamp| Stamp::from_stored(&stamp)).transpose()
     }
 
     /// The stamps in a span of positions that come after that of `after`, by position and key.
-    pub fn stamps<'a>(
-        &'a self,
+    pub fn stamps(
+        &self,
         span: RangeInclusive<u64>,
         after: Option<&RecordKey>,
-    ) -> impl Iterator<Item = io::Result<(Id, RecordKey, Stamp)>> + use<'a> {
+    ) -> impl Iterator<Item = io::Result<(Id, RecordKey, Stamp)>> + use<> {
         let mut keys = layout::stamps(*span.start(), *span.end());
         if let Some(after) = after {
             keys.start = keys.start.max(successor(layout::stamp(after.position(), after)));
         }
-        layout::entries(&*self.view, keys).map(|entry| {
-            let (key, stamp) = entry?;
-            let (position, key) = layout::parse_stamp(&key)?;
-            Ok((position, key, Stamp::from_stored(&stamp)?))
+        self.view.range(STAMPS, keys, false).parsed(|key, stamp| {
+            let (position, key) = layout::parse_stamp(key)?;
+            Ok((position, key, Stamp::from_stored(stamp)?))
         })
     }
 
@@ -191,44 +188,77 @@ impl Snapshot {
         Ok(digests)
     }
 
-    /// The keys of the records with values, in all replicas, from `start` up to `end`.
-    pub fn live_keys<'a>(
-        &'a self,
-        start: &RecordKey,
-        end: &RecordKey,
-    ) -> impl Iterator<Item = io::Result<(Id, RecordKey)>> + use<'a> {
-        let live = |entry: io::Result<(ByteView, ByteView)>| {
-            let (key, stored) = entry?;
-            let (position, record) = layout::split_position(&stored)?;
-            let key = layout::parse_record(&key)?;
-            Ok(layout::parse_in_place(record)?.value.map(|_| (position, key)))
-        };
-        let keys = layout::record(start.bytes())..layout::record(end.bytes());
-        layout::entries(&*self.view, keys).filter_map(move |entry| live(entry).transpose())
+    /// The keys of the records with values, in all replicas, each with its position.
+    pub fn live_keys(
+        &self,
+        keys: Range<Vec<u8>>,
+    ) -> impl Iterator<Item = io::Result<(Id, RecordKey)>> + use<> {
+        self.view
+            .range(ROWS, keys, false)
+            .parsed(|key, row| Ok((layout::split_position(row)?.0, layout::parse_key(key)?)))
     }
 
-    /// A table's records in all replicas, in one pass by key.
+    /// The keys of the tombstones, in all replicas.
+    pub fn deleted_keys(
+        &self,
+        keys: Range<Vec<u8>>,
+    ) -> impl Iterator<Item = io::Result<RecordKey>> + use<> {
+        let tombstones = layout::tombstone(&keys.start)..layout::tombstone(&keys.end);
+        self.view
+            .range(ROWS, tombstones, false)
+            .parsed(|key, _| layout::parse_key(&key[layout::TOMBSTONES.len()..]))
+    }
+
+    /// A table's rows in all replicas, in one pass by key. `covered` must be sorted.
     pub fn scan<'a>(
         &'a self,
         table: &TableName,
         keys: &KeyRange,
         reverse: bool,
-    ) -> impl Iterator<Item = io::Result<Scanned>> + use<'a> {
-        // The store panics on a bound far longer than any key. Cutting a bound just past the
-        // longest key selects the same records.
-        let stored_bound = |bound: &[u8]| {
-            layout::record(&table.qualify(&bound[..bound.len().min(limits::KEY_BYTES + 1)]))
-        };
-        let mut stored_keys = layout::starting_with(&stored_bound(b""));
-        let key_start = stored_keys.start.len();
-        stored_keys.start = stored_bound(&keys.start);
-        if let Some(end) = &keys.end {
-            stored_keys.end = stored_bound(end);
-        }
-        let mut entries = layout::entries(&*self.view, stored_keys);
-        std::iter::from_fn(move || if reverse { entries.next_back() } else { entries.next() })
-            .map(move |entry| entry.map(|(key, stored)| Scanned { key, key_start, stored }))
+        covered: &'a [Prefix],
+    ) -> Scan<'a> {
+        let cursor = self.view.range(ROWS, Self::keys_of(table, keys), reverse);
+        Scan::new(&self.view, cursor, table.qualify(b"").len(), covered)
     }
+
+    /// The records' keys for these keys of a table.
+    pub fn keys_of(table: &TableName, keys: &KeyRange) -> Range<Vec<u8>> {
+        // Cutting a bound just past the longest key selects the same records.
+        let qualify =
+            |bound: &[u8]| table.qualify(&bound[..bound.len().min(limits::KEY_BYTES + 1)]);
+        let end = match &keys.end {
+            Some(end) => qualify(end),
+            None => layout::starting_with(&qualify(b"")).end,
+        };
+        qualify(&keys.start)..end
+    }
+
+    pub(super) fn next_value_number(&self) -> ValueNumber {
+        let (start, counter) = &*self.value_numbers;
+        (*start, counter.fetch_add(1, Relaxed))
+    }
+}
+
+/// The key of each record in a store, tombstones too, whether or not a replica owns it. This also
+/// checks that the spaces agree, and is for tests.
+pub fn stored_keys(view: View) -> io::Result<Vec<RecordKey>> {
+    let count = |space| {
+        view.range(space, Vec::new()..vec![u8::MAX; 9], false).parsed(|_, _| Ok(())).count()
+    };
+    let counts = [count(ROWS), count(layout::VALUES)];
+    let mut keys = Vec::new();
+    let mut large_values = 0;
+    for entry in Snapshot::load(view)?.stamps(Prefix::RING.span(), None) {
+        let (_, key, stamp) = entry?;
+        large_values += usize::from(
+            stamp.value_bytes.is_some_and(|bytes| bytes as usize > layout::SMALL_VALUE_BYTES),
+        );
+        keys.push(key);
+    }
+    if counts != [keys.len(), large_values] {
+        return Err(layout::damaged("the rows or the large values differ from the stamps"));
+    }
+    Ok(keys)
 }
 
 /// The first key after `key`.

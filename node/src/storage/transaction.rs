@@ -1,23 +1,19 @@
 //! Changes to a snapshot that reach the disk together or not at all.
 
-use std::{io, ops::Range};
+use std::io;
 
 use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey, codec};
+use kruh_store::Staged;
 
-use super::{
-    Digests, Replica, Snapshot, Stored,
-    digest_log::{self, Step},
-    digests::Sums,
-    layout,
-};
-use crate::platform::{ByteView, Changes, Disk};
+use super::{Changes, Digests, RecordWriter, Replica, Snapshot, Stored, Sums, layout};
+use crate::platform::Disk;
 
 /// A transaction reads its own changes.
 pub(crate) struct Transaction {
-    /// The replicas and marks here are up to date, but the view lacks `changes`.
-    state: Snapshot,
-    changes: Changes,
+    /// The replicas and marks of its base are up to date, but the view lacks the changes.
+    records: RecordWriter,
+    state: Changes,
     /// The buckets whose sums have changed, perhaps more than once each.
     touched: Vec<(ShardId, u8)>,
     is_reshaped: bool,
@@ -25,22 +21,29 @@ pub(crate) struct Transaction {
 
 impl Transaction {
     pub fn new(base: Snapshot) -> Self {
-        Self { state: base, changes: Changes::new(), touched: Vec::new(), is_reshaped: false }
+        Self {
+            records: RecordWriter::new(base),
+            state: Changes::default(),
+            touched: Vec::new(),
+            is_reshaped: false,
+        }
     }
 
     /// Returns once the changes, and `more` beside them, are durable.
     pub fn commit(mut self, disk: &dyn Disk, more: Changes) -> io::Result<Snapshot> {
-        self.changes.extend(more);
-        self.extend_digest_log()?;
-        if !self.changes.is_empty() {
-            disk.commit(self.changes)?;
-            self.state.view = disk.view();
+        self.write_touched_buckets();
+        self.state.extend(more);
+        let RecordWriter { base: mut snapshot, mut batch } = self.records;
+        self.state.add_to(&mut batch);
+        if !batch.is_empty() {
+            disk.commit(batch)?;
         }
-        Ok(self.state)
+        snapshot.refresh(disk);
+        Ok(snapshot)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty()
+        self.records.batch.is_empty() && self.state.is_empty()
     }
 
     /// Whether a promise has risen, or a replica has come or gone.
@@ -49,34 +52,41 @@ impl Transaction {
     }
 
     pub fn replica(&self, shard: ShardId) -> Option<&Replica> {
-        self.state.replica(shard)
+        self.records.base.replica(shard)
     }
 
-    pub fn replica_covering(&self, prefix: Prefix) -> Option<&Replica> {
-        self.state.replica_covering(prefix)
+    pub fn replica_at(&self, position: Id) -> Option<&Replica> {
+        self.records.base.replica_at(position)
     }
 
     pub fn overlapping(&self, prefix: Prefix) -> impl Iterator<Item = &Replica> {
-        self.state.overlapping(prefix)
+        self.records.base.overlapping(prefix)
     }
 
     pub fn mark(&self, prefix: Prefix) -> u64 {
-        self.state.mark(prefix)
+        self.records.base.mark(prefix)
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        self.read(&layout::stamp(position, key), Stamp::from_stored)
+        self.records.stamp(position, key)
     }
 
+    /// Purges are counted within a round, so this also resets the floor.
     pub fn set_promised_round(&mut self, prefix: Prefix, round: u64) {
-        let replica = self.replica_mut(prefix);
-        replica.promised_round = round;
-        let header = codec::encode(&(replica.shard.to_form(), round));
-        self.changes.insert(layout::replica(prefix), Some(header));
+        self.replica_mut(prefix).promised_round = round;
+        self.set_purge_floor(prefix, 0);
         self.is_reshaped = true;
     }
 
-    /// Replaces a key's record in the replica of `prefix`. `old` is what [`Self::stamp`] gave.
+    pub fn set_purge_floor(&mut self, prefix: Prefix, floor: u64) {
+        let replica = self.replica_mut(prefix);
+        replica.purge_floor = floor;
+        let header = codec::encode(&(replica.shard.to_form(), replica.promised_round, floor));
+        self.state.set(layout::replica(prefix), Some(header));
+    }
+
+    /// Replaces a key's record in the replica of `prefix`. `old` is what [`Self::stamp`] gave. After an
+    /// error nothing has changed.
     pub fn replace(
         &mut self,
         prefix: Prefix,
@@ -84,20 +94,19 @@ impl Transaction {
         key: &RecordKey,
         old: Option<Stamp>,
         new: Option<&Record>,
-    ) {
+    ) -> io::Result<()> {
+        self.records.write(position, key, old, new)?;
         let Replica { shard, digests, .. } = self.replica_mut(prefix);
         let shard = shard.id;
         let bucket = digests.replace(position, key, old, new.map(Record::stamp));
         self.touched.push((shard, bucket));
-        self.write_record(position, key, new);
+        Ok(())
     }
 
-    /// Changes a record but not the digests, which [`Self::create_replica`] must then supply.
-    pub fn write_record(&mut self, position: Id, key: &RecordKey, record: Option<&Record>) {
-        let stamp = record.map(|record| record.stamp().to_stored());
-        self.changes.insert(layout::stamp(position, key), stamp);
-        let stored = record.map(|record| layout::record_value(position, record));
-        self.changes.insert(layout::record(key.bytes()), stored);
+    /// Adds records that were staged ahead, but not their digests, which [`Self::create_replica`] must
+    /// supply. The transaction cannot read them, so it must hold no other change of records.
+    pub fn include(&mut self, records: Staged) {
+        self.records.batch.include(records);
     }
 
     /// Makes the records in the shard's prefix a replica with no promise, and sets its mark.
@@ -106,82 +115,47 @@ impl Transaction {
         for (bucket, sums) in digests.buckets().filter(|(_, sums)| *sums != Sums::default()) {
             self.write_bucket(prefix, bucket, sums);
         }
-        self.state.replicas.insert_mut(prefix, Replica { shard, promised_round: 0, digests });
+        self.records
+            .base
+            .replicas
+            .insert_mut(prefix, Replica { shard, promised_round: 0, purge_floor: 0, digests });
         self.set_promised_round(prefix, 0);
-        self.state.marks.insert_mut(prefix, generation);
-        self.changes.insert(layout::mark(prefix), Some(codec::encode(&generation)));
+        self.set_mark(prefix, generation);
     }
 
-    /// Removes the replica of `prefix`, and its records outside `spared`. The mark stays.
-    pub fn remove_replica(&mut self, prefix: Prefix, spared: &[Prefix]) -> io::Result<()> {
-        for key in self.keys(layout::starting_with(&layout::buckets(prefix)))? {
-            self.changes.insert(key.to_vec(), None);
+    /// Removes the replica of `prefix`, but not its records. The mark stays.
+    pub fn remove_replica(&mut self, prefix: Prefix) {
+        let digests = self.replica_mut(prefix).digests.clone();
+        for (bucket, _) in digests.buckets().filter(|(_, sums)| *sums != Sums::default()) {
+            self.write_bucket(prefix, bucket, Sums::default());
         }
-        self.state.replicas.remove_mut(&prefix);
-        self.changes.insert(layout::replica(prefix), None);
+        self.records.base.replicas.remove_mut(&prefix);
+        self.state.set(layout::replica(prefix), None);
         self.is_reshaped = true;
-
-        for part in prefix.without(spared) {
-            for key in self.keys(layout::stamps(*part.span().start(), *part.span().end()))? {
-                let (position, key) = layout::parse_stamp(&key)?;
-                self.write_record(position, &key, None);
-            }
-        }
-        Ok(())
     }
 
-    /// Logs the sums of the touched buckets. Sums that are still current in a step that is
-    /// overwritten move to their buckets' own entries.
-    fn extend_digest_log(&mut self) -> io::Result<()> {
+    pub(super) fn set_mark(&mut self, prefix: Prefix, generation: u64) {
+        self.records.base.marks.insert_mut(prefix, generation);
+        self.state.set(layout::mark(prefix), Some(codec::encode(&generation)));
+    }
+
+    fn write_touched_buckets(&mut self) {
         let mut touched = std::mem::take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
-        for touched in touched.chunks(digest_log::BUCKETS_IN_STEP) {
-            let number = self.state.next_step;
-            let key = digest_log::key(self.state.next_step);
-            let overwritten = self.read(&key, layout::decode::<Step>)?;
-            for (shard, bucket, sums) in overwritten.into_iter().flat_map(|step| step.buckets) {
-                let shard = ShardId::from_form(shard)?;
-                if self.sums(shard, bucket) == Some(sums) {
-                    self.write_bucket(shard.prefix, bucket, sums);
-                }
+        for (shard, bucket) in touched {
+            if let Some(replica) = self.replica(shard) {
+                self.write_bucket(shard.prefix, bucket, replica.digests.bucket(bucket));
             }
-            let mut step = Step { number, buckets: Vec::new() };
-            for &(shard, bucket) in touched {
-                if let Some(sums) = self.sums(shard, bucket) {
-                    step.buckets.push((shard.to_form(), bucket, sums));
-                }
-            }
-            self.changes.insert(key, Some(codec::encode(&step)));
-            self.state.next_step += 1;
         }
-        Ok(())
-    }
-
-    fn sums(&self, shard: ShardId, bucket: u8) -> Option<Sums> {
-        self.replica(shard).map(|replica| replica.digests.bucket(bucket))
-    }
-
-    fn read<T>(&self, key: &[u8], decode: fn(&[u8]) -> io::Result<T>) -> io::Result<Option<T>> {
-        match self.changes.get(key) {
-            Some(changed) => changed.as_deref().map(decode).transpose(),
-            None => self.state.view.get(key)?.as_deref().map(decode).transpose(),
-        }
-    }
-
-    /// The keys in this range that are stored or changed. Some may come twice.
-    fn keys(&self, keys: Range<Vec<u8>>) -> io::Result<Vec<ByteView>> {
-        let changed = self.changes.range(keys.clone()).map(|(key, _)| Ok(ByteView::new(key)));
-        let stored = self.state.view.range(keys).map(|entry| entry.map(|(key, _)| key));
-        changed.chain(stored).collect()
     }
 
     fn write_bucket(&mut self, prefix: Prefix, bucket: u8, sums: Sums) {
         let stored = (sums != Sums::default()).then(|| codec::encode(&sums));
-        self.changes.insert(layout::bucket(prefix, bucket), stored);
+        self.state.set(layout::bucket(prefix, bucket), stored);
     }
 
     fn replica_mut(&mut self, prefix: Prefix) -> &mut Replica {
-        self.state.replicas.get_mut(&prefix).expect("the caller has found this replica")
+        self.records.base.replicas.get_mut(&prefix).expect("the caller has found this replica")
     }
 }

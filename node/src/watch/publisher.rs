@@ -1,12 +1,12 @@
 //! A keeper's answer to a watcher's cursors: from its change feed if that reaches back far enough,
 //! or else from a listing of the shard. Either way it gives current records, all of them chosen.
 
-use std::{collections::BTreeSet, io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
 use kruh_messages::{Stamp, watch::FetchUpdates};
 use kruh_proto::{
-    Error, Id, Key, KeyRange, Live, RecordKey, Version, limits,
+    Error, Id, KeyRange, Live, RecordKey, Version, limits,
     watch::{Cursor, Entry, Listing, State, Topic, Update},
 };
 use tokio::sync::Semaphore;
@@ -18,9 +18,9 @@ use crate::{
     storage::Snapshot,
 };
 
-/// A topic within these bounds is read by key, which spares a pass over the shards' other keys.
+/// A topic within this bound is read by key, which spares a pass over the shards' other keys.
 const SMALL_TOPIC_KEYS: usize = 4096;
-const SMALL_TOPIC_BYTES: usize = 16 << 20;
+
 /// An answer ends after this many stamps even if none was the topic's.
 const MAX_STAMPS: usize = 100_000;
 
@@ -93,6 +93,7 @@ impl Publisher {
             start,
             bytes_left,
             stamps_left: MAX_STAMPS,
+            lists_deletes: current.iter().any(|(cursor, _)| cursor.known.is_some()),
             small_topic: None,
         };
         let read = move || {
@@ -123,6 +124,8 @@ struct UpdateReader {
     start: Bytes,
     bytes_left: usize,
     stamps_left: usize,
+    /// Only a watcher that knows some keys needs to hear of tombstones.
+    lists_deletes: bool,
     /// All the keys of the topic, by position. This is `None` until a listing needs it, and
     /// `Some(None)` if the topic is not small.
     small_topic: Option<Option<Vec<(u64, RecordKey)>>>,
@@ -144,18 +147,22 @@ impl UpdateReader {
         last: Version,
     ) -> io::Result<Update> {
         let mut entries = Vec::new();
-        let mut seen = BTreeSet::new();
-        for (version, key) in written {
+        let mut last_versions: BTreeMap<_, _> =
+            written.iter().map(|(version, key)| (key, *version)).collect();
+        for (version, key) in &written {
             if self.bytes_left == 0 {
                 return Ok(Update { entries, ..deferred(next) });
             }
-            if next.part.contains(key.position()) && seen.insert(key.clone()) {
-                let entry = self.read(&key)?;
+            if let Some(last_version) = last_versions.remove(key)
+                && next.part.contains(key.position())
+            {
+                // A key that was written and has no record was deleted, and its tombstone is purged.
+                let entry = self.read(key)?.or_else(|| entry(key, last_version, State::Deleted));
                 self.bytes_left =
                     self.bytes_left.saturating_sub(entry.as_ref().map_or(0, Entry::size));
                 entries.extend(entry);
             }
-            next.known = Some(version);
+            next.known = Some(*version);
         }
         let next = Cursor { known: Some(last), is_behind: false, wants_values: false, ..next };
         Ok(Update { next, listed: None, entries })
@@ -239,18 +246,20 @@ impl UpdateReader {
         if let Some(prefix) = prefix {
             range.keep_prefix(prefix.bytes());
         }
+        let range = Snapshot::keys_of(table, &range);
         let mut keys = Vec::new();
-        let mut bytes = 0;
-        for scanned in self.snapshot.scan(table, &range, false) {
-            let scanned = scanned?;
-            bytes += scanned.stored_bytes();
-            if keys.len() == SMALL_TOPIC_KEYS || bytes > SMALL_TOPIC_BYTES {
-                return Ok(None);
-            }
-            if let Ok(key) = Key::new(scanned.key()) {
-                let key = RecordKey::new(table, &key);
+        for entry in self.snapshot.live_keys(range.clone()).take(SMALL_TOPIC_KEYS + 1) {
+            let (position, key) = entry?;
+            keys.push((position.top(), key));
+        }
+        if self.lists_deletes {
+            for key in self.snapshot.deleted_keys(range).take(SMALL_TOPIC_KEYS + 1) {
+                let key = key?;
                 keys.push((key.position().top(), key));
             }
+        }
+        if keys.len() > SMALL_TOPIC_KEYS {
+            return Ok(None);
         }
         keys.sort();
         Ok(Some(keys))

@@ -71,7 +71,10 @@ pub(crate) fn next_job(stack: &Stack, pressure: Pressure, table_bytes: u64) -> O
 /// The merge that clears the removals around `key` away.
 pub(crate) fn job_at(stack: &Stack, key: &Bytes) -> Option<Job> {
     let keys = columns(stack, 0).find(|keys| keys.contains(key))?;
-    Some(Job { heights: 0..stack.0.len(), keys }).filter(|job| !job.meets_damage(stack))
+    // A reader with an old view may have met removals that are long gone.
+    let has_removals = stack.0[1..].iter().any(|run| run.table_at(key).is_some());
+    Some(Job { heights: 0..stack.0.len(), keys })
+        .filter(|job| has_removals && !job.meets_damage(stack))
 }
 
 /// The deepest column that has too much garbage, or as much in its newer runs as in its own.

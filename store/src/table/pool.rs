@@ -1,6 +1,7 @@
 //! What all the tables of a store share.
 
 use std::{
+    collections::BTreeSet,
     io,
     sync::{
         Arc, OnceLock,
@@ -29,6 +30,8 @@ pub(crate) struct Pool {
     /// The tables that nothing refers to any more. Any thread may drop the last reference, also one
     /// that must not wait for the disk, so their files are deleted later.
     released: Mutex<Vec<u64>>,
+    /// The tables that were deleted since the cache was last swept.
+    deleted: Mutex<BTreeSet<u64>>,
     damage: OnceLock<String>,
 }
 
@@ -50,6 +53,7 @@ impl Pool {
             next_id: 1.into(),
             cache,
             released: Mutex::default(),
+            deleted: Mutex::default(),
             damage: OnceLock::new(),
         }
     }
@@ -87,6 +91,17 @@ impl Pool {
         for table in released {
             // The next start deletes a file that stays.
             let _ = self.directory.remove(&Numbered::Table.name(table));
+            if self.cache.is_some() {
+                self.deleted.lock().insert(table);
+            }
+        }
+    }
+
+    /// Drops the blocks of deleted tables, with which even a small store would fill the cache in time.
+    pub fn sweep_cache(&self) {
+        let deleted = std::mem::take(&mut *self.deleted.lock());
+        if let Some(cache) = self.cache.as_ref().filter(|_| !deleted.is_empty()) {
+            cache.retain(|(table, _), _| !deleted.contains(table));
         }
     }
 

@@ -107,20 +107,6 @@ fn more_keys_than_a_keeper_holds_in_mind_expire_after_their_shard_has_moved() {
 }
 
 #[test]
-fn a_key_expires_on_time_after_its_keeper_has_renewed_its_term_to_purge() {
-    simulate(5, 3, Settings::default().one_shard(), async |world| {
-        world.put_for(0, "first", "v", SLACK).await.unwrap();
-        world.put_for(0, "k", "v", TTL).await.unwrap();
-        let (expiry, epoch) = (world.now() + TTL, world.pointers().await[0].epoch());
-        sleep(expiry - SLACK - world.now()).await;
-        assert!(world.pointers().await[0].epoch() > epoch);
-        assert_eq!(world.scan(1).await.unwrap().len(), 1);
-        sleep(2 * SLACK).await;
-        assert_eq!(world.scan(1).await.unwrap(), []);
-    });
-}
-
-#[test]
 fn expire_changes_the_life_of_a_key_and_never_its_value() {
     simulate(6, 3, Settings::default(), async |world| {
         let expire = async |name, ttl: Option<Duration>, condition| {

@@ -258,7 +258,7 @@ fn a_reader_finishes_a_split_that_its_writer_left() {
         world.create_index("_value").await;
         let name = world.key_away_from_root().await;
         world.load(0, &records(3)).await;
-        let is_seal = |request: &Request| has_step(request, |step| *step == Step::Seal);
+        let is_seal = |request: &Request| has_step(request, |step| matches!(step, Step::Seal(_)));
         world.decide(move |request| if is_seal(request) { Fate::Lost } else { Fate::Delivered });
         assert_eq!(world.put(0, &name, "1").await.unwrap_err().kind(), ErrorKind::Unavailable);
         world.heal();

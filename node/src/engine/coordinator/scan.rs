@@ -10,8 +10,12 @@ use std::sync::{
 
 use bytes::Bytes;
 use futures::future::join_all;
-use kruh_messages::engine::{
-    Batch, Input, KeyedRow, Output, Position, Quota, RankArc, RankedRun, ReadRun, Relation, Task,
+use kruh_messages::{
+    Refusal,
+    engine::{
+        Batch, Input, KeyedRow, Output, Position, Quota, RankArc, RankedRun, ReadRun, Relation,
+        Task,
+    },
 };
 use kruh_proto::{Error, Peer, Prefix};
 use kruh_sql::plan::RecordQuery;
@@ -300,6 +304,9 @@ impl Scan {
             Site::Replicas(own) => {
                 let batch =
                     execution.services.worker.run_on_replicas(task(own.current.clone()), own).await;
+                if let Err(Failure::Refused(Refusal::Damaged(_))) = batch {
+                    return ask_keepers(attempt, &own.current, task).await;
+                }
                 (&execution.services.peers.me, batch)
             }
             Site::Holder(node) => (node, attempt.run_at(node, task(Vec::new())).await),

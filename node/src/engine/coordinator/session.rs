@@ -116,6 +116,16 @@ impl Session {
         page
     }
 
+    /// The connection over which the client got `cursor` has ended. It may have gone on over another.
+    pub fn lose_reader(&self, cursor: Cursor) {
+        let deadline = self.env.after(RETURN_TIME);
+        self.change(|state| {
+            if state.pages == cursor.page {
+                state.expires_at = state.expires_at.min(deadline);
+            }
+        });
+    }
+
     pub fn close(&self) {
         self.change(|state| state.is_closed = true);
     }

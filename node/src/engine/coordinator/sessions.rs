@@ -96,6 +96,12 @@ impl Sessions {
         }
     }
 
+    pub fn lose_reader(&self, cursor: Cursor) {
+        if let Some(session) = self.find(cursor) {
+            session.lose_reader(cursor);
+        }
+    }
+
     fn turns(&self, is_statement: bool) -> &Turns {
         if is_statement { &self.statements } else { &self.record_queries }
     }

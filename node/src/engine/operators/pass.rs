@@ -82,18 +82,17 @@ impl<'a> Pass<'a> {
         let is_plain = source.filter.is_none() && self.sink.takes_plain_records();
         // The buffer is used again as soon as nothing holds a part of the last record.
         let mut buffer = BytesMut::new();
-        for scanned in
-            snapshot.scan(&source.table, &keys, reverse).take_while(|_| !covered.is_empty())
+        let mut scan = snapshot.scan(&source.table, &keys, reverse, covered);
+        while !covered.is_empty()
+            && let Some((key, live)) = scan.step()?
         {
-            let scanned = scanned?;
             let mut matches = None;
-            let live = scanned.live(covered)?;
             if is_plain && let Some(live) = live {
                 reader.examined.rows += 1;
                 self.batch.rows_kept += 1;
-                self.sink.take_plain_record(scanned.key(), &live);
+                self.sink.take_plain_record(key, &live);
             } else if let Some(live) = live {
-                let record = live.to_row(scanned.key(), &mut buffer);
+                let record = live.to_row(key, &mut buffer);
                 let resumed = if record.place.key == start.key { &start.matches[..] } else { &[] };
                 if reader.read(&record.place.key, &record.value, &mut self.values)? {
                     self.batch.rows_kept += u64::from(resumed.is_empty());
@@ -106,7 +105,7 @@ impl<'a> Pass<'a> {
             }
             self.work += ROW_WORK_BYTES + std::mem::take(&mut reader.work);
             if matches.is_some() || self.is_full() || reader.is_satisfied() {
-                let key = Bytes::copy_from_slice(scanned.key());
+                let key = Bytes::copy_from_slice(key);
                 self.batch.next = Some(Position { key, matches: matches.unwrap_or_default() });
                 break;
             }

@@ -30,10 +30,10 @@ fn sample_rows(
 ) -> Result<(), Failure> {
     let mut buffer = BytesMut::new();
     let mut bytes = 0;
-    for scanned in own.scan(table, &KeyRange::default(), false).take(SAMPLED_RECORDS) {
-        let scanned = scanned?;
-        let Some(live) = scanned.live(&[Prefix::RING])? else { continue };
-        let record = live.to_row(scanned.key(), &mut buffer);
+    let mut scan = own.scan(table, &KeyRange::default(), false, &[Prefix::RING]);
+    for _ in 0..SAMPLED_RECORDS {
+        let Some((key, Some(live))) = scan.step()? else { break };
+        let record = live.to_row(key, &mut buffer);
         take(&record.place.key, &Fields::new(&record.place.key, &record.value))?;
         bytes += record.value.len();
         if bytes >= SAMPLED_BYTES {

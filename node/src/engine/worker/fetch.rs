@@ -11,14 +11,14 @@ use crate::{
     engine::operators::{MAX_WORK_BYTES, TableReader},
     index::Upkeep,
     platform::Failure,
-    replication::KeptRecords,
+    replication::{KeptRecords, Latest},
 };
 
 pub(crate) fn read(
     physical: &PhysicalPlan,
     request: &FetchRows,
     keys: &[RecordKey],
-    kept: &KeptRecords,
+    kept: &KeptRecords<Latest>,
     upkeep: &[Upkeep],
 ) -> Result<FetchedRows, Failure> {
     let table = physical.steps.get(usize::from(request.step)).ok_or_else(misfit)?.table;

@@ -7,10 +7,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kruh_messages::{
-    Record,
-    engine::{Batch, Position, Quota, Window},
-};
+use kruh_messages::engine::{Batch, Position, Quota, Window};
 use kruh_proto::{Error, Key, RecordKey, Scalar};
 use kruh_sql::plan::{PhysicalPlan, misfit};
 
@@ -125,10 +122,8 @@ impl Run {
     fn with_value(&self, packed: Bytes) -> Result<Bytes, Failure> {
         let InputRows::Stored(snapshot, _) = &self.ready.rows else { return Err(misfit().into()) };
         let key = Key::try_from(record::unpack(packed.clone())?.place.key)?;
-        let stored = snapshot.record(&RecordKey::new(&self.physical.source(0).table, &key))?;
-        let live = stored
-            .and_then(Record::into_live)
-            .ok_or_else(|| Failure::unavailable("a row is gone from its snapshot"))?;
+        let stored = snapshot.live(&RecordKey::new(&self.physical.source(0).table, &key))?;
+        let live = stored.ok_or_else(|| Failure::unavailable("a row is gone from its snapshot"))?;
         Ok([packed, live.value].concat().into())
     }
 }

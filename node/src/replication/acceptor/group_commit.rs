@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
-    platform::{Changes, Disk, Env},
-    storage::{History, Snapshot, Transaction},
-    sync::Signal,
+    platform::{Disk, Env},
+    storage::{Changes, History, Snapshot, Transaction},
+    sync::{Signal, unless},
 };
 
 /// A commit takes no more decisions once it has this much, so that none waits for a huge one.
@@ -20,17 +20,29 @@ const GROUP_BYTES: usize = 16 << 20;
 /// take a second or two.
 const STALL: Duration = Duration::from_secs(4);
 
+/// Between commits the snapshot is taken anew this often, or it would keep the files that merges replace.
+const REFRESH_INTERVAL: Duration = Duration::from_millis(250);
+
 /// One element for each rule that was applied, which is `None` unless the rule refused.
 type Refusals = Vec<Option<Refusal>>;
 
-type Rules = Box<dyn FnOnce(&mut Transaction) -> io::Result<Refusals> + Send>;
+type Rules = Box<dyn FnOnce(&mut Transaction) -> Refusals + Send>;
 
 /// The reply is sent only once the rules' changes, and all before them, are durable and published.
 type Reply = oneshot::Sender<(Refusals, Snapshot)>;
 
+/// What a decision asks of its commit.
+#[derive(Clone, Copy)]
+pub(crate) enum Share {
+    /// Room for about this many bytes.
+    Bytes(usize),
+    /// A commit of its own.
+    All,
+}
+
 struct Pending {
     rules: Rules,
-    bytes: usize,
+    share: Share,
     reply: Reply,
 }
 
@@ -76,15 +88,15 @@ impl GroupCommit {
     /// Applies `rules` in the next commit, and returns once that is durable.
     pub async fn submit(
         &self,
-        bytes: usize,
-        rules: impl FnOnce(&mut Transaction) -> io::Result<Refusals> + Send + 'static,
+        share: Share,
+        rules: impl FnOnce(&mut Transaction) -> Refusals + Send + 'static,
     ) -> Result<(Refusals, Snapshot), Refusal> {
         // Callers give up and try again, so the queue would grow for as long as the stall lasts.
         if self.is_stalled() {
             return Err(Refusal::Failed(Error::unavailable("its disk has stalled")));
         }
         let (reply, decided) = oneshot::channel();
-        self.queue.lock().push_back(Pending { rules: Box::new(rules), bytes, reply });
+        self.queue.lock().push_back(Pending { rules: Box::new(rules), share, reply });
         self.queued.notify();
         match decided.await {
             Ok(decided) => Ok(decided),
@@ -97,7 +109,13 @@ impl GroupCommit {
     /// Commits all waiting decisions together, over and over, until the disk fails.
     pub async fn run(&self) -> io::Error {
         loop {
-            self.queued.until(|| !self.queue.lock().is_empty()).await;
+            if self.queue.lock().is_empty() {
+                let queued = self.queued.until(|| !self.queue.lock().is_empty());
+                if unless(self.env.tick(REFRESH_INTERVAL), queued).await.is_none() {
+                    self.durable.lock().refresh(&*self.env.disk);
+                    continue;
+                }
+            }
             let (rules, replies) = self.take_group();
             let disk = self.env.disk.clone();
             let history = self.history.clone();
@@ -143,9 +161,13 @@ impl GroupCommit {
         let mut replies = Vec::new();
         let mut bytes = 0;
         while bytes < GROUP_BYTES
-            && let Some(pending) = queue.pop_front()
+            && let Some(pending) =
+                queue.pop_front_if(|next| rules.is_empty() || matches!(next.share, Share::Bytes(_)))
         {
-            bytes += pending.bytes;
+            bytes += match pending.share {
+                Share::Bytes(bytes) => bytes,
+                Share::All => GROUP_BYTES,
+            };
             rules.push(pending.rules);
             replies.push(pending.reply);
         }
@@ -162,11 +184,11 @@ fn commit(
     let mut transaction = Transaction::new(base);
     let mut decisions = Vec::new();
     for rules in group {
-        decisions.push(rules(&mut transaction)?);
+        decisions.push(rules(&mut transaction));
     }
     let is_reshaped = transaction.is_reshaped();
     let has_changes = !transaction.is_empty();
-    let progress = if has_changes { history.next_commit() } else { Changes::new() };
+    let progress = if has_changes { history.next_commit() } else { Changes::default() };
     let snapshot = transaction.commit(disk, progress)?;
     if has_changes {
         history.count_commit();

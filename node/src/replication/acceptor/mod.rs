@@ -8,24 +8,32 @@ pub(crate) mod rules;
 use std::{io, sync::Arc};
 
 use futures::future::join_all;
-use kruh_messages::{Digest, Record, Refusal, ShardId, Stamp, TermId, replication::Proposal};
-use kruh_proto::{Live, RecordKey, Version};
+use kruh_messages::{
+    Digest, Record, Refusal, ShardId, Stamp, TermId,
+    replication::{Proposal, Purge},
+};
+use kruh_proto::{Content, Live, OwnRecord, RecordKey, Version};
 
 use self::{
-    group_commit::GroupCommit,
+    group_commit::{GroupCommit, Share},
     read_pool::ReadPool,
-    rules::{Decision, Denial, Install},
+    rules::{Decision, Install, Reshaping},
 };
 use super::repair::Batches;
 use crate::{
-    platform::{Env, Failure},
+    platform::{Env, Failure, Room},
     storage::{History, Snapshot, Transaction},
 };
 
+/// Purging a tombstone takes about as long as writing this many bytes.
+const PURGE_BYTES: usize = 1 << 10;
+
 pub(crate) struct Acceptor {
     pub commits: GroupCommit,
+    pub reads: ReadPool,
     env: Env,
-    reads: ReadPool,
+    /// Several notices may ask for the same replica's deletion, which should be staged once.
+    retiring: tokio::sync::Mutex<()>,
 }
 
 impl Acceptor {
@@ -33,6 +41,7 @@ impl Acceptor {
         Self {
             commits: GroupCommit::new(env.clone(), stored, history),
             reads: ReadPool::new(env.clone()),
+            retiring: tokio::sync::Mutex::default(),
             env,
         }
     }
@@ -52,8 +61,8 @@ impl Acceptor {
     }
 
     pub async fn read_live(&self, snapshot: Snapshot, key: &RecordKey) -> io::Result<Option<Live>> {
-        let record = self.reads.run(key, move |key| snapshot.record(key)).await?;
-        Ok(record.and_then(Record::into_live))
+        let key = key.clone();
+        self.reads.run(&snapshot, move |snapshot| snapshot.live(&key)).await
     }
 
     /// The version of the key's value, or `None` if the key has no value.
@@ -62,15 +71,17 @@ impl Acceptor {
         snapshot: Snapshot,
         key: &RecordKey,
     ) -> io::Result<Option<Version>> {
-        let stamp = self.reads.run(key, move |key| snapshot.stamp(key)).await?;
+        let key = key.clone();
+        let stamp = self.reads.run(&snapshot, move |snapshot| snapshot.stamp(&key)).await?;
         Ok(stamp.and_then(Stamp::live_version))
     }
 
     /// Paxos's first phase. The digest tells the candidate whether their records differ.
     pub async fn promise(&self, term: TermId) -> Result<Digest, Refusal> {
         let TermId { shard, round } = term;
-        let snapshot =
-            self.decide(0, move |transaction| rules::promise(transaction, shard, round)).await?;
+        let snapshot = self
+            .decide(Share::Bytes(0), move |transaction| rules::promise(transaction, shard, round))
+            .await?;
         digest_in(&snapshot, term)
     }
 
@@ -84,16 +95,16 @@ impl Acceptor {
             record.content.check_size()?;
             bytes += key.bytes().len() + record.content.size();
         }
+        let disk = self.env.disk.clone();
         let accept_each = move |transaction: &mut Transaction| {
-            let mut refusals = Vec::new();
-            for proposal in proposals {
-                let TermId { shard, round } = proposal.term;
-                let decision = rules::accept(transaction, shard, round, &proposal.records);
-                refusals.push(refusal(decision)?);
-            }
-            Ok(refusals)
+            let room = disk.room();
+            let mut accept = |proposal: &Proposal| {
+                check_room(room, proposal)?;
+                rules::accept(transaction, proposal)
+            };
+            proposals.iter().map(|proposal| accept(proposal).err()).collect()
         };
-        let (refusals, _) = self.commits.submit(bytes, accept_each).await?;
+        let (refusals, _) = self.commits.submit(Share::Bytes(bytes), accept_each).await?;
         Ok(refusals)
     }
 
@@ -144,24 +155,41 @@ impl Acceptor {
         self.env.blocking(read).await
     }
 
-    pub async fn purge(
-        &self,
-        term: TermId,
-        tombstones: Vec<(RecordKey, Stamp)>,
-    ) -> Result<(), Refusal> {
-        let TermId { shard, round } = term;
-        self.decide(0, move |transaction| rules::purge(transaction, shard, round, &tombstones))
-            .await?;
-        Ok(())
+    pub async fn purge(&self, purge: Purge) -> Result<(), Refusal> {
+        let bytes = purge.tombstones.len() * PURGE_BYTES;
+        self.decide(Share::Bytes(bytes), move |transaction| rules::purge(transaction, &purge))
+            .await
+            .map(drop)
     }
 
     pub async fn install(&self, install: Install) -> Result<(), Refusal> {
-        let bytes = install.changes.values().flatten().map(|record| record.content.size()).sum();
-        self.decide(bytes, move |transaction| rules::install(transaction, install)).await.map(drop)
+        let snapshot = self.snapshot();
+        let disk = self.env.disk.clone();
+        let staged = self
+            .env
+            .blocking(move || rules::stage_install(snapshot, install, disk.store()))
+            .await?;
+        self.reshape(staged).await
     }
 
     pub async fn retire(&self, successor: ShardId) -> Result<(), Refusal> {
-        self.decide(0, move |transaction| rules::retire(transaction, successor)).await.map(drop)
+        let _retiring = self.retiring.lock().await;
+        let snapshot = self.snapshot();
+        let disk = self.env.disk.clone();
+        match self
+            .env
+            .blocking(move || rules::stage_retirement(snapshot, successor, disk.store()))
+            .await?
+        {
+            Some(staged) => self.reshape(staged).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn reshape(&self, staged: Reshaping) -> Result<(), Refusal> {
+        self.decide(Share::All, move |transaction| rules::reshape(transaction, staged))
+            .await
+            .map(drop)
     }
 
     /// A snapshot in which the replica has promised `round`. Usually that promise is on disk
@@ -170,22 +198,22 @@ impl Acceptor {
     pub async fn fenced(&self, TermId { shard, round }: TermId) -> Result<Snapshot, Refusal> {
         let mut snapshot = self.snapshot();
         if rules::replica(&snapshot, shard)?.promised_round < round {
-            snapshot =
-                self.decide(0, move |transaction| rules::fence(transaction, shard, round)).await?;
+            snapshot = self
+                .decide(Share::Bytes(0), move |transaction| rules::fence(transaction, shard, round))
+                .await?;
         }
         rules::promised_to(&snapshot, shard, round)?;
         Ok(snapshot)
     }
 
-    /// Applies one rule in the next commit, and returns the snapshot after that. `bytes` is about
-    /// what the rule writes.
+    /// Applies one rule in the next commit, and returns the snapshot after that.
     async fn decide(
         &self,
-        bytes: usize,
+        share: Share,
         rule: impl FnOnce(&mut Transaction) -> Decision + Send + 'static,
     ) -> Result<Snapshot, Refusal> {
         let (refusals, snapshot) =
-            self.commits.submit(bytes, |transaction| Ok(vec![refusal(rule(transaction))?])).await?;
+            self.commits.submit(share, |transaction| vec![rule(transaction).err()]).await?;
         match refusals.into_iter().flatten().next() {
             Some(refusal) => Err(refusal),
             None => Ok(snapshot),
@@ -197,10 +225,16 @@ fn digest_in(snapshot: &Snapshot, term: TermId) -> Result<Digest, Refusal> {
     Ok(rules::promised_to(snapshot, term.shard, term.round)?.digests.total().digest)
 }
 
-fn refusal(decision: Decision) -> io::Result<Option<Refusal>> {
-    match decision {
-        Ok(()) => Ok(None),
-        Err(Denial::Refused(refusal)) => Ok(Some(refusal)),
-        Err(Denial::Disk(error)) => Err(error),
+/// A member that has little room keeps out of the writes that a majority can do without it, so that it
+/// never fills up and can always take deletes.
+fn check_room(room: Room, proposal: &Proposal) -> Decision {
+    let needed = if proposal.is_needed { Room::Little } else { Room::Enough };
+    let takes_room = |(key, record): &(RecordKey, Record)| {
+        record.content != Content::Tombstone && (key.is_users() || key.is(OwnRecord::TrieNode))
+    };
+    if room < needed && proposal.records.iter().any(takes_room) {
+        Err(Refusal::NoRoom)
+    } else {
+        Ok(())
     }
 }

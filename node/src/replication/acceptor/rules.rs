@@ -1,35 +1,21 @@
 //! The decisions of an acceptor on which safety rests. Each is one synchronous step, so an epoch is
 //! checked in the same atomic commit as the write that it guards.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
+use std::collections::{BTreeMap, BTreeSet};
+
+use kruh_messages::{
+    Digest, Record, Refusal, Shard, ShardId, TermId,
+    replication::{Proposal, Purge},
+};
+use kruh_proto::{Error, Id, Prefix, RecordKey};
+use kruh_store::{Staged, Store};
+
+use crate::{
+    platform::disk_refusal,
+    storage::{Digests, RecordWriter, Replica, Snapshot, Transaction},
 };
 
-use kruh_messages::{Digest, Record, Refusal, Shard, ShardId, Stamp};
-use kruh_proto::{Error, Id, Prefix, RecordKey};
-
-use crate::storage::{Digests, Replica, Snapshot, Transaction};
-
-pub(crate) enum Denial {
-    Refused(Refusal),
-    /// The transaction may be half done, and must not be committed.
-    Disk(io::Error),
-}
-
-impl From<Refusal> for Denial {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<io::Error> for Denial {
-    fn from(error: io::Error) -> Self {
-        Self::Disk(error)
-    }
-}
-
-pub(crate) type Decision = Result<(), Denial>;
+pub(crate) type Decision = Result<(), Refusal>;
 
 /// The replica of `shard`. Only a replica of that very generation may answer for the shard.
 pub(crate) fn replica(snapshot: &Snapshot, shard: ShardId) -> Result<&Replica, Refusal> {
@@ -69,7 +55,7 @@ fn raise_promise(
     let replica =
         transaction.replica(shard).ok_or_else(|| Refusal::Mark(transaction.mark(shard.prefix)))?;
     if !is_allowed(replica.promised_round) {
-        return Err(Refusal::Promised(replica.shard.epoch(replica.promised_round)).into());
+        return Err(Refusal::Promised(replica.shard.epoch(replica.promised_round)));
     }
     if round > replica.promised_round {
         transaction.set_promised_round(shard.prefix, round);
@@ -77,47 +63,47 @@ fn raise_promise(
     Ok(())
 }
 
-/// Stores each record that outranks this member's own.
-pub(crate) fn accept(
-    transaction: &mut Transaction,
-    shard: ShardId,
-    round: u64,
-    records: &[(RecordKey, Record)],
-) -> Decision {
+/// Stores each record that outranks this member's own. A refusal may follow some of them, which is
+/// no different from a lost answer.
+pub(crate) fn accept(transaction: &mut Transaction, proposal: &Proposal) -> Decision {
+    let TermId { shard, round } = proposal.term;
     fence(transaction, shard, round)?;
-    for (key, record) in records {
+    // The tombstone that would outrank one of its records may be gone.
+    if proposal.purges < purge_floor(transaction, shard) {
+        return Err(Refusal::Failed(Error::unavailable("the proposal is older than a purge")));
+    }
+    for (key, record) in &proposal.records {
         let position = position_in(shard.prefix, key)?;
-        let own = transaction.stamp(position, key)?;
+        let own = transaction.stamp(position, key).map_err(disk_refusal)?;
         if own.is_none_or(|own| own.rank < record.rank) {
-            transaction.replace(shard.prefix, position, key, own, Some(record));
+            transaction
+                .replace(shard.prefix, position, key, own, Some(record))
+                .map_err(disk_refusal)?;
         }
     }
     Ok(())
 }
 
-/// Drops exactly these tombstones. Each must be from an earlier epoch: only then does the fence
-/// stop every late copy of the value that it deleted.
-pub(crate) fn purge(
-    transaction: &mut Transaction,
-    shard: ShardId,
-    round: u64,
-    tombstones: &[(RecordKey, Stamp)],
-) -> Decision {
+/// Drops exactly these tombstones. A late copy of a value that one of them deleted is either from
+/// an earlier round, which the fence stops, or from before this purge, which the floor stops.
+pub(crate) fn purge(transaction: &mut Transaction, purge: &Purge) -> Decision {
+    let TermId { shard, round } = purge.term;
     fence(transaction, shard, round)?;
-    for (key, tombstone) in tombstones {
+    if purge.number > purge_floor(transaction, shard) {
+        transaction.set_purge_floor(shard.prefix, purge.number);
+    }
+    for (key, tombstone) in &purge.tombstones {
         let position = position_in(shard.prefix, key)?;
-        if is_purgeable(*tombstone, shard, round)
-            && transaction.stamp(position, key)? == Some(*tombstone)
-        {
-            transaction.replace(shard.prefix, position, key, Some(*tombstone), None);
+        let own = transaction.stamp(position, key).map_err(disk_refusal)?;
+        if tombstone.value_bytes.is_none() && own == Some(*tombstone) {
+            transaction.replace(shard.prefix, position, key, own, None).map_err(disk_refusal)?;
         }
     }
     Ok(())
 }
 
-pub(crate) fn is_purgeable(stamp: Stamp, shard: ShardId, round: u64) -> bool {
-    let accepted = stamp.rank.accepted;
-    stamp.value_bytes.is_none() && (accepted.generation, accepted.round) < (shard.generation, round)
+fn purge_floor(transaction: &Transaction, shard: ShardId) -> u64 {
+    transaction.replica(shard).map_or(0, |replica| replica.purge_floor)
 }
 
 /// Copies of some shards, as changes to what the node held.
@@ -137,6 +123,12 @@ impl InstallPart {
     pub fn new(shard: Shard, digests: Digests, base: &Snapshot) -> Self {
         Self { base: base.overlapping(shard.id.prefix).map(base_of).collect(), shard, digests }
     }
+
+    /// `mark` and `held` are what the node has of the part's prefix now.
+    fn check<'a>(&self, mark: u64, held: impl Iterator<Item = &'a Replica>) -> Decision {
+        let has_same_base = held.map(base_of).eq(self.base.iter().copied());
+        if may_install(mark, self.shard.id) && has_same_base { Ok(()) } else { Err(has_changed()) }
+    }
 }
 
 fn base_of(replica: &Replica) -> (ShardId, Digest) {
@@ -148,40 +140,87 @@ pub(crate) fn may_install(mark: u64, shard: ShardId) -> bool {
     shard.generation > mark
 }
 
+/// A change of which replicas the node holds. Its records are staged ahead, against a snapshot, so
+/// that its commit is small and holds up no write.
+pub(crate) struct Reshaping {
+    parts: Vec<InstallPart>,
+    /// The replicas that go, as they were in that snapshot.
+    removed: BTreeSet<(ShardId, Digest)>,
+    records: Staged,
+}
+
 /// Replaces the node's older replicas with the new generation. An older replica goes entirely, even
 /// if only half of it is installed anew.
-pub(crate) fn install(transaction: &mut Transaction, install: Install) -> Decision {
-    for InstallPart { shard, base, .. } in &install.parts {
-        let prefix = shard.id.prefix;
-        let has_same_base = transaction.overlapping(prefix).map(base_of).eq(base.iter().copied());
-        if !may_install(transaction.mark(prefix), shard.id) || !has_same_base {
-            let cause = Error::unavailable("its replica changed during the transfer");
-            return Err(Refusal::Failed(cause).into());
+pub(crate) fn stage_install(
+    snapshot: Snapshot,
+    install: Install,
+    store: &Store,
+) -> Result<Reshaping, Refusal> {
+    let Install { parts, changes } = install;
+    for part in &parts {
+        part.check(
+            snapshot.mark(part.shard.id.prefix),
+            snapshot.overlapping(part.shard.id.prefix),
+        )?;
+    }
+    let reused: Vec<_> = parts.iter().map(|part| part.shard.id.prefix).collect();
+    let removed: BTreeSet<_> = parts.iter().flat_map(|part| part.base.clone()).collect();
+    let stage = || {
+        let mut writer = RecordWriter::new(snapshot);
+        for part in removed.iter().flat_map(|(old, _)| old.prefix.without(&reused)) {
+            writer.remove_all(part)?;
         }
+        for (key, record) in changes {
+            let position = key.position();
+            let old = if removed.is_empty() { None } else { writer.stamp(position, &key)? };
+            writer.write(position, &key, old, record.as_ref())?;
+        }
+        store.stage(writer.into_batch())
+    };
+    Ok(Reshaping { records: stage().map_err(disk_refusal)?, parts, removed })
+}
+
+/// Deletes the replica that `successor` descends from. A majority of `successor` is installed. The
+/// notice may come late, so a replica of the same or a later generation stays.
+pub(crate) fn stage_retirement(
+    snapshot: Snapshot,
+    successor: ShardId,
+    store: &Store,
+) -> Result<Option<Reshaping>, Refusal> {
+    let held = snapshot.replica_covering(successor.prefix).map(base_of);
+    let Some(old) = held.filter(|(held, _)| held.generation < successor.generation) else {
+        return Ok(None);
+    };
+    let mut writer = RecordWriter::new(snapshot);
+    writer.remove_all(old.0.prefix).map_err(disk_refusal)?;
+    let records = store.stage(writer.into_batch()).map_err(disk_refusal)?;
+    Ok(Some(Reshaping { parts: Vec::new(), removed: [old].into(), records }))
+}
+
+/// Takes effect only if the replicas are still as they were when it was staged.
+pub(crate) fn reshape(transaction: &mut Transaction, reshaping: Reshaping) -> Decision {
+    let Reshaping { parts, removed, records } = reshaping;
+    for part in &parts {
+        part.check(
+            transaction.mark(part.shard.id.prefix),
+            transaction.overlapping(part.shard.id.prefix),
+        )?;
     }
-    let reused: Vec<_> = install.parts.iter().map(|part| part.shard.id.prefix).collect();
-    let bases = install.parts.iter().flat_map(|part| &part.base);
-    let replaced: BTreeSet<_> = bases.map(|(old, _)| old.prefix).collect();
-    for old in replaced {
-        transaction.remove_replica(old, &reused)?;
+    if removed.iter().any(|old| transaction.replica(old.0).map(base_of) != Some(*old)) {
+        return Err(has_changed());
     }
-    for (key, record) in &install.changes {
-        transaction.write_record(key.position(), key, record.as_ref());
+    transaction.include(records);
+    for (old, _) in removed {
+        transaction.remove_replica(old.prefix);
     }
-    for part in install.parts {
+    for part in parts {
         transaction.create_replica(part.shard, part.digests);
     }
     Ok(())
 }
 
-/// Deletes the replica that `successor` descends from. A majority of `successor` is installed. The
-/// notice may come late, so a replica of the same or a later generation stays.
-pub(crate) fn retire(transaction: &mut Transaction, successor: ShardId) -> Decision {
-    let held = transaction.replica_covering(successor.prefix).map(|replica| replica.shard.id);
-    if let Some(old) = held.filter(|held| held.generation < successor.generation) {
-        transaction.remove_replica(old.prefix, &[])?;
-    }
-    Ok(())
+fn has_changed() -> Refusal {
+    Refusal::Failed(Error::unavailable("its replica changed during the transfer"))
 }
 
 fn position_in(prefix: Prefix, key: &RecordKey) -> Result<Id, Refusal> {

@@ -1,12 +1,13 @@
 //! Expiry is a delete that the keeper stamps when the cluster's time has certainly come. No current
 //! read looks at a clock, so a key that anyone has found gone stays gone, whatever the clocks do.
 
-use std::{collections::BTreeSet, io, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{io, ops::RangeInclusive, sync::Arc, time::Duration};
 
-use kruh_messages::{Digest, Write, replication::WriteOutcome};
-use kruh_proto::{Condition, Content, RecordKey};
+use kruh_messages::{Write, replication::WriteOutcome};
+use kruh_proto::{Content, RecordKey};
 
 use super::{
+    Versions,
     expiry_queue::{KEYS_IN_BATCH, MAX_HELD, Soonest},
     keeper::Keeper,
     term::Deposed,
@@ -21,40 +22,16 @@ const MAX_SLEEP: Duration = Duration::from_secs(1);
 
 const RETRY: Backoff = Backoff::millis(20, 2000);
 
-/// The expiry queue that a keeper passes to its own next term. The queue is valid only while the
-/// shard's records have this digest.
-pub(crate) struct ExpiryHandOver {
-    soonest: Soonest,
-    digest: Digest,
-}
-
 /// Deletes the keys of one keeper's shard when their time has come.
 pub(crate) struct Expirer<'a> {
     pub keeper: &'a Arc<Keeper>,
 }
 
 impl Expirer<'_> {
-    /// Spares the keeper's next term a pass over the shard. The keeper must be closed.
-    pub fn hand_over(&self) -> Option<ExpiryHandOver> {
-        let soonest = std::mem::take(&mut *self.keeper.expiries.soonest.lock());
-        if !soonest.is_complete {
-            return None;
-        }
-        Some(ExpiryHandOver { soonest, digest: self.digest()? })
-    }
-
-    fn digest(&self) -> Option<Digest> {
-        let snapshot = self.keeper.term.own_snapshot().ok()?;
-        Some(snapshot.replica(self.keeper.shard().id)?.digests.total().digest)
-    }
-
     /// Deletes what expired while the shard had no keeper. This must end before the new keeper
     /// serves.
-    pub async fn expire_overdue(&self, hand_over: Option<ExpiryHandOver>) -> Result<(), Failure> {
-        match hand_over.filter(|hand_over| self.digest() == Some(hand_over.digest)) {
-            Some(ExpiryHandOver { soonest, .. }) => *self.keeper.expiries.soonest.lock() = soonest,
-            None => self.refill().await?,
-        }
+    pub async fn expire_overdue(&self) -> Result<(), Failure> {
+        self.refill().await?;
         self.expire_due().await
     }
 
@@ -76,9 +53,9 @@ impl Expirer<'_> {
             let mut backoff = RETRY;
             while outcome.is_err() {
                 job.record(&outcome);
-                expiries.soonest.lock().is_complete = false;
+
                 backoff.pause(env).await;
-                outcome = self.expire_overdue(None).await;
+                outcome = self.expire_overdue().await;
             }
             job.succeed();
         }
@@ -106,21 +83,23 @@ impl Expirer<'_> {
     }
 
     async fn expire(&self, keys: Vec<RecordKey>, now_ms: u64) -> Result<(), Failure> {
-        let before = self.keeper.latest(&keys)?;
+        let pin = self.keeper.pin(keys)?;
         let mut deletes = Vec::new();
-        for key in keys.into_iter().collect::<BTreeSet<_>>() {
-            if let Some(stamp) = before.stamp(&key)?
-                && stamp.expires_ms.is_some_and(|at_ms| at_ms <= now_ms)
-            {
-                let is_same = Condition::Version(stamp.rank.version);
-                deletes.push(Write::new(key, Content::Tombstone).only_if(is_same));
+        for (key, stored) in pin.read(Snapshot::stamp).await? {
+            let stamp = pin.written(&key).map(|record| record.stamp()).or(stored);
+            if stamp.and_then(|stamp| stamp.expires_ms).is_some_and(|at_ms| at_ms <= now_ms) {
+                deletes.push(Write::new(key, Content::Tombstone));
             }
         }
         if deletes.is_empty() {
             return Ok(());
         }
+        // No await comes between the look at the stamps and the deletes, so no write does either.
         let keys: Vec<_> = deletes.iter().map(|delete| delete.key.clone()).collect();
-        let outcomes = self.keeper.issue(deletes)?.await;
+        let before = self.keeper.latest(&keys)?;
+        let outcomes = self.keeper.issue(deletes, &Versions::default())?;
+        drop(pin);
+        let outcomes = outcomes.await;
         let is_undecided =
             |outcome: &_| matches!(outcome, WriteOutcome::NotStamped | WriteOutcome::Unknown);
         if outcomes.iter().any(is_undecided) {

@@ -20,8 +20,6 @@ pub(crate) struct Soonest {
     held: BTreeSet<Due>,
     /// The earliest expiry for which there was no room. Only earlier ones are held.
     horizon: Option<Due>,
-    /// Whether a pass has been made over all the shard's records.
-    pub is_complete: bool,
 }
 
 impl Soonest {
@@ -36,7 +34,6 @@ impl Soonest {
 
     /// Merges in the expiries that a pass over the whole shard has found.
     pub fn complete_with(&mut self, other: Self) {
-        self.is_complete = true;
         self.horizon = match (self.horizon.take(), other.horizon) {
             (Some(ours), Some(theirs)) => Some(ours.min(theirs)),
             (ours, theirs) => ours.or(theirs),

@@ -8,7 +8,7 @@ use futures::{
     future::{Shared, try_join},
 };
 use kruh_messages::{
-    Rank, Record, Shard, Stamp, TermId, Write,
+    Rank, Record, Shard, TermId, Write,
     replication::{Current, WriteOutcome},
 };
 use kruh_proto::{Content, Epoch, Expiry, OwnRecord, RecordKey, Version};
@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
+    Pin, Versions,
     expiry_queue::ExpiryQueue,
     proposer::Proposer,
     read_index::ReadIndex,
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     peers::{ClusterClock, ClusterTime},
-    platform::Failure,
+    platform::{Failure, Room},
     replication::observer::ShardObserver,
     storage::Snapshot,
 };
@@ -40,14 +41,36 @@ struct State {
     wants_generation: bool,
     /// The counter of the last write.
     counter: u64,
-    /// The latest write of each key, until it is chosen. A chosen write is on this node's disk.
+    /// The latest write of each key, until it is chosen and the key is not pinned. A chosen write is
+    /// on this node's disk.
     issued: BTreeMap<RecordKey, (Record, Choice)>,
+    /// The keys that have a [`Pin`].
+    pinned: BTreeMap<RecordKey, Pinned>,
     /// The batches that are not chosen yet, by their last counter.
     in_flight: BTreeMap<u64, Choice>,
 }
 
+impl State {
+    fn forget_chosen(&mut self, key: &RecordKey, rank: Rank) {
+        if self.issued.get(key).is_none_or(|(latest, _)| latest.rank != rank) {
+            return;
+        }
+        match self.pinned.get_mut(key) {
+            Some(pinned) => pinned.chosen = Some(rank),
+            None => drop(self.issued.remove(key)),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Pinned {
+    pins: usize,
+    /// The last write that was chosen meanwhile, and is still among the issued ones only for the pins.
+    chosen: Option<Rank>,
+}
+
 /// Some of a shard's records at one moment, with the writes that were not chosen yet. None may be
-/// shown to anyone before [`Keeper::confirm`].
+/// shown to anyone before [`Keeper::confirm`], and reading them may wait for the disk.
 #[derive(Clone)]
 pub(crate) struct Latest {
     snapshot: Snapshot,
@@ -61,13 +84,6 @@ impl Latest {
         match self.issued.get(key) {
             Some(record) => Ok(Some(record.clone())),
             None => self.snapshot.record(key),
-        }
-    }
-
-    pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        match self.issued.get(key) {
-            Some(record) => Ok(Some(record.stamp())),
-            None => self.snapshot.stamp(key),
         }
     }
 
@@ -89,12 +105,37 @@ pub(crate) struct Keeper {
     pub(in crate::replication) term: Arc<Term>,
     pub(in crate::replication) context: Arc<KeeperContext>,
     pub(in crate::replication) expiries: ExpiryQueue,
+    /// The values of the observers' shard records, as the takeover found them.
+    inherited: BTreeMap<RecordKey, Bytes>,
     state: Mutex<State>,
 }
 
 impl Keeper {
-    pub fn new(term: Arc<Term>, context: Arc<KeeperContext>) -> Self {
-        Self { term, context, expiries: ExpiryQueue::default(), state: Mutex::default() }
+    pub async fn new(term: Arc<Term>, context: Arc<KeeperContext>) -> Result<Self, Failure> {
+        let snapshot = term.own_snapshot()?;
+        let mut inherited = BTreeMap::new();
+        for key in context
+            .observers
+            .iter()
+            .filter_map(|observer| observer.shard_record(term.shard.id.prefix))
+        {
+            if let Some(live) = term.acceptor.read_live(snapshot.clone(), &key).await? {
+                inherited.insert(key, live.value);
+            }
+        }
+        Ok(Self {
+            term,
+            context,
+            expiries: ExpiryQueue::default(),
+            inherited,
+            state: Mutex::default(),
+        })
+    }
+
+    /// An observer's shard record as it was when the term began. This fails once the keeper has stopped.
+    pub fn inherited(&self, key: &RecordKey) -> Result<Option<&Bytes>, Deposed> {
+        self.serving_snapshot(&self.state.lock())?;
+        Ok(self.inherited.get(key))
     }
 
     pub fn term_id(&self) -> TermId {
@@ -147,6 +188,32 @@ impl Keeper {
             issued,
             last_version: Version::new(self.term.epoch(), state.counter),
         })
+    }
+
+    pub fn pin(self: &Arc<Self>, keys: Vec<RecordKey>) -> Result<Pin, Deposed> {
+        let mut state = self.state.lock();
+        let snapshot = self.serving_snapshot(&state)?;
+        for key in &keys {
+            state.pinned.entry(key.clone()).or_default().pins += 1;
+        }
+        Ok(Pin { snapshot, keeper: self.clone(), keys: keys.into() })
+    }
+
+    pub(super) fn unpin(&self, keys: &[RecordKey]) {
+        let mut state = self.state.lock();
+        for key in keys {
+            let Some(pinned) = state.pinned.get_mut(key) else { continue };
+            pinned.pins -= 1;
+            if pinned.pins == 0
+                && let Some(Pinned { chosen: Some(rank), .. }) = state.pinned.remove(key)
+            {
+                state.forget_chosen(key, rank);
+            }
+        }
+    }
+
+    pub(super) fn issued(&self, key: &RecordKey) -> Option<Record> {
+        self.state.lock().issued.get(key).map(|(record, _)| record.clone())
     }
 
     /// Succeeds once all that has been issued is chosen, and a majority has confirmed this term.
@@ -204,6 +271,7 @@ impl Keeper {
     pub fn issue(
         self: &Arc<Self>,
         writes: Vec<Write>,
+        versions: &Versions,
     ) -> Result<impl Future<Output = Vec<WriteOutcome>> + use<>, Deposed> {
         // All are stamped or none, so that the writes keep their order when they are sent again.
         let mut time = None;
@@ -211,7 +279,7 @@ impl Keeper {
             time = Some(self.context.clock.time().ok_or(Deposed)?);
         }
         let mut state = self.state.lock();
-        let snapshot = self.serving_snapshot(&state)?;
+        self.serving_snapshot(&state)?;
         let (chosen, choice) = oneshot::channel();
         let choice = choice.shared();
         let mut outcomes = Vec::new();
@@ -220,7 +288,7 @@ impl Keeper {
         // answer.
         let mut revealed = Vec::new();
         for write in writes {
-            if let Some(outcome) = self.reason_not_to_stamp(&state, &snapshot, &write) {
+            if let Some(outcome) = self.reason_not_to_stamp(&state, versions, &write) {
                 if let WriteOutcome::ConditionFailed(_) = outcome
                     && let Some((_, earlier)) = state.issued.get(&write.key)
                 {
@@ -288,10 +356,10 @@ impl Keeper {
         self.context.proposer.choose(&self.term, vec![(key, record)]).await
     }
 
-    /// Fails if too few members have room for new values. A full disk takes its node down, so
-    /// values are refused before that would cost the majority. Reads and deletes then go on.
+    /// Fails if too few members have room for new values. Reads and deletes then go on.
     pub fn check_room(&self) -> Result<(), Failure> {
         let peers = &self.term.peers;
+        peers.set_room(self.term.env.disk.room() == Room::Enough);
         let members = &self.term.shard.members;
         let mut with_room = 0;
         let mut full = Vec::new();
@@ -303,7 +371,8 @@ impl Keeper {
             }
         }
         if full.is_empty() || with_room >= members.majority() {
-            return Ok(());
+            // A keeper without room is about to step down for one of those members.
+            return if peers.has_room(self.term.me()) { Ok(()) } else { Err(Deposed.into()) };
         }
         Err(Failure::unavailable(format!("the disk is nearly full at {}", full.join(", "))))
     }
@@ -326,7 +395,7 @@ impl Keeper {
     fn reason_not_to_stamp(
         &self,
         state: &State,
-        snapshot: &Snapshot,
+        versions: &Versions,
         write: &Write,
     ) -> Option<WriteOutcome> {
         if write.key.is(OwnRecord::ShardPlan)
@@ -335,16 +404,10 @@ impl Keeper {
             return Some(WriteOutcome::NotStamped);
         }
         let condition = write.condition?;
-        let latest = match state.issued.get(&write.key) {
-            Some((record, _)) => Ok(Some(record.stamp())),
-            None => snapshot.stamp(&write.key),
-        };
-        let current = match latest {
-            Ok(latest) => latest.and_then(Stamp::live_version),
-            Err(error) => {
-                tracing::error!("cannot read a record: {error}");
-                return Some(WriteOutcome::NotStamped);
-            }
+        let current = match (state.issued.get(&write.key), versions.stored.get(&write.key)) {
+            (Some((record, _)), _) => record.stamp().live_version(),
+            (None, Some(stored)) => *stored,
+            (None, None) => return Some(WriteOutcome::NotStamped),
         };
         if condition.holds(current) { None } else { Some(WriteOutcome::ConditionFailed(current)) }
     }
@@ -384,9 +447,7 @@ impl Keeper {
         if self.context.proposer.choose(&self.term, records.clone()).await.is_ok() {
             let mut state = self.state.lock();
             for (key, record) in records {
-                if state.issued.get(&key).is_some_and(|(latest, _)| latest.rank == record.rank) {
-                    state.issued.remove(&key);
-                }
+                state.forget_chosen(&key, record.rank);
             }
             state.in_flight.remove(&batch);
             let _ = chosen.send(());

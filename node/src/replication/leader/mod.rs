@@ -7,6 +7,7 @@
 mod expiry;
 mod expiry_queue;
 mod keeper;
+mod pin;
 mod proposer;
 mod read_index;
 mod send_queues;
@@ -15,8 +16,9 @@ mod term;
 mod thrifty;
 
 pub(crate) use self::{
-    expiry::{Expirer, ExpiryHandOver},
+    expiry::Expirer,
     keeper::{Keeper, KeeperContext, Latest},
+    pin::{Pin, Versions},
     proposer::Proposer,
     read_index::ReadIndex,
     send_queues::MAX_BATCH_DELAY,

@@ -7,7 +7,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use kruh_messages::{
-    List, Record,
+    List, Record, Refusal,
     replication::{Proposal, Propose},
 };
 use kruh_proto::{Id, Peer, RecordKey, codec, limits};
@@ -53,7 +53,7 @@ impl Proposer {
         records: Vec<(RecordKey, Record)>,
     ) -> Result<(), Deposed> {
         let (chosen, choice) = oneshot::channel();
-        let proposal = Arc::new(Proposal { term: term.id(), records });
+        let proposal = Arc::new(term.proposal(records));
         let bytes = codec::encoded_len(&proposal);
         let opened = self.env.now();
         let votes = Mutex::new(Votes { count: 0, includes_keeper: false, chosen: Some(chosen) });
@@ -93,6 +93,9 @@ impl Proposer {
                 Some(None) => in_flight.count_vote(member.id),
                 Some(Some(refusal)) => {
                     in_flight.term.end_if_superseded(&refusal);
+                    if refusal == Refusal::NoRoom {
+                        self.peers.note_no_room(member.id);
+                    }
                     in_flight.note_missing_vote(&member);
                 }
                 None => in_flight.note_missing_vote(&member),
@@ -169,7 +172,8 @@ impl InFlight {
             if !self.is_open() {
                 return;
             }
-            match term.propose_to(&member, self.proposal.clone()).await {
+            let proposal = Proposal { is_needed: true, ..Proposal::clone(&self.proposal) };
+            match term.propose_to(&member, proposal.into()).await {
                 Ok(()) => return self.count_vote(member.id),
                 Err(_) => term.mark_lagging(member.id),
             }

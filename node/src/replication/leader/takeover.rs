@@ -30,7 +30,12 @@ pub(crate) async fn take_over(
     for (holder, keys) in find_disputes(term, &promisers).await?.into_values() {
         accept_again(term, proposer, holder, &keys).await?;
     }
-    Ok(stored_plan(&term.own_snapshot()?, term.shard.id.prefix)?)
+    let prefix = term.shard.id.prefix;
+    Ok(term
+        .acceptor
+        .reads
+        .run(&term.own_snapshot()?, move |snapshot| stored_plan(snapshot, prefix))
+        .await?)
 }
 
 /// The other members that make a majority with this one, each with the digest of its replica.

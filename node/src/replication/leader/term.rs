@@ -6,10 +6,10 @@ use std::{
 };
 
 use kruh_messages::{
-    Call, List, Pointer, Refusal, Shard, TermId,
+    Call, List, Pointer, Record, Refusal, Shard, TermId,
     replication::{Proposal, Propose},
 };
-use kruh_proto::{Epoch, Id, Peer};
+use kruh_proto::{Epoch, Id, Peer, RecordKey};
 use parking_lot::Mutex;
 
 use super::thrifty::Thrifty;
@@ -39,6 +39,8 @@ struct State {
     lagging: BTreeMap<Id, u64>,
     /// The members that may hold writes of earlier keepers which were never chosen.
     unrepaired: BTreeSet<Id>,
+    /// How many purges the term has begun.
+    purges: u64,
 }
 
 pub(crate) struct Term {
@@ -64,21 +66,9 @@ impl Term {
         let unrepaired: BTreeSet<_> =
             shard.members.others(peers.me.id).map(|member| member.id).collect();
         let lagging = unrepaired.iter().map(|&member| (member, 0)).collect();
-        let state = Mutex::new(State { is_over: false, lagging, unrepaired });
+        let state = Mutex::new(State { is_over: false, lagging, unrepaired, purges: 0 });
         let thrifty = Thrifty::new(peers.me.id, &shard.members);
         Self { shard, round, env, peers, acceptor, thrifty, changed: Signal::default(), state }
-    }
-
-    /// The same keeper's next term.
-    pub fn next(&self) -> Self {
-        let round = self.round.saturating_add(1);
-        Self::new(
-            self.env.clone(),
-            self.peers.clone(),
-            self.acceptor.clone(),
-            self.shard.clone(),
-            round,
-        )
     }
 
     pub fn id(&self) -> TermId {
@@ -170,6 +160,17 @@ impl Term {
             self.end_if_superseded(refusal);
         }
         result
+    }
+
+    pub fn proposal(&self, records: Vec<(RecordKey, Record)>) -> Proposal {
+        Proposal { term: self.id(), purges: self.state.lock().purges, is_needed: false, records }
+    }
+
+    /// Returns the number of a new purge, which all later proposals carry.
+    pub fn begin_purge(&self) -> u64 {
+        let mut state = self.state.lock();
+        state.purges += 1;
+        state.purges
     }
 
     /// Has one member accept a proposal, in a message of its own.

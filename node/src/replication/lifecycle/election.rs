@@ -33,6 +33,8 @@ const TURN: Duration = Duration::from_millis(150);
 const MAX_ROUND_TRIP: Duration = Duration::from_millis(500);
 /// When a later generation exists, its installs are most likely under way already.
 const TURNS_IF_SUPERSEDED: u32 = 4;
+/// A node whose disk is full or damaged leads only if the fitter members have not for this long.
+const UNFIT_TURNS: u32 = 12;
 const PRE_VOTE_RETRY: Backoff = Backoff::millis(10, 2000);
 /// After this many pre-votes without a leader, this node checks whether it has been replaced.
 const PRE_VOTES_BEFORE_SEARCH: u32 = 3;
@@ -163,7 +165,10 @@ impl Election {
             let mut retry_at = now + pre_votes.next(&self.env);
             match verdict {
                 Verdict::Campaign { round, turns } if self.replicas.is_willing() => {
-                    let turns = turns + lost_turns;
+                    let mut turns = turns + lost_turns;
+                    if self.peers.has_fitter(&shard.members) {
+                        turns += UNFIT_TURNS;
+                    }
                     let since = *leaderless_since.get_or_insert(now);
                     let my_turn = since + turn * turns;
                     // Only a pre-vote that began after the others' turns shows that they let them

@@ -35,14 +35,6 @@ const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
 /// Digests are compared this often even if no member is known to lag.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(120);
 
-/// Why a keeper stops serving of its own accord.
-pub(crate) enum Exit<'a> {
-    Stop,
-    /// The keeper takes over again, since its own tombstones can be purged only in a later epoch.
-    Renew,
-    Change(PreparedChange<'a>),
-}
-
 pub(crate) struct PreparedChange<'a> {
     pub plan: ShardPlan,
     /// What the new members have staged.
@@ -58,9 +50,6 @@ pub(crate) struct Maintenance<'a> {
     publish_at: Duration,
     audit_at: Duration,
     purge_at: Option<Duration>,
-    /// Whether the term began in order to purge. The tombstones that this purge leaves are new, so
-    /// they cause no further renewal.
-    is_renewal: bool,
     /// The nodes around the shard as of the last publication, and the membership at that time.
     around: Option<(Vec<Peer>, u64)>,
     /// The last situation, if it called for no plan. This saves planning again, which is most of an
@@ -70,7 +59,7 @@ pub(crate) struct Maintenance<'a> {
 }
 
 impl<'a> Maintenance<'a> {
-    pub fn new(leader: &'a Leader, keeper: &'a Keeper, is_renewal: bool) -> Self {
+    pub fn new(leader: &'a Leader, keeper: &'a Keeper) -> Self {
         let now = keeper.term.env.now();
         Self {
             leader,
@@ -78,16 +67,15 @@ impl<'a> Maintenance<'a> {
             term: &keeper.term,
             publish_at: now,
             audit_at: now + AUDIT_INTERVAL,
-            purge_at: is_renewal.then_some(now),
-            is_renewal,
+            purge_at: None,
             around: None,
             settled_situation: None,
             last_turn: None,
         }
     }
 
-    /// Returns when the keeper should stop serving.
-    pub async fn run(mut self) -> Exit<'a> {
+    /// Returns when the shard is ready to move or split.
+    pub async fn run(mut self) -> PreparedChange<'a> {
         let term = self.term;
         let Term { env, peers, .. } = term;
         let job = |name| self.leader.background.job(name, Some(term.shard.id.prefix));
@@ -100,15 +88,15 @@ impl<'a> Maintenance<'a> {
             // A change gets its turn even if a repair fails, since a move may be the cure for that.
             let repaired = self.repair_members().await;
             repairing.record(&repaired);
-            let mut exit = self.prepare_change().await;
-            changing.record(&exit);
-            if let Ok(None) = exit {
-                exit = self.purge_if_due().await;
-                purging.record(&exit);
+            let change = self.prepare_change().await;
+            changing.record(&change);
+            if let Ok(Some(change)) = change {
+                return change;
             }
-            match exit {
-                Ok(Some(exit)) => return exit,
-                Ok(None) if repaired.is_ok() => backoff.reset(),
+            let purged = self.purge_if_due().await;
+            purging.record(&purged);
+            match (repaired, change, purged) {
+                (Ok(()), Ok(_), Ok(())) => backoff.reset(),
                 _ => {
                     let retry_at = env.after(backoff.next(env));
                     env.before(retry_at, self.until_membership_changes(membership)).await;
@@ -154,25 +142,22 @@ impl<'a> Maintenance<'a> {
         outcome
     }
 
-    async fn purge_if_due(&mut self) -> Result<Option<Exit<'a>>, Failure> {
+    async fn purge_if_due(&mut self) -> Result<(), Failure> {
         let term = self.term;
         if self.totals()?.tombstones == 0 {
             self.purge_at = None;
-            return Ok(None);
+            return Ok(());
         }
         let purge_at = *self.purge_at.get_or_insert(term.env.after(self.leader.tuning.purge_after));
-        let are_all_current = term.lagging().is_empty() && !term.has_member_down();
-        if term.env.now() < purge_at || !are_all_current {
-            return Ok(None);
+        if term.env.now() >= purge_at && !term.has_member_down() {
+            purge(self.keeper).await?;
+            self.purge_at = None;
         }
-        purge(self.keeper).await?;
-        self.purge_at = None;
-        let was_renewal = std::mem::take(&mut self.is_renewal);
-        if self.totals()?.tombstones > 0 && !was_renewal { Ok(Some(Exit::Renew)) } else { Ok(None) }
+        Ok(())
     }
 
     /// If the shard should move or split, does all that can be done while it still serves.
-    async fn prepare_change(&mut self) -> Result<Option<Exit<'a>>, Failure> {
+    async fn prepare_change(&mut self) -> Result<Option<PreparedChange<'a>>, Failure> {
         let Leader { reconfigurer, pacing, .. } = self.leader;
         let plan = self.wanted_plan().await?;
         self.keeper.set_changing(plan.is_some());
@@ -192,7 +177,7 @@ impl<'a> Maintenance<'a> {
         if self.wanted_plan().await?.as_ref() != Some(&plan) {
             return Err(Failure::unavailable("placement changed while the shard was copied"));
         }
-        Ok(Some(Exit::Change(PreparedChange { plan, copies, _permit: permit, _turn: turn })))
+        Ok(Some(PreparedChange { plan, copies, _permit: permit, _turn: turn }))
     }
 
     /// Whether the plan only evens out the load: the shard has all its copies, on nodes that are up
@@ -219,7 +204,11 @@ impl<'a> Maintenance<'a> {
         let totals = self.totals()?;
         let status = |member: &Peer| MemberStatus {
             peer: peers.latest(member),
-            down_for: peers.down_for(member.id),
+            down_for: if peers.is_given_up(member.id) {
+                Some(Duration::MAX)
+            } else {
+                peers.down_for(member.id)
+            },
             is_leaving: peers.mode(member.id) == Mode::Leaving,
         };
         let situation = Situation {

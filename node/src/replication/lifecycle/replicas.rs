@@ -1,6 +1,6 @@
 //! The replicas that this node holds, and the way to the keepers among them.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_messages::{
@@ -17,7 +17,7 @@ use crate::{
     peers::{FailureDetector, Peers},
     platform::{Env, Failure},
     replication::{
-        Keeper, Latest,
+        Keeper, Latest, Pin,
         acceptor::{Acceptor, rules},
         directory::Directory,
         reconfig::stored_plan,
@@ -101,8 +101,30 @@ impl Replicas {
         (snapshot, covered)
     }
 
+    /// Runs a small read without holding up this thread. `read` may run twice.
+    pub async fn read_stored<T: Send + 'static>(
+        &self,
+        snapshot: &Snapshot,
+        read: impl Fn(&Snapshot) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.acceptor.reads.run(snapshot, read).await
+    }
+
     /// The latest records of `keys`, in all the shards that this node keeps.
-    pub fn latest(&self, keys: &[RecordKey]) -> KeptRecords {
+    pub fn latest(&self, keys: &[RecordKey]) -> KeptRecords<Latest> {
+        self.kept(keys, |keeper, keys| keeper.latest(&keys).ok())
+    }
+
+    /// Pins `keys`, in all the shards that this node keeps.
+    pub fn pin(&self, keys: &[RecordKey]) -> KeptRecords<Pin> {
+        self.kept(keys, |keeper, keys| keeper.pin(keys).ok())
+    }
+
+    fn kept<T>(
+        &self,
+        keys: &[RecordKey],
+        take: impl Fn(&Arc<Keeper>, Vec<RecordKey>) -> Option<T>,
+    ) -> KeptRecords<T> {
         let mut by_shard = BTreeMap::new();
         for (key_place, key) in keys.iter().enumerate() {
             if let Some(keeper) = self.keeper_at(key.position()) {
@@ -113,12 +135,13 @@ impl Replicas {
         }
         let mut kept = KeptRecords { shards: Vec::new(), places: vec![None; keys.len()] };
         for (keeper, key_places) in by_shard.into_values() {
-            if let Ok(latest) = keeper.latest(key_places.iter().map(|&key_place| &keys[key_place]))
+            if let Some(taken) =
+                take(&keeper, key_places.iter().map(|&key_place| keys[key_place].clone()).collect())
             {
                 for key_place in key_places {
                     kept.places[key_place] = Some(kept.shards.len());
                 }
-                kept.shards.push((keeper, latest));
+                kept.shards.push((keeper, taken));
             }
         }
         kept
@@ -163,16 +186,19 @@ impl Replicas {
 
     /// This node's answer to a pre-vote.
     pub fn standing(&self, shard: ShardId) -> Result<Standing, Refusal> {
-        let promised_round = rules::replica(&self.acceptor.snapshot(), shard)?.promised_round;
+        let snapshot = self.acceptor.snapshot();
+        let replica = rules::replica(&snapshot, shard)?;
         let role = match self.role(shard) {
             ReplicaRole::Candidate | ReplicaRole::Keeper(_) => Role::Leads,
             ReplicaRole::Follower { leader } if !self.peers.is_down(leader) => {
                 Role::Follows(leader)
             }
-            _ if !self.is_willing() => Role::Unwilling,
+            _ if !self.is_willing() || self.peers.has_fitter(&replica.shard.members) => {
+                Role::Unwilling
+            }
             _ => Role::Free,
         };
-        Ok(Standing { promised_round, role })
+        Ok(Standing { promised_round: replica.promised_round, role })
     }
 
     /// Whether this node would become a keeper.
@@ -214,22 +240,29 @@ impl Replicas {
         self.env.before(self.env.after(HAND_OVER_TIMEOUT), join_all(hand_overs)).await;
     }
 
+    /// The reports lack their plans, which take a read.
     pub fn report_replicas(&self) -> Vec<ReplicaReport> {
+        let report = |Replica { shard, digests, .. }: &Replica| ReplicaReport {
+            shard: shard.clone(),
+            records: digests.total().records,
+            planned: None,
+            is_superseded: self.state(shard.id).is_some_and(|state| *state.is_superseded.lock()),
+        };
+        self.acceptor.snapshot().replicas().map(report).collect()
+    }
+
+    pub async fn report_replicas_with_plans(&self) -> Vec<ReplicaReport> {
         let snapshot = self.acceptor.snapshot();
-        let mut reports = Vec::new();
-        for Replica { shard, digests, .. } in snapshot.replicas() {
-            let planned = match stored_plan(&snapshot, shard.id.prefix) {
-                Ok(Some(ShardPlan::Move(members))) => Some(members),
-                _ => None,
-            };
-            let is_superseded =
-                self.state(shard.id).is_some_and(|state| *state.is_superseded.lock());
-            reports.push(ReplicaReport {
-                shard: shard.clone(),
-                records: digests.total().records,
-                planned,
-                is_superseded,
-            });
+        let mut reports = self.report_replicas();
+        let prefixes: Vec<_> = reports.iter().map(|report| report.shard.id.prefix).collect();
+        let read = move |snapshot: &Snapshot| {
+            prefixes.iter().map(|&prefix| stored_plan(snapshot, prefix)).collect()
+        };
+        let plans: Vec<_> = self.read_stored(&snapshot, read).await.unwrap_or_default();
+        for (report, plan) in reports.iter_mut().zip(plans) {
+            if let Some(ShardPlan::Move(members)) = plan {
+                report.planned = Some(members);
+            }
         }
         reports
     }
@@ -263,14 +296,14 @@ impl Replicas {
     }
 }
 
-/// The latest records of some keys.
-pub(crate) struct KeptRecords {
-    pub shards: Vec<(Arc<Keeper>, Latest)>,
+/// The keepers of some keys, each with what gives their records.
+pub(crate) struct KeptRecords<T> {
+    pub shards: Vec<(Arc<Keeper>, T)>,
     /// For each key, the place of its shard in `shards`.
     pub places: Vec<Option<usize>>,
 }
 
-impl KeptRecords {
+impl<T> KeptRecords<T> {
     /// Forgets the keys of the shards in which this node cannot confirm that it is the keeper.
     pub async fn confirm(&mut self) {
         let confirms: Vec<_> = self.shards.iter().map(|(keeper, _)| keeper.confirm()).collect();

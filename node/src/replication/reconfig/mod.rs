@@ -16,7 +16,7 @@ mod transfer;
 use std::io;
 
 use kruh_messages::ShardPlan;
-use kruh_proto::{Content, OwnRecord, Prefix, RecordKey};
+use kruh_proto::{OwnRecord, Prefix, RecordKey};
 
 pub(crate) use self::{
     pacing::{Pacing, Turn},
@@ -34,8 +34,5 @@ pub(crate) fn plan_key(shard: Prefix) -> RecordKey {
 }
 
 pub(crate) fn stored_plan(snapshot: &Snapshot, shard: Prefix) -> io::Result<Option<ShardPlan>> {
-    match snapshot.record(&plan_key(shard))?.map(|record| record.content) {
-        Some(Content::Value(plan)) => ShardPlan::from_stored(&plan).map(Some),
-        _ => Ok(None),
-    }
+    snapshot.live(&plan_key(shard))?.map(|plan| ShardPlan::from_stored(&plan.value)).transpose()
 }

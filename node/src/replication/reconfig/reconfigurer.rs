@@ -93,9 +93,10 @@ impl Reconfigurer {
             for observer in &keeper.context.observers {
                 if let Some((original, copy)) =
                     observer.shard_record(first).zip(observer.shard_record(second))
-                    && let Some(record) = keeper.term.own_snapshot()?.record(&original)?
+                    && let Some(live) =
+                        self.acceptor.read_live(keeper.term.own_snapshot()?, &original).await?
                 {
-                    keeper.close_with(copy, record.content).await?;
+                    keeper.close_with(copy, Content::Value(live.value)).await?;
                 }
             }
         }

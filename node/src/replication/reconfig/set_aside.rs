@@ -40,7 +40,7 @@ impl SetAside {
 
     pub async fn open(&self, env: &Env) -> Result<Snapshot, Failure> {
         let disk = env.disk.clone();
-        let open = move || disk.open_set_aside()?.map(|old| Snapshot::load(&*old)).transpose();
+        let open = move || disk.open_set_aside()?.map(Snapshot::load).transpose();
         match env.blocking(open).await {
             Ok(Some(snapshot)) => Ok(snapshot),
             Ok(None) => {
@@ -58,11 +58,11 @@ impl SetAside {
 /// founder has given way.
 fn list(disk: &dyn Disk, cluster: Cluster) -> io::Result<Vec<ReplicaReport>> {
     let Some(old) = disk.open_set_aside()? else { return Ok(Vec::new()) };
-    if Profile::load(&*old)?.membership != Some(Membership::Of(cluster)) {
+    if Profile::load(&old)?.membership != Some(Membership::Of(cluster)) {
         return Ok(Vec::new());
     }
     let mut holdings = Vec::new();
-    for replica in Snapshot::load(&*old)?.replicas() {
+    for replica in Snapshot::load(old)?.replicas() {
         holdings.push(ReplicaReport {
             shard: replica.shard.clone(),
             records: replica.digests.total().records,

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::{
     peers::Peers,
-    platform::{Env, Failure},
+    platform::{Env, Failure, Room},
     replication::{
         acceptor::{
             Acceptor, rules,
@@ -124,6 +124,15 @@ impl Staging {
         // may not have heard of the leave yet.
         if purpose == Purpose::CopyAhead && self.peers.mode(self.peers.me.id) == Mode::Leaving {
             return Err(Failure::unavailable("it is leaving"));
+        }
+        // A member that is full still gets the next generation, which mostly has the same records.
+        let is_new_here =
+            |shard: &Shard| self.acceptor.snapshot().overlapping(shard.id.prefix).next().is_none();
+        if self.env.disk.room() < Room::Enough
+            && purpose != Purpose::HandOver
+            && shards.iter().any(is_new_here)
+        {
+            return Err(Refusal::NoRoom.into());
         }
         if !is_one_step(&shards)
             || !shards.iter().all(|shard| shard.members.includes(self.peers.me.id))

@@ -9,8 +9,8 @@ use std::{collections::BTreeSet, io};
 
 use futures::future::try_join_all;
 use kruh_messages::{
-    List, Rank, Record,
-    replication::{GetDigest, GetStamps, Proposal, Purge},
+    List, Rank, Record, Refusal,
+    replication::{GetDigest, GetStamps, Purge},
 };
 use kruh_proto::{Content, Peer, Version, limits};
 
@@ -19,7 +19,7 @@ pub(crate) use self::{
     batches::Batches,
     compare::{Listing, OtherCopy},
 };
-use super::{Keeper, acceptor::rules};
+use super::{Keeper, acceptor::rules, leader::Term};
 use crate::platform::Failure;
 
 /// Copies the keeper's chosen records over the lower-ranked ones of `member`. Where the member
@@ -31,12 +31,15 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
     if term.ask(member, GetDigest(term.id())).await? == ours.digest() {
         return Ok(());
     }
-    let mut outdated = Vec::new();
+    let mut missed_deletes = Vec::new();
+    let mut missed_values = Vec::new();
     let mut never_chosen = Vec::new();
     let differences = ours.differences(&term.env, OtherCopy::Member(term, member)).await?;
     for Difference { key, ours, theirs } in differences {
+        let has_value = ours.is_some_and(|stamp| stamp.value_bytes.is_some());
         match (ours.map(|stamp| stamp.rank), theirs.map(|stamp| stamp.rank)) {
-            (ours, theirs) if ours > theirs => outdated.push(key),
+            (ours, theirs) if ours > theirs && has_value => missed_values.push(key),
+            (ours, theirs) if ours > theirs => missed_deletes.push(key),
             // A write of an earlier keeper that was never chosen.
             (_, Some(theirs)) if theirs.accepted < term.epoch() => never_chosen.push(key),
             // A write of this term that came after the snapshot.
@@ -44,13 +47,13 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
         }
     }
 
-    let repaired = (outdated.len() + never_chosen.len()) as u64;
-    let mut batches = Batches::new(&ours.snapshot, outdated);
-    while let Some(batch) = batches.next(&term.env).await? {
-        let records = batch.into_iter().filter_map(|(key, record)| Some((key, record?)));
-        let proposal = Proposal { term: term.id(), records: records.collect() };
-        term.propose_to(member, proposal.into()).await?;
+    let repaired = (missed_deletes.len() + missed_values.len() + never_chosen.len()) as u64;
+    // Deletes go first, since they are what gives a full member room for the values.
+    send(term, member, Batches::new(&ours.snapshot, missed_deletes)).await?;
+    if !missed_values.is_empty() && !term.peers.has_room(member.id) {
+        return Err(Refusal::NoRoom.into());
     }
+    send(term, member, Batches::new(&ours.snapshot, missed_values)).await?;
 
     // The tombstone has version zero, so that it cannot outrank a write that is in flight.
     let absent = Record {
@@ -74,17 +77,29 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
     Ok(())
 }
 
-/// Drops the tombstones from earlier epochs that every member holds.
+async fn send(term: &Term, member: &Peer, mut batches: Batches) -> Result<(), Failure> {
+    while let Some(batch) = batches.next(&term.env).await? {
+        let records = batch.into_iter().filter_map(|(key, record)| Some((key, record?)));
+        term.propose_to(member, term.proposal(records.collect()).into()).await?;
+    }
+    Ok(())
+}
+
+/// Drops the tombstones that every member holds. The keeper serves on, in the same term.
 pub(crate) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
     let term = &keeper.term;
+    // Each value that one of the snapshot's tombstones deleted was proposed before the purge begins.
     let snapshot = keeper.chosen_snapshot().await?;
-    let shard = term.shard.id;
-    let round = term.round;
+    let number = term.begin_purge();
+    // Members are about to refuse all earlier proposals, so none may still need their votes.
+    keeper.until_chosen().await?;
+    let spans =
+        rules::replica(&snapshot, term.shard.id)?.digests.spans_where(|sums| sums.tombstones > 0);
     let list = move || {
         let mut tombstones = Vec::new();
-        for entry in snapshot.stamps(shard.prefix.span(), None) {
+        for entry in spans.into_iter().flat_map(|span| snapshot.stamps(span, None)) {
             let (_, key, stamp) = entry?;
-            if rules::is_purgeable(stamp, shard, round) {
+            if stamp.value_bytes.is_none() {
                 tombstones.push((key, stamp));
             }
         }
@@ -96,17 +111,17 @@ pub(crate) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
             let keys = held_by_all.iter().map(|(key, _)| key.clone()).collect();
             let List(held) = term.ask(member, GetStamps { term: term.id(), keys }).await?;
             let held: BTreeSet<_> = held.iter().map(|(key, stamp)| (key, stamp.rank)).collect();
-            held_by_all.retain(|(key, stamp)| held.contains(&(key, stamp.rank)));
-        }
-        let purges = term.shard.members.iter().map(|member| {
-            term.ask(member, Purge { term: term.id(), tombstones: held_by_all.clone() })
-        });
-        if let Err(failure) = try_join_all(purges.collect::<Vec<_>>()).await {
-            for member in term.others() {
+            if held_by_all.extract_if(.., |(key, stamp)| !held.contains(&(key, stamp.rank))).count()
+                > 0
+            {
                 term.mark_lagging(member.id);
             }
-            return Err(failure);
         }
+        // The keeper drops them last. Whatever fails, it then still has all that a member may have kept.
+        let purge = Purge { term: term.id(), number, tombstones: held_by_all };
+        let purges: Vec<_> = term.others().map(|member| term.ask(member, purge.clone())).collect();
+        try_join_all(purges).await?;
+        term.ask(&term.peers.me, purge).await?;
     }
     Ok(())
 }

@@ -1,10 +1,13 @@
 //! Each rule against plain state, where a story would have to get the timing just right.
 
-use kruh_messages::Rank;
+use kruh_messages::{Rank, Stamp};
 use kruh_proto::{Content, Epoch, Id, Key, Peer, Version};
 
 use super::*;
-use crate::platform::{Changes, MemoryDisk};
+use crate::{
+    platform::{Disk, MemoryDisk},
+    storage::Changes,
+};
 
 const RING: Prefix = Prefix::RING;
 
@@ -30,6 +33,15 @@ fn value(round: u64, counter: u64) -> Record {
     record(round, counter, Content::Value("v".into()))
 }
 
+fn proposal(round: u64, name: &str, record: Record) -> Proposal {
+    Proposal {
+        term: TermId { shard: FIRST, round },
+        purges: 0,
+        is_needed: false,
+        records: vec![(key(name), record)],
+    }
+}
+
 /// A member with an empty replica of the whole ring, in generation 1.
 struct Member(MemoryDisk);
 
@@ -44,21 +56,35 @@ impl Member {
 
     /// Each decision starts from the disk, as after a restart.
     fn state(&self) -> Snapshot {
-        Snapshot::load(&self.0).unwrap()
+        Snapshot::load(self.0.view()).unwrap()
     }
 
     fn decide(&self, rule: impl FnOnce(&mut Transaction) -> Decision) -> Result<(), Refusal> {
         let mut transaction = Transaction::new(self.state());
         let decision = rule(&mut transaction);
-        transaction.commit(&self.0, Changes::new()).unwrap();
-        decision.map_err(|denial| match denial {
-            Denial::Refused(refusal) => refusal,
-            Denial::Disk(error) => panic!("{error}"),
-        })
+        transaction.commit(&self.0, Changes::default()).unwrap();
+        decision
     }
 
     fn accept(&self, round: u64, name: &str, record: Record) -> Result<(), Refusal> {
-        self.decide(|transaction| accept(transaction, FIRST, round, &[(key(name), record)]))
+        self.decide(|transaction| accept(transaction, &proposal(round, name, record)))
+    }
+
+    fn purge(&self, round: u64, number: u64, tombstone: Stamp) {
+        let request = Purge {
+            term: TermId { shard: FIRST, round },
+            number,
+            tombstones: vec![(key("k"), tombstone)],
+        };
+        self.decide(|transaction| purge(transaction, &request)).unwrap();
+    }
+
+    fn retire(&self, generation: u64) {
+        if let Some(staged) =
+            stage_retirement(self.state(), shard(RING, generation).id, self.0.store()).unwrap()
+        {
+            self.decide(|transaction| reshape(transaction, staged)).unwrap();
+        }
     }
 
     fn holds(&self, name: &str) -> Option<Record> {
@@ -66,16 +92,20 @@ impl Member {
     }
 
     /// An install that leaves the records in `prefix` as they are.
-    fn staged(&self, prefix: Prefix, generation: u64) -> Install {
+    fn staged(&self, prefix: Prefix, generation: u64) -> Result<Reshaping, Refusal> {
         let state = self.state();
         let part =
             InstallPart::new(shard(prefix, generation), state.digests(prefix).unwrap(), &state);
-        Install { parts: vec![part], changes: BTreeMap::new() }
+        stage_install(
+            state,
+            Install { parts: vec![part], changes: BTreeMap::new() },
+            self.0.store(),
+        )
     }
 
     fn install(&self, prefix: Prefix, generation: u64) -> Result<(), Refusal> {
-        let staged = self.staged(prefix, generation);
-        self.decide(|transaction| install(transaction, staged))
+        let staged = self.staged(prefix, generation)?;
+        self.decide(|transaction| reshape(transaction, staged))
     }
 }
 
@@ -132,24 +162,50 @@ fn a_proposal_that_comes_again_writes_nothing() {
     let member = Member::new();
     member.accept(2, "k", value(2, 1)).unwrap();
     let mut transaction = Transaction::new(member.state());
-    assert!(accept(&mut transaction, FIRST, 2, &[(key("k"), value(2, 1))]).is_ok());
+    assert!(accept(&mut transaction, &proposal(2, "k", value(2, 1))).is_ok());
     assert!(transaction.is_empty());
 }
 
 #[test]
-fn only_that_very_tombstone_of_an_earlier_epoch_is_purged() {
+fn only_that_very_tombstone_is_purged() {
     let member = Member::new();
     let tombstone = record(1, 2, Content::Tombstone);
-    let purge_in = |round, stamp| {
-        member.decide(|transaction| purge(transaction, FIRST, round, &[(key("k"), stamp)])).unwrap()
-    };
+    member.accept(1, "k", value(1, 1)).unwrap();
+    member.purge(1, 0, value(1, 1).stamp());
+    assert_eq!(member.holds("k"), Some(value(1, 1)));
     member.accept(1, "k", tombstone.clone()).unwrap();
-    purge_in(1, tombstone.stamp());
-    purge_in(2, record(1, 1, Content::Tombstone).stamp());
+    member.purge(1, 1, record(1, 1, Content::Tombstone).stamp());
     assert_eq!(member.holds("k").as_ref(), Some(&tombstone));
-    purge_in(2, tombstone.stamp());
+    member.purge(1, 2, tombstone.stamp());
     assert_eq!(member.holds("k"), None);
     assert_eq!(member.state().digests(RING).unwrap(), Digests::new(RING));
+}
+
+#[test]
+fn a_purge_shuts_out_the_proposals_of_its_round_that_came_before_it() {
+    let member = Member::new();
+    let tombstone = record(1, 2, Content::Tombstone);
+    let accept_after = |purges| {
+        let late = Proposal { purges, ..proposal(1, "k", value(1, 1)) };
+        member.decide(|transaction| accept(transaction, &late))
+    };
+    member.accept(1, "k", tombstone.clone()).unwrap();
+    member.purge(1, 2, tombstone.stamp());
+    member.purge(1, 1, tombstone.stamp());
+    assert!(accept_after(1).is_err());
+    assert_eq!(member.holds("k"), None);
+    assert_eq!(accept_after(2), Ok(()));
+    assert_eq!(member.accept(2, "k", value(2, 1)), Ok(()));
+}
+
+#[test]
+fn a_deletion_is_refused_if_the_replica_has_changed_since_it_was_staged() {
+    let member = Member::new();
+    let staged =
+        stage_retirement(member.state(), shard(RING, 2).id, member.0.store()).unwrap().unwrap();
+    member.accept(1, "k", value(1, 1)).unwrap();
+    assert!(member.decide(|transaction| reshape(transaction, staged)).is_err());
+    assert!(member.state().replica(FIRST).is_some());
 }
 
 #[test]
@@ -175,9 +231,9 @@ fn installing_one_half_takes_the_whole_parent_away() {
 #[test]
 fn an_install_is_refused_if_its_base_has_changed() {
     let member = Member::new();
-    let staged = member.staged(RING, 2);
+    let staged = member.staged(RING, 2).unwrap();
     member.accept(1, "k", value(1, 1)).unwrap();
-    assert!(member.decide(|transaction| install(transaction, staged)).is_err());
+    assert!(member.decide(|transaction| reshape(transaction, staged)).is_err());
     assert!(member.state().replica(FIRST).is_some());
 }
 
@@ -186,61 +242,84 @@ fn a_notice_deletes_only_an_older_replica_and_never_its_mark() {
     let member = Member::new();
     member.accept(1, "k", value(1, 1)).unwrap();
     member.install(RING, 3).unwrap();
-    member.decide(|transaction| retire(transaction, shard(RING, 3).id)).unwrap();
+    member.retire(3);
     assert!(member.holds("k").is_some());
-    member.decide(|transaction| retire(transaction, shard(RING, 4).id)).unwrap();
+    member.retire(4);
     assert_eq!((member.holds("k"), member.state().replicas().count()), (None, 0));
     assert!(member.install(RING, 3).is_err());
 }
 
 #[test]
-fn data_format_1_keeps_its_bytes() {
+fn data_format_2_keeps_its_bytes() {
     let member = Member::new();
     member.accept(300, "k", value(300, 7)).unwrap();
-    let view = crate::platform::Disk::view(&member.0);
-    let entries = view.range(vec![0]..vec![u8::MAX]).map(Result::unwrap);
-    let hex = |bytes| format!("{:x}", bytes::Bytes::from_owner(bytes));
-    let stored: Vec<_> = entries.map(|(key, value)| [key, value].map(hex).join(" ")).collect();
+    member.accept(300, "d", record(300, 8, Content::Tombstone)).unwrap();
+    member.accept(300, "l", record(300, 9, Content::Value(vec![0; 20_000].into()))).unwrap();
+    let hex = |bytes: &[u8]| {
+        format!("{:x}", bytes::Bytes::copy_from_slice(&bytes[..bytes.len().min(48)]))
+    };
+    let mut stored = Vec::new();
+    for space in 0..kruh_store::SPACES {
+        let entries = member.0.view().range(space, Vec::new()..vec![u8::MAX; 9], false);
+        stored.extend(
+            entries
+                .parsed(|key, value| Ok(format!("{space} {} {}", hex(key), hex(value))))
+                .map(Result::unwrap),
+        );
+    }
     assert_eq!(
         stored,
         [
-            "6d000000000000000000 01",
-            "70c5e4e62049a78f7074006b 01fb2c0101fb2c0107010100",
-            "7274006b c5e4e62049a78f7001fb2c0101fb2c010701017600",
-            "73000000000000000000 00000101000000000000000000000000000000000000000003613a3100fb2c01",
-            "750000000000000000 0001000001c5fef91c2731809c4223a68e9e2cc633550001004400"
+            "0 6d000000000000000000 01",
+            "0 73000000000000000000 00000101000000000000000000000000000000000000000003613a3100fb2c0100",
+            "0 7400000000000000000021 feff6dc865af5badb74014b798766700000100fb634e00",
+            "0 74000000000000000000c5 fef91c2731809c4223a68e9e2cc633550001004400",
+            "0 74000000000000000000d9 feed34dc27c43c06fe504c32f655b9655800014300",
+            "1 212a74ddef0032a974006c 01fb2c0101fb2c010901fb204e00",
+            "1 c5e4e62049a78f7074006b 01fb2c0101fb2c0107010100",
+            "1 d9cf17350df8f947740064 01fb2c0101fb2c01080000",
+            "2 74006b c5e4e62049a78f7001fb2c0101fb2c0107000076",
+            "2 74006c 212a74ddef0032a901fb2c0101fb2c010900010000",
+            "2 ff740064 ",
+            "3 00000000000000000000000000000000 000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000"
         ]
     );
 }
 
 #[test]
-fn digests_outlast_restarts_while_their_log_wraps_around_and_the_replica_is_replaced() {
+fn each_kind_of_record_replaces_each_other_and_leaves_nothing_behind() {
+    let contents = [
+        Content::Tombstone,
+        Content::Value("small".into()),
+        Content::Value(vec![7; 20_000].into()),
+    ];
     let member = Member::new();
+    // Large values are numbered from the start on, so this snapshot is carried from commit to commit.
     let mut state = member.state();
-    let mut shard = FIRST;
-    for commit in 1..=3000_u64 {
-        // A few keys change all the time, some once, and now and then more than fit a step.
-        let more = if commit % 1400 == 0 { 1000..3000 } else { 0..0 };
-        let names = [commit % 7, 10 + commit / 20].into_iter().chain(more);
-        let records: Vec<_> =
-            names.map(|name| (key(&name.to_string()), value(1, commit))).collect();
-        let mut transaction = Transaction::new(state);
-        assert!(accept(&mut transaction, shard, 1, &records).is_ok());
-        state = transaction.commit(&member.0, Changes::new()).unwrap();
-        if commit % 100 == 0 {
-            assert_eq!(
-                member.state().digests(RING).unwrap(),
-                state.digests(RING).unwrap(),
-                "{commit}"
-            );
-        }
-        if commit == 1500 {
-            shard.generation = 3;
-            member
-                .decide(|transaction| retire(transaction, ShardId { prefix: RING, generation: 2 }))
-                .unwrap();
-            member.install(RING, 3).unwrap();
-            state = member.state();
+    let mut counter = 0;
+    for before in &contents {
+        for after in &contents {
+            for is_one_commit in [false, true] {
+                let mut transaction = Transaction::new(state);
+                accept(&mut transaction, &proposal(1, "k", record(1, counter + 1, before.clone())))
+                    .unwrap();
+                if !is_one_commit {
+                    transaction = Transaction::new(
+                        transaction.commit(&member.0, Changes::default()).unwrap(),
+                    );
+                }
+                counter += 2;
+                let latest = record(1, counter, after.clone());
+                accept(&mut transaction, &proposal(1, "k", latest.clone())).unwrap();
+                state = transaction.commit(&member.0, Changes::default()).unwrap();
+                assert_eq!(member.holds("k"), Some(latest));
+                assert_eq!(crate::stored_keys(member.0.view()).unwrap(), [key("k")]);
+                assert_eq!(member.state().digests(RING).unwrap(), state.digests(RING).unwrap());
+                let rows = state.live_keys(Vec::new()..vec![u8::MAX]).count();
+                assert_eq!(rows, usize::from(*after != Content::Tombstone));
+            }
         }
     }
+    member.retire(2);
+    assert_eq!(crate::stored_keys(member.0.view()).unwrap(), []);
 }

@@ -1,0 +1,181 @@
+//! Watches over this node's disk: its room, and damage to its files.
+//!
+//! A scrub reads all the files, so that damage is found while the other copies are still whole. One runs
+//! slowly in the background, and `kruh scrub` asks for one at full speed. Whatever finds damage, the
+//! node says so in its heartbeats, and leaves its shards to fitter keepers. It has forgotten nothing, so
+//! it goes on voting until `api/mend.rs` has had it replaced.
+
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+
+use kruh_store::Scrub;
+use parking_lot::Mutex;
+
+use crate::{
+    background::Job,
+    peers::Peers,
+    platform::{Env, Failure, Room},
+    sync::Signal,
+};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+/// The first scrub leaves a start alone.
+const FIRST_REST: Duration = Duration::from_secs(30);
+const SLOW_BYTES_A_SECOND: f64 = (4 << 20) as f64;
+/// The rest after a scrub is this many times as long as a slow one takes, within the bounds below.
+const REST_FACTOR: u32 = 20;
+const MIN_REST: Duration = Duration::from_secs(300);
+const MAX_REST: Duration = Duration::from_secs(24 * 3600);
+const SLICE_BYTES: u64 = 1 << 20;
+/// So many requests are remembered. Each client repeats its own until it is done.
+const MAX_REQUESTS: usize = 64;
+
+pub(crate) struct DiskHealth {
+    env: Env,
+    peers: Arc<Peers>,
+    scrubs: Mutex<Scrubs>,
+    requested: Signal,
+}
+
+/// Scrubs are numbered from 1.
+#[derive(Default)]
+struct Scrubs {
+    begun: u64,
+    ended: u64,
+    /// What the last one that was begun has checked.
+    bytes: u64,
+    /// Each request, with the first scrub that begins after it.
+    requests: VecDeque<(u64, u64)>,
+}
+
+impl Scrubs {
+    fn is_requested(&self) -> bool {
+        self.first_awaited().is_some()
+    }
+
+    /// Whether the scrub under way began before all the requests that wait, and so answers none.
+    fn is_overtaken(&self) -> bool {
+        self.first_awaited() > Some(self.begun)
+    }
+
+    fn first_awaited(&self) -> Option<u64> {
+        self.requests.iter().map(|&(_, scrub)| scrub).find(|&scrub| scrub > self.ended)
+    }
+}
+
+impl DiskHealth {
+    pub fn new(env: Env, peers: Arc<Peers>) -> Self {
+        Self { env, peers, scrubs: Mutex::default(), requested: Signal::default() }
+    }
+
+    /// The first damage that any read has met.
+    pub fn damage(&self) -> Option<String> {
+        self.env.disk.store().damage().map(str::to_owned)
+    }
+
+    /// Brings what the heartbeats say of the disk up to date.
+    pub fn update(&self) {
+        self.peers.set_room(self.env.disk.room() == Room::Enough);
+        if let Some(damage) = self.damage()
+            && !self.peers.is_damaged()
+        {
+            tracing::error!("this node's data is damaged: {damage}");
+            self.env.metrics.disk_damaged.set(1);
+            self.peers.set_damaged();
+        }
+    }
+
+    pub async fn keep_watching(self: Arc<Self>) {
+        loop {
+            self.update();
+            self.env.tick(WATCH_INTERVAL).await;
+        }
+    }
+
+    /// Asks for a scrub at full speed, unless `request` has done so already. Returns the bytes that have
+    /// been checked for it, and whether those were all.
+    pub fn request_scrub(&self, request: u64) -> (u64, bool) {
+        let mut scrubs = self.scrubs.lock();
+        let known = scrubs.requests.iter().find(|(known, _)| *known == request);
+        let scrub = known.map_or(scrubs.begun + 1, |&(_, scrub)| scrub);
+        if known.is_none() {
+            if scrubs.requests.len() == MAX_REQUESTS {
+                scrubs.requests.pop_front();
+            }
+            scrubs.requests.push_back((request, scrub));
+            self.requested.notify();
+        }
+        (scrubs.bytes, scrubs.ended >= scrub)
+    }
+
+    pub async fn keep_scrubbing(self: Arc<Self>, job: Job) {
+        let mut rest = FIRST_REST;
+        loop {
+            self.rest(rest).await;
+            let outcome = self.scrub().await;
+            self.update();
+            match outcome {
+                // Damage is reported by itself, and one such find is enough.
+                Err(error) if !kruh_store::is_damage(&error) => {
+                    job.record::<()>(&Err(Failure::from(error)));
+                    self.env.sleep(FIRST_REST).await;
+                    rest = Duration::ZERO;
+                }
+                _ => {
+                    job.succeed();
+                    let mut scrubs = self.scrubs.lock();
+                    scrubs.ended = scrubs.begun;
+                    rest = (REST_FACTOR * slow_time(scrubs.bytes)).clamp(MIN_REST, MAX_REST);
+                }
+            }
+        }
+    }
+
+    async fn scrub(&self) -> io::Result<()> {
+        let mut scrub = self.begin_scrub().await?;
+        loop {
+            let checked;
+            (checked, scrub) = self.env.blocking(move || (check_slice(&mut scrub), scrub)).await;
+            let Some(bytes) = checked? else { return Ok(()) };
+            self.env.metrics.scrubbed_bytes.inc_by(bytes);
+            self.scrubs.lock().bytes += bytes;
+            self.rest(slow_time(bytes)).await;
+            if self.scrubs.lock().is_overtaken() {
+                scrub = self.begin_scrub().await?;
+            }
+        }
+    }
+
+    async fn begin_scrub(&self) -> io::Result<Scrub> {
+        {
+            let mut scrubs = self.scrubs.lock();
+            scrubs.begun += 1;
+            scrubs.bytes = 0;
+        }
+        let disk = self.env.disk.clone();
+        self.env.blocking(move || disk.store().scrub()).await
+    }
+
+    async fn rest(&self, time: Duration) {
+        self.env
+            .before(
+                self.env.after(time),
+                self.requested.until(|| self.scrubs.lock().is_requested()),
+            )
+            .await;
+    }
+}
+
+fn slow_time(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / SLOW_BYTES_A_SECOND)
+}
+
+/// The bytes that were checked, or `None` if none were left.
+fn check_slice(scrub: &mut Scrub) -> io::Result<Option<u64>> {
+    let mut bytes = 0;
+    while bytes < SLICE_BYTES
+        && let Some(checked) = scrub.step()?
+    {
+        bytes += checked;
+    }
+    Ok((bytes > 0).then_some(bytes))
+}

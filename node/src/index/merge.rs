@@ -1,0 +1,217 @@
+//! Merges neighbouring leaves that have few entries, so that a walk does not have to pass them all.
+//!
+//! The leaves are frozen first, which fixes their entries. Their parent then decides the merge in one
+//! step, provided that its children are still those that were read before the freezing. From there on it
+//! is a split, whose children are made by whoever meets it. A merged leaf stays frozen for good, so a
+//! node that still has its label in the cache is sent back to the parent.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use bytes::Bytes;
+use kruh_messages::index::{Inner, Leaf, Split, Step, Stepped, TrieNode};
+use kruh_sql::order::Span;
+
+use super::{
+    pht,
+    trie::{Trie, TrieError},
+};
+
+/// A merged leaf is at most this full, so that it does not split again soon.
+const MAX_FILL: f64 = 0.5;
+/// The entries that one merge moves must fit the parent's record. They fill at most so many leaves.
+const MAX_MOVED_LEAVES: f64 = 64.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// Merge the leaves at the points with their neighbours, where they fit together.
+    Merge,
+    /// Only make the leaves at the points usable, if they are frozen.
+    Thaw,
+}
+
+pub(crate) struct Merger<'t, 'a> {
+    trie: &'t mut Trie<'a>,
+    purpose: Purpose,
+}
+
+/// An inner node on the way to some points.
+struct Parent {
+    label: Span,
+    inner: Inner,
+    children: Vec<Span>,
+    /// The places of the children to look at.
+    wanted: Vec<usize>,
+}
+
+/// The leaves among a parent's children, by their places.
+type Leaves = BTreeMap<usize, Child>;
+
+struct Child {
+    leaf: Leaf,
+    is_frozen: bool,
+}
+
+impl<'t, 'a> Merger<'t, 'a> {
+    pub fn new(trie: &'t mut Trie<'a>, purpose: Purpose) -> Self {
+        Self { trie, purpose }
+    }
+
+    /// Works from the leaves up, since a parent that has become a leaf may be merged in its turn.
+    pub async fn run(mut self, mut points: Vec<Bytes>) -> Result<(), TrieError> {
+        points.sort();
+        let (levels, frozen) = self.descend(&points).await?;
+        for mut parents in levels.into_iter().rev() {
+            if self.purpose == Purpose::Thaw {
+                parents.retain(|parent| {
+                    parent.wanted.iter().any(|&place| frozen.contains(&parent.children[place]))
+                });
+            }
+            self.merge_children(&parents).await?;
+        }
+        Ok(())
+    }
+
+    /// The inner nodes above `points`, level by level, and the frozen leaves at those points.
+    async fn descend(
+        &mut self,
+        points: &[Bytes],
+    ) -> Result<(Vec<Vec<Parent>>, BTreeSet<Span>), TrieError> {
+        let mut levels = Vec::new();
+        let mut frozen = BTreeSet::new();
+        let mut labels = vec![Span::all()];
+        while !labels.is_empty() {
+            let reads: Vec<_> = labels.drain(..).map(|label| (label, Step::Read)).collect();
+            let answers = self.trie.take_all(&reads).await?;
+            let mut parents = Vec::new();
+            for ((label, _), answer) in reads.into_iter().zip(answers) {
+                let inner = match answer {
+                    // That split has been finished by now.
+                    Some(Stepped::Found(Some(
+                        TrieNode::Inner(inner) | TrieNode::Splitting(Split { inner, .. }),
+                    ))) => inner,
+                    Some(Stepped::Found(Some(TrieNode::Frozen(..)))) => {
+                        frozen.insert(label);
+                        continue;
+                    }
+                    _ => continue,
+                };
+                let children = pht::children(&label, &inner)?;
+                let has_point = |child: &Span| {
+                    points
+                        .get(points.partition_point(|point| *point < child.start))
+                        .is_some_and(|point| *point < child.end)
+                };
+                let mut wanted = Vec::new();
+                for (place, child) in
+                    children.iter().enumerate().filter(|(_, child)| has_point(child))
+                {
+                    labels.push(child.clone());
+                    match self.purpose {
+                        Purpose::Merge => {
+                            wanted.extend(place.saturating_sub(1)..children.len().min(place + 2))
+                        }
+                        Purpose::Thaw => wanted.push(place),
+                    }
+                }
+                wanted.sort_unstable();
+                wanted.dedup();
+                parents.push(Parent { label, inner, children, wanted });
+            }
+            levels.push(parents);
+        }
+        Ok((levels, frozen))
+    }
+
+    async fn merge_children(&mut self, parents: &[Parent]) -> Result<(), TrieError> {
+        let wanted = parents.iter().map(|parent| parent.wanted.clone()).collect();
+        let read = self.step_on_children(parents, wanted, |_| Step::Read).await?;
+        let chosen =
+            read.iter().map(|leaves| self.groups(leaves).into_iter().flatten().collect()).collect();
+        let frozen =
+            self.step_on_children(parents, chosen, |parent| Step::Freeze(parent.clone())).await?;
+        let mut merges = Vec::new();
+        for (parent, leaves) in parents.iter().zip(frozen).filter(|(_, leaves)| !leaves.is_empty())
+        {
+            // The leaves may have gained entries, or have split, since they were read.
+            let split = parent.with_merged(&self.groups(&leaves), &leaves);
+            merges.push((parent.label.clone(), Step::Merge(parent.inner.generation(), split)));
+        }
+        self.trie.take_all(&merges).await.map(drop)
+    }
+
+    /// Takes a step, which may name the parent, at these places among each parent's children.
+    async fn step_on_children(
+        &mut self,
+        parents: &[Parent],
+        places: Vec<Vec<usize>>,
+        step: fn(&Span) -> Step,
+    ) -> Result<Vec<Leaves>, TrieError> {
+        let mut steps = Vec::new();
+        for (parent, places) in parents.iter().zip(&places) {
+            steps.extend(
+                places.iter().map(|&place| (parent.children[place].clone(), step(&parent.label))),
+            );
+        }
+        let mut answers = self.trie.take_all(&steps).await?.into_iter();
+        let mut found = Vec::new();
+        for places in places {
+            let mut leaves = Leaves::new();
+            for (place, answer) in places.into_iter().zip(&mut answers) {
+                let (leaf, is_frozen) = match answer {
+                    Some(Stepped::Found(None)) => (Leaf::default(), false),
+                    Some(Stepped::Found(Some(TrieNode::Leaf(leaf)))) => (leaf, false),
+                    Some(Stepped::Found(Some(TrieNode::Frozen(leaf, _)))) => (leaf, true),
+                    _ => continue,
+                };
+                leaves.insert(place, Child { leaf, is_frozen });
+            }
+            found.push(leaves);
+        }
+        Ok(found)
+    }
+
+    /// The runs of neighbours that each become one leaf. A frozen leaf is in one even if it stays alone.
+    fn groups(&self, leaves: &Leaves) -> Vec<Range<usize>> {
+        let mut groups: Vec<(Range<usize>, f64)> = Vec::new();
+        for (&place, child) in leaves {
+            let fill = pht::fill(&child.leaf.entries, self.trie.capacity());
+            match groups.last_mut() {
+                Some((group, sum)) if group.end == place && *sum + fill <= MAX_FILL => {
+                    group.end += 1;
+                    *sum += fill;
+                }
+                _ => groups.push((place..place + 1, fill)),
+            }
+        }
+        groups.retain(|(group, _)| group.len() > 1 || leaves[&group.start].is_frozen);
+        let mut moved = 0.0;
+        let fitting = groups.into_iter().take_while(|(_, fill)| {
+            moved += fill;
+            moved <= MAX_MOVED_LEAVES
+        });
+        fitting.map(|(group, _)| group).collect()
+    }
+}
+
+impl Parent {
+    /// What this node becomes when each of `groups`, which are frozen, is one child.
+    fn with_merged(&self, groups: &[Range<usize>], leaves: &Leaves) -> Split {
+        let highest = leaves
+            .values()
+            .map(|child| child.leaf.generation)
+            .fold(self.inner.generation(), u64::max);
+        let mut inner = self.inner.clone();
+        for group in groups.iter().rev() {
+            inner.cuts.drain(group.start..group.end - 1);
+            inner.generations.splice(group.clone(), [highest.saturating_add(1)]);
+        }
+        let places = groups.iter().flat_map(Range::clone);
+        Split {
+            entries: places.flat_map(|place| leaves[&place].leaf.entries.clone()).collect(),
+            inner,
+        }
+    }
+}

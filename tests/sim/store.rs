@@ -1,0 +1,234 @@
+//! What disks do to a cluster: they are cold, fill up and decay. And what deletes leave on them.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use futures::future::{join, join_all};
+use kruh_node::platform::Room;
+use kruh_proto::{
+    Condition, ErrorKind,
+    client::{Answer, Operation},
+    report::{Json, Scrub},
+};
+use tokio::time::sleep;
+
+use crate::{
+    client::{key, records, table},
+    script::Kind,
+    workload::Workload,
+    world::{Settings, World, simulate},
+};
+
+const RECORDS: usize = 200;
+const FRAGILE: &str = "a value that is about to decay";
+
+impl World {
+    async fn load_with_fragile_value(&self) -> Vec<(String, String)> {
+        let mut all = records(RECORDS);
+        all.push(("zfragile".into(), FRAGILE.into()));
+        self.load(0, &all).await;
+        self.until_tidy().await;
+        all
+    }
+
+    async fn decay(&self, host: usize) {
+        self.disk(host).flip_a_bit_in(FRAGILE);
+        // Until then the node's snapshot still has the record in memory.
+        sleep(Duration::from_millis(300)).await;
+    }
+
+    async fn until_mended(&self, hosts: &[usize]) {
+        self.until(async || {
+            hosts
+                .iter()
+                .all(|&host| self.disk(host).keeps_damaged_files())
+                .then_some(())
+                .ok_or("not mended")
+        })
+        .await;
+    }
+
+    async fn scrub(&self, host: usize) -> Scrub {
+        let request = self.random(0..u64::MAX);
+        self.until(async || match self.ask(host, Operation::Scrub(request)).await {
+            Ok(Answer::Scrub(Json(scrub))) if scrub.nodes.iter().all(|node| node.done) => Ok(scrub),
+            other => Err(format!("{other:?}")),
+        })
+        .await
+    }
+}
+
+#[test]
+fn a_purge_starts_no_term_and_fails_no_request() {
+    simulate(1, 3, Settings::default(), async |world| {
+        let (log, clients) = (world.lose(|_, _, _| false), Workload::new(1, 20));
+        clients.during(world, 8, sleep(Duration::from_secs(10))).await;
+        assert!(log.count(Kind::Purge) > 0);
+        assert_eq!((log.count(Kind::Promise), clients.failures.take()), (0, Vec::new()));
+        clients.check();
+        world.until_tidy().await;
+    });
+}
+
+#[test]
+fn conditions_on_a_cold_disk_see_the_writes_that_come_while_they_wait() {
+    simulate(3, 3, Settings::default().one_shard(), async |world| {
+        let [keeper, ..] = world.three_members("k").await;
+        let mut winners = 0;
+        for round in 0..20 {
+            let version = world.put(keeper, "k", "start").await.unwrap();
+            // A scrub moves the record from memory to a file.
+            world.scrub(keeper).await;
+            world.disk(keeper).faults.is_cold.store(true, Relaxed);
+            let racers = (0..6).map(async |racer| {
+                sleep(Duration::from_millis(racer * (round % 4))).await;
+                let write = Operation::Write {
+                    table: table(),
+                    key: key("k"),
+                    content: kruh_proto::Content::Value("won".into()),
+                    condition: Some(Condition::Version(version)),
+                    expiry: None,
+                };
+                world.ask(keeper, write).await
+            });
+            winners += join_all(racers).await.iter().filter(|outcome| outcome.is_ok()).count();
+        }
+        assert_eq!(winners, 20);
+    });
+}
+
+#[test]
+fn a_member_without_room_takes_no_values_keeps_no_shard_and_still_takes_deletes() {
+    simulate(4, 3, Settings::default(), async |world| {
+        world.put(0, "old", "v").await.unwrap();
+        world.until_tidy().await;
+        *world.disk(2).faults.room.lock() = Some(Room::Little);
+        world.until_status_says(0, "nearly full").await;
+        sleep(Duration::from_secs(1)).await;
+        world.load(0, &records(RECORDS)).await;
+        world.write(0, "old", None, None).await.unwrap();
+        world
+            .until(async || {
+                (world.disk(2).stored_records() == 0).then_some(()).ok_or("it has records")
+            })
+            .await;
+        let status = world.status(0).await.unwrap();
+        assert_eq!(
+            status.nodes.iter().map(|node| node.keeps > 0).collect::<Vec<_>>(),
+            [true, true, false]
+        );
+        *world.disk(2).faults.room.lock() = None;
+        world.until_tidy().await;
+        assert_eq!(world.copies().await, 3 * RECORDS as u64);
+    });
+}
+
+#[test]
+fn a_flipped_bit_is_found_and_mended_with_no_operator() {
+    for (seed, size) in [(5, 2), (6, 3), (7, 3), (8, 5)] {
+        simulate(seed, size, Settings::default().never_replacing(), async |world| {
+            let all = world.load_with_fragile_value().await;
+            let victim = world.members("zfragile").await[seed as usize % 2];
+            let other = (victim + 1) % size;
+            let old_id = world.id(victim);
+            world.decay(victim).await;
+            world.until_mended(&[victim]).await;
+            assert_ne!(world.id(victim), old_id);
+            let reads = async {
+                while world.disk(victim).keeps_damaged_files() {
+                    assert_eq!(world.get(other, "zfragile").await.unwrap().unwrap(), FRAGILE);
+                }
+            };
+            join(reads, world.settle()).await;
+            world.until_tidy().await;
+            assert_eq!(world.copies().await, (size.min(3) * all.len()) as u64);
+            assert_eq!(world.scan(victim).await.unwrap(), all);
+        });
+    }
+}
+
+#[test]
+fn a_reader_that_meets_damage_gets_its_answer_from_another_member() {
+    for seed in 0..4 {
+        simulate(seed, 3, Settings::default(), async |world| {
+            let all = world.load_with_fragile_value().await;
+            let victim = world.members("zfragile").await[seed as usize % 2];
+            world.decay(victim).await;
+            if seed < 2 {
+                assert_eq!(world.get(victim, "zfragile").await.unwrap().unwrap(), FRAGILE);
+            } else {
+                assert_eq!(world.scan(victim).await.unwrap(), all);
+            }
+        });
+    }
+}
+
+#[test]
+fn two_damaged_members_of_three_lose_nothing() {
+    simulate(9, 3, Settings::default().never_replacing(), async |world| {
+        let all = world.load_with_fragile_value().await;
+        let old_ids = [1, 2].map(|host| world.id(host));
+        for host in [1, 2] {
+            world.decay(host).await;
+        }
+        let scrub = world.scrub(0).await;
+        assert_eq!(scrub.nodes.iter().filter(|node| node.damage.is_some()).count(), 2);
+        let is_new = |host: usize| world.id(host) != old_ids[host - 1];
+        world.until(async || (is_new(1) && is_new(2)).then_some(()).ok_or("not mended")).await;
+        world.settle().await;
+        world.crash(0);
+        assert_eq!(world.until(async || world.scan(1).await).await, all);
+    });
+}
+
+#[test]
+fn a_damaged_node_that_has_the_only_copy_stays_and_serves_the_rest() {
+    simulate(10, 1, Settings::default(), async |world| {
+        let all = world.load_with_fragile_value().await;
+        let id = world.id(0);
+        world.decay(0).await;
+        let error = world.get(0, "zfragile").await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains("damaged"),
+            "{error}"
+        );
+        world.until_status_says(0, "is damaged").await;
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!(world.id(0), id);
+        assert_eq!(world.get(0, &all[0].0).await.unwrap().unwrap(), all[0].1);
+        world.put(0, "a", "new").await.unwrap();
+    });
+}
+
+#[test]
+fn a_damaged_node_waits_for_a_member_that_may_return() {
+    simulate(11, 3, Settings::default().never_replacing(), async |world| {
+        world.load_with_fragile_value().await;
+        let id = world.id(1);
+        world.crash(2);
+        world.decay(1).await;
+        world.scrub(0).await;
+        sleep(Duration::from_secs(30)).await;
+        assert_eq!(world.id(1), id);
+        assert_eq!(world.get(1, "zfragile").await.unwrap().unwrap(), FRAGILE);
+        world.restart(2);
+        world.until_mended(&[1]).await;
+    });
+}
+
+#[test]
+fn an_identity_that_is_given_up_is_replaced_at_once() {
+    simulate(12, 3, Settings::default().never_replacing(), async |world| {
+        world.load(0, &records(RECORDS)).await;
+        world.until_tidy().await;
+        let rejoin = world.process(2).unwrap().node().unwrap().rejoin();
+        world.crash(2);
+        world.replace_disk(2, crate::disk::FaultyDisk::after_damage(rejoin, world.id(2), 0));
+        world.restart(2);
+        world
+            .until(async || {
+                (!world.disk(2).keeps_damaged_files()).then_some(()).ok_or("the files are kept")
+            })
+            .await;
+        assert_eq!(world.copies().await, 3 * RECORDS as u64);
+    });
+}
