@@ -1,7 +1,7 @@
 //! Having every node check its files.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
     time::Duration,
 };
@@ -24,17 +24,21 @@ pub(crate) async fn run(
     session: &Session,
     mut progress: impl FnMut(&Scrub),
 ) -> Result<Scrub, Error> {
-    let request = RandomState::new().hash_one(());
+    let hasher = RandomState::new();
+    let request = hasher.hash_one(());
     // A node that is being mended is away for a moment, and must not be forgotten then.
     let mut nodes = BTreeMap::new();
     let mut work = Vec::new();
-    let mut states = Vec::new();
+    let mut ids = Vec::new();
+    let mut states = BTreeSet::new();
     let mut last_progress = Instant::now();
     loop {
         let obstacle = match session.request(Operation::Scrub(request), None).await {
             Ok(Answer::Scrub(Json(mut scrub))) => {
                 let obstacle = remember(&mut nodes, &scrub);
                 work = scrub.status.work.iter().map(|work| work.description.clone()).collect();
+                ids =
+                    scrub.status.nodes.iter().map(|node| (node.id.clone(), node.leaving)).collect();
                 scrub.nodes = nodes.values().cloned().collect();
                 progress(&scrub);
                 let Some(obstacle) = obstacle else { return Ok(scrub) };
@@ -47,11 +51,10 @@ pub(crate) async fn run(
             }
             Err(error) => return Err(error),
         };
-        let state = (nodes.values().map(|node| node.bytes).sum::<u64>(), work.clone());
-        // A state that comes again is no progress, or a flapping node would keep this going for ever.
-        if !states.contains(&state) {
-            states.retain(|(bytes, _)| *bytes == state.0);
-            states.push(state);
+        let bytes: u64 = nodes.values().map(|node| node.bytes).sum();
+        let state = (bytes, ids.clone(), work.clone());
+        // A state that comes again is no progress.
+        if states.insert(hasher.hash_one(state)) {
             last_progress = Instant::now();
         } else if last_progress.elapsed() > session.timeout {
             let waited = format_duration(session.timeout);

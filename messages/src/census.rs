@@ -45,8 +45,15 @@ pub struct NodeReport {
     pub failing: Vec<FailingJob>,
     /// The first damage that it has found in its files.
     pub damage: Option<String>,
-    /// If the census names a scrub: the bytes that it has checked, and whether those were all.
-    pub scrubbed: (u64, bool),
+    /// How far the scrub is, if the census names one.
+    pub scrubbed: Scrubbed,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scrubbed {
+    /// What the node's latest scrub has checked.
+    pub bytes: u64,
+    pub is_done: bool,
 }
 
 /// One of a node's replicas.

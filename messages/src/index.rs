@@ -34,7 +34,7 @@ pub struct Catalog {
 
 /// Tells apart the lives of a label that is merged away and later used again. A merge gives a higher
 /// generation than any that the merged part of the trie has had, and a split passes it on.
-pub type Generation = u64;
+pub type TrieGeneration = u64;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum TrieNode {
@@ -47,7 +47,7 @@ pub enum TrieNode {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Leaf {
-    pub generation: Generation,
+    pub generation: TrieGeneration,
     /// In order.
     #[serde(deserialize_with = "list")]
     pub entries: Vec<(Entry, FencingToken)>,
@@ -60,12 +60,12 @@ pub struct Inner {
     pub cuts: Vec<Bytes>,
     /// The generation in which each child was made.
     #[serde(deserialize_with = "list")]
-    pub generations: Vec<Generation>,
+    pub generations: Vec<TrieGeneration>,
 }
 
 impl Inner {
     /// This rises whenever the children change.
-    pub fn generation(&self) -> Generation {
+    pub fn generation(&self) -> TrieGeneration {
         self.generations.iter().copied().max().unwrap_or(0)
     }
 }
@@ -88,12 +88,14 @@ pub enum Step {
     /// Makes a leaf, unless the node exists in that generation or a later one.
     Create(Leaf),
     /// Ends the split of this generation, whose children exist.
-    Seal(Generation),
+    Seal(TrieGeneration),
     /// Freezes a leaf, whose parent has this label.
     Freeze(Span),
     /// Puts frozen children together, if the inner node is still of this generation. With no cuts
     /// left, the node becomes a leaf.
-    Merge(Generation, Split),
+    Merge(TrieGeneration, Split),
+    /// Empties a frozen leaf that a merge of this generation has replaced.
+    Clear(TrieGeneration),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -109,7 +111,7 @@ pub enum Stepped {
     Done(Option<Split>),
     /// A removal was done, and has left the leaf with few entries.
     Sparse,
-    /// The answer to a read or a freeze, or to an edit that came to a node that is no leaf.
+    /// The answer to a read, a freeze, a merge that has made a leaf, or an edit that came to no leaf.
     Found(Option<TrieNode>),
     /// The index no longer exists.
     Dropped,

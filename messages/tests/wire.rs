@@ -88,7 +88,7 @@ fn overlay_calls() -> Vec<Exchange> {
     };
     let report = NodeReport {
         damage: Some("d".into()),
-        scrubbed: (9, true),
+        scrubbed: Scrubbed { bytes: 9, is_done: true },
         peer: peer(),
         mode: Mode::Stopping,
         has_room: false,
@@ -224,6 +224,7 @@ fn index_and_watch_calls() -> Vec<Exchange> {
         Step::Edit(Edit::Remove, entries),
         Step::Create(leaf.clone()),
         Step::Seal(2),
+        Step::Clear(3),
         Step::Freeze(Span::all()),
         Step::Merge(1, split.clone()),
     ];

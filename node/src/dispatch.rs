@@ -59,7 +59,7 @@ pub(crate) async fn answer(rooms: &Rooms, from: Id, request: Request) -> Respons
 fn after_damage(rooms: &Rooms, refusal: Refusal) -> Refusal {
     rooms.health.update();
     let peers = &rooms.ring.peers;
-    if peers.has_fitter(&peers.close_peers()) {
+    if peers.cluster.replicas > 1 && peers.has_fitter(&peers.close_peers()) {
         refusal
     } else {
         Refusal::Failed(Error::unavailable(refusal))

@@ -27,6 +27,7 @@ mod watch;
 mod write;
 
 pub use self::{
+    engine::Reading,
     founding::Lobby,
     metrics::Metrics,
     node::{Config, Fatal, Node},

@@ -285,6 +285,11 @@ impl Node {
         self.rooms.ring.detector.probe(peer);
     }
 
+    /// A front end that holds a page between two requests counts as a reader meanwhile.
+    pub fn count_reader(&self) -> crate::Reading {
+        self.rooms.api.engine.count_reader()
+    }
+
     /// The connection of the client that was given `cursor` has ended, so its query need not wait long.
     pub fn lose_reader(&self, cursor: kruh_proto::select::Cursor) {
         self.rooms.api.engine.lose_reader(cursor);

@@ -6,7 +6,7 @@ use crate::{
     api::{Api, Departure, Locator, Mender, Reporter, Tokens},
     background::Background,
     engine::{Engine, Services, Worker},
-    health::DiskHealth,
+    health::{DiskHealth, Scrubber},
     index::Indexes,
     node::Config,
     overlay::RingMember,
@@ -73,11 +73,13 @@ impl Rooms {
             tries: indexes.tries.clone(),
             collector: indexes.collector.clone(),
             worker: worker.into(),
+            readers: Arc::default(),
         });
 
         let health = Arc::new(DiskHealth::new(env.clone(), peers.clone()));
         let reporter = Arc::new(Reporter {
             health: health.clone(),
+            scrubber: Scrubber::new(env.clone()).into(),
             env: env.clone(),
             peers: peers.clone(),
             clock: clock.clone(),
@@ -131,8 +133,13 @@ impl Rooms {
             vec![self.indexes.shards.clone(), self.indexes.collector.clone(), self.feeds.clone()];
         self.replication.start(&self.env, &self.ring, &self.tuning, &self.background, observers);
         self.indexes.start(&self.env, &self.background);
-        self.env.spawn(self.health.clone().keep_watching());
-        self.env.spawn(self.health.clone().keep_scrubbing(self.background.job("scrubbing", None)));
+        self.env.spawn(
+            self.health
+                .clone()
+                .keep_watching(self.background.job("merging the store's files", None)),
+        );
+        self.env
+            .spawn(self.api.reporter.scrubber.clone().run(self.background.job("scrubbing", None)));
         let mender = Mender {
             reporter: self.api.reporter.clone(),
             departure: self.api.departure.clone(),

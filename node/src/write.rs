@@ -41,7 +41,7 @@ impl WritePath {
         let keeper =
             self.replicas.keeper_at(position).ok_or_else(|| self.replicas.not_keeper(position))?;
         if writes.iter().any(|write| write.key.is_users() && write.content != Content::Tombstone) {
-            keeper.check_room()?;
+            keeper.check_room(writes.iter().map(|write| write.content.size()).sum())?;
         }
         let deadline = self.env.after(Duration::from_millis(timeout_ms));
         match self.indexes.write(&keeper, writes, deadline).await {

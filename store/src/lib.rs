@@ -39,11 +39,22 @@ pub type Space = usize;
 /// How many maps a store has.
 pub const SPACES: usize = 4;
 
-/// Whether `error` says that a file does not hold what was written to it.
-pub fn is_damage(error: &std::io::Error) -> bool {
-    error.kind() == std::io::ErrorKind::InvalidData
+/// A file does not hold what was written to it.
+#[derive(Debug, thiserror::Error)]
+#[error("the file {file} {how}")]
+struct Damage {
+    file: String,
+    how: String,
 }
 
-fn damaged(file: &str, how: impl std::fmt::Display) -> std::io::Error {
-    std::io::Error::new(std::io::ErrorKind::InvalidData, format!("the file {file} {how}"))
+/// Whether `error` is about damage, and not a failure that may pass.
+pub fn is_damage(error: &std::io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<Damage>())
+}
+
+pub fn damaged(file: &str, how: impl std::fmt::Display) -> std::io::Error {
+    std::io::Error::new(
+        std::io::ErrorKind::InvalidData,
+        Damage { file: file.to_owned(), how: how.to_string() },
+    )
 }

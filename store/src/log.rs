@@ -22,7 +22,7 @@ use crate::{
 };
 
 const FRAME_BYTES: usize = 32;
-const WITNESS: &str = "commits";
+const COUNT_FILE: &str = "commits";
 
 #[derive(Clone, Copy)]
 struct Frame {
@@ -55,7 +55,6 @@ impl Frame {
 
 pub(crate) struct LogWriter {
     file: Box<dyn File>,
-    pub first_commit: u64,
     pub next_commit: u64,
     pub size: u64,
 }
@@ -65,7 +64,7 @@ impl LogWriter {
         let file = directory.create(&Numbered::Log.name(first_commit))?;
         file.sync()?;
         directory.sync()?;
-        Ok(Self { file, first_commit, next_commit: first_commit, size: 0 })
+        Ok(Self { file, next_commit: first_commit, size: 0 })
     }
 
     /// Returns once the commit is synced.
@@ -91,6 +90,14 @@ impl LogWriter {
         self.next_commit += 1;
         Ok(())
     }
+}
+
+/// Deletes the logs that begin at or before `commit`.
+pub(crate) fn delete_up_to(directory: &dyn Directory, commit: u64) -> io::Result<()> {
+    for log in Numbered::Log.among(&directory.names()?).into_iter().filter(|&log| log <= commit) {
+        directory.remove(&Numbered::Log.name(log))?;
+    }
+    Ok(())
 }
 
 /// The payloads in a log file, without a torn last one.
@@ -137,21 +144,21 @@ fn was_synced(log: &[u8], start: usize, commit: u64) -> bool {
 }
 
 /// The file `commits`: how many commits have been synced, at least.
-pub(crate) struct Witness(Box<dyn File>);
+pub(crate) struct CommitCount(Box<dyn File>);
 
-impl Witness {
+impl CommitCount {
     /// The count. A file that is missing or damaged proves nothing.
     pub fn read(directory: &dyn Directory) -> u64 {
-        let bytes = directory.open(WITNESS).and_then(|file| read_whole(&*file, WITNESS));
+        let bytes = directory.open(COUNT_FILE).and_then(|file| read_whole(&*file, COUNT_FILE));
         let frame = bytes.ok().and_then(|bytes| Frame::at(&bytes, 0));
         frame.map_or(0, |frame| frame.commit)
     }
 
     pub fn create(directory: &dyn Directory, commits: u64) -> io::Result<Self> {
-        let witness = Self(directory.create(WITNESS)?);
-        witness.write(commits)?;
-        witness.sync()?;
-        Ok(witness)
+        let commit_count = Self(directory.create(COUNT_FILE)?);
+        commit_count.write(commits)?;
+        commit_count.sync()?;
+        Ok(commit_count)
     }
 
     pub fn write(&self, commits: u64) -> io::Result<()> {

@@ -9,7 +9,7 @@ use kruh_types::codec;
 use crate::{
     SPACES, damaged,
     files::{Directory, open_needed, read_whole},
-    table::{Pool, Table, page},
+    table::{Shared, Table, page},
     tree::{Layer, Slice, Stack},
 };
 
@@ -27,8 +27,8 @@ pub(crate) struct Manifest {
 }
 
 impl Manifest {
-    pub fn load(pool: &Arc<Pool>) -> io::Result<Self> {
-        let bytes = read_whole(&*open_needed(&*pool.directory, NAME)?, NAME)?;
+    pub fn load(shared: &Arc<Shared>) -> io::Result<Self> {
+        let bytes = read_whole(&*open_needed(&*shared.directory, NAME)?, NAME)?;
         let form = page::open(bytes.into(), 0).and_then(|form| codec::decode::<Form>(&form).ok());
         let (last_commit, spaces) = form.ok_or_else(|| damaged(NAME, "fails its checksum"))?;
         let mut tables: BTreeMap<u64, Arc<Table>> = BTreeMap::new();
@@ -38,7 +38,7 @@ impl Manifest {
             for (id, start, end) in listed {
                 let table = match tables.get(&id) {
                     Some(table) => table.clone(),
-                    None => Table::open(pool, id)?,
+                    None => Table::open(shared, id)?,
                 };
                 tables.insert(id, table.clone());
                 slices.push(Slice { table, keys: start..end });

@@ -1,32 +1,54 @@
-//! What a start finds: the manifest's tables, and the commits in the logs. Nothing is changed here, so a
+//! What a start finds: the manifest's tables, and the commits in the logs. Finding them changes nothing, so a
 //! damaged store stays as it was found.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeSet, io, sync::Arc};
 
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::{
-    SPACES, Staged, damaged,
+    Directory, Options, SPACES, Staged, damaged,
     files::Numbered,
-    log::{self, Witness},
+    log::{self, CommitCount},
+    maintenance::Buffer,
     manifest::Manifest,
-    table::{Pool, Table},
-    tree::Run,
+    table::{Shared, Table},
+    tree::{Run, Stack},
 };
 
 pub(crate) struct Found {
     pub manifest: Manifest,
-    /// The commits that follow the manifest's, in order.
-    pub commits: Vec<Staged>,
+    /// The commits that follow the manifest's.
+    pub buffer: Buffer,
+    pub last_commit: u64,
 }
 
-pub(crate) fn find(pool: &Arc<Pool>) -> io::Result<Found> {
-    let directory = &*pool.directory;
+impl Found {
+    /// Deletes the logs that are flushed, and the tables that only a view or an unfinished write had.
+    pub fn delete_leftovers(&self, directory: &dyn Directory) -> io::Result<()> {
+        // A process that was killed may have left a manifest that can be read but is not on the disk.
+        directory.sync()?;
+        let stacks = self.manifest.layer.iter().chain(self.buffer.layer.iter());
+        let needed: BTreeSet<_> = stacks
+            .flat_map(Stack::slices)
+            .filter(|slice| slice.table.in_memory().is_none())
+            .map(|slice| slice.table.id)
+            .collect();
+        for table in Numbered::Table.among(&directory.names()?) {
+            if !needed.contains(&table) {
+                directory.remove(&Numbered::Table.name(table))?;
+            }
+        }
+        log::delete_up_to(directory, self.manifest.last_commit)
+    }
+}
+
+pub(crate) fn find(shared: &Arc<Shared>, options: &Options) -> io::Result<Found> {
+    let directory = &*shared.directory;
     let names = directory.names()?;
     for id in Numbered::Table.among(&names) {
-        pool.note_taken(id);
+        shared.note_taken(id);
     }
-    let manifest = Manifest::load(pool)?;
+    let manifest = Manifest::load(shared)?;
     let first_commit = manifest.last_commit + 1;
     // A log is made before the manifest that it follows, so the first one must exist.
     let later_logs = Numbered::Log.among(&names).into_iter().filter(|&log| log > first_commit);
@@ -37,18 +59,22 @@ pub(crate) fn find(pool: &Arc<Pool>) -> io::Result<Found> {
             return Err(damaged(&name, "follows commits that are lost"));
         }
         for payload in log::read(directory, log)? {
-            commits.push(decode_commit(pool, payload, &name)?);
+            commits.push(decode_commit(shared, payload, &name)?);
         }
     }
     let found = manifest.last_commit + commits.len() as u64;
-    let expected = Witness::read(directory);
+    let expected = CommitCount::read(directory);
     if found < expected {
         return Err(damaged(
             "commits",
             format_args!("counts {expected} commits, and only {found} are there"),
         ));
     }
-    Ok(Found { manifest, commits })
+    let mut buffer = Buffer::default();
+    for commit in commits {
+        buffer.add(commit, shared, options)?;
+    }
+    Ok(Found { manifest, buffer, last_commit: found })
 }
 
 /// A commit's payload is its runs. Each is its space, the number of its files, and then either their
@@ -69,19 +95,19 @@ pub(crate) fn encode_commit(commit: &Staged, payload: &mut Vec<u8>) {
     }
 }
 
-fn decode_commit(pool: &Arc<Pool>, mut payload: Bytes, log: &str) -> io::Result<Staged> {
+fn decode_commit(shared: &Arc<Shared>, mut payload: Bytes, log: &str) -> io::Result<Staged> {
     let malformed = || damaged(log, "has a malformed commit");
     let mut runs = Vec::new();
     while let Ok(space) = payload.try_get_u8() {
         let mut tables = Vec::new();
         for _ in 0..payload.try_get_u32_le().map_err(|_| malformed())? {
-            tables.push(Table::open(pool, payload.try_get_u64_le().map_err(|_| malformed())?)?);
+            tables.push(Table::open(shared, payload.try_get_u64_le().map_err(|_| malformed())?)?);
         }
         if tables.is_empty() {
             let size = payload.try_get_u64_le().ok().filter(|&size| size <= payload.len() as u64);
             let bytes = payload.split_to(size.ok_or_else(malformed)? as usize);
-            let table = Table::from_bytes(pool, bytes).ok_or_else(malformed)?;
-            pool.note_taken(table.id);
+            let table = Table::from_bytes(shared, bytes).ok_or_else(malformed)?;
+            shared.note_taken(table.id);
             tables.push(table);
         }
         if usize::from(space) >= SPACES {

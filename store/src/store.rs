@@ -1,7 +1,6 @@
 //! Opening a store, committing to it, and taking views of it.
 
 use std::{
-    collections::BTreeSet,
     io,
     sync::{Arc, OnceLock},
 };
@@ -11,22 +10,27 @@ use parking_lot::Mutex;
 use crate::{
     Batch, Directory, SPACES, Scrub, Staged, View,
     files::Numbered,
-    log::{LogWriter, Witness},
+    log,
+    log::{CommitCount, LogWriter},
     maintenance::{Buffer, Merger, Pressure, Retired, Wakeup, flush},
     manifest::{self, Manifest},
     read::Detours,
     recovery::{self, Found},
-    table::{Medium, Pool, TableWriter},
+    table::{Medium, Shared, TableWriter},
     tree::{Layer, Run},
 };
 
 /// With more runs than this in a space, flushes wait for merges, and so do commits in the end.
-const MAX_RUNS: usize = 24;
+const MAX_RUNS: usize = 32;
+/// Staging waits much sooner, so that it never makes a commit wait.
+const MAX_RUNS_FOR_STAGING: usize = 10;
+/// Even a small buffer may overrun by a few of the largest commits while its flush lacks room.
+const MAX_OVERRUN_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
     /// Commits are flushed once the log has this much. Two such buffers can be in memory, and views
-    /// can hold as much as a third. All other sizes follow from this one.
+    /// can hold one more. All other sizes follow from this one.
     pub buffer_bytes: u64,
     /// Memory for the blocks that were read last.
     pub cache_bytes: u64,
@@ -63,23 +67,23 @@ pub struct Store {
     state: Mutex<State>,
     retired: Retired,
     pub(crate) wakeup: Wakeup,
-    witness: Witness,
+    commit_count: CommitCount,
     detours: Arc<Detours>,
     /// After a failed write it is unknown what is on disk, so nothing more is written or deleted.
     failure: OnceLock<(io::ErrorKind, String)>,
-    pool: Arc<Pool>,
+    shared: Arc<Shared>,
     options: Options,
 }
 
 struct State {
     manifest: Manifest,
-    /// The commits of the previous log, until they are flushed.
+    /// The commits of earlier logs, until they are flushed.
     frozen: Option<Frozen>,
     /// The commits of the current log.
     buffer: Buffer,
     /// The three above, together.
     view: View,
-    /// Whether a buffer has filled since the last pause, and in the period before that.
+    /// Whether a buffer has filled since the last tick, and in the period before that.
     has_filled: [bool; 2],
     is_short_of_space: bool,
 }
@@ -87,7 +91,6 @@ struct State {
 #[derive(Clone)]
 struct Frozen {
     layer: Arc<Layer>,
-    first_commit: u64,
     last_commit: u64,
 }
 
@@ -111,28 +114,21 @@ impl Store {
 
     /// Opens a store, also after a crash. If it is [damaged](crate::is_damage), no file is changed.
     pub fn open(directory: Arc<dyn Directory>, options: Options) -> io::Result<Self> {
-        let pool = Arc::new(Pool::new(directory.clone(), options.cache_bytes));
-        let Found { mut manifest, commits } = recovery::find(&pool)?;
-
-        // The logs are flushed at once, so no commit is ever written behind a torn one.
-        manifest.last_commit += commits.len() as u64;
-        let mut buffer = Buffer::default();
-        for commit in commits {
-            buffer.add(commit, &pool, &options)?;
-        }
-        let log = LogWriter::create(&*directory, manifest.last_commit + 1)?;
-        let flushed = flush::write(&buffer.layer, &manifest.layer, &pool, &options)?;
-        manifest.layer = flush::pile(&manifest.layer, flushed);
-        manifest.store(&*directory)?;
-        let witness = Witness::create(&*directory, manifest.last_commit)?;
+        let shared = Arc::new(Shared::new(directory.clone(), options.cache_bytes));
+        let found = recovery::find(&shared, &options)?;
+        found.delete_leftovers(&*directory)?;
+        let Found { manifest, buffer, last_commit } = found;
+        // Each start has a new log, so no commit is ever written behind a torn one.
+        let log = LogWriter::create(&*directory, last_commit + 1)?;
+        let commit_count = CommitCount::create(&*directory, last_commit)?;
         directory.sync()?;
-        delete_leftovers(&*directory, &manifest)?;
 
         let detours = Arc::<Detours>::default();
         let state = State {
-            view: View::new([manifest.layer.clone()].into(), detours.clone()),
+            view: View::new([manifest.layer.clone(), buffer.layer.clone()].into(), detours.clone()),
+            frozen: (last_commit > manifest.last_commit)
+                .then_some(Frozen { layer: buffer.layer, last_commit }),
             manifest,
-            frozen: None,
             buffer: Buffer::default(),
             has_filled: [false; 2],
             is_short_of_space: false,
@@ -145,12 +141,27 @@ impl Store {
             state: Mutex::new(state),
             retired: Retired::default(),
             wakeup: Wakeup::default(),
-            witness,
+            commit_count,
             detours,
             failure: OnceLock::new(),
-            pool,
+            shared,
             options,
         })
+    }
+
+    /// Reads a store that is not open, and changes none of its files.
+    pub fn read_only(directory: Arc<dyn Directory>, options: Options) -> io::Result<View> {
+        let Found { manifest, buffer, .. } =
+            recovery::find(&Arc::new(Shared::new(directory, options.cache_bytes)), &options)?;
+        Ok(View::new([manifest.layer, buffer.layer].into(), Arc::default()))
+    }
+
+    /// What flushes have yet to write.
+    pub fn unflushed_bytes(&self) -> u64 {
+        let state = self.state.lock();
+        let layers = state.frozen.iter().map(|frozen| &frozen.layer).chain([&state.buffer.layer]);
+        let runs = layers.flat_map(|layer| layer.iter()).flat_map(|stack| &stack.0);
+        runs.filter_map(Run::memory_table).map(|table| table.size).sum()
     }
 
     /// Never waits for the disk.
@@ -162,7 +173,7 @@ impl Store {
     /// it is unknown which, and the store takes no more commits.
     pub fn commit(&self, mut batch: Batch) -> io::Result<()> {
         let mut commit = std::mem::take(&mut batch.staged);
-        commit.0.extend(self.sort(&batch, false)?.0);
+        commit.0.extend(self.sort(&batch, None)?.0);
         let mut log = self.log.lock();
         self.check()?;
         let mut buffer = self.state.lock().buffer.clone();
@@ -171,8 +182,8 @@ impl Store {
         self.or_fail(log.append(size.sum::<u64>() as usize, |payload| {
             recovery::encode_commit(&commit, payload)
         }))?;
-        self.or_fail(self.witness.write(log.next_commit - 1))?;
-        let merged_away = self.or_fail(buffer.add(commit, &self.pool, &self.options))?;
+        self.or_fail(self.commit_count.write(log.next_commit - 1))?;
+        let merged_away = self.or_fail(buffer.add(commit, &self.shared, &self.options))?;
         let is_full =
             log.size >= self.options.buffer_bytes || buffer.file_runs >= Buffer::MAX_FILE_RUNS;
         self.publish(|state| {
@@ -183,8 +194,12 @@ impl Store {
             self.wakeup.notify();
         }
         if is_full {
-            // The commit is durable, so a failure here is left for the next one to report.
-            let _ = self.freeze(&mut log);
+            let frozen = self.freeze(&mut log);
+            // A flush may lack room for a while, but the buffer must not grow for ever. This commit is
+            // durable, so a failure is left for the next one to report.
+            if log.size >= 2 * self.options.buffer_bytes + MAX_OVERRUN_BYTES {
+                let _ = self.or_fail(frozen);
+            }
         }
         Ok(())
     }
@@ -192,15 +207,21 @@ impl Store {
     /// Does the slow part of committing a large batch, without holding up other commits.
     pub fn stage(&self, mut batch: Batch) -> io::Result<Staged> {
         let size: usize = (0..SPACES).map(|space| batch.size(space)).sum();
-        let is_large = size as u64 > self.options.buffer_bytes / 8;
         let mut staged = std::mem::take(&mut batch.staged);
-        if is_large {
-            self.catch_up_on_merges();
+        if size as u64 <= self.options.buffer_bytes / 8 {
+            staged.0.extend(self.sort(&batch, None)?.0);
+            return Ok(staged);
         }
-        staged.0.extend(self.sort(&batch, is_large)?.0);
-        if is_large {
-            self.pool.directory.sync()?;
-        }
+        self.catch_up_on_merges(MAX_RUNS_FOR_STAGING);
+        // A batch that removes more than it adds is how a full disk gets room again.
+        let replaced: u64 = (0..SPACES)
+            .flat_map(|space| batch.entries(space))
+            .map(|entry| u64::from(entry.replaced))
+            .sum();
+        let floor_bytes =
+            if replaced >= size as u64 { self.floor_bytes() } else { self.options.working_bytes() };
+        staged.0.extend(self.sort(&batch, Some(floor_bytes))?.0);
+        self.shared.directory.sync()?;
         Ok(staged)
     }
 
@@ -214,7 +235,7 @@ impl Store {
 
     /// The first damage that a read has met. All other reads are still right.
     pub fn damage(&self) -> Option<&str> {
-        self.pool.damage()
+        self.shared.damage()
     }
 
     /// While space is short, merges tolerate less garbage, and so write more.
@@ -224,15 +245,20 @@ impl Store {
 
     /// Begins a check of all files. It first writes the log and the manifest anew, from memory.
     pub fn scrub(&self) -> io::Result<Scrub> {
-        self.freeze(&mut self.log.lock())?;
+        let mut log = self.log.lock();
+        if log.size == 0 {
+            *log = self.or_fail(LogWriter::create(&*self.shared.directory, log.next_commit))?;
+        }
+        self.freeze(&mut log)?;
+        drop(log);
         self.flush()?;
         self.rewrite_manifest(|_| {})?;
         Ok(Scrub::new(&self.state.lock().manifest.layer))
     }
 
     /// Tells the store that some seconds have passed. If it was not busy, it makes use of the quiet.
-    pub fn pause(&self) -> io::Result<()> {
-        self.pool.sweep_cache();
+    pub fn tick(&self) -> io::Result<()> {
+        self.shared.sweep_cache();
         let mut log = self.log.lock();
         let (was_busy, replaced) = {
             let mut state = self.state.lock();
@@ -253,8 +279,8 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) fn sync_witness(&self) -> io::Result<()> {
-        self.or_fail(self.witness.sync())
+    pub(crate) fn sync_commit_count(&self) -> io::Result<()> {
+        self.or_fail(self.commit_count.sync())
     }
 
     /// Writes the frozen buffer to tables, if there is one.
@@ -262,21 +288,26 @@ impl Store {
         let _flushing = self.flushing.lock();
         self.check()?;
         let Some(frozen) = self.state.lock().frozen.clone() else { return Ok(()) };
-        self.catch_up_on_merges();
-        let stored = self.stored();
-        let flushed =
-            self.or_fail(flush::write(&frozen.layer, &stored, &self.pool, &self.options))?;
+        self.catch_up_on_merges(MAX_RUNS);
+        let flushed = match flush::write(&frozen.layer, &self.stored(), &self.shared, &self.options)
+        {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                self.shared.delete_released(|| self.check().is_ok());
+                return Err(error);
+            }
+            written => self.or_fail(written)?,
+        };
         self.rewrite_manifest(|manifest| {
             manifest.layer = flush::pile(&manifest.layer, flushed);
             manifest.last_commit = frozen.last_commit;
         })?;
         let tables = frozen.layer.iter().flat_map(|stack| &stack.0).filter_map(Run::memory_table);
         let tables = tables.cloned().collect();
-        let log = Numbered::Log.name(frozen.first_commit);
+        let last_commit = frozen.last_commit;
         drop(frozen);
         self.retired.add(tables, &self.options);
         // The next start deletes a log that stays.
-        let _ = self.pool.directory.remove(&log);
+        let _ = log::delete_up_to(&*self.shared.directory, last_commit);
         self.wakeup.notify();
         Ok(())
     }
@@ -297,7 +328,7 @@ impl Store {
     /// Frees the memory and the files that only views have held.
     pub(crate) fn release(&self) {
         self.retired.spill(&self.options);
-        self.pool.delete_released(|| self.check().is_ok());
+        self.shared.delete_released(|| self.check().is_ok());
     }
 
     fn merge_with(&self, merger: &mut Merger) -> io::Result<bool> {
@@ -309,17 +340,30 @@ impl Store {
                 Pressure::of(state.has_filled.contains(&true), state.is_short_of_space),
             )
         };
-        let Some(merged) = merger.step(stored, pressure, &self.pool, &self.options)? else {
-            return Ok(false);
+        let step =
+            merger.step(stored.clone(), pressure, self.floor_bytes(), &self.shared, &self.options);
+        let outcome = match step {
+            Ok(Some(merged)) => {
+                self.rewrite_manifest(|manifest| manifest.layer = merged.apply(&manifest.layer))?;
+                merger.note_replaced(&stored, &self.stored());
+                Ok(true)
+            }
+            Ok(None) => Ok(false),
+            Err(error) => Err(error),
         };
-        self.rewrite_manifest(|manifest| manifest.layer = merged.apply(&manifest.layer))?;
-        self.pool.delete_released(|| self.check().is_ok());
-        Ok(true)
+        drop(stored);
+        self.shared.delete_released(|| self.check().is_ok());
+        outcome
+    }
+
+    /// The free space that merges leave to the log and to flushes.
+    fn floor_bytes(&self) -> u64 {
+        self.unflushed_bytes() + self.options.buffer_bytes / 4
     }
 
     /// Merges while reads would have too many runs to search. If merges fail, writes go on anyway.
-    fn catch_up_on_merges(&self) {
-        while self.stored().iter().any(|stack| stack.0.len() > MAX_RUNS)
+    fn catch_up_on_merges(&self, max_runs: usize) {
+        while self.stored().iter().any(|stack| stack.0.len() > max_runs)
             && matches!(self.merge_with(&mut self.merger.lock()), Ok(true))
         {}
     }
@@ -330,11 +374,11 @@ impl Store {
             return Ok(());
         }
         self.flush()?;
-        let next = self.or_fail(LogWriter::create(&*self.pool.directory, log.next_commit))?;
-        let LogWriter { first_commit, next_commit, .. } = std::mem::replace(log, next);
+        let next = self.or_fail(LogWriter::create(&*self.shared.directory, log.next_commit))?;
+        let last_commit = std::mem::replace(log, next).next_commit - 1;
         self.publish(|state| {
             let layer = std::mem::take(&mut state.buffer).layer;
-            state.frozen = Some(Frozen { layer, first_commit, last_commit: next_commit - 1 });
+            state.frozen = Some(Frozen { layer, last_commit });
         });
         self.wakeup.notify();
         Ok(())
@@ -345,7 +389,7 @@ impl Store {
         self.check()?;
         let mut manifest = self.state.lock().manifest.clone();
         change(&mut manifest);
-        self.or_fail(manifest.store(&*self.pool.directory))?;
+        self.or_fail(manifest.store(&*self.shared.directory))?;
         self.publish(|state| {
             state.frozen.take_if(|frozen| frozen.last_commit <= manifest.last_commit);
             state.manifest = manifest;
@@ -353,18 +397,23 @@ impl Store {
         Ok(())
     }
 
-    /// The batch's own changes, as one run for each space that has any.
-    fn sort(&self, batch: &Batch, is_for_files: bool) -> io::Result<Staged> {
+    /// The batch's own changes, as one run for each space that has any. With a floor of free space they
+    /// go to files, and otherwise to memory.
+    fn sort(&self, batch: &Batch, floor_bytes: Option<u64>) -> io::Result<Staged> {
         let mut runs = Vec::new();
         for space in 0..SPACES {
-            let tables = if is_for_files {
-                let mut writer =
-                    flush::RunWriter::new(&self.stored()[space], &self.pool, &self.options);
+            let tables = if let Some(floor_bytes) = floor_bytes {
+                let mut writer = flush::RunWriter::new(
+                    &self.stored()[space],
+                    &self.shared,
+                    &self.options,
+                    floor_bytes,
+                );
                 batch.entries(space).try_for_each(|entry| writer.push(entry))?;
                 writer.finish()?
             } else {
                 let medium = Medium::memory_for(batch.size(space));
-                let mut writer = TableWriter::new(&self.pool, &self.options, medium);
+                let mut writer = TableWriter::new(&self.shared, &self.options, medium);
                 batch.entries(space).try_for_each(|entry| writer.push(entry))?;
                 writer.finish()?
             };
@@ -397,18 +446,4 @@ impl Store {
         }
         outcome
     }
-}
-
-/// Deletes the logs that are flushed, and the tables that only a view or an unfinished write had.
-fn delete_leftovers(directory: &dyn Directory, manifest: &Manifest) -> io::Result<()> {
-    let names = directory.names()?;
-    let slices = manifest.layer.iter().flat_map(|stack| stack.slices());
-    let listed: BTreeSet<_> = slices.map(|slice| slice.table.id).collect();
-    for table in Numbered::Table.among(&names).into_iter().filter(|table| !listed.contains(table)) {
-        directory.remove(&Numbered::Table.name(table))?;
-    }
-    for log in Numbered::Log.among(&names).into_iter().filter(|&log| log <= manifest.last_commit) {
-        directory.remove(&Numbered::Log.name(log))?;
-    }
-    Ok(())
 }

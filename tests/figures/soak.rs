@@ -60,7 +60,7 @@ pub fn measure(runtime: &Runtime) {
     let work = async {
         queue.put_many((0..BACKLOG).map(|number| (job(number), value.clone()))).await.unwrap();
         let produce = bursts(async |number| {
-            drop(samples.time("put", queue.put(job(BACKLOG + number), value.clone())).await)
+            _ = samples.time("put", queue.put(job(BACKLOG + number), value.clone())).await
         });
         let consume = every_pace(async |_| {
             let head = samples
@@ -72,7 +72,7 @@ pub fn measure(runtime: &Runtime) {
             .await;
         });
         let log_in = bursts(async |number| {
-            drop(samples.time("put", sessions.put(number.to_string(), value.clone())).await)
+            _ = samples.time("put", sessions.put(number.to_string(), value.clone())).await
         });
         let count = bursts(async |number| {
             let key = (number % COUNTERS).to_string();
@@ -135,8 +135,10 @@ async fn every_pace(work: impl AsyncFn(u64)) {
 
 /// Numbers the requests from 0.
 async fn bursts(request: impl AsyncFn(u64)) {
-    every_pace(async |turn| drop(join_all((turn * BURST..(turn + 1) * BURST).map(|number| request(number))).await))
-        .await;
+    every_pace(async |turn| {
+        drop(join_all((turn * BURST..(turn + 1) * BURST).map(|number| request(number))).await)
+    })
+    .await;
 }
 
 /// Of the fullest node.

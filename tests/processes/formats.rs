@@ -127,6 +127,18 @@ fn an_upgrade_that_is_killed_at_any_stage_is_finished_by_the_next_start() {
     assert_eq!(served(&node), stored());
 }
 
+#[test]
+fn a_directory_of_the_new_format_that_is_labelled_with_the_old_loses_nothing() {
+    let mut cluster = Cluster::start(1, &[]);
+    let node = &mut cluster.nodes[0];
+    node.kruh(&["put", "k", "v"]).expect(0);
+    node.terminate();
+    fs::write(node.data_dir.join("format"), "1\n").unwrap();
+    let before = listing(node);
+    node.refuses(&[], 1, "it has a store of format 2");
+    assert_eq!(listing(node), before);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_node_does_not_upgrade_while_a_peer_of_the_first_protocol_answers() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();

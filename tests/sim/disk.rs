@@ -22,6 +22,9 @@ use tokio::sync::Notify;
 /// With no cache and a small buffer, most reads come to the files.
 const OPTIONS: Options = Options { buffer_bytes: 128 << 10, cache_bytes: 0 };
 
+/// EIO.
+const BAD_SECTOR: i32 = 5;
+
 /// On whose behalf the simulation's one thread is running.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Thread {
@@ -201,7 +204,7 @@ impl Faults {
             (_, Access::CachedRead) => Ok(()),
             (Thread::Protocol, _) => panic!("the protocol's thread waits for the disk: {access:?}"),
             (_, Access::Read) if self.are_reads_failing.load(Relaxed) && is_one_in(7) => {
-                Err(io::Error::other("a bad sector"))
+                Err(io::Error::from_raw_os_error(BAD_SECTOR))
             }
             (_, Access::Sync) if *self.commits.lock() == Commits::Fail => {
                 Err(io::ErrorKind::StorageFull.into())
@@ -231,7 +234,7 @@ impl Disk for OpenDisk {
         outcome
     }
 
-    fn room(&self) -> Room {
+    fn room(&self, _bytes: usize) -> Room {
         self.disk.faults.room.lock().unwrap_or(Room::Enough)
     }
 

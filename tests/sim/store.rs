@@ -147,6 +147,38 @@ fn a_flipped_bit_is_found_and_mended_with_no_operator() {
 }
 
 #[test]
+fn a_keeper_whose_stamps_are_damaged_gives_way_at_once_and_is_mended() {
+    simulate(13, 3, Settings::default().never_replacing(), async |world| {
+        let all = world.load_with_fragile_value().await;
+        let keeper = world.members("zfragile").await[0];
+        // The key is in its stamp as well as in its row.
+        world.disk(keeper).flip_a_bit_in("zfragile");
+        sleep(Duration::from_millis(300)).await;
+        let started = world.now();
+        world.until(async || world.put(keeper, "zfragile", FRAGILE).await).await;
+        assert!(world.now() < started + world.settings().timeout);
+        world.until_mended(&[keeper]).await;
+        world.settle().await;
+        assert_eq!(world.scan(keeper).await.unwrap(), all);
+    });
+}
+
+#[test]
+fn a_damaged_node_stays_if_the_only_other_copy_turns_out_to_be_damaged_too() {
+    simulate(14, 2, Settings::default(), async |world| {
+        let all = world.load_with_fragile_value().await;
+        let ids = [0, 1].map(|host| world.id(host));
+        let keeper = world.members("zfragile").await[0];
+        world.disk(1 - keeper).flip_a_bit_in(&all[0].0);
+        world.decay(keeper).await;
+        let _ = world.get(keeper, "zfragile").await;
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!([0, 1].map(|host| world.id(host)), ids);
+        assert_eq!(world.copies().await, 2 * all.len() as u64);
+    });
+}
+
+#[test]
 fn a_reader_that_meets_damage_gets_its_answer_from_another_member() {
     for seed in 0..4 {
         simulate(seed, 3, Settings::default(), async |world| {

@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kruh_messages::{
     List,
-    census::{Census, KeeperReport, NodeReport, ReplicaReport},
+    census::{Census, KeeperReport, NodeReport, ReplicaReport, Scrubbed},
 };
 use kruh_proto::Peer;
 
 use crate::{
     background::Background,
-    health::DiskHealth,
+    health::{DiskHealth, Scrubber},
     overlay::{Overlay, broadcast},
     peers::{ClusterClock, Peers},
     platform::{Env, Failure},
@@ -29,12 +29,26 @@ pub(crate) struct Reporter {
     pub recovery: Arc<Recovery>,
     pub background: Arc<Background>,
     pub health: Arc<DiskHealth>,
+    pub scrubber: Arc<Scrubber>,
 }
 
 impl Reporter {
     /// The reports of this node, first, and of all others that answer in time.
     pub async fn census(&self, deadline: Duration) -> Result<Vec<NodeReport>, Failure> {
         self.gather(Census { until: self.peers.me.id, recovery: None, scrub: None }, deadline).await
+    }
+
+    /// Like [`Self::census`]. Each node also begins the scrub `request`, unless it has already.
+    pub async fn census_with_scrub(
+        &self,
+        request: u64,
+        deadline: Duration,
+    ) -> Result<Vec<NodeReport>, Failure> {
+        self.gather(
+            Census { until: self.peers.me.id, recovery: None, scrub: Some(request) },
+            deadline,
+        )
+        .await
     }
 
     /// The reports of this node, first, and of the rest of the census's arc.
@@ -49,7 +63,7 @@ impl Reporter {
         }
         let mut own = self.report(self.replicas.report_replicas_with_plans().await);
         if let Some(request) = scrub {
-            own.scrubbed = self.health.request_scrub(request);
+            own.scrubbed = self.scrubber.request(request);
         }
         let mut reports = vec![own];
         let census_of_arc = |until| Census { until, recovery, scrub };
@@ -84,7 +98,7 @@ impl Reporter {
             set_aside: self.recovery.set_aside.holdings(),
             failing: self.background.failing(),
             damage: self.health.damage(),
-            scrubbed: (0, false),
+            scrubbed: Scrubbed::default(),
         }
     }
 

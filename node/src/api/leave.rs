@@ -151,6 +151,9 @@ fn remaining(me: Id, reports: &[NodeReport]) -> u64 {
     let keepers = keepers(reports);
     let mut remaining = without_keeper(&keepers);
     remaining.extend(keepers.into_iter().filter(|keeper| !is_safe(keeper)).map(prefix_of));
-    remaining.extend(reports[0].holds.iter().map(|held| held.shard.id.prefix));
+    // A damaged node deletes no replica.
+    if reports[0].damage.is_none() {
+        remaining.extend(reports[0].holds.iter().map(|held| held.shard.id.prefix));
+    }
     remaining.len() as u64
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use kruh_messages::census::Census;
 use kruh_proto::report::{NodeScrub, Scrub};
 
 use super::{Reporter, status};
@@ -15,13 +14,13 @@ pub(super) async fn progress(
     request: u64,
     deadline: Duration,
 ) -> Result<Scrub, Failure> {
-    let census = Census { until: reporter.peers.me.id, recovery: None, scrub: Some(request) };
-    let reports = reporter.gather(census, deadline).await?;
+    let reports = reporter.census_with_scrub(request, deadline).await?;
     let mut scrub = Scrub::default();
     for report in &reports {
         let mut node = NodeScrub::default();
         node.address = report.peer.address.to_string();
-        (node.bytes, node.done) = report.scrubbed;
+        node.bytes = report.scrubbed.bytes;
+        node.done = report.scrubbed.is_done;
         node.damage = report.damage.clone();
         scrub.nodes.push(node);
     }

@@ -22,12 +22,12 @@ use kruh_node::{
     Fatal,
     platform::{Disk, Room},
 };
-use kruh_store::{Batch, Options, OsDirectory, Store, View, Workers};
+use kruh_store::{Batch, OsDirectory, Store, View, Workers};
 
 use crate::{
     lifeline::Lifeline,
     set_aside::{Intent, Shelf},
-    space::RoomGauge,
+    space::{DiskSpace, RoomGauge},
 };
 
 pub const FORMAT: u32 = 2;
@@ -75,8 +75,7 @@ impl Claim {
                 )
             }
             _ => bail!(
-                "its file `format` is missing or damaged. Write 1 into it if there is a folder `store`, \
-                 and otherwise {FORMAT}"
+                "its file `format` is missing or damaged. It holds 1 beside a folder `store`, and otherwise {FORMAT}"
             ),
         };
         Ok(Self { path: path.to_owned(), format, file })
@@ -87,7 +86,7 @@ pub struct DataDir {
     path: PathBuf,
     store: Arc<Store>,
     gauge: RoomGauge,
-    _workers: Workers,
+    workers: Workers,
 }
 
 impl DataDir {
@@ -100,7 +99,10 @@ impl DataDir {
         let files = OsDirectory(path.join(STORE));
         let is_new = !fs::exists(&files.0)? || !Store::exists(&files)?;
         if is_new && Lifeline::exists(path) {
-            bail!(io::Error::new(io::ErrorKind::InvalidData, "the files in `data` are missing"));
+            bail!(kruh_store::damaged(
+                "data/manifest",
+                "is missing, with all the rest of the store"
+            ));
         }
         let opened = if is_new {
             Self::create(path, cache_bytes)?
@@ -127,14 +129,20 @@ impl DataDir {
     }
 
     fn open_store(path: &Path, cache_bytes: u64) -> io::Result<Self> {
-        let gauge = RoomGauge::new(path, cache_bytes);
-        let store = Arc::new(Store::open(Arc::new(OsDirectory(path.join(STORE))), gauge.options)?);
-        gauge.measure();
-        Ok(Self { path: path.to_owned(), _workers: Workers::start(store.clone())?, store, gauge })
+        let options = DiskSpace::of(path).store_options(cache_bytes);
+        let store = Arc::new(Store::open(Arc::new(OsDirectory(path.join(STORE))), options)?);
+        let gauge = RoomGauge::new(path);
+        gauge.measure(store.unflushed_bytes());
+        Ok(Self { path: path.to_owned(), workers: Workers::start(store.clone())?, store, gauge })
     }
 
-    pub fn gauge(&self) -> &RoomGauge {
-        &self.gauge
+    /// The bytes that the directory takes, and those that are free. The store hears if those are few.
+    pub fn measure(&self) -> (u64, u64) {
+        let used_bytes = self.gauge.measure_use();
+        let free_bytes = self.gauge.measure(self.store.unflushed_bytes()).free_bytes;
+        // A busy store lets its garbage grow to half of its data, and merges need room besides.
+        self.store.set_short_of_space(free_bytes < used_bytes);
+        (used_bytes, free_bytes)
     }
 }
 
@@ -146,19 +154,23 @@ impl Disk for DataDir {
     fn commit(&self, batch: Batch) -> io::Result<()> {
         self.store.commit(batch)?;
         // A small disk can fill between two of the guard's looks.
-        self.gauge.measure();
+        self.gauge.measure(self.store.unflushed_bytes());
         Ok(())
     }
 
-    fn room(&self) -> Room {
-        self.gauge.room()
+    fn room(&self, bytes: usize) -> Room {
+        self.gauge.room(bytes)
+    }
+
+    fn merge_failure(&self) -> Option<String> {
+        self.workers.merge_failure()
     }
 
     fn open_set_aside(&self) -> io::Result<Option<View>> {
         let Some(path) = Shelf::RolledBack.newest(&self.path)? else { return Ok(None) };
-        let options = Options { cache_bytes: 0, ..self.gauge.options };
-        match Store::open(Arc::new(OsDirectory(path.join(STORE))), options) {
-            Ok(old) => Ok(Some(old.view())),
+        let options = DiskSpace::of(&path).store_options(0);
+        match Store::read_only(Arc::new(OsDirectory(path.join(STORE))), options) {
+            Ok(old) => Ok(Some(old)),
             Err(error) => Err(io::Error::other(format!("{}: {error}", path.display()))),
         }
     }

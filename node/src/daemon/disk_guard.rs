@@ -1,10 +1,9 @@
-//! The disk guard: it lets a node outlast a full disk.
+//! The disk guard: it opens the data directory, watches it, and lets a node outlast a full disk.
 //!
 //! After a failed commit the store takes no more until it is opened again. So the daemon replaces
 //! itself with a new process, which to the protocol is a crash, and that one waits for room.
 
 use std::{
-    collections::BTreeSet,
     io,
     os::unix::process::CommandExt,
     path::Path,
@@ -13,25 +12,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail};
-use futures::future::join_all;
-use kruh_node::{
-    Node,
-    platform::{Disk, Network},
-};
-use kruh_proto::{
-    Address,
-    link::{DialError, Rejection},
-};
-use tokio::{runtime::Handle, task::spawn_blocking, time::sleep};
+use anyhow::Result;
+use kruh_node::{Node, platform::Disk};
+use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{
     args::Args,
     data_dir::{Claim, DataDir},
     lifeline::Lifeline,
-    network::Links,
     shared::Shared,
-    space::Space,
     upgrade,
 };
 
@@ -40,8 +29,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_VARIABLE: &str = "KRUHD_PAUSE_MILLIS";
 /// The pause doubles up to this while the store keeps failing soon after it is opened.
 const MAX_PAUSE: Duration = Duration::from_secs(8);
-/// The free space that a start needs. With less, the node would fail again at its first large commit.
-const MIN_STARTING_BYTES: u64 = 24 << 20;
+/// A node that starts must be able to write this much, or it would fail again at once.
+const TRIAL_BYTES: usize = 512 << 10;
 
 /// Whether a full disk is what caused `error`.
 pub fn is_full(error: &anyhow::Error) -> bool {
@@ -51,24 +40,28 @@ pub fn is_full(error: &anyhow::Error) -> bool {
     causes.any(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge))
 }
 
+pub fn is_damage(error: &anyhow::Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref()).any(kruh_store::is_damage)
+}
+
 /// Opens the data directory, as soon as its disk has room.
 pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)> {
     if let Some(pause) = pause() {
         shared.is_disk_full.store(true, Ordering::Relaxed);
         sleep(pause).await;
     }
+    let mut has_met_damage = false;
     loop {
         let path = args.data_dir.clone();
         let cache_bytes = args.cache_size;
-        let find_old_peers = old_peer_finder(args, shared);
+        let find_old_peers = upgrade::old_peer_finder(args, shared);
         let open = move || {
-            if !can_start(&path) {
-                bail!(io::Error::from(io::ErrorKind::StorageFull));
-            }
             let claim = Claim::new(&path)?;
             upgrade::upgrade(&claim, find_old_peers)?;
             let data_dir = DataDir::open(&path, cache_bytes)?;
             upgrade::remove_old_store(&path)?;
+            // This comes last, since opening the store deletes what an unfinished write has left.
+            try_writing(&path)?;
             Ok((claim, data_dir))
         };
         match spawn_blocking(open).await? {
@@ -77,6 +70,11 @@ pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)>
                 if !was_full {
                     tracing::error!("the disk is full ({error:#}); this node waits for room");
                 }
+                sleep(CHECK_INTERVAL).await;
+            }
+            // Damage costs the node its identity, so a failed read gets a second try.
+            Err(error) if is_damage(&error) && !has_met_damage => {
+                has_met_damage = true;
                 sleep(CHECK_INTERVAL).await;
             }
             opened => {
@@ -90,29 +88,6 @@ pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)>
     }
 }
 
-/// For a blocking job: finds the nodes that speak the first protocol, among some and those of `--join`.
-fn old_peer_finder(
-    args: &Args,
-    shared: &Arc<Shared>,
-) -> impl FnOnce(Vec<Address>) -> Vec<Address> + use<> {
-    let links = Links::new(shared.clone());
-    let mut addresses = BTreeSet::from_iter(args.join.clone());
-    move |remembered| {
-        addresses.extend(remembered);
-        let greetings = Handle::current()
-            .block_on(join_all(addresses.iter().map(|address| links.greet(address, None))));
-        let is_old = |greeting: &Result<_, _>| {
-            matches!(greeting, Err(DialError::Rejected(Rejection::Version(_, 1))))
-        };
-        addresses
-            .into_iter()
-            .zip(greetings)
-            .filter(|(_, greeting)| is_old(greeting))
-            .map(|(address, _)| address)
-            .collect()
-    }
-}
-
 /// Keeps the disk's metrics and the lifeline current. Returns when a write of the store has failed.
 pub async fn watch(path: &Path, disk: &Arc<DataDir>, node: &Node, shared: &Shared) -> io::Error {
     let mut stored = None;
@@ -123,13 +98,9 @@ pub async fn watch(path: &Path, disk: &Arc<DataDir>, node: &Node, shared: &Share
         let metrics = shared.metrics.clone();
         let check = move || {
             disk.store().check()?;
-            let used_bytes = disk.gauge().measure_use();
+            let (used_bytes, free_bytes) = disk.measure();
             metrics.disk_used_bytes.set(used_bytes as i64);
-            if let Some(Space { free_bytes, .. }) = disk.gauge().measure() {
-                metrics.disk_free_bytes.set(free_bytes as i64);
-                // A busy store lets its garbage grow to half of its data.
-                disk.store().set_short_of_space(free_bytes < used_bytes);
-            }
+            metrics.disk_free_bytes.set(free_bytes as i64);
             // A write that fails is tried again at the next check.
             let is_stored = stored.as_ref() == Some(&lifeline) || lifeline.write(&path).is_ok();
             Ok(is_stored.then_some(lifeline))
@@ -164,8 +135,10 @@ fn pause() -> Option<Duration> {
     Some(Duration::from_millis(millis).min(MAX_PAUSE))
 }
 
-/// A small disk needs only a tenth of its space. One that does not report its space counts as having room.
-fn can_start(path: &Path) -> bool {
-    Space::of(path)
-        .is_none_or(|space| space.free_bytes >= MIN_STARTING_BYTES.min(space.total_bytes / 10))
+/// A trial write also finds a used-up quota, which the free space does not show.
+fn try_writing(data_dir: &Path) -> io::Result<()> {
+    let path = data_dir.join("room");
+    let written = std::fs::write(&path, vec![1; TRIAL_BYTES]);
+    let _ = std::fs::remove_file(path);
+    written
 }

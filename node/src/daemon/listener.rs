@@ -1,20 +1,19 @@
 //! Accepts links from peers and clients, and passes their requests to the node.
 
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kruh_node::Node;
-use kruh_proto::{
-    client::{Answer, Response},
-    link::{self, Caller, Incoming, Rejection},
-    select::Cursor,
-};
+use kruh_proto::link::{self, Caller, Incoming, Rejection};
 use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
     time::Instant,
 };
 
-use crate::{connection_limit::ConnectionLimit, shared::Shared, sockets::accept_all};
+use crate::{
+    connection_limit::ConnectionLimit, open_cursors::OpenCursors, shared::Shared,
+    sockets::accept_all,
+};
 
 /// The limit on sockets whose callers are not authenticated yet.
 const MAX_HANDSHAKES: usize = 512;
@@ -70,8 +69,7 @@ impl Server {
             Caller::Client | Caller::Newcomer(_) => {
                 let slot = self.clients.enter();
                 let token = incoming.token;
-                let cursors =
-                    Arc::new(OpenCursors { node: node.clone(), latest: Mutex::default() });
+                let cursors = Arc::new(OpenCursors::new(node.clone()));
                 let serve = |request| {
                     slot.mark_active();
                     let cursors = cursors.clone();
@@ -117,41 +115,6 @@ impl Server {
         if last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL) {
             *last = Some(Instant::now());
             tracing::warn!("refused {from}: {fault}");
-        }
-    }
-}
-
-/// The queries that a client's link has been given a cursor for. They hold snapshots and memory, so they
-/// must not wait minutes for a client that has died.
-struct OpenCursors {
-    node: Arc<Node>,
-    latest: Mutex<VecDeque<Cursor>>,
-}
-
-impl OpenCursors {
-    /// A node runs fewer queries than this, so the older ones have nearly all ended.
-    const MAX: usize = 512;
-
-    fn note(&self, response: &Response) {
-        let cursor = match &response.outcome {
-            Ok(Answer::Page(page)) => page.session,
-            Ok(Answer::Selected(page)) => page.next,
-            _ => None,
-        };
-        let Some(cursor) = cursor else { return };
-        let mut latest = self.latest.lock();
-        latest.retain(|earlier| earlier.session != cursor.session);
-        if latest.len() == Self::MAX {
-            latest.pop_front();
-        }
-        latest.push_back(cursor);
-    }
-}
-
-impl Drop for OpenCursors {
-    fn drop(&mut self) {
-        for &cursor in self.latest.get_mut().iter() {
-            self.node.lose_reader(cursor);
         }
     }
 }

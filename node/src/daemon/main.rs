@@ -10,6 +10,7 @@ mod http;
 mod lifeline;
 mod listener;
 mod network;
+mod open_cursors;
 mod set_aside;
 mod shared;
 mod sockets;
@@ -77,11 +78,11 @@ fn main() -> ExitCode {
 
     let shared = Arc::new(Shared::new(read_secret(&args)));
     let Err(mut error) = run_on_one_thread(&args, shared.clone()) else { return ExitCode::SUCCESS };
-    if let Some((shelf, lifeline)) = successor(&error, &args.data_dir, &shared)
+    if let Some((shelf, lifeline)) = replacement(&error, &args.data_dir, &shared)
         && let Ok(program) = &program
     {
         error = start_as_new_node(program, &args.data_dir, &format!("{error:#}"), shelf, lifeline);
-    } else if is_damage(&error) {
+    } else if disk_guard::is_damage(&error) {
         error =
             anyhow!("{error:#}. The directory is damaged, and was left as it is. {DAMAGE_ADVICE}");
     }
@@ -127,23 +128,23 @@ fn run_on_one_thread(args: &Args, shared: Arc<Shared>) -> Result<()> {
 }
 
 /// If `error` calls for a new node in this one's place: where the store goes, and what that node needs.
-fn successor(error: &anyhow::Error, data_dir: &Path, shared: &Shared) -> Option<(Shelf, Lifeline)> {
+fn replacement(
+    error: &anyhow::Error,
+    data_dir: &Path,
+    shared: &Shared,
+) -> Option<(Shelf, Lifeline)> {
     let recovery = shared.node.get().map_or(0, |node| node.recovery());
     let lifeline = |rejoin| Lifeline::new(shared.identity().id(), rejoin, recovery);
     match error.downcast_ref() {
         Some(Fatal::MustRejoin { rejoin, .. }) => Some((Shelf::RolledBack, lifeline(rejoin))),
         Some(Fatal::Damaged { rejoin, .. }) => Some((Shelf::Damaged, lifeline(rejoin))),
         // A store that cannot be opened may have forgotten promises, so its node must never vote again.
-        _ if is_damage(error) => {
+        _ if disk_guard::is_damage(error) => {
             let lifeline = Lifeline::read(data_dir).ok().filter(Lifeline::has_copies_elsewhere)?;
             Some((Shelf::Damaged, lifeline))
         }
         _ => None,
     }
-}
-
-fn is_damage(error: &anyhow::Error) -> bool {
-    error.chain().filter_map(|cause| cause.downcast_ref()).any(kruh_store::is_damage)
 }
 
 /// Replaces this process by one that sets the store aside. Returns only if that fails.

@@ -34,7 +34,7 @@ impl Shelf {
 
     pub fn delete_newest(self, data_dir: &Path) -> io::Result<()> {
         if let Some(newest) = self.newest(data_dir)? {
-            // The rest says whether the store may go, so it must outlast a crash half-way.
+            // The lifeline goes last. After a crash half-way, it tells the next start that the rest may go.
             if fs::exists(newest.join(STORE))? {
                 fs::remove_dir_all(newest.join(STORE))?;
             }

@@ -4,7 +4,6 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use kruh_node::platform::Room;
@@ -12,25 +11,92 @@ use kruh_store::Options;
 use parking_lot::Mutex;
 
 const MIB: u64 = 1 << 20;
+/// The last of a disk is for deletes, promises and the manifest.
+const LAST_BYTES: u64 = MIB;
 
-pub struct Space {
+#[derive(Clone, Copy)]
+pub struct DiskSpace {
     pub free_bytes: u64,
     pub total_bytes: u64,
 }
 
-impl Space {
-    /// The space of the disk that `path` is on. Some file systems do not tell.
-    pub fn of(path: &Path) -> Option<Self> {
-        let disk = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0)?;
-        Some(Self {
-            free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
-            total_bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
-        })
+impl DiskSpace {
+    /// The space of the disk that `path` is on. One that does not tell counts as endless.
+    pub fn of(path: &Path) -> Self {
+        match rustix::fs::statvfs(path) {
+            Ok(disk) if disk.f_blocks > 0 => Self {
+                free_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
+                total_bytes: disk.f_blocks.saturating_mul(disk.f_frsize),
+            },
+            _ => Self { free_bytes: i64::MAX as u64, total_bytes: i64::MAX as u64 },
+        }
+    }
+
+    /// A small disk gets small buffers, so that the store needs little of it to work.
+    pub fn store_options(self, cache_bytes: u64) -> Options {
+        Options { buffer_bytes: (self.total_bytes / 64).clamp(MIB, 16 * MIB), cache_bytes }
+    }
+
+    /// The free space below which the disk is nearly full: the store's working space, room to merge the
+    /// tables of a large store, which grow with it, and room for the writes that are under way.
+    pub fn reserve_bytes(self, used_bytes: u64) -> u64 {
+        self.store_options(0).working_bytes()
+            + used_bytes / 128
+            + (self.total_bytes / 32).clamp(4 * MIB, 256 * MIB)
     }
 }
 
-/// What `du` says of `path`.
-pub fn used_bytes(path: &Path) -> u64 {
+pub struct RoomGauge {
+    path: PathBuf,
+    reading: Mutex<Reading>,
+}
+
+#[derive(Default)]
+struct Reading {
+    used_bytes: u64,
+    /// The free space, less what flushes have yet to write.
+    available_bytes: u64,
+    reserve_bytes: u64,
+}
+
+impl RoomGauge {
+    pub fn new(path: &Path) -> Self {
+        Self { path: path.to_owned(), reading: Mutex::default() }
+    }
+
+    /// The room that would be left after commits of `bytes` more.
+    pub fn room(&self, bytes: usize) -> Room {
+        let reading = self.reading.lock();
+        // They are in the log and in a table until their flush has ended.
+        match reading.available_bytes.saturating_sub(2 * bytes as u64) {
+            ..LAST_BYTES => Room::None,
+            left if left < reading.reserve_bytes => Room::Little,
+            _ => Room::Enough,
+        }
+    }
+
+    /// Brings [`Self::room`] up to date, with one quick system call.
+    pub fn measure(&self, unflushed_bytes: u64) -> DiskSpace {
+        let space = DiskSpace::of(&self.path);
+        let mut reading = self.reading.lock();
+        let was_full = reading.available_bytes < reading.reserve_bytes;
+        // Each flush takes a buffer's worth for a moment, which must not turn the refusals on and off.
+        let hysteresis = if was_full { space.store_options(0).buffer_bytes } else { 0 };
+        reading.reserve_bytes = space.reserve_bytes(reading.used_bytes) + hysteresis;
+        reading.available_bytes = space.free_bytes.saturating_sub(unflushed_bytes);
+        space
+    }
+
+    /// Looks at every file, and returns what `du` would say.
+    pub fn measure_use(&self) -> u64 {
+        // The path itself may be a link.
+        let bytes = used_bytes(&self.path.join("."));
+        self.reading.lock().used_bytes = bytes;
+        bytes
+    }
+}
+
+fn used_bytes(path: &Path) -> u64 {
     let Ok(metadata) = fs::symlink_metadata(path) else { return 0 };
     let mut bytes = metadata.blocks() * 512;
     if metadata.is_dir() {
@@ -39,66 +105,4 @@ pub fn used_bytes(path: &Path) -> u64 {
         }
     }
     bytes
-}
-
-pub struct RoomGauge {
-    /// A small disk gets small buffers, so that the store needs little of it to work.
-    pub options: Options,
-    path: PathBuf,
-    room: Mutex<Room>,
-    used_bytes: AtomicU64,
-}
-
-impl RoomGauge {
-    pub fn new(path: &Path, cache_bytes: u64) -> Self {
-        let total_bytes = Space::of(path).map_or(u64::MAX, |space| space.total_bytes);
-        let options =
-            Options { buffer_bytes: (total_bytes / 64).clamp(MIB, 16 * MIB), cache_bytes };
-        Self {
-            options,
-            path: path.to_owned(),
-            room: Mutex::new(Room::Enough),
-            used_bytes: 0.into(),
-        }
-    }
-
-    pub fn room(&self) -> Room {
-        *self.room.lock()
-    }
-
-    /// Brings [`Self::room`] up to date, with one quick system call.
-    pub fn measure(&self) -> Option<Space> {
-        let space = Space::of(&self.path)?;
-        let mut room = self.room.lock();
-        *room = room_of(&space, self.used_bytes.load(Relaxed), &self.options, *room);
-        Some(space)
-    }
-
-    /// Looks at every file, and returns the space that they take.
-    pub fn measure_use(&self) -> u64 {
-        // The path itself may be a link.
-        let bytes = used_bytes(&self.path.join("."));
-        self.used_bytes.store(bytes, Relaxed);
-        bytes
-    }
-}
-
-/// The free space below which a node takes no value at all: the store's working space, room for
-/// one more commit, and room to merge the tables of a large store, which grow with it.
-pub fn reserve_bytes(space: &Space, used_bytes: u64, options: &Options) -> u64 {
-    options.working_bytes() + (space.total_bytes / 8).min(16 * MIB) + used_bytes / 128
-}
-
-fn room_of(space: &Space, used_bytes: u64, options: &Options, before: Room) -> Room {
-    let reserve = reserve_bytes(space, used_bytes, options);
-    let for_writes_under_way = (space.total_bytes / 32).clamp(4 * MIB, 256 * MIB);
-    // Each flush takes a buffer's worth for a moment, which must not turn the refusals on and off.
-    let hysteresis = if before == Room::Enough { 0 } else { options.buffer_bytes };
-    if space.free_bytes < reserve {
-        Room::None
-    } else if space.free_bytes < reserve + for_writes_under_way + hysteresis {
-        Room::Little
-    } else {
-        Room::Enough
-    }
 }

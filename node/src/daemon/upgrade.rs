@@ -5,20 +5,37 @@
 //! store. Until that byte changes, the earlier release can still use the directory.
 
 use std::{
-    fs, io,
+    collections::BTreeSet,
+    fs,
+    fs::File,
+    io,
+    io::Read,
     os::unix::fs::FileExt,
     panic,
     path::Path,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
-use kruh_node::format_1::{self, Amount, Reader};
-use kruh_proto::Address;
+use futures::future::join_all;
+use kruh_node::{
+    format_1::{self, Amount, Reader},
+    platform::Network,
+};
+use kruh_proto::{
+    Address,
+    link::{DialError, Rejection},
+};
+use tokio::runtime::Handle;
 
 use crate::{
+    args::Args,
     data_dir::{Claim, DataDir, FORMAT, STORE, create_private, sync},
-    space::{RoomGauge, Space, reserve_bytes},
+    lifeline::Lifeline,
+    network::Links,
+    shared::Shared,
+    space::DiskSpace,
 };
 
 pub const OLD_STORE: &str = "store";
@@ -31,6 +48,15 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 pub fn upgrade(claim: &Claim, old_peers: impl FnOnce(Vec<Address>) -> Vec<Address>) -> Result<()> {
     let path = &claim.path;
     if claim.format == 1 {
+        // Only a node that has run on the new store has a lifeline.
+        if Lifeline::exists(path)
+            || (fs::exists(path.join(STORE))? && !fs::exists(path.join(OLD_STORE))?)
+        {
+            bail!(
+                "its file `format` says 1, and it has a store of format {FORMAT} in `{STORE}`. To use that, write \
+                 {FORMAT} into the file. To use a copy of format 1, put it into an empty directory"
+            );
+        }
         remove(&path.join(COPY))?;
         let copied = copy_store(path, old_peers);
         remove(&path.join(COPY))?;
@@ -43,26 +69,58 @@ pub fn upgrade(claim: &Claim, old_peers: impl FnOnce(Vec<Address>) -> Vec<Addres
         tracing::info!("upgraded the data directory from format 1 to {FORMAT}");
     } else if fs::exists(path.join(OLD_STORE))? && !fs::exists(path.join(STORE))? {
         bail!(
-            "it has a folder `{OLD_STORE}` of format 1, and its file `format` says {FORMAT}; write 1 into that"
+            "its file `format` says {FORMAT}, and it has only a folder `{OLD_STORE}`, which that format lacks"
         );
     }
     Ok(())
 }
 
+/// For a blocking job: finds the nodes that speak the first protocol, among some and those of `--join`.
+pub fn old_peer_finder(
+    args: &Args,
+    shared: &Arc<Shared>,
+) -> impl FnOnce(Vec<Address>) -> Vec<Address> + use<> {
+    let links = Links::new(shared.clone());
+    let mut addresses = BTreeSet::from_iter(args.join.clone());
+    move |remembered| {
+        addresses.extend(remembered);
+        let greetings = Handle::current()
+            .block_on(join_all(addresses.iter().map(|address| links.greet(address, None))));
+        let is_old = |greeting: &Result<_, _>| {
+            matches!(greeting, Err(DialError::Rejected(Rejection::Version(_, 1))))
+        };
+        addresses
+            .into_iter()
+            .zip(greetings)
+            .filter(|(_, greeting)| is_old(greeting))
+            .map(|(address, _)| address)
+            .collect()
+    }
+}
+
 /// Call this only once the new store has been opened.
 pub fn remove_old_store(path: &Path) -> io::Result<()> {
-    remove(&path.join(OLD_COMMITS))?;
-    remove(&path.join(OLD_STORE))
+    // If the node has run since its upgrade, these are none of its own.
+    if !Lifeline::exists(path) {
+        for name in [OLD_COMMITS, "store.before", "store.new", OLD_STORE] {
+            remove(&path.join(name))?;
+        }
+    }
+    Ok(())
 }
 
 fn copy_store(path: &Path, old_peers: impl FnOnce(Vec<Address>) -> Vec<Address>) -> Result<()> {
     remove(&path.join(STORE))?;
-    let commits = format_1::commit_number(&fs::read(path.join(OLD_COMMITS)).unwrap_or_default());
+    let commits = match fs::read(path.join(OLD_COMMITS)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
+        read => format_1::commit_number(&read.context("cannot read its file `commits`")?),
+    };
     // The earlier release may have been stopped before it had made its store.
     if commits == 0 && !fs::exists(path.join(OLD_STORE))? {
         return Ok(());
     }
     mirror(&path.join(OLD_STORE), &path.join(COPY)).context("cannot copy its store of format 1")?;
+    File::options().append(true).create(true).open(path.join(COPY).join("lock"))?;
     let reader = exit_on_panic(path, || Reader::open(&path.join(COPY), commits))?;
 
     let running = old_peers(reader.peers()?.into_iter().map(|peer| peer.address).collect());
@@ -90,16 +148,14 @@ fn copy_store(path: &Path, old_peers: impl FnOnce(Vec<Address>) -> Vec<Address>)
     };
     let copied = reader.copy_to(&DataDir::create(path, 0)?, show)?;
     if copied != total {
-        let cause = format!("it lists {} records, and holds {}", total.records, copied.records);
-        bail!(io::Error::new(io::ErrorKind::InvalidData, cause));
+        bail!("it is damaged: it lists {} records, and holds {}", total.records, copied.records);
     }
     Ok(sync(path)?)
 }
 
 fn check_room(path: &Path, total: Amount) -> Result<()> {
-    let Some(space) = Space::of(path) else { return Ok(()) };
-    let needed_bytes =
-        total.bytes + reserve_bytes(&space, total.bytes, &RoomGauge::new(path, 0).options);
+    let space = DiskSpace::of(path);
+    let needed_bytes = total.bytes + space.reserve_bytes(total.bytes);
     if space.free_bytes < needed_bytes {
         bail!(
             "upgrading it from format 1 needs {} MiB of free space for a while, and its disk has {}. \
@@ -111,7 +167,7 @@ fn check_room(path: &Path, total: Amount) -> Result<()> {
     Ok(())
 }
 
-/// Fjall changes only its journals in place, so hard links do for all other files.
+/// Fjall changes only its journals in place, so hard links do for all other files, where there are any.
 fn mirror(from: &Path, to: &Path) -> io::Result<()> {
     create_private(to)?;
     for entry in fs::read_dir(from)? {
@@ -120,13 +176,29 @@ fn mirror(from: &Path, to: &Path) -> io::Result<()> {
         let to = to.join(entry.file_name());
         if entry.file_type()?.is_dir() {
             mirror(&from, &to)?;
-        } else if from.extension().is_some_and(|extension| extension == "jnl") {
-            fs::copy(from, to)?;
-        } else {
-            fs::hard_link(from, to)?;
+        } else if from.extension().is_some_and(|extension| extension == "jnl")
+            || fs::hard_link(&from, &to).is_err()
+        {
+            copy_sparsely(&from, &to)?;
         }
     }
     Ok(())
+}
+
+/// A journal is 64 MiB long, and mostly a hole.
+fn copy_sparsely(from: &Path, to: &Path) -> io::Result<()> {
+    let mut from = File::open(from)?;
+    let to = File::create(to)?;
+    let zeros = vec![0; 64 << 10];
+    let mut chunk = zeros.clone();
+    let mut offset = 0;
+    while let length @ 1.. = from.read(&mut chunk)? {
+        if chunk[..length] != zeros[..length] {
+            to.write_all_at(&chunk[..length], offset)?;
+        }
+        offset += length as u64;
+    }
+    to.set_len(offset)
 }
 
 /// Reports a panic in `open` as damage, and exits. Fjall asserts on some of what it reads, also

@@ -35,7 +35,8 @@ use kruh_proto::{
 };
 use kruh_sql::{Expr, unknown_column};
 
-pub(crate) use self::worker::Worker;
+pub use self::coordinator::readers::Reading;
+pub(crate) use self::{coordinator::readers::Readers, worker::Worker};
 use self::{
     coordinator::{Execution, Sessions, Subject, pages},
     planning::{describe, list_tables},
@@ -64,6 +65,7 @@ pub(crate) struct Services {
     pub tries: Arc<Tries>,
     pub collector: Arc<Collector>,
     pub worker: Arc<Worker>,
+    pub readers: Arc<Readers>,
 }
 
 pub(crate) struct Engine {
@@ -114,6 +116,10 @@ impl Engine {
             }
         };
         self.sessions.page(cursor, deadline).await
+    }
+
+    pub fn count_reader(&self) -> Reading {
+        self.services.readers.enter()
     }
 
     pub fn lose_reader(&self, cursor: select::Cursor) {

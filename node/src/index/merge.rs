@@ -25,7 +25,7 @@ const MAX_FILL: f64 = 0.5;
 const MAX_MOVED_LEAVES: f64 = 64.0;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
+pub(crate) enum Goal {
     /// Merge the leaves at the points with their neighbours, where they fit together.
     Merge,
     /// Only make the leaves at the points usable, if they are frozen.
@@ -34,7 +34,7 @@ pub(crate) enum Purpose {
 
 pub(crate) struct Merger<'t, 'a> {
     trie: &'t mut Trie<'a>,
-    purpose: Purpose,
+    goal: Goal,
 }
 
 /// An inner node on the way to some points.
@@ -55,8 +55,8 @@ struct Child {
 }
 
 impl<'t, 'a> Merger<'t, 'a> {
-    pub fn new(trie: &'t mut Trie<'a>, purpose: Purpose) -> Self {
-        Self { trie, purpose }
+    pub fn new(trie: &'t mut Trie<'a>, goal: Goal) -> Self {
+        Self { trie, goal }
     }
 
     /// Works from the leaves up, since a parent that has become a leaf may be merged in its turn.
@@ -64,7 +64,7 @@ impl<'t, 'a> Merger<'t, 'a> {
         points.sort();
         let (levels, frozen) = self.descend(&points).await?;
         for mut parents in levels.into_iter().rev() {
-            if self.purpose == Purpose::Thaw {
+            if self.goal == Goal::Thaw {
                 parents.retain(|parent| {
                     parent.wanted.iter().any(|&place| frozen.contains(&parent.children[place]))
                 });
@@ -109,11 +109,11 @@ impl<'t, 'a> Merger<'t, 'a> {
                     children.iter().enumerate().filter(|(_, child)| has_point(child))
                 {
                     labels.push(child.clone());
-                    match self.purpose {
-                        Purpose::Merge => {
+                    match self.goal {
+                        Goal::Merge => {
                             wanted.extend(place.saturating_sub(1)..children.len().min(place + 2))
                         }
-                        Purpose::Thaw => wanted.push(place),
+                        Goal::Thaw => wanted.push(place),
                     }
                 }
                 wanted.sort_unstable();
@@ -133,13 +133,28 @@ impl<'t, 'a> Merger<'t, 'a> {
         let frozen =
             self.step_on_children(parents, chosen, |parent| Step::Freeze(parent.clone())).await?;
         let mut merges = Vec::new();
+        let mut clearings = Vec::new();
         for (parent, leaves) in parents.iter().zip(frozen).filter(|(_, leaves)| !leaves.is_empty())
         {
             // The leaves may have gained entries, or have split, since they were read.
-            let split = parent.with_merged(&self.groups(&leaves), &leaves);
+            let groups = self.groups(&leaves);
+            let split = parent.with_merged(&groups, &leaves);
+            let with_entries =
+                groups.into_iter().flatten().filter(|place| !leaves[place].leaf.entries.is_empty());
+            let clear = |place: usize| {
+                (parent.children[place].clone(), Step::Clear(split.inner.generation()))
+            };
+            clearings.push(with_entries.map(clear).collect::<Vec<_>>());
             merges.push((parent.label.clone(), Step::Merge(parent.inner.generation(), split)));
         }
-        self.trie.take_all(&merges).await.map(drop)
+        let answers = self.trie.take_all(&merges).await?;
+        // The old leaves stay, but need not keep copies of values that may be deleted later.
+        let taken = answers
+            .iter()
+            .zip(clearings)
+            .filter(|(answer, _)| **answer != Some(Stepped::Done(None)));
+        let clearings: Vec<_> = taken.flat_map(|(_, steps)| steps).collect();
+        self.trie.take_all(&clearings).await.map(drop)
     }
 
     /// Takes a step, which may name the parent, at these places among each parent's children.

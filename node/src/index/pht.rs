@@ -1,7 +1,7 @@
 //! The rules of one trie node, apart from where it is kept.
 //!
 //! A leaf that overflows splits, in one step, into the prefixes that hold few enough entries. The
-//! empty prefixes beside a long shared one become a single child, and an empty child has no record.
+//! empty prefixes beside a long shared one become a single child, and an empty child needs no record.
 //! So equal values and long shared prefixes make no chains.
 
 use std::collections::BTreeMap;
@@ -49,13 +49,24 @@ pub fn take_step(
         {
             if split.inner.cuts.is_empty() {
                 let leaf = Leaf { generation: split.inner.generation(), entries: split.entries };
-                (Stepped::Done(None), Some(checked_leaf(label, leaf)?))
+                let leaf = Some(checked_leaf(label, leaf)?);
+                (Stepped::Found(leaf.clone()), leaf)
             } else {
                 children(label, &split.inner)?;
                 (Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split)))
             }
         }
-        (Step::Create(_) | Step::Seal(_) | Step::Merge(..), _) => (Stepped::Done(None), None),
+        (Step::Clear(generation), Some(TrieNode::Frozen(old, parent)))
+            if old.generation < generation =>
+        {
+            (
+                Stepped::Done(None),
+                Some(TrieNode::Frozen(Leaf { entries: Vec::new(), ..old }, parent)),
+            )
+        }
+        (Step::Create(_) | Step::Seal(_) | Step::Merge(..) | Step::Clear(_), _) => {
+            (Stepped::Done(None), None)
+        }
     })
 }
 

@@ -21,7 +21,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::{
     Trie, TrieCache, TrieHome, Walk,
-    merge::{Merger, Purpose},
+    merge::{Goal, Merger},
     take_step,
 };
 use crate::router::Traffic;
@@ -92,7 +92,7 @@ impl Home {
 
     async fn merge(&self) {
         let points = std::mem::take(&mut *self.sparse.lock());
-        assert!(Merger::new(&mut self.trie(), Purpose::Merge).run(points).await.is_ok());
+        assert!(Merger::new(&mut self.trie(), Goal::Merge).run(points).await.is_ok());
     }
 
     /// At least the first `wanted` entries, and the rounds that they took.

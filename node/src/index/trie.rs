@@ -12,7 +12,7 @@ use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 
 use super::{
-    merge::{Merger, Purpose},
+    merge::{Goal, Merger},
     pht,
     trie_cache::TrieCache,
 };
@@ -204,7 +204,7 @@ impl<'a> Trie<'a> {
         }
         self.follow_up(&all, &answers).await?;
         if !frozen.is_empty() {
-            Box::pin(Merger::new(self, Purpose::Thaw).run(frozen)).await?;
+            Box::pin(Merger::new(self, Goal::Thaw).run(frozen)).await?;
         }
         let is_above =
             matches!(answers.first(), Some(Some(Stepped::Found(Some(TrieNode::Inner(_))))));

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use bytes::Bytes;
-use kruh_messages::index::{Generation, IndexId};
+use kruh_messages::index::{IndexId, TrieGeneration};
 use kruh_sql::order::Span;
 
 /// Enough for ten million rows. Past this bound, the cache is emptied.
@@ -14,7 +14,7 @@ const LABEL_OVERHEAD_BYTES: usize = 160;
 #[derive(Default)]
 pub struct TrieCache {
     /// From each point up to the next, the narrowest label that is known, of the latest generation.
-    labels: BTreeMap<(IndexId, Bytes), (Span, Generation)>,
+    labels: BTreeMap<(IndexId, Bytes), (Span, TrieGeneration)>,
     bytes: usize,
 }
 
@@ -29,8 +29,8 @@ impl TrieCache {
     }
 
     /// `label` must have a record, or be the child of a node that is sealed.
-    pub fn learn(&mut self, index: IndexId, label: &Span, generation: Generation) {
-        let is_better = |(known, known_generation): &(Span, Generation)| {
+    pub fn learn(&mut self, index: IndexId, label: &Span, generation: TrieGeneration) {
+        let is_better = |(known, known_generation): &(Span, TrieGeneration)| {
             known.covers(label) || *known_generation < generation
         };
         self.replace(index, label, (label.clone(), generation), is_better);
@@ -45,8 +45,8 @@ impl TrieCache {
         &mut self,
         index: IndexId,
         span: &Span,
-        new: (Span, Generation),
-        should_go: impl Fn(&(Span, Generation)) -> bool,
+        new: (Span, TrieGeneration),
+        should_go: impl Fn(&(Span, TrieGeneration)) -> bool,
     ) {
         if self.bytes > MAX_BYTES {
             *self = Self::default();
@@ -79,7 +79,7 @@ impl TrieCache {
         }
     }
 
-    fn last(&self, index: IndexId, end: Bound<(IndexId, Bytes)>) -> (Span, Generation) {
+    fn last(&self, index: IndexId, end: Bound<(IndexId, Bytes)>) -> (Span, TrieGeneration) {
         match self.labels.range((Bound::Unbounded, end)).next_back() {
             Some(((found_index, _), known)) if *found_index == index => known.clone(),
             _ => (Span::all(), 0),

@@ -24,7 +24,7 @@ pub(crate) struct TrieStore {
     replicas: Arc<Replicas>,
     shards: Arc<IndexedShards>,
     leaf_entries: usize,
-    /// This lock is held from reading trie nodes until their new states are stamped.
+    /// This lock is held from the look at the nodes' latest states until their new ones are stamped.
     stepping: Mutex<()>,
 }
 
@@ -90,7 +90,7 @@ impl TrieStore {
                 continue;
             }
             if matches!(step, Step::Edit(Edit::Insert, _)) {
-                match keeper.check_room() {
+                match keeper.check_room(0) {
                     Err(Failure::Refused(Refusal::NotKeeper(_))) => {
                         answers.push(None);
                         continue;

@@ -68,7 +68,7 @@ struct Contact {
     /// Another address that the peer was said to have while it was down.
     other_address: Option<Address>,
     /// Another node says that it has taken this one's place.
-    is_given_up: bool,
+    has_successor: bool,
 }
 
 impl Contact {
@@ -87,7 +87,7 @@ impl Contact {
             is_probe_due: false,
             is_lost: false,
             other_address: None,
-            is_given_up: false,
+            has_successor: false,
         })
     }
 }
@@ -241,9 +241,9 @@ impl Contacts {
         is_news
     }
 
-    pub fn is_given_up(&self, node: Id) -> bool {
+    pub fn has_successor(&self, node: Id) -> bool {
         let is_named = self.own.former == Some(node)
-            || self.contacts.get(&node).is_some_and(|contact| contact.is_given_up);
+            || self.contacts.get(&node).is_some_and(|contact| contact.has_successor);
         is_named && self.down(node).is_some()
     }
 
@@ -365,6 +365,7 @@ impl Contacts {
         }
         contact.health = Health::Up;
         contact.is_lost = false;
+        contact.has_successor = false;
         contact.needs_check = false;
         contact.silent_ticks = None;
         contact.reached_at = now;
@@ -393,9 +394,9 @@ impl Contacts {
     fn heard(&mut self, state: NodeState) {
         self.hear_of_recovery(state.recovery);
         if let Some(former) = state.former.and_then(|former| self.contacts.get_mut(&former))
-            && !former.is_given_up
+            && !former.has_successor
         {
-            former.is_given_up = true;
+            former.has_successor = true;
             self.membership += 1;
             self.has_news = true;
         }

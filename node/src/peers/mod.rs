@@ -372,6 +372,11 @@ impl Peers {
         self.contacts.lock().own_state().is_damaged
     }
 
+    /// Whether a node last said that its disk is whole and has room.
+    pub fn is_fit(&self, node: Id) -> bool {
+        self.contacts.lock().state(node).is_none_or(|state| state.has_room && !state.is_damaged)
+    }
+
     /// Whether this node's disk is damaged or nearly full, and one of `nodes` is up and better off.
     pub fn has_fitter(&self, nodes: &[Peer]) -> bool {
         let contacts = self.contacts.lock();
@@ -391,9 +396,9 @@ impl Peers {
         });
     }
 
-    /// Whether a node is down, and known never to return.
-    pub fn is_given_up(&self, node: Id) -> bool {
-        self.contacts.lock().is_given_up(node)
+    /// Whether a node is down, and a new one has taken its place, so that it never returns.
+    pub fn has_successor(&self, node: Id) -> bool {
+        self.contacts.lock().has_successor(node)
     }
 
     /// The last recovery that any node is known to have carried out.

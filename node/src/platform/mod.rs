@@ -57,8 +57,14 @@ pub trait Disk: Send + Sync {
     /// error it is unknown which.
     fn commit(&self, batch: Batch) -> io::Result<()>;
 
-    fn room(&self) -> Room {
+    /// The room that would be left after commits of `bytes` more.
+    fn room(&self, _bytes: usize) -> Room {
         Room::Enough
+    }
+
+    /// Why the store's last merge failed, if it did.
+    fn merge_failure(&self) -> Option<String> {
+        None
     }
 
     /// Opens the store that this one replaced when the node was last found to be rolled back.
@@ -79,9 +85,10 @@ pub trait Disk: Send + Sync {
 /// How much free space a disk has. Deletes are taken at every level.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Room {
-    /// What is left is needed to flush and merge, without which no space would ever return.
+    /// A commit or its flush would not fit.
     None,
-    /// Values are taken only to finish the writes that are under way.
+    /// What is left is for merges, without which no space would ever return. Values are taken only
+    /// where a write that is under way needs them.
     Little,
     Enough,
 }

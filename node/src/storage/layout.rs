@@ -59,7 +59,7 @@ pub const TOMBSTONES: &[u8] = b"\xff";
 /// About the size of a value in the state, a stamp, or a row without its value.
 pub const TYPICAL_BYTES: usize = 24;
 
-/// The number of commits before the node's start, and a counter within that start.
+/// A number that rises with each start of the node, and a counter within that start.
 pub type ValueNumber = (u64, u64);
 
 /// The rank, the expiry, and the number of the value if that is large.

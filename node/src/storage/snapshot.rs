@@ -45,7 +45,8 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// A node that writes through this snapshot must have [begun](super::History::begin) its start.
+    /// Large values are numbered by the stored count of commits. So a store that has any must have
+    /// [begun](super::History::begin) a new start before a new snapshot writes more.
     pub fn load(view: View) -> io::Result<Self> {
         let mut replicas = Map::new_sync();
         let mut headers = layout::state(&view, layout::REPLICAS);
@@ -73,7 +74,7 @@ impl Snapshot {
         Ok(Self { view, replicas, marks, value_numbers })
     }
 
-    /// Moves on to the store's present files, which must hold the records of this snapshot's digests.
+    /// Moves on to the store's present files. No commit but this snapshot's own may have changed records.
     pub fn refresh(&mut self, disk: &dyn Disk) {
         self.view = disk.view();
     }

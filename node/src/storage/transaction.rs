@@ -17,6 +17,7 @@ pub(crate) struct Transaction {
     /// The buckets whose sums have changed, perhaps more than once each.
     touched: Vec<(ShardId, u8)>,
     is_reshaped: bool,
+    value_bytes: usize,
 }
 
 impl Transaction {
@@ -26,6 +27,7 @@ impl Transaction {
             state: Changes::default(),
             touched: Vec::new(),
             is_reshaped: false,
+            value_bytes: 0,
         }
     }
 
@@ -44,6 +46,11 @@ impl Transaction {
 
     pub fn is_empty(&self) -> bool {
         self.records.batch.is_empty() && self.state.is_empty()
+    }
+
+    /// The size of the values that it has been given.
+    pub fn value_bytes(&self) -> usize {
+        self.value_bytes
     }
 
     /// Whether a promise has risen, or a replica has come or gone.
@@ -96,6 +103,7 @@ impl Transaction {
         new: Option<&Record>,
     ) -> io::Result<()> {
         self.records.write(position, key, old, new)?;
+        self.value_bytes += new.map_or(0, |record| record.content.size());
         let Replica { shard, digests, .. } = self.replica_mut(prefix);
         let shard = shard.id;
         let bucket = digests.replace(position, key, old, new.map(Record::stamp));

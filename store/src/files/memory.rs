@@ -30,6 +30,7 @@ struct State {
     synced_names: Names,
     unsynced: Vec<NameChange>,
     hook: Option<Hook>,
+    capacity_bytes: Option<u64>,
 }
 
 /// A creation, a removal, or both at once for a rename.
@@ -55,6 +56,11 @@ impl MemoryDirectory {
     /// Calls `hook` before each access. An error from it fails the access.
     pub fn set_hook(&self, hook: impl Fn(&Self, Access) -> io::Result<()> + Send + Sync + 'static) {
         self.0.lock().hook = Some(Arc::new(hook));
+    }
+
+    /// Has writes fail once the files would take more than this.
+    pub fn set_capacity(&self, bytes: u64) {
+        self.0.lock().capacity_bytes = Some(bytes);
     }
 
     /// What a power cut might leave now. `survives` is asked about each change of a name, each size
@@ -136,6 +142,11 @@ impl Directory for MemoryDirectory {
         state.unsynced.clear();
         Ok(())
     }
+
+    fn free_bytes(&self) -> u64 {
+        let Some(capacity_bytes) = self.0.lock().capacity_bytes else { return u64::MAX };
+        capacity_bytes.saturating_sub(self.sizes().values().sum::<usize>() as u64)
+    }
 }
 
 impl NameChange {
@@ -192,6 +203,11 @@ impl File for MemoryFile {
 
     fn write_at(&self, written: &[u8], offset: u64) -> io::Result<()> {
         self.directory.allow(Access::Write(written.len()))?;
+        if (offset + written.len() as u64).saturating_sub(self.size()?)
+            > self.directory.free_bytes()
+        {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         let Content { bytes, synced_sectors, .. } = &mut *self.content.lock();
         let start = offset as usize;
         let end = start + written.len();

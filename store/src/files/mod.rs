@@ -5,6 +5,8 @@ mod os;
 
 use std::io;
 
+use rustix::io::Errno;
+
 pub use self::{
     memory::{Access, MemoryDirectory},
     os::OsDirectory,
@@ -20,6 +22,8 @@ pub trait Directory: Send + Sync {
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// The free space on its disk, or `u64::MAX` if that does not tell.
+    fn free_bytes(&self) -> u64;
 }
 
 /// Any sector of a write may be lost until [`File::sync`] has returned.
@@ -53,7 +57,23 @@ pub(crate) fn read_whole(file: &dyn File, name: &str) -> io::Result<Vec<u8>> {
 
 /// A bad sector or a file that was cut short is damage, like a wrong checksum.
 pub(crate) fn unreadable(name: &str, cause: io::Error) -> io::Error {
-    damaged(name, format_args!("cannot be read ({cause})"))
+    let is_bad_sector = Errno::from_io_error(&cause) == Some(Errno::IO);
+    if is_bad_sector || cause.kind() == io::ErrorKind::UnexpectedEof {
+        return damaged(name, format_args!("cannot be read ({cause})"));
+    }
+    cause
+}
+
+/// Fails unless `floor_bytes` stay free after a write of `bytes`.
+pub(crate) fn check_room(
+    directory: &dyn Directory,
+    bytes: usize,
+    floor_bytes: u64,
+) -> io::Result<()> {
+    if directory.free_bytes() < floor_bytes + bytes as u64 {
+        return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk has too little room"));
+    }
+    Ok(())
 }
 
 /// The kinds of files that have a number in their names.

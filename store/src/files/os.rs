@@ -37,6 +37,11 @@ impl Directory for OsDirectory {
     fn sync(&self) -> io::Result<()> {
         fs::File::open(&self.0)?.sync_all()
     }
+
+    fn free_bytes(&self) -> u64 {
+        let disk = rustix::fs::statvfs(&self.0).ok().filter(|disk| disk.f_blocks > 0);
+        disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
 }
 
 impl File for fs::File {

@@ -9,7 +9,7 @@ use std::{io, sync::Arc};
 use crate::{
     Options, Staged,
     read::{Merged, Reading},
-    table::{Medium, Pool, Table, TableWriter},
+    table::{Medium, Shared, Table, TableWriter},
     tree::{Layer, Run, Stack},
 };
 
@@ -33,7 +33,7 @@ impl Buffer {
     pub fn add(
         &mut self,
         commit: Staged,
-        pool: &Arc<Pool>,
+        shared: &Arc<Shared>,
         options: &Options,
     ) -> io::Result<Vec<Arc<Table>>> {
         let layer = Arc::make_mut(&mut self.layer);
@@ -47,7 +47,7 @@ impl Buffer {
                 let inputs = Stack(runs.split_off(runs.len() - count));
                 let mut merged = Merged::new(inputs.0.iter(), &inputs.keys(), Reading::IN_MEMORY);
                 let mut writer = TableWriter::new(
-                    pool,
+                    shared,
                     options,
                     Medium::Memory { expected_bytes: bytes as usize },
                 );

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::{
     Options, SPACES,
     read::{Merged, Reading},
-    table::{Entry, Medium, Pool, Table, TableWriter},
+    table::{Entry, Medium, Shared, Table, TableWriter},
     tree::{Layer, Slice, Stack},
 };
 
@@ -18,7 +18,7 @@ pub(crate) type Flushed = [Vec<Slice>; SPACES];
 pub(crate) fn write(
     buffer: &Layer,
     stored: &Layer,
-    pool: &Arc<Pool>,
+    shared: &Arc<Shared>,
     options: &Options,
 ) -> io::Result<Flushed> {
     let mut flushed = Flushed::default();
@@ -32,7 +32,7 @@ pub(crate) fn write(
                 continue;
             }
             let mut merged = Merged::new(runs.iter(), &stack.keys(), Reading::IN_MEMORY);
-            let mut writer = RunWriter::new(&stored[space], pool, options);
+            let mut writer = RunWriter::new(&stored[space], shared, options, 0);
             merged.advance()?;
             while let Some(entry) = merged.entry() {
                 writer.push(entry)?;
@@ -58,10 +58,16 @@ pub(crate) struct RunWriter<'a> {
 }
 
 impl<'a> RunWriter<'a> {
-    pub fn new(beneath: &Stack, pool: &'a Arc<Pool>, options: &Options) -> Self {
-        let medium = Medium::Files { table_bytes: options.table_bytes(), may_compress: false };
+    pub fn new(
+        beneath: &Stack,
+        shared: &'a Arc<Shared>,
+        options: &Options,
+        floor_bytes: u64,
+    ) -> Self {
+        let medium =
+            Medium::Files { table_bytes: options.table_bytes(), may_compress: false, floor_bytes };
         Self {
-            tables: TableWriter::new(pool, options, medium),
+            tables: TableWriter::new(shared, options, medium),
             stack_end: Some(beneath.keys().end),
         }
     }

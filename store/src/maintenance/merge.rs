@@ -1,4 +1,4 @@
-//! Merges tables in steps. Each step frees what it has replaced, so it needs room for two tables only.
+//! Merges tables in steps. Each step writes at most two tables, so a large merge needs little free space.
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +12,7 @@ use super::policy::{self, Job, Pressure};
 use crate::{
     Options, SPACES, Space,
     read::{Detours, Merged, Reading},
-    table::{Entry, Medium, Pool, TableWriter},
+    table::{Entry, Medium, Shared, Table, TableWriter},
     tree::{Layer, Run, Stack},
 };
 
@@ -33,6 +33,8 @@ pub(crate) struct Merger {
     next_space: Space,
     /// When no merge was last due. That saves an idle store from asking again.
     settled: Option<(Weak<Layer>, Pressure)>,
+    /// The tables that merges have replaced. Views may still hold them.
+    replaced: Vec<Weak<Table>>,
 }
 
 /// The outcome of one step.
@@ -60,17 +62,34 @@ impl Merger {
         }
     }
 
-    /// Writes the output of the next merge, if one is due.
+    pub fn note_replaced(&mut self, before: &Layer, after: &Layer) {
+        let tables = |layer: &Layer| -> Vec<_> {
+            layer.iter().flat_map(Stack::slices).map(|slice| slice.table.clone()).collect()
+        };
+        let kept: BTreeSet<_> = tables(after).iter().map(|table| table.id).collect();
+        self.replaced.extend(
+            tables(before).iter().filter(|table| !kept.contains(&table.id)).map(Arc::downgrade),
+        );
+    }
+
+    /// Writes the output of the next merge, if one is due. It leaves `floor_bytes` free.
     pub fn step(
         &mut self,
         stored: Arc<Layer>,
         pressure: Pressure,
-        pool: &Arc<Pool>,
+        floor_bytes: u64,
+        shared: &Arc<Shared>,
         options: &Options,
     ) -> io::Result<Option<Step>> {
         if let Some((layer, settled_at)) = &self.settled
             && layer.as_ptr() == Arc::as_ptr(&stored)
             && *settled_at == pressure
+        {
+            return Ok(None);
+        }
+        // While views hold what was merged last, more merges would only fill the rest of the disk.
+        self.replaced.retain(|table| table.strong_count() > 0);
+        if !self.replaced.is_empty() && shared.directory.free_bytes() < 2 * options.working_bytes()
         {
             return Ok(None);
         }
@@ -83,9 +102,12 @@ impl Merger {
             let detour = self.detours[space].take().and_then(|key| policy::job_at(stack, &key));
             if let Some(job) = detour.or_else(|| policy::next_job(stack, pressure, table_bytes)) {
                 let is_large = space_bytes > UNCOMPRESSED_BUFFERS * options.buffer_bytes;
-                let medium =
-                    Medium::Files { table_bytes, may_compress: is_large && job.heights.start == 0 };
-                return Step::run(space, stack, job, TableWriter::new(pool, options, medium))
+                let medium = Medium::Files {
+                    table_bytes,
+                    may_compress: is_large && job.heights.start == 0,
+                    floor_bytes,
+                };
+                return Step::run(space, stack, job, TableWriter::new(shared, options, medium))
                     .map(Some);
             }
         }

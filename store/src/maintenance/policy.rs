@@ -57,7 +57,7 @@ impl Job {
 }
 
 pub(crate) fn next_job(stack: &Stack, pressure: Pressure, table_bytes: u64) -> Option<Job> {
-    // A sweep of columns frees its tables one by one, so only a full disk has them rewritten first.
+    // The merges of the next columns mostly use up the rest of such a file. Only a full disk cannot wait for that.
     let urgent = match pressure {
         Pressure::ShortOfSpace => wasteful_slice(stack, |unused, all| unused * 2 >= all),
         _ => None,

@@ -46,7 +46,9 @@ impl Retired {
             });
         }
         for (table, size) in due {
-            if let Some(Err(error)) = table.upgrade().map(|table| table.spill()) {
+            if let Some(Err(error)) =
+                table.upgrade().map(|table| table.spill(options.working_bytes()))
+            {
                 tracing::debug!("a reader's table stays in memory for now: {error}");
                 self.0.lock().push((table, size));
             }

@@ -15,9 +15,9 @@ use parking_lot::{Condvar, Mutex};
 use crate::Store;
 
 /// How often the workers look for what nobody tells them of, such as a view that was dropped.
-const TICK: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A store that fills no buffer for this long counts as quiet.
-const PAUSE_INTERVAL: Duration = Duration::from_secs(10);
+const TICK_INTERVAL: Duration = Duration::from_secs(10);
 /// After a merge has failed, as for lack of room, the next waits this long.
 const MERGE_RETRY: Duration = Duration::from_secs(2);
 
@@ -25,42 +25,55 @@ const MERGE_RETRY: Duration = Duration::from_secs(2);
 pub struct Workers {
     store: Arc<Store>,
     is_stopped: Arc<AtomicBool>,
+    merge_failure: Arc<Mutex<Option<String>>>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Workers {
     pub fn start(store: Arc<Store>) -> io::Result<Self> {
-        let mut workers = Self { store, is_stopped: Arc::default(), threads: Vec::new() };
+        let mut workers = Self {
+            store,
+            is_stopped: Arc::default(),
+            merge_failure: Arc::default(),
+            threads: Vec::new(),
+        };
 
-        // A failure of these ends the store, and `Store::check` reports it.
+        // A flush that lacks room is tried again. Any other failure ends the store, as `Store::check` tells.
         let mut synced_at = Instant::now();
-        let mut paused_at = Instant::now();
+        let mut ticked_at = Instant::now();
         workers.spawn("flushes", move |store| {
             let _ = store.flush();
             store.release();
-            if synced_at.elapsed() >= TICK {
+            if synced_at.elapsed() >= POLL_INTERVAL {
                 synced_at = Instant::now();
-                let _ = store.sync_witness();
+                let _ = store.sync_commit_count();
             }
-            if paused_at.elapsed() >= PAUSE_INTERVAL {
-                paused_at = Instant::now();
-                let _ = store.pause();
+            if ticked_at.elapsed() >= TICK_INTERVAL {
+                ticked_at = Instant::now();
+                let _ = store.tick();
             }
             false
         })?;
 
         let mut retry_at = Instant::now();
+        let failure = workers.merge_failure.clone();
         workers.spawn("merges", move |store| {
             if Instant::now() < retry_at {
                 return false;
             }
-            store.merge().unwrap_or_else(|error| {
-                tracing::warn!("the store cannot merge its files for now: {error}");
+            let merged = store.merge();
+            *failure.lock() = merged.as_ref().err().map(ToString::to_string);
+            if merged.is_err() {
                 retry_at = Instant::now() + MERGE_RETRY;
-                false
-            })
+            }
+            merged.unwrap_or(false)
         })?;
         Ok(workers)
+    }
+
+    /// Why the last merge failed, if it did.
+    pub fn merge_failure(&self) -> Option<String> {
+        self.merge_failure.lock().clone()
     }
 
     /// `work` tells whether it has more to do at once.
@@ -112,6 +125,6 @@ impl Wakeup {
     }
 
     fn wait_past(&self, seen: u64) {
-        self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, TICK);
+        self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, POLL_INTERVAL);
     }
 }

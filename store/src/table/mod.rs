@@ -9,7 +9,7 @@
 mod block;
 mod filter;
 pub(crate) mod page;
-mod pool;
+mod shared;
 mod writer;
 
 use std::{
@@ -24,20 +24,23 @@ use std::{
 use bytes::Bytes;
 use kruh_types::codec;
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     block::{Block, Entry, Place},
     filter::KeyHash,
-    pool::Pool,
+    shared::Shared,
     writer::{Medium, TableWriter},
 };
 use crate::{
     damaged,
-    files::{File, Numbered, open_needed, unreadable},
+    files::{Directory, File, Numbered, check_room, open_needed, unreadable},
 };
 
+const MAX_CACHED_VALUE_BYTES: usize = 64 << 10;
+
 /// The sizes of some entries, and of those that they hide.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub bytes: u64,
     pub replaced: u64,
@@ -59,9 +62,20 @@ pub(crate) struct Section {
     pub running_totals: Totals,
 }
 
-/// The table's number, its first key, and for each section its last key, the ends of its blocks
-/// and of its index, and its running totals.
-type Outline = (u64, Bytes, Vec<(Bytes, u64, u64, u64, u64)>);
+#[derive(Default, Serialize, Deserialize)]
+struct Outline {
+    id: u64,
+    first_key: Bytes,
+    sections: Vec<ListedSection>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ListedSection {
+    last_key: Bytes,
+    blocks_end: u64,
+    index_end: u64,
+    running_totals: Totals,
+}
 
 pub(crate) struct Table {
     pub id: u64,
@@ -70,7 +84,7 @@ pub(crate) struct Table {
     pub size: u64,
     backing: RwLock<Backing>,
     is_damaged: AtomicBool,
-    pool: Arc<Pool>,
+    shared: Arc<Shared>,
 }
 
 enum Backing {
@@ -86,36 +100,28 @@ pub(crate) enum Waiting {
 }
 
 impl Table {
-    pub fn open(pool: &Arc<Pool>, id: u64) -> io::Result<Arc<Self>> {
-        let name = Numbered::Table.name(id);
-        let file = open_needed(&*pool.directory, &name)?;
-        let size = file.size()?;
-        let outline = read_outline(size, |range| read_file(&*file, range, Waiting::Allowed));
-        match outline.map_err(|error| unreadable(&name, error))? {
-            Some(outline) if outline.0 == id => {
-                Ok(Self::new(pool, outline, size, Backing::File(file)))
-            }
-            _ => Err(damaged(&name, "has a damaged outline")),
-        }
+    pub fn open(shared: &Arc<Shared>, id: u64) -> io::Result<Arc<Self>> {
+        let (file, outline) = open_file(&*shared.directory, id)?;
+        Ok(Self::new(shared, outline, file.size()?, Backing::File(file)))
     }
 
     /// A table from the log, which has checked its bytes.
-    pub fn from_bytes(pool: &Arc<Pool>, bytes: Bytes) -> Option<Arc<Self>> {
+    pub fn from_bytes(shared: &Arc<Shared>, bytes: Bytes) -> Option<Arc<Self>> {
         let size = bytes.len() as u64;
         let outline = read_outline(size, |range| Ok(slice(&bytes, range))).ok()??;
-        Some(Self::new(pool, outline, size, Backing::Memory(bytes)))
+        Some(Self::new(shared, outline, size, Backing::Memory(bytes)))
     }
 
-    fn new(pool: &Arc<Pool>, outline: Outline, size: u64, backing: Backing) -> Arc<Self> {
-        let (id, first_key, listed) = outline;
+    fn new(shared: &Arc<Shared>, outline: Outline, size: u64, backing: Backing) -> Arc<Self> {
+        let Outline { id, first_key, sections: listed } = outline;
         let mut sections = Vec::with_capacity(listed.len());
         let mut start = 0;
-        for (last_key, blocks_end, index_end, bytes, replaced) in listed {
+        for ListedSection { last_key, blocks_end, index_end, running_totals } in listed {
             sections.push(Section {
                 last_key,
                 blocks: start..blocks_end,
                 index: blocks_end..index_end,
-                running_totals: Totals { bytes, replaced },
+                running_totals,
             });
             start = index_end;
         }
@@ -127,7 +133,7 @@ impl Table {
             size,
             backing,
             is_damaged: false.into(),
-            pool: pool.clone(),
+            shared: shared.clone(),
         })
     }
 
@@ -184,11 +190,14 @@ impl Table {
         if let Backing::Memory(bytes) = &*self.backing.read() {
             return Ok(Block::new(page::open_trusted(slice(bytes, place))));
         }
-        if let Some(block) = self.pool.cached(self.id, place.start) {
+        if let Some(block) = self.shared.cached(self.id, place.start) {
             return Ok(block);
         }
         let block = self.check(self.read(place.clone(), waiting)?, place.start)?;
-        self.pool.cache(self.id, place.start, &block);
+        // One large value would push out many blocks, and costs little more to read than to send.
+        if block.count() > 1 || block.size() <= MAX_CACHED_VALUE_BYTES {
+            self.shared.cache(self.id, place.start, &block);
+        }
         Ok(block)
     }
 
@@ -196,12 +205,8 @@ impl Table {
     pub fn read(&self, place: Range<u64>, waiting: Waiting) -> io::Result<Bytes> {
         match &*self.backing.read() {
             Backing::Memory(bytes) => Ok(slice(bytes, place)),
-            Backing::File(file) => {
-                read_file(&**file, place, waiting).map_err(|error| match error.kind() {
-                    io::ErrorKind::WouldBlock => error,
-                    _ => self.note_damage(unreadable(&self.name(), error)),
-                })
-            }
+            Backing::File(file) => read_file(&**file, place, waiting)
+                .map_err(|error| self.note_damage(unreadable(&self.name(), error))),
         }
     }
 
@@ -237,27 +242,18 @@ impl Table {
     pub fn verify_outline(&self) -> io::Result<()> {
         let start = self.sections[self.sections.len() - 1].index.end;
         self.evict(start..self.size);
-        let name = self.name();
-        let file = open_needed(&*self.pool.directory, &name);
-        let outline = file.and_then(|file| {
-            let outline =
-                read_outline(file.size()?, |range| read_file(&*file, range, Waiting::Allowed));
-            outline.map_err(|error| unreadable(&name, error))
-        });
-        match outline {
-            Ok(Some(_)) => Ok(()),
-            Ok(None) => Err(self.note_damage(damaged(&name, "has a damaged outline"))),
-            Err(error) if crate::is_damage(&error) => Err(self.note_damage(error)),
-            Err(error) => Err(error),
-        }
+        open_file(&*self.shared.directory, self.id)
+            .map(drop)
+            .map_err(|error| self.note_damage(error))
     }
 
     /// Moves the table from memory to a file. Only views need it, so the file is not synced.
-    pub fn spill(&self) -> io::Result<()> {
+    pub fn spill(&self, floor_bytes: u64) -> io::Result<()> {
         let Some(bytes) = self.in_memory() else { return Ok(()) };
-        let file = self.pool.directory.create(&self.name())?;
+        check_room(&*self.shared.directory, bytes.len(), floor_bytes)?;
+        let file = self.shared.directory.create(&self.name())?;
         if let Err(error) = file.write_at(&bytes, 0) {
-            let _ = self.pool.directory.remove(&self.name());
+            let _ = self.shared.directory.remove(&self.name());
             return Err(error);
         }
         *self.backing.write() = Backing::File(file);
@@ -280,8 +276,10 @@ impl Table {
     }
 
     fn note_damage(&self, error: io::Error) -> io::Error {
-        self.is_damaged.store(true, Relaxed);
-        self.pool.note_damage(&error);
+        if crate::is_damage(&error) {
+            self.is_damaged.store(true, Relaxed);
+            self.shared.note_damage(&error);
+        }
         error
     }
 }
@@ -289,7 +287,7 @@ impl Table {
 impl Drop for Table {
     fn drop(&mut self) {
         if let Backing::File(_) = self.backing.get_mut() {
-            self.pool.release(self.id);
+            self.shared.release(self.id);
         }
     }
 }
@@ -324,6 +322,16 @@ impl Index {
 
 pub(crate) fn slice(bytes: &Bytes, place: Range<u64>) -> Bytes {
     bytes.slice(place.start as usize..place.end as usize)
+}
+
+fn open_file(directory: &dyn Directory, id: u64) -> io::Result<(Box<dyn File>, Outline)> {
+    let name = Numbered::Table.name(id);
+    let file = open_needed(directory, &name)?;
+    let outline = read_outline(file.size()?, |range| read_file(&*file, range, Waiting::Allowed));
+    match outline.map_err(|error| unreadable(&name, error))? {
+        Some(outline) if outline.id == id => Ok((file, outline)),
+        _ => Err(damaged(&name, "has a damaged outline")),
+    }
 }
 
 fn read_file(file: &dyn File, place: Range<u64>, waiting: Waiting) -> io::Result<Bytes> {

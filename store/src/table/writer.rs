@@ -6,11 +6,12 @@ use bytes::Bytes;
 use kruh_types::codec;
 
 use super::{
-    Backing, Entry, KeyHash, Outline, Pool, Table, Totals, block::BlockWriter, filter, page,
+    Backing, Entry, KeyHash, ListedSection, Outline, Shared, Table, Totals, block::BlockWriter,
+    filter, page,
 };
 use crate::{
     Options,
-    files::{File, Numbered},
+    files::{File, Numbered, check_room},
 };
 
 /// A file is written in pieces of at least this size.
@@ -22,7 +23,12 @@ pub(crate) enum Medium {
     /// One table, of about this size.
     Memory { expected_bytes: usize },
     /// As many synced files as it takes. The caller syncs their directory.
-    Files { table_bytes: u64, may_compress: bool },
+    Files {
+        table_bytes: u64,
+        may_compress: bool,
+        /// A write fails if it would leave less free space.
+        floor_bytes: u64,
+    },
 }
 
 impl Medium {
@@ -33,7 +39,7 @@ impl Medium {
 }
 
 pub(crate) struct TableWriter<'a> {
-    pool: &'a Arc<Pool>,
+    shared: &'a Arc<Shared>,
     medium: Medium,
     block_bytes: usize,
     section_bytes: usize,
@@ -43,10 +49,11 @@ pub(crate) struct TableWriter<'a> {
 
 /// A table that is being written.
 struct Draft {
-    pool: Arc<Pool>,
+    shared: Arc<Shared>,
     outline: Outline,
     file: Option<Box<dyn File>>,
     may_compress: bool,
+    floor_bytes: u64,
     /// The bytes that follow those which are in the file already.
     buffer: Vec<u8>,
     written_bytes: u64,
@@ -60,14 +67,14 @@ struct SectionDraft {
     index: BlockWriter,
     index_buffer: Vec<u8>,
     hashes: Vec<KeyHash>,
-    /// What its entries take and hide. Counting both keeps the store's map of its garbage fine.
+    /// What its entries take and hide. Garbage is known only by the section, so none may hide too much.
     weight: usize,
 }
 
 impl<'a> TableWriter<'a> {
-    pub fn new(pool: &'a Arc<Pool>, options: &Options, medium: Medium) -> Self {
+    pub fn new(shared: &'a Arc<Shared>, options: &Options, medium: Medium) -> Self {
         Self {
-            pool,
+            shared,
             medium,
             block_bytes: options.block_bytes(),
             section_bytes: options.section_bytes(),
@@ -83,7 +90,7 @@ impl<'a> TableWriter<'a> {
         }
         let draft = match &mut self.draft {
             Some(draft) => draft,
-            none => none.insert(Draft::new(self.pool, self.medium, entry.key)?),
+            none => none.insert(Draft::new(self.shared, self.medium, entry.key)?),
         };
         // Blocks end before the entry that would overflow them, so a large one is read by itself.
         let weight = entry.size() + entry.replaced as usize;
@@ -126,20 +133,25 @@ impl<'a> TableWriter<'a> {
 }
 
 impl Draft {
-    fn new(pool: &Arc<Pool>, medium: Medium, first_key: &[u8]) -> io::Result<Self> {
-        let id = pool.new_id();
-        let (file, may_compress, capacity) = match medium {
-            Medium::Memory { expected_bytes } => (None, false, expected_bytes),
-            Medium::Files { table_bytes, may_compress } => {
-                let file = pool.directory.create(&Numbered::Table.name(id))?;
-                (Some(file), may_compress, (table_bytes as usize).min(2 * WRITE_BYTES))
+    fn new(shared: &Arc<Shared>, medium: Medium, first_key: &[u8]) -> io::Result<Self> {
+        let id = shared.new_id();
+        let (file, may_compress, floor_bytes, capacity) = match medium {
+            Medium::Memory { expected_bytes } => (None, false, 0, expected_bytes),
+            Medium::Files { table_bytes, may_compress, floor_bytes } => {
+                let file = shared.directory.create(&Numbered::Table.name(id))?;
+                (Some(file), may_compress, floor_bytes, (table_bytes as usize).min(2 * WRITE_BYTES))
             }
         };
         Ok(Self {
-            pool: pool.clone(),
-            outline: (id, Bytes::copy_from_slice(first_key), Vec::new()),
+            shared: shared.clone(),
+            outline: Outline {
+                id,
+                first_key: Bytes::copy_from_slice(first_key),
+                sections: Vec::new(),
+            },
             file,
             may_compress,
+            floor_bytes,
             buffer: Vec::with_capacity(capacity),
             written_bytes: 0,
             totals: Totals::default(),
@@ -162,7 +174,7 @@ impl Draft {
             index_buffer,
             Entry::plain(self.block.last_key(&self.buffer), place.as_flattened()),
         );
-        page::seal(&mut self.buffer, start, page::seed(self.outline.0, offset), self.may_compress);
+        page::seal(&mut self.buffer, start, page::seed(self.outline.id, offset), self.may_compress);
         let end = self.written_bytes + self.buffer.len() as u64;
         *index_buffer.last_chunk_mut().expect("it ends with the place") = end.to_le_bytes();
     }
@@ -174,15 +186,27 @@ impl Draft {
         let last_key = Bytes::copy_from_slice(index.last_key(index_buffer));
         index.push(index_buffer, Entry::plain(&[], &filter::build(hashes)));
         index.finish(index_buffer);
-        page::seal(index_buffer, 0, page::seed(self.outline.0, blocks_end), false);
+        page::seal(index_buffer, 0, page::seed(self.outline.id, blocks_end), false);
         self.buffer.append(index_buffer);
         hashes.clear();
         *weight = 0;
-        let Totals { bytes, replaced } = self.totals;
-        self.outline.2.push((last_key, blocks_end, self.offset(), bytes, replaced));
-        if let Some(file) = &self.file
-            && self.buffer.len() >= WRITE_BYTES
-        {
+        let section = ListedSection {
+            last_key,
+            blocks_end,
+            index_end: self.offset(),
+            running_totals: self.totals,
+        };
+        self.outline.sections.push(section);
+        if self.buffer.len() >= WRITE_BYTES {
+            self.write_out()?;
+        }
+        Ok(())
+    }
+
+    /// Moves the buffer to the file, if there is one.
+    fn write_out(&mut self) -> io::Result<()> {
+        if let Some(file) = &self.file {
+            check_room(&*self.shared.directory, self.buffer.len(), self.floor_bytes)?;
             file.write_at(&self.buffer, self.written_bytes)?;
             self.written_bytes = self.offset();
             self.buffer.clear();
@@ -198,8 +222,8 @@ impl Draft {
         page::seal(&mut self.buffer, start, offset, false);
         self.buffer.extend_from_slice(&offset.to_le_bytes());
         let size = self.offset();
+        self.write_out()?;
         if let Some(file) = &self.file {
-            file.write_at(&self.buffer, self.written_bytes)?;
             file.sync()?;
         }
         let backing = match self.file.take() {
@@ -211,7 +235,7 @@ impl Draft {
                 Backing::Memory(std::mem::take(&mut self.buffer).into())
             }
         };
-        Ok(Table::new(&self.pool, std::mem::take(&mut self.outline), size, backing))
+        Ok(Table::new(&self.shared, std::mem::take(&mut self.outline), size, backing))
     }
 }
 
@@ -219,7 +243,7 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         if self.file.is_some() {
-            self.pool.release(self.outline.0);
+            self.shared.release(self.outline.id);
         }
     }
 }

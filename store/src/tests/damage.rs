@@ -10,7 +10,7 @@ fn filled() -> Subject {
         subject.commit_randomly(60);
         subject.store.tidy().unwrap();
     }
-    subject.store = open(&subject.files, TINY).unwrap().into();
+    subject.store.scrub().unwrap();
     for number in 0..3 {
         let mut batch = Batch::default();
         subject.set(&mut batch, 0, vec![number], Some(vec![1; 600].into()));
@@ -61,7 +61,7 @@ fn a_flipped_bit_is_noticed_wherever_it_matters() {
             let files = copy(&subject);
             files.damage(&name, |bytes| bytes[byte] ^= 1 << (byte % 8));
             let is_noticed = assert_right_or_refused(&subject, &files);
-            // The witness and the second frame of a commit are only there to show other damage.
+            // The file `commits` and the second frame of a commit are only there to show other damage.
             assert!(is_noticed || name == "commits" || name.ends_with(".log"), "{name} at {byte}");
         }
     }
@@ -86,7 +86,7 @@ fn a_file_that_is_missing_cut_short_or_zeroed_is_noticed() {
 }
 
 #[test]
-fn decay_in_the_last_commit_is_no_tear_even_if_the_witness_was_lost() {
+fn decay_in_the_last_commit_is_no_tear_even_if_its_count_was_lost() {
     let subject = filled();
     let (log, size) = log_of(&subject.files);
     for byte in 0..size {

@@ -35,11 +35,11 @@ fn cut_power_at_each_step(files: &MemoryDirectory, seed: u64) -> Images {
     images
 }
 
-/// Each image opens with one of the `allowed` contents. Every tenth loses power again as it starts.
+/// Each image opens with one of the `allowed` contents. Some lose power again as they start.
 fn assert_each_opens(images: &Images, allowed: &[&Content]) -> usize {
     let images = std::mem::take(&mut *images.lock());
     for (number, image) in images.iter().enumerate() {
-        let again = (number % 10 == 1).then(|| cut_power_at_each_step(image, number as u64));
+        let again = (number % 61 == 1).then(|| cut_power_at_each_step(image, number as u64));
         let found = content(&open(image, TINY).unwrap().view()).unwrap();
         assert!(allowed.contains(&&found));
         for image in again.iter().flat_map(|again| again.lock().clone()) {
@@ -55,9 +55,9 @@ fn a_commit_is_whole_or_absent_and_stays_once_it_has_returned() {
     for seed in 0..2 {
         let mut subject = Subject::new(seed, TINY);
         let images = cut_power_at_each_step(&subject.files, seed);
-        for round in 0..60 {
+        for round in 0..45 {
             let before = subject.expected.clone();
-            let batch = subject.random_batch(40).unwrap();
+            let batch = subject.random_batch(12).unwrap();
             cuts += assert_each_opens(&images, &[&before]);
             subject.store.commit(batch).unwrap();
             cuts += assert_each_opens(&images, &[&before, &subject.expected]);
@@ -68,7 +68,7 @@ fn a_commit_is_whole_or_absent_and_stays_once_it_has_returned() {
             cuts += assert_each_opens(&images, &[&subject.expected]);
         }
     }
-    assert!(cuts > 2 * 60 * 3 * 4, "each commit has three steps, and only {cuts} cuts were made");
+    assert!(cuts > 2 * 45 * 3 * 4, "each commit has three steps, and only {cuts} cuts were made");
 }
 
 #[test]

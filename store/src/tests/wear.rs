@@ -32,7 +32,7 @@ impl Subject {
 
     fn rest(&self) {
         for _ in 0..3 {
-            self.store.pause().unwrap();
+            self.store.tick().unwrap();
             self.store.tidy().unwrap();
         }
     }
@@ -164,4 +164,42 @@ fn a_trickle_of_writes_makes_few_files() {
     // No four neighbours of like size fit one table, so most tables are a quarter full.
     let allowed = 2 * 4 * 300 * 5000 / SMALL.table_bytes() as usize;
     assert!(subject.files.sizes().len() < allowed, "{}", subject.files.sizes().len());
+}
+
+#[test]
+fn merges_leave_room_for_commits_while_a_view_holds_what_they_replace() {
+    let mut subject = Subject::new(0, SMALL);
+    subject.write(0, 0..4000, Some(1000));
+    subject.rest();
+    subject.files.set_capacity(subject.disk_bytes() as u64 + SMALL.working_bytes());
+    subject.store.set_short_of_space(true);
+    let view = subject.store.view();
+    subject.write(0, (0..4000).step_by(2), None);
+    subject.rest();
+    subject.write(0, [1], None);
+    drop(view);
+    subject.rest();
+    assert!(subject.disk_bytes() < 2000 * 1020 * 17 / 16, "{}", subject.disk_bytes());
+}
+
+#[test]
+fn a_store_that_filled_its_disk_starts_again_and_gives_the_space_back() {
+    let mut subject = Subject::new(0, SMALL);
+    subject.files.set_capacity(8 * SMALL.buffer_bytes);
+    for number in 0.. {
+        let mut batch = Batch::default();
+        subject.set(&mut batch, 0, key(number), Some(vec![1; 20_000].into()));
+        if subject.store.commit(batch).is_err() {
+            subject.expected[0].pop_last();
+            break;
+        }
+        let _ = subject.store.tidy();
+    }
+    subject.store = super::open(&subject.files, SMALL).unwrap().into();
+    assert!(content(&subject.store.view()).unwrap() == subject.expected);
+    // No flush fits until the disk has its working space again.
+    subject.files.set_capacity(8 * SMALL.buffer_bytes + SMALL.working_bytes());
+    subject.write(0, 0..subject.expected[0].len() as u32, None);
+    subject.rest();
+    assert!(subject.disk_bytes() < BUFFER_BYTES / 16);
 }

@@ -5,6 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use axum::{Extension, response::Response};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use kruh_node::Reading;
 use kruh_proto::{
     Error, Key, TableName,
     client::{Answer, Operation},
@@ -15,7 +16,9 @@ use kruh_proto::{
 use kruh_types::text::{record_json, time_at};
 use serde_json::Value;
 
-use super::{Parameters, Problem, Visitor, keys, openapi::Record, streams, target::Target};
+use super::{
+    Parameters, Problem, Visitor, keys, openapi::Record, streams, target::Target, visitor::node,
+};
 
 /// A range's answer, a page at a time.
 struct Pages {
@@ -24,6 +27,7 @@ struct Pages {
     timeout: Duration,
     /// The session in which this node holds the rest of the answer, if it does.
     session: Option<select::Cursor>,
+    _reading: Reading,
 }
 
 /// List records in the order of their keys, or of a column
@@ -72,7 +76,8 @@ async fn range(
     let filter = parameters.take_parsed("where", text)?;
     let query = Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) };
     let timeout = parameters.finish()?;
-    let mut pages = Pages { visitor, query, timeout, session: None };
+    let reading = node(&visitor.shared)?.count_reader();
+    let mut pages = Pages { visitor, query, timeout, session: None, _reading: reading };
     let mut page = pages.fetch(None).await?;
     let mut warnings = std::mem::take(&mut page.explain.0.warnings);
     // A sort may yet fail before its first row, and only a response that has not begun has a status.
@@ -115,6 +120,7 @@ impl Pages {
             lines += &Value::from(record).to_string();
             lines.push('\n');
         }
+        lines.shrink_to_fit();
         self.visitor.charged(lines.into())
     }
 }

@@ -61,9 +61,11 @@ impl OrderedRest {
         if let Some(after) = reader.after() {
             spans = Span::intersect(&spans, &behind_place(after, order)?);
         }
+        let allowance =
+            Allowance { bytes: reader.services.readers.share_bytes(), ..Allowance::PAGE };
         let mut gathering = Gathering::new(reader, Allowance::PAGE.bytes, returned);
         let Gathered { rows, left, .. } =
-            gather(reader, &index, spans, Allowance::PAGE, &mut gathering).await?;
+            gather(reader, &index, spans, allowance, &mut gathering).await?;
         // The page ends here even if this row turns out to be a repeat.
         let reached = rows.last().map(|row| row.place.clone());
         let last = reached.as_ref().map(entry_at).transpose()?;

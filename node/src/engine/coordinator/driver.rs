@@ -195,7 +195,9 @@ impl Driver<'_, '_> {
         }
         loop {
             let drainer = answer.clone();
-            let has_more = services.worker.compute(move || drainer.lock().drain()).await?;
+            let share_bytes = services.readers.share_bytes();
+            let has_more =
+                services.worker.compute(move || drainer.lock().drain(share_bytes)).await?;
             self.deliver(answer).await?;
             if !has_more {
                 return Ok(());

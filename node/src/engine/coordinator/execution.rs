@@ -7,7 +7,7 @@ use kruh_proto::{Error, Peer, Prefix, TableName, limits, link::CallError};
 
 use super::{report::Report, session::Session};
 use crate::{
-    engine::{Services, operators::size_text},
+    engine::{Reading, Services, operators::size_text},
     platform::Failure,
     router::Traffic,
     sync::Backoff,
@@ -30,6 +30,7 @@ pub(crate) struct Execution {
     /// The parts of the ring that the answer goes without.
     pub missing: Vec<Prefix>,
     session: Option<Arc<Session>>,
+    _reading: Reading,
 }
 
 impl Execution {
@@ -43,6 +44,7 @@ impl Execution {
             report: Report::default(),
             missing: Vec::new(),
             session: None,
+            _reading: services.readers.enter(),
         }
     }
 

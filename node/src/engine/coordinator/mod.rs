@@ -9,6 +9,7 @@ mod execution;
 mod joins;
 mod lookups;
 pub(crate) mod pages;
+pub(crate) mod readers;
 mod report;
 mod scan;
 mod session;

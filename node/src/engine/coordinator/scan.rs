@@ -31,8 +31,6 @@ use crate::{
     router::{CheckedReplicas, Coverage},
 };
 
-/// What one round brings from all nodes together.
-const ROUND_BYTES: f64 = (4 << 20) as f64;
 /// Even with very many keepers, each is asked for enough to be worth the message.
 const MIN_BYTES: f64 = (32 << 10) as f64;
 /// A task that ends this soon keeps no client waiting for its next page.
@@ -267,7 +265,7 @@ impl Scan {
         let ample = (expected + 3.0 * expected.sqrt() + 2.0).min(wanted);
         // If the guess has been too low, as when rows repeat, the rounds must not stay small.
         let rows = ample * 2_f64.powi(self.rounds.min(32) as i32);
-        let bytes = (ROUND_BYTES * share).max(MIN_BYTES);
+        let bytes = (execution.services.readers.share_bytes() as f64 * share).max(MIN_BYTES);
         let slice_ms = (execution.timeout.as_millis() / 8).min(MAX_SLICE_MS) as u64;
         Quota { rows: rows.min(bytes / 16.0) as u32, bytes: bytes as u32, slice_ms }
     }

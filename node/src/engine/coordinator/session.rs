@@ -1,6 +1,6 @@
 //! Where a running query meets its client: rows go in on one side, and pages out on the other.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use kruh_proto::{
     Error, Prefix,
@@ -11,7 +11,7 @@ use kruh_types::text::format_duration;
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::{platform::Env, sync::Signal};
+use crate::{engine::Readers, platform::Env, sync::Signal};
 
 /// The first page arrives soon, and later ones cost few round trips.
 pub(super) const PAGE_ROWS: usize = 4096;
@@ -28,6 +28,7 @@ const READ_AHEAD: Duration = Duration::from_secs(1);
 
 pub(crate) struct Session {
     env: Env,
+    readers: Arc<Readers>,
     /// How long the query may keep its client waiting, in all.
     deadline: Duration,
     state: Mutex<State>,
@@ -74,12 +75,17 @@ pub(crate) fn gone() -> Error {
 }
 
 impl Session {
-    pub fn new(env: Env, deadline: Duration, turn: OwnedSemaphorePermit) -> Self {
+    pub fn new(
+        env: Env,
+        readers: Arc<Readers>,
+        deadline: Duration,
+        turn: OwnedSemaphorePermit,
+    ) -> Self {
         let read_at = env.now();
         let expires_at = env.after(RETURN_TIME);
         let state = Mutex::new(State { read_at, expires_at, turn: Some(turn), ..State::default() });
 
-        Self { env, deadline, state, changed: Signal::default() }
+        Self { env, readers, deadline, state, changed: Signal::default() }
     }
 
     pub async fn page(&self, cursor: Cursor, request_deadline: Duration) -> Result<Page, Error> {
@@ -92,7 +98,9 @@ impl Session {
             Reader { session: self, since, read_ahead: Duration::ZERO, lease: RETURN_TIME };
         let wait = (request_deadline.saturating_sub(since) / 3).min(PROGRESS_INTERVAL);
         let is_ready = |state: &State| {
-            state.pages != cursor.page || state.is_full() || state.outcome.is_some()
+            state.pages != cursor.page
+                || state.is_full(self.page_bytes())
+                || state.outcome.is_some()
         };
         let ready = self.changed.until(|| is_ready(&self.state.lock()));
         self.env.before(since + wait.min(time_left), ready).await;
@@ -104,7 +112,7 @@ impl Session {
                 format_duration(self.deadline)
             ))));
         }
-        let page = state.page(cursor);
+        let page = state.page(cursor, self.page_bytes());
         // A first page that is lost starts the query again, so it need not be kept.
         state.is_closed |=
             page.as_ref().map_or(true, |page| page.next.is_none() && cursor.page == 0);
@@ -160,7 +168,8 @@ impl Session {
     /// Returns when more work is of use to the client.
     pub async fn until_wanted(&self) {
         let is_wanted = |state: &State| {
-            !state.is_full() && (state.readers > 0 || self.env.now() < state.pauses_at)
+            !state.is_full(self.page_bytes())
+                && (state.readers > 0 || self.env.now() < state.pauses_at)
         };
         self.changed.until(|| is_wanted(&self.state.lock())).await;
     }
@@ -187,6 +196,10 @@ impl Session {
         });
     }
 
+    fn page_bytes(&self) -> usize {
+        self.readers.share_bytes().min(PAGE_BYTES)
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = change(&mut self.state.lock());
         self.changed.notify();
@@ -195,11 +208,11 @@ impl Session {
 }
 
 impl State {
-    fn is_full(&self) -> bool {
-        self.rows.len() >= PAGE_ROWS || self.bytes >= PAGE_BYTES
+    fn is_full(&self, page_bytes: usize) -> bool {
+        self.rows.len() >= PAGE_ROWS || self.bytes >= page_bytes
     }
 
-    fn page(&mut self, cursor: Cursor) -> Result<Page, Error> {
+    fn page(&mut self, cursor: Cursor, page_bytes: usize) -> Result<Page, Error> {
         if cursor.page != self.pages {
             let repeated = self.last_page.as_ref().filter(|_| cursor.page == self.pages - 1);
             return repeated.cloned().ok_or_else(|| Error::invalid("the cursor is out of step"));
@@ -207,7 +220,7 @@ impl State {
         self.outcome.clone().transpose()?;
         let mut rows = Vec::new();
         let mut bytes = 0;
-        while rows.len() < PAGE_ROWS && bytes < PAGE_BYTES {
+        while rows.len() < PAGE_ROWS && bytes < page_bytes {
             let Some(row) = self.rows.pop_front() else { break };
             bytes += row.0.len();
             rows.push(row);

@@ -72,7 +72,12 @@ impl Sessions {
             return Err(Error::unavailable(format!("this node is busy with {count} other {kind}")));
         };
         let id = self.env.random();
-        let session = Arc::new(Session::new(self.env.clone(), allowed, turn));
+        let session = Arc::new(Session::new(
+            self.env.clone(),
+            execution.services.readers.clone(),
+            allowed,
+            turn,
+        ));
         turns.open.lock().insert(id, session.clone());
         execution.move_into(session.clone());
         let this = self.clone();

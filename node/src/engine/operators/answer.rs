@@ -147,7 +147,7 @@ impl Answer {
     }
 
     /// Once the input has ended, makes some rows ready. Tells whether there are more.
-    pub fn drain(&mut self) -> Result<bool, Error> {
+    pub fn drain(&mut self, share_bytes: usize) -> Result<bool, Error> {
         let physical = self.physical.clone();
         let ready_bytes = self.ready_bytes;
         let mut work_bytes = 0;
@@ -169,7 +169,9 @@ impl Answer {
                 }
             }
             self.account()?;
-            if self.ready_bytes - ready_bytes >= DRAINED_BYTES || work_bytes >= MAX_WORK_BYTES {
+            if self.ready_bytes - ready_bytes >= share_bytes.min(DRAINED_BYTES)
+                || work_bytes >= MAX_WORK_BYTES
+            {
                 break;
             }
         }

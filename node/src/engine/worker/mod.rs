@@ -73,11 +73,9 @@ impl Worker {
     /// Runs `job` on another thread, once one of those for queries is free.
     pub async fn compute<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
         let permit = self.threads.clone().acquire_owned().await;
-        let job = move || {
-            let _permit = permit;
-            job()
-        };
-        self.env.blocking(job).await
+        // The permit comes back with the result, or results would pile up while this thread is busy.
+        let (result, _permit) = self.env.blocking(move || (job(), permit)).await;
+        result
     }
 
     pub async fn run(&self, task: Task) -> Result<TaskOutcome, Failure> {

@@ -97,9 +97,9 @@ impl Acceptor {
         }
         let disk = self.env.disk.clone();
         let accept_each = move |transaction: &mut Transaction| {
-            let room = disk.room();
+            let room = disk.room(transaction.value_bytes() + bytes);
             let mut accept = |proposal: &Proposal| {
-                check_room(room, proposal)?;
+                admit(room, proposal)?;
                 rules::accept(transaction, proposal)
             };
             proposals.iter().map(|proposal| accept(proposal).err()).collect()
@@ -227,7 +227,7 @@ fn digest_in(snapshot: &Snapshot, term: TermId) -> Result<Digest, Refusal> {
 
 /// A member that has little room keeps out of the writes that a majority can do without it, so that it
 /// never fills up and can always take deletes.
-fn check_room(room: Room, proposal: &Proposal) -> Decision {
+fn admit(room: Room, proposal: &Proposal) -> Decision {
     let needed = if proposal.is_needed { Room::Little } else { Room::Enough };
     let takes_room = |(key, record): &(RecordKey, Record)| {
         record.content != Content::Tombstone && (key.is_users() || key.is(OwnRecord::TrieNode))

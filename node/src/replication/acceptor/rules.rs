@@ -1,5 +1,5 @@
-//! The decisions of an acceptor on which safety rests. Each is one synchronous step, so an epoch is
-//! checked in the same atomic commit as the write that it guards.
+//! The decisions of an acceptor on which safety rests. Each takes effect in one synchronous step, so an
+//! epoch is checked in the same atomic commit as the write that it guards.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -357,22 +357,26 @@ impl Keeper {
     }
 
     /// Fails if too few members have room for new values. Reads and deletes then go on.
-    pub fn check_room(&self) -> Result<(), Failure> {
+    pub fn check_room(&self, bytes: usize) -> Result<(), Failure> {
         let peers = &self.term.peers;
-        peers.set_room(self.term.env.disk.room() == Room::Enough);
+        // The next heartbeat may be too late for a small disk.
+        let own_room = self.term.env.disk.room(bytes + self.context.proposer.bytes_in_flight());
         let members = &self.term.shard.members;
         let mut with_room = 0;
         let mut full = Vec::new();
         for member in members.iter().filter(|member| !peers.is_down(member.id)) {
-            if peers.has_room(member.id) {
+            if peers.has_room(member.id)
+                && (member.id != self.term.me() || own_room == Room::Enough)
+            {
                 with_room += 1;
             } else {
                 full.push(peers.latest(member).address.to_string());
             }
         }
         if full.is_empty() || with_room >= members.majority() {
-            // A keeper without room is about to step down for one of those members.
-            return if peers.has_room(self.term.me()) { Ok(()) } else { Err(Deposed.into()) };
+            // Then this keeper is about to step down for one of those members, or its writes in flight
+            // are about to end. Either way the write is worth sending again.
+            return if own_room == Room::Enough { Ok(()) } else { Err(Deposed.into()) };
         }
         Err(Failure::unavailable(format!("the disk is nearly full at {}", full.join(", "))))
     }

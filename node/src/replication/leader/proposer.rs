@@ -4,7 +4,14 @@
 //! One message to a peer carries all that waits for it, in all the shards that the two share. Each
 //! proposal in the message is fenced, and answered, by itself.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use kruh_messages::{
     List, Record, Refusal,
@@ -20,7 +27,7 @@ use super::{
 };
 use crate::{
     peers::Peers,
-    platform::Env,
+    platform::{Env, Failure},
     sync::{Backoff, unless},
 };
 
@@ -38,11 +45,17 @@ pub(crate) struct Proposer {
     env: Env,
     peers: Arc<Peers>,
     queues: SendQueues<Arc<InFlight>>,
+    bytes_in_flight: AtomicUsize,
 }
 
 impl Proposer {
     pub fn new(env: Env, peers: Arc<Peers>) -> Self {
-        Self { env, peers, queues: SendQueues::default() }
+        Self { env, peers, queues: SendQueues::default(), bytes_in_flight: 0.into() }
+    }
+
+    /// The size of the proposals that are not chosen yet, in all shards.
+    pub fn bytes_in_flight(&self) -> usize {
+        self.bytes_in_flight.load(Relaxed)
     }
 
     /// Sends `records` to all members, and returns when they are chosen. Otherwise the term ends,
@@ -55,6 +68,7 @@ impl Proposer {
         let (chosen, choice) = oneshot::channel();
         let proposal = Arc::new(term.proposal(records));
         let bytes = codec::encoded_len(&proposal);
+        let _counted = Counted::new(&self.bytes_in_flight, bytes);
         let opened = self.env.now();
         let votes = Mutex::new(Votes { count: 0, includes_keeper: false, chosen: Some(chosen) });
         let in_flight = Arc::new(InFlight { proposal, bytes, term: term.clone(), opened, votes });
@@ -101,6 +115,22 @@ impl Proposer {
                 None => in_flight.note_missing_vote(&member),
             }
         }
+    }
+}
+
+/// Adds to a sum for as long as it exists.
+struct Counted<'a>(&'a AtomicUsize, usize);
+
+impl<'a> Counted<'a> {
+    fn new(sum: &'a AtomicUsize, amount: usize) -> Self {
+        sum.fetch_add(amount, Relaxed);
+        Self(sum, amount)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
     }
 }
 
@@ -175,6 +205,12 @@ impl InFlight {
             let proposal = Proposal { is_needed: true, ..Proposal::clone(&self.proposal) };
             match term.propose_to(&member, proposal.into()).await {
                 Ok(()) => return self.count_vote(member.id),
+                // Nothing is chosen without the keeper's own vote, so it must not keep others from leading.
+                Err(Failure::Refused(Refusal::Damaged(_) | Refusal::NoRoom))
+                    if member.id == term.me() =>
+                {
+                    return term.end();
+                }
                 Err(_) => term.mark_lagging(member.id),
             }
         }

@@ -52,16 +52,23 @@ async fn gather_promises(term: &Term) -> Result<Vec<(&Peer, Digest)>, Failure> {
         needed = needed.max(up.count());
     }
     let mut others = Vec::new();
+    // A full or damaged member has missed writes or cannot list them, so it counts only if it must.
+    let mut unfit = Vec::new();
     let mut has_own = false;
     while !has_own || others.len() + 1 < needed {
         let Some((member, promise)) = answers.next().await else {
+            others.append(&mut unfit);
+            if others.len() + 1 >= needed {
+                break;
+            }
             return Err(Failure::unavailable("no majority promised"));
         };
         if member.id == term.me() {
             promise?;
             has_own = true;
         } else if let Ok(digest) = promise {
-            others.push((member, digest));
+            let promisers = if term.peers.is_fit(member.id) { &mut others } else { &mut unfit };
+            promisers.push((member, digest));
         }
     }
     others.truncate(needed - 1);

@@ -217,6 +217,11 @@ impl Term {
         state.unrepaired.remove(&member);
     }
 
+    /// Notes that a member holds no write in doubt any more, though it may lack chosen ones.
+    pub fn mark_settled(&self, member: Id) {
+        self.state.lock().unrepaired.remove(&member);
+    }
+
     pub fn has_repaired_all(&self) -> bool {
         self.state.lock().unrepaired.is_empty()
     }

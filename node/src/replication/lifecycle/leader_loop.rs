@@ -1,6 +1,6 @@
 //! A term from start to end: the takeover, the time in which the keeper serves, and the way out.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kruh_messages::{overlay::Mode, replication::Announce};
 
@@ -21,6 +21,8 @@ use crate::{
     },
     tuning::Tuning,
 };
+
+const LAST_RESORT_TERM: Duration = Duration::from_secs(5);
 
 pub(crate) struct Leader {
     pub keepers: Arc<KeeperContext>,
@@ -79,7 +81,7 @@ impl Leader {
         job: &Job,
     ) -> Result<(), Failure> {
         let Term { env, peers, shard, .. } = &**term;
-        // If the fitter members have let their turns pass, stepping down for them would only repeat that.
+
         let began_as_last_resort = peers.has_fitter(&shard.members);
         if let Some(plan) = take_over(term, &self.keepers.proposer).await? {
             return self.reconfigurer.finish(term, &plan, Vec::new()).await;
@@ -97,17 +99,21 @@ impl Leader {
             peers.tell(member, Announce(pointer.clone()));
         }
 
-        let should_stop = || {
-            peers.mode(peers.me.id) == Mode::Stopping
-                || (!began_as_last_resort && peers.has_fitter(&shard.members))
+        let until_fitter_member = async {
+            // The fitter members have just let their turns pass, and need some time to do better.
+            if began_as_last_resort {
+                env.sleep(LAST_RESORT_TERM).await;
+            }
+            peers.changed.until(|| peers.has_fitter(&shard.members)).await;
         };
         let expiry_job = self.background.job("deleting expired keys", Some(shard.id.prefix));
         let change = tokio::select! {
-            biased;
-            () = peers.changed.until(should_stop) => None,
-            change = Maintenance::new(self, &keeper).run() => Some(change),
-            never = expirer.keep_expiring(expiry_job) => never,
-        };
+                    biased;
+                    () = peers.changed.until(|| peers.mode(peers.me.id) == Mode::Stopping) => None,
+        () = until_fitter_member => None,
+                    change = Maintenance::new(self, &keeper).run() => Some(change),
+                    never = expirer.keep_expiring(expiry_job) => never,
+                };
         keeper.close().await?;
         let Some(change) = change else { return Ok(()) };
         tracing::debug!(shard = ?shard.id, "changing by {:?}", change.plan);

@@ -2,13 +2,13 @@
 //! prepares the shard's next move or split. All run one after another in one task, so no repair or
 //! purge can overlap a plan.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use kruh_messages::{
-    ShardPlan,
+    Refusal, ShardPlan,
     overlay::{Mode, RouteAction},
 };
-use kruh_proto::Peer;
+use kruh_proto::{Id, Peer};
 use tokio::sync::SemaphorePermit;
 
 use super::leader_loop::Leader;
@@ -34,6 +34,7 @@ const MEMBERSHIP_PAUSE: Duration = Duration::from_millis(50);
 const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
 /// Digests are compared this often even if no member is known to lag.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(120);
+const FULL_REPAIR_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(crate) struct PreparedChange<'a> {
     pub plan: ShardPlan,
@@ -49,6 +50,7 @@ pub(crate) struct Maintenance<'a> {
     term: &'a Term,
     publish_at: Duration,
     audit_at: Duration,
+    full_repair_at: BTreeMap<Id, Duration>,
     purge_at: Option<Duration>,
     /// The nodes around the shard as of the last publication, and the membership at that time.
     around: Option<(Vec<Peer>, u64)>,
@@ -67,6 +69,7 @@ impl<'a> Maintenance<'a> {
             term: &keeper.term,
             publish_at: now,
             audit_at: now + AUDIT_INTERVAL,
+            full_repair_at: BTreeMap::new(),
             purge_at: None,
             around: None,
             settled_situation: None,
@@ -131,6 +134,14 @@ impl<'a> Maintenance<'a> {
             let misses = lagging.get(&member.id).copied();
             if (misses.is_none() && !is_audit) || term.peers.is_down(member.id) {
                 continue;
+            }
+            // A full member cannot catch up, so it is only sent the deletes that it has missed, now and then.
+            if !term.peers.has_room(member.id) {
+                if self.full_repair_at.get(&member.id).is_some_and(|&at| term.env.now() < at) {
+                    outcome = Err(Failure::from(Refusal::NoRoom).at(member).into());
+                    continue;
+                }
+                self.full_repair_at.insert(member.id, term.env.after(FULL_REPAIR_INTERVAL));
             }
             if let Err(failure) = repair(self.keeper, member).await {
                 term.mark_lagging(member.id);
@@ -204,11 +215,8 @@ impl<'a> Maintenance<'a> {
         let totals = self.totals()?;
         let status = |member: &Peer| MemberStatus {
             peer: peers.latest(member),
-            down_for: if peers.is_given_up(member.id) {
-                Some(Duration::MAX)
-            } else {
-                peers.down_for(member.id)
-            },
+            down_for: peers.down_for(member.id),
+            has_successor: peers.has_successor(member.id),
             is_leaving: peers.mode(member.id) == Mode::Leaving,
         };
         let situation = Situation {

@@ -256,7 +256,14 @@ impl Replicas {
         let mut reports = self.report_replicas();
         let prefixes: Vec<_> = reports.iter().map(|report| report.shard.id.prefix).collect();
         let read = move |snapshot: &Snapshot| {
-            prefixes.iter().map(|&prefix| stored_plan(snapshot, prefix)).collect()
+            {
+                let plan = |&prefix| match stored_plan(snapshot, prefix) {
+                    // One plan that is damaged must not hide the others.
+                    Err(error) if kruh_store::is_damage(&error) => Ok(None),
+                    plan => plan,
+                };
+                prefixes.iter().map(plan).collect()
+            }
         };
         let plans: Vec<_> = self.read_stored(&snapshot, read).await.unwrap_or_default();
         for (report, plan) in reports.iter_mut().zip(plans) {

@@ -57,6 +57,7 @@ fn affinity(node: &Peer, prefix: Prefix) -> (usize, u64) {
 pub(crate) struct MemberStatus {
     pub peer: Peer,
     pub down_for: Option<Duration>,
+    pub has_successor: bool,
     pub is_leaving: bool,
 }
 
@@ -93,7 +94,9 @@ impl Situation {
         // A node that leaves should not have to wait for one that is down.
         let has_leaver = self.statuses.iter().any(|member| member.is_leaving);
         let is_given_up = |member: &&MemberStatus| {
-            member.down_for.is_some_and(|down_for| has_leaver || down_for >= replace_after)
+            member.down_for.is_some_and(|down_for| {
+                has_leaver || member.has_successor || down_for >= replace_after
+            })
         };
         let staying = || self.statuses.iter().filter(|member| !member.is_leaving);
         let newcomers = self.around.iter().filter(|node| !self.shard.members.includes(node.id));

@@ -145,6 +145,10 @@ impl Recovery {
         if self.is_given_up() {
             return Err(Failure::unavailable("it has missed a recovery"));
         }
+        // A damaged store is about to be set aside as it is, in case the other copies are damaged too.
+        if self.peers.is_damaged() {
+            return Ok(());
+        }
         Ok(self.acceptor.retire(successor).await?)
     }
 

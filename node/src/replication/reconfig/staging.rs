@@ -125,13 +125,7 @@ impl Staging {
         if purpose == Purpose::CopyAhead && self.peers.mode(self.peers.me.id) == Mode::Leaving {
             return Err(Failure::unavailable("it is leaving"));
         }
-        // A member that is full still gets the next generation, which mostly has the same records.
-        let is_new_here =
-            |shard: &Shard| self.acceptor.snapshot().overlapping(shard.id.prefix).next().is_none();
-        if self.env.disk.room() < Room::Enough
-            && purpose != Purpose::HandOver
-            && shards.iter().any(is_new_here)
-        {
+        if purpose == Purpose::CopyAhead && self.env.disk.room(0) < Room::Enough {
             return Err(Refusal::NoRoom.into());
         }
         if !is_one_step(&shards)

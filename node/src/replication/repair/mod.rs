@@ -5,7 +5,7 @@
 mod batches;
 mod compare;
 
-use std::{collections::BTreeSet, io};
+use std::{collections::BTreeMap, io};
 
 use futures::future::try_join_all;
 use kruh_messages::{
@@ -50,10 +50,6 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
     let repaired = (missed_deletes.len() + missed_values.len() + never_chosen.len()) as u64;
     // Deletes go first, since they are what gives a full member room for the values.
     send(term, member, Batches::new(&ours.snapshot, missed_deletes)).await?;
-    if !missed_values.is_empty() && !term.peers.has_room(member.id) {
-        return Err(Refusal::NoRoom.into());
-    }
-    send(term, member, Batches::new(&ours.snapshot, missed_values)).await?;
 
     // The tombstone has version zero, so that it cannot outrank a write that is in flight.
     let absent = Record {
@@ -70,6 +66,12 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
         }
         keeper.context.proposer.choose(term, records).await?;
     }
+    term.mark_settled(member.id);
+    if !missed_values.is_empty() && !term.peers.has_room(member.id) {
+        return Err(Refusal::NoRoom.into());
+    }
+    send(term, member, Batches::new(&ours.snapshot, missed_values)).await?;
+
     if repaired > 0 {
         term.env.metrics.repairs.inc();
     }
@@ -110,11 +112,14 @@ pub(crate) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
         for member in term.others() {
             let keys = held_by_all.iter().map(|(key, _)| key.clone()).collect();
             let List(held) = term.ask(member, GetStamps { term: term.id(), keys }).await?;
-            let held: BTreeSet<_> = held.iter().map(|(key, stamp)| (key, stamp.rank)).collect();
-            if held_by_all.extract_if(.., |(key, stamp)| !held.contains(&(key, stamp.rank))).count()
-                > 0
+            let held: BTreeMap<_, _> = held.iter().map(|(key, stamp)| (key, stamp.rank)).collect();
+            for (key, tombstone) in
+                held_by_all.extract_if(.., |(key, stamp)| held.get(key) != Some(&stamp.rank))
             {
-                term.mark_lagging(member.id);
+                // A higher rank is that of a later write.
+                if held.get(&key) < Some(&tombstone.rank) {
+                    term.mark_lagging(member.id);
+                }
             }
         }
         // The keeper drops them last. Whatever fails, it then still has all that a member may have kept.

@@ -22,6 +22,7 @@ fn moves_to(members: &[Peer], down: [Option<u64>; 3], others: &[Peer]) -> Option
     let status = |(peer, down): (&Peer, Option<u64>)| MemberStatus {
         peer: peer.clone(),
         down_for: down.map(Duration::from_secs),
+        has_successor: false,
         is_leaving: false,
     };
     let statuses = members.iter().zip(down).map(status).collect();

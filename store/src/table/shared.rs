@@ -1,4 +1,4 @@
-//! What all the tables of a store share.
+//! What all the tables of a store share: their directory and numbers, and the cache of their blocks.
 
 use std::{
     collections::BTreeSet,
@@ -15,14 +15,11 @@ use quick_cache::{Weighter, sync::Cache};
 use super::Block;
 use crate::files::{Directory, Numbered};
 
-/// A larger block holds one large value. It would push out many others, and costs little more to
-/// read than to send.
-const MAX_CACHED_BYTES: usize = 64 << 10;
 const TYPICAL_BLOCK_BYTES: u64 = 4 << 10;
 /// What the cache and the allocator need for each block.
 const OVERHEAD_BYTES: u64 = 384;
 
-pub(crate) struct Pool {
+pub(crate) struct Shared {
     pub directory: Arc<dyn Directory>,
     next_id: AtomicU64,
     /// Blocks by their table and offset.
@@ -44,7 +41,7 @@ impl Weighter<(u64, u64), Block> for BlockWeighter {
     }
 }
 
-impl Pool {
+impl Shared {
     pub fn new(directory: Arc<dyn Directory>, cache_bytes: u64) -> Self {
         let blocks = (cache_bytes / TYPICAL_BLOCK_BYTES) as usize;
         let cache = (blocks > 0).then(|| Cache::with_weighter(blocks, cache_bytes, BlockWeighter));
@@ -71,9 +68,7 @@ impl Pool {
     }
 
     pub fn cache(&self, table: u64, offset: u64, block: &Block) {
-        if let Some(cache) = &self.cache
-            && block.size() <= MAX_CACHED_BYTES
-        {
+        if let Some(cache) = &self.cache {
             cache.insert((table, offset), block.clone());
         }
     }

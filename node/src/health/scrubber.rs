@@ -1,23 +1,18 @@
-//! Watches over this node's disk: its room, and damage to its files.
-//!
-//! A scrub reads all the files, so that damage is found while the other copies are still whole. One runs
-//! slowly in the background, and `kruh scrub` asks for one at full speed. Whatever finds damage, the
-//! node says so in its heartbeats, and leaves its shards to fitter keepers. It has forgotten nothing, so
-//! it goes on voting until `api/mend.rs` has had it replaced.
+//! A scrub reads all the store's files, so that damage is found while the other copies are still whole.
+//! One runs slowly in the background, and `kruh scrub` asks for one at full speed.
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
+use kruh_messages::census::Scrubbed;
 use kruh_store::Scrub;
 use parking_lot::Mutex;
 
 use crate::{
     background::Job,
-    peers::Peers,
-    platform::{Env, Failure, Room},
+    platform::{Env, Failure},
     sync::Signal,
 };
 
-const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// The first scrub leaves a start alone.
 const FIRST_REST: Duration = Duration::from_secs(30);
 const SLOW_BYTES_A_SECOND: f64 = (4 << 20) as f64;
@@ -29,9 +24,8 @@ const SLICE_BYTES: u64 = 1 << 20;
 /// So many requests are remembered. Each client repeats its own until it is done.
 const MAX_REQUESTS: usize = 64;
 
-pub(crate) struct DiskHealth {
+pub(crate) struct Scrubber {
     env: Env,
-    peers: Arc<Peers>,
     scrubs: Mutex<Scrubs>,
     requested: Signal,
 }
@@ -62,38 +56,13 @@ impl Scrubs {
     }
 }
 
-impl DiskHealth {
-    pub fn new(env: Env, peers: Arc<Peers>) -> Self {
-        Self { env, peers, scrubs: Mutex::default(), requested: Signal::default() }
+impl Scrubber {
+    pub fn new(env: Env) -> Self {
+        Self { env, scrubs: Mutex::default(), requested: Signal::default() }
     }
 
-    /// The first damage that any read has met.
-    pub fn damage(&self) -> Option<String> {
-        self.env.disk.store().damage().map(str::to_owned)
-    }
-
-    /// Brings what the heartbeats say of the disk up to date.
-    pub fn update(&self) {
-        self.peers.set_room(self.env.disk.room() == Room::Enough);
-        if let Some(damage) = self.damage()
-            && !self.peers.is_damaged()
-        {
-            tracing::error!("this node's data is damaged: {damage}");
-            self.env.metrics.disk_damaged.set(1);
-            self.peers.set_damaged();
-        }
-    }
-
-    pub async fn keep_watching(self: Arc<Self>) {
-        loop {
-            self.update();
-            self.env.tick(WATCH_INTERVAL).await;
-        }
-    }
-
-    /// Asks for a scrub at full speed, unless `request` has done so already. Returns the bytes that have
-    /// been checked for it, and whether those were all.
-    pub fn request_scrub(&self, request: u64) -> (u64, bool) {
+    /// Asks for a scrub at full speed, unless `request` has done so already.
+    pub fn request(&self, request: u64) -> Scrubbed {
         let mut scrubs = self.scrubs.lock();
         let known = scrubs.requests.iter().find(|(known, _)| *known == request);
         let scrub = known.map_or(scrubs.begun + 1, |&(_, scrub)| scrub);
@@ -104,15 +73,14 @@ impl DiskHealth {
             scrubs.requests.push_back((request, scrub));
             self.requested.notify();
         }
-        (scrubs.bytes, scrubs.ended >= scrub)
+        Scrubbed { bytes: scrubs.bytes, is_done: scrubs.ended >= scrub }
     }
 
-    pub async fn keep_scrubbing(self: Arc<Self>, job: Job) {
+    pub async fn run(self: Arc<Self>, job: Job) {
         let mut rest = FIRST_REST;
         loop {
             self.rest(rest).await;
             let outcome = self.scrub().await;
-            self.update();
             match outcome {
                 // Damage is reported by itself, and one such find is enough.
                 Err(error) if !kruh_store::is_damage(&error) => {

@@ -1,0 +1,48 @@
+//! The queries that a client's link has been given a cursor for. They hold snapshots and memory, so they
+//! must not wait minutes for a client that has died.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use kruh_node::Node;
+use kruh_proto::{
+    client::{Answer, Response},
+    select::Cursor,
+};
+use parking_lot::Mutex;
+
+pub struct OpenCursors {
+    pub node: Arc<Node>,
+    latest: Mutex<VecDeque<Cursor>>,
+}
+
+impl OpenCursors {
+    /// A node runs fewer queries than this, so the older ones have nearly all ended.
+    const MAX: usize = 512;
+
+    pub fn new(node: Arc<Node>) -> Self {
+        Self { node, latest: Mutex::default() }
+    }
+
+    pub fn note(&self, response: &Response) {
+        let cursor = match &response.outcome {
+            Ok(Answer::Page(page)) => page.session,
+            Ok(Answer::Selected(page)) => page.next,
+            _ => None,
+        };
+        let Some(cursor) = cursor else { return };
+        let mut latest = self.latest.lock();
+        latest.retain(|earlier| earlier.session != cursor.session);
+        if latest.len() == Self::MAX {
+            latest.pop_front();
+        }
+        latest.push_back(cursor);
+    }
+}
+
+impl Drop for OpenCursors {
+    fn drop(&mut self) {
+        for &cursor in self.latest.get_mut().iter() {
+            self.node.lose_reader(cursor);
+        }
+    }
+}
