@@ -233,8 +233,9 @@ impl Store {
         }
     }
 
-    /// The first damage that a read has met. All other reads are still right.
-    pub fn damage(&self) -> Option<&str> {
+    /// The first damage that a read has met, unless a scrub has since found all files whole. All other
+    /// reads are still right.
+    pub fn damage(&self) -> Option<String> {
         self.shared.damage()
     }
 
@@ -253,7 +254,7 @@ impl Store {
         drop(log);
         self.flush()?;
         self.rewrite_manifest(|_| {})?;
-        Ok(Scrub::new(&self.state.lock().manifest.layer))
+        Ok(Scrub::new(&self.shared, &self.state.lock().manifest.layer))
     }
 
     /// Tells the store that some seconds have passed. If it was not busy, it makes use of the quiet.

@@ -232,6 +232,26 @@ fn a_damaged_node_that_has_the_only_copy_stays_and_serves_the_rest() {
 }
 
 #[test]
+fn a_lone_node_whose_disk_fails_to_read_for_a_time_is_whole_again_with_no_operator() {
+    simulate(10, 1, Settings::default(), async |world| {
+        let all = world.load_with_fragile_value().await;
+        world.scrub(0).await;
+        world.disk(0).faults.is_cold.store(true, Relaxed);
+        world.disk(0).faults.are_reads_failing.store(true, Relaxed);
+        for (key, _) in &all {
+            let _ = world.get(0, key).await;
+        }
+        world.until_status_says(0, "is damaged").await;
+
+        world.disk(0).faults.are_reads_failing.store(false, Relaxed);
+        let is_whole =
+            async || world.status(0).await.is_some_and(|status| status.problems.is_empty());
+        world.until(async || is_whole().await.then_some(()).ok_or("still damaged")).await;
+        assert_eq!(world.scan(0).await.unwrap(), all);
+    });
+}
+
+#[test]
 fn a_damaged_node_waits_for_a_member_that_may_return() {
     simulate(11, 3, Settings::default().never_replacing(), async |world| {
         world.load_with_fragile_value().await;

@@ -37,14 +37,25 @@ enum Verdict {
 
 impl Mender {
     pub async fn run(self) {
-        let Reporter { env, peers, health, .. } = &*self.reporter;
-        let until_damaged = || peers.changed.until(|| peers.is_damaged());
-        while unless(until_damaged(), self.delete_damaged_files()).await == Some(true) {}
-        until_damaged().await;
+        let peers = &self.reporter.peers;
         // With one copy of each shard there is nothing to mend it from.
         if peers.cluster.replicas == 1 {
             return;
         }
+
+        let until_damaged = || peers.changed.until(|| peers.is_damaged());
+        loop {
+            while unless(until_damaged(), self.delete_damaged_files()).await == Some(true) {}
+            until_damaged().await;
+            let until_whole = peers.changed.until(|| !peers.is_damaged());
+            if unless(until_whole, self.leave_when_safe()).await.is_some() {
+                return;
+            }
+        }
+    }
+
+    async fn leave_when_safe(&self) {
+        let Reporter { env, health, .. } = &*self.reporter;
         let mut scrub = None;
         loop {
             let reports = match scrub {

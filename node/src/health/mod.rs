@@ -26,21 +26,25 @@ impl DiskHealth {
         Self { env, peers }
     }
 
-    /// The first damage that any read has met.
     pub fn damage(&self) -> Option<String> {
-        self.env.disk.store().damage().map(str::to_owned)
+        self.env.disk.store().damage()
     }
 
     /// Brings what the heartbeats say of the disk up to date.
     pub fn update(&self) {
         self.peers.set_room(self.env.disk.room(0) == Room::Enough);
-        if let Some(damage) = self.damage()
-            && !self.peers.is_damaged()
-        {
-            tracing::error!("this node's data is damaged: {damage}");
-            self.env.metrics.disk_damaged.set(1);
-            self.peers.set_damaged();
+        let damage = self.damage();
+        if damage.is_some() == self.peers.is_damaged() {
+            return;
         }
+        match &damage {
+            Some(damage) => tracing::error!("this node's data is damaged: {damage}"),
+            None => tracing::warn!(
+                "a scrub has found this node's data whole, so its disk failed only for a time"
+            ),
+        }
+        self.env.metrics.disk_damaged.set(damage.is_some().into());
+        self.peers.set_damaged(damage.is_some());
     }
 
     pub async fn keep_watching(self: Arc<Self>, merging: Job) {

@@ -13,7 +13,7 @@ use crate::{
     sync::Signal,
 };
 
-/// The first scrub leaves a start alone.
+/// The first scrub leaves a start alone. A damaged node scrubs this often, in case its disk has recovered.
 const FIRST_REST: Duration = Duration::from_secs(30);
 const SLOW_BYTES_A_SECOND: f64 = (4 << 20) as f64;
 /// The rest after a scrub is this many times as long as a slow one takes, within the bounds below.
@@ -79,7 +79,7 @@ impl Scrubber {
     pub async fn run(self: Arc<Self>, job: Job) {
         let mut rest = FIRST_REST;
         loop {
-            self.rest(rest).await;
+            self.rest_between_scrubs(rest).await;
             let outcome = self.scrub().await;
             match outcome {
                 // Damage is reported by itself, and one such find is enough.
@@ -121,6 +121,17 @@ impl Scrubber {
         }
         let disk = self.env.disk.clone();
         self.env.blocking(move || disk.store().scrub()).await
+    }
+
+    async fn rest_between_scrubs(&self, mut time: Duration) {
+        while !time.is_zero() {
+            let was_damaged = self.env.disk.store().damage().is_some();
+            self.rest(time.min(FIRST_REST)).await;
+            if was_damaged {
+                return;
+            }
+            time = time.saturating_sub(FIRST_REST);
+        }
     }
 
     async fn rest(&self, time: Duration) {

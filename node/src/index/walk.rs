@@ -12,8 +12,10 @@ use super::{
 };
 use crate::router::Traffic;
 
-/// The leaves of a walk's first round. The number grows while all that are read are empty.
+/// The leaves of a walk's first round.
 const FIRST_LABELS: usize = 3;
+/// After a round of only empty leaves, the next one reads so many for each of them.
+const WIDENING: usize = 3;
 /// A sound trie has few sparse leaves in a row.
 const MANY_SPARSE_LEAVES: usize = 8;
 
@@ -59,12 +61,11 @@ impl<'a> Walk<'a> {
         let mut width = FIRST_LABELS;
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
-            let first_span = self.spans.front().cloned();
             let had_entries = self.entries.len();
             self.read(width.max(expected).min(MAX_LABELS)).await?;
-            self.advance();
-            if self.spans.front() != first_span.as_ref() && self.entries.len() == had_entries {
-                width = (3 * width).min(MAX_LABELS);
+            let passed = self.advance();
+            if self.entries.len() == had_entries {
+                width = width.max(WIDENING * passed);
             }
         }
         Ok(self.entries.drain(..).collect())
@@ -128,8 +129,9 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// Takes the entries of the leaves whose turn has come.
-    fn advance(&mut self) {
+    /// Takes the entries of the leaves whose turn has come, and tells how many leaves those were.
+    fn advance(&mut self) -> usize {
+        let mut passed = 0;
         while let Some(mut span) = self.spans.pop_front() {
             // A leaf is judged by its place and not by the cache, which may have learnt of a split
             // meanwhile.
@@ -152,7 +154,11 @@ impl<'a> Walk<'a> {
             let is_due = |label: &Span| {
                 if self.is_backward { label.end >= span.end } else { label.start <= span.start }
             };
-            let Some(label) = next.filter(is_due) else { return self.spans.push_front(span) };
+            let Some(label) = next.filter(is_due) else {
+                self.spans.push_front(span);
+                break;
+            };
+            passed += 1;
             let within = self.leaves[&label]
                 .iter()
                 .filter(|(entry, _)| span.contains(entry.bytes()))
@@ -167,6 +173,7 @@ impl<'a> Walk<'a> {
                 self.spans.push_front(span);
             }
         }
+        passed
     }
 
     fn first_label(&self, span: &Span) -> Span {

@@ -362,9 +362,11 @@ impl Peers {
         self.update(|contacts| contacts.amend(node, |state| std::mem::take(&mut state.has_room)));
     }
 
-    pub fn set_damaged(&self) {
+    pub fn set_damaged(&self, is_damaged: bool) {
         self.update(|contacts| {
-            contacts.amend(self.me.id, |state| !std::mem::replace(&mut state.is_damaged, true))
+            contacts.amend(self.me.id, |state| {
+                std::mem::replace(&mut state.is_damaged, is_damaged) != is_damaged
+            })
         });
     }
 

@@ -180,13 +180,22 @@ impl Table {
         if !hash.may_be_in(index.filter()) {
             return Ok(None);
         }
-        let block = self.block(index.block_at(index.block_for(key)), waiting)?;
+        let block = self.load(index.block_at(index.block_for(key)), waiting, Shared::offer)?;
         let place = block.place(block.search(key, 0..block.count()));
         Ok((block.key(place) == key).then_some((block, place)))
     }
 
     /// Reads one block, through the cache.
     pub fn block(&self, place: Range<u64>, waiting: Waiting) -> io::Result<Block> {
+        self.load(place, waiting, Shared::cache)
+    }
+
+    fn load(
+        &self,
+        place: Range<u64>,
+        waiting: Waiting,
+        cache: fn(&Shared, u64, u64, &Block),
+    ) -> io::Result<Block> {
         if let Backing::Memory(bytes) = &*self.backing.read() {
             return Ok(Block::new(page::open_trusted(slice(bytes, place))));
         }
@@ -196,7 +205,7 @@ impl Table {
         let block = self.check(self.read(place.clone(), waiting)?, place.start)?;
         // One large value would push out many blocks, and costs little more to read than to send.
         if block.count() > 1 || block.size() <= MAX_CACHED_VALUE_BYTES {
-            self.shared.cache(self.id, place.start, &block);
+            cache(&self.shared, self.id, place.start, &block);
         }
         Ok(block)
     }
@@ -273,6 +282,10 @@ impl Table {
 
     fn name(&self) -> String {
         Numbered::Table.name(self.id)
+    }
+
+    pub fn note_whole(&self) {
+        self.is_damaged.store(false, Relaxed);
     }
 
     fn note_damage(&self, error: io::Error) -> io::Error {

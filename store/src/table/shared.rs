@@ -4,8 +4,8 @@ use std::{
     collections::BTreeSet,
     io,
     sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -18,18 +18,30 @@ use crate::files::{Directory, Numbered};
 const TYPICAL_BLOCK_BYTES: u64 = 4 << 10;
 /// What the cache and the allocator need for each block.
 const OVERHEAD_BYTES: u64 = 384;
+/// A full cache takes one in so many of the blocks that lookups offer it.
+const OFFERS_FOR_ONE_BLOCK: u64 = 16;
 
 pub(crate) struct Shared {
     pub directory: Arc<dyn Directory>,
     next_id: AtomicU64,
     /// Blocks by their table and offset.
     cache: Option<Cache<(u64, u64), Block, BlockWeighter>>,
+    offers: AtomicU64,
+    is_cache_full: AtomicBool,
     /// The tables that nothing refers to any more. Any thread may drop the last reference, also one
     /// that must not wait for the disk, so their files are deleted later.
     released: Mutex<Vec<u64>>,
     /// The tables that were deleted since the cache was last swept.
     deleted: Mutex<BTreeSet<u64>>,
-    damage: OnceLock<String>,
+    damage: Mutex<Finds>,
+}
+
+/// The damage that reads have met.
+#[derive(Default)]
+struct Finds {
+    count: u64,
+    /// The first since the files were last found whole.
+    first: Option<String>,
 }
 
 #[derive(Clone)]
@@ -49,9 +61,11 @@ impl Shared {
             directory,
             next_id: 1.into(),
             cache,
+            offers: 0.into(),
+            is_cache_full: false.into(),
             released: Mutex::default(),
             deleted: Mutex::default(),
-            damage: OnceLock::new(),
+            damage: Mutex::default(),
         }
     }
 
@@ -71,6 +85,18 @@ impl Shared {
         if let Some(cache) = &self.cache {
             cache.insert((table, offset), block.clone());
         }
+    }
+
+    /// Caches a block that one lookup has read. Where lookups are scattered, replacing a block at each
+    /// miss costs more than the read. A block that is often wanted still gets in soon.
+    pub fn offer(&self, table: u64, offset: u64, block: &Block) {
+        let Some(cache) = &self.cache else { return };
+        if self.offers.fetch_add(1, Relaxed).is_multiple_of(OFFERS_FOR_ONE_BLOCK) {
+            self.is_cache_full.store(cache.weight() >= cache.capacity() / 16 * 15, Relaxed);
+        } else if self.is_cache_full.load(Relaxed) {
+            return;
+        }
+        cache.insert((table, offset), block.clone());
     }
 
     pub fn release(&self, table: u64) {
@@ -101,10 +127,24 @@ impl Shared {
     }
 
     pub fn note_damage(&self, error: &io::Error) {
-        self.damage.get_or_init(|| error.to_string());
+        let mut finds = self.damage.lock();
+        finds.count += 1;
+        finds.first.get_or_insert_with(|| error.to_string());
     }
 
-    pub fn damage(&self) -> Option<&str> {
-        self.damage.get().map(String::as_str)
+    pub fn finds(&self) -> u64 {
+        self.damage.lock().count
+    }
+
+    /// All files have been read whole since there were `finds`, so those came from a fault that has passed.
+    pub fn note_whole(&self, finds: u64) {
+        let mut damage = self.damage.lock();
+        if damage.count == finds {
+            damage.first = None;
+        }
+    }
+
+    pub fn damage(&self) -> Option<String> {
+        self.damage.lock().first.clone()
     }
 }

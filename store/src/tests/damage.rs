@@ -129,3 +129,19 @@ fn a_store_with_a_damaged_table_still_takes_commits_and_merges_the_rest() {
     assert!(subject.files.sizes().contains_key(&table));
     assert!(subject.files.sizes().len() < 100, "{} files", subject.files.sizes().len());
 }
+
+#[test]
+fn a_read_that_failed_once_is_forgotten_when_a_later_scrub_finds_all_whole() {
+    let subject = filled();
+    let table = subject.files.sizes().into_keys().find(|name| name.ends_with(".table")).unwrap();
+    let flip = || subject.files.damage(&table, |bytes| bytes[0] ^= 1);
+    let mut earlier = subject.store.scrub().unwrap();
+    flip();
+    scrub(&subject.store).unwrap_err();
+    flip();
+
+    while earlier.step().unwrap().is_some() {}
+    assert!(subject.store.damage().is_some());
+    scrub(&subject.store).unwrap();
+    assert_eq!(subject.store.damage(), None);
+}
