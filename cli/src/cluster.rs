@@ -131,7 +131,9 @@ pub async fn locate(table: &Table, key: &[u8], output: &mut Output) -> Result<()
 pub async fn scrub(client: &Client, output: &mut Output) -> Result<(), Failure> {
     let bar = progress_count("MiB checked");
     let mut named = BTreeSet::new();
+    let mut latest = Vec::new();
     let progress = |scrub: &Scrub| {
+        latest.clone_from(&scrub.nodes);
         bar.set_position(scrub.nodes.iter().map(|node| node.bytes).sum::<u64>() >> 20);
         for NodeScrub { address, damage, .. } in &scrub.nodes {
             if let Some(damage) = damage
@@ -141,11 +143,14 @@ pub async fn scrub(client: &Client, output: &mut Output) -> Result<(), Failure> 
             }
         }
     };
-    let scrub = client.scrub(progress).await?;
+    let outcome = client.scrub(progress).await;
     drop(bar);
     if output.format == Format::Json {
-        return output.json_lines(&scrub.nodes);
+        // A script needs the nodes' results most when the scrub has failed.
+        output.json_lines(&latest)?;
+        return Ok(outcome.map(drop)?);
     }
+    let scrub = outcome?;
     let is_for_people = output.format == Format::Table;
     let mut grid = output.grid(["address", "checked", "result"]);
     for NodeScrub { address, bytes, mended, .. } in scrub.nodes {

@@ -75,6 +75,7 @@ fn remember(nodes: &mut BTreeMap<String, NodeScrub>, latest: &Scrub) -> Option<S
         }
         let is_whole = node.done && node.damage.is_none() && latest.status.settled;
         known.mended = known.damage.is_some() && is_whole;
+        known.done |= node.done;
     }
     if let Some(node) = latest.nodes.iter().find(|node| !node.done) {
         return Some(format!("{} has not read all its files", node.address));

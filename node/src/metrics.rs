@@ -38,6 +38,7 @@ pub struct Metrics {
     pub(crate) watches: Gauge,
     pub(crate) scrubbed_bytes: Counter,
     pub(crate) disk_damaged: Gauge,
+    pub disk_mended_timestamp_seconds: Gauge,
     pub disk_used_bytes: Gauge,
     pub disk_free_bytes: Gauge,
 }
@@ -90,7 +91,12 @@ impl Default for Metrics {
             peers_down: gauge(r, "peers_down", "Nodes that share a shard with it and are down"),
             watches: gauge(r, "watches", "Watches that have polled it lately"),
             scrubbed_bytes: counter(r, "scrubbed_bytes", "What its scrubs have read and checked"),
-            disk_damaged: gauge(r, "disk_damaged", "1 once it has found damage in its files"),
+            disk_damaged: gauge(r, "disk_damaged", "1 while it has damage in its files"),
+            disk_mended_timestamp_seconds: gauge(
+                r,
+                "disk_mended_timestamp_seconds",
+                "When a damaged store in its data directory was last set aside, or 0",
+            ),
             disk_used_bytes: gauge(r, "disk_used_bytes", "The space that its data directory takes"),
             disk_free_bytes: gauge(r, "disk_free_bytes", "Free space on its store's disk"),
             registry,

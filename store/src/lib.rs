@@ -13,6 +13,7 @@
 //! reasons for its design.
 
 mod batch;
+mod damage;
 mod files;
 mod log;
 mod maintenance;
@@ -27,6 +28,7 @@ mod tree;
 
 pub use self::{
     batch::{Batch, Staged},
+    damage::{damaged, damaged_keys, describe_damage, is_damage},
     files::{Access, Directory, File, MemoryDirectory, OsDirectory},
     maintenance::{Scrub, Workers},
     read::{Cursor, View},
@@ -38,23 +40,3 @@ pub type Space = usize;
 
 /// How many maps a store has.
 pub const SPACES: usize = 4;
-
-/// A file does not hold what was written to it.
-#[derive(Debug, thiserror::Error)]
-#[error("the file {file} {how}")]
-struct Damage {
-    file: String,
-    how: String,
-}
-
-/// Whether `error` is about damage, and not a failure that may pass.
-pub fn is_damage(error: &std::io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<Damage>())
-}
-
-pub fn damaged(file: &str, how: impl std::fmt::Display) -> std::io::Error {
-    std::io::Error::new(
-        std::io::ErrorKind::InvalidData,
-        Damage { file: file.to_owned(), how: how.to_string() },
-    )
-}

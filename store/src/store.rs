@@ -86,6 +86,7 @@ struct State {
     /// Whether a buffer has filled since the last tick, and in the period before that.
     has_filled: [bool; 2],
     is_short_of_space: bool,
+    has_merges_due: bool,
 }
 
 #[derive(Clone)]
@@ -132,6 +133,7 @@ impl Store {
             buffer: Buffer::default(),
             has_filled: [false; 2],
             is_short_of_space: false,
+            has_merges_due: true,
         };
         Ok(Self {
             log: Mutex::new(log),
@@ -244,6 +246,11 @@ impl Store {
         self.state.lock().is_short_of_space = is_short;
     }
 
+    /// Whether merges may soon free some space. They do not if the last one has failed.
+    pub fn has_merges_due(&self) -> bool {
+        self.state.lock().has_merges_due
+    }
+
     /// Begins a check of all files. It first writes the log and the manifest anew, from memory.
     pub fn scrub(&self) -> io::Result<Scrub> {
         let mut log = self.log.lock();
@@ -302,6 +309,7 @@ impl Store {
             manifest.layer = flush::pile(&manifest.layer, flushed);
             manifest.last_commit = frozen.last_commit;
         })?;
+        self.state.lock().has_merges_due = true;
         let tables = frozen.layer.iter().flat_map(|stack| &stack.0).filter_map(Run::memory_table);
         let tables = tables.cloned().collect();
         let last_commit = frozen.last_commit;
@@ -341,6 +349,9 @@ impl Store {
                 Pressure::of(state.has_filled.contains(&true), state.is_short_of_space),
             )
         };
+        let is_out_of_space =
+            self.shared.directory.free_bytes() < self.floor_bytes() + self.options.working_bytes();
+        let pressure = if is_out_of_space { Pressure::OutOfSpace } else { pressure };
         let step =
             merger.step(stored.clone(), pressure, self.floor_bytes(), &self.shared, &self.options);
         let outcome = match step {
@@ -352,6 +363,7 @@ impl Store {
             Ok(None) => Ok(false),
             Err(error) => Err(error),
         };
+        self.state.lock().has_merges_due = matches!(outcome, Ok(true)) || merger.waits_for_views;
         drop(stored);
         self.shared.delete_released(|| self.check().is_ok());
         outcome

@@ -139,6 +139,17 @@ fn a_directory_of_the_new_format_that_is_labelled_with_the_old_loses_nothing() {
     assert_eq!(listing(node), before);
 }
 
+#[test]
+fn a_damaged_directory_of_the_old_format_is_refused_with_advice_and_left_as_it_is() {
+    let mut cluster = unpack_cluster("stopped.tar.gz");
+    let node = &mut cluster.nodes[0];
+    let script = "for file in $(find store/keyspaces -name current); do echo junk > $file; done";
+    run(Command::new("sh").args(["-c", script]).current_dir(&node.data_dir), b"").expect(0);
+    let before = listing(node);
+    node.refuses(&[], 1, "move it away and join as a new node");
+    assert_eq!(listing(node), before);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_node_does_not_upgrade_while_a_peer_of_the_first_protocol_answers() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();

@@ -7,6 +7,7 @@ use kruh_node::platform::Room;
 use kruh_proto::{
     Condition, ErrorKind,
     client::{Answer, Operation},
+    limits,
     report::{Json, Scrub},
 };
 use tokio::time::sleep;
@@ -123,6 +124,56 @@ fn a_member_without_room_takes_no_values_keeps_no_shard_and_still_takes_deletes(
 }
 
 #[test]
+fn a_member_without_room_is_not_filled_for_the_sake_of_one_that_is_only_slow() {
+    simulate(4, 3, Settings::default(), async |world| {
+        *world.disk(2).faults.room.lock() = Some(Room::Little);
+        world.until_status_says(0, "nearly full").await;
+        world
+            .until(async || {
+                let status = world.status(0).await.ok_or("no status")?;
+                (status.nodes[2].keeps == 0).then_some(()).ok_or("it keeps shards")
+            })
+            .await;
+        for host in [0, 1] {
+            *world.disk(host).faults.delay.lock() = Duration::from_millis(400);
+        }
+        world.load(0, &records(RECORDS)).await;
+        world.write(0, "never there", None, None).await.unwrap();
+        assert_eq!(world.disk(2).stored_records(), 0);
+    });
+}
+
+#[test]
+fn a_member_that_has_missed_many_pages_is_repaired_page_by_page() {
+    simulate(15, 3, Settings::default().one_shard().never_replacing(), async |world| {
+        let [keeper, other, absent] = world.three_members("k").await;
+        let all = records(3 * limits::KEYS_IN_REQUEST);
+        let (early, late) = all.split_at(2 * limits::KEYS_IN_REQUEST);
+        world.load(keeper, early).await;
+        world.until_tidy().await;
+        world.crash(absent);
+        world.load(keeper, late).await;
+        for (key, _) in &all[..50] {
+            world.write(keeper, key, None, None).await.unwrap();
+        }
+
+        let log = world.lose(|_, _, _| false);
+        world.restart(absent);
+        world.until_tidy().await;
+        let mut kinds: Vec<_> = log
+            .requests(|_, to, kind| to == absent && matches!(kind, Kind::Compare | Kind::Accept))
+            .iter()
+            .map(Kind::of)
+            .collect();
+        kinds.dedup();
+        assert!(kinds.len() >= 4, "{kinds:?}");
+        assert_eq!(world.copies().await, 3 * (all.len() as u64 - 50));
+        world.crash(keeper);
+        assert_eq!(world.until(async || world.scan(other).await).await, all[50..]);
+    });
+}
+
+#[test]
 fn a_flipped_bit_is_found_and_mended_with_no_operator() {
     for (seed, size) in [(5, 2), (6, 3), (7, 3), (8, 5)] {
         simulate(seed, size, Settings::default().never_replacing(), async |world| {
@@ -223,7 +274,9 @@ fn a_damaged_node_that_has_the_only_copy_stays_and_serves_the_rest() {
             error.kind() == ErrorKind::Unavailable && error.to_string().contains("damaged"),
             "{error}"
         );
-        world.until_status_says(0, "is damaged").await;
+        world.until_status_says(0, "It has the only copy").await;
+        let error = world.scan(0).await.unwrap_err().to_string();
+        assert!(error.contains(r#"to "zfragile""#), "{error}");
         sleep(Duration::from_secs(60)).await;
         assert_eq!(world.id(0), id);
         assert_eq!(world.get(0, &all[0].0).await.unwrap().unwrap(), all[0].1);

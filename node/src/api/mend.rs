@@ -98,7 +98,9 @@ impl Mender {
         // It also lets a new node be filled first, unless that is stuck.
         let is_stuck = reports.iter().any(|report| !report.failing.is_empty());
         let is_filling = !is_stuck && status::keepers(reports).iter().any(|keeper| keeper.changing);
-        if whole >= usize::from(peers.cluster.replicas) {
+        if status::has_only_copy(own.peer.id, reports) {
+            Verdict::Wait
+        } else if whole >= usize::from(peers.cluster.replicas) {
             Verdict::Leave
         } else if whole == 0 || lacks_a_member || is_filling {
             Verdict::Wait

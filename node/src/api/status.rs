@@ -161,10 +161,7 @@ fn node_problems(reports: &[NodeReport], down: &[DownNode]) -> Vec<String> {
     }
     for report in reports {
         if let Some(damage) = &report.damage {
-            let advice = match report.mode {
-                Mode::Leaving => "It hands its shards over, and then joins again as a new node",
-                _ => "It is mended once other nodes that are whole can take its shards",
-            };
+            let advice = damage_advice(report, reports);
             problems.push(format!(
                 "the data of {} is damaged: {damage}. {advice}",
                 report.peer.address
@@ -177,6 +174,25 @@ fn node_problems(reports: &[NodeReport], down: &[DownNode]) -> Vec<String> {
     }
     problems.extend(reports.iter().flat_map(failing_work));
     problems
+}
+
+fn damage_advice(damaged: &NodeReport, reports: &[NodeReport]) -> &'static str {
+    if has_only_copy(damaged.peer.id, reports) {
+        "It has the only copy of some shards, so it cannot be mended. Save the keys that can be read"
+    } else if damaged.mode == Mode::Leaving {
+        "It hands its shards over, and then joins again as a new node"
+    } else if reports.iter().all(|report| report.damage.is_some()) {
+        "No node that is up is whole, so none can be mended. Take a backup now"
+    } else {
+        "It is mended once other nodes that are whole can take its shards"
+    }
+}
+
+/// Whether `node` is the one member of some shard.
+pub(super) fn has_only_copy(node: Id, reports: &[NodeReport]) -> bool {
+    keepers(reports)
+        .iter()
+        .any(|keeper| keeper.pointer.shard.members.iter().all(|member| member.id == node))
 }
 
 fn nodes(up: &Up, down: &[DownNode]) -> Vec<NodeStatus> {

@@ -6,6 +6,7 @@
 //! | `data/` | the store |
 //! | `lifeline` | [what a new node would need](crate::lifeline) to take this one's place |
 //! | `given-up` | exists if `kruh recover` has given this node up |
+//! | `mended` | has the time at which a damaged store was last set aside |
 //! | `left` | exists if this node has left its cluster |
 //! | `set-aside/`, `damaged/`, `rejoin` | [earlier stores](crate::set_aside), and the intent to add one |
 
@@ -28,6 +29,7 @@ use crate::{
     lifeline::Lifeline,
     set_aside::{Intent, Shelf},
     space::{DiskSpace, RoomGauge},
+    upgrade::OLD_STORE,
 };
 
 pub const FORMAT: u32 = 2;
@@ -59,8 +61,7 @@ impl Claim {
         }
         let mut text = Vec::new();
         file.read_to_end(&mut text).context("cannot read its format")?;
-        let has_store =
-            fs::exists(path.join(STORE))? || fs::exists(path.join(crate::upgrade::OLD_STORE))?;
+        let has_store = fs::exists(path.join(STORE))? || fs::exists(path.join(OLD_STORE))?;
         let format = match String::from_utf8_lossy(&text).trim().parse() {
             _ if text.is_empty() && !has_store => {
                 writeln!(file, "{FORMAT}")?;
@@ -74,9 +75,13 @@ impl Claim {
                     "it has format {newer}, and this release reads up to {FORMAT}; use a newer kruhd"
                 )
             }
-            _ => bail!(
-                "its file `format` is missing or damaged. It holds 1 beside a folder `store`, and otherwise {FORMAT}"
-            ),
+            _ => {
+                let is_old = fs::exists(path.join(OLD_STORE))? && !Lifeline::exists(path);
+                let format = if is_old { 1 } else { FORMAT };
+                bail!(
+                    "its file `format` is missing or damaged. Its store has format {format}, so write {format} into that file"
+                )
+            }
         };
         Ok(Self { path: path.to_owned(), format, file })
     }

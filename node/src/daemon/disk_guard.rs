@@ -20,7 +20,9 @@ use crate::{
     args::Args,
     data_dir::{Claim, DataDir},
     lifeline::Lifeline,
+    set_aside,
     shared::Shared,
+    space::{self, DiskSpace},
     upgrade,
 };
 
@@ -31,6 +33,9 @@ const PAUSE_VARIABLE: &str = "KRUHD_PAUSE_MILLIS";
 const MAX_PAUSE: Duration = Duration::from_secs(8);
 /// A node that starts must be able to write this much, or it would fail again at once.
 const TRIAL_BYTES: usize = 512 << 10;
+
+pub const DAMAGE_ADVICE: &str = "The directory is damaged, and was left as it is. If other nodes hold its shards, \
+    move it away and join as a new node. Otherwise restore a backup";
 
 /// Whether a full disk is what caused `error`.
 pub fn is_full(error: &anyhow::Error) -> bool {
@@ -70,6 +75,8 @@ pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)>
                 if !was_full {
                     tracing::error!("the disk is full ({error:#}); this node waits for room");
                 }
+                shared.metrics.disk_used_bytes.set(space::used_bytes(&args.data_dir) as i64);
+                shared.metrics.disk_free_bytes.set(DiskSpace::of(&args.data_dir).free_bytes as i64);
                 sleep(CHECK_INTERVAL).await;
             }
             // Damage costs the node its identity, so a failed read gets a second try.
@@ -90,6 +97,7 @@ pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)>
 
 /// Keeps the disk's metrics and the lifeline current. Returns when a write of the store has failed.
 pub async fn watch(path: &Path, disk: &Arc<DataDir>, node: &Node, shared: &Shared) -> io::Error {
+    shared.metrics.disk_mended_timestamp_seconds.set(set_aside::last_mended(path).unwrap_or(0));
     let mut stored = None;
     loop {
         let lifeline = Lifeline::new(shared.identity().id(), &node.rejoin(), node.recovery());

@@ -53,7 +53,6 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long the requests in progress get to finish once the node has handed its shards over.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
-const DAMAGE_ADVICE: &str = "If other nodes hold its shards, move it away and join as a new node. Otherwise restore a backup";
 const DEFAULT_REPLICAS: u8 = 3;
 
 fn main() -> ExitCode {
@@ -83,8 +82,7 @@ fn main() -> ExitCode {
     {
         error = start_as_new_node(program, &args.data_dir, &format!("{error:#}"), shelf, lifeline);
     } else if disk_guard::is_damage(&error) {
-        error =
-            anyhow!("{error:#}. The directory is damaged, and was left as it is. {DAMAGE_ADVICE}");
+        error = anyhow!("{error:#}. {}", disk_guard::DAMAGE_ADVICE);
     }
     if disk_guard::is_full(&error) {
         tracing::error!("{error:#}; the disk is full, so this node waits for room");

@@ -5,6 +5,7 @@
 
 use std::{
     fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -16,6 +17,13 @@ use crate::{
 };
 
 const INTENT: &str = "rejoin";
+/// An empty file, whose time is that of the last damage. A disk that keeps failing shows by it.
+const MENDED: &str = "mended";
+
+/// When a damaged store was last set aside, in Unix seconds.
+pub fn last_mended(data_dir: &Path) -> Option<i64> {
+    fs::metadata(data_dir.join(MENDED)).ok().map(|file| file.mtime())
+}
 
 /// Where a store goes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -81,6 +89,9 @@ pub struct Intent {
 impl Intent {
     /// Leaves the work to the next start, since the store is open. Returns where the store will go.
     pub fn record(data_dir: &Path, shelf: Shelf, lifeline: Lifeline) -> io::Result<PathBuf> {
+        if let Shelf::Damaged = shelf {
+            write_whole(data_dir, MENDED, &[])?;
+        }
         let number = shelf.newest_number(data_dir)?.unwrap_or(0) + 1;
         write_whole(data_dir, INTENT, &serde_json::to_vec(&Self { shelf, number, lifeline })?)?;
         Ok(shelf.folder(data_dir, number))

@@ -11,8 +11,6 @@ use kruh_store::Options;
 use parking_lot::Mutex;
 
 const MIB: u64 = 1 << 20;
-/// The last of a disk is for deletes, promises and the manifest.
-const LAST_BYTES: u64 = MIB;
 
 #[derive(Clone, Copy)]
 pub struct DiskSpace {
@@ -56,6 +54,7 @@ struct Reading {
     used_bytes: u64,
     /// The free space, less what flushes have yet to write.
     available_bytes: u64,
+    working_bytes: u64,
     reserve_bytes: u64,
 }
 
@@ -69,7 +68,7 @@ impl RoomGauge {
         let reading = self.reading.lock();
         // They are in the log and in a table until their flush has ended.
         match reading.available_bytes.saturating_sub(2 * bytes as u64) {
-            ..LAST_BYTES => Room::None,
+            left if left < reading.working_bytes => Room::None,
             left if left < reading.reserve_bytes => Room::Little,
             _ => Room::Enough,
         }
@@ -82,26 +81,31 @@ impl RoomGauge {
         let was_full = reading.available_bytes < reading.reserve_bytes;
         // Each flush takes a buffer's worth for a moment, which must not turn the refusals on and off.
         let hysteresis = if was_full { space.store_options(0).buffer_bytes } else { 0 };
+        reading.working_bytes = space.store_options(0).working_bytes();
         reading.reserve_bytes = space.reserve_bytes(reading.used_bytes) + hysteresis;
         reading.available_bytes = space.free_bytes.saturating_sub(unflushed_bytes);
         space
     }
 
-    /// Looks at every file, and returns what `du` would say.
+    /// Looks at every file.
     pub fn measure_use(&self) -> u64 {
-        // The path itself may be a link.
-        let bytes = used_bytes(&self.path.join("."));
+        let bytes = used_bytes(&self.path);
         self.reading.lock().used_bytes = bytes;
         bytes
     }
 }
 
-fn used_bytes(path: &Path) -> u64 {
+/// What `du` would say of a folder, which may itself be a link.
+pub fn used_bytes(folder: &Path) -> u64 {
+    bytes_below(&folder.join("."))
+}
+
+fn bytes_below(path: &Path) -> u64 {
     let Ok(metadata) = fs::symlink_metadata(path) else { return 0 };
     let mut bytes = metadata.blocks() * 512;
     if metadata.is_dir() {
         for entry in fs::read_dir(path).into_iter().flatten().flatten() {
-            bytes += used_bytes(&entry.path());
+            bytes += bytes_below(&entry.path());
         }
     }
     bytes

@@ -10,7 +10,7 @@ use std::{
     fs::File,
     io,
     io::Read,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     panic,
     path::Path,
     sync::Arc,
@@ -32,6 +32,7 @@ use tokio::runtime::Handle;
 use crate::{
     args::Args,
     data_dir::{Claim, DataDir, FORMAT, STORE, create_private, sync},
+    disk_guard::DAMAGE_ADVICE,
     lifeline::Lifeline,
     network::Links,
     shared::Shared,
@@ -63,7 +64,7 @@ pub fn upgrade(claim: &Claim, old_peers: impl FnOnce(Vec<Address>) -> Vec<Addres
         if copied.is_err() {
             remove(&path.join(STORE))?;
         }
-        copied?;
+        copied.map_err(with_advice)?;
         claim.file.write_all_at(FORMAT.to_string().as_bytes(), 0)?;
         claim.file.sync_all()?;
         tracing::info!("upgraded the data directory from format 1 to {FORMAT}");
@@ -73,6 +74,15 @@ pub fn upgrade(claim: &Claim, old_peers: impl FnOnce(Vec<Address>) -> Vec<Addres
         );
     }
     Ok(())
+}
+
+fn with_advice(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+        Some(io::ErrorKind::InvalidData) => {
+            anyhow::anyhow!("its folder `{OLD_STORE}` holds {error:#}. {DAMAGE_ADVICE}")
+        }
+        _ => error,
+    }
 }
 
 /// For a blocking job: finds the nodes that speak the first protocol, among some and those of `--join`.
@@ -119,6 +129,11 @@ fn copy_store(path: &Path, old_peers: impl FnOnce(Vec<Address>) -> Vec<Address>)
     if commits == 0 && !fs::exists(path.join(OLD_STORE))? {
         return Ok(());
     }
+    let space = DiskSpace::of(path);
+    let journal_bytes =
+        journal_bytes(&path.join(OLD_STORE)).context("cannot read its store of format 1")?;
+    // The records can be counted only in the copy, so this is the least that is needed.
+    check_room(space, "over", journal_bytes + space.reserve_bytes(0))?;
     mirror(&path.join(OLD_STORE), &path.join(COPY)).context("cannot copy its store of format 1")?;
     File::options().append(true).create(true).open(path.join(COPY).join("lock"))?;
     let reader = exit_on_panic(path, || Reader::open(&path.join(COPY), commits))?;
@@ -134,7 +149,7 @@ fn copy_store(path: &Path, old_peers: impl FnOnce(Vec<Address>) -> Vec<Address>)
     }
 
     let total = reader.amount()?;
-    check_room(path, total)?;
+    check_room(space, "about", journal_bytes + total.bytes + space.reserve_bytes(total.bytes))?;
     tracing::info!("upgrading the data directory to format {FORMAT}: {} records", total.records);
     let mut shown_at = Instant::now();
     let show = |copied: Amount| {
@@ -148,23 +163,36 @@ fn copy_store(path: &Path, old_peers: impl FnOnce(Vec<Address>) -> Vec<Address>)
     };
     let copied = reader.copy_to(&DataDir::create(path, 0)?, show)?;
     if copied != total {
-        bail!("it is damaged: it lists {} records, and holds {}", total.records, copied.records);
+        bail!("it lists {} records, and holds {}. {DAMAGE_ADVICE}", total.records, copied.records);
     }
     Ok(sync(path)?)
 }
 
-fn check_room(path: &Path, total: Amount) -> Result<()> {
-    let space = DiskSpace::of(path);
-    let needed_bytes = total.bytes + space.reserve_bytes(total.bytes);
+fn check_room(space: DiskSpace, how_near: &str, needed_bytes: u64) -> Result<()> {
     if space.free_bytes < needed_bytes {
         bail!(
-            "upgrading it from format 1 needs {} MiB of free space for a while, and its disk has {}. \
+            "upgrading it from format 1 needs {how_near} {} MiB of free space for a while, and its disk has {}. \
              The directory is unchanged",
             needed_bytes.div_ceil(1 << 20),
             space.free_bytes >> 20
         );
     }
     Ok(())
+}
+
+fn is_journal(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "jnl")
+}
+
+fn journal_bytes(store: &Path) -> io::Result<u64> {
+    let mut bytes = 0;
+    for entry in fs::read_dir(store)? {
+        let entry = entry?;
+        if is_journal(&entry.path()) {
+            bytes += entry.metadata()?.blocks() * 512;
+        }
+    }
+    Ok(bytes)
 }
 
 /// Fjall changes only its journals in place, so hard links do for all other files, where there are any.
@@ -176,9 +204,7 @@ fn mirror(from: &Path, to: &Path) -> io::Result<()> {
         let to = to.join(entry.file_name());
         if entry.file_type()?.is_dir() {
             mirror(&from, &to)?;
-        } else if from.extension().is_some_and(|extension| extension == "jnl")
-            || fs::hard_link(&from, &to).is_err()
-        {
+        } else if is_journal(&from) || fs::hard_link(&from, &to).is_err() {
             copy_sparsely(&from, &to)?;
         }
     }
@@ -210,7 +236,7 @@ fn exit_on_panic<T>(path: &Path, open: impl FnOnce() -> T) -> T {
         tracing::debug!("{panic}");
         let _ = remove(&path.join(COPY));
         tracing::error!(
-            "the data directory {} is damaged: its store of format 1 cannot be read",
+            "data directory {}: its store of format 1 cannot be read. {DAMAGE_ADVICE}",
             path.display()
         );
         std::process::exit(1);

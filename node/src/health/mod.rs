@@ -5,7 +5,13 @@
 
 mod scrubber;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 pub(crate) use self::scrubber::Scrubber;
 use crate::{
@@ -19,11 +25,12 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 pub(crate) struct DiskHealth {
     env: Env,
     peers: Arc<Peers>,
+    had_room: AtomicBool,
 }
 
 impl DiskHealth {
     pub fn new(env: Env, peers: Arc<Peers>) -> Self {
-        Self { env, peers }
+        Self { env, peers, had_room: true.into() }
     }
 
     pub fn damage(&self) -> Option<String> {
@@ -32,7 +39,14 @@ impl DiskHealth {
 
     /// Brings what the heartbeats say of the disk up to date.
     pub fn update(&self) {
-        self.peers.set_room(self.env.disk.room(0) == Room::Enough);
+        let has_room = self.env.disk.room(0) == Room::Enough;
+        self.peers.set_room(has_room);
+        match (self.had_room.swap(has_room, Relaxed), has_room) {
+            (true, false) => tracing::warn!("the disk is nearly full"),
+            (false, true) => tracing::info!("the disk has room again"),
+            _ => {}
+        }
+
         let damage = self.damage();
         if damage.is_some() == self.peers.is_damaged() {
             return;

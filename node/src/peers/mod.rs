@@ -350,11 +350,7 @@ impl Peers {
     pub fn set_room(&self, has_room: bool) {
         let set =
             |state: &mut NodeState| std::mem::replace(&mut state.has_room, has_room) != has_room;
-        match (self.update(|contacts| contacts.amend(self.me.id, set)), has_room) {
-            (true, false) => tracing::warn!("the disk is nearly full"),
-            (true, true) => tracing::info!("the disk has room again"),
-            (false, _) => {}
-        }
+        self.update(|contacts| contacts.amend(self.me.id, set));
     }
 
     /// A peer has refused a write for lack of room, before its heartbeat could say so.

@@ -82,13 +82,12 @@ pub trait Disk: Send + Sync {
     }
 }
 
-/// How much free space a disk has. Deletes are taken at every level.
+/// How much free space a disk has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Room {
-    /// A commit or its flush would not fit.
+    /// What is left is for merges, without which no space would ever return.
     None,
-    /// What is left is for merges, without which no space would ever return. Values are taken only
-    /// where a write that is under way needs them.
+    /// What is left besides is for deletes, and for the writes that are under way.
     Little,
     Enough,
 }

@@ -193,9 +193,8 @@ impl Writer {
                 WriteOutcome::ConditionFailed(current) => {
                     decided.push((place, Err(condition_failed(current))))
                 }
-                WriteOutcome::Unknown => {
-                    decided.push((place, Err(unknown(&"it lost its majority"))))
-                }
+                WriteOutcome::Unknown => decided
+                    .push((place, Err(unknown(&"its keeper stepped down before it was chosen")))),
                 WriteOutcome::NotStamped => unsent.push((place, write)),
             }
         }

@@ -5,15 +5,15 @@ use std::io;
 use bytes::{Bytes, BytesMut};
 use kruh_messages::Rank;
 use kruh_proto::{Place, Prefix, Scalar, Version, query::Row};
-use kruh_store::{Cursor, View};
+use kruh_store::{Cursor, View, damaged_keys, describe_damage};
 
 use super::{Stored, layout};
 
 pub(crate) struct Scan<'a> {
     view: &'a View,
     cursor: Cursor,
-    /// Where the user's key begins in a record's key.
-    key_start: usize,
+    /// What comes before the user's key in a record's key.
+    table: Vec<u8>,
     covered: &'a [Prefix],
     /// The current row's value, if that is large.
     large_value: Bytes,
@@ -30,16 +30,17 @@ impl<'a> Scan<'a> {
     pub(super) fn new(
         view: &'a View,
         cursor: Cursor,
-        key_start: usize,
+        table: Vec<u8>,
         covered: &'a [Prefix],
     ) -> Self {
-        Self { view, cursor, key_start, covered, large_value: Bytes::new() }
+        Self { view, cursor, table, covered, large_value: Bytes::new() }
     }
 
     /// The next key, and its record unless that lies outside the covered parts of the ring.
     pub fn step(&mut self) -> io::Result<Option<(&[u8], Option<LiveInPlace<'_>>)>> {
-        let Some((key, row)) = self.cursor.step()? else { return Ok(None) };
-        let key = &key[self.key_start..];
+        let step = self.cursor.step().map_err(|error| name_damaged_keys(error, &self.table))?;
+        let Some((key, row)) = step else { return Ok(None) };
+        let key = &key[self.table.len()..];
         let (position, _) = layout::split_position(row)?;
         let before =
             self.covered.partition_point(|prefix| *prefix.span().start() <= position.top());
@@ -48,7 +49,9 @@ impl<'a> Scan<'a> {
         }
         let ((rank, expires_ms, number), mut value) = layout::parse_row(row)?;
         if let Some(number) = number {
-            self.large_value = layout::read_value(self.view, number)?;
+            self.large_value = layout::read_value(self.view, number).map_err(|error| {
+                describe_damage(error, format_args!("in the value of {}", quoted(key)))
+            })?;
             value = &self.large_value;
         }
         Ok(Some((
@@ -56,6 +59,18 @@ impl<'a> Scan<'a> {
             Some(LiveInPlace { version: Rank::from_form(rank)?.version, value, expires_ms }),
         )))
     }
+}
+
+/// With these keys, a user can read what lies on both sides of the damage.
+fn name_damaged_keys(error: io::Error, table: &[u8]) -> io::Error {
+    let Some(keys) = damaged_keys(&error) else { return error };
+    let first = keys.start().strip_prefix(table).map_or("the first".to_owned(), quoted);
+    let last = keys.end().strip_prefix(table).map_or("the last".to_owned(), quoted);
+    describe_damage(error, format_args!("among the keys from {first} to {last}"))
+}
+
+fn quoted(key: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(key))
 }
 
 impl LiveInPlace<'_> {

@@ -219,7 +219,7 @@ impl Snapshot {
         covered: &'a [Prefix],
     ) -> Scan<'a> {
         let cursor = self.view.range(ROWS, Self::keys_of(table, keys), reverse);
-        Scan::new(&self.view, cursor, table.qualify(b"").len(), covered)
+        Scan::new(&self.view, cursor, table.qualify(b""), covered)
     }
 
     /// The records' keys for these keys of a table.

@@ -71,7 +71,9 @@ impl Welcome {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
     /// This variant stays the first, so that every release can read it.
-    #[error("it speaks protocol versions {0} to {1}, and this release speaks none of them")]
+    #[error(
+        "it speaks protocol versions {0} to {1}, and this release speaks none of them; upgrade all nodes and clients to one release"
+    )]
     Version(u16, u16),
     #[error("it needs the cluster secret (--secret-file), or from a client a token (--token-file)")]
     SecretNeeded,

@@ -58,7 +58,10 @@ pub(crate) fn read_whole(file: &dyn File, name: &str) -> io::Result<Vec<u8>> {
 /// A bad sector or a file that was cut short is damage, like a wrong checksum.
 pub(crate) fn unreadable(name: &str, cause: io::Error) -> io::Error {
     let is_bad_sector = Errno::from_io_error(&cause) == Some(Errno::IO);
-    if is_bad_sector || cause.kind() == io::ErrorKind::UnexpectedEof {
+    if cause.kind() == io::ErrorKind::UnexpectedEof {
+        return damaged(name, "is cut short");
+    }
+    if is_bad_sector {
         return damaged(name, format_args!("cannot be read ({cause})"));
     }
     cause

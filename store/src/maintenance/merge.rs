@@ -35,6 +35,8 @@ pub(crate) struct Merger {
     settled: Option<(Weak<Layer>, Pressure)>,
     /// The tables that merges have replaced. Views may still hold them.
     replaced: Vec<Weak<Table>>,
+    /// Whether that is why the last step did nothing.
+    pub waits_for_views: bool,
 }
 
 /// The outcome of one step.
@@ -89,8 +91,9 @@ impl Merger {
         }
         // While views hold what was merged last, more merges would only fill the rest of the disk.
         self.replaced.retain(|table| table.strong_count() > 0);
-        if !self.replaced.is_empty() && shared.directory.free_bytes() < 2 * options.working_bytes()
-        {
+        self.waits_for_views = !self.replaced.is_empty()
+            && shared.directory.free_bytes() < 2 * options.working_bytes();
+        if self.waits_for_views {
             return Ok(None);
         }
         for _ in 0..SPACES {

@@ -21,6 +21,8 @@ pub(crate) enum Pressure {
     Busy,
     Quiet,
     ShortOfSpace,
+    /// Removals are using up the working space, so they must soon give it back.
+    OutOfSpace,
 }
 
 impl Pressure {
@@ -37,6 +39,7 @@ impl Pressure {
             Self::Busy => 3,
             Self::Quiet => 8,
             Self::ShortOfSpace => 16,
+            Self::OutOfSpace => 256,
         };
         garbage_bytes > 0 && garbage_bytes * one_in >= all_bytes
     }
@@ -57,6 +60,12 @@ impl Job {
 }
 
 pub(crate) fn next_job(stack: &Stack, pressure: Pressure, table_bytes: u64) -> Option<Job> {
+    // Those merges free the most for their work.
+    if pressure == Pressure::OutOfSpace
+        && let Some(job) = next_job(stack, Pressure::ShortOfSpace, table_bytes)
+    {
+        return Some(job);
+    }
     // The merges of the next columns mostly use up the rest of such a file. Only a full disk cannot wait for that.
     let urgent = match pressure {
         Pressure::ShortOfSpace => wasteful_slice(stack, |unused, all| unused * 2 >= all),

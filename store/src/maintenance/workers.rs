@@ -16,6 +16,8 @@ use crate::Store;
 
 /// How often the workers look for what nobody tells them of, such as a view that was dropped.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The same while a merge waits for views to be dropped, since removals may be waiting for that merge.
+const EAGER_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A store that fills no buffer for this long counts as quiet.
 const TICK_INTERVAL: Duration = Duration::from_secs(10);
 /// After a merge has failed, as for lack of room, the next waits this long.
@@ -88,7 +90,9 @@ impl Workers {
             while !is_stopped.load(Relaxed) && store.check().is_ok() {
                 let seen = store.wakeup.count();
                 if !work(&store) {
-                    store.wakeup.wait_past(seen);
+                    let patience =
+                        if store.has_merges_due() { EAGER_POLL_INTERVAL } else { POLL_INTERVAL };
+                    store.wakeup.wait_past(seen, patience);
                 }
             }
         };
@@ -124,7 +128,7 @@ impl Wakeup {
         *self.count.lock()
     }
 
-    fn wait_past(&self, seen: u64) {
-        self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, POLL_INTERVAL);
+    fn wait_past(&self, seen: u64, patience: Duration) {
+        self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, patience);
     }
 }

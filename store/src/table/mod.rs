@@ -14,7 +14,7 @@ mod writer;
 
 use std::{
     io,
-    ops::{Add, Range},
+    ops::{Add, Range, RangeInclusive},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -33,6 +33,7 @@ pub(crate) use self::{
     writer::{Medium, TableWriter},
 };
 use crate::{
+    damage::Damage,
     damaged,
     files::{Directory, File, Numbered, check_room, open_needed, unreadable},
 };
@@ -214,18 +215,19 @@ impl Table {
     pub fn read(&self, place: Range<u64>, waiting: Waiting) -> io::Result<Bytes> {
         match &*self.backing.read() {
             Backing::Memory(bytes) => Ok(slice(bytes, place)),
-            Backing::File(file) => read_file(&**file, place, waiting)
-                .map_err(|error| self.note_damage(unreadable(&self.name(), error))),
+            Backing::File(file) => read_file(&**file, place.clone(), waiting)
+                .map_err(|error| self.note_damage_in(place, unreadable(&self.name(), error))),
         }
     }
 
     pub fn check(&self, page: Bytes, offset: u64) -> io::Result<Block> {
+        let place = offset..offset + page.len() as u64;
         match page::open(page, page::seed(self.id, offset)) {
             Some(bytes) => Ok(Block::new(bytes)),
-            None => Err(self.note_damage(damaged(
-                &self.name(),
-                format_args!("fails its checksum at byte {offset}"),
-            ))),
+            None => Err(self.note_damage_in(
+                place,
+                damaged(&self.name(), format_args!("fails its checksum at byte {offset}")),
+            )),
         }
     }
 
@@ -286,6 +288,34 @@ impl Table {
 
     pub fn note_whole(&self) {
         self.is_damaged.store(false, Relaxed);
+    }
+
+    fn note_damage_in(&self, place: Range<u64>, mut error: io::Error) -> io::Error {
+        if let Some(damage) = Damage::within(&mut error) {
+            damage.keys = self.keys_around(place);
+        }
+        self.note_damage(error)
+    }
+
+    /// From the last key before some pages of one section to the last key in them.
+    fn keys_around(&self, place: Range<u64>) -> Option<RangeInclusive<Bytes>> {
+        let number = self.sections.partition_point(|section| section.index.end < place.end);
+        let section = self.sections.get(number)?;
+        let before = self.sections[..number].last();
+        let mut first = before.map_or(&self.first_key, |before| &before.last_key).clone();
+        if place.end <= section.blocks.end
+            && let Ok(index) = self.block(section.index.clone(), Waiting::Forbidden).map(Index)
+        {
+            for block in 0..index.blocks() {
+                let last = Bytes::copy_from_slice(index.0.key(index.0.place(block)));
+                match index.block_at(block).end {
+                    end if end <= place.start => first = last,
+                    end if end >= place.end => return Some(first..=last),
+                    _ => {}
+                }
+            }
+        }
+        Some(first..=section.last_key.clone())
     }
 
     fn note_damage(&self, error: io::Error) -> io::Error {

@@ -1,7 +1,7 @@
 //! Damage to any file gives an error or does no harm. It never gives a wrong answer.
 
-use super::{Subject, TINY, content, open};
-use crate::{Batch, Directory, MemoryDirectory, Store, is_damage};
+use super::{Subject, TINY, content, key, open};
+use crate::{Batch, Directory, MemoryDirectory, Store, damaged_keys, is_damage};
 
 /// A store with tables, and with some commits in its log.
 fn filled() -> Subject {
@@ -144,4 +144,33 @@ fn a_read_that_failed_once_is_forgotten_when_a_later_scrub_finds_all_whole() {
     assert!(subject.store.damage().is_some());
     scrub(&subject.store).unwrap();
     assert_eq!(subject.store.damage(), None);
+}
+
+#[test]
+fn an_error_names_the_damaged_keys_and_those_on_both_sides_can_be_read() {
+    let options = crate::Options { buffer_bytes: 4 << 20, cache_bytes: 0 };
+    let mut subject = Subject::new(0, options);
+    let mut batch = Batch::default();
+    for number in 0..5000 {
+        subject.set(&mut batch, 0, key(number), Some(vec![1; 100].into()));
+    }
+    subject.store.commit(batch).unwrap();
+    scrub(&subject.store).unwrap();
+    let (table, size) = subject.files.sizes().into_iter().max_by_key(|(_, size)| *size).unwrap();
+
+    for byte in [0, size / 3, size * 2 / 3] {
+        let files = copy(&subject);
+        files.damage(&table, |bytes| bytes[byte] ^= 1);
+        let view = open(&files, options).unwrap().view();
+        let count = |keys| {
+            let entries = view.range(0, keys, false).parsed(|_, _| Ok(1));
+            entries.sum::<std::io::Result<usize>>()
+        };
+        let error = count(vec![]..vec![u8::MAX]).unwrap_err();
+        let keys = damaged_keys(&error).unwrap();
+        let before = count(vec![]..keys.start().to_vec()).unwrap();
+        let after = count([&keys.end()[..], &[0]].concat()..vec![u8::MAX]).unwrap();
+        // A block of 4 KiB has at most 40 of these entries, and the range begins with the one before.
+        assert!(before + after >= 5000 - 41, "{before} and {after}");
+    }
 }

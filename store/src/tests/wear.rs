@@ -205,3 +205,22 @@ fn a_store_that_filled_its_disk_starts_again_and_gives_the_space_back() {
     subject.rest();
     assert!(subject.disk_bytes() < BUFFER_BYTES / 16);
 }
+
+#[test]
+fn a_store_that_is_out_of_space_gives_back_even_a_little() {
+    let mut subject = Subject::new(0, SMALL);
+    subject.write(0, 0..4000, Some(1000));
+    subject.rest();
+    let full = subject.disk_bytes();
+    subject.files.set_capacity(full as u64 + SMALL.working_bytes());
+    subject.store.set_short_of_space(true);
+    subject.write(0, (0..4000).step_by(32), None);
+    subject.rest();
+    // A 32nd is removed, and at most a 256th may stay.
+    assert!(
+        subject.disk_bytes() < full - full / 32 + full / 256,
+        "{full}, {}",
+        subject.disk_bytes()
+    );
+    assert!(!subject.store.has_merges_due());
+}

@@ -1,6 +1,7 @@
 //! Paxos's acceptor, for all the shards of which this node is a member. No answer leaves before
 //! what it says is on disk. The decisions themselves are in `rules.rs`.
 
+mod admission;
 mod group_commit;
 mod read_pool;
 pub(crate) mod rules;
@@ -12,7 +13,7 @@ use kruh_messages::{
     Digest, Record, Refusal, ShardId, Stamp, TermId,
     replication::{Proposal, Purge},
 };
-use kruh_proto::{Content, Live, OwnRecord, RecordKey, Version};
+use kruh_proto::{Live, RecordKey, Version};
 
 use self::{
     group_commit::{GroupCommit, Share},
@@ -21,7 +22,7 @@ use self::{
 };
 use super::repair::Batches;
 use crate::{
-    platform::{Env, Failure, Room},
+    platform::{Env, Failure},
     storage::{History, Snapshot, Transaction},
 };
 
@@ -91,15 +92,17 @@ impl Acceptor {
         proposals: Vec<Arc<Proposal>>,
     ) -> Result<Vec<Option<Refusal>>, Failure> {
         let mut bytes = 0;
+        let mut stored_bytes = 0;
         for (key, record) in proposals.iter().flat_map(|proposal| &proposal.records) {
             record.content.check_size()?;
             bytes += key.bytes().len() + record.content.size();
+            stored_bytes += admission::stored_bytes(key, record);
         }
         let disk = self.env.disk.clone();
         let accept_each = move |transaction: &mut Transaction| {
-            let room = disk.room(transaction.value_bytes() + bytes);
+            let room = disk.room(transaction.value_bytes() + stored_bytes);
             let mut accept = |proposal: &Proposal| {
-                admit(room, proposal)?;
+                admission::admit(room, disk.store(), transaction, proposal)?;
                 rules::accept(transaction, proposal)
             };
             proposals.iter().map(|proposal| accept(proposal).err()).collect()
@@ -223,18 +226,4 @@ impl Acceptor {
 
 fn digest_in(snapshot: &Snapshot, term: TermId) -> Result<Digest, Refusal> {
     Ok(rules::promised_to(snapshot, term.shard, term.round)?.digests.total().digest)
-}
-
-/// A member that has little room keeps out of the writes that a majority can do without it, so that it
-/// never fills up and can always take deletes.
-fn admit(room: Room, proposal: &Proposal) -> Decision {
-    let needed = if proposal.is_needed { Room::Little } else { Room::Enough };
-    let takes_room = |(key, record): &(RecordKey, Record)| {
-        record.content != Content::Tombstone && (key.is_users() || key.is(OwnRecord::TrieNode))
-    };
-    if room < needed && proposal.records.iter().any(takes_room) {
-        Err(Refusal::NoRoom)
-    } else {
-        Ok(())
-    }
 }

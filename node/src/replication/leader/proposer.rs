@@ -5,7 +5,7 @@
 //! proposal in the message is fenced, and answered, by itself.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -17,7 +17,7 @@ use kruh_messages::{
     List, Record, Refusal,
     replication::{Proposal, Propose},
 };
-use kruh_proto::{Id, Peer, RecordKey, codec, limits};
+use kruh_proto::{Content, Id, Peer, RecordKey, codec, limits};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -70,7 +70,12 @@ impl Proposer {
         let bytes = codec::encoded_len(&proposal);
         let _counted = Counted::new(&self.bytes_in_flight, bytes);
         let opened = self.env.now();
-        let votes = Mutex::new(Votes { count: 0, includes_keeper: false, chosen: Some(chosen) });
+        let votes = Mutex::new(Votes {
+            count: 0,
+            includes_keeper: false,
+            missing: BTreeSet::new(),
+            chosen: Some(chosen),
+        });
         let in_flight = Arc::new(InFlight { proposal, bytes, term: term.clone(), opened, votes });
         for member in term.shard.members.iter() {
             let is_urgent = bytes > LARGE_BYTES || term.thrifty.is_urgent(member.id, opened);
@@ -162,6 +167,8 @@ struct Votes {
     /// Each member is counted once, since it is asked again only until it has accepted.
     count: usize,
     includes_keeper: bool,
+    /// The members that have refused, or failed to answer, and not accepted since.
+    missing: BTreeSet<Id>,
     /// Tells the keeper of the choice, and is `None` after that. The keeper closes the channel when
     /// it gives up.
     chosen: Option<oneshot::Sender<()>>,
@@ -177,6 +184,7 @@ impl InFlight {
             term.thrifty.note_needed(member, self.opened, term.env.now());
         }
         votes.count += 1;
+        votes.missing.remove(&member);
         votes.includes_keeper |= member == self.term.me();
         let is_chosen = votes.includes_keeper && votes.count >= term.shard.members.majority();
         if is_chosen && let Some(chosen) = votes.chosen.take() {
@@ -187,6 +195,7 @@ impl InFlight {
     /// Notes that `member` has not accepted. The member is asked again while the proposal is open,
     /// and after that repair brings it up to date.
     fn note_missing_vote(self: Arc<Self>, member: &Peer) {
+        self.votes.lock().missing.insert(member.id);
         self.term.mark_lagging(member.id);
         self.term.thrifty.note_failed(member.id, self.term.env.now());
         if self.is_open() {
@@ -202,17 +211,40 @@ impl InFlight {
             if !self.is_open() {
                 return;
             }
-            let proposal = Proposal { is_needed: true, ..Proposal::clone(&self.proposal) };
+            let proposal =
+                Proposal { is_needed: self.needs(member.id), ..Proposal::clone(&self.proposal) };
             match term.propose_to(&member, proposal.into()).await {
                 Ok(()) => return self.count_vote(member.id),
                 // Nothing is chosen without the keeper's own vote, so it must not keep others from leading.
-                Err(Failure::Refused(Refusal::Damaged(_) | Refusal::NoRoom))
-                    if member.id == term.me() =>
+                Err(Failure::Refused(refusal))
+                    if member.id == term.me() && self.is_hopeless(&refusal) =>
                 {
                     return term.end();
                 }
                 Err(_) => term.mark_lagging(member.id),
             }
+        }
+    }
+
+    /// Whether the proposal cannot be chosen without `member`. Another that is only slow will do.
+    fn needs(&self, member: Id) -> bool {
+        let Term { shard, peers, .. } = &*self.term;
+        let votes = self.votes.lock();
+        let may_accept = |other: &&Peer| {
+            other.id != member && !votes.missing.contains(&other.id) && !peers.is_down(other.id)
+        };
+        member == self.term.me()
+            || shard.members.iter().filter(may_accept).count() < shard.members.majority()
+    }
+
+    fn is_hopeless(&self, refusal: &Refusal) -> bool {
+        match refusal {
+            Refusal::Damaged(_) => true,
+            // Deletes only wait for merges.
+            Refusal::NoRoom => {
+                self.proposal.records.iter().any(|(_, record)| record.content != Content::Tombstone)
+            }
+            _ => false,
         }
     }
 

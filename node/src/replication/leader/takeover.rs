@@ -16,7 +16,7 @@ use crate::{
     platform::Failure,
     replication::{
         reconfig::stored_plan,
-        repair::{Listing, OtherCopy},
+        repair::{Comparison, Listing, OtherCopy},
     },
 };
 
@@ -87,13 +87,17 @@ async fn find_disputes<'a>(
         if digest == ours.digest() {
             continue;
         }
-        for difference in ours.differences(&term.env, OtherCopy::Member(term, member)).await? {
-            let own = (difference.ours.map(|stamp| stamp.rank), &term.peers.me);
-            let (best_rank, holder) = highest.entry(difference.key).or_insert(own);
-            let theirs = difference.theirs.map(|stamp| stamp.rank);
-            if theirs > *best_rank {
-                *best_rank = theirs;
-                *holder = member;
+        let mut comparison =
+            Comparison::new(&term.env, &ours, OtherCopy::Member(term, member)).await?;
+        while let Some(differences) = comparison.next().await? {
+            for difference in differences {
+                let own = (difference.ours.map(|stamp| stamp.rank), &term.peers.me);
+                let (best_rank, holder) = highest.entry(difference.key).or_insert(own);
+                let theirs = difference.theirs.map(|stamp| stamp.rank);
+                if theirs > *best_rank {
+                    *best_rank = theirs;
+                    *holder = member;
+                }
             }
         }
     }

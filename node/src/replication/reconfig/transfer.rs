@@ -12,7 +12,7 @@ use kruh_proto::{Peer, RecordKey, limits};
 use crate::{
     peers::Peers,
     platform::{Env, Failure},
-    replication::repair::{Batches, Listing, OtherCopy},
+    replication::repair::{Batches, Comparison, Listing, OtherCopy},
     storage::Snapshot,
 };
 
@@ -109,17 +109,19 @@ impl Transfer {
         listing: &Listing,
         other: OtherCopy<'_>,
     ) -> Result<(), Failure> {
-        let differences = listing.differences(&self.env, other).await?;
-        let (present, absent): (Vec<_>, Vec<_>) =
-            differences.into_iter().partition(|difference| difference.ours.is_some());
-        for removals in absent.chunks(limits::KEYS_IN_REQUEST) {
-            let removals = removals.iter().map(|difference| (difference.key.clone(), None));
-            self.send(removals.collect()).await?;
-        }
-        let keys = present.into_iter().map(|difference| difference.key).collect();
-        let mut batches = Batches::new(&listing.snapshot, keys);
-        while let Some(batch) = batches.next(&self.env).await? {
-            self.send(batch).await?;
+        let mut comparison = Comparison::new(&self.env, listing, other).await?;
+        while let Some(differences) = comparison.next().await? {
+            let (present, absent): (Vec<_>, Vec<_>) =
+                differences.into_iter().partition(|difference| difference.ours.is_some());
+            for removals in absent.chunks(limits::KEYS_IN_REQUEST) {
+                let removals = removals.iter().map(|difference| (difference.key.clone(), None));
+                self.send(removals.collect()).await?;
+            }
+            let keys = present.into_iter().map(|difference| difference.key).collect();
+            let mut batches = Batches::new(&listing.snapshot, keys);
+            while let Some(batch) = batches.next(&self.env).await? {
+                self.send(batch).await?;
+            }
         }
         Ok(())
     }

@@ -2,29 +2,20 @@
 //! digests of the buckets, then the stamps in those that disagree. That is a hash tree of two
 //! levels (Merkle, "A digital signature based on a conventional encryption function", 1987).
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{cmp::Ordering, collections::VecDeque};
 
 use kruh_messages::{
-    Digest, List, Refusal, ShardId, Stamp,
+    Digest, List, Stamp,
     replication::{CopyId, GetBuckets, ListStamps, StampPage},
 };
-use kruh_proto::{Peer, Prefix, RecordKey, limits};
+use kruh_proto::{Peer, RecordKey};
 
+use super::Listing;
 use crate::{
     peers::Peers,
     platform::{Env, Failure},
-    replication::{acceptor::rules, leader::Term, reconfig::plan_key},
-    storage::{Digests, Snapshot},
+    replication::leader::Term,
 };
-
-/// The records of one prefix in one snapshot.
-#[derive(Clone)]
-pub(crate) struct Listing {
-    pub snapshot: Snapshot,
-    pub digests: Arc<Digests>,
-    /// A record that counts as absent.
-    pub hidden: Option<RecordKey>,
-}
 
 pub(crate) struct Difference {
     pub key: RecordKey,
@@ -32,124 +23,112 @@ pub(crate) struct Difference {
     pub theirs: Option<Stamp>,
 }
 
-impl Listing {
-    pub fn of_replica(snapshot: Snapshot, shard: ShardId) -> Result<Self, Refusal> {
-        let digests = Arc::new(rules::replica(&snapshot, shard)?.digests.clone());
-        Ok(Self { snapshot, digests, hidden: None })
-    }
+/// Walks the stamps of two copies side by side, so it holds a page of each however much they differ.
+pub(crate) struct Comparison<'a> {
+    env: &'a Env,
+    buckets: Vec<u8>,
+    ours: Side<'a>,
+    theirs: Side<'a>,
+}
 
-    /// Lists any prefix. Unless a replica has just that prefix, this takes a scan.
-    pub fn of_prefix(snapshot: Snapshot, prefix: Prefix) -> io::Result<Self> {
-        Ok(Self { digests: Arc::new(snapshot.digests(prefix)?), snapshot, hidden: None })
-    }
-
-    /// Leaves out the plan, which belongs to its own generation and is never installed.
-    pub fn without_plan(mut self) -> io::Result<Self> {
-        let prefix = self.digests.prefix();
-        let Some(replica) = self.snapshot.replica_covering(prefix) else { return Ok(self) };
-        let plan = plan_key(replica.shard.id.prefix);
-        if prefix.contains(plan.position()) {
-            let stamp = self.snapshot.stamp(&plan)?;
-            Arc::make_mut(&mut self.digests).replace(plan.position(), &plan, stamp, None);
-            self.hidden = Some(plan);
-        }
-        Ok(self)
-    }
-
-    pub fn digest(&self) -> Digest {
-        self.digests.total().digest
-    }
-
-    pub fn buckets(&self) -> Vec<Digest> {
-        self.digests.buckets().map(|(_, sums)| sums.digest).collect()
-    }
-
-    /// The next stamps in `buckets`.
-    pub async fn page(
-        &self,
-        env: &Env,
-        buckets: Vec<u8>,
-        after: Option<RecordKey>,
-    ) -> io::Result<StampPage> {
-        let listing = self.clone();
-        let list = move || listing.stamps(buckets, after.as_ref(), limits::KEYS_IN_REQUEST);
-        let stamps = env.blocking(list).await?;
-        Ok(StampPage { is_last: stamps.len() < limits::KEYS_IN_REQUEST, stamps })
-    }
-
-    /// The keys whose records differ from those of `other`.
-    pub async fn differences(
-        &self,
-        env: &Env,
-        other: OtherCopy<'_>,
-    ) -> Result<Vec<Difference>, Failure> {
-        let their_digests = other.buckets().await?;
+impl<'a> Comparison<'a> {
+    pub async fn new(
+        env: &'a Env,
+        ours: &'a Listing,
+        theirs: OtherCopy<'a>,
+    ) -> Result<Self, Failure> {
+        let their_digests = theirs.buckets().await?;
         let mut buckets = Vec::new();
-        for (bucket, sums) in self.digests.buckets() {
+        for (bucket, sums) in ours.digests.buckets() {
             if their_digests.get(usize::from(bucket)) != Some(&sums.digest) {
                 buckets.push(bucket);
             }
         }
-        if buckets.is_empty() {
-            return Ok(Vec::new());
-        }
-
-        let mut their_stamps = BTreeMap::new();
-        let mut after = None;
-        loop {
-            let StampPage { stamps, is_last } = other.page(env, buckets.clone(), after).await?;
-            after = stamps.last().map(|(key, _)| key.clone());
-            let known = their_stamps.len();
-            their_stamps.extend(stamps);
-            if is_last {
-                break;
-            }
-            if their_stamps.len() == known {
-                return Err(Failure::misfit());
-            }
-        }
-
-        let listing = self.clone();
-        let compare = move || {
-            let mut differences = Vec::new();
-            for (key, ours) in listing.stamps(buckets, None, usize::MAX)? {
-                let theirs = their_stamps.remove(&key);
-                if theirs != Some(ours) {
-                    differences.push(Difference { key, ours: Some(ours), theirs });
-                }
-            }
-            for (key, theirs) in their_stamps {
-                differences.push(Difference { key, ours: None, theirs: Some(theirs) });
-            }
-            Ok(differences)
+        let side = |copy| Side {
+            copy,
+            stamps: VecDeque::new(),
+            last_read: None,
+            is_all_read: buckets.is_empty(),
         };
-        env.blocking(compare).await
+        Ok(Self { env, ours: side(OtherCopy::Local(ours)), theirs: side(theirs), buckets })
     }
 
-    fn stamps(
-        &self,
-        mut buckets: Vec<u8>,
-        after: Option<&RecordKey>,
-        limit: usize,
-    ) -> io::Result<Vec<(RecordKey, Stamp)>> {
-        buckets.sort_unstable();
-        buckets.dedup();
-        // Neighbouring buckets are read in one pass, since a seek costs more than a step.
-        let mut stamps = Vec::new();
-        for run in buckets.chunk_by(|bucket, next| next - bucket == 1) {
-            let span = self.digests.span(run[0]..=run[run.len() - 1]);
-            for entry in self.snapshot.stamps(span, after) {
-                let (_, key, stamp) = entry?;
-                if self.hidden.as_ref() == Some(&key) {
-                    continue;
-                }
-                stamps.push((key, stamp));
-                if stamps.len() == limit {
-                    return Ok(stamps);
-                }
+    /// The differences in the next pages, which may be none. Is `None` once all are compared.
+    pub async fn next(&mut self) -> Result<Option<Vec<Difference>>, Failure> {
+        self.theirs.fill(self.env, &self.buckets).await?;
+        self.ours.fill(self.env, &self.buckets).await?;
+        if self.ours.stamps.is_empty() && self.theirs.stamps.is_empty() {
+            return Ok(None);
+        }
+        let mut differences = Vec::new();
+        while !self.ours.needs_page()
+            && !self.theirs.needs_page()
+            && let Some(next) = self.take_next_key()
+        {
+            if next.ours != next.theirs {
+                differences.push(next);
             }
         }
-        Ok(stamps)
+        Ok(Some(differences))
+    }
+
+    fn take_next_key(&mut self) -> Option<Difference> {
+        let order = match (self.ours.stamps.front(), self.theirs.stamps.front()) {
+            (Some((ours, _)), Some((theirs, _))) => listing_order(ours, theirs),
+            (Some(_), None) => Ordering::Less,
+            (None, _) => Ordering::Greater,
+        };
+        let ours = self.ours.stamps.pop_front_if(|_| order.is_le());
+        let theirs = self.theirs.stamps.pop_front_if(|_| order.is_ge());
+        let key = ours.as_ref().or(theirs.as_ref())?.0.clone();
+        Some(Difference {
+            key,
+            ours: ours.map(|(_, stamp)| stamp),
+            theirs: theirs.map(|(_, stamp)| stamp),
+        })
+    }
+}
+
+/// Stamps are listed by position and key.
+fn listing_order(one: &RecordKey, other: &RecordKey) -> Ordering {
+    // Most keys are in both copies, and those need no hash.
+    if one == other {
+        return Ordering::Equal;
+    }
+    (one.position().top(), one).cmp(&(other.position().top(), other))
+}
+
+struct Side<'a> {
+    copy: OtherCopy<'a>,
+    /// Those that are read and not yet compared.
+    stamps: VecDeque<(RecordKey, Stamp)>,
+    last_read: Option<RecordKey>,
+    is_all_read: bool,
+}
+
+impl Side<'_> {
+    fn needs_page(&self) -> bool {
+        self.stamps.is_empty() && !self.is_all_read
+    }
+
+    async fn fill(&mut self, env: &Env, buckets: &[u8]) -> Result<(), Failure> {
+        if !self.needs_page() {
+            return Ok(());
+        }
+        let StampPage { stamps, is_last } =
+            self.copy.page(env, buckets.to_vec(), self.last_read.clone()).await?;
+        let last = stamps.last().map(|(key, _)| key.clone());
+        let has_advanced = match (&self.last_read, &last) {
+            (Some(before), Some(last)) => listing_order(before, last).is_lt(),
+            (_, last) => last.is_some(),
+        };
+        if !is_last && !has_advanced {
+            return Err(Failure::misfit());
+        }
+        self.stamps = stamps.into();
+        self.last_read = last;
+        self.is_all_read = is_last;
+        Ok(())
     }
 }
 

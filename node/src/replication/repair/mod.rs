@@ -4,23 +4,21 @@
 
 mod batches;
 mod compare;
+mod listing;
+mod purge;
 
-use std::{collections::BTreeMap, io};
-
-use futures::future::try_join_all;
-use kruh_messages::{
-    List, Rank, Record, Refusal,
-    replication::{GetDigest, GetStamps, Purge},
-};
-use kruh_proto::{Content, Peer, Version, limits};
+use kruh_messages::{Rank, Record, Refusal, replication::GetDigest};
+use kruh_proto::{Content, Peer, RecordKey, Version};
 
 use self::compare::Difference;
 pub(crate) use self::{
     batches::Batches,
-    compare::{Listing, OtherCopy},
+    compare::{Comparison, OtherCopy},
+    listing::Listing,
+    purge::purge,
 };
-use super::{Keeper, acceptor::rules, leader::Term};
-use crate::platform::Failure;
+use super::{Keeper, leader::Term};
+use crate::{platform::Failure, storage::Snapshot};
 
 /// Copies the keeper's chosen records over the lower-ranked ones of `member`. Where the member
 /// holds a higher-ranked write that was never chosen, the keeper's record is accepted again to
@@ -31,46 +29,28 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
     if term.ask(member, GetDigest(term.id())).await? == ours.digest() {
         return Ok(());
     }
-    let mut missed_deletes = Vec::new();
-    let mut missed_values = Vec::new();
-    let mut never_chosen = Vec::new();
-    let differences = ours.differences(&term.env, OtherCopy::Member(term, member)).await?;
-    for Difference { key, ours, theirs } in differences {
-        let has_value = ours.is_some_and(|stamp| stamp.value_bytes.is_some());
-        match (ours.map(|stamp| stamp.rank), theirs.map(|stamp| stamp.rank)) {
-            (ours, theirs) if ours > theirs && has_value => missed_values.push(key),
-            (ours, theirs) if ours > theirs => missed_deletes.push(key),
-            // A write of an earlier keeper that was never chosen.
-            (_, Some(theirs)) if theirs.accepted < term.epoch() => never_chosen.push(key),
-            // A write of this term that came after the snapshot.
-            _ => {}
+    let mut comparison = Comparison::new(&term.env, &ours, OtherCopy::Member(term, member)).await?;
+    let mut repaired = 0;
+    let mut lacks_room = false;
+    while let Some(differences) = comparison.next().await? {
+        let Faults { missed_deletes, missed_others, never_chosen } =
+            Faults::among(differences, term);
+        repaired += (missed_deletes.len() + missed_others.len() + never_chosen.len()) as u64;
+        send(term, member, Batches::new(&ours.snapshot, missed_deletes)).await?;
+        outrank(keeper, &ours.snapshot, never_chosen).await?;
+        // A full member goes on getting the deletes, since those give it room for the rest.
+        lacks_room |= !missed_others.is_empty() && !term.peers.has_room(member.id);
+        if !lacks_room {
+            match send(term, member, Batches::new(&ours.snapshot, missed_others)).await {
+                Err(Failure::Refused(Refusal::NoRoom)) => lacks_room = true,
+                outcome => outcome?,
+            }
         }
-    }
-
-    let repaired = (missed_deletes.len() + missed_values.len() + never_chosen.len()) as u64;
-    // Deletes go first, since they are what gives a full member room for the values.
-    send(term, member, Batches::new(&ours.snapshot, missed_deletes)).await?;
-
-    // The tombstone has version zero, so that it cannot outrank a write that is in flight.
-    let absent = Record {
-        rank: Rank { accepted: term.epoch(), version: Version::ZERO },
-        content: Content::Tombstone,
-        expires_ms: None,
-    };
-    let mut batches = Batches::new(&ours.snapshot, never_chosen);
-    while let Some(batch) = batches.next(&term.env).await? {
-        let mut records = Vec::with_capacity(batch.len());
-        for (key, record) in batch {
-            let record = record.unwrap_or_else(|| absent.clone());
-            records.push((key, record.accepted_in(term.epoch())));
-        }
-        keeper.context.proposer.choose(term, records).await?;
     }
     term.mark_settled(member.id);
-    if !missed_values.is_empty() && !term.peers.has_room(member.id) {
+    if lacks_room {
         return Err(Refusal::NoRoom.into());
     }
-    send(term, member, Batches::new(&ours.snapshot, missed_values)).await?;
 
     if repaired > 0 {
         term.env.metrics.repairs.inc();
@@ -79,54 +59,65 @@ pub(crate) async fn repair(keeper: &Keeper, member: &Peer) -> Result<(), Failure
     Ok(())
 }
 
-async fn send(term: &Term, member: &Peer, mut batches: Batches) -> Result<(), Failure> {
+/// The keys whose records are wrong at a member.
+#[derive(Default)]
+struct Faults {
+    /// Deletes of records that the member has.
+    missed_deletes: Vec<RecordKey>,
+    missed_others: Vec<RecordKey>,
+    /// Writes of earlier keepers.
+    never_chosen: Vec<RecordKey>,
+}
+
+impl Faults {
+    fn among(differences: Vec<Difference>, term: &Term) -> Self {
+        let mut faults = Self::default();
+        for Difference { key, ours, theirs } in differences {
+            let frees_room =
+                theirs.is_some() && ours.is_some_and(|stamp| stamp.value_bytes.is_none());
+            match (ours.map(|stamp| stamp.rank), theirs.map(|stamp| stamp.rank)) {
+                (ours, theirs) if ours > theirs && frees_room => faults.missed_deletes.push(key),
+                (ours, theirs) if ours > theirs => faults.missed_others.push(key),
+                (_, Some(theirs)) if theirs.accepted < term.epoch() => {
+                    faults.never_chosen.push(key)
+                }
+                // A write of this term that came after the snapshot.
+                _ => {}
+            }
+        }
+        faults
+    }
+}
+
+/// Has the keeper's records of `keys` chosen again in this epoch.
+async fn outrank(
+    keeper: &Keeper,
+    snapshot: &Snapshot,
+    keys: Vec<RecordKey>,
+) -> Result<(), Failure> {
+    let term = &keeper.term;
+    // The tombstone has version zero, so that it cannot outrank a write that is in flight.
+    let absent = Record {
+        rank: Rank { accepted: term.epoch(), version: Version::ZERO },
+        content: Content::Tombstone,
+        expires_ms: None,
+    };
+    let mut batches = Batches::new(snapshot, keys);
     while let Some(batch) = batches.next(&term.env).await? {
-        let records = batch.into_iter().filter_map(|(key, record)| Some((key, record?)));
-        term.propose_to(member, term.proposal(records.collect()).into()).await?;
+        let mut records = Vec::with_capacity(batch.len());
+        for (key, record) in batch {
+            let record = record.unwrap_or_else(|| absent.clone());
+            records.push((key, record.accepted_in(term.epoch())));
+        }
+        keeper.context.proposer.choose(term, records).await?;
     }
     Ok(())
 }
 
-/// Drops the tombstones that every member holds. The keeper serves on, in the same term.
-pub(crate) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
-    let term = &keeper.term;
-    // Each value that one of the snapshot's tombstones deleted was proposed before the purge begins.
-    let snapshot = keeper.chosen_snapshot().await?;
-    let number = term.begin_purge();
-    // Members are about to refuse all earlier proposals, so none may still need their votes.
-    keeper.until_chosen().await?;
-    let spans =
-        rules::replica(&snapshot, term.shard.id)?.digests.spans_where(|sums| sums.tombstones > 0);
-    let list = move || {
-        let mut tombstones = Vec::new();
-        for entry in spans.into_iter().flat_map(|span| snapshot.stamps(span, None)) {
-            let (_, key, stamp) = entry?;
-            if stamp.value_bytes.is_none() {
-                tombstones.push((key, stamp));
-            }
-        }
-        io::Result::Ok(tombstones)
-    };
-    for batch in term.env.blocking(list).await?.chunks(limits::KEYS_IN_REQUEST) {
-        let mut held_by_all = batch.to_vec();
-        for member in term.others() {
-            let keys = held_by_all.iter().map(|(key, _)| key.clone()).collect();
-            let List(held) = term.ask(member, GetStamps { term: term.id(), keys }).await?;
-            let held: BTreeMap<_, _> = held.iter().map(|(key, stamp)| (key, stamp.rank)).collect();
-            for (key, tombstone) in
-                held_by_all.extract_if(.., |(key, stamp)| held.get(key) != Some(&stamp.rank))
-            {
-                // A higher rank is that of a later write.
-                if held.get(&key) < Some(&tombstone.rank) {
-                    term.mark_lagging(member.id);
-                }
-            }
-        }
-        // The keeper drops them last. Whatever fails, it then still has all that a member may have kept.
-        let purge = Purge { term: term.id(), number, tombstones: held_by_all };
-        let purges: Vec<_> = term.others().map(|member| term.ask(member, purge.clone())).collect();
-        try_join_all(purges).await?;
-        term.ask(&term.peers.me, purge).await?;
+async fn send(term: &Term, member: &Peer, mut batches: Batches) -> Result<(), Failure> {
+    while let Some(batch) = batches.next(&term.env).await? {
+        let records = batch.into_iter().filter_map(|(key, record)| Some((key, record?)));
+        term.propose_to(member, term.proposal(records.collect()).into()).await?;
     }
     Ok(())
 }
