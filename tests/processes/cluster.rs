@@ -105,11 +105,16 @@ impl Daemon {
     pub fn start(&mut self, flags: &[&str]) {
         let log = File::create(self.data_dir.with_extension("log")).unwrap();
         self.child = Some(self.command(flags).stderr(log).spawn().unwrap());
+        self.find_addresses();
+    }
+
+    /// Takes the last ones that it has logged. A daemon that starts itself again has a new port for HTTP.
+    pub fn find_addresses(&mut self) {
         (self.address, self.http) = eventually("the daemon listens", || {
             let has_ended = !self.is_running();
             let log = self.log();
             let addresses = log
-                .split_once("listening at ")
+                .rsplit_once("listening at ")
                 .and_then(|(_, rest)| rest.split_once(['\n', '"'])?.0.split_once(", HTTP "));
             assert!(addresses.is_some() || !has_ended, "the daemon ended: {log}");
             addresses.map(|(address, http)| (address.to_owned(), http.to_owned()))

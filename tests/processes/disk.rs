@@ -99,6 +99,7 @@ fn a_scrub_mends_a_flipped_bit_and_a_node_with_a_damaged_log_is_replaced_at_once
     flip_a_bit(&cluster.nodes[2], "table");
     assert_eq!(results(&cluster), ["false", "false", "true"]);
     let second_id = id_of(&cluster.nodes[2]);
+    cluster.nodes[2].find_addresses();
     let has_been_mended = |node: &Daemon| {
         let metrics = String::from_utf8(node.http("GET", "/metrics", &[], b"").body).unwrap();
         !metrics.contains("kruh_disk_mended_timestamp_seconds 0\n")

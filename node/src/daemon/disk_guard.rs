@@ -17,6 +17,7 @@ use kruh_node::{Node, platform::Disk};
 use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{
+    allocator,
     args::Args,
     data_dir::{Claim, DataDir},
     lifeline::Lifeline,
@@ -105,6 +106,7 @@ pub async fn watch(path: &Path, disk: &Arc<DataDir>, node: &Node, shared: &Share
         let disk = disk.clone();
         let metrics = shared.metrics.clone();
         let check = move || {
+            allocator::return_free_memory();
             disk.store().check()?;
             let (used_bytes, free_bytes) = disk.measure();
             metrics.disk_used_bytes.set(used_bytes as i64);

@@ -2,6 +2,7 @@
 
 #![expect(clippy::disallowed_methods, reason = "this is the real side of the platform")]
 
+mod allocator;
 mod args;
 mod connection_limit;
 mod data_dir;
@@ -47,9 +48,6 @@ use self::{
     system::System,
 };
 use crate::{lifeline::Lifeline, set_aside::Shelf};
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long the requests in progress get to finish once the node has handed its shards over.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);

@@ -11,6 +11,8 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_node::platform::{Entropy, Job, Scheduler};
 use tokio::{runtime::Handle, time::Instant};
 
+use crate::allocator;
+
 pub struct System {
     runtime: Handle,
     started: Instant,
@@ -24,6 +26,7 @@ impl System {
         thread::Builder::new().name("commits".into()).spawn(|| {
             for job in jobs {
                 job();
+                allocator::return_free_memory();
             }
         })?;
         Ok(Self { runtime: Handle::current(), started: Instant::now(), commits })
@@ -49,7 +52,10 @@ impl Scheduler for System {
     }
 
     fn spawn_blocking(&self, job: Job) {
-        self.runtime.spawn_blocking(job);
+        self.runtime.spawn_blocking(|| {
+            job();
+            allocator::return_free_memory();
+        });
     }
 
     fn spawn_commit(&self, job: Job) {

@@ -136,6 +136,7 @@ impl Replication {
             pacing: self.pacing.clone(),
             background: background.clone(),
             tuning: tuning.clone(),
+            sweeps: Default::default(),
         };
         let election = Election {
             env: env.clone(),

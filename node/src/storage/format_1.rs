@@ -185,7 +185,13 @@ fn entries(keyspace: &Keyspace, prefix: &[u8]) -> impl Iterator<Item = io::Resul
 
 fn io_error(error: fjall::Error) -> io::Error {
     match error {
-        fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => error,
+        fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => {
+            match error.kind() {
+                io::ErrorKind::UnexpectedEof => damaged("a file is cut short"),
+                io::ErrorKind::NotFound => damaged("a file is missing"),
+                _ => error,
+            }
+        }
         fjall::Error::Storage(fjall::LsmError::ChecksumMismatch { .. }) => {
             damaged("a block fails its checksum")
         }

@@ -212,7 +212,8 @@ fn a_store_that_is_out_of_space_gives_back_even_a_little() {
     subject.write(0, 0..4000, Some(1000));
     subject.rest();
     let full = subject.disk_bytes();
-    subject.files.set_capacity(full as u64 + SMALL.working_bytes());
+    // The working space lacks all that the removals can free.
+    subject.files.set_capacity((full - full / 32) as u64 + SMALL.working_bytes());
     subject.store.set_short_of_space(true);
     subject.write(0, (0..4000).step_by(32), None);
     subject.rest();

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use kruh_messages::{overlay::Mode, replication::Announce};
 
 use super::{
-    maintenance::Maintenance,
+    maintenance::{Maintenance, Sweeps},
     role::{ReplicaRole, ReplicaState},
 };
 use crate::{
@@ -32,6 +32,7 @@ pub(crate) struct Leader {
     pub pacing: Arc<Pacing>,
     pub background: Arc<Background>,
     pub tuning: Tuning,
+    pub sweeps: Sweeps,
 }
 
 /// Ends the term and gives up the role however leading ends, also when its task is dropped.

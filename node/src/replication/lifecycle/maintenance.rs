@@ -9,7 +9,7 @@ use kruh_messages::{
     overlay::{Mode, RouteAction},
 };
 use kruh_proto::{Id, Peer};
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::leader_loop::Leader;
 use crate::{
@@ -35,6 +35,27 @@ const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
 /// Digests are compared this often even if no member is known to lag.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(120);
 const FULL_REPAIR_INTERVAL: Duration = Duration::from_secs(10);
+const CONCURRENT_SWEEPS: usize = 4;
+
+/// Has a node's repairs and purges take turns. Each holds a snapshot, a thread and some pages of keys,
+/// and a member that returns calls for one in every shard at once.
+pub(crate) struct Sweeps(Semaphore);
+
+impl Default for Sweeps {
+    fn default() -> Self {
+        Self(Semaphore::new(CONCURRENT_SWEEPS))
+    }
+}
+
+impl Sweeps {
+    async fn in_turn(
+        &self,
+        sweep: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failure> {
+        let _turn = self.0.acquire().await.map_err(Failure::unavailable)?;
+        sweep.await
+    }
+}
 
 pub(crate) struct PreparedChange<'a> {
     pub plan: ShardPlan,
@@ -143,7 +164,7 @@ impl<'a> Maintenance<'a> {
                 }
                 self.full_repair_at.insert(member.id, term.env.after(FULL_REPAIR_INTERVAL));
             }
-            if let Err(failure) = repair(self.keeper, member).await {
+            if let Err(failure) = self.leader.sweeps.in_turn(repair(self.keeper, member)).await {
                 term.mark_lagging(member.id);
                 outcome = Err(failure.at(member).into());
             } else if let Some(misses) = misses {
@@ -161,7 +182,7 @@ impl<'a> Maintenance<'a> {
         }
         let purge_at = *self.purge_at.get_or_insert(term.env.after(self.leader.tuning.purge_after));
         if term.env.now() >= purge_at && !term.has_member_down() {
-            purge(self.keeper).await?;
+            self.leader.sweeps.in_turn(purge(self.keeper)).await?;
             self.purge_at = None;
         }
         Ok(())
