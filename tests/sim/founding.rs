@@ -82,6 +82,8 @@ fn an_empty_founder_gives_way_with_the_nodes_that_have_joined_it() {
             world.until_tidy().await;
             let cluster = world.clusters();
             world.hosts().for_each(|host| world.crash(host));
+            // A call of the old cluster that is still under way would keep the node from founding.
+            sleep(Duration::from_secs(1)).await;
             [0, 1].into_iter().for_each(|host| world.wipe(host));
             world.restart(0);
             world.start(1, Some(0), None);
