@@ -24,17 +24,8 @@ const MAX_FILL: f64 = 0.5;
 /// The entries that one merge moves must fit the parent's record. They fill at most so many leaves.
 const MAX_MOVED_LEAVES: f64 = 64.0;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Goal {
-    /// Merge the leaves at the points with their neighbours, where they fit together.
-    Merge,
-    /// Only make the leaves at the points usable, if they are frozen.
-    Thaw,
-}
-
 pub(crate) struct Merger<'t, 'a> {
     trie: &'t mut Trie<'a>,
-    goal: Goal,
 }
 
 /// An inner node on the way to some points.
@@ -55,33 +46,51 @@ struct Child {
 }
 
 impl<'t, 'a> Merger<'t, 'a> {
-    pub fn new(trie: &'t mut Trie<'a>, goal: Goal) -> Self {
-        Self { trie, goal }
+    pub fn new(trie: &'t mut Trie<'a>) -> Self {
+        Self { trie }
     }
 
-    /// Works from the leaves up, since a parent that has become a leaf may be merged in its turn.
-    pub async fn run(mut self, mut points: Vec<Bytes>) -> Result<(), TrieError> {
+    /// Merges the leaves at `points` with their neighbours, where they fit together. It works from the
+    /// leaves up, since a parent that has become a leaf may be merged in its turn.
+    pub async fn merge(mut self, mut points: Vec<Bytes>) -> Result<(), TrieError> {
         points.sort();
-        let (levels, frozen) = self.descend(&points).await?;
-        for mut parents in levels.into_iter().rev() {
-            if self.goal == Goal::Thaw {
-                parents.retain(|parent| {
-                    parent.wanted.iter().any(|&place| frozen.contains(&parent.children[place]))
-                });
-            }
+        let (levels, _) = self.descend(vec![Span::all()], &points).await?;
+        for parents in levels.into_iter().rev() {
             self.merge_children(&parents).await?;
         }
         Ok(())
     }
 
-    /// The inner nodes above `points`, level by level, and the frozen leaves at those points.
+    /// Finishes the merges that froze these leaves, each of which comes with the parent that it names.
+    /// A request waits for this, and the root can be dozens of levels up, so it starts at those parents.
+    pub async fn thaw(mut self, leaves: BTreeMap<Span, Span>) -> Result<(), TrieError> {
+        let points: Vec<_> = leaves.keys().map(|leaf| leaf.start.clone()).collect();
+        let named: BTreeSet<_> = leaves.into_values().collect();
+        let is_topmost =
+            |label: &&Span| !named.iter().any(|other| other != *label && other.covers(label));
+        let tops: Vec<_> = named.iter().filter(is_topmost).cloned().collect();
+        let (mut levels, mut frozen) = self.descend(tops.clone(), &points).await?;
+        // A merge that had stalled may have named a parent that is itself merged away.
+        if tops.iter().any(|top| frozen.contains(top)) {
+            (levels, frozen) = self.descend(vec![Span::all()], &points).await?;
+        }
+        for mut parents in levels.into_iter().rev() {
+            parents.retain(|parent| {
+                parent.wanted.iter().any(|&place| frozen.contains(&parent.children[place]))
+            });
+            self.merge_children(&parents).await?;
+        }
+        Ok(())
+    }
+
+    /// The inner nodes from `labels` down to `points`, level by level, and the frozen leaves at those points.
     async fn descend(
         &mut self,
+        mut labels: Vec<Span>,
         points: &[Bytes],
     ) -> Result<(Vec<Vec<Parent>>, BTreeSet<Span>), TrieError> {
         let mut levels = Vec::new();
         let mut frozen = BTreeSet::new();
-        let mut labels = vec![Span::all()];
         while !labels.is_empty() {
             let reads: Vec<_> = labels.drain(..).map(|label| (label, Step::Read)).collect();
             let answers = self.trie.take_all(&reads).await?;
@@ -109,12 +118,7 @@ impl<'t, 'a> Merger<'t, 'a> {
                     children.iter().enumerate().filter(|(_, child)| has_point(child))
                 {
                     labels.push(child.clone());
-                    match self.goal {
-                        Goal::Merge => {
-                            wanted.extend(place.saturating_sub(1)..children.len().min(place + 2))
-                        }
-                        Goal::Thaw => wanted.push(place),
-                    }
+                    wanted.extend(place.saturating_sub(1)..children.len().min(place + 2));
                 }
                 wanted.sort_unstable();
                 wanted.dedup();

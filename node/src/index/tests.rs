@@ -19,11 +19,7 @@ use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{
-    Trie, TrieCache, TrieHome, Walk,
-    merge::{Goal, Merger},
-    take_step,
-};
+use super::{Trie, TrieCache, TrieHome, Walk, merge::Merger, take_step};
 use crate::router::Traffic;
 
 /// One node's way to a trie. Each step lets other tasks run first.
@@ -92,7 +88,16 @@ impl Home {
 
     async fn merge(&self) {
         let points = std::mem::take(&mut *self.sparse.lock());
-        assert!(Merger::new(&mut self.trie(), Goal::Merge).run(points).await.is_ok());
+        assert!(Merger::new(&mut self.trie()).merge(points).await.is_ok());
+    }
+
+    /// The most inner nodes that lie above any one point.
+    fn depth(&self) -> usize {
+        let nodes = self.nodes.lock();
+        let inner = nodes.iter().filter(|(_, node)| matches!(node, TrieNode::Inner(_)));
+        let labels: Vec<_> = inner.map(|(label, _)| label).collect();
+        let above = |label: &&Span| labels.iter().filter(|other| other.covers(label)).count();
+        labels.iter().map(above).max().unwrap_or(0)
     }
 
     /// At least the first `wanted` entries, and the rounds that they took.
@@ -127,13 +132,47 @@ fn no_order_or_likeness_of_values_makes_a_long_chain() {
         }
         entries.sort();
         assert_eq!(block_on(home.other().walk(1 << 20, false)).0, entries);
-        let nodes = home.nodes.lock();
-        let depth = nodes
-            .keys()
-            .map(|label| nodes.keys().filter(|other| other.covers(label)).count() - 1)
-            .max();
-        assert!(depth < Some(20) && nodes.len() < 400, "{depth:?} deep, {} nodes", nodes.len());
+        let (depth, nodes) = (home.depth(), home.nodes.lock().len());
+        assert!(depth < 20 && nodes < 400, "{depth} deep, {nodes} nodes");
     }
+}
+
+#[test]
+fn merges_behind_a_sliding_window_of_values_add_no_depth() {
+    for direction in [1, -1] {
+        let unmerged = Home::new(64);
+        let windows = [70, 150, 600].map(|size| (size, Home::new(64)));
+        for number in 0..8000 {
+            block_on(unmerged.edit(Edit::Insert, 1, entry(direction * number)));
+            for (size, home) in &windows {
+                block_on(home.edit(Edit::Insert, 1, entry(direction * number)));
+                block_on(home.edit(Edit::Remove, 2, entry(direction * (number - size))));
+                if number % 50 == 0 {
+                    block_on(home.merge());
+                }
+            }
+        }
+        assert!(windows.iter().all(|(_, home)| home.depth() <= unmerged.depth()));
+    }
+}
+
+#[test]
+fn a_walk_thaws_a_leaf_without_going_down_from_the_root() {
+    let home = Home::new(4);
+    for number in 0..4000 {
+        block_on(home.edit(Edit::Insert, 1, entry(number)));
+    }
+    let label = home.trie().label_at(entry(3999).bytes());
+    let mut above: Vec<_> =
+        home.nodes.lock().keys().filter(|other| other.covers(&label)).cloned().collect();
+
+    above.sort_by_key(|span| (span.start.clone(), std::cmp::Reverse(span.end.clone())));
+    let freeze = Step::Freeze(above[above.len() - 2].clone());
+    assert!(block_on(home.trie().take_all(&[(label, freeze)])).is_ok());
+
+    let (entries, rounds) = block_on(home.walk(1, true));
+    assert_eq!(entries[0], entry(3999));
+    assert!(rounds < above.len() as u64, "{rounds} rounds, {} levels", above.len());
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! One trie as any node sees it: finds leaves, edits them, and finishes the splits that it meets.
 
-use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -11,11 +15,7 @@ use kruh_proto::{Error, limits};
 use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 
-use super::{
-    merge::{Goal, Merger},
-    pht,
-    trie_cache::TrieCache,
-};
+use super::{merge::Merger, pht, trie_cache::TrieCache};
 use crate::router::Traffic;
 
 /// Bounds the nodes that one round visits.
@@ -193,18 +193,18 @@ impl<'a> Trie<'a> {
 
         // A frozen leaf has mostly been merged away, and its parent leads on. If that leads back to
         // it, its merge was cut short.
-        let mut frozen = Vec::new();
+        let mut frozen = BTreeMap::new();
         for ((label, _), answer) in steps.iter().zip(&answers) {
             if let Some(Stepped::Found(Some(TrieNode::Frozen(_, parent)))) = answer {
                 self.home.cache().lock().retreat(self.id, label, parent);
                 if !self.met_frozen.insert(label.clone()) {
-                    frozen.push(label.start.clone());
+                    frozen.insert(label.clone(), parent.clone());
                 }
             }
         }
         self.follow_up(&all, &answers).await?;
         if !frozen.is_empty() {
-            Box::pin(Merger::new(self, Goal::Thaw).run(frozen)).await?;
+            Box::pin(Merger::new(self).thaw(frozen)).await?;
         }
         let is_above =
             matches!(answers.first(), Some(Some(Stepped::Found(Some(TrieNode::Inner(_))))));

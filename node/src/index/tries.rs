@@ -26,7 +26,7 @@ use tokio::sync::oneshot;
 use super::{
     entries::Entries,
     forms::trie_node_key,
-    merge::{Goal, Merger},
+    merge::Merger,
     trie::{MAX_LABELS, Trie, TrieError, TrieHome},
     trie_cache::TrieCache,
     walk::Walk,
@@ -122,7 +122,7 @@ impl Tries {
                 for batch in of_index.chunks(MAX_LABELS) {
                     let mut trie = Trie::new(&*self, batch[0].0, self.env.after(MERGE_TIMEOUT));
                     let points = batch.iter().map(|(_, point)| point.clone()).collect();
-                    match Merger::new(&mut trie, Goal::Merge).run(points).await {
+                    match Merger::new(&mut trie).merge(points).await {
                         Ok(()) | Err(TrieError::Dropped) => job.succeed(),
                         Err(TrieError::Failed(error)) => job.record::<()>(&Err(error.into())),
                     }

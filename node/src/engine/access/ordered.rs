@@ -2,7 +2,7 @@
 //! outlasts moves and crashes.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     ops::ControlFlow,
 };
 
@@ -225,6 +225,8 @@ async fn follow(
     let mut queue = VecDeque::new();
     let mut is_last = false;
     let mut stale = Vec::new();
+    // The entries of the rows that the walk has met too early, as it does while they are rewritten.
+    let mut awaited = BTreeSet::new();
     while !unread.is_empty() && page.takes(queue.front()) {
         if queue.is_empty() {
             (queue, is_last) = next_entries(reader, index, &unread, order, page.batch()).await?;
@@ -242,11 +244,15 @@ async fn follow(
             if current.as_ref() != Some(&entry) && stale.len() < limits::KEYS_IN_REQUEST {
                 stale.push(entry.clone());
             }
-            // A row whose value has changed is ranked by the new one. If that lies further on,
-            // others may come before it, so it does not fill the page.
+            // A row is ranked by the value that it has. If that lies further on, others may come before
+            // it, so it fills the page only when the walk is there.
             let is_taken = gathering.offer(key, fetched).is_some();
-            if is_taken && current.is_some_and(|current| !is_behind(&current, &entry, order)) {
-                page.rows += 1;
+            match current.filter(|_| is_taken) {
+                Some(current) if is_behind(&current, &entry, order) => {
+                    awaited.insert(current);
+                }
+                Some(_) => page.rows += 1,
+                None => page.rows += usize::from(awaited.remove(&entry)),
             }
             page.steps += 1;
             page.row_bytes = gathering.sorter.buffer.bytes();
