@@ -89,7 +89,7 @@ pub async fn cores(settings: &Settings) -> Result<()> {
 }
 
 pub async fn slow_disk(settings: &Settings) -> Result<()> {
-    let cluster = start_slowed(settings, "fsync,fdatasync", "5ms", &[]).await?;
+    let cluster = start_slowed(settings, &["fsync,fdatasync:delay_exit=5ms"], &[]).await?;
     for in_flight in [1, 256] {
         let workload = (Operation::Put, in_flight);
         let speed =
@@ -99,7 +99,9 @@ pub async fn slow_disk(settings: &Settings) -> Result<()> {
     }
     drop(cluster);
 
-    let cluster = start_slowed(settings, "pread64", "1ms", &["--cache-size=4MiB"]).await?;
+    // A node first asks for bytes that the system has cached, so that must find none.
+    let faults = ["preadv2:error=EAGAIN", "pread64:delay_exit=1ms"];
+    let cluster = start_slowed(settings, &faults, &["--cache-size=4MiB"]).await?;
     let table = cluster.table(0)?;
     driver::load(&table, settings.keys).await?;
     let speed =
@@ -109,15 +111,14 @@ pub async fn slow_disk(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-async fn start_slowed(
-    settings: &Settings,
-    calls: &str,
-    delay: &str,
-    flags: &[&str],
-) -> Result<Cluster> {
+/// Each fault is some system calls, a colon, and what strace injects into them.
+async fn start_slowed(settings: &Settings, faults: &[&str], flags: &[&str]) -> Result<Cluster> {
+    let calls: Vec<_> = faults.iter().filter_map(|fault| fault.split(':').next()).collect();
     // With -D the daemon keeps the process, and the filter stops it at no other call.
     let strace = format!(
-        "strace -D -f --seccomp-bpf -o /dev/null -e trace={calls} -e inject={calls}:delay_exit={delay}"
+        "strace -D -f --seccomp-bpf -o /dev/null -e trace={} -e inject={}",
+        calls.join(","),
+        faults.join(" -e inject=")
     );
     Cluster::start_with(settings, 3, &strace.split(' ').collect::<Vec<_>>(), flags).await
 }
