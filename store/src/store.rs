@@ -340,18 +340,22 @@ impl Store {
         self.shared.delete_released(|| self.check().is_ok());
     }
 
+    pub(crate) fn pressure(&self) -> Pressure {
+        if self.shared.directory.free_bytes() < self.floor_bytes() + self.options.working_bytes() {
+            return Pressure::OutOfSpace;
+        }
+        let state = self.state.lock();
+        Pressure::of(state.has_filled.contains(&true), state.is_short_of_space)
+    }
+
+    /// How many lookups have missed the cache so far.
+    pub(crate) fn file_lookups(&self) -> u64 {
+        self.shared.offers()
+    }
+
     fn merge_with(&self, merger: &mut Merger) -> io::Result<bool> {
         self.check()?;
-        let (stored, pressure) = {
-            let state = self.state.lock();
-            (
-                state.manifest.layer.clone(),
-                Pressure::of(state.has_filled.contains(&true), state.is_short_of_space),
-            )
-        };
-        let is_out_of_space =
-            self.shared.directory.free_bytes() < self.floor_bytes() + self.options.working_bytes();
-        let pressure = if is_out_of_space { Pressure::OutOfSpace } else { pressure };
+        let (stored, pressure) = (self.stored(), self.pressure());
         let step =
             merger.step(stored.clone(), pressure, self.floor_bytes(), &self.shared, &self.options);
         let outcome = match step {

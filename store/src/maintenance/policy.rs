@@ -3,7 +3,7 @@
 //! A column is the keys from the start of one slice to that of the next in its run. Each rule weighs
 //! one column, so a merge rewrites only the part of the keys that calls for it.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use bytes::Bytes;
 
@@ -14,6 +14,11 @@ use crate::{
 
 /// So many runs are merged for the sake of reads, at least. The same goes for small neighbours.
 const FAN_IN: usize = 4;
+
+/// More lookups in files a second than this feel the disk and the processor that a merge takes.
+const MANY_LOOKUPS_A_SECOND: f64 = 1000.0;
+/// How many times as long as its last step a merge that can wait gives way to them.
+const REST_FACTOR: u32 = 4;
 
 /// How much a store minds its garbage. Less garbage takes more writes.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,6 +37,13 @@ impl Pressure {
             (false, true) => Self::Busy,
             (false, false) => Self::Quiet,
         }
+    }
+
+    /// The pause after a merge's step that took `spent`, during which so many `lookups` read a file. Only a
+    /// quiet store pauses, since no write and no lack of space waits for its merges.
+    pub fn rest_after(self, spent: Duration, lookups: u64) -> Duration {
+        let are_many = lookups as f64 > MANY_LOOKUPS_A_SECOND * spent.as_secs_f64();
+        if self == Self::Quiet && are_many { REST_FACTOR * spent } else { Duration::ZERO }
     }
 
     fn is_too_much(self, garbage_bytes: u64, all_bytes: u64) -> bool {
@@ -156,4 +168,21 @@ fn small_neighbours(stack: &Stack, table_bytes: u64) -> Option<Job> {
         }
     }
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merges_give_way_only_to_heavy_reads_of_a_quiet_store() {
+        let rests = |pressure: Pressure, lookups| {
+            !pressure.rest_after(Duration::from_millis(100), lookups).is_zero()
+        };
+        assert!(rests(Pressure::Quiet, 5000));
+        assert!(!rests(Pressure::Quiet, 5));
+        for pressure in [Pressure::Busy, Pressure::ShortOfSpace, Pressure::OutOfSpace] {
+            assert!(!rests(pressure, 5000));
+        }
+    }
 }

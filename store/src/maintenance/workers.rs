@@ -57,17 +57,24 @@ impl Workers {
             false
         })?;
 
-        let mut retry_at = Instant::now();
+        let mut next_at = Instant::now();
         let failure = workers.merge_failure.clone();
         workers.spawn("merges", move |store| {
-            if Instant::now() < retry_at {
+            let started = Instant::now();
+            if started < next_at {
                 return false;
             }
+            let lookups = store.file_lookups();
             let merged = store.merge();
             *failure.lock() = merged.as_ref().err().map(ToString::to_string);
-            if merged.is_err() {
-                retry_at = Instant::now() + MERGE_RETRY;
-            }
+            let pause = match merged {
+                Ok(true) => {
+                    store.pressure().rest_after(started.elapsed(), store.file_lookups() - lookups)
+                }
+                Ok(false) => Duration::ZERO,
+                Err(_) => MERGE_RETRY,
+            };
+            next_at = Instant::now() + pause;
             merged.unwrap_or(false)
         })?;
         Ok(workers)

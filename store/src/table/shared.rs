@@ -99,6 +99,10 @@ impl Shared {
         cache.insert((table, offset), block.clone());
     }
 
+    pub fn offers(&self) -> u64 {
+        self.offers.load(Relaxed)
+    }
+
     pub fn release(&self, table: u64) {
         self.released.lock().push(table);
     }
