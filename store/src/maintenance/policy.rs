@@ -15,9 +15,9 @@ use crate::{
 /// So many runs are merged for the sake of reads, at least. The same goes for small neighbours.
 const FAN_IN: usize = 4;
 
-/// More lookups in files a second than this feel the disk and the processor that a merge takes.
+/// Above this rate, lookups in files are slowed by the disk and processor time that a merge takes.
 const MANY_LOOKUPS_A_SECOND: f64 = 1000.0;
-/// How many times as long as its last step a merge that can wait gives way to them.
+/// A merge that gives way to lookups rests this many times as long as its last step took.
 const REST_FACTOR: u32 = 4;
 
 /// How much a store minds its garbage. Less garbage takes more writes.
