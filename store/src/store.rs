@@ -46,7 +46,7 @@ impl Options {
     }
 
     pub(crate) fn block_bytes(&self) -> usize {
-        (self.section_bytes() / 4).min(4 << 10)
+        (self.section_bytes() / 2).min(4 << 10)
     }
 
     /// The free space that a flush and a merge need together.

@@ -179,9 +179,7 @@ fn merges_leave_room_for_commits_while_a_view_holds_what_they_replace() {
     subject.write(0, [1], None);
     drop(view);
     subject.rest();
-    // A 16th of a column may be garbage, and so may a 16th of each file that holds it.
-    let allowed = 2000 * 1020 * (16 * 16) / (15 * 15);
-    assert!(subject.disk_bytes() < allowed, "{}", subject.disk_bytes());
+    assert!(subject.disk_bytes() < 2000 * 1020 * 17 / 16, "{}", subject.disk_bytes());
 }
 
 #[test]
