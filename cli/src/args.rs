@@ -15,7 +15,7 @@ use kruh_types::text::parse_duration;
 
 use crate::{
     access::{SecretCommand, TokenCommand},
-    backup::Restore,
+    backup::{Backup, Restore},
     bench::Bench,
     export::Export,
     failure::Failure,
@@ -24,6 +24,7 @@ use crate::{
     output::Format,
     queries::args::{Range, TopK},
     select::Select,
+    txn::{Add, Txn},
 };
 
 const DEFAULT_TABLE: &str = "default";
@@ -146,6 +147,15 @@ pub enum Command {
     #[command(allow_negative_numbers = true)]
     Delete(Delete),
 
+    /// Add to the number that a key or one of its fields holds, and print the sum
+    #[command(allow_negative_numbers = true)]
+    Add(Add),
+    /// Run steps on any keys and tables, so that all take effect or none
+    ///
+    /// The steps are JSON, as in {"steps": [{"op": "add", "key": "a", "by": -5, "min": 0}, {"op": "put",
+    /// "key": "b", "value": "x", "if_absent": true}]}. The ops are get, check, put, delete and add. A step
+    /// without a "table" is in the one that --table names.
+    Txn(Txn),
     /// Print the current records, and then their changes as they happen
     ///
     /// Each key's changes come in order. A value that was overwritten may be skipped, but never the
@@ -191,14 +201,9 @@ pub enum Command {
 
     /// Write every table, with its indexes and expiries, to one file while the cluster serves
     ///
-    /// Each record is as it was at some moment during the backup, which is not a snapshot.
-    Backup {
-        /// The file, which is replaced only by a complete backup; - is stdout
-        file: PathBuf,
-        /// Also replace a backup of another cluster
-        #[arg(long)]
-        overwrite: bool,
-    },
+    /// The backup is a snapshot: all tables as they were at one moment. One into a file starts again by
+    /// itself if a node crashes meanwhile.
+    Backup(Backup),
 
     /// Load a backup into this cluster, after checking all of it
     Restore(Restore),
@@ -280,6 +285,9 @@ pub struct Put {
     /// Delete the key after this long; a put without it clears any expiry
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub ttl: Option<Duration>,
+    /// An idempotency key: for an hour, a repeat gets the first answer and has no effect
+    #[arg(long)]
+    pub id: Option<OsString>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -291,6 +299,9 @@ pub struct Expire {
     /// Only if the key is at this version
     #[arg(long, value_name = "VERSION")]
     pub if_version: Option<Version>,
+    /// An idempotency key: for an hour, a repeat gets the first answer and has no effect
+    #[arg(long)]
+    pub id: Option<OsString>,
 }
 
 /// `None` is for ever. A bare `Option` would tell clap that the argument may be left out.
@@ -314,8 +325,11 @@ pub struct Delete {
     /// Only if the key is at this version
     #[arg(long, value_name = "VERSION")]
     pub if_version: Option<Version>,
+    /// An idempotency key: for an hour, a repeat gets the first answer and has no effect
+    #[arg(long)]
+    pub id: Option<OsString>,
     /// All keys that start with this; it asks first
-    #[arg(long, value_name = "TEXT", conflicts_with_all = ["key", "if_version"])]
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["key", "if_version", "id"])]
     pub prefix: Option<OsString>,
     /// Go ahead without asking
     #[arg(long)]

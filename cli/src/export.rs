@@ -20,6 +20,9 @@ pub struct Export {
     /// Start CSV with a byte order mark, by which Excel knows that it is UTF-8
     #[arg(long)]
     pub bom: bool,
+    /// Read each record as it is at its turn, and not one snapshot; a scan then goes on through crashes
+    #[arg(long)]
+    pub no_snapshot: bool,
 }
 
 impl Export {
@@ -49,7 +52,8 @@ pub async fn run(
         None => output.value(text.as_bytes()),
     };
 
-    let mut records = table.range(Range::all());
+    let mut records =
+        table.range(if export.no_snapshot { Range::all().no_snapshot() } else { Range::all() });
     let mut rows = 0;
     let mut expiring = 0;
     while let Some(record) = records.next().await? {

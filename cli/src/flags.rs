@@ -7,6 +7,7 @@ use clap::{Arg, ArgMatches, parser::ValueSource};
 
 use crate::{
     args::{Args, Command, Delete},
+    backup::Backup,
     failure::Failure,
     index::Index,
     output::Format,
@@ -37,12 +38,11 @@ impl Group {
 fn groups_used_by(command: &str) -> Option<&'static [Group]> {
     use Group::{Connection, Keys, Output, Table};
     match command {
-        "put" | "get" | "delete" | "expire" | "watch" | "range" | "locate" => {
+        "put" | "get" | "delete" | "expire" | "add" | "watch" | "range" | "locate" => {
             Some(&[Connection, Table, Output, Keys])
         }
-        "topk" | "import" | "export" | "drop" | "index create" | "index drop" | "index list" => {
-            Some(&[Connection, Table, Output])
-        }
+        "txn" | "topk" | "import" | "export" | "drop" | "index create" | "index drop"
+        | "index list" => Some(&[Connection, Table, Output]),
         "query" | "tables" | "backup" | "restore" | "status" | "bench" | "recover" | "scrub"
         | "token create" | "token list" | "token revoke" => Some(&[Connection, Output]),
         "wait" | "leave" => Some(&[Connection]),
@@ -116,6 +116,9 @@ fn check_mode(args: &Args, matches: &ArgMatches) -> Result<(), Failure> {
         Command::Delete(Delete { key: Some(_), yes: true, .. }) => {
             ignored("--yes", "delete KEY", "only `delete --prefix` asks first")
         }
+        Command::Txn(_) if args.output == Format::Csv => {
+            ignored("-o csv", "txn", "its answer is JSON")
+        }
         Command::Watch { prefix: None } if args.key_base64 => {
             ignored("--key-base64", "watch", "without --prefix, none of its arguments is a key")
         }
@@ -143,10 +146,10 @@ fn check_mode(args: &Args, matches: &ArgMatches) -> Result<(), Failure> {
         {
             ignored("-o/--output table", "export", "it writes JSON Lines, or CSV with `-o csv`")
         }
-        Command::Backup { file, .. } if file == "-" && names_format => {
+        Command::Backup(Backup { file, .. }) if file == "-" && names_format => {
             ignored("-o/--output", "backup -", "stdout carries the backup")
         }
-        Command::Backup { file, overwrite: true } if file == "-" => {
+        Command::Backup(Backup { file, overwrite: true, .. }) if file == "-" => {
             ignored("--overwrite", "backup -", "it replaces no file")
         }
         _ => return Ok(()),

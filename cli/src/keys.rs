@@ -1,6 +1,6 @@
 //! `put`, `get`, `expire` and `delete`.
 
-use std::io::IsTerminal;
+use std::{ffi::OsString, io::IsTerminal};
 
 use kruh_client::{Condition, Table, Version};
 use kruh_proto::{Key, limits};
@@ -28,10 +28,10 @@ pub async fn put(
     let key = keys.decode(&put.key)?;
     // A bad key is refused before stdin is waited for.
     Key::new(&key)?;
-    let table = match put.ttl {
-        Some(ttl) => table.with_ttl(ttl)?,
-        None => table.clone(),
-    };
+    let mut table = with_id(table, put.id)?;
+    if let Some(ttl) = put.ttl {
+        table = table.with_ttl(ttl)?;
+    }
     let value = match put.value {
         Some(value) => value.into_encoded_bytes(),
         None => read_value()?,
@@ -71,6 +71,7 @@ pub async fn expire(
     output: &mut Output,
 ) -> Result<(), Failure> {
     let key = keys.decode(&expire.key)?;
+    let table = with_id(table, expire.id)?;
     let Lifetime(ttl) = expire.lifetime;
     let version = match expire.if_version {
         Some(version) => table.expire_if(&key, ttl, Condition::Version(version)).await?,
@@ -92,6 +93,13 @@ pub async fn delete(
     let mut deleted = Map::new();
     insert_bytes(&mut deleted, "key", key);
     output.object(deleted, &[])
+}
+
+pub fn with_id(table: &Table, id: Option<OsString>) -> Result<Table, Failure> {
+    match id {
+        Some(id) => Ok(table.with_id(id.as_encoded_bytes())?),
+        None => Ok(table.clone()),
+    }
 }
 
 fn print_version(key: &[u8], version: Version, output: &mut Output) -> Result<(), Failure> {

@@ -19,6 +19,7 @@ mod queries;
 mod recover;
 mod remove;
 mod select;
+mod txn;
 mod watch;
 
 use std::process::ExitCode;
@@ -93,13 +94,15 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Put(put) => keys::put(&table, keys, put, output).await,
         Command::Get { key, stale } => keys::get(&table, &keys.decode(&key)?, stale, output).await,
         Command::Expire(expire) => keys::expire(&table, keys, expire, output).await,
-        Command::Delete(Delete { key: Some(key), if_version, .. }) => {
-            keys::delete(&table, &keys.decode(&key)?, if_version, output).await
+        Command::Delete(Delete { key: Some(key), if_version, id, .. }) => {
+            keys::delete(&keys::with_id(&table, id)?, &keys.decode(&key)?, if_version, output).await
         }
         Command::Delete(Delete { prefix, yes, .. }) => {
             let prefix = keys.decode(&prefix.unwrap_or_default())?;
             remove::delete_prefix(&table, &args.table, &prefix, yes, output).await
         }
+        Command::Add(add) => txn::add(&table, keys, add, output).await,
+        Command::Txn(steps) => txn::run(&client, &args.table, steps, output).await,
         Command::Watch { prefix } => {
             watch::run(&table, &keys.decode(&prefix.unwrap_or_default())?, output).await
         }
@@ -107,9 +110,7 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
             let name = name.unwrap_or(args.table);
             remove::drop_table(&client.table(&name)?, &name, yes, output).await
         }
-        Command::Backup { file, overwrite } => {
-            backup::backup(&client, &file, overwrite, output).await
-        }
+        Command::Backup(backup) => backup::backup(&client, &backup, output).await,
         Command::Restore(restore) => backup::restore(&client, args.timeout, restore, output).await,
         Command::Range(range) => queries::range(&table, keys, range, output).await,
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,

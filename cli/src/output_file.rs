@@ -36,6 +36,11 @@ impl OutputFile {
         Self::open(path, 0o600).map_err(|error| cannot_write(path, &error))
     }
 
+    /// Whether nobody sees the content before [`Self::finish`].
+    pub fn is_replaced_whole(&self) -> bool {
+        self.temporary.is_some()
+    }
+
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
     }

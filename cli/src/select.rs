@@ -31,6 +31,9 @@ pub struct Select {
     /// Print what can be reached even if shards are missing; the exit code is still 4
     #[arg(long)]
     allow_partial: bool,
+    /// Read each record as it is at its turn, and not one snapshot; a scan then goes on through crashes
+    #[arg(long)]
+    no_snapshot: bool,
     /// How to join tables
     #[arg(long, value_enum, default_value_t = Join::Auto)]
     join: Join,
@@ -68,6 +71,9 @@ pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(
     }
     if let Some(deadline) = args.deadline {
         select = select.deadline(deadline);
+    }
+    if args.no_snapshot {
+        select = select.no_snapshot();
     }
     if args.allow_partial {
         select = select.allow_partial();

@@ -36,6 +36,7 @@ impl Table {
     /// For Kruh's own CLI: like [`Self::put_many`], with an expiry for each record.
     #[doc(hidden)]
     pub async fn put_each(&self, records: Vec<(Key, Bytes, Option<Expiry>)>) -> Result<(), Error> {
+        self.check_has_no_id()?;
         for (_, value, _) in &records {
             Content::Value(value.clone()).check_size()?;
         }
@@ -70,6 +71,7 @@ impl Table {
         prefix: impl AsRef<[u8]>,
         mut progress: impl FnMut(u64),
     ) -> Result<u64, Error> {
+        self.check_has_no_id()?;
         let prefix = Bytes::copy_from_slice(prefix.as_ref());
         let mut deleted = 0;
         let mut cursor = None;
@@ -104,6 +106,7 @@ impl Table {
 
     /// Removes the table's indexes and then its records, as [`Self::delete_prefix`] does.
     pub async fn drop_table(&self, progress: impl FnMut(u64)) -> Result<u64, Error> {
+        self.check_has_no_id()?;
         let indexes = self.indexes().await?;
         let mut has_begun = false;
         for index in indexes {
@@ -115,6 +118,15 @@ impl Table {
         self.delete_prefix("", progress)
             .await
             .map_err(|error| after_partial_removal(has_begun, error))
+    }
+
+    fn check_has_no_id(&self) -> Result<(), Error> {
+        if self.id.is_some() {
+            return Err(Error::invalid(
+                "a write to many keys takes no idempotency key; a transaction does",
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use kruh_proto::{
     client::{Answer, Operation},
     limits,
     link::Pass,
+    query::Isolation,
     report::Json,
 };
 use kruh_types::text::format_duration;
@@ -14,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Error, ErrorKind, Scrub, Secret, Status, Table, TableSize, Token,
-    session::{Session, unexpected_answer},
+    session::{Node, Session, unexpected_answer},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -96,10 +97,25 @@ impl Client {
 
     /// The tables that have records, by name. Counting them takes a pass over all keys.
     pub async fn tables(&self) -> Result<Vec<TableSize>, Error> {
+        self.list_tables(None, Isolation::Snapshot).await
+    }
+
+    /// For Kruh's own CLI: like [`Self::tables`], without a snapshot.
+    #[doc(hidden)]
+    pub async fn current_tables(&self) -> Result<Vec<TableSize>, Error> {
+        self.list_tables(None, Isolation::Current).await
+    }
+
+    pub(crate) async fn list_tables(
+        &self,
+        node: Option<&Node>,
+        isolation: Isolation,
+    ) -> Result<Vec<TableSize>, Error> {
         let mut tables = Vec::<TableSize>::new();
         loop {
             let after = tables.last().map(|last| last.table.parse()).transpose()?;
-            let answer = self.session.request(Operation::Tables { after }, None).await?;
+            let (answer, _) =
+                self.session.request_at(node, Operation::Tables { after, isolation }).await?;
             let Answer::Tables(Json(page)) = answer else { return Err(unexpected_answer()) };
             let is_last = page.len() < limits::TABLES_IN_PAGE;
             tables.extend(page);

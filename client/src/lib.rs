@@ -9,8 +9,11 @@
 //! and then goes there directly; where it cannot reach that node, the one it was given passes
 //! requests on.
 //!
-//! Reads are retried until the timeout. A write is retried only while it certainly has had no
-//! effect; otherwise it fails with [`ErrorKind::OutcomeUnknown`].
+//! Reads are retried until the timeout. So is a write with an idempotency key, which takes effect at
+//! most once. Any other write is retried only while it certainly has had no effect; otherwise it
+//! fails with [`ErrorKind::OutcomeUnknown`].
+//!
+//! A [`Transaction`] changes several keys at once, and [`Client::update`] does so by what they hold.
 
 #![warn(missing_docs)]
 
@@ -20,12 +23,16 @@ mod bulk;
 mod client;
 mod index;
 mod keeper_cache;
+mod number;
 mod query;
 mod scrub;
 mod select;
 mod server_cursor;
 mod session;
+mod snapshot;
 mod table;
+mod transaction;
+mod update;
 mod watch;
 
 pub use bytes::Bytes;
@@ -38,7 +45,10 @@ pub use kruh_proto::{
         Status, TableSize, Work, ZoneStatus,
     },
 };
+pub use number::Number;
 pub use query::{Algorithm, Range, Rows, Score, TopK};
 pub use select::{Join, Row, Select, Selection, Value};
+pub use snapshot::Snapshot;
 pub use table::{Record, Table};
+pub use transaction::{Add, Added, Outcome, Transaction};
 pub use watch::{Event, Watch};

@@ -5,11 +5,12 @@ use std::{collections::VecDeque, sync::Arc};
 use kruh_proto::{
     Key, Scalar, TableName,
     client::{Answer, Operation},
-    query::{self, Page, Query, QueryKind},
+    query::{self, Isolation, Page, Query, QueryKind},
 };
 
 use crate::{
-    Bytes, Error, Explain, Record, Table, server_cursor::ServerCursor, session::unexpected_answer,
+    Bytes, Error, Explain, Record, Snapshot, Table, server_cursor::ServerCursor,
+    session::unexpected_answer,
 };
 
 /// Which records [`Table::range`] returns. Both bounds are included, and an empty one is open.
@@ -20,6 +21,7 @@ pub struct Range {
     after: Option<Bytes>,
     filter: Option<String>,
     allow_partial: bool,
+    isolation: Isolation,
 }
 
 fn unless_empty(bytes: impl AsRef<[u8]>) -> Option<Bytes> {
@@ -96,16 +98,29 @@ impl Range {
         self
     }
 
-    /// Goes on without shards that cannot be reached. See [`Rows::missing`].
+    /// Goes on without shards that cannot be reached, and takes no snapshot. See [`Rows::missing`].
     pub fn allow_partial(mut self) -> Self {
         self.allow_partial = true;
         self
     }
 
+    /// Reads each record as it is when its turn comes, and uses no index. A scan then goes on through
+    /// crashes, but may show a transaction in part.
+    pub fn no_snapshot(mut self) -> Self {
+        self.isolation = Isolation::Current;
+        self
+    }
+
     pub(crate) fn into_query(self, table: &TableName) -> Result<Query, Error> {
-        let Self { range, after, filter, allow_partial } = self;
+        let Self { range, after, filter, allow_partial, isolation } = self;
         let range = query::Range { after: after.map(Key::try_from).transpose()?, ..range };
-        Ok(Query { table: table.clone(), filter, allow_partial, kind: QueryKind::Range(range) })
+        Ok(Query {
+            table: table.clone(),
+            filter,
+            allow_partial,
+            isolation,
+            kind: QueryKind::Range(range),
+        })
     }
 }
 
@@ -133,6 +148,7 @@ pub struct TopK {
     top_k: query::TopK,
     filter: Option<String>,
     allow_partial: bool,
+    isolation: Isolation,
 }
 
 impl TopK {
@@ -140,7 +156,7 @@ impl TopK {
     pub fn new(k: u32) -> Self {
         let algorithm = query::Algorithm::Auto;
         let top_k = query::TopK { k, by: "_value".to_owned(), ascending: false, algorithm };
-        Self { top_k, filter: None, allow_partial: false }
+        Self { top_k, filter: None, allow_partial: false, isolation: Isolation::Snapshot }
     }
 
     /// Scores by a column, given by its exact name, or else by a SQL expression.
@@ -173,16 +189,29 @@ impl TopK {
         self
     }
 
-    /// Goes on without shards that cannot be reached. See [`Rows::missing`]. An algorithm that
+    /// Goes on without shards that cannot be reached, and takes no snapshot. See [`Rows::missing`]. An algorithm that
     /// needs indexes refuses it.
     pub fn allow_partial(mut self) -> Self {
         self.allow_partial = true;
         self
     }
 
+    /// Reads each record as it is when its turn comes, and uses no index. A scan then goes on through
+    /// crashes, but may show a transaction in part.
+    pub fn no_snapshot(mut self) -> Self {
+        self.isolation = Isolation::Current;
+        self
+    }
+
     pub(crate) fn into_query(self, table: &TableName) -> Query {
-        let Self { top_k, filter, allow_partial } = self;
-        Query { table: table.clone(), filter, allow_partial, kind: QueryKind::TopK(top_k) }
+        let Self { top_k, filter, allow_partial, isolation } = self;
+        Query {
+            table: table.clone(),
+            filter,
+            allow_partial,
+            isolation,
+            kind: QueryKind::TopK(top_k),
+        }
     }
 }
 
@@ -214,9 +243,8 @@ impl Score {
 
 /// The answer to a query, fetched a page at a time as it is read.
 ///
-/// The answer is not a snapshot. Each record was current at some moment during the query, and none
-/// comes twice. A record that matches throughout is in it, unless a write meanwhile changes a value
-/// by which an index finds it.
+/// The answer is a snapshot: the records as they were at one moment before the first page. It fails if a
+/// node that holds a part of it crashes after that page.
 #[derive(Debug)]
 #[must_use = "a query runs only when its rows are read"]
 pub struct Rows {
@@ -225,6 +253,7 @@ pub struct Rows {
     page: VecDeque<Record>,
     cursor: Option<Bytes>,
     server_cursor: ServerCursor,
+    snapshot: Option<Snapshot>,
     ended: bool,
     missing: Vec<String>,
     explain: Explain,
@@ -238,10 +267,15 @@ impl Rows {
             page: VecDeque::new(),
             cursor: None,
             server_cursor: ServerCursor::new(table.session.clone()),
+            snapshot: None,
             ended: false,
             missing: Vec::new(),
             explain: Explain::default(),
         }
+    }
+
+    pub(crate) fn within(self, snapshot: Snapshot) -> Self {
+        Self { snapshot: Some(snapshot), ..self }
     }
 
     /// The next record, or `None` at the end.
@@ -253,8 +287,9 @@ impl Rows {
                 QueryKind::Range(range) => (false, range.by.as_deref().map(Arc::from)),
             };
             let operation = Operation::Query { query, cursor: self.cursor.clone() };
-            let (answer, node) =
-                self.table.session.request_at(self.server_cursor.node(), operation).await?;
+            let holder =
+                self.snapshot.as_ref().map_or(&self.server_cursor, |snapshot| &snapshot.held);
+            let (answer, node) = self.table.session.request_at(holder.node(), operation).await?;
             let Answer::Page(page) = answer else { return Err(unexpected_answer()) };
             self.server_cursor.update(node, page.session);
             self.add_page(page, scored, by);

@@ -5,6 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use kruh_proto::{
     Scalar,
     client::{Answer, Operation},
+    query::Isolation,
     select::{self, Page, Request, Tuple},
 };
 
@@ -60,7 +61,14 @@ impl Select {
         self
     }
 
-    /// Goes on without shards that cannot be reached. See [`Selection::missing`].
+    /// Reads each record as it is when its turn comes, and uses no index. A scan then goes on through
+    /// crashes, but may show a transaction in part.
+    pub fn no_snapshot(mut self) -> Self {
+        self.0.isolation = Isolation::Current;
+        self
+    }
+
+    /// Goes on without shards that cannot be reached, and takes no snapshot. See [`Selection::missing`].
     pub fn allow_partial(mut self) -> Self {
         self.0.allow_partial = true;
         self
@@ -115,8 +123,7 @@ impl Row {
 
 /// The answer to a [`Select`], fetched a page at a time as it is read. Dropping it stops the work.
 ///
-/// The answer is not a snapshot. Each record that goes into it was current at some moment during
-/// the statement, a row that nobody writes meanwhile is answered exactly, and none comes twice.
+/// The answer comes from one snapshot of all its tables.
 #[derive(Debug)]
 #[must_use = "a statement runs only when its rows are read"]
 pub struct Selection {

@@ -156,10 +156,28 @@ impl Session {
         position: Option<Id>,
         pinned: Option<&Node>,
     ) -> Result<(Answer, Node), Error> {
+        let mut in_doubt = None;
+        match self.send_until_answered(operation, position, pinned, &mut in_doubt).await {
+            // "Unavailable" would say that no try has had an effect.
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(in_doubt.unwrap_or(error)),
+            outcome => outcome,
+        }
+    }
+
+    /// Notes in `in_doubt` when a write with an idempotency key is sent again after an unknown outcome.
+    async fn send_until_answered(
+        &self,
+        operation: Operation,
+        position: Option<Id>,
+        pinned: Option<&Node>,
+        in_doubt: &mut Option<Error>,
+    ) -> Result<(Answer, Node), Error> {
         let deadline = Instant::now() + self.timeout;
         // `leave` is about the node that gets it, so no other may stand in.
         let choice =
             if matches!(operation, Operation::Leave { .. }) { Choice::Given } else { Choice::Any };
+        let has_id =
+            matches!(&operation, Operation::Transact(transaction) if transaction.id.is_some());
         let mut request = Request { timeout_ms: 0, operation };
         let writes = request.writes();
         let mut pause = MIN_RETRY_PAUSE;
@@ -171,7 +189,7 @@ impl Session {
             // A silent keeper is forgotten at this time, while a write still waits for its answer.
             let mut forget_at = give_up_at;
             let node = match cached_keeper.take() {
-                Some(keeper) if writes => {
+                Some(keeper) if writes && !has_id => {
                     forget_at = Instant::now() + KEEPER_TIMEOUT;
                     keeper
                 }
@@ -211,8 +229,13 @@ impl Session {
                 }
             };
             let cause = format!("{}: {failure}", node.address);
+            if has_id && matches!(failure, CallError::Lost(_)) {
+                *in_doubt = Some(Error::outcome_unknown(&cause));
+            }
             match failure {
-                CallError::Lost(_) if writes => return Err(Error::outcome_unknown(cause)),
+                CallError::Lost(_) if writes && !has_id => {
+                    return Err(Error::outcome_unknown(cause));
+                }
                 CallError::Unreadable => return Err(Error::invalid(cause)),
                 _ if Instant::now() >= deadline => return Err(Error::unavailable(cause)),
                 _ => sleep_until(deadline.min(Instant::now() + pause)).await,

@@ -9,12 +9,14 @@ use kruh_proto::{
     Content, Expiry, Id, Key, Live, Place, RecordKey, Scalar, TableName,
     client::{Answer, Operation},
     cursor::format_cursor,
+    txn::{Action, Outcome, RequestId, Step, Transaction},
 };
 use kruh_types::text::time_at;
 
 use crate::{
-    Bytes, Condition, Error, Location, Range, Rows, Score, TopK, Version,
+    Add, Added, Bytes, Condition, Error, Location, Number, Range, Rows, Score, TopK, Version,
     session::{Session, unexpected_answer},
+    transaction::transact,
 };
 
 /// A key with its value.
@@ -62,17 +64,26 @@ pub struct Table {
     pub(crate) session: Arc<Session>,
     pub(crate) name: TableName,
     pub(crate) expiry: Option<Expiry>,
+    pub(crate) id: Option<RequestId>,
 }
 
 impl Table {
     pub(crate) fn new(session: Arc<Session>, name: TableName) -> Self {
-        Self { session, name, expiry: None }
+        Self { session, name, expiry: None, id: None }
     }
 
     /// The same table, through which every put expires after `ttl`. Any other put clears a key's
     /// expiry.
     pub fn with_ttl(&self, ttl: Duration) -> Result<Self, Error> {
         Ok(Self { expiry: Some(Expiry::after(ttl)?), ..self.clone() })
+    }
+
+    /// The same table, through which a put, delete, expire or add has this idempotency key, of 1 to 256 bytes.
+    ///
+    /// For an hour, a repeat of that write gets the first one's answer and has no effect, so the client also
+    /// retries after an unknown outcome. Another write to the same key needs another id.
+    pub fn with_id(&self, id: impl AsRef<[u8]>) -> Result<Self, Error> {
+        Ok(Self { id: Some(RequestId::new(id.as_ref())?), ..self.clone() })
     }
 
     /// The key's current record.
@@ -139,6 +150,16 @@ impl Table {
         self.set_expiry(key.as_ref(), ttl, Some(condition)).await
     }
 
+    /// Adds to the number that the key holds. Adds to one key never conflict, however many there are.
+    ///
+    /// A key that this creates gets the table's [time to live](Self::with_ttl). Any other keeps its expiry.
+    pub async fn add(&self, key: impl AsRef<[u8]>, add: Add) -> Result<Added, Error> {
+        match self.step(key.as_ref(), None, add.in_table(self)).await? {
+            Outcome::Added(version, sum) => Ok(Added { version, number: Number(sum) }),
+            _ => Err(Error::outcome_unknown(unexpected_answer())),
+        }
+    }
+
     /// The records in a range. A table that does not exist is empty.
     pub fn range(&self, range: Range) -> Rows {
         Rows::new(self, range.into_query(&self.name))
@@ -176,6 +197,11 @@ impl Table {
         content: Content,
         condition: Option<Condition>,
     ) -> Result<Version, Error> {
+        if self.id.is_some() {
+            let outcome = self.step(key, condition, Action::write(content, self.expiry)).await?;
+            // Nobody is told a delete's version.
+            return Ok(outcome.version().unwrap_or(Version::ZERO));
+        }
         let key = Key::new(key)?;
         content.check_size()?;
         let table = self.name.clone();
@@ -193,15 +219,20 @@ impl Table {
         ttl: Option<Duration>,
         condition: Option<Condition>,
     ) -> Result<Option<Version>, Error> {
-        let key = Key::new(key)?;
-        let position = self.position(&key);
         let expiry = ttl.map(Expiry::after).transpose()?;
-        let operation = Operation::Expire { table: self.name.clone(), key, expiry, condition };
-        match self.session.request(operation, Some(position)).await? {
-            Answer::Written(version) => Ok(Some(version)),
-            Answer::Value(None) => Ok(None),
-            _ => Err(Error::outcome_unknown(unexpected_answer())),
-        }
+        Ok(self.step(key, condition, Action::Expire(expiry)).await?.version())
+    }
+
+    async fn step(
+        &self,
+        key: &[u8],
+        condition: Option<Condition>,
+        action: Action,
+    ) -> Result<Outcome, Error> {
+        let step = Step { table: self.name.clone(), key: Key::new(key)?, condition, action };
+        let mut outcomes =
+            transact(&self.session, Transaction::of_one(step, self.id.clone())).await?;
+        Ok(outcomes.remove(0))
     }
 
     fn position(&self, key: &Key) -> Id {

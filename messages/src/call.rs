@@ -1,11 +1,13 @@
 //! Every request that a node can make of another, with its reply.
 
-use kruh_proto::{Epoch, Error, Live, Peer, Prefix, RecordKey, codec::list, link::Served};
+use kruh_proto::{
+    Epoch, Error, Live, Peer, Prefix, RecordKey, codec::list, link::Served, txn::Outcome,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Digest, Pointer, Record, Stamp, census::*, engine::*, index::*, overlay::*, replication::*,
-    watch::*,
+    Digest, Pointer, Record, Stamp, census::*, cut::*, engine::*, index::*, overlay::*,
+    replication::*, txn::*, watch::*,
 };
 
 /// A request, and what answers it.
@@ -82,7 +84,19 @@ calls! {
     WriteBatch -> List<WriteOutcome>;
     Read -> Current;
     ReadStale -> Option<Live>;
-    MatchDigests -> List<Prefix>;
+
+    Transact -> List<Outcome>;
+    LockKeys -> Locked;
+    LockTable -> Option<LockedTable>;
+    Resolve -> List<Prefix>;
+    AskVerdict -> Verdict;
+
+    PinShards -> PinnedShards;
+    EndHold -> bool;
+    DropCut -> ();
+    AskCuts -> List<CutId>;
+    ConfirmKept -> List<Prefix>;
+    ReadKeys -> KeysRead;
 
     TrieSteps -> List<Option<Stepped>>;
     Register -> Registered;
@@ -105,7 +119,8 @@ calls! {
 impl Served for Request {
     fn writes(&self) -> bool {
         match self {
-            Self::WriteBatch(_) | Self::Hold(_) | Self::Append(_) | Self::ReadRun(_) => true,
+            Self::WriteBatch(_) | Self::Transact(_) | Self::LockKeys(_) => true,
+            Self::Hold(_) | Self::Append(_) | Self::ReadRun(_) => true,
             Self::RunTask(RunTask(task)) => matches!(task.output, Output::Rehash(_)),
             _ => false,
         }
@@ -137,4 +152,9 @@ pub enum Refusal {
     /// The text names the file.
     #[error("its data is damaged: {0}")]
     Damaged(String),
+    /// Nothing was done. The key has an intent, and the transaction's home has not answered.
+    #[error("a transaction has locked the key, and the keeper that decides it does not answer")]
+    Locked,
+    #[error("it no longer holds its part of the snapshot")]
+    Unpinned,
 }

@@ -5,7 +5,7 @@ use kruh_proto::{Id, Key, Peer, Prefix, Scalar, TableName, Version, codec::list,
 use kruh_sql::plan::{PlanSpec, RecordQuery};
 use serde::{Deserialize, Serialize};
 
-use crate::{index::FencingToken, record::Rank};
+use crate::cut::{CutId, PinId};
 
 /// Names one try at running a query.
 pub type AttemptId = u64;
@@ -38,8 +38,10 @@ pub struct Task {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Input {
-    /// The table of a step, in those parts of `within` that the receiver keeps.
+    /// The table of a step, in those parts of `within` that the pin has. Without a pin, it is the current
+    /// records in the parts that the receiver keeps.
     Table {
+        pin: Option<PinId>,
         step: u8,
         #[serde(deserialize_with = "list")]
         within: Vec<Prefix>,
@@ -175,6 +177,7 @@ pub struct ReadRun {
 /// FD's broadcast: the receiver answers for itself, and for the nodes after it and before `until`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RankArc {
+    pub cut: Option<CutId>,
     pub until: Id,
     pub owner: Owner,
     pub query: Box<RecordQuery>,
@@ -207,6 +210,7 @@ pub struct RankedRun {
 /// Asks a keeper for some rows of a step's table, by their keys.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FetchRows {
+    pub pin: Option<PinId>,
     pub table: TableName,
     pub plan: PlanSpec,
     pub step: u8,
@@ -225,30 +229,13 @@ pub struct FetchedRows {
 }
 
 /// What a keeper has under one key.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fetched {
-    pub shard: Prefix,
-    /// The last version that the keeper had given out. Any later write in the shard is above it.
-    pub issued: Version,
-    /// The last token that the keeper had given out for index entries.
-    pub token: FencingToken,
-    pub stability: Stability,
-    /// The row's rank, and its value of the plan's leading term.
-    pub found: Option<(Rank, Scalar)>,
+    /// The row's version, and its value of the plan's leading term.
+    pub found: Option<(Version, Scalar)>,
     /// The row, if it passes the filter.
     pub value: Option<Bytes>,
     pub expires_ms: Option<u64>,
-}
-
-/// Whether a row's indexed value can change without its entry getting a later token than
-/// [`Fetched::token`]. A reader tells by later tokens which rows it may have returned already.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stability {
-    Stable,
-    /// A write to the row is under way, or the row has an entry for another spelling of the column.
-    Movable,
-    /// The row moves only if a later keeper chooses a write that an earlier one left in doubt.
-    InDoubt,
 }
 
 /// Starts a relation at the receiver, in place of any with that name.
@@ -280,6 +267,7 @@ pub struct IsRunning(pub AttemptId);
 /// Asks for the next tables by name, in those parts of `within` that the receiver keeps.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CountTables {
+    pub pin: Option<PinId>,
     #[serde(deserialize_with = "list")]
     pub within: Vec<Prefix>,
     pub after: Option<TableName>,

@@ -6,10 +6,12 @@
 //! This crate is internal to Kruh: its Rust API is not stable.
 
 pub mod census;
+pub mod cut;
 pub mod engine;
 pub mod index;
 pub mod overlay;
 pub mod replication;
+pub mod txn;
 pub mod watch;
 
 mod call;

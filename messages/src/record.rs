@@ -52,6 +52,12 @@ impl Stamp {
     pub fn live_version(self) -> Option<Version> {
         self.value_bytes.map(|_| self.rank.version)
     }
+
+    /// What a reader sees of the record, with an empty value in place of its own.
+    pub fn without_value(self) -> Option<Live> {
+        let version = self.live_version()?;
+        Some(Live { version, value: Default::default(), expires_ms: self.expires_ms })
+    }
 }
 
 /// A put or delete on its way to a keeper.

@@ -216,7 +216,3 @@ pub enum Current {
 /// Goes to any member of the key's shard.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ReadStale(pub RecordKey);
-
-/// Goes to a keeper. The reply has those of its shards whose current records have these digests.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct MatchDigests(pub List<(Prefix, Digest)>);

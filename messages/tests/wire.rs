@@ -1,8 +1,11 @@
-//! The bytes of the messages between nodes in protocol version 4. If one changes, the version in
+//! The bytes of the messages between nodes in protocol version 5. If one changes, the version in
 //! `proto/src/link/handshake.rs` must be raised, so that old and new nodes refuse each other.
 
-use kruh_messages::{census::*, engine::*, index::*, overlay::*, replication::*, watch::*, *};
+use kruh_messages::{
+    census::*, cut::*, engine::*, index::*, overlay::*, replication::*, txn::*, watch::*, *,
+};
 use kruh_proto::{
+    txn::{Action, Outcome, Transaction},
     watch::{Poll, Topic},
     *,
 };
@@ -24,6 +27,7 @@ const RANK: Rank = Rank { accepted: EPOCH, version: VERSION };
 const ID: Id = Id([0xa4; 20]);
 const SHARD: ShardId = ShardId { prefix: Prefix::RING, generation: 2 };
 const TERM: TermId = TermId { shard: SHARD, round: 300 };
+const PIN: PinId = PinId { cut: 1, number: 2 };
 const QUOTA: Quota = Quota { rows: 1, bytes: 2, slice_ms: 3 };
 
 fn peer() -> Peer {
@@ -137,6 +141,8 @@ fn replication_calls() -> Vec<Exchange> {
         Refusal::Busy,
         Refusal::NoRoom,
         Refusal::Damaged("d".into()),
+        Refusal::Locked,
+        Refusal::Unpinned,
     ];
     let stamps = vec![(key(), record().stamp())];
     let records = vec![(key(), Some(record()))];
@@ -208,7 +214,6 @@ fn replication_calls() -> Vec<Exchange> {
             Response::Read(Current::Value(record().into_live())),
         ),
         (ReadStale(key()).into(), Response::ReadStale(record().into_live())),
-        (MatchDigests(List(vec![(Prefix::RING, 1)])).into(), Response::MatchDigests(List(ring()))),
     ]
 }
 
@@ -292,7 +297,7 @@ fn engine_calls() -> Vec<Exchange> {
         }))
         .into()
     };
-    let scan = Input::Table { step: 1, within: ring(), reverse: true };
+    let scan = Input::Table { pin: Some(PIN), step: 1, within: ring(), reverse: true };
     let window = Window { after: Some("a".into()), before: Some("b".into()), rows: Some(1) };
     let run = RankedRun {
         holder: peer(),
@@ -302,11 +307,7 @@ fn engine_calls() -> Vec<Exchange> {
         is_unfinished: false,
     };
     let fetched = Fetched {
-        shard: Prefix::RING,
-        issued: VERSION,
-        token: VERSION,
-        stability: Stability::InDoubt,
-        found: Some((RANK, Scalar::Null)),
+        found: Some((VERSION, Scalar::Null)),
         value: Some("v".into()),
         expires_ms: Some(8),
     };
@@ -329,12 +330,19 @@ fn engine_calls() -> Vec<Exchange> {
         ),
         (ReadRun { attempt: 1, run: 2, quota: QUOTA }.into(), Response::ReadRun(batch)),
         (
-            RankArc { until: ID, owner: owner.clone(), query, timeout_ms: 1 }.into(),
+            RankArc { cut: Some(1), until: ID, owner: owner.clone(), query, timeout_ms: 1 }.into(),
             Response::RankArc(Ranking { runs: vec![run], examined: examined.clone() }.into()),
         ),
         (
-            FetchRows { table: table(), plan: probe, step: 0, keys: vec![user_key()], bytes: 1 }
-                .into(),
+            FetchRows {
+                pin: None,
+                table: table(),
+                plan: probe,
+                step: 0,
+                keys: vec![user_key()],
+                bytes: 1,
+            }
+            .into(),
             Response::FetchRows(FetchedRows { rows: vec![Some(fetched)], examined }),
         ),
         (
@@ -345,14 +353,96 @@ fn engine_calls() -> Vec<Exchange> {
         (Release(1).into(), Response::Release(())),
         (IsRunning(1).into(), Response::IsRunning(true)),
         (
-            CountTables { within: ring(), after: Some(table()) }.into(),
+            CountTables { pin: None, within: ring(), after: Some(table()) }.into(),
             Response::CountTables(TableSizes { covered: ring(), sizes: vec![(table(), 1, 2)] }),
         ),
     ]
 }
 
+fn transaction_calls() -> Vec<Exchange> {
+    let txn = TxnId { home: 1, stamp: VERSION };
+    let step = kruh_proto::txn::Step {
+        table: table(),
+        key: user_key(),
+        condition: None,
+        action: Action::Get,
+    };
+    let steps =
+        vec![KeyStep { number: 1, condition: Some(Condition::Absent), action: Action::Delete }];
+    let programs = vec![Program { key: key(), steps }];
+    let lock = LockKeys { txn, programs, waits: true, read_bytes: 2, timeout_ms: 3 };
+    let failure = Some(Error::invalid("m").in_step(1));
+    let results = vec![ProgramResult { was_present: true, outcomes: vec![Outcome::Done], failure }];
+    let prefixes = vec![(user_key(), 2)];
+    let mut calls = vec![
+        (
+            Transact { transaction: Transaction::of_one(step, None), timeout_ms: 2 }.into(),
+            Response::Transact(List(vec![Outcome::Found(None)])),
+        ),
+        (
+            LockTable {
+                txn,
+                table: table(),
+                within: ring(),
+                waits: false,
+                prefixes,
+                timeout_ms: 3,
+            }
+            .into(),
+            Response::LockTable(Some(LockedTable { covered: ring(), counts: vec![1] })),
+        ),
+        (
+            Resolve { txn, is_committed: true, within: ring() }.into(),
+            Response::Resolve(List(ring())),
+        ),
+    ];
+    for locked in [
+        Locked::All { results, read_bytes: 1 },
+        Locked::Conflict,
+        Locked::ReadsTooMuch,
+        Locked::InDoubt,
+    ] {
+        calls.push((lock.clone().into(), Response::LockKeys(locked)));
+    }
+    for verdict in [Verdict::Undecided, Verdict::Committed, Verdict::Aborted] {
+        calls.push((AskVerdict(txn).into(), Response::AskVerdict(verdict)));
+    }
+    calls
+}
+
+fn snapshot_calls() -> Vec<Exchange> {
+    let txns = vec![TxnId { home: 1, stamp: VERSION }];
+    let shards = vec![(Prefix::RING, Some(3))];
+    vec![
+        (
+            PinShards { pin: PIN, coordinator: peer(), within: ring(), hold_ms: 3 }.into(),
+            Response::PinShards(PinnedShards {
+                shards,
+                writers: txns.clone(),
+                commits: Vec::new(),
+            }),
+        ),
+        (EndHold { pin: PIN, committed: txns }.into(), Response::EndHold(true)),
+        (DropCut(1).into(), Response::DropCut(())),
+        (AskCuts(List(vec![1])).into(), Response::AskCuts(List(vec![1]))),
+        (ConfirmKept(List(ring())).into(), Response::ConfirmKept(List(ring()))),
+        (
+            ReadKeys { pin: Some(PIN), keys: vec![(key(), true)], bytes: 3 }.into(),
+            Response::ReadKeys(List(vec![None, Some(record().into_live())])),
+        ),
+    ]
+}
+
 fn calls() -> Vec<Exchange> {
-    [overlay_calls(), replication_calls(), index_and_watch_calls(), engine_calls()].concat()
+    [
+        overlay_calls(),
+        replication_calls(),
+        index_and_watch_calls(),
+        engine_calls(),
+        transaction_calls(),
+        snapshot_calls(),
+    ]
+    .concat()
 }
 
 #[test]

@@ -5,14 +5,15 @@ use std::time::Duration;
 use futures::{FutureExt, future::BoxFuture};
 use kruh_messages::{
     List, Refusal, Request, Response,
+    cut::{AskCuts, ConfirmKept, DropCut},
     engine::{IsRunning, Release, RunTask},
     index::{Register, ReportStale, TrieSteps},
     overlay::{Admit, Heartbeat},
     replication::{
         AbandonTransfer, Announce, Confirm, FindPointer, GetBuckets, GetDigest, GetRecords,
-        GetStamps, ListStamps, MatchDigests, Nudge, PreVote, Promise, Propose, Read, ReadStale,
-        Rebuild, Retire,
+        GetStamps, ListStamps, Nudge, PreVote, Promise, Propose, Read, ReadStale, Rebuild, Retire,
     },
+    txn::AskVerdict,
 };
 use kruh_proto::{Error, Id};
 
@@ -67,7 +68,18 @@ fn after_damage(rooms: &Rooms, refusal: Refusal) -> Refusal {
 }
 
 fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Response, Failure>> {
-    let Rooms { ring, replication, indexes, write_path, publisher, api, .. } = rooms;
+    let Rooms {
+        ring,
+        replication,
+        indexes,
+        write_path,
+        transactions,
+        pins,
+        cutter,
+        publisher,
+        api,
+        ..
+    } = rooms;
     let Replication { acceptor, directory, replicas, staging, recovery, .. } = replication;
     let worker = api.engine.worker();
     dispatch! { request,
@@ -102,7 +114,19 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         WriteBatch(batch) => List(write_path.write(batch).await?),
         Read(Read { key, have }) => replicas.read(&key, have).await?,
         ReadStale(ReadStale(key)) => replicas.read_stale(&key).await?,
-        MatchDigests(MatchDigests(List(digests))) => List(replicas.match_digests(digests).await),
+
+        Transact(request) => List(transactions.coordinator.run(request).await?),
+        LockKeys(request) => transactions.participant.lock_keys(request).await?,
+        LockTable(request) => transactions.participant.lock_table(request).await?,
+        Resolve(request) => List(transactions.participant.resolve(request).await),
+        AskVerdict(AskVerdict(txn)) => transactions.home.verdict(txn).await?,
+
+        PinShards(request) => pins.pin(request)?,
+        EndHold(request) => pins.end_hold(request).await?,
+        DropCut(DropCut(cut)) => pins.drop_cut(cut),
+        AskCuts(AskCuts(List(cuts))) => List(cutter.open_among(cuts)),
+        ConfirmKept(ConfirmKept(List(within))) => List(replicas.current_snapshot(replicas.keepers_within(&within)).await.1),
+        ReadKeys(request) => List(pins.read_keys(request).await?),
 
         TrieSteps(TrieSteps { index, steps }) => List(indexes.store.take_steps(index, steps).await?),
         Register(Register { within, catalog }) => indexes.builder.register(&within, &catalog).await?,
@@ -130,7 +154,10 @@ fn is_for_client(request: &Request) -> bool {
     matches!(
         request,
         WriteBatch(_)
+            | Transact(_)
+            | LockKeys(_)
             | Read(_)
+            | ReadKeys(_)
             | RunTask(_)
             | ReadRun(_)
             | FetchRows(_)

@@ -8,6 +8,7 @@ pub mod platform;
 
 mod api;
 mod background;
+mod cut;
 mod dispatch;
 mod engine;
 mod founding;
@@ -23,6 +24,7 @@ mod router;
 mod storage;
 mod sync;
 mod tuning;
+mod txn;
 mod watch;
 mod write;
 

@@ -34,6 +34,11 @@ use crate::{
     tuning::Tuning,
 };
 
+/// How long a node that stops or leaves goes on serving its parts of snapshots.
+const READERS_WAIT: Duration = Duration::from_secs(30);
+/// A longer wait is worth a line in the log.
+const BRIEF_READERS_WAIT: Duration = Duration::from_secs(1);
+
 #[derive(Clone)]
 pub struct Config {
     /// The id must be that of [`crate::identity`].
@@ -159,7 +164,7 @@ impl Node {
             error = self.rooms.replication.acceptor.commits.run() => Err(error.into()),
             () = self.rooms.replication.recovery.until_given_up() => Err(Fatal::GivenUp),
             refusal = take_part => refusal,
-            reason = self.rooms.api.departure.until_left() => match reason {
+            reason = self.until_left() => match reason {
                 Reason::Asked => Ok(()),
                 Reason::Damage(damage) => {
                     Err(Fatal::Damaged { cause: format!("this node's data is damaged: {damage}"), rejoin: self.rejoin() })
@@ -229,9 +234,31 @@ impl Node {
         self.peers.close_peers().iter().all(has_reported) && holdings.all(|held| held.records == 0)
     }
 
-    /// Hands over the shards that it keeps. [`Self::run`] must go on meanwhile.
+    /// Hands over the shards that it keeps, and waits for its readers. [`Self::run`] must go on meanwhile.
     pub fn stop(&self) -> BoxFuture<'_, ()> {
-        self.rooms.replication.replicas.hand_over_all(&self.rooms.ring.detector).boxed()
+        async {
+            self.rooms.replication.replicas.hand_over_all(&self.rooms.ring.detector).await;
+            self.wait_for_readers().await;
+        }
+        .boxed()
+    }
+
+    /// A snapshot does not move with its shards, so it would be lost with this node.
+    async fn wait_for_readers(&self) {
+        let read = || self.rooms.cutter.until_read();
+        if self.env.before(self.env.after(BRIEF_READERS_WAIT), read()).await.is_none() {
+            tracing::info!(
+                "waiting up to {} s for queries that read snapshots here",
+                READERS_WAIT.as_secs()
+            );
+            self.env.before(self.env.after(READERS_WAIT - BRIEF_READERS_WAIT), read()).await;
+        }
+    }
+
+    async fn until_left(&self) -> Reason {
+        let reason = self.rooms.api.departure.until_left().await;
+        self.wait_for_readers().await;
+        reason
     }
 
     pub fn cluster(&self) -> Cluster {
@@ -295,10 +322,16 @@ impl Node {
         self.rooms.api.engine.lose_reader(cursor);
     }
 
+    /// The snapshots of which this node keeps a part.
+    pub fn pinned_snapshots(&self) -> usize {
+        self.rooms.pins.count()
+    }
+
     /// Brings the metrics that describe a state up to date.
     pub fn update_gauges(&self) {
         self.rooms.api.reporter.update_gauges();
         self.env.metrics.ready.set(self.readiness().is_ok().into());
+        self.env.metrics.pinned_snapshots.set(self.pinned_snapshots() as i64);
         self.env.metrics.watches.set(self.rooms.api.polls.count() as i64);
     }
 

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use crate::{
     api::{Api, Departure, Locator, Mender, Reporter, Tokens},
     background::Background,
-    engine::{Engine, Services, Worker},
+    cut::{Cutter, Pins, keep_sweeping},
+    engine::{Engine, Leases, Services, Views, Worker},
     health::{DiskHealth, Scrubber},
     index::Indexes,
     node::Config,
     overlay::RingMember,
     platform::Env,
     replication::{Replication, ShardObserver, StoredState},
-    router::{FollowerReads, Routers},
+    router::Routers,
     tuning::Tuning,
+    txn::Transactions,
     watch::{ChangeFeeds, Polls, Publisher},
     write::WritePath,
 };
@@ -23,6 +25,9 @@ pub(crate) struct Rooms {
     pub replication: Replication,
     pub indexes: Indexes,
     pub write_path: WritePath,
+    pub transactions: Transactions,
+    pub pins: Arc<Pins>,
+    pub cutter: Arc<Cutter>,
     pub publisher: Publisher,
     pub api: Api,
     pub health: Arc<DiskHealth>,
@@ -39,38 +44,56 @@ impl Rooms {
         let background = Arc::new(Background::new(env.clone()));
 
         let replication = Replication::new(env, &ring, stored);
-        let Replication { acceptor, directory, replicas, recovery, .. } = &replication;
+        let Replication { replicas, recovery, holds, .. } = &replication;
         let routers = Routers::new(env, &ring, &replication, tuning.hot_cache_bytes);
         let router = &routers.router;
 
         let indexes =
             Indexes::new(env, peers, replicas, &routers, &background, tuning.leaf_entries);
         let write_path = WritePath::new(env.clone(), replicas.clone(), indexes.writer.clone());
+        let transactions = Transactions::new(
+            env,
+            &ring,
+            replicas,
+            &routers,
+            &indexes.writer,
+            &background,
+            tuning.receipts_bytes,
+        );
         let feeds = Arc::new(ChangeFeeds::new(env.clone(), peers.clone()));
         let publisher = Publisher::new(env.clone(), replicas.clone(), feeds.clone());
 
-        let worker = Worker::new(
+        let pins = Arc::new(Pins::new(
+            env.clone(),
+            replicas.clone(),
+            holds.clone(),
+            transactions.shards.clone(),
+        ));
+        let cutter = Arc::new(Cutter::new(
             env.clone(),
             peers.clone(),
-            overlay.clone(),
+            router.clone(),
             replicas.clone(),
-            indexes.shards.clone(),
-        );
+            pins.clone(),
+        ));
+        let views = Views {
+            env: env.clone(),
+            peers: peers.clone(),
+            overlay: overlay.clone(),
+            router: router.clone(),
+            cutter: cutter.clone(),
+            tries: indexes.tries.clone(),
+        };
+        let worker = Worker::new(env.clone(), peers.clone(), overlay.clone(), pins.clone());
         let engine = Engine::new(Services {
             env: env.clone(),
             peers: peers.clone(),
             overlay: overlay.clone(),
             replicas: replicas.clone(),
             router: router.clone(),
-            follower_reads: FollowerReads::new(
-                env.clone(),
-                peers.clone(),
-                directory.clone(),
-                acceptor.clone(),
-            )
-            .into(),
+            views: views.into(),
+            leases: Leases::new(env.clone()).into(),
             catalog: indexes.catalog.clone(),
-            tries: indexes.tries.clone(),
             collector: indexes.collector.clone(),
             worker: worker.into(),
             readers: Arc::default(),
@@ -118,6 +141,9 @@ impl Rooms {
             replication,
             indexes,
             write_path,
+            transactions,
+            pins,
+            cutter,
             publisher,
             api,
             health,
@@ -129,8 +155,12 @@ impl Rooms {
     }
 
     pub fn start(&self) {
-        let observers: Vec<Arc<dyn ShardObserver>> =
-            vec![self.indexes.shards.clone(), self.indexes.collector.clone(), self.feeds.clone()];
+        let observers: Vec<Arc<dyn ShardObserver>> = vec![
+            self.indexes.shards.clone(),
+            self.indexes.collector.clone(),
+            self.transactions.takeover.clone(),
+            self.feeds.clone(),
+        ];
         self.replication.start(&self.env, &self.ring, &self.tuning, &self.background, observers);
         self.indexes.start(&self.env, &self.background);
         self.env.spawn(
@@ -147,6 +177,7 @@ impl Rooms {
             first_depth: self.tuning.first_depth,
         };
         self.env.spawn(mender.run());
+        self.env.spawn(keep_sweeping(self.env.clone(), self.ring.peers.clone(), self.pins.clone()));
         self.env.spawn(self.feeds.clone().keep_forgetting_idle_topics());
         self.env.spawn(self.api.tokens.clone().upgrade_grants(self.replication.replicas.clone()));
     }

@@ -10,6 +10,8 @@ pub struct Tuning {
     pub first_depth: u8,
     /// A shard splits above this size.
     pub shard_bytes: u64,
+    /// A shard above this size takes no new idempotency keys.
+    pub receipts_bytes: u64,
     /// Shards split when the ring has grown so that nodes would hold fewer.
     pub min_shards_a_node: u8,
     /// How long tombstones gather before they are purged.
@@ -31,6 +33,8 @@ impl Default for Tuning {
             first_depth: 6,
             // A transfer gathers a whole shard in memory.
             shard_bytes: 32 << 20,
+            // The receipts of one key cannot be split apart. This is about two million of them.
+            receipts_bytes: 256 << 20,
             // With fewer, the nodes' loads differ too much.
             min_shards_a_node: 8,
             // A purge reads the shard's stamps, and a watcher that lists learns less of purged deletes.

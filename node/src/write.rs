@@ -1,10 +1,11 @@
-//! The way in for writes at their keeper. A batch is admitted, gets its index entries, and is stamped.
+//! The way in for writes at their keeper. A batch is admitted, gets its index entries, waits for any
+//! transaction that has locked one of its keys, and is stamped.
 //! Whatever else must happen around the stamping of a client's write belongs here.
 
 use std::{sync::Arc, time::Duration};
 
 use kruh_messages::{
-    Refusal,
+    Refusal, Write,
     replication::{WriteBatch, WriteOutcome},
 };
 use kruh_proto::{Content, Error, Id, OwnRecord, RecordKey};
@@ -12,7 +13,7 @@ use kruh_proto::{Content, Error, Id, OwnRecord, RecordKey};
 use crate::{
     index::IndexWriter,
     platform::{Env, Failure},
-    replication::Replicas,
+    replication::{Keeper, Replicas, Versions},
 };
 
 pub(crate) struct WritePath {
@@ -44,10 +45,33 @@ impl WritePath {
             keeper.check_room(writes.iter().map(|write| write.content.size()).sum())?;
         }
         let deadline = self.env.after(Duration::from_millis(timeout_ms));
-        match self.indexes.write(&keeper, writes, deadline).await {
+        match self.stamp(&keeper, writes, deadline).await {
             Err(Failure::Refused(Refusal::NotKeeper(_))) => Err(self.replicas.not_keeper(position)),
             outcomes => outcomes,
         }
+    }
+
+    async fn stamp(
+        &self,
+        keeper: &Arc<Keeper>,
+        writes: Vec<Write>,
+        deadline: Duration,
+    ) -> Result<Vec<WriteOutcome>, Failure> {
+        let versions = Versions::read(keeper, &writes).await?;
+        let mut guard = None;
+        let outcomes = loop {
+            let mut entered = self.indexes.enter(keeper, &writes, deadline).await?;
+            let keys = writes.iter().map(|write| &write.key);
+            if guard.is_none() && !keys.clone().all(|key| keeper.locks.is_free(key)) {
+                guard = Some(Box::pin(keeper.lock_keys(keys, deadline)).await?);
+            }
+            if entered.is_current() {
+                entered.note_stamped(&writes);
+                break keeper.issue(writes, &versions)?;
+            }
+        };
+        drop((versions, guard));
+        Ok(outcomes.await)
     }
 }
 

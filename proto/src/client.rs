@@ -8,9 +8,11 @@ use crate::{
     access::{Grant, TokenOperation},
     codec::list,
     link::Served,
-    query::{Page, Query},
+    query::{Isolation, Page, Query},
     report::{IndexStatus, Json, Location, Ring, Status, TableSize},
-    select, watch,
+    select,
+    txn::{Outcome, Transaction},
+    watch,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,6 +62,7 @@ pub enum Operation {
     /// The next tables by name.
     Tables {
         after: Option<TableName>,
+        isolation: Isolation,
     },
     Index(IndexOperation),
     Watch(watch::Poll),
@@ -72,18 +75,13 @@ pub enum Operation {
     /// The status, with every shard.
     Ring,
     Token(TokenOperation),
-    /// Sets or clears a key's expiry, and keeps its value. Answered by `Written`, or by
-    /// `Value(None)` if there is no such key.
-    Expire {
-        table: TableName,
-        key: Key,
-        expiry: Option<Expiry>,
-        condition: Option<Condition>,
-    },
+    Transact(Transaction),
     /// The time of day by which keys expire.
     Time,
     /// Begins a scrub, or asks how far it is. The client makes the number up.
     Scrub(u64),
+    /// Has the node hold a snapshot for several queries, until it is closed as a statement is.
+    OpenSnapshot,
 }
 
 /// What a client asks about indexes.
@@ -105,10 +103,12 @@ pub enum IndexOperation {
 impl Served for Request {
     fn writes(&self) -> bool {
         use Operation::*;
+        if let Transact(transaction) = &self.operation {
+            return !transaction.only_reads();
+        }
         matches!(
             self.operation,
             Write { .. }
-                | Expire { .. }
                 | PutMany { .. }
                 | DeletePrefix { .. }
                 | Recover(_)
@@ -159,4 +159,7 @@ pub enum Answer {
         unix_ms: u64,
     },
     Scrub(Json<crate::report::Scrub>),
+    Snapshot(select::Cursor),
+    /// One for each step.
+    Outcomes(#[serde(deserialize_with = "list")] Vec<Outcome>),
 }

@@ -10,6 +10,7 @@ pub mod link;
 pub mod query;
 pub mod report;
 pub mod select;
+pub mod txn;
 pub mod watch;
 
 mod node;

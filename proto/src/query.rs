@@ -19,7 +19,20 @@ pub struct Query {
     pub filter: Option<String>,
     /// Answer without the shards that cannot be reached, and name them.
     pub allow_partial: bool,
+    pub isolation: Isolation,
     pub kind: QueryKind,
+}
+
+/// Which state of the records a query reads. One that allows a partial answer reads the current records.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Isolation {
+    /// A snapshot of its own.
+    #[default]
+    Snapshot,
+    /// The snapshot that the node holds for this session.
+    Within(u64),
+    /// Each record as it is when the query comes to it.
+    Current,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::{Error, limits};
+use crate::{Error, ErrorKind, limits};
 
 /// One keeper's term in one generation of a shard.
 #[derive(
@@ -142,6 +142,16 @@ impl Condition {
             Self::Present => current.is_some(),
             Self::Version(version) => current == Some(version),
         }
+    }
+
+    /// The error for a condition that does not hold of a key at this version.
+    #[doc(hidden)]
+    pub fn failure(current: Option<Version>) -> Error {
+        let found = match current {
+            Some(version) => format!("the key is at version {version}"),
+            None => "the key is absent".to_owned(),
+        };
+        Error::new(ErrorKind::ConditionFailed, format!("condition not met: {found}"))
     }
 }
 

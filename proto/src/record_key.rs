@@ -16,6 +16,22 @@ pub enum OwnRecord {
     TrieNode = 2,
     Catalog = 3,
     Grants = 4,
+    Intent = 5,
+    Decision = 6,
+    Receipt = 7,
+    TableLocks = 8,
+}
+
+impl OwnRecord {
+    /// The kinds whose names begin with their position, so that each lies in a chosen shard.
+    const PLACED: [Self; 6] = [
+        Self::ShardPlan,
+        Self::Registration,
+        Self::Intent,
+        Self::Decision,
+        Self::Receipt,
+        Self::TableLocks,
+    ];
 }
 
 /// What replication knows a record by: its table, a zero byte, and its key.
@@ -31,6 +47,11 @@ impl RecordKey {
 
     pub fn new(table: &TableName, key: &Key) -> Self {
         Self(table.qualify(key.bytes()).into())
+    }
+
+    /// What the keys of `table` start with. No record has this key.
+    pub fn start_of(table: &TableName) -> Self {
+        Self(table.qualify(b"").into())
     }
 
     /// The key of one of Kruh's own records.
@@ -56,11 +77,17 @@ impl RecordKey {
         Some((table, self.0.slice(end + 1..)))
     }
 
-    /// The SHA-1 of the table and key. A plan or registration lies at the start of its own shard.
+    /// What the keys of a user's table start with. Kruh's own records are in no table.
+    pub fn table_start(&self) -> Option<Self> {
+        let end = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
+        Some(Self(self.0.slice(..=end)))
+    }
+
+    /// The SHA-1 of the table and key, unless the key names its own position.
     pub fn position(&self) -> Id {
-        let is_of_shard = self.is(OwnRecord::ShardPlan) || self.is(OwnRecord::Registration);
+        let is_placed = OwnRecord::PLACED.into_iter().any(|kind| self.is(kind));
         match self.0[1..].first_chunk() {
-            Some(start) if is_of_shard => Id::from_top(u64::from_be_bytes(*start)),
+            Some(start) if is_placed => Id::from_top(u64::from_be_bytes(*start)),
             _ => Id::hash(&self.0),
         }
     }

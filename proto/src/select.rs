@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Prefix, Scalar,
     codec::{self, list},
+    query::Isolation,
     report::{Explain, Json},
 };
 
@@ -23,6 +24,7 @@ pub struct Select {
     pub sql: String,
     /// Answer without the shards that cannot be reached, and name them.
     pub allow_partial: bool,
+    pub isolation: Isolation,
     pub join: Join,
     /// The most that the statement may hold at any one node.
     pub memory_bytes: Option<u64>,

@@ -16,6 +16,7 @@ use kruh_proto::{
     client::{self, Answer, Operation},
     query::*,
     report::Json,
+    txn::{Action, Add, Outcome, RequestId, Step, Transaction},
     *,
 };
 use proptest::{
@@ -59,6 +60,25 @@ fn row() -> Row {
     Row { place: place(), value: "v".into(), version: VERSION, expires_ms: Some(8) }
 }
 
+/// Receipts keep a hash of the steps' bytes. If those change, a repeat across the upgrade is refused.
+fn transaction() -> Transaction {
+    let expiry = Some(Expiry::AfterMs(8));
+    let [min, max] = [0, 9].map(|bound| Some(Scalar::Integer(bound)));
+    let add = Add { by: Scalar::Real(0.5), field: Some("f".into()), min, max, expiry };
+    let actions = [
+        Action::Get,
+        Action::Check,
+        Action::CheckPrefixAbsent,
+        Action::Put("v".into(), expiry),
+        Action::Delete,
+        Action::Add(add.into()),
+        Action::Expire(expiry),
+    ];
+    let step =
+        |action| Step { table: table(), key: key(), condition: Some(Condition::Present), action };
+    Transaction { steps: actions.map(step).into(), id: Some(RequestId::new(b"i").unwrap()) }
+}
+
 fn client_requests() -> Vec<client::Request> {
     let write = |content, condition| Operation::Write {
         table: table(),
@@ -68,7 +88,14 @@ fn client_requests() -> Vec<client::Request> {
         expiry: Some(Expiry::AfterMs(8)),
     };
     let query = |kind| Operation::Query {
-        query: Query { table: table(), filter: Some("f".into()), allow_partial: true, kind }.into(),
+        query: Query {
+            table: table(),
+            filter: Some("f".into()),
+            allow_partial: true,
+            isolation: Isolation::Within(4),
+            kind,
+        }
+        .into(),
         cursor: Some("c".into()),
     };
     let [from, to, prefix] = ["a", "b", "p"].map(|text| Some(text.into()));
@@ -101,14 +128,10 @@ fn client_requests() -> Vec<client::Request> {
         Operation::Status,
         Operation::Leave { force: true },
         Operation::Recover(Json(Default::default())),
-        Operation::Expire {
-            table: table(),
-            key: key(),
-            expiry: Some(Expiry::AfterMs(8)),
-            condition: Some(Condition::Version(VERSION)),
-        },
+        Operation::Transact(transaction()),
         Operation::Time,
         Operation::Scrub(7),
+        Operation::OpenSnapshot,
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }
@@ -131,6 +154,13 @@ fn client_responses() -> Vec<client::Response> {
         Answer::Status(Json(Default::default())),
         Answer::Leaving { shards: 1 },
         Answer::Time { unix_ms: 6 },
+        Answer::Snapshot(select::Cursor { session: 4, page: 0 }),
+        Answer::Outcomes(vec![
+            Outcome::Found(Some(live())),
+            Outcome::Done,
+            Outcome::Written(VERSION),
+            Outcome::Added(VERSION, Scalar::Integer(1)),
+        ]),
     ];
     let errors = [Invalid, TooLarge, ConditionFailed, Unavailable, OutcomeUnknown, Denied]
         .map(|kind| Err(Error::new(kind, "m")));

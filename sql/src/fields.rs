@@ -48,12 +48,10 @@ impl<'a> Fields<'a> {
         self.member(name).map_or(Scalar::Null, |member| member.value(self.value))
     }
 
-    /// The last field of exactly this name, or else the last that differs only in ASCII case.
     fn member(&self, name: &str) -> Option<&Member<'a>> {
         let members = self.members();
         self.meter.spend(members.len());
-        let exact = members.iter().rfind(|member| member.name == name);
-        exact.or_else(|| members.iter().rfind(|member| member.name.eq_ignore_ascii_case(name)))
+        object::find(members, name)
     }
 
     /// A value that is no JSON object has no fields.

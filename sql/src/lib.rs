@@ -16,6 +16,7 @@ pub mod accumulate;
 pub mod order;
 pub mod plan;
 
+mod add;
 mod arithmetic;
 mod bounds;
 mod convert;
@@ -40,6 +41,7 @@ mod tokens;
 mod tree;
 
 pub use self::{
+    add::add_to,
     convert::text,
     expr::{Expr, Function, Operator, Type},
     fields::Fields,

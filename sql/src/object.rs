@@ -40,7 +40,33 @@ pub(crate) fn members(text: &[u8]) -> Option<Vec<Member<'_>>> {
     Some(members)
 }
 
+/// The object with one more member. `has_members` tells whether it has any yet.
+pub(crate) fn with_member(object: &[u8], has_members: bool, name: &str, json: &str) -> Vec<u8> {
+    let closing = object.trim_ascii_end().len() - 1;
+    let (before, after) = object.split_at(object[..closing].trim_ascii_end().len());
+    let comma = if has_members && !before.ends_with(b",") { "," } else { "" };
+    let member = format!("{comma}{}:{json}", serde_json::Value::from(name));
+    [before, member.as_bytes(), after].concat()
+}
+
+/// The last member of exactly this name, or else the last that differs only in ASCII case.
+pub(crate) fn find<'m, 'a>(members: &'m [Member<'a>], name: &str) -> Option<&'m Member<'a>> {
+    let exact = members.iter().rfind(|member| member.name == name);
+    exact.or_else(|| members.iter().rfind(|member| member.name.eq_ignore_ascii_case(name)))
+}
+
 impl Member<'_> {
+    /// `object`, which the member must be from, with `json` as the member's value.
+    pub fn replaced_in(&self, object: &[u8], json: &str) -> Vec<u8> {
+        let start = self.json.as_ptr().addr() - object.as_ptr().addr();
+        [&object[..start], json.as_bytes(), &object[start + self.json.len()..]].concat()
+    }
+
+    /// Queries take a boolean for 1 or 0.
+    pub fn is_boolean(&self) -> bool {
+        self.json.eq_ignore_ascii_case(b"true") || self.json.eq_ignore_ascii_case(b"false")
+    }
+
     /// Text shares the memory of `object`, which the member must be from.
     pub fn value(&self, object: &Bytes) -> Scalar {
         match self.json.first() {

@@ -171,6 +171,15 @@ impl Store {
         self.state.lock().view.clone()
     }
 
+    /// `view` as it would be after `batch`, which stays in memory and is never committed.
+    pub fn overlay(&self, view: &View, batch: &Batch) -> io::Result<View> {
+        let mut layer = Layer::default();
+        for (space, run) in self.sort(batch, None)?.0 {
+            layer[space].0.push(run);
+        }
+        Ok(view.under(layer))
+    }
+
     /// Applies all of `batch` or none, and returns once it would survive a power cut. After an error
     /// it is unknown which, and the store takes no more commits.
     pub fn commit(&self, mut batch: Batch) -> io::Result<()> {

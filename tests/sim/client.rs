@@ -37,7 +37,13 @@ pub fn records(count: usize) -> Vec<(String, String)> {
 }
 
 pub fn query(kind: QueryKind) -> Query {
-    Query { table: table(), filter: None, allow_partial: false, kind }
+    Query {
+        table: table(),
+        filter: None,
+        allow_partial: false,
+        isolation: Default::default(),
+        kind,
+    }
 }
 
 impl World {

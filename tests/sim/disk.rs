@@ -180,7 +180,7 @@ impl FaultyDisk {
         self.stored_keys().iter().filter(|key| key.is(OwnRecord::TrieNode)).count()
     }
 
-    fn stored_keys(&self) -> Vec<RecordKey> {
+    pub fn stored_keys(&self) -> Vec<RecordKey> {
         let view = self.opened.lock().1.view();
         Thread::Test.run(|| kruh_node::stored_keys(view)).unwrap()
     }

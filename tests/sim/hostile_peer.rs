@@ -14,6 +14,7 @@ use crate::{
     client::{query, records},
     index::by,
     script::Kind::*,
+    txn::{add, get, prefix_absent, put},
     watch::Watcher,
     world::{Settings, World, simulate},
 };
@@ -51,31 +52,16 @@ fn damaged_requests_that_still_decode_panic_no_node() {
                 TopK { k: 3, by: "length(_key)".into(), ascending: true, algorithm: Algorithm::Fd };
             world.rows(2, &query(QueryKind::TopK(top_k))).await.unwrap();
             world.rows(1, &by("_value")).await.unwrap();
+            let steps =
+                vec![add("n", 1), put("key00003", "v"), prefix_absent("p"), get("key00004")];
+            world.transact_once(0, steps, "id").await.unwrap();
             world.heal();
 
             let mut delivered = 0;
             for kind in [
-                Steps,
-                Steps,
-                Register,
-                Overlay,
-                PreVote,
-                Compare,
-                Pointer,
-                Other,
-                Other,
-                Other,
-                Accept,
-                Purge,
-                Open,
-                Stage,
-                Install,
-                Confirm,
-                Promise,
-                Retire,
-                MatchDigests,
-                Scan,
-                Notify,
+                Steps, Steps, Register, Overlay, PreVote, Compare, Pointer, Other, Other, Other,
+                Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire, Pin, EndHold, Lock,
+                Lock, Resolve, Scan, Notify,
             ] {
                 let requests = log.requests(|_, _, sent| sent == kind);
                 for _ in 0..if requests.is_empty() { 0 } else { 100 } {

@@ -31,6 +31,7 @@ mod sql;
 mod store;
 mod stories;
 mod tokens;
+mod txn;
 mod upgrade;
 mod watch;
 mod zones;

@@ -28,7 +28,7 @@ pub enum Fault {
     Crash,
     CrashTwo,
     CrashAll,
-    /// Of the sender or receiver of a step in a takeover, purge or move.
+    /// Of the sender or receiver of a step in a takeover, purge, move, transaction or snapshot.
     CrashAtStep,
     Stop,
     Pause,
@@ -225,7 +225,9 @@ impl<'a> Nemesis<'a> {
     /// Returns a host at either end of the next request of some kind, about when that arrives.
     async fn ambush(&self) -> Option<usize> {
         use Kind::*;
-        let awaited = self.world.pick(&[Promise, Compare, Purge, Stage, Install, Install, Retire]);
+        let awaited = self.world.pick(&[
+            Promise, Compare, Purge, Stage, Install, Install, Retire, Lock, Resolve, EndHold,
+        ]);
         let (sighted, sighting) = oneshot::channel();
         let mut sighted = Some(sighted);
         let watch = move |from, to, request: &Request| {

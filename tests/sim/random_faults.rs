@@ -1,5 +1,5 @@
-//! Clients work while faults strike at random. What they saw must be linearizable, an index must
-//! lack no row, a watch no last change, and an expired key must stay gone. Once the faults end, the
+//! Clients work while faults strike at random. What they saw must be strictly serializable, an index
+//! must lack no row, a watch no last change, and an expired key must stay gone. Once the faults end, the
 //! cluster must serve and tidy itself.
 
 use std::{
@@ -20,6 +20,7 @@ use crate::{
     expiry::Leases,
     index::Auditor,
     nemesis::{FAULTS, Fault, Nemesis},
+    txn::Traders,
     watch::Watcher,
     workload::Workload,
     world::{Settings, simulate},
@@ -35,6 +36,7 @@ struct Run {
     trace: u64,
     acknowledged: usize,
     indexed_rows: usize,
+    transactions: usize,
     watched: usize,
     expired_reads: usize,
     struck: BTreeSet<Fault>,
@@ -58,7 +60,11 @@ fn run(seed: u64) -> Run {
                 nemesis.strike(world.pick(&kinds)).await;
             }
         };
-        let work = clients.during(world, CLIENTS, async { _ = join(series(), series()).await });
+        // Where most clocks are an hour wrong, idempotency keys expire.
+        let traders = Traders::new(world, !kinds.contains(&Fault::ClockJump));
+        traders.prepare(seed.is_multiple_of(2)).await;
+        let faults = traders.during(async { _ = join(series(), series()).await });
+        let work = clients.during(world, CLIENTS, faults);
         let (mut watcher, leases) = (Watcher::new(world, ""), Leases::new(world));
         let is_watched = seed % 13 < 5;
         let is_over = Cell::new(!is_watched);
@@ -74,7 +80,9 @@ fn run(seed: u64) -> Run {
 
         nemesis.revive_all();
         world.settle().await;
+        traders.finish().await;
         world.until_tidy().await;
+        world.until_no_transaction_is_left().await;
         let is_falsely_accused = |host| world.disk(host).has_set_aside();
         assert!(!world.hosts().any(is_falsely_accused), "a sound disk was taken for rolled back");
         // A message that vanished, or a commit that was slowed, may still hold something up.
@@ -89,11 +97,12 @@ fn run(seed: u64) -> Run {
             leases.finish().await;
             watcher.until_current().await;
         }
+        let transactions = traders.check(&watcher.values);
         let (watched, expired_reads) = (watcher.changes, leases.rechecked.get());
         let indexed_rows = auditor.map_or(0, |auditor| auditor.rows_checked.get());
         let trace = world.weather(|weather| weather.trace.finish());
         let (acknowledged, struck) = (clients.check(), nemesis.struck.take());
-        Run { trace, acknowledged, indexed_rows, watched, expired_reads, struck }
+        Run { trace, acknowledged, transactions, indexed_rows, watched, expired_reads, struck }
     })
 }
 
@@ -131,16 +140,18 @@ fn keys_stay_linearizable_and_the_cluster_heals() {
     let acknowledged: usize = runs.iter().map(|run| run.acknowledged).sum();
     let trace = runs.iter().fold(0, |all, run| all ^ run.trace);
     let indexed_rows: usize = runs.iter().map(|run| run.indexed_rows).sum();
+    let transactions: usize = runs.iter().map(|run| run.transactions).sum();
     let watched: usize = runs.iter().map(|run| run.watched).sum();
     let expired_reads: usize = runs.iter().map(|run| run.expired_reads).sum();
     println!(
-        "{} seeds, {acknowledged} acknowledged writes, {indexed_rows} rows read by index, \
+        "{} seeds, {acknowledged} acknowledged writes, {transactions} transactions and snapshots, {indexed_rows} rows read by index, \
          {watched} changes watched, {expired_reads} reads of expired keys, trace {trace:016x}",
         runs.len()
     );
     // Only the replay of one seed need not reach the rare paths.
     if runs.len() != 1 {
         assert!(acknowledged > 100 * runs.len(), "so few writes prove little");
+        assert!(transactions > 50 * runs.len(), "so few transactions prove little");
         assert!(indexed_rows > 10 * runs.len(), "so few reads by index prove little");
         assert!(watched.min(expired_reads) > 10 * runs.len(), "so few changes prove little");
         let struck: BTreeSet<_> = runs.into_iter().flat_map(|run| run.struck).collect();

@@ -59,7 +59,7 @@ fn a_node_with_every_shard_reads_a_range_itself_but_only_where_it_is_current() {
         world.until_tidy().await;
         let log = world.lose(|_, _, _| false);
         assert_eq!(world.scan(0).await.unwrap(), records);
-        assert_eq!((log.count(MatchDigests), log.count(Scan)), (2, 0));
+        assert_eq!((log.count(Pin), log.count(Scan)), (2, 0));
 
         let log = world.lose(|_, to, kind| to == 0 && matches!(kind, Accept | Digest));
         for (key, value) in &mut records[..20] {
@@ -79,7 +79,7 @@ fn a_keeper_that_cannot_confirm_its_term_vouches_for_nothing() {
         let [_, member, _] = world.three_members("k").await;
         let log = world.lose(|_, _, kind| kind == Confirm);
         assert_eq!(world.scan(member).await.unwrap_err().kind(), ErrorKind::Unavailable);
-        assert!(log.count(MatchDigests) > 0);
+        assert!(log.count(EndHold) > 0);
     });
 }
 

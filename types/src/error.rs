@@ -15,7 +15,8 @@ pub enum ErrorKind {
     ConditionFailed,
     /// The cluster could not serve the request. Nothing was written, so it is safe to retry.
     Unavailable,
-    /// A write may have taken effect, or may still. Read the key before writing it again.
+    /// A write may have taken effect, or may still. Send it again only if it has an idempotency key.
+    /// Otherwise, read the key first.
     OutcomeUnknown,
     /// The caller is not allowed in.
     Denied,
@@ -27,6 +28,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    step: Option<u32>,
 }
 
 impl Error {
@@ -35,9 +37,19 @@ impl Error {
         self.kind
     }
 
+    /// The step at which a transaction failed, counted from 0.
+    pub fn step(&self) -> Option<usize> {
+        self.step.map(|step| step as usize)
+    }
+
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), step: None }
+    }
+
+    #[doc(hidden)]
+    pub fn in_step(self, step: u32) -> Self {
+        Self { step: Some(step), ..self }
     }
 
     #[doc(hidden)]

@@ -6,6 +6,18 @@ use crate::{Error, ErrorKind};
 pub const KEY_BYTES: usize = 1024;
 /// Bytes in a value.
 pub const VALUE_BYTES: usize = 4 << 20;
+/// Steps in a transaction.
+pub const TXN_STEPS: usize = 10_000;
+/// Bytes in a transaction's keys and values. The values that its steps read have as many again.
+pub const TXN_BYTES: usize = 16 << 20;
+/// Bytes in a transaction's JSON text, which leaves room for base64 and escapes.
+pub const TXN_JSON_BYTES: usize = 2 * TXN_BYTES;
+/// Steps in a transaction that check a prefix. Each takes a pass at every keeper.
+pub const TXN_PREFIXES: usize = 16;
+/// Bytes in an idempotency key.
+pub const REQUEST_ID_BYTES: usize = 256;
+/// Bytes in one of Kruh's own records. The largest has the answers of some transactions.
+pub const OWN_RECORD_BYTES: usize = 24 << 20;
 /// Characters in the name of a table or zone.
 pub const NAME_CHARS: usize = 64;
 /// Bytes in one SQL statement or expression.

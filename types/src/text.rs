@@ -81,6 +81,15 @@ pub fn deletion_json(key: &[u8], version: impl Display) -> Map<String, Value> {
     object
 }
 
+/// An object with a last member that is a number. The result is text, since a [`Value`] cannot hold
+/// every number.
+pub fn json_with_number(mut object: Map<String, Value>, name: &str, number: &str) -> String {
+    object.insert(name.to_owned(), Value::Null);
+    let line = Value::from(object).to_string();
+    let front = line.strip_suffix("null}").expect("the new member is the last");
+    format!("{front}{number}}}")
+}
+
 /// A statement that was read from a file or a request's body.
 pub fn sql_text(sql: &[u8]) -> Result<&str, Error> {
     limits::check_sql_length(sql)?;

@@ -92,17 +92,13 @@ impl Output {
         Ok(())
     }
 
-    /// An object with a last member that is a number. A [`Value`] cannot hold every number.
     pub fn json_with_number(
         &mut self,
-        mut object: Map<String, Value>,
+        object: Map<String, Value>,
         name: &str,
         number: &str,
     ) -> Result<(), Failure> {
-        object.insert(name.to_owned(), Value::Null);
-        let line = Value::from(object).to_string();
-        let front = line.strip_suffix("null}").expect("the new member is the last");
-        self.json_text(format!("{front}{number}}}"))
+        self.json_text(kruh_types::text::json_with_number(object, name, number))
     }
 
     /// One line that is JSON already.

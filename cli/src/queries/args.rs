@@ -79,4 +79,7 @@ pub struct QueryFlags {
     /// Print what can be reached even if shards are missing; the exit code is still 4
     #[arg(long)]
     pub allow_partial: bool,
+    /// Read each record as it is at its turn, and not one snapshot; a scan then goes on through crashes
+    #[arg(long)]
+    pub no_snapshot: bool,
 }

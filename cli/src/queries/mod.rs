@@ -32,7 +32,8 @@ pub async fn range(
         .with(args.query.filter.as_ref(), Range::filter)
         .when(args.text, Range::text)
         .when(args.reverse, Range::reverse)
-        .when(args.query.allow_partial, Range::allow_partial);
+        .when(args.query.allow_partial, Range::allow_partial)
+        .when(args.query.no_snapshot, Range::no_snapshot);
     let hint = match (&args.by, args.text) {
         (None, _) => "",
         (_, false) => "; a number never equals text, and --text makes bounds text",
@@ -72,7 +73,8 @@ pub async fn top_k(table: &Table, args: args::TopK, output: &mut Output) -> Resu
         .algorithm(algorithm)
         .with(args.query.filter.as_ref(), TopK::filter)
         .when(args.asc, TopK::ascending)
-        .when(args.query.allow_partial, TopK::allow_partial);
+        .when(args.query.allow_partial, TopK::allow_partial)
+        .when(args.query.no_snapshot, TopK::no_snapshot);
     let hint = "; only numbers are scores, so text is left out. --by chooses the score";
     print(table.top_k(top_k), Some(SortedBy::Score), hint, &args.query, output).await
 }

@@ -94,8 +94,10 @@ impl TopK for Fd {
         let ring = message.here(|node| node.ring.clone());
         let own = message.here(|node| Row::rank(node, &query));
         let owner = Owner { attempt: 0, coordinator: ring.me().clone(), memory_bytes: 0 };
-        let sorting =
-            ring.rank_arc(RankArc { until: ring.me().id, owner, query, timeout_ms: TIMEOUT }, own);
+        let sorting = ring.rank_arc(
+            RankArc { cut: None, until: ring.me().id, owner, query, timeout_ms: TIMEOUT },
+            own,
+        );
         let sorted = self.dht.platform.on_behalf(message.clone(), sorting).await.ok_or(Failed)?;
         let fetch = |holder: u64| {
             message.ask(holder as Address, |node| ranking.best(node.own_records().copied()))

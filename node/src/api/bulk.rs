@@ -8,7 +8,7 @@ use kruh_proto::{
     Condition, Content, Error, ErrorKind, Expiry, Key, RecordKey, TableName, Version,
     client::Answer,
     limits,
-    query::{Query, QueryKind, Range, Row},
+    query::{Isolation, Query, QueryKind, Range, Row},
 };
 
 use crate::{engine::Engine, router::Writer};
@@ -48,7 +48,13 @@ pub(crate) async fn delete_prefix(
 ) -> Result<Answer, Error> {
     let range =
         Range { prefix: Some(prefix).filter(|prefix| !prefix.is_empty()), ..Range::default() };
-    let query = Query { table, filter: None, allow_partial: false, kind: QueryKind::Range(range) };
+    let query = Query {
+        table,
+        filter: None,
+        allow_partial: false,
+        isolation: Isolation::Current,
+        kind: QueryKind::Range(range),
+    };
     let page = engine.records_page(&query, cursor, deadline).await?;
     let delete = |row: Row| {
         let key = RecordKey::new(&query.table, &row.place.key.try_into()?);

@@ -26,6 +26,7 @@ use kruh_proto::{
     client::{Answer, Operation, Request, Response},
     link::Served,
     report::{Json, Ring},
+    txn::{Outcome, Transaction},
 };
 
 pub(crate) use self::{
@@ -41,6 +42,7 @@ use crate::{
     peers::ClusterClock,
     platform::{Env, Failure},
     router::Routers,
+    txn::Plan,
     watch::Polls,
 };
 
@@ -63,9 +65,10 @@ impl Api {
     /// A caller without a `token` may do anything.
     pub async fn serve(&self, request: Request, token: Option<TokenId>) -> Response {
         let position = match &request.operation {
-            Operation::Get { table, key, stale: false }
-            | Operation::Write { table, key, .. }
-            | Operation::Expire { table, key, .. } => Some(RecordKey::new(table, key).position()),
+            Operation::Get { table, key, stale: false } | Operation::Write { table, key, .. } => {
+                Some(RecordKey::new(table, key).position())
+            }
+            Operation::Transact(transaction) => transaction.first_key().map(|key| key.position()),
             _ => None,
         };
         let (name, needed) = policy::name_and_role(&request.operation);
@@ -113,12 +116,8 @@ impl Api {
                 let write = Write { key: RecordKey::new(&table, &key), content, condition, expiry };
                 Answer::Written(writer.write_one(write, deadline).boxed().await?)
             }
-            Operation::Expire { table, key, expiry, condition } => {
-                let key = RecordKey::new(&table, &key);
-                match writer.set_expiry(key, expiry, condition, deadline).boxed().await? {
-                    Some(version) => Answer::Written(version),
-                    None => Answer::Value(None),
-                }
+            Operation::Transact(transaction) => {
+                Answer::Outcomes(self.transact(transaction, deadline).boxed().await?)
             }
             Operation::PutMany { table, records } => {
                 bulk::put_many(writer, &table, records, deadline).boxed().await?;
@@ -133,8 +132,11 @@ impl Api {
             Operation::Select(request) => {
                 Answer::Selected(self.engine.statement_page(request, deadline).boxed().await?)
             }
-            Operation::Tables { after } => {
-                Answer::Tables(Json(self.engine.tables(after, deadline).boxed().await?))
+            Operation::OpenSnapshot => {
+                Answer::Snapshot(self.engine.open_snapshot(deadline).boxed().await?)
+            }
+            Operation::Tables { after, isolation } => {
+                Answer::Tables(Json(self.engine.tables(after, isolation, deadline).boxed().await?))
             }
             Operation::Index(operation) => Answer::Indexes(Json(
                 indexes::run(&self.catalog, &self.engine, operation, deadline).boxed().await?,
@@ -164,6 +166,21 @@ impl Api {
                 Answer::Done
             }
         })
+    }
+
+    async fn transact(
+        &self,
+        transaction: Transaction,
+        deadline: Duration,
+    ) -> Result<Vec<Outcome>, Error> {
+        transaction.check()?;
+        let outcome = if transaction.only_reads() {
+            let plan = Plan::new(&transaction);
+            plan.answer_from(self.engine.read_keys(&plan.keys(), deadline).await?)
+        } else {
+            self.routers.writer.transact(&transaction, deadline).await
+        };
+        outcome.map_err(|error| transaction.explain(error))
     }
 
     async fn ring(&self, deadline: Duration) -> Result<Ring, Failure> {

@@ -5,6 +5,7 @@ use kruh_proto::{
     access::Role,
     client::{IndexOperation, Operation},
     query::QueryKind,
+    txn::{Action, Step},
 };
 
 /// The name of an operation in metrics and messages, and the least role that may ask for it.
@@ -13,7 +14,14 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
         Operation::Get { .. } => ("get", Role::Read),
         Operation::Write { content: Content::Value(_), .. } => ("put", Role::Write),
         Operation::Write { content: Content::Tombstone, .. } => ("delete", Role::Write),
-        Operation::Expire { .. } => ("expire", Role::Write),
+        Operation::Transact(transaction) if transaction.only_reads() => ("txn", Role::Read),
+        Operation::Transact(transaction) => match &transaction.steps[..] {
+            [Step { action: Action::Put(..), .. }] => ("put", Role::Write),
+            [Step { action: Action::Delete, .. }] => ("delete", Role::Write),
+            [Step { action: Action::Expire(_), .. }] => ("expire", Role::Write),
+            [Step { action: Action::Add(_), .. }] => ("add", Role::Write),
+            _ => ("txn", Role::Write),
+        },
         Operation::PutMany { .. } => ("put_many", Role::Write),
         Operation::DeletePrefix { .. } => ("delete_prefix", Role::Write),
         Operation::Query { query, .. } => match query.kind {
@@ -21,6 +29,7 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
             QueryKind::TopK(_) => ("topk", Role::Read),
         },
         Operation::Select(_) => ("query", Role::Read),
+        Operation::OpenSnapshot => ("snapshot", Role::Read),
         Operation::Watch(_) => ("watch", Role::Read),
         Operation::Locate { .. } => ("locate", Role::Read),
         Operation::Status | Operation::Ring | Operation::Time => ("status", Role::Read),

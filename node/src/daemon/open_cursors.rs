@@ -27,6 +27,7 @@ impl OpenCursors {
         let cursor = match &response.outcome {
             Ok(Answer::Page(page)) => page.session,
             Ok(Answer::Selected(page)) => page.next,
+            Ok(Answer::Snapshot(cursor)) => Some(*cursor),
             _ => None,
         };
         let Some(cursor) = cursor else { return };

@@ -1,7 +1,8 @@
 //! The query engine: ranges, top-k and SQL all run as one kind of plan.
 //!
-//! Each record that goes into an answer was current at some moment during the query, a row that nobody
-//! writes meanwhile is answered exactly, and none comes twice. The shards that answered must tile the ring.
+//! A query reads one snapshot, across all its tables and indexes. Without one, each record that goes into an
+//! answer was current at some moment during the query, and none comes twice. The shards that answered must
+//! tile the ring.
 //!
 //! The design is PIER's (Huebsch, Hellerstein, Lanham, Loo, Shenker and Stoica, "Querying the Internet with
 //! PIER", 2003). The node that is asked is the coordinator. It hands out tasks: bounded pieces of work that
@@ -11,6 +12,7 @@
 //! | Folder | Job |
 //! |---|---|
 //! | `planning/` | what a plan needs to know of the data: columns and sizes. Plans themselves are `kruh_sql::plan` |
+//! | `view/` | the snapshot that a query reads, and when it needs another |
 //! | `access/` | finds a table's rows by key or through indexes, with `top/` for TA, BPA and TPUT |
 //! | `operators/` | what happens to rows, on any node: filters, joins, groups and sorts |
 //! | `coordinator/` | drives scans, joins and FD, and pages the answer |
@@ -22,32 +24,37 @@ pub(crate) mod fd;
 mod operators;
 mod planning;
 pub(crate) mod top;
+mod view;
 mod worker;
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
-    Error, TableName,
-    query::{Page, Query},
+    Error, Live, RecordKey, TableName,
+    query::{Isolation, Page, Query},
     report::TableSize,
     select,
 };
 use kruh_sql::{Expr, unknown_column};
 
 pub use self::coordinator::readers::Reading;
-pub(crate) use self::{coordinator::readers::Readers, worker::Worker};
+pub(crate) use self::{
+    coordinator::readers::Readers,
+    view::{Leases, Views},
+    worker::Worker,
+};
 use self::{
     coordinator::{Execution, Sessions, Subject, pages},
     planning::{describe, list_tables},
 };
 use crate::{
-    index::{Collector, IndexCatalog, Tries},
+    index::{Collector, IndexCatalog},
     overlay::Overlay,
     peers::Peers,
     platform::Env,
     replication::Replicas,
-    router::{FollowerReads, Router},
+    router::Router,
 };
 
 /// How long a statement may keep its client waiting, in all.
@@ -60,9 +67,9 @@ pub(crate) struct Services {
     pub overlay: Arc<Overlay>,
     pub replicas: Arc<Replicas>,
     pub router: Arc<Router>,
-    pub follower_reads: Arc<FollowerReads>,
+    pub views: Arc<Views>,
+    pub leases: Arc<Leases>,
     pub catalog: Arc<IndexCatalog>,
-    pub tries: Arc<Tries>,
     pub collector: Arc<Collector>,
     pub worker: Arc<Worker>,
     pub readers: Arc<Readers>,
@@ -75,6 +82,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn new(services: Services) -> Self {
+        services.env.spawn(services.leases.clone().keep_expiring());
         let sessions =
             Sessions::new(services.env.clone(), services.worker.workspaces.memory.clone());
         Self { services: services.into(), sessions: sessions.into() }
@@ -91,7 +99,8 @@ impl Engine {
         cursor: Option<Bytes>,
         deadline: Duration,
     ) -> Result<Page, Error> {
-        let execution = Execution::new(&self.services, deadline, query.allow_partial);
+        let execution =
+            Execution::new(&self.services, deadline, query.isolation, query.allow_partial)?;
         pages::page(execution, &self.sessions, query, cursor).await
     }
 
@@ -102,7 +111,12 @@ impl Engine {
     ) -> Result<select::Page, Error> {
         let cursor = match request {
             select::Request::Start(select) => {
-                let mut execution = Execution::new(&self.services, deadline, select.allow_partial);
+                let mut execution = Execution::new(
+                    &self.services,
+                    deadline,
+                    select.isolation,
+                    select.allow_partial,
+                )?;
                 execution.limit_memory(select.memory_bytes)?;
                 let allowed = select.deadline_ms.map_or(DEFAULT_DEADLINE, Duration::from_millis);
                 let subject =
@@ -112,10 +126,26 @@ impl Engine {
             select::Request::Next(cursor) => cursor,
             select::Request::Close(cursor) => {
                 self.sessions.close(cursor);
+                self.services.leases.close(cursor.session);
                 return Ok(select::Page::default());
             }
         };
         self.sessions.page(cursor, deadline).await
+    }
+
+    /// The records of some keys at one moment. Each key comes with whether its value is wanted.
+    pub async fn read_keys(
+        &self,
+        keys: &[(RecordKey, bool)],
+        deadline: Duration,
+    ) -> Result<Vec<Option<Live>>, Error> {
+        self.services.views.read_keys(keys, deadline).await
+    }
+
+    /// Takes a snapshot of everything, and holds it for the queries that name its session.
+    pub async fn open_snapshot(&self, deadline: Duration) -> Result<select::Cursor, Error> {
+        let view = self.services.views.whole(deadline).await?;
+        Ok(select::Cursor { session: self.services.leases.open(view)?, page: 0 })
     }
 
     pub fn count_reader(&self) -> Reading {
@@ -124,15 +154,25 @@ impl Engine {
 
     pub fn lose_reader(&self, cursor: select::Cursor) {
         self.sessions.lose_reader(cursor);
+        self.services.leases.lose_reader(cursor.session);
     }
 
     /// The next tables by name.
     pub async fn tables(
         &self,
         after: Option<TableName>,
+        isolation: Isolation,
         deadline: Duration,
     ) -> Result<Vec<TableSize>, Error> {
-        list_tables(&self.services, after, deadline).await
+        let mut execution = Execution::new(&self.services, deadline, isolation, false)?;
+        loop {
+            execution.open_view().await;
+            let tables =
+                list_tables(&self.services, &execution.view, after.clone(), deadline).await;
+            if !execution.replace_spoilt_view().await? {
+                return tables;
+            }
+        }
     }
 
     /// Fails if the table has rows and none has this column. The error ends with `advice`, unless
@@ -145,7 +185,7 @@ impl Engine {
         deadline: Duration,
     ) -> Result<(), Error> {
         let names = Expr::named(column).columns();
-        let mut execution = Execution::new(&self.services, deadline, false);
+        let mut execution = Execution::new(&self.services, deadline, Isolation::Current, false)?;
         let observed = describe(&mut execution, table, &names).await?;
         if observed.rows > 0 && !observed.has_all(&names) {
             return Err(unknown_column(column, &observed.sampled, advice));

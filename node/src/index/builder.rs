@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_messages::index::{Catalog, Edit, FencingToken, Index, IndexId, Registered};
-use kruh_proto::Prefix;
+use kruh_proto::{Prefix, RecordKey};
 use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     background::Job,
     platform::{Env, Failure},
-    replication::Replicas,
+    replication::{Draft, Replicas},
     storage::Snapshot,
     sync::Signal,
 };
@@ -133,10 +133,14 @@ impl Builder {
         let mut bytes = 0;
         for shard in self.shards.all() {
             let prefix = shard.keeper.shard().id.prefix;
+            // A draft that becomes a row after the snapshot may be from before the index.
+            let drafts = shard.keeper.drafts.all();
             let Some(snapshot) = self.rows_to_add(&shard, index.id).await else { continue };
             let own_index = index.clone();
-            let shard_entries =
-                self.env.blocking(move || read_entries(&snapshot, prefix, &own_index)).await?;
+            let shard_entries = self
+                .env
+                .blocking(move || read_entries(&snapshot, &drafts, prefix, &own_index))
+                .await?;
             bytes += shard_entries
                 .iter()
                 .map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len())
@@ -211,8 +215,17 @@ impl Builder {
     }
 }
 
-fn read_entries(snapshot: &Snapshot, shard: Prefix, index: &Index) -> io::Result<Vec<Entry>> {
+fn read_entries(
+    snapshot: &Snapshot,
+    drafts: &[(RecordKey, Draft)],
+    shard: Prefix,
+    index: &Index,
+) -> io::Result<Vec<Entry>> {
     let mut entries = Vec::new();
+    for (key, draft) in drafts {
+        let of_draft = entries_of([index], key, draft.record.content.value());
+        entries.extend(of_draft.into_iter().map(|(_, entry)| entry));
+    }
     let table = index.table.qualify(b"");
     for stamped in snapshot.stamps(shard.span(), None) {
         let (_, key, stamp) = stamped?;

@@ -19,7 +19,7 @@ use crate::{
     peers::Peers,
     platform::{Env, Failure},
     replication::Replicas,
-    router::{Routers, Traffic},
+    router::Routers,
 };
 
 /// The indexes of a cluster are bounded, since each shard stores the list of them all.
@@ -43,16 +43,9 @@ impl IndexCatalog {
         Self { env, peers, routers, replicas }
     }
 
-    /// The indexes that queries of `table` can use.
-    pub async fn ready(
-        &self,
-        table: &TableName,
-        deadline: Duration,
-        traffic: &mut Traffic,
-    ) -> Result<Vec<Index>, Error> {
-        let Catalog { mut indexes, building, .. } = self.read_catalog(deadline).await?;
-        traffic.nodes.extend(self.routers.router.known_keeper(catalog_key().position()));
-        traffic.rounds += 1;
+    /// The indexes that queries of `table` can use, given the catalog's record.
+    pub fn ready_in(&self, stored: Option<&Bytes>, table: &TableName) -> Result<Vec<Index>, Error> {
+        let Catalog { mut indexes, building, .. } = self.catalog_in(stored)?;
         indexes.retain(|index| index.table == *table && !building.contains(&index.id));
         Ok(indexes)
     }

@@ -149,6 +149,12 @@ impl Check {
             let (index_id, entry) = &candidate;
             let Some(index) = state.registration.find(*index_id) else { continue };
             let row = row_of(index, entry);
+            // A draft from an earlier term has its entries, though none is marked as intended.
+            let drafted =
+                keeper.drafts.get(&row).and_then(|draft| draft.record.content.value().cloned());
+            if entries_of([index], &row, drafted.as_ref()).contains(&candidate) {
+                continue;
+            }
             let is_in_shard = keeper.shard().id.prefix.contains(row.position());
             if is_in_shard && !state.intended.contains_key(&candidate) {
                 by_row.entry(row).or_default().insert(candidate);

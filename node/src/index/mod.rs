@@ -30,9 +30,11 @@ use self::{builder::Builder, trie_store::TrieStore};
 pub(crate) use self::{
     catalog::IndexCatalog,
     collector::Collector,
-    shard::{IndexedShards, Upkeep},
+    forms::catalog_key,
+    pht::damaged,
+    shard::IndexedShards,
     tries::Tries,
-    writer::IndexWriter,
+    writer::{Entered, IndexWriter},
 };
 pub use self::{
     forms::trie_node_key,

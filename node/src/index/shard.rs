@@ -3,16 +3,13 @@
 //! Each decision is taken under the shard's lock, together with the stamp or the token that it
 //! leads to.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use kruh_messages::{
     Write,
     index::{Catalog, FencingToken, Index, IndexId},
 };
-use kruh_proto::{Content, Key, Prefix, RecordKey};
+use kruh_proto::{Content, Prefix, RecordKey};
 use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
@@ -82,15 +79,6 @@ impl IndexedShard {
         FencingToken::new(self.keeper.epoch(), state.tokens)
     }
 
-    pub fn upkeep(&self) -> Upkeep {
-        let mut state = self.state.lock();
-        Upkeep {
-            token: self.token(&mut state),
-            moving: state.intended.keys().map(|(_, entry)| entry.key()).collect(),
-            has_settled_doubts: self.keeper.has_settled_doubts(),
-        }
-    }
-
     /// Stores `catalog` as the shard's registration, unless it has that revision already. Tells
     /// whether the catalog was new.
     pub fn register(&self, catalog: &Catalog) -> Result<bool, Failure> {
@@ -131,15 +119,6 @@ impl IndexedShard {
         state.registration = Arc::new(registration);
         Ok(())
     }
-}
-
-/// A shard's index upkeep at one moment. A row that gets another entry later has that entry
-/// inserted with a higher token, unless the row is among `moving` or has a write in doubt.
-pub(crate) struct Upkeep {
-    pub token: FencingToken,
-    /// The keys of the writes whose entries are on their way.
-    pub moving: BTreeSet<Key>,
-    pub has_settled_doubts: bool,
 }
 
 /// The index state of each shard that this node keeps.

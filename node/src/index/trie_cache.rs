@@ -1,20 +1,24 @@
 //! What this node has seen of the tries' shapes. A label that is out of date leads to an inner node or to
 //! a frozen leaf. That costs some steps, and never gives a wrong answer.
 
-use std::{collections::BTreeMap, ops::Bound};
+use std::ops::Bound;
 
 use bytes::Bytes;
-use kruh_messages::index::{IndexId, TrieGeneration};
+use kruh_messages::index::{IndexId, TrieGeneration, TrieNode};
 use kruh_sql::order::Span;
+use rpds::RedBlackTreeMapSync as Map;
+
+use super::pht;
 
 /// Enough for ten million rows. Past this bound, the cache is emptied.
-const MAX_BYTES: usize = 64 << 20;
-const LABEL_OVERHEAD_BYTES: usize = 160;
+const MAX_BYTES: usize = 96 << 20;
+const LABEL_OVERHEAD_BYTES: usize = 240;
 
-#[derive(Default)]
+/// A copy is cheap, and later changes do not reach it.
+#[derive(Clone, Default)]
 pub struct TrieCache {
     /// From each point up to the next, the narrowest label that is known, of the latest generation.
-    labels: BTreeMap<(IndexId, Bytes), (Span, TrieGeneration)>,
+    labels: Map<(IndexId, Bytes), (Span, TrieGeneration)>,
     bytes: usize,
 }
 
@@ -34,6 +38,21 @@ impl TrieCache {
             known.covers(label) || *known_generation < generation
         };
         self.replace(index, label, (label.clone(), generation), is_better);
+    }
+
+    /// Learns what a stored node shows of its trie.
+    pub(crate) fn observe(&mut self, index: IndexId, label: &Span, node: &TrieNode) {
+        match node {
+            TrieNode::Leaf(leaf) => self.learn(index, label, leaf.generation),
+            TrieNode::Inner(inner) => {
+                let children = pht::children(label, inner).unwrap_or_default();
+                for (child, &generation) in children.iter().zip(&inner.generations) {
+                    self.learn(index, child, generation);
+                }
+            }
+            TrieNode::Frozen(_, parent) => self.retreat(index, label, parent),
+            TrieNode::Splitting(_) => {}
+        }
     }
 
     /// Has the next search within `label` start from `ancestor`.
@@ -58,24 +77,32 @@ impl TrieCache {
             if !Span::all().contains(point) {
                 continue;
             }
-            let known = self.last(index, Bound::Included((index, point.clone())));
-            if self.labels.insert((index, point.clone()), known).is_none() {
+            if !self.labels.contains_key(&(index, point.clone())) {
+                let known = self.last(index, Bound::Included((index, point.clone())));
+                self.labels.insert_mut((index, point.clone()), known);
                 self.bytes += LABEL_OVERHEAD_BYTES + point.len();
             }
         }
         // The points inside a merged label go, so that a trie that shrinks leaves nothing here.
         let mut follows_new = false;
         let within = (index, span.start.clone())..(index, span.end.clone());
-        let repeats = self.labels.extract_if(within, |_, known| {
+        let mut changed = Vec::new();
+        let mut repeats = Vec::new();
+        for (place, known) in self.labels.range(within) {
             if !should_go(known) {
                 follows_new = false;
-                return false;
+            } else if std::mem::replace(&mut follows_new, true) {
+                repeats.push(place.clone());
+            } else if *known != new {
+                changed.push(place.clone());
             }
-            *known = new.clone();
-            std::mem::replace(&mut follows_new, true)
-        });
-        for ((_, point), _) in repeats {
-            self.bytes -= LABEL_OVERHEAD_BYTES + point.len();
+        }
+        for place in changed {
+            self.labels.insert_mut(place, new.clone());
+        }
+        for place in repeats {
+            self.labels.remove_mut(&place);
+            self.bytes -= LABEL_OVERHEAD_BYTES + place.1.len();
         }
     }
 

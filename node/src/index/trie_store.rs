@@ -15,7 +15,7 @@ use super::{catalog::first_revision, forms::trie_node_key, pht, shard::IndexedSh
 use crate::{
     peers::Peers,
     platform::Failure,
-    replication::{KeptRecords, Pin, Replicas, Versions},
+    replication::{KeptRecords, Replicas, Versions},
     storage::{Snapshot, Stored},
 };
 
@@ -64,7 +64,7 @@ impl TrieStore {
         index: IndexId,
         steps: Vec<(Span, Step)>,
         stored: Vec<(RecordKey, Option<Bytes>)>,
-        kept: &KeptRecords<Pin>,
+        kept: &KeptRecords,
     ) -> Result<Vec<Option<Stepped>>, Failure> {
         let _stepping = self.stepping.lock();
         let mut changes: Vec<BTreeMap<RecordKey, Bytes>> = vec![BTreeMap::new(); kept.shards.len()];

@@ -29,7 +29,6 @@ use super::{
     merge::Merger,
     trie::{MAX_LABELS, Trie, TrieError, TrieHome},
     trie_cache::TrieCache,
-    walk::Walk,
 };
 use crate::{
     background::Job,
@@ -82,16 +81,6 @@ impl Tries {
             sparse: Mutex::default(),
             has_sparse: Signal::default(),
         }
-    }
-
-    pub fn walk(
-        &self,
-        index: IndexId,
-        spans: Vec<Span>,
-        is_backward: bool,
-        deadline: Duration,
-    ) -> Walk<'_> {
-        Walk::new(Trie::new(self, index, deadline), spans, is_backward)
     }
 
     pub async fn edit(

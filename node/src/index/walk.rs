@@ -51,13 +51,6 @@ impl<'a> Walk<'a> {
 
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
     pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
-        Ok(self.next_with_tokens(wanted).await?.into_iter().map(|(entry, _)| entry).collect())
-    }
-
-    pub async fn next_with_tokens(
-        &mut self,
-        wanted: usize,
-    ) -> Result<Vec<(Entry, FencingToken)>, Error> {
         let mut width = FIRST_LABELS;
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
@@ -68,7 +61,7 @@ impl<'a> Walk<'a> {
                 width = width.max(WIDENING * passed);
             }
         }
-        Ok(self.entries.drain(..).collect())
+        Ok(self.entries.drain(..).map(|(entry, _)| entry).collect())
     }
 
     pub fn is_over(&self) -> bool {

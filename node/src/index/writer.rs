@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use kruh_messages::{
     Write,
     index::{Edit, FencingToken},
-    replication::WriteOutcome,
 };
 use kruh_proto::{Error, RecordKey};
 
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     platform::Failure,
-    replication::{Keeper, Pin, Versions},
+    replication::{Keeper, Pin},
     storage::Snapshot,
 };
 
@@ -36,36 +36,41 @@ impl IndexWriter {
         Self { shards, tries, collector }
     }
 
-    /// Inserts the entries of `writes`, and then stamps the writes.
-    pub async fn write(
+    /// Inserts the entries of `writes`. They may then be stamped for as long as the result
+    /// [is current](Entered::is_current), which it is until the caller's next await.
+    pub async fn enter(
         &self,
         keeper: &Arc<Keeper>,
-        writes: Vec<Write>,
+        writes: &[Write],
         deadline: Duration,
-    ) -> Result<Vec<WriteOutcome>, Failure> {
+    ) -> Result<Entered, Failure> {
         let shard = self.shards.of(keeper)?;
-        let versions = Versions::read(keeper, &writes).await?;
-        let outcomes = loop {
-            let rows = Rows::read(&shard, &writes).await?;
-            let Some((mut intent, missing)) = Intent::new(&self.collector, &shard, &writes, &rows)?
+        loop {
+            let rows = Rows::read(&shard, writes).await?;
+            let Some((entered, missing)) = Entered::new(&self.collector, &shard, writes, rows)?
             else {
                 continue;
             };
             if !missing.is_empty() {
                 let inserted =
-                    Box::pin(self.tries.edit(Edit::Insert, intent.token, missing, deadline));
+                    Box::pin(self.tries.edit(Edit::Insert, entered.token, missing, deadline));
                 inserted.await.map_err(insertion_failed)?;
             }
-            let state = shard.state.lock();
-            // An index that was registered meanwhile may have taken its snapshot already, so the
-            // writes must start again and get their entries in it.
-            if state.registration.revision == intent.registration.revision {
-                intent.garbage = Some(intent.replaced(&writes, &rows));
-                break shard.keeper.issue(writes, &versions)?;
+            if entered.is_current() {
+                return Ok(entered);
             }
-        };
-        drop(versions);
-        Ok(outcomes.await)
+        }
+    }
+
+    /// Fails if the table's indexes would refuse a row.
+    pub fn check_row(
+        &self,
+        keeper: &Arc<Keeper>,
+        key: &RecordKey,
+        value: Option<&Bytes>,
+    ) -> Result<(), Error> {
+        let Ok(shard) = self.shards.of(keeper) else { return Ok(()) };
+        check_spellings(&shard.registration().indexes, key, value)
     }
 }
 
@@ -116,28 +121,28 @@ impl Rows {
     }
 }
 
-/// Writes whose entries are on their way. While the intent exists, the collector removes none of
-/// those entries.
-struct Intent<'a> {
-    collector: &'a Arc<Collector>,
-    shard: &'a Arc<IndexedShard>,
-    registration: Arc<Registration>,
+/// Writes whose entries are on their way, or in place. While this exists, the collector removes none
+/// of those entries.
+pub(crate) struct Entered {
+    collector: Arc<Collector>,
+    shard: Arc<IndexedShard>,
+    rows: Rows,
     token: FencingToken,
     /// The entries of each write, in order.
     entries: Vec<Entries>,
-    /// The entries that the writes replace, once they are about to be stamped. Dropping the intent
-    /// hands these to the collector, or the writes' own entries if the writes never got that far.
+    /// The entries that the writes replace, once they are about to be stamped. Dropping this hands
+    /// them to the collector, or the writes' own entries if the writes never got that far.
     garbage: Option<Entries>,
 }
 
-impl<'a> Intent<'a> {
+impl Entered {
     /// Marks the entries of `writes` as intended. Also returns those that the indexes may lack.
     /// `None` means that the indexes have changed since `rows` were read.
     fn new(
-        collector: &'a Arc<Collector>,
-        shard: &'a Arc<IndexedShard>,
+        collector: &Arc<Collector>,
+        shard: &Arc<IndexedShard>,
         writes: &[Write],
-        rows: &Rows,
+        rows: Rows,
     ) -> Result<Option<(Self, Entries)>, Failure> {
         let mut state = shard.state.lock();
         let registration = state.registration.clone();
@@ -165,20 +170,38 @@ impl<'a> Intent<'a> {
             *state.intended.entry(entry.clone()).or_default() += 1;
         }
         let token = shard.token(&mut state);
-        Ok(Some((Self { collector, shard, registration, token, entries, garbage: None }, missing)))
+        let (collector, shard) = (collector.clone(), shard.clone());
+        Ok(Some((Self { collector, shard, rows, token, entries, garbage: None }, missing)))
+    }
+
+    /// An index that was registered meanwhile may have taken its snapshot already, so the writes must
+    /// then start again, and get their entries in it.
+    pub fn is_current(&self) -> bool {
+        self.shard.state.lock().registration.revision == self.rows.registration.revision
+    }
+
+    /// The writes are about to be stamped.
+    pub fn note_stamped(&mut self, writes: &[Write]) {
+        self.garbage = Some(self.replaced(writes, |write| write.condition.is_some()));
+    }
+
+    /// The writes are about to become a transaction's drafts, which may yet be dropped.
+    pub fn note_drafted(&mut self, writes: &[Write]) {
+        self.garbage = Some(self.replaced(writes, |_| true));
     }
 
     /// The entries that stamping `writes` now may leave without a row.
-    fn replaced(&self, writes: &[Write], rows: &Rows) -> Entries {
+    fn replaced(&self, writes: &[Write], may_fail: impl Fn(&Write) -> bool) -> Entries {
         let mut garbage = Entries::new();
         // A key may be written more than once in a batch.
         let mut earlier = BTreeMap::new();
-        for (Write { key, condition, .. }, new) in writes.iter().zip(&self.entries) {
-            let Some(before_batch) = rows.entries(key) else { continue };
+        for (write, new) in writes.iter().zip(&self.entries) {
+            let key = &write.key;
+            let Some(before_batch) = self.rows.entries(key) else { continue };
             let old = earlier.insert(key, new).unwrap_or(&before_batch);
             garbage.extend(old.difference(new).cloned());
-            // If the condition fails, the new entries are the ones without a row.
-            if condition.is_some() {
+            // If the write fails, the new entries are the ones without a row.
+            if may_fail(write) {
                 garbage.extend(new.difference(old).cloned());
             }
         }
@@ -186,7 +209,7 @@ impl<'a> Intent<'a> {
     }
 }
 
-impl Drop for Intent<'_> {
+impl Drop for Entered {
     fn drop(&mut self) {
         let own_entries = || self.entries.iter().flatten().cloned();
         let mut state = self.shard.state.lock();
@@ -200,6 +223,6 @@ impl Drop for Intent<'_> {
         }
         drop(state);
         let garbage = self.garbage.take().unwrap_or_else(|| own_entries().collect());
-        self.collector.nominate(self.shard, garbage);
+        self.collector.nominate(&self.shard, garbage);
     }
 }

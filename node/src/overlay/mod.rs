@@ -59,7 +59,11 @@ impl Overlay {
 
     /// All nodes that are up and not leaving, if the ring is small enough for this one to know.
     pub fn whole_ring(&self) -> Option<Vec<Peer>> {
-        self.peers.tables().is_whole_ring().then(|| self.neighbourhood())
+        self.is_whole_ring_known().then(|| self.neighbourhood())
+    }
+
+    pub fn is_whole_ring_known(&self) -> bool {
+        self.peers.tables().is_whole_ring()
     }
 
     /// Looks up the first node at or after `target` that is not in `avoid`, starting at `first`.

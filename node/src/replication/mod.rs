@@ -44,7 +44,10 @@ use kruh_proto::{Id, Peer, Prefix};
 pub(crate) use self::{
     acceptor::Acceptor,
     directory::Directory,
-    leader::{Keeper, Latest, MAX_BATCH_DELAY, Pin, Versions},
+    leader::{
+        Deposed, Draft, Gate, Hold, Holds, Keeper, Latest, LockGuard, MAX_BATCH_DELAY, Pin,
+        Versions, lock_order,
+    },
     lifecycle::{KeptRecords, Replicas},
     observer::ShardObserver,
     reconfig::{Recovery, SetAside, choose_members},
@@ -80,6 +83,7 @@ pub(crate) struct Replication {
     pub staging: Arc<Staging>,
     pub recovery: Arc<Recovery>,
     pub pacing: Arc<Pacing>,
+    pub holds: Arc<Holds>,
 }
 
 impl Replication {
@@ -102,6 +106,7 @@ impl Replication {
             staging: Arc::new(staging),
             recovery: Arc::new(recovery),
             pacing: Arc::new(Pacing::new(env.clone())),
+            holds: Arc::new(Holds::new(env.clone())),
         }
     }
 
@@ -119,6 +124,7 @@ impl Replication {
             proposer: Proposer::new(env.clone(), peers.clone()).into(),
             read_index: ReadIndex::new(env.clone(), peers.clone()).into(),
             clock: ring.clock.clone(),
+            holds: self.holds.clone(),
             observers,
         };
         let reconfigurer = Arc::new(Reconfigurer::new(

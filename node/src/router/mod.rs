@@ -4,7 +4,6 @@
 //! certainly not been stamped. The router knows where shards are, and nothing of what their records
 //! mean.
 
-mod follower_reads;
 mod hot_keys;
 mod reads;
 mod writes;
@@ -20,11 +19,7 @@ use kruh_messages::{Pointer, Refusal};
 use kruh_proto::{Epoch, Error, Id, Peer, Prefix, codec};
 use serde::Serialize;
 
-pub(crate) use self::{
-    follower_reads::{CheckedReplicas, FollowerReads},
-    reads::Reader,
-    writes::Writer,
-};
+pub(crate) use self::{reads::Reader, writes::Writer};
 use crate::{
     overlay::RingMember,
     peers::Peers,
@@ -280,9 +275,24 @@ impl Router {
         })
     }
 
-    /// The id of the node that was last known to keep `position`.
-    pub fn known_keeper(&self, position: Id) -> Option<Id> {
-        self.directory.find(position)?.keeper().map(|keeper| keeper.id)
+    /// Names a shard within `parts` whose keeper seems to be down, or else says that they were too slow.
+    pub fn unavailable_among(&self, parts: &[Prefix]) -> Error {
+        let is_served = |pointer: &Option<Pointer>| {
+            pointer
+                .as_ref()
+                .and_then(Pointer::keeper)
+                .is_some_and(|keeper| !self.peers.is_down(keeper.id))
+        };
+        let mut pieces = parts.iter().flat_map(|&part| self.directory.pieces(part));
+        match pieces.find(|(_, pointer)| !is_served(pointer)) {
+            Some((piece, _)) => self.unavailable(piece.start()),
+            None => Error::unavailable("the keepers did not all answer in time for a snapshot"),
+        }
+    }
+
+    /// The shard of `position`, or a guess if none is known.
+    pub fn group(&self, position: Id) -> Prefix {
+        self.directory.group(position)
     }
 
     /// Waits until some keeper is known.

@@ -63,6 +63,7 @@ impl Reader {
         let position = key.position();
         let mut backoff = RETRY;
         let mut is_replica_readable = true;
+        let mut is_locked = false;
         let read = async {
             loop {
                 let (keeper, epoch) = self.router.keeper(position, &mut backoff).await;
@@ -79,8 +80,11 @@ impl Reader {
                     None => None,
                 };
 
-                let current = match self.peers.call(&keeper, Read { key: key.clone(), have }).await
-                {
+                let reply = self.peers.call(&keeper, Read { key: key.clone(), have }).await;
+                is_locked = matches!(reply, Err(Failure::Refused(Refusal::Locked)));
+                let current = match reply {
+                    // The keeper has waited already.
+                    _ if is_locked => continue,
                     Ok(Current::Unchanged) if copy.is_some() => copy,
                     Ok(Current::Unchanged) if have.is_some() => {
                         let Ok(live) = self.acceptor.read_live(own, key).await else {
@@ -105,7 +109,11 @@ impl Reader {
             }
         };
         let found = self.env.before(deadline, read).await;
-        found.unwrap_or_else(|| Err(self.router.unavailable(position)))
+        match found {
+            Some(found) => found,
+            None if is_locked => Err(Error::unavailable(Refusal::Locked)),
+            None => Err(self.router.unavailable(position)),
+        }
     }
 
     /// The key as this node's replica has it, or else a recent copy, or else any replica.

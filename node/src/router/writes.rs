@@ -5,11 +5,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_messages::{
-    List, Refusal, Write,
+    Call, List, Refusal, Write,
     replication::{WriteBatch, WriteOutcome},
+    txn::Transact,
 };
 use kruh_proto::{
-    Condition, Content, Epoch, Error, ErrorKind, Expiry, Id, Peer, Prefix, RecordKey, Version,
+    Condition, Content, Epoch, Error, ErrorKind, Id, Peer, Prefix, RecordKey, Version,
+    txn::{Outcome, Transaction},
 };
 
 use super::{RETRY, Router, reads::Reader};
@@ -78,7 +80,7 @@ impl Writer {
         loop {
             let mut groups: BTreeMap<Prefix, Unsent> = BTreeMap::new();
             for (place, write) in unsent {
-                let shard = self.router.directory.group(write.key.position());
+                let shard = self.router.group(write.key.position());
                 groups.entry(shard).or_default().push((place, write));
             }
             for group in groups.into_values() {
@@ -124,37 +126,81 @@ impl Writer {
         }
     }
 
-    /// Writes the key's value again with another expiry. `None` if the key has no value.
-    pub async fn set_expiry(
+    /// Has a transaction run by the keeper of its first key. One with an idempotency key is also sent
+    /// again after an unknown outcome.
+    pub async fn transact(
         &self,
-        key: RecordKey,
-        expiry: Option<Expiry>,
-        condition: Option<Condition>,
+        transaction: &Transaction,
         deadline: Duration,
-    ) -> Result<Option<Version>, Error> {
-        let mut backoff = CONFLICT_RETRY;
-        loop {
-            let found = self.reader.read(&key, deadline).await?;
-            let current = found.as_ref().map(|live| live.version);
-            if condition.is_some_and(|condition| !condition.holds(current)) {
-                return Err(condition_failed(current));
-            }
-            let Some(live) = found else { return Ok(None) };
-            let write = Write {
-                key: key.clone(),
-                content: Content::Value(live.value),
-                condition: Some(Condition::Version(live.version)),
-                expiry,
+    ) -> Result<Vec<Outcome>, Error> {
+        let position = transaction.first_key().ok_or_else(Failure::misfit)?.position();
+        let request = |_| Transact {
+            transaction: transaction.clone(),
+            timeout_ms: self.keepers_timeout_ms(deadline),
+        };
+        let mut backoff = RETRY;
+        let mut unknown_outcome = None;
+        let outcome = loop {
+            let error = match self.call_keeper(position, deadline, request).await {
+                Ok(List(outcomes)) if outcomes.len() == transaction.steps.len() => {
+                    break Ok(outcomes);
+                }
+                Ok(_) => Error::outcome_unknown(Failure::misfit()),
+                Err(failure) if failure.is_in_doubt() => {
+                    Error::outcome_unknown(format!("its keeper: {failure}"))
+                }
+                Err(failure) => failure.into(),
             };
-            match self.write_one(write, deadline).await {
-                Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
-                outcome => return outcome.map(Some),
+            match error.kind() {
+                ErrorKind::OutcomeUnknown if transaction.id.is_some() => {
+                    unknown_outcome = Some(error)
+                }
+                ErrorKind::Unavailable => break Err(unknown_outcome.unwrap_or(error)),
+                _ => break Err(error),
             }
             backoff.pause(&self.env).await;
-            if self.env.now() >= deadline {
-                return Err(Error::unavailable("other writes kept changing the key"));
-            }
+        };
+        for step in transaction.steps.iter().filter(|step| step.action.writes()) {
+            self.reader.hot_keys.forget(&step.record_key());
         }
+        outcome
+    }
+
+    /// Sends what `make` gives for the shard of `position` to its keeper, and sends it again only while it
+    /// has certainly had no effect.
+    pub async fn call_keeper<C: Call>(
+        &self,
+        position: Id,
+        deadline: Duration,
+        mut make: impl FnMut(Prefix) -> C,
+    ) -> Result<C::Reply, Failure> {
+        let mut backoff = RETRY;
+        loop {
+            let found = self.env.before(deadline, self.router.keeper(position, &mut backoff)).await;
+            let Some((keeper, epoch)) = found.filter(|_| self.env.now() < deadline) else {
+                return Err(self.router.unavailable(position).into());
+            };
+            let call = make(self.router.group(position));
+            let failure = match self.send_once(&keeper, epoch, position, call, deadline).await {
+                Err(failure @ Failure::Refused(Refusal::Failed(_))) => {
+                    return Err(failure.at(&keeper).into());
+                }
+                Err(failure) if !failure.is_in_doubt() => failure,
+                outcome => return outcome,
+            };
+            self.env
+                .before(
+                    deadline,
+                    self.router.redirect(position, epoch, Some(failure), &mut backoff),
+                )
+                .await;
+        }
+    }
+
+    /// How long a keeper may take. A tenth of the time is kept for its answer, so that a timeout there is
+    /// not reported as an unknown outcome.
+    pub fn keepers_timeout_ms(&self, deadline: Duration) -> u64 {
+        (deadline.saturating_sub(self.env.now()) / 10 * 9).as_millis() as u64
     }
 
     /// Sends `group` once, to the keeper of its first key.
@@ -165,9 +211,7 @@ impl Writer {
             return Sent::failed(group, self.router.unavailable(position));
         };
         let writes = group.iter().map(|(_, write)| write.clone()).collect();
-        // A tenth of the time is kept for the answer, so that a timeout at the keeper is not
-        // reported as an unknown outcome.
-        let timeout_ms = (deadline.saturating_sub(self.env.now()) / 10 * 9).as_millis() as u64;
+        let timeout_ms = self.keepers_timeout_ms(deadline);
         let reply = self
             .send_once(&keeper, epoch, position, WriteBatch { writes, timeout_ms }, deadline)
             .await;
@@ -191,7 +235,7 @@ impl Writer {
             match answer {
                 WriteOutcome::Chosen(version) => decided.push((place, Ok(version))),
                 WriteOutcome::ConditionFailed(current) => {
-                    decided.push((place, Err(condition_failed(current))))
+                    decided.push((place, Err(Condition::failure(current))))
                 }
                 WriteOutcome::Unknown => decided
                     .push((place, Err(unknown(&"its keeper stepped down before it was chosen")))),
@@ -208,14 +252,14 @@ impl Writer {
 
     /// A keeper that seems down may only be slow, and giving up makes the outcome unknown. So the
     /// wait ends early only once another keeper has taken its place.
-    async fn send_once(
+    async fn send_once<C: Call>(
         &self,
         keeper: &Peer,
         epoch: Epoch,
         position: Id,
-        batch: WriteBatch,
+        call: C,
         deadline: Duration,
-    ) -> Result<List<WriteOutcome>, Failure> {
+    ) -> Result<C::Reply, Failure> {
         let replaced = async {
             let mut backoff = RETRY;
             loop {
@@ -228,16 +272,8 @@ impl Writer {
         };
         let sent = unless(
             self.env.before(deadline, replaced),
-            self.peers.call_without_timeout(keeper, batch),
+            self.peers.call_without_timeout(keeper, call),
         );
         sent.await.unwrap_or_else(|| Err(Failure::no_answer()))
     }
-}
-
-fn condition_failed(current: Option<Version>) -> Error {
-    let found = match current {
-        Some(version) => format!("the key is at version {version}"),
-        None => "the key is absent".to_owned(),
-    };
-    Error::new(ErrorKind::ConditionFailed, format!("condition not met: {found}"))
 }

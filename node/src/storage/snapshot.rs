@@ -16,7 +16,7 @@ use kruh_store::View;
 use rpds::RedBlackTreeMapSync as Map;
 
 use super::{
-    Digests, Form, Stored,
+    Digests, Form, RecordWriter, Stored,
     layout::{self, ROWS, STAMPS, ValueNumber},
     scan::Scan,
 };
@@ -82,6 +82,22 @@ impl Snapshot {
     /// The same snapshot, in which a read that would wait for the disk fails with `WouldBlock`.
     pub fn without_waiting(&self) -> Self {
         Self { view: self.view.without_waiting(), ..self.clone() }
+    }
+
+    /// The same snapshot with these records in place of its own, for reading only. Its digests are not
+    /// brought up to date.
+    pub fn overlaid(&self, disk: &dyn Disk, records: &[(RecordKey, Record)]) -> io::Result<Self> {
+        let mut writer = RecordWriter::new(self.clone());
+        for (key, record) in records {
+            let position = key.position();
+            writer.write(position, key, writer.stamp(position, key)?, Some(record))?;
+        }
+        Ok(Self { view: disk.store().overlay(&self.view, &writer.into_batch())?, ..self.clone() })
+    }
+
+    /// The store's tables that this snapshot keeps in memory, each with its number and its size.
+    pub fn memory_tables(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.view.memory_tables()
     }
 
     pub fn replicas(&self) -> impl Iterator<Item = &Replica> {

@@ -144,12 +144,12 @@ impl ChangeFeeds {
 }
 
 impl ShardObserver for ChangeFeeds {
-    fn stamped(&self, term: TermId, records: &[(RecordKey, Record)]) {
+    fn stamped(&self, term: TermId, records: &[(RecordKey, Record)], counter: u64) {
         let mut feeds = self.feeds.lock();
         let feed = feeds.entry(term).or_default();
         let mut due = Subscriptions::new();
-        for (key, record) in records {
-            let (_, counter) = record.rank.version.parts();
+        // A transaction's write got its version earlier, so versions do not give the feed's order.
+        for (counter, (key, _)) in (counter + 1 - records.len() as u64..).zip(records) {
             feed.note(counter, key, &mut due);
         }
         self.notify(term.shard.prefix, due);

@@ -62,6 +62,14 @@ impl Publisher {
                 deferred_updates.push(deferred(cursor));
                 continue;
             }
+            // A watch begins with the current records, which include those of every commit so far.
+            if cursor.known.is_none() && cursor.listing.is_none() {
+                let gates = keeper.drafts.gates(&start);
+                if !gates.is_empty() && keeper.pass(gates).await.is_err() {
+                    deferred_updates.push(deferred(cursor));
+                    continue;
+                }
+            }
             let since = if cursor.listing.is_none() { cursor.known } else { None };
             let excerpt = self.feeds.excerpt(&keeper, &start, since, &subscriber, poll.watch);
             excerpted += excerpt.written.as_ref().map_or(0, Vec::len);

@@ -8,14 +8,20 @@ use super::*;
 fn client_messages_keep_their_bytes() {
     let top_k = |algorithm| {
         let kind = QueryKind::TopK(TopK { k: 3, by: "n".into(), ascending: true, algorithm });
-        let query = Query { table: table(), filter: None, allow_partial: false, kind };
+        let query = Query {
+            table: table(),
+            filter: None,
+            allow_partial: false,
+            isolation: Isolation::Snapshot,
+            kind,
+        };
         Operation::Query { query: query.into(), cursor: None }
     };
     let operations = [
         top_k(Algorithm::Ta),
         top_k(Algorithm::Bpa),
         top_k(Algorithm::Tput),
-        Operation::Tables { after: Some(table()) },
+        Operation::Tables { isolation: Isolation::Snapshot, after: Some(table()) },
         Operation::Index(IndexOperation::Create {
             table: table(),
             column: "n".into(),

@@ -17,6 +17,7 @@ fn client_requests_keep_their_bytes() {
         Request::Start(Select {
             sql: "S".into(),
             allow_partial: true,
+            isolation: kruh_proto::query::Isolation::Current,
             join,
             memory_bytes,
             deadline_ms,

@@ -48,6 +48,17 @@ impl View {
         Self { waiting: Waiting::Forbidden, ..self.clone() }
     }
 
+    pub(crate) fn under(&self, layer: Layer) -> Self {
+        let layers = self.layers.iter().cloned().chain([layer.into()]).collect();
+        Self { layers, ..self.clone() }
+    }
+
+    /// The tables that this view keeps in memory, each with its number and its size. Views may share them.
+    pub fn memory_tables(&self) -> impl Iterator<Item = (u64, u64)> {
+        let runs = (0..SPACES).flat_map(|space| self.runs(space));
+        runs.filter_map(Run::memory_table).map(|table| (table.id, table.size))
+    }
+
     /// The value may keep a whole table in memory, so copy it if it is to be held for long.
     pub fn get(&self, space: Space, key: &[u8]) -> io::Result<Option<Bytes>> {
         let hash = KeyHash::of(key);

@@ -3,7 +3,8 @@ use std::time::Duration;
 use futures::future::join;
 use kruh_proto::{
     Condition, ErrorKind, Expiry,
-    client::{Answer, Operation},
+    client::Operation,
+    txn::{Action, Outcome, Step},
 };
 use tokio::time::sleep;
 
@@ -111,13 +112,13 @@ fn expire_changes_the_life_of_a_key_and_never_its_value() {
     simulate(6, 3, Settings::default(), async |world| {
         let expire = async |name, ttl: Option<Duration>, condition| {
             let expiry = ttl.map(|ttl| Expiry::after(ttl).unwrap());
-            world
-                .ask(1, Operation::Expire { table: table(), key: key(name), expiry, condition })
-                .await
+            let step =
+                Step { table: table(), key: key(name), condition, action: Action::Expire(expiry) };
+            world.transact(1, vec![step]).await
         };
         world.put(0, "brief", "1").await.unwrap();
         world.put_for(0, "for good", "2", TTL).await.unwrap();
-        assert_eq!(expire("absent", Some(TTL), None).await, Ok(Answer::Value(None)));
+        assert_eq!(expire("absent", Some(TTL), None).await, Ok(vec![Outcome::Found(None)]));
         let refusal = expire("brief", Some(SLACK), Some(Condition::Absent)).await.unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::ConditionFailed);
         expire("for good", None, None).await.unwrap();

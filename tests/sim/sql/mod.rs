@@ -23,9 +23,9 @@ use crate::{client::key, script::Log, world::World};
 type Rows = Vec<Vec<Scalar>>;
 
 #[derive(Debug)]
-struct Answered {
+pub struct Answered {
     columns: Vec<String>,
-    rows: Rows,
+    pub rows: Rows,
     missing: usize,
     explain: Explain,
     /// The pages that only told of progress.
@@ -86,7 +86,7 @@ impl World {
         Ok(Answered { columns, rows, missing: missing.len(), explain: explain.0, empty_pages })
     }
 
-    async fn sql(&self, host: usize, select: Select) -> Result<Answered, Error> {
+    pub async fn sql(&self, host: usize, select: Select) -> Result<Answered, Error> {
         self.sql_rest(host, self.sql_page(host, Request::Start(select)).await?).await
     }
 
@@ -100,7 +100,7 @@ impl World {
         page
     }
 
-    async fn index_table(&self, table: &str, columns: &[&str]) {
+    pub async fn index_table(&self, table: &str, columns: &[&str]) {
         for column in columns {
             let create = || {
                 let (table, column) = (table.parse().unwrap(), column.to_string());

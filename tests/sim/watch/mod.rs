@@ -2,7 +2,11 @@
 
 mod stories;
 
-use std::{cell::Cell, collections::BTreeMap, time::Duration};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use kruh_proto::{
     Error, Version,
@@ -23,13 +27,22 @@ pub struct Watcher<'a> {
     /// The last that it was told of each key; a delete has no value.
     seen: BTreeMap<String, (Version, Option<String>)>,
     pub changes: usize,
+    /// Every value that it was told of, with its key.
+    pub values: BTreeSet<(String, String)>,
 }
 
 impl<'a> Watcher<'a> {
     pub fn new(world: &'a World, prefix: &str) -> Self {
         let topic = Topic::new(table(), prefix.as_bytes()).unwrap();
         let follower = Follower::new(world.random(0..u64::MAX), topic);
-        Self { world, prefix: prefix.to_owned(), follower, seen: BTreeMap::new(), changes: 0 }
+        Self {
+            world,
+            prefix: prefix.to_owned(),
+            follower,
+            seen: BTreeMap::new(),
+            changes: 0,
+            values: BTreeSet::new(),
+        }
     }
 
     /// Gives the keys that changed.
@@ -46,6 +59,7 @@ impl<'a> Watcher<'a> {
                 Change::Delete(_, version) => (version, None),
             };
             assert!(name.starts_with(&self.prefix), "{name}");
+            self.values.extend(value.clone().map(|value| (name.clone(), value)));
             let before = self.seen.insert(name.clone(), (version, value));
             assert!(
                 before.as_ref().is_none_or(|it| it.0 < version),

@@ -16,9 +16,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Problem, Visitor};
 
-/// A body that is refused is read up to here, since many clients look for an answer only after
+/// A body that is refused is read on for this much, since many clients look for an answer only after
 /// they have sent it all.
-const MAX_DISCARDED_BYTES: usize = 4 * limits::VALUE_BYTES;
+const MAX_EXCESS_BYTES: usize = 3 * limits::VALUE_BYTES;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const CHARGE_STEP_BYTES: usize = 32 << 10;
 
@@ -63,6 +63,8 @@ pub async fn read_body(
     visitor: &Visitor,
     headers: &HeaderMap,
     body: Body,
+    max_bytes: usize,
+    too_large: fn() -> Error,
 ) -> Result<(Bytes, Share), Error> {
     let announced =
         headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
@@ -72,13 +74,13 @@ pub async fn read_body(
     // After a refusal, `share` holds the error and the rest of the body is discarded.
     let mut share = Ok(Share::default());
     let deadline = Instant::now() + BODY_TIMEOUT;
-    while announced.unwrap_or(received) <= MAX_DISCARDED_BYTES {
+    while announced.unwrap_or(received) <= max_bytes + MAX_EXCESS_BYTES {
         let chunk = match timeout_at(deadline, chunks.next()).await {
             Ok(Some(Ok(chunk))) => chunk,
             Ok(Some(Err(error))) => {
                 return Err(Error::invalid(format!("cannot read the body: {error}")));
             }
-            Ok(None) if received <= limits::VALUE_BYTES => return Ok((value.into(), share?)),
+            Ok(None) if received <= max_bytes => return Ok((value.into(), share?)),
             Ok(None) => break,
             Err(_) => return Err(Error::invalid("the body did not come in time")),
         };
@@ -86,10 +88,10 @@ pub async fn read_body(
         let steps = (received + chunk.len()) / CHARGE_STEP_BYTES - received / CHARGE_STEP_BYTES;
         received += chunk.len();
         if let Ok(held) = share {
-            share = if received <= limits::VALUE_BYTES {
+            share = if received <= max_bytes {
                 visitor.take_share(steps * CHARGE_STEP_BYTES).map(|more| held.and(more))
             } else {
-                Err(kruh_types::limits::value_too_large())
+                Err(too_large())
             };
         }
         if share.is_ok() {
@@ -98,5 +100,5 @@ pub async fn read_body(
             value = Vec::new();
         }
     }
-    Err(kruh_types::limits::value_too_large())
+    Err(too_large())
 }

@@ -9,6 +9,8 @@ use axum::{
 use kruh_proto::{
     Content, Error, ErrorKind, Expiry, Key, Live, Version,
     client::{Answer, Operation},
+    limits::{VALUE_BYTES, value_too_large},
+    txn::{Action, Outcome, Step, Transaction},
 };
 use kruh_types::text::{format_time, insert_bytes, parse_duration, time_at};
 use serde_json::{Map, Value};
@@ -16,9 +18,10 @@ use serde_json::{Map, Value};
 use super::{
     Problem, Visitor,
     body::{check_is_declared, check_is_plain, read_body},
-    openapi::{Binary, Conditions, KeyPath, Written},
+    openapi::{Binary, Conditions, Idempotency, KeyPath, Written},
     preconditions::Preconditions,
     target::Target,
+    txn::idempotency_key,
 };
 
 const EXPIRES: HeaderName = HeaderName::from_static("kruh-expires");
@@ -55,6 +58,7 @@ pub async fn get(
     params(
         KeyPath,
         Conditions,
+        Idempotency,
         ("ttl" = Option<String>, Query, description = "Delete the key after this long; a put without it clears any expiry", example = "30s"),
     ),
     request_body(content = Binary, content_type = "application/octet-stream", description = "0 to 4 MiB"),
@@ -71,16 +75,16 @@ pub async fn put(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (value, _share) = read_body(&visitor, &headers, body).await?;
+    let (value, _share) = read_body(&visitor, &headers, body, VALUE_BYTES, value_too_large).await?;
     check_is_plain(&headers)?;
     check_is_declared(&headers)?;
     let (key, version) = write(&visitor, target, &headers, Content::Value(value)).await?;
-    Ok(written(&key, version))
+    Ok(written(&key, version.expect("a put is answered by its version")))
 }
 
 /// Set or clear a key's expiry, and keep its value
 #[utoipa::path(patch, path = "/v1/tables/{table}/keys/{key}", tag = "records",
-    params(KeyPath, Conditions, ("ttl" = String, Query, description = "Delete the key after this long, or `never`", example = "30s")),
+    params(KeyPath, Conditions, Idempotency, ("ttl" = String, Query, description = "Delete the key after this long, or `never`", example = "30s")),
     responses(
         (status = 200, description = "On disk at a majority", body = Written, headers(("ETag" = String, description = "The new version, quoted"))),
         (status = 404, description = "No such key"),
@@ -93,7 +97,7 @@ pub async fn patch(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_body(&visitor, &headers, body).await?;
+    let (body, _) = read_body(&visitor, &headers, body, VALUE_BYTES, value_too_large).await?;
     if !body.is_empty() {
         return Err(Error::invalid("PATCH changes only the expiry, and takes no body").into());
     }
@@ -103,11 +107,18 @@ pub async fn patch(
     let expiry =
         ttl.ok_or_else(|| Error::invalid("PATCH needs ?ttl= with a duration, or never"))?;
     let timeout = parameters.finish()?;
-    let operation =
-        |condition| Operation::Expire { table: table.clone(), key: key.clone(), expiry, condition };
+    let id = idempotency_key(&headers)?;
+    let operation = |condition| {
+        let step = Step {
+            table: table.clone(),
+            key: key.clone(),
+            condition,
+            action: Action::Expire(expiry),
+        };
+        Operation::Transact(Transaction::of_one(step, id.clone()))
+    };
     match Preconditions::parse(&headers)?.write(&visitor, &table, &key, timeout, operation).await {
-        Ok(Answer::Written(version)) => Ok(written(&key, version)),
-        Ok(_) => Err(no_such_key()),
+        Ok(answer) => Ok(written(&key, new_version(answer).ok_or_else(no_such_key)?)),
         // In HTTP, conditions count only where the request would succeed without them.
         Err(error) if error.kind() == ErrorKind::ConditionFailed => {
             match visitor.ask(Operation::Get { table, key, stale: false }, timeout).await {
@@ -121,7 +132,7 @@ pub async fn patch(
 
 /// Remove a key
 #[utoipa::path(delete, path = "/v1/tables/{table}/keys/{key}", tag = "records",
-    params(KeyPath, Conditions),
+    params(KeyPath, Conditions, Idempotency),
     responses(
         (status = 200, description = "Also when the key was absent", body = Written),
         (status = 412, description = "The condition is not met"),
@@ -141,7 +152,7 @@ async fn write(
     mut target: Target,
     headers: &HeaderMap,
     content: Content,
-) -> Result<(Key, Version), Error> {
+) -> Result<(Key, Option<Version>), Error> {
     let key = target.take_key()?;
     let Target { table, mut parameters, .. } = target;
     let expiry = match content {
@@ -153,16 +164,25 @@ async fn write(
         _ => None,
     };
     let timeout = parameters.finish()?;
-    let operation = |condition| Operation::Write {
-        table: table.clone(),
-        key: key.clone(),
-        content: content.clone(),
-        condition,
-        expiry,
+    let id = idempotency_key(headers)?;
+    let operation = |condition| {
+        let (table, key, content) = (table.clone(), key.clone(), content.clone());
+        if id.is_none() {
+            return Operation::Write { table, key, content, condition, expiry };
+        }
+        let step = Step { table, key, condition, action: Action::write(content, expiry) };
+        Operation::Transact(Transaction::of_one(step, id.clone()))
     };
-    match Preconditions::parse(headers)?.write(visitor, &table, &key, timeout, operation).await? {
-        Answer::Written(version) => Ok((key, version)),
-        _ => unreachable!("a write is answered by its version"),
+    let answer =
+        Preconditions::parse(headers)?.write(visitor, &table, &key, timeout, operation).await?;
+    Ok((key, new_version(answer)))
+}
+
+fn new_version(answer: Answer) -> Option<Version> {
+    match answer {
+        Answer::Written(version) => Some(version),
+        Answer::Outcomes(outcomes) => outcomes.first().and_then(Outcome::version),
+        _ => None,
     }
 }
 

@@ -16,6 +16,7 @@ mod socket;
 mod streams;
 mod target;
 pub mod tls;
+mod txn;
 mod visitor;
 mod watch;
 
@@ -147,6 +148,7 @@ fn routes() -> OpenApiRouter<Arc<Shared>> {
         .routes(routes!(range::get))
         .routes(routes!(watch::get))
         .routes(routes!(query::post))
+        .routes(routes!(txn::post))
         .routes(routes!(reports::status))
         .routes(routes!(reports::ring))
         .routes(routes!(reports::tables))

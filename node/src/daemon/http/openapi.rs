@@ -38,6 +38,74 @@ pub struct Conditions {
     if_none_match: Option<String>,
 }
 
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+pub struct Idempotency {
+    /// 1 to 256 bytes. For an hour, a repeat through any node gets the first answer, and has no effect
+    #[param(rename = "Idempotency-Key", nullable = false)]
+    idempotency_key: Option<String>,
+}
+
+#[derive(ToSchema)]
+#[schema(example = json!({"steps": [{"op": "add", "key": "visits", "by": 1}, {"op": "get", "key": "name"}]}))]
+pub struct Transaction {
+    /// 1 to 10,000. They run in order, and each sees the earlier ones.
+    steps: Vec<Step>,
+}
+
+/// A key, prefix or value that is not UTF-8 goes in base64. A step takes at most one condition.
+#[derive(ToSchema)]
+struct Step {
+    /// `get`, `check`, `put`, `delete` or `add`.
+    op: String,
+    /// By default `default`.
+    table: Option<String>,
+    key: Option<String>,
+    key_base64: Option<String>,
+    /// For a `check` with `if_absent`, in place of the key: no key may start with this.
+    prefix: Option<String>,
+    prefix_base64: Option<String>,
+    /// For a `put`. JSON other than a string is stored as it is written.
+    value: Option<Value>,
+    value_base64: Option<String>,
+    /// For a `put`, or an `add` that creates its key: a duration such as `30s`.
+    ttl: Option<String>,
+    if_version: Option<String>,
+    if_absent: Option<bool>,
+    if_present: Option<bool>,
+    /// For an `add`. Integers are exact.
+    by: Option<f64>,
+    /// For an `add`: the row's column, unless the whole value is the number.
+    field: Option<String>,
+    /// For an `add`: a lower sum fails as a condition.
+    min: Option<f64>,
+    /// For an `add`: a higher sum fails as a condition.
+    max: Option<f64>,
+}
+
+#[derive(ToSchema)]
+pub struct Results {
+    /// One for each step. A `get` of an absent key has `null`.
+    results: Vec<Option<StepResult>>,
+}
+
+#[derive(ToSchema)]
+struct StepResult {
+    key: Option<String>,
+    key_base64: Option<String>,
+    prefix: Option<String>,
+    prefix_base64: Option<String>,
+    /// For a `get`.
+    value: Option<String>,
+    value_base64: Option<String>,
+    #[schema(format = DateTime)]
+    expires: Option<String>,
+    /// For a `get`, `put` or `add`.
+    version: Option<String>,
+    /// For an `add`: the sum.
+    number: Option<f64>,
+}
+
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
 pub struct Binary(Vec<u8>);
@@ -76,6 +144,8 @@ struct Cause {
     /// `not_found`, `invalid`, `condition_failed`, `unavailable`, `outcome_unknown` or `not_allowed`.
     code: String,
     message: String,
+    /// The step at which a transaction failed, counted from 0.
+    step: Option<u32>,
 }
 
 static DOCUMENT: LazyLock<String> = LazyLock::new(|| {

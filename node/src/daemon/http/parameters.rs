@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use axum::http::Uri;
 use bytes::Bytes;
-use kruh_proto::Error;
+use kruh_proto::{Error, query::Isolation};
 use kruh_types::text::parse_duration;
 use percent_encoding::percent_decode_str;
 
@@ -57,6 +57,12 @@ impl Parameters {
     pub fn take_flag(&mut self, name: &str) -> Result<bool, Error> {
         let is_given = self.has(name);
         Ok(self.take_parsed(name, str::parse)?.unwrap_or(is_given))
+    }
+
+    /// `snapshot` is true unless it is given as false.
+    pub fn take_isolation(&mut self) -> Result<Isolation, Error> {
+        let wants_snapshot = self.take_parsed("snapshot", str::parse)?.unwrap_or(true);
+        Ok(if wants_snapshot { Isolation::Snapshot } else { Isolation::Current })
     }
 
     /// Gives the timeout, which every route takes, and refuses whatever else is left: a parameter

@@ -15,6 +15,7 @@ use axum::{
 use kruh_proto::{
     Condition, Error, ErrorKind, Key, TableName, Version,
     client::{Answer, Operation},
+    txn::Transaction,
 };
 use tokio::time::Instant;
 
@@ -99,6 +100,12 @@ impl Preconditions {
                 return visitor.ask(operation(tags.as_condition()), timeout).await;
             }
             _ => {}
+        }
+        // A repeat would be judged by a read of its own, and so be another request.
+        if matches!(operation(None), Operation::Transact(Transaction { id: Some(_), .. })) {
+            return Err(Error::invalid(
+                "Idempotency-Key goes only with If-Match of one version or *, or with If-None-Match of *",
+            ));
         }
         let started = Instant::now();
         loop {

@@ -15,11 +15,12 @@ use serde_json::{Value, json};
 pub struct Problem {
     status: StatusCode,
     message: String,
+    step: Option<usize>,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string() }
+        Self { status, message: message.to_string(), step: None }
     }
 
     pub fn to_json(&self) -> Value {
@@ -31,7 +32,11 @@ impl Problem {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "not_allowed",
             _ => "invalid",
         };
-        json!({"error": {"code": code, "message": self.message}})
+        let mut problem = json!({"error": {"code": code, "message": self.message}});
+        if let Some(step) = self.step {
+            problem["error"]["step"] = step.into();
+        }
+        problem
     }
 }
 
@@ -45,7 +50,7 @@ impl From<Error> for Problem {
             ErrorKind::Denied => StatusCode::FORBIDDEN,
             _ => StatusCode::BAD_REQUEST,
         };
-        Self::new(status, error)
+        Self { step: error.step(), ..Self::new(status, error) }
     }
 }
 

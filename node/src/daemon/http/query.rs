@@ -11,8 +11,9 @@ use axum::{
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use kruh_proto::{
-    Error, ErrorKind,
+    Error,
     client::{Answer, Operation},
+    limits,
     select::{Join, Page, Request, Select, Tuple},
 };
 use kruh_types::{
@@ -48,6 +49,7 @@ struct Lines {
     params(
         ("explain" = Option<bool>, Query, description = "End with a line `{\"explain\": …}` that tells how it ran"),
         ("allow_partial" = Option<bool>, Query, description = "Give the rows that can be reached even if shards are missing"),
+        ("snapshot" = Option<bool>, Query, description = "With `false`, read each record as it is at its turn, and go on through crashes"),
         ("join" = Option<String>, Query, description = "`auto`, `broadcast` or `rehash`", example = "auto"),
         ("memory" = Option<String>, Query, description = "The most that it may take at each node", example = "64MiB"),
         ("deadline" = Option<String>, Query, description = "The longest that it may run", example = "1m"),
@@ -60,14 +62,13 @@ pub async fn post(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_body(&visitor, &headers, body).await.map_err(|error| {
-        if error.kind() == ErrorKind::TooLarge { sql_too_long() } else { error }
-    })?;
+    let (body, _) = read_body(&visitor, &headers, body, limits::VALUE_BYTES, sql_too_long).await?;
     check_is_plain(&headers)?;
     let mut parameters = Parameters::parse(&uri)?;
     let select = Select {
         sql: sql_text(&body)?.to_owned(),
         allow_partial: parameters.take_flag("allow_partial")?,
+        isolation: parameters.take_isolation()?,
         join: parameters.take_parsed("join", parse_join)?.unwrap_or_default(),
         memory_bytes: parameters.take_parsed("memory", parse_size)?,
         deadline_ms: parameters

@@ -32,6 +32,8 @@ struct Pages {
 
 /// List records in the order of their keys, or of a column
 ///
+/// The answer is one snapshot. A later request with `after` or `cursor` is another.
+///
 /// A failure after the first records sends a line that is an `Error`, and breaks the connection.
 #[utoipa::path(get, path = "/v1/tables/{table}/keys", operation_id = "range", tag = "records",
     params(
@@ -45,6 +47,7 @@ struct Pages {
         ("reverse" = Option<bool>, Query, description = "Go from the upper bound to the lower"),
         ("by" = Option<String>, Query, description = "A column or SQL expression to order by, to which the bounds then apply", example = "_value"),
         ("text" = Option<bool>, Query, description = "With `by`: take the bounds as text even if they spell numbers"),
+        ("snapshot" = Option<bool>, Query, description = "With `false`, read each record as it is at its turn, and go on through crashes"),
         ("where" = Option<String>, Query, description = "A SQL condition", example = "_value > 1"),
     ),
     responses((status = 200, description = "One record a line", content_type = "application/x-ndjson", body = Record, headers(("Kruh-Warning" = String, description = "A likely mistake in a condition, percent-encoded; one header for each")))))]
@@ -74,7 +77,9 @@ async fn range(
         reverse: parameters.take_flag("reverse")?,
     };
     let filter = parameters.take_parsed("where", text)?;
-    let query = Query { table, filter, allow_partial: false, kind: QueryKind::Range(range) };
+    let isolation = parameters.take_isolation()?;
+    let query =
+        Query { table, filter, allow_partial: false, isolation, kind: QueryKind::Range(range) };
     let timeout = parameters.finish()?;
     let reading = node(&visitor.shared)?.count_reader();
     let mut pages = Pages { visitor, query, timeout, session: None, _reading: reading };

@@ -47,7 +47,10 @@ pub async fn tables(
     let mut tables: Vec<TableSize> = Vec::new();
     loop {
         let after = tables.last().map(|last| last.table.parse()).transpose()?;
-        let Answer::Tables(page) = visitor.ask(Operation::Tables { after }, timeout).await? else {
+        let Answer::Tables(page) = visitor
+            .ask(Operation::Tables { after, isolation: Default::default() }, timeout)
+            .await?
+        else {
             unreachable!("a request for tables is answered by some")
         };
         let is_last = page.0.len() < limits::TABLES_IN_PAGE;

@@ -1,48 +1,35 @@
-//! Gathers fetched rows into a page, each once and by the value that it has now.
+//! Gathers fetched rows into a page, in order.
 
-use std::collections::BTreeMap;
-
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use kruh_messages::engine::{Fetched, Window};
 use kruh_proto::{Error, Key, Place, Scalar, query::Row};
 use kruh_sql::plan::Order;
 
-use super::{
-    reader::IndexReader,
-    returned::{Returned, Sighting},
-};
+use super::reader::IndexReader;
 use crate::engine::operators::{Sorter, record};
 
 pub(crate) struct Gathering {
     pub order: Order,
     pub sorter: Sorter,
-    pub returned: Returned,
-    /// Each row that has been offered to the sorter, by its key.
-    pub sightings: BTreeMap<Bytes, Sighting>,
     buffer: BytesMut,
 }
 
 impl Gathering {
-    pub fn new(reader: &IndexReader, max_bytes: usize, returned: Returned) -> Self {
+    pub fn new(reader: &IndexReader, max_bytes: usize) -> Self {
         let (order, first_rows) = reader.leading();
         // A statement may sort by more terms, so it needs the rows that tie with the last one too.
         let rows = first_rows.filter(|_| reader.physical.plan.returns_records);
         let sorter = Sorter::new(Window { rows, ..Window::default() }, max_bytes);
-        Self { order, sorter, returned, sightings: BTreeMap::new(), buffer: BytesMut::new() }
+        Self { order, sorter, buffer: BytesMut::new() }
     }
 
-    /// Gives what the row is sorted by, if the row is new and passes the filter.
+    /// Gives what the row is sorted by, if it passes the filter. No key may be offered twice.
     pub fn offer(&mut self, key: &Key, mut fetched: Fetched) -> Option<Scalar> {
-        let (rank, sorted_by) = fetched.found.take()?;
+        let (version, sorted_by) = fetched.found.take()?;
         let value = fetched.value.take()?;
-        let key = key.bytes();
-        if self.returned.has_key(key) || self.sightings.contains_key(key) {
-            return None;
-        }
-        self.sightings.insert(key.clone(), Sighting::new(&fetched, rank));
-        let place = Place { value: sorted_by, key: key.clone() };
+        let place = Place { value: sorted_by, key: key.bytes().clone() };
         let sort_key = self.order.sort_key(&place);
-        let row = Row { place, value, version: rank.version, expires_ms: fetched.expires_ms };
+        let row = Row { place, value, version, expires_ms: fetched.expires_ms };
         if self.sorter.wants(&sort_key) {
             self.sorter
                 .insert(&sort_key, &record::pack(&row, &row.place.value, true, &mut self.buffer));

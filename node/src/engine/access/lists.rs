@@ -17,10 +17,7 @@ use kruh_sql::{
 };
 use tokio::sync::SemaphorePermit;
 
-use super::{
-    Found, Rest, WHOLE_ANSWER_BYTES, gather::Gathering, index_on, reader::IndexReader,
-    returned::Returned, visited::Visited,
-};
+use super::{Found, Rest, WHOLE_ANSWER_BYTES, gather::Gathering, index_on, reader::IndexReader};
 use crate::{
     engine::top::{Item, Lists, Reader, bpa, ta, tput},
     index::Walk,
@@ -86,7 +83,6 @@ pub(crate) async fn rank_page(
     reader: &mut IndexReader<'_>,
     indexes: &[Index],
     algorithm: Algorithm,
-    returned: Returned,
 ) -> Result<Found, Error> {
     let method = name_of(algorithm);
     let cannot = |cause: &str| Error::invalid(format!("{method} cannot be used: {cause}"));
@@ -95,7 +91,7 @@ pub(crate) async fn rank_page(
     if algorithm == Algorithm::Tput && !scoring.score.is_linear {
         return Err(cannot("the score is not a weighted sum; ta and bpa take it"));
     }
-    let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES, returned);
+    let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES);
     match gather_top(reader, algorithm, &scoring, None, &mut gathering).await {
         Ok(()) => {}
         Err(Halt::Spent) => {
@@ -107,10 +103,8 @@ pub(crate) async fn rank_page(
     if !has_dropped_rows {
         return Ok(Found::whole(method, rows));
     }
-    let mut returned = gathering.returned;
-    returned.add_keys(rows.iter().map(|row| row.place.key.clone()).collect())?;
     let reached = rows.last().map(|row| row.place.clone());
-    Ok(Found { method, rows, reached, rest: Some(Rest::Ranked(returned)) })
+    Ok(Found { method, rows, reached, rest: Some(Rest::Ranked) })
 }
 
 /// All the wanted rows by BPA, unless they are too large or that takes more than `allowed` reads.
@@ -119,7 +113,7 @@ pub(crate) async fn read_whole(
     scoring: &Scoring<'_>,
     allowed: u64,
 ) -> Result<Option<Vec<Row>>, Error> {
-    let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES, Returned::default());
+    let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES);
     let max_rows = reader.report.totals.rows_read.saturating_add(allowed);
     let is_done =
         match gather_top(reader, Algorithm::Bpa, scoring, Some(max_rows), &mut gathering).await {
@@ -167,10 +161,7 @@ async fn gather_top(
             let spans =
                 Span::intersect(kind, &table.source().spans(column).unwrap_or(vec![Span::all()]));
             let rises = weight.is_sign_positive();
-            walks.push((
-                table.walk(index.id, spans.clone(), rises),
-                Visited::new(index.id, spans, rises),
-            ));
+            walks.push((table.walk(index.id, spans, rises), rises));
         }
         walks
     };
@@ -183,7 +174,7 @@ async fn gather_top(
         reader.see(pages.iter().flatten().map(Entry::key).collect()).await?;
     }
 
-    let mut walked = std::mem::replace(&mut reader.lists.walks, sorted);
+    reader.lists.walks = sorted;
     let ceiling = |values: &[f64]| score.ceiling(values);
     let depth = match algorithm {
         Algorithm::Ta => Some(ta::run(&mut reader, &ceiling).await?),
@@ -202,20 +193,13 @@ async fn gather_top(
     };
     reader.lists.table.report.totals.depth = depth.map(|depth| depth as u64);
 
-    walked.append(&mut reader.lists.walks);
-    for (walk, mut visited) in walked {
-        if !walk.is_over() {
-            visited.end_at_last_entry();
-        }
-        let moved = visited.retrace(reader.lists.table).await?;
-        reader.see(moved).await?;
-    }
     Ok(())
 }
 
 struct IndexLists<'r, 'a> {
     table: &'r mut IndexReader<'a>,
-    walks: Vec<(Walk<'a>, Visited)>,
+    /// Each with whether the score rises with its column.
+    walks: Vec<(Walk<'a>, bool)>,
     gathering: &'r mut Gathering,
     max_rows: Option<u64>,
     held_bytes: Vec<SemaphorePermit<'a>>,
@@ -235,9 +219,6 @@ impl IndexLists<'_, '_> {
             0,
             pages.iter().flatten().map(|entry| ITEM_OVERHEAD_BYTES + entry.bytes().len()).sum(),
         )?;
-        for ((_, visited), page) in self.walks.iter_mut().zip(&pages) {
-            visited.entries.extend(page.iter().cloned());
-        }
         Ok(pages)
     }
 
@@ -267,8 +248,7 @@ impl Lists for IndexLists<'_, '_> {
 
     async fn read(&mut self, wanted: &[usize]) -> Result<Vec<Vec<Item>>, Halt> {
         let pages = self.entries(wanted).await?;
-        let items = |(page, (_, visited)): (Vec<Entry>, &(Walk, Visited))| {
-            let rises = visited.was_backward;
+        let items = |(page, &(_, rises)): (Vec<Entry>, &(Walk, bool))| {
             let item = |entry: &Entry| {
                 let (floor, ceiling) = entry.number()?;
                 Some(Item { key: entry.key(), value: if rises { ceiling } else { -floor } })

@@ -1,6 +1,7 @@
 //! Access paths other than the scan: rows by their keys, or through indexes.
 //!
-//! An index is spread over all shards, so these paths need every shard. Each gives up, and leaves the
+//! An index is read only in a snapshot, where it has an entry for every row, and perhaps some stale ones.
+//! It is spread over all shards, so these paths may need any shard. Each gives up, and leaves the
 //! query to a scan, once it has cost about what the scan would.
 
 mod gather;
@@ -8,8 +9,6 @@ mod lists;
 mod narrow;
 mod ordered;
 mod reader;
-mod returned;
-mod visited;
 
 use kruh_messages::index::Index;
 use kruh_proto::{
@@ -21,7 +20,6 @@ use kruh_sql::{Expr, order::Span, plan::Leading};
 use self::lists::Scoring;
 pub(crate) use self::{
     lists::rank_page, narrow::read_matches, ordered::OrderedRest, reader::IndexReader,
-    returned::Returned,
 };
 
 /// The rows of an answer that is made whole in one node's memory. It fits a frame.
@@ -50,7 +48,7 @@ pub(crate) struct Found {
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) enum Rest {
     Ordered(OrderedRest),
-    Ranked(Returned),
+    Ranked,
 }
 
 impl Found {
@@ -105,7 +103,7 @@ pub(crate) async fn read(
     match (in_order, scoring) {
         (Some((index, spans)), _) if is_range => {
             // Where the keepers are few, asking them all costs less than an index on the key.
-            if is_by_key && reader.services.overlay.whole_ring().is_some() {
+            if is_by_key && reader.services.overlay.is_whole_ring_known() {
                 return Ok(None);
             }
             OrderedRest::start(index, spans).read_page(reader).await.map(Some)

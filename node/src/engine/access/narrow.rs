@@ -5,12 +5,13 @@ use std::ops::ControlFlow;
 use futures::future::try_join_all;
 use kruh_messages::index::Index;
 use kruh_proto::{Error, Key, Scalar, query::Row};
-use kruh_sql::{Expr, order::Span, plan::Source};
-
-use super::{
-    LOOKUP_COST, WHOLE_ANSWER_BYTES, gather::Gathering, index_on, reader::IndexReader,
-    returned::Returned, visited::Visited,
+use kruh_sql::{
+    Expr,
+    order::{Entry, Span},
+    plan::Source,
 };
+
+use super::{LOOKUP_COST, WHOLE_ANSWER_BYTES, gather::Gathering, index_on, reader::IndexReader};
 
 const MAX_ENTRIES: u64 = 100_000;
 /// So few entries cost less than the estimate may be off.
@@ -44,46 +45,32 @@ pub(crate) fn worthwhile(rows: u64, k: Option<u64>) -> u64 {
     even.min(rows / LOOKUP_COST).clamp(MIN_ENTRIES, MAX_ENTRIES)
 }
 
-/// The keys in the narrowest of `leads`, unless each has more than `max_entries`.
+/// The keys in the narrowest of `leads`, unless each has more than `max_entries`. Nothing counts the entries
+/// in a span, so all are read in step until one ends.
 pub(crate) async fn narrowest_keys(
     reader: &mut IndexReader<'_>,
     leads: &[Lead<'_>],
     max_entries: u64,
 ) -> Result<Option<Vec<Key>>, Error> {
-    let Some(visited) = narrowest(reader, leads, max_entries).await? else { return Ok(None) };
-    let mut keys = visited.keys();
-    keys.extend(visited.retrace(reader).await?);
-    Ok(Some(keys))
-}
-
-/// The narrowest of `leads`, unless each has more than `max_entries` entries. Nothing counts the entries
-/// in a span, so all are read in step until one ends.
-async fn narrowest(
-    reader: &mut IndexReader<'_>,
-    leads: &[Lead<'_>],
-    max_entries: u64,
-) -> Result<Option<Visited>, Error> {
-    let start = |(index, spans): &Lead| {
-        let walk = reader.walk(index.id, spans.clone(), false);
-        (walk, Visited::new(index.id, spans.clone(), false))
-    };
+    let start =
+        |(index, spans): &Lead| (reader.walk(index.id, spans.clone(), false), Vec::<Key>::new());
     let mut walks: Vec<_> = leads.iter().map(start).collect();
     let mut wanted = FIRST_ENTRIES;
     while !walks.is_empty() {
         let reads: Vec<_> = walks
             .iter_mut()
-            .map(|(walk, visited)| walk.next(wanted.saturating_sub(visited.entries.len())))
+            .map(|(walk, keys)| walk.next(wanted.saturating_sub(keys.len())))
             .collect();
         let pages = try_join_all(reads).await?;
         reader.report.spent(walks.iter_mut().map(|(walk, _)| walk.take_traffic()));
-        for ((_, visited), page) in walks.iter_mut().zip(pages) {
-            visited.entries.extend(page);
+        for ((_, keys), page) in walks.iter_mut().zip(pages) {
+            keys.extend(page.iter().map(Entry::key));
         }
         if let Some(ended) = walks.iter().position(|(walk, _)| walk.is_over()) {
-            let (_, visited) = walks.swap_remove(ended);
-            return Ok(Some(visited));
+            let (_, keys) = walks.swap_remove(ended);
+            return Ok(Some(keys));
         }
-        walks.retain(|(_, visited)| visited.entries.len() as u64 <= max_entries);
+        walks.retain(|(_, keys)| keys.len() as u64 <= max_entries);
         wanted = (2 * wanted).min(max_entries as usize + 1);
     }
     Ok(None)
@@ -96,7 +83,7 @@ pub(crate) async fn rows_among(
 ) -> Result<Option<Vec<Row>>, Error> {
     keys.sort();
     keys.dedup();
-    let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES, Returned::default());
+    let mut gathering = Gathering::new(reader, WHOLE_ANSWER_BYTES);
     let take = |at: usize, fetched| {
         gathering.offer(&keys[at], fetched);
         if gathering.sorter.has_dropped_rows {
@@ -135,11 +122,10 @@ pub(crate) async fn read_matches(
     } else {
         let Some(index) = index_on(indexes, column) else { return Ok(None) };
         let spans = values.iter().map(|value| Span::between(Some(value), Some(value))).collect();
-        // A row that moves has another partner, so the index needs no second walk.
-        let Some(visited) = narrowest(reader, &[(index, spans)], max_entries).await? else {
+        let Some(found) = narrowest_keys(reader, &[(index, spans)], max_entries).await? else {
             return Ok(None);
         };
-        keys = visited.keys();
+        keys = found;
     }
     rows_among(reader, keys).await
 }

@@ -1,10 +1,6 @@
-//! Rows in the order of an index. Each page starts afresh from what is left of the index, so it
-//! outlasts moves and crashes.
+//! Rows in the order of an index. Each page starts afresh from what is left of the index.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    ops::ControlFlow,
-};
+use std::{collections::VecDeque, ops::ControlFlow};
 
 use kruh_messages::{engine::Fetched, index::Index};
 use kruh_proto::{Error, Key, Place, limits, query::Row};
@@ -14,10 +10,7 @@ use kruh_sql::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Found, Rest, WHOLE_ANSWER_BYTES, gather::Gathering, reader::IndexReader, returned::Returned,
-    visited::Visited,
-};
+use super::{Found, Rest, WHOLE_ANSWER_BYTES, gather::Gathering, reader::IndexReader};
 
 /// How much one page may take.
 #[derive(Clone, Copy)]
@@ -45,16 +38,15 @@ pub(crate) struct OrderedRest {
     index: Index,
     #[serde(deserialize_with = "kruh_proto::codec::list")]
     spans: Vec<Span>,
-    returned: Returned,
 }
 
 impl OrderedRest {
     pub fn start(index: &Index, spans: Vec<Span>) -> Self {
-        Self { index: index.clone(), spans, returned: Returned::default() }
+        Self { index: index.clone(), spans }
     }
 
     pub async fn read_page(self, reader: &mut IndexReader<'_>) -> Result<Found, Error> {
-        let Self { index, spans, returned } = self;
+        let Self { index, spans } = self;
         let (order, limit) = reader.leading();
         // The spans may come from a client's cursor.
         let mut spans = Span::unite(spans);
@@ -63,38 +55,19 @@ impl OrderedRest {
         }
         let allowance =
             Allowance { bytes: reader.services.readers.share_bytes(), ..Allowance::PAGE };
-        let mut gathering = Gathering::new(reader, Allowance::PAGE.bytes, returned);
+        let mut gathering = Gathering::new(reader, Allowance::PAGE.bytes);
         let Gathered { rows, left, .. } =
             gather(reader, &index, spans, allowance, &mut gathering).await?;
-        // The page ends here even if this row turns out to be a repeat.
-        let reached = rows.last().map(|row| row.place.clone());
-        let last = reached.as_ref().map(entry_at).transpose()?;
-        let rows = without_repeats(reader, &index, rows, &gathering).await?;
         if left.is_empty() || limit == Some(rows.len() as u64) {
             return Ok(Found::whole("index", rows));
         }
-
-        let Gathering { mut returned, sightings, .. } = gathering;
-        // No write changes a row's key, so in that order none can come again.
-        if !index.column.eq_ignore_ascii_case("_key") {
-            let mut sighted = Vec::new();
-            for row in &rows {
-                let entry = entry_at(&row.place)?;
-                let mut sighting = sightings[&row.place.key];
-                // A long text can move past the page's end and keep its entry, with the old token.
-                sighting.may_move_unmarked |=
-                    entry.is_cut() && last.as_ref().is_some_and(|last| last.ties() == entry.ties());
-                sighted.push((row.place.key.clone(), sighting));
-            }
-            returned.add_rows(sighted)?;
-        }
-        let rest = Rest::Ordered(Self { index, spans: left, returned });
+        let reached = rows.last().map(|row| row.place.clone());
+        let rest = Rest::Ordered(Self { index, spans: left });
         Ok(Found { method: "index", rows, reached, rest: Some(rest) })
     }
 }
 
-/// All the rows at once, so that none can move past the end of a page. `None` if they are too large, or
-/// finding them takes more than `max_steps` entries.
+/// All the rows at once. `None` if they are too large, or finding them takes more than `max_steps` entries.
 pub(crate) async fn read_whole(
     reader: &mut IndexReader<'_>,
     index: &Index,
@@ -103,7 +76,7 @@ pub(crate) async fn read_whole(
 ) -> Result<Option<Vec<Row>>, Error> {
     let mut allowance = Allowance::WHOLE_ANSWER;
     allowance.steps = max_steps.min(allowance.steps as u64) as usize;
-    let mut gathering = Gathering::new(reader, allowance.bytes, Returned::default());
+    let mut gathering = Gathering::new(reader, allowance.bytes);
     let gathered = gather(reader, index, spans, allowance, &mut gathering).await?;
     Ok((gathered.left.is_empty() || gathered.has_all_wanted).then_some(gathered.rows))
 }
@@ -175,30 +148,11 @@ async fn gather(
         steps: 0,
         last: None,
     };
-    let mut visited = Visited::new(index.id, spans.clone(), order.values_descend);
-    let unread = follow(reader, index, &mut visited, &mut page, gathering).await?;
+    let unread = follow(reader, index, spans.clone(), &mut page, gathering).await?;
     let has_enough = limit.is_some_and(|limit| page.rows as u64 >= limit);
-    // Where pages follow, rows can slip behind between them anyway.
-    if unread.is_empty() || has_enough {
-        let moved = visited.retrace(reader).await?;
-        let take = |at: usize, fetched| {
-            gathering.offer(&moved[at], fetched);
-            ControlFlow::Continue(())
-        };
-        reader.fetch(&moved, take).await?;
-    }
-
-    let (mut rows, has_dropped_rows) = gathering.finish()?;
+    let (rows, has_dropped_rows) = gathering.finish()?;
     let may_be_trimmed =
         has_dropped_rows || gathering.sorter.window.rows == Some(rows.len() as u64);
-    // A row that has moved into the unread spans must wait for the rows before it.
-    while let Some(last) = rows.last() {
-        let entry = entry_at(&last.place)?;
-        if !unread.iter().any(|span| span.contains(entry.bytes())) {
-            break;
-        }
-        rows.pop();
-    }
     let left = match rows.last() {
         Some(last) if may_be_trimmed => Span::intersect(&spans, &behind_place(&last.place, order)?),
         _ => unread,
@@ -211,22 +165,18 @@ async fn gather(
     Ok(Gathered { rows, left, has_all_wanted })
 }
 
-/// Fetches the row of each entry until the page is full. Cuts `visited` down to what it has passed,
-/// and returns the rest.
+/// Fetches the row of each entry in `unread` until the page is full, and returns the spans that are left.
 async fn follow(
     reader: &mut IndexReader<'_>,
     index: &Index,
-    visited: &mut Visited,
+    mut unread: Vec<Span>,
     page: &mut Progress,
     gathering: &mut Gathering,
 ) -> Result<Vec<Span>, Error> {
     let order = gathering.order;
-    let mut unread = visited.spans.clone();
     let mut queue = VecDeque::new();
     let mut is_last = false;
     let mut stale = Vec::new();
-    // The entries of the rows that the walk has met too early, as it does while they are rewritten.
-    let mut awaited = BTreeSet::new();
     while !unread.is_empty() && page.takes(queue.front()) {
         if queue.is_empty() {
             (queue, is_last) = next_entries(reader, index, &unread, order, page.batch()).await?;
@@ -241,24 +191,16 @@ async fn follow(
             };
             let key = &keys[at];
             let current = fetched.found.as_ref().map(|(_, value)| Entry::new(value, key));
-            if current.as_ref() != Some(&entry) && stale.len() < limits::KEYS_IN_REQUEST {
+            // A row is taken at the entry of the value that it has, and so only once.
+            if current.as_ref() == Some(&entry) {
+                page.rows += usize::from(gathering.offer(key, fetched).is_some());
+            } else if stale.len() < limits::KEYS_IN_REQUEST {
                 stale.push(entry.clone());
-            }
-            // A row is ranked by the value that it has. If that lies further on, others may come before
-            // it, so it fills the page only when the walk is there.
-            let is_taken = gathering.offer(key, fetched).is_some();
-            match current.filter(|_| is_taken) {
-                Some(current) if is_behind(&current, &entry, order) => {
-                    awaited.insert(current);
-                }
-                Some(_) => page.rows += 1,
-                None => page.rows += usize::from(awaited.remove(&entry)),
             }
             page.steps += 1;
             page.row_bytes = gathering.sorter.buffer.bytes();
             page.is_out_of_room = gathering.sorter.has_dropped_rows;
             page.entry_bytes += entry.bytes().len();
-            visited.entries.insert(entry.clone());
             page.last = Some(entry);
             if page.takes(queue.front()) {
                 ControlFlow::Continue(())
@@ -274,40 +216,7 @@ async fn follow(
         }
     }
     reader.services.collector.report_stale(index, stale);
-    if !unread.is_empty() {
-        let passed = page.last.as_ref().map(|last| behind(last, order.reversed()));
-        visited.spans = Span::intersect(&visited.spans, &passed.unwrap_or_default());
-    }
     Ok(unread)
-}
-
-/// Leaves out the rows that may have come on an earlier page, at another place. Their tokens are
-/// read after the rows were, so each is at least that of the write that put its row here.
-async fn without_repeats(
-    reader: &mut IndexReader<'_>,
-    index: &Index,
-    rows: Vec<Row>,
-    gathering: &Gathering,
-) -> Result<Vec<Row>, Error> {
-    let mut rewritten = BTreeMap::new();
-    let mut spans = Vec::new();
-    for row in &rows {
-        let sighting = gathering.sightings[&row.place.key];
-        if let Some(highest) = gathering.returned.token_to_check(sighting)? {
-            let entry = entry_at(&row.place)?;
-            spans.push(Span { start: entry.bytes().clone(), end: entry.successor() });
-            rewritten.insert(row.place.key.clone(), highest);
-        }
-    }
-    let mut walk = reader.walk(index.id, spans, false);
-    for (entry, token) in walk.next_with_tokens(usize::MAX).await? {
-        let key = entry.key();
-        if rewritten.get(key.bytes()).is_some_and(|highest| token <= *highest) {
-            rewritten.remove(key.bytes());
-        }
-    }
-    reader.report.spent([walk.take_traffic()]);
-    Ok(rows.into_iter().filter(|row| !rewritten.contains_key(&row.place.key)).collect())
 }
 
 /// The first entries of `spans` in `order`, and whether they are all.
@@ -355,10 +264,6 @@ fn behind(entry: &Entry, order: Order) -> Vec<Span> {
         Span { start: ties.end, ..all }
     };
     Span::unite(vec![tied, others])
-}
-
-fn is_behind(entry: &Entry, other: &Entry, order: Order) -> bool {
-    entry != other && behind(other, order).iter().any(|span| span.contains(entry.bytes()))
 }
 
 /// The entries whose rows may come after `place`.

@@ -18,17 +18,16 @@ use crate::{
         Services,
         coordinator::Report,
         planning::{Observed, estimate_rows},
+        view::{View, share_of_batch},
     },
-    index::Walk,
+    index::{Trie, Walk},
     router::Traffic,
 };
-
-/// Even with very many keepers, each is asked for enough to be worth the message.
-const MIN_FETCH_BYTES: usize = 64 << 10;
 
 /// Reads the table of one step of an attempt, and counts the work for it.
 pub(crate) struct IndexReader<'a> {
     pub services: &'a Services,
+    pub view: &'a View,
     pub spec: &'a PlanSpec,
     pub physical: &'a PhysicalPlan,
     pub step: usize,
@@ -71,7 +70,7 @@ impl<'a> IndexReader<'a> {
     }
 
     pub fn walk(&self, index: IndexId, spans: Vec<Span>, is_backward: bool) -> Walk<'a> {
-        self.services.tries.walk(index, spans, is_backward, self.deadline)
+        Walk::new(Trie::new(self.view, index, self.deadline), spans, is_backward)
     }
 
     /// Hands `take` what there is for each of `keys`, by its place and in order, until it breaks.
@@ -101,20 +100,19 @@ impl<'a> IndexReader<'a> {
         let spec = self.spec;
         let step = self.step as u8;
         let examined = &Mutex::new(Vec::new());
-        let ask = |keeper, places: &[usize]| {
-            let bytes =
-                (limits::BATCH_BYTES * places.len() / keys.len()).max(MIN_FETCH_BYTES) as u32;
+        let ask = |keeper, pin, places: &[usize]| {
+            let bytes = share_of_batch(places.len(), keys.len());
             let keys = places.iter().map(|&place| keys[place].clone()).collect();
             async move {
                 let fetch =
-                    FetchRows { table: table.clone(), plan: spec.clone(), step, keys, bytes };
+                    FetchRows { pin, table: table.clone(), plan: spec.clone(), step, keys, bytes };
                 let reply = services.peers.call(&keeper, fetch).await?;
                 examined.lock().push(reply.examined);
                 Ok(reply.rows)
             }
         };
         let mut traffic = Traffic::default();
-        let rows = services.router.scatter(&positions, self.deadline, &mut traffic, ask).await?;
+        let rows = self.view.scatter(&positions, self.deadline, &mut traffic, ask).await?;
         for examined in examined.lock().drain(..) {
             traffic.rows = traffic.rows.saturating_add(examined.rows);
             self.observed.add(self.physical.steps[self.step].table, examined);

@@ -17,6 +17,7 @@ use crate::{
         access::IndexReader,
         operators::Charge,
         planning::Observed,
+        view::View,
         worker::{Workspace, lost_rows},
     },
     platform::Failure,
@@ -28,6 +29,7 @@ const CONCURRENT_HOLDS: usize = 4;
 /// Dropping an attempt frees what it holds at every node.
 pub(crate) struct Attempt<'a> {
     pub execution: &'a mut Execution,
+    pub view: Arc<View>,
     pub spec: PlanSpec,
     pub physical: Arc<PhysicalPlan>,
     pub owner: Owner,
@@ -85,6 +87,7 @@ impl<'a> Attempt<'a> {
         let workspace = worker.workspaces.create(&owner);
         Self {
             broadcast_memory: workspace.budget.charge("the rows of a join"),
+            view: execution.view.clone(),
             execution,
             spec,
             physical,
@@ -106,6 +109,7 @@ impl<'a> Attempt<'a> {
     pub fn index_reader(&mut self, step: usize, deadline: Duration) -> IndexReader<'_> {
         IndexReader {
             services: &self.execution.services,
+            view: &self.view,
             spec: &self.spec,
             physical: &self.physical,
             step,

@@ -1,8 +1,8 @@
 //! Runs a query in a session, from its plan to its last row.
 //!
 //! Until the client has rows, an attempt can be thrown away for another: when a node that held rows is
-//! lost, when the keepers meet columns that the plan did not know of, or when a sort outgrows the
-//! coordinator and must be left to the keepers.
+//! lost, when its view is spoilt, when the keepers meet columns that the plan did not know of, or when a
+//! sort outgrows the coordinator and must be left to the keepers.
 
 use std::sync::Arc;
 
@@ -108,24 +108,36 @@ pub(crate) async fn run(
         let (attempt, estimates) = subject.plan(&mut execution).await?;
         // Only a table that keeps gaining columns while it is read comes to the last plan.
         let is_final = plans == MAX_ATTEMPTS;
-        let mut driver =
-            Driver { attempt, subject: &mut subject, session, sorts_in_runs, is_final };
-        let outcome = driver.run(&estimates).await;
-        let Driver { attempt, is_final, .. } = driver;
-        subject.learn(&attempt.observed)?;
-        drop(attempt);
+        let (outcome, observed, is_final) = {
+            let mut driver =
+                Driver { attempt, subject: &mut subject, session, sorts_in_runs, is_final };
+            let outcome = driver.run(&estimates).await;
+            (outcome, std::mem::take(&mut driver.attempt.observed), driver.is_final)
+        };
+        subject.learn(&observed)?;
+        if let Err(Abort::Lost(_)) = outcome {
+            execution.view.suspect();
+        }
         match outcome {
             Ok(()) => break,
-            Err(Abort::Failed(error)) => return Err(error),
             Err(Abort::Lost(cause)) if is_final || backoff.tries() + 1 == MAX_ATTEMPTS => {
                 return Err(Error::unavailable(format!(
                     "the query lost a node half-way ({cause}); run it again"
                 )));
             }
             Err(Abort::Lost(_)) => backoff.pause(&env).await,
+            Err(Abort::Failed(error)) if execution.view.check().is_ok() => return Err(error),
+            Err(Abort::Failed(error)) if execution.view.is_lost() => {
+                if backoff.tries() + 1 == MAX_ATTEMPTS {
+                    return Err(error);
+                }
+                backoff.pause(&env).await;
+            }
+            Err(Abort::Failed(_)) => {}
             Err(Abort::Replan) => plans += 1,
             Err(Abort::Overflow) => sorts_in_runs = true,
         }
+        execution.replace_spoilt_view().await?;
     }
     session.report(execution.report.explain(), &execution.missing);
     Ok(())
@@ -157,6 +169,10 @@ impl Driver<'_, '_> {
     async fn run(&mut self, estimates: &[Estimate]) -> Result<(), Abort> {
         let physical = self.attempt.physical.clone();
         let services = self.attempt.execution.services.clone();
+        if !physical.steps.is_empty() && physical.plan.limit != Some(0) {
+            self.attempt.execution.open_view().await;
+            self.attempt.view = self.attempt.execution.view.clone();
+        }
         let origin = match &*self.subject {
             _ if physical.plan.limit == Some(0) => Origin::NOTHING,
             Subject::Statement { join, .. } => {
@@ -175,7 +191,7 @@ impl Driver<'_, '_> {
             && query.is_top_k
             && !scan.is_done()
         {
-            scan.start_by_fd(&mut self.attempt, query).await;
+            scan.start_by_fd(&mut self.attempt, query).await?;
         }
         while !scan.is_done() && !answer.lock().is_complete() {
             {
@@ -264,7 +280,9 @@ impl Driver<'_, '_> {
     }
 
     async fn deliver(&mut self, answer: &Mutex<Answer>) -> Result<(), Abort> {
+        self.attempt.view.check()?;
         self.check_plan().await?;
+        self.attempt.view.deliver()?;
         self.is_final = true;
         let mut answer = answer.lock();
         let report = &mut self.attempt.execution.report;

@@ -3,11 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use kruh_messages::{Call, index::Index};
-use kruh_proto::{Error, Peer, Prefix, TableName, limits, link::CallError};
+use kruh_proto::{Error, Peer, Prefix, TableName, limits, link::CallError, query::Isolation};
 
 use super::{report::Report, session::Session};
 use crate::{
-    engine::{Reading, Services, operators::size_text},
+    cut::Cut,
+    engine::{Reading, Services, operators::size_text, view::View},
+    index::catalog_key,
     platform::Failure,
     router::Traffic,
     sync::Backoff,
@@ -19,6 +21,7 @@ const MAX_BUSY_RETRIES: u32 = 3;
 
 pub(crate) struct Execution {
     pub services: Arc<Services>,
+    pub view: Arc<View>,
     pub allow_partial: bool,
     /// The most that the query may hold at any one node.
     pub memory_bytes: u64,
@@ -34,8 +37,19 @@ pub(crate) struct Execution {
 }
 
 impl Execution {
-    pub fn new(services: &Arc<Services>, deadline: Duration, allow_partial: bool) -> Self {
-        Self {
+    pub fn new(
+        services: &Arc<Services>,
+        deadline: Duration,
+        isolation: Isolation,
+        allow_partial: bool,
+    ) -> Result<Self, Error> {
+        let view = match isolation {
+            Isolation::Within(session) => services.leases.renew(session)?,
+            Isolation::Snapshot if !allow_partial => services.views.scouting(),
+            Isolation::Snapshot | Isolation::Current => services.views.current(),
+        };
+        Ok(Self {
+            view,
             services: services.clone(),
             allow_partial,
             memory_bytes: limits::SELECT_MEMORY_BYTES as u64,
@@ -45,7 +59,41 @@ impl Execution {
             missing: Vec::new(),
             session: None,
             _reading: services.readers.enter(),
+        })
+    }
+
+    /// Takes the query's first snapshot, now that it is about to read. Until then, it needs none.
+    pub async fn open_view(&mut self) {
+        if self.view.is_unused() {
+            let view = self.services.views.first(self.give_up()).await;
+            self.use_view(view);
         }
+    }
+
+    /// Tells whether the query must run again, in the view that it has now.
+    pub async fn replace_spoilt_view(&mut self) -> Result<bool, Error> {
+        let next = self.services.views.after(&self.view, self.give_up()).await?;
+        let Some(view) = next else { return Ok(false) };
+        self.report.totals.steps.clear();
+        self.use_view(view);
+        Ok(true)
+    }
+
+    /// A view in which to search all shards for a table or a column. That is no reason to cut the whole ring.
+    pub fn view_of_all(&self) -> Arc<View> {
+        if self.view.cut().is_some_and(Cut::is_whole) {
+            self.view.clone()
+        } else {
+            self.services.views.current()
+        }
+    }
+
+    fn use_view(&mut self, view: Arc<View>) {
+        if let Some(cut) = view.cut() {
+            self.report.nodes.extend(cut.nodes());
+            self.report.totals.rounds += cut.rounds;
+        }
+        self.view = view;
     }
 
     pub fn limit_memory(&mut self, bytes: Option<u64>) -> Result<(), Error> {
@@ -100,16 +148,20 @@ impl Execution {
         Ok(())
     }
 
-    /// The indexes of `table` that queries can use.
+    /// The indexes of `table` that the query can use. Among current records, a row could move past a walk.
     pub async fn ready_indexes(
         &mut self,
         table: &TableName,
         deadline: Duration,
     ) -> Result<Vec<Index>, Error> {
+        if self.view.is_current() {
+            return Ok(Vec::new());
+        }
         let mut traffic = Traffic::default();
-        let indexes = self.services.catalog.ready(table, deadline, &mut traffic).await;
+        let found = self.view.read_all(&[(catalog_key(), true)], deadline, &mut traffic).await;
         self.report.spent([traffic]);
-        indexes.map_err(incomplete)
+        let found = found.map_err(incomplete)?.pop().flatten();
+        self.services.catalog.ready_in(found.as_ref().map(|live| &live.value), table)
     }
 
     /// Returns when more work is of use to the client.

@@ -176,6 +176,7 @@ async fn gather(attempt: &mut Attempt<'_>, step: usize) -> Result<Option<Vec<Key
 
 /// Chooses the nodes at which a step's two sides meet, and starts their join tables there.
 async fn open_meeting(attempt: &mut Attempt<'_>, step: usize) -> Result<Vec<Peer>, Abort> {
+    attempt.view.whole_ring()?;
     let execution = &*attempt.execution;
     let id = attempt.owner.attempt;
     // Any call shows that the keeper is up.

@@ -1,7 +1,7 @@
 //! The node that was asked: it drives a plan, and hands its client the answer in pages.
 //!
-//! An answer in the order of keys or of an index is made page by page, and the client's cursor is all the
-//! state there is (`pages.rs`). Any other is made by a task that lives in a `Session` (`driver.rs`).
+//! An answer in the order of keys or of an index is made page by page, from its snapshot and the client's
+//! cursor (`pages.rs`). Any other is made by a task that lives in a `Session` (`driver.rs`).
 
 mod attempt;
 mod driver;
@@ -21,5 +21,6 @@ pub(crate) use self::{
     execution::{Execution, incomplete},
     report::Report,
     scan::{Origin, Scan},
-    sessions::Sessions,
+    session::{READING_TIME, RETURN_TIME},
+    sessions::{PAUSE_WHEN_CROWDED, Sessions},
 };

@@ -1,8 +1,8 @@
 //! The pages of a range or a top-k query.
 //!
-//! A page in the order of keys or of an index starts afresh from the client's cursor. So such an answer
-//! outlasts moves and crashes, and any node can go on with it. Any other needs a pass over the whole table
-//! before its first row, and runs in a session, as a statement does.
+//! A page in the order of keys or of an index starts afresh from the client's cursor, and the node holds
+//! only its snapshot. Without one, any node can go on with it. Any other answer needs a pass over the whole
+//! table before its first row, and runs in a session, as a statement does.
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,13 +29,14 @@ use super::{
     session::PAGE_ROWS,
     sessions::Sessions,
 };
+use crate::cut::Preference;
 use crate::engine::{
-    access::{self, Found, Rest, Returned, index_on, rank_page},
+    access::{self, Found, Rest, index_on, rank_page},
     operators::record,
     planning::{Observed, Verdict, check_columns, describe, lower, warnings},
 };
 
-/// A cursor holds the last value, the spans of an index that are left, and keys that were returned.
+/// A cursor holds the last value, and the spans of an index that are left.
 const CURSOR_BYTES: usize = 4 * limits::VALUE_BYTES;
 
 /// The parts of the ring that a cursor leaves to be read. More would hold the node up.
@@ -45,6 +46,8 @@ const MAX_PARTS: usize = 4096;
 #[derive(Serialize, Deserialize)]
 enum Cursor {
     Stateless {
+        /// The session under which the node holds the query's own snapshot.
+        lease: Option<u64>,
         /// The first page took the query's `by` for the name of a column.
         is_by_column: bool,
         limit: Option<u64>,
@@ -62,6 +65,13 @@ enum Cursor {
 struct NextPage {
     after: Option<Place>,
     path: Path,
+}
+
+/// The rows of one page, and the query as it was understood.
+struct Part {
+    query: RecordQuery,
+    rows: Vec<Row>,
+    next: Option<NextPage>,
 }
 
 /// The access path of the first page, with what it has to remember.
@@ -84,18 +94,16 @@ pub(crate) async fn page(
         QueryKind::TopK(top_k) => top_k.algorithm,
         QueryKind::Range(_) => Algorithm::Auto,
     };
-    let Some(cursor) = cursor else {
-        return first_page(execution, sessions, query, algorithm).await;
-    };
-    let deadline = execution.deadline;
-    let decoded = if cursor.len() <= CURSOR_BYTES { codec::decode(&cursor).ok() } else { None };
-    let path = match decoded.ok_or_else(|| Error::invalid("the cursor is damaged"))? {
-        Cursor::Session(cursor, Json(reported)) => {
-            return session_page(sessions, cursor, &reported, deadline).await;
+    let leases = execution.services.leases.clone();
+    let (part, lease) = match cursor.map(decode).transpose()? {
+        Some(Cursor::Session(cursor, Json(reported))) => {
+            return session_page(sessions, cursor, &reported, execution.deadline).await;
         }
-        Cursor::Stateless { is_by_column, limit, missing, next } => {
-            if missing.len() > MAX_PARTS || Prefix::RING.without(&missing).len() > MAX_PARTS {
-                return Err(Error::invalid("the cursor lacks too many parts of the ring to go on"));
+        Some(Cursor::Stateless { lease, is_by_column, limit, missing, next }) => {
+            match lease {
+                Some(session) => execution.view = leases.renew(session)?,
+                None if execution.view.is_unused() => return Err(damaged_cursor()),
+                None => {}
             }
             execution.missing = missing;
             if is_by_column {
@@ -103,64 +111,124 @@ pub(crate) async fn page(
             }
             query.after = next.after;
             query.limit = limit;
-            next.path
+            (next_part(&mut execution, query, algorithm, next.path).await?, lease)
+        }
+        None => {
+            let Some(part) = first_part(&mut execution, &query, algorithm).await? else {
+                execution.report.method = Some(if query.is_top_k { "fd" } else { "sort" });
+                let deadline = execution.deadline;
+                let cursor =
+                    sessions.open(execution, Subject::Records(query.into()), Duration::MAX).await?;
+                return session_page(sessions, cursor, &Explain::default(), deadline).await;
+            };
+            let needs_lease =
+                part.next.is_some() && !execution.view.is_current() && !execution.view.is_final();
+            (part, needs_lease.then(|| leases.open(execution.view.clone())).transpose()?)
         }
     };
-    let found = match path {
-        Path::Scan(examined) => return scan_page(execution, query, examined).await,
-        Path::Index(Rest::Ordered(rest)) => {
-            let mut attempt = Attempt::for_records(&mut execution, &query)?;
-            rest.read_page(&mut attempt.index_reader(0, deadline)).await?
-        }
-        Path::Index(Rest::Ranked(returned)) => {
-            let indexes = execution.ready_indexes(&query.table, deadline).await?;
-            let mut attempt = Attempt::for_records(&mut execution, &query)?;
-            let mut reader = attempt.index_reader(0, deadline);
-            rank_page(&mut reader, &indexes, algorithm, returned).await.map_err(|error| {
-                Error::unavailable(format!("the query failed after its first page: {error}"))
-            })?
-        }
-    };
-    Ok(index_page(execution, query, found))
+    if let Some(session) = lease.filter(|_| part.next.is_none()) {
+        leases.close(session);
+    }
+    Ok(stateless_page(execution, part, lease))
 }
 
-async fn first_page(
-    mut execution: Execution,
-    sessions: &Arc<Sessions>,
+fn decode(cursor: Bytes) -> Result<Cursor, Error> {
+    let decoded = if cursor.len() <= CURSOR_BYTES { codec::decode(&cursor).ok() } else { None };
+    match decoded.ok_or_else(damaged_cursor)? {
+        Cursor::Stateless { missing, .. }
+            if missing.len() > MAX_PARTS || Prefix::RING.without(&missing).len() > MAX_PARTS =>
+        {
+            Err(Error::invalid("the cursor lacks too many parts of the ring to go on"))
+        }
+        cursor => Ok(cursor),
+    }
+}
+
+fn damaged_cursor() -> Error {
+    Error::invalid("the cursor is damaged")
+}
+
+/// Reads the first page, in as many views as that takes. `None` if the query needs a session.
+async fn first_part(
+    execution: &mut Execution,
+    query: &RecordQuery,
+    algorithm: Algorithm,
+) -> Result<Option<Part>, Error> {
+    execution.report.totals.warnings = warnings(&execution.services, query).await?;
+    execution.open_view().await;
+    loop {
+        let part = first_part_in_view(execution, query.clone(), algorithm).await;
+        let part = part.and_then(|part| {
+            // Later pages may read any shard, and so does a session.
+            if part.as_ref().is_none_or(|part| part.next.is_some()) {
+                execution.view.whole_ring()?;
+            }
+            Ok(part)
+        });
+        if !execution.replace_spoilt_view().await? {
+            return part;
+        }
+    }
+}
+
+async fn first_part_in_view(
+    execution: &mut Execution,
     query: RecordQuery,
     algorithm: Algorithm,
-) -> Result<Page, Error> {
-    let services = execution.services.clone();
-    execution.report.totals.warnings = warnings(&services, &query).await?;
+) -> Result<Option<Part>, Error> {
     // Where the keepers are few, a plain range of keys costs less than even a look at the catalog.
     let is_plain = query.by.is_none() && query.filter.is_none();
     let may_use_indexes = algorithm != Algorithm::Fd
         && !execution.allow_partial
-        && !(is_plain && services.overlay.whole_ring().is_some());
+        && !(is_plain && execution.services.overlay.is_whole_ring_known());
     if may_use_indexes
         && let Some((query, found)) =
-            through_indexes(&mut execution, query.clone(), algorithm).boxed().await?
+            through_indexes(execution, query.clone(), algorithm).boxed().await?
     {
-        return Ok(index_page(execution, query, found));
+        return Ok(Some(index_part(execution, query, found)));
     }
-    if query.is_by_key()? && !query.is_top_k {
-        let mut examined = None;
-        if query.by.is_some() {
-            // As in any range by a column, an unknown name is an error before the first row.
-            let nothing = Observed::default();
-            let verdict = check_columns(&mut execution, &query, &nothing, false);
-            if let Verdict::Wrong(error) = verdict.boxed().await? {
-                return Err(error);
-            }
-        } else if query.after.is_none() {
-            examined = Some(Examined::default());
+    if !query.is_by_key()? || query.is_top_k {
+        return Ok(None);
+    }
+    let mut examined = None;
+    if query.by.is_some() {
+        // As in any range by a column, an unknown name is an error before the first row.
+        let nothing = Observed::default();
+        let verdict = check_columns(execution, &query, &nothing, false);
+        if let Verdict::Wrong(error) = verdict.boxed().await? {
+            return Err(error);
         }
-        return scan_page(execution, query, examined).await;
+    } else if query.after.is_none() {
+        examined = Some(Examined::default());
     }
-    execution.report.method = Some(if query.is_top_k { "fd" } else { "sort" });
+    scan_part(execution, query, examined).await.map(Some)
+}
+
+async fn next_part(
+    execution: &mut Execution,
+    query: RecordQuery,
+    algorithm: Algorithm,
+    path: Path,
+) -> Result<Part, Error> {
     let deadline = execution.deadline;
-    let cursor = sessions.open(execution, Subject::Records(query.into()), Duration::MAX).await?;
-    session_page(sessions, cursor, &Explain::default(), deadline).await
+    let found = match path {
+        Path::Scan(examined) => return scan_part(execution, query, examined).await,
+        Path::Index(_) if execution.view.is_current() => return Err(damaged_cursor()),
+        Path::Index(Rest::Ordered(rest)) => {
+            let mut attempt = Attempt::for_records(execution, &query)?;
+            rest.read_page(&mut attempt.index_reader(0, deadline)).await?
+        }
+        Path::Index(Rest::Ranked) => {
+            let indexes = execution.ready_indexes(&query.table, deadline).await?;
+            let mut attempt = Attempt::for_records(execution, &query)?;
+            rank_page(&mut attempt.index_reader(0, deadline), &indexes, algorithm).await.map_err(
+                |error| {
+                    Error::unavailable(format!("the query failed after its first page: {error}"))
+                },
+            )?
+        }
+    };
+    Ok(index_part(execution, query, found))
 }
 
 /// The first page, and the query as it was understood. `None` if the keepers had better read the table.
@@ -194,7 +262,7 @@ async fn through_indexes(
             found => found?,
         }
     } else {
-        Some(rank_page(&mut reader, &indexes, algorithm, Returned::default()).await?)
+        Some(rank_page(&mut reader, &indexes, algorithm).await?)
     };
     let Some(found) = found else { return Ok(None) };
     // A column that few rows have may be in none of those that were fetched.
@@ -244,30 +312,30 @@ fn is_one_word(text: &str) -> bool {
     text.contains(['-', '/']) && text.split(['-', '/']).all(is_name)
 }
 
-fn index_page(mut execution: Execution, query: RecordQuery, found: Found) -> Page {
+fn index_part(execution: &mut Execution, query: RecordQuery, found: Found) -> Part {
     execution.report.method = Some(found.method);
     let after = found.reached.or(query.after.clone());
     let next = found.rest.map(|rest| NextPage { after, path: Path::Index(rest) });
-    stateless_page(execution, query, found.rows, next)
+    Part { query, rows: found.rows, next }
 }
 
 /// One round of a scan in the order of keys. `examined` is as in [`Path::Scan`].
-async fn scan_page(
-    mut execution: Execution,
+async fn scan_part(
+    execution: &mut Execution,
     query: RecordQuery,
     examined: Option<Examined>,
-) -> Result<Page, Error> {
+) -> Result<Part, Error> {
     execution.report.method = Some("scan");
     let limit = query.limit.unwrap_or(u64::MAX);
-    let mut attempt = Attempt::for_records(&mut execution, &query)?;
+    let mut attempt = Attempt::for_records(execution, &query)?;
     let judges_columns = examined.is_some();
     attempt.observed.add(0, examined.unwrap_or_default());
     let origin = Origin::Table { step: 0, reverse: query.order.keys_descend };
     let mut scan = Scan::new(&attempt, origin, 1, Output::Rows);
     scan.rows_wanted = Some(limit.min(PAGE_ROWS as u64));
     // A filter is better spread over all keepers, since most of what it reads is not sent.
-    if query.filter.is_none() && attempt.execution.missing.is_empty() {
-        scan.start_from_replicas(attempt.execution).await;
+    if query.filter.is_none() {
+        scan.preference = Preference::Own;
     }
     let merged = scan.round(&mut attempt).await?;
     let certain = merged.len();
@@ -294,17 +362,19 @@ async fn scan_page(
         path: Path::Scan(judges_columns.then(|| attempt.observed.to_examined())),
     });
     drop(attempt);
-    Ok(stateless_page(execution, query, rows, next))
+    Ok(Part { query, rows, next })
 }
 
 fn stateless_page(
     execution: Execution,
-    query: RecordQuery,
-    rows: Vec<Row>,
-    next: Option<NextPage>,
+    Part { query, rows, next }: Part,
+    lease: Option<u64>,
 ) -> Page {
+    let session =
+        lease.filter(|_| next.is_some()).map(|session| select::Cursor { session, page: 0 });
     let cursor = next.map(|next| {
         codec::encode(&Cursor::Stateless {
+            lease,
             is_by_column: matches!(query.by, Some(By::Column(_))),
             limit: query.limit.map(|limit| limit.saturating_sub(rows.len() as u64)),
             missing: execution.missing.clone(),
@@ -314,7 +384,7 @@ fn stateless_page(
     Page {
         rows,
         cursor,
-        session: None,
+        session,
         explain: Json(execution.report.explain()),
         missing: execution.missing,
     }

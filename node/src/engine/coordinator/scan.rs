@@ -1,17 +1,14 @@
 //! Takes a task over the whole of its input, in rounds of one batch from each node, and merges the batches.
 //!
-//! A task over a table can be repeated at any keeper, so it outlasts moves and crashes. Rehashed rows and
-//! sorted runs are lost with their node.
+//! A task over a table's current records can be repeated at any keeper, so it outlasts moves and crashes. A
+//! snapshot outlasts moves. It is lost with a node that holds a part, as are rehashed rows and sorted runs.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures::future::join_all;
 use kruh_messages::{
-    Refusal,
+    cut::PinId,
     engine::{
         Batch, Input, KeyedRow, Output, Position, Quota, RankArc, RankedRun, ReadRun, Relation,
         Task,
@@ -25,11 +22,7 @@ use super::{
     execution::Execution,
     report::{Part, Stage},
 };
-use crate::{
-    engine::Services,
-    platform::Failure,
-    router::{CheckedReplicas, Coverage},
-};
+use crate::{cut::Preference, platform::Failure, router::Coverage};
 
 /// Even with very many keepers, each is asked for enough to be worth the message.
 const MIN_BYTES: f64 = (32 << 10) as f64;
@@ -54,6 +47,7 @@ pub(crate) struct Scan {
     pub output: Output,
     /// About how many more rows are of use.
     pub rows_wanted: Option<u64>,
+    pub preference: Preference,
     partitions: Vec<Partition>,
     /// Rows that wait until no partition can have one with an earlier key.
     unmerged: Vec<KeyedRow>,
@@ -78,10 +72,8 @@ struct Partition {
 
 #[derive(Clone)]
 enum Site {
-    /// The keepers of these parts of the ring, whoever they are by now.
+    /// Whoever has these parts of the ring in the view.
     Shards(Vec<Prefix>),
-    /// This node's own replicas.
-    Replicas(Arc<CheckedReplicas>),
     Holder(Peer),
     /// FD knows how many rows of a run can be part of the answer.
     Run {
@@ -104,6 +96,7 @@ impl Scan {
             end_step,
             output,
             rows_wanted: None,
+            preference: Preference::Keeper,
             partitions: Vec::new(),
             unmerged: Vec::new(),
             rounds: 0,
@@ -125,26 +118,18 @@ impl Scan {
         }
     }
 
-    /// Has a new scan start with a follower read, if this node holds every shard.
-    pub async fn start_from_replicas(&mut self, execution: &mut Execution) {
-        let Services { env, follower_reads, .. } = &*execution.services;
-        let checked = env.before(execution.give_up(), follower_reads.checked_replicas()).await;
-        if let Some(own) = checked.flatten()
-            && !own.current.is_empty()
-        {
-            execution.report.nodes.extend(&own.keepers);
-            execution.report.totals.rounds += 1;
-            self.start_at(vec![Site::Shards(own.unsure.clone()), Site::Replicas(own)]);
-        }
-    }
-
     /// Has a new scan start from the runs that FD's broadcast opens. The shards that it has missed open
     /// theirs in the first round.
-    pub async fn start_by_fd(&mut self, attempt: &mut Attempt<'_>, query: &RecordQuery) {
+    pub async fn start_by_fd(
+        &mut self,
+        attempt: &mut Attempt<'_>,
+        query: &RecordQuery,
+    ) -> Result<(), Error> {
         let services = attempt.execution.services.clone();
         let me = services.peers.me.id;
         let timeout_ms = attempt.execution.timeout.as_millis() as u64;
         let rank = RankArc {
+            cut: attempt.view.whole_ring()?,
             until: me,
             owner: attempt.owner.clone(),
             query: query.clone().into(),
@@ -177,6 +162,7 @@ impl Scan {
             sites.push(Site::Shards(Prefix::RING.without(&covered)));
             self.start_at(sites);
         }
+        Ok(())
     }
 
     pub fn is_done(&self) -> bool {
@@ -279,11 +265,11 @@ impl Scan {
         share: f64,
     ) -> Result<Coverage<(Peer, Batch)>, Abort> {
         let execution = &*attempt.execution;
-        let task = |within: Vec<Prefix>| {
+        let task = |pin, within: Vec<Prefix>| {
             let (input, share) = match self.origin {
                 Origin::Table { step, reverse } => {
                     let share = within.iter().map(|part| part.share()).sum();
-                    (Input::Table { step: step as u8, within, reverse }, share)
+                    (Input::Table { pin, step: step as u8, within, reverse }, share)
                 }
                 Origin::Held { relation, .. } => (Input::Held(relation), share),
             };
@@ -298,16 +284,8 @@ impl Scan {
             }
         };
         let (node, batch) = match &partition.site {
-            Site::Shards(parts) => return ask_keepers(attempt, parts, task).await,
-            Site::Replicas(own) => {
-                let batch =
-                    execution.services.worker.run_on_replicas(task(own.current.clone()), own).await;
-                if let Err(Failure::Refused(Refusal::Damaged(_))) = batch {
-                    return ask_keepers(attempt, &own.current, task).await;
-                }
-                (&execution.services.peers.me, batch)
-            }
-            Site::Holder(node) => (node, attempt.run_at(node, task(Vec::new())).await),
+            Site::Shards(parts) => return ask_keepers(attempt, parts, self.preference, task).await,
+            Site::Holder(node) => (node, attempt.run_at(node, task(None, Vec::new())).await),
             Site::Run { holder, run, winners } => {
                 let mut quota = self.quota(execution, share);
                 if let Some(winners) = *winners {
@@ -318,11 +296,10 @@ impl Scan {
             }
         };
         let batch = batch.map_err(|failure| Abort::lost(failure.at(node)))?;
-        let rounds = u64::from(!matches!(partition.site, Site::Replicas(_)));
         Ok(Coverage {
             answers: vec![(node.id, (node.clone(), batch))],
             missing: Vec::new(),
-            rounds,
+            rounds: 1,
         })
     }
 
@@ -341,7 +318,7 @@ impl Scan {
         }
         let site = match (batch.run, partition.site.clone()) {
             (Some(run), _) => Site::Run { holder: node, run, winners: None },
-            (None, Site::Shards(_) | Site::Replicas(_)) => Site::Shards(batch.covered),
+            (None, Site::Shards(_)) => Site::Shards(batch.covered),
             (None, Site::Run { holder, run, winners }) => {
                 let winners =
                     winners.map(|winners| winners.saturating_sub(batch.rows.len() as u64));
@@ -361,11 +338,12 @@ impl Scan {
 async fn ask_keepers(
     attempt: &Attempt<'_>,
     parts: &[Prefix],
-    task: impl Fn(Vec<Prefix>) -> Task,
+    preference: Preference,
+    task: impl Fn(Option<PinId>, Vec<Prefix>) -> Task,
 ) -> Result<Coverage<(Peer, Batch)>, Abort> {
     let is_in_doubt = &AtomicBool::new(false);
-    let ask = |keeper: Peer, within| {
-        let task = task(within);
+    let ask = |keeper: Peer, pin, within| {
+        let task = task(pin, within);
         async move {
             let rehashes = matches!(task.output, Output::Rehash(_));
             match attempt.run_at(&keeper, task).await {
@@ -379,8 +357,7 @@ async fn ask_keepers(
             }
         }
     };
-    let execution = &*attempt.execution;
-    match execution.services.router.cover(parts.to_vec(), execution.give_up(), ask).await {
+    match attempt.view.cover(parts.to_vec(), preference, attempt.execution.give_up(), ask).await {
         Ok(coverage) => Ok(coverage),
         Err(error) if is_in_doubt.load(Relaxed) => Err(Abort::lost(error)),
         Err(error) => Err(error.into()),

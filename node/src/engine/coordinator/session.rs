@@ -20,9 +20,9 @@ const PAGE_BYTES: usize = 1 << 20;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long a client that was given rows may take to ask for more. Enough for a person.
-const READING_TIME: Duration = Duration::from_secs(600);
+pub(crate) const READING_TIME: Duration = Duration::from_secs(600);
 /// How long one may take that has nothing to read, or has lost its connection or its last page.
-const RETURN_TIME: Duration = Duration::from_secs(5);
+pub(crate) const RETURN_TIME: Duration = Duration::from_secs(5);
 /// How long the work goes on for a client that is reading.
 const READ_AHEAD: Duration = Duration::from_secs(1);
 

@@ -18,7 +18,7 @@ const MAX_STATEMENTS: usize = 64;
 /// Sorted ranges and top-k queries have turns of their own, so that statements cannot keep them waiting.
 const MAX_RECORD_QUERIES: usize = 256;
 /// When room is short, a query that nobody has read for this long makes way.
-const PAUSE_WHEN_CROWDED: Duration = Duration::from_secs(5);
+pub(crate) const PAUSE_WHEN_CROWDED: Duration = Duration::from_secs(5);
 const CROWD_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) struct Sessions {

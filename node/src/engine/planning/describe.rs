@@ -8,10 +8,12 @@ use kruh_sql::plan::{Columns, PhysicalPlan, PlanSpec};
 
 use super::sample_rows;
 use crate::{
+    cut::Preference,
     engine::{
         Services,
         coordinator::{Attempt, Execution, Origin, Scan, incomplete},
         operators::{ColumnList, TableReader},
+        view::View,
     },
     platform::Failure,
 };
@@ -87,7 +89,9 @@ pub(crate) async fn describe(
         return Ok(sampled);
     }
     // This node's replicas may be out of date, so only the keepers can say that something is absent.
+    let view = execution.view_of_all();
     let mut attempt = Attempt::new(execution, spec, physical);
+    attempt.view = view;
     let mut scan =
         Scan::new(&attempt, Origin::Table { step: 0, reverse: false }, 1, Output::Nothing);
     while !scan.is_done() && !is_complete(&attempt.observed) {
@@ -99,18 +103,19 @@ pub(crate) async fn describe(
 /// The next tables by name.
 pub(crate) async fn list_tables(
     services: &Services,
+    view: &View,
     after: Option<TableName>,
     deadline: Duration,
 ) -> Result<Vec<TableSize>, Error> {
-    let ask = |keeper, within| {
-        let count = CountTables { within, after: after.clone() };
+    let ask = |keeper, pin, within| {
+        let count = CountTables { pin, within, after: after.clone() };
         async move {
             let TableSizes { covered, sizes } =
                 services.peers.call_until(deadline, &keeper, count).await?;
             Ok((covered, sizes))
         }
     };
-    let coverage = services.router.cover(vec![Prefix::RING], deadline, ask).await?;
+    let coverage = view.cover(vec![Prefix::RING], Preference::Keeper, deadline, ask).await?;
     if let Some(gap) = coverage.missing.first() {
         return Err(incomplete(services.router.unavailable(gap.start())));
     }

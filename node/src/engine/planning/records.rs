@@ -5,7 +5,7 @@
 
 use kruh_proto::{
     Error, Key, limits,
-    query::{Algorithm, Query, QueryKind},
+    query::{Algorithm, Isolation, Query, QueryKind},
 };
 use kruh_sql::{
     Expr, QUOTING_ADVICE,
@@ -31,6 +31,13 @@ pub(crate) fn lower(query: &Query) -> Result<RecordQuery, Error> {
                 return Err(Error::invalid(
                     "ta, bpa and tput read indexes, which need every shard, so they cannot give a \
                      partial answer; fd can",
+                ));
+            }
+            if query.isolation == Isolation::Current
+                && !matches!(top_k.algorithm, Algorithm::Auto | Algorithm::Fd)
+            {
+                return Err(Error::invalid(
+                    "ta, bpa and tput read indexes, which need a snapshot; fd needs none",
                 ));
             }
             lowered.by = Some(By::guess(&top_k.by)?);

@@ -125,7 +125,13 @@ impl Schema {
         let observed = describe(execution, &table, &names).await?;
         if observed.rows == 0 {
             // This needs every shard even for a partial answer, since the rows may all be in the others.
-            let tables = list_tables(&execution.services, None, execution.give_up()).await?;
+            let tables = list_tables(
+                &execution.services,
+                &execution.view_of_all(),
+                None,
+                execution.give_up(),
+            )
+            .await?;
             let hint =
                 suggestion(&table.to_string(), tables.iter().map(|size| size.table.as_str()));
             return Err(Error::invalid(format!("there is no table {}{hint}", quote(table))));

@@ -8,6 +8,7 @@ mod workspace;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
+use kruh_messages::Refusal;
 use kruh_messages::engine::{
     Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, Hold, Input, KeyedRow, Output,
     Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task, TaskOutcome,
@@ -25,12 +26,10 @@ use self::{
 };
 use super::{fd, operators::Sink, planning::Observed};
 use crate::{
-    index::IndexedShards,
+    cut::Pins,
     overlay::Overlay,
     peers::Peers,
     platform::{Env, Failure},
-    replication::Replicas,
-    router::CheckedReplicas,
 };
 
 /// Each piece of work takes a thread, as a commit does.
@@ -44,19 +43,12 @@ pub(crate) struct Worker {
     env: Env,
     peers: Arc<Peers>,
     overlay: Arc<Overlay>,
-    replicas: Arc<Replicas>,
-    indexed: Arc<IndexedShards>,
+    pins: Arc<Pins>,
     threads: Arc<Semaphore>,
 }
 
 impl Worker {
-    pub fn new(
-        env: Env,
-        peers: Arc<Peers>,
-        overlay: Arc<Overlay>,
-        replicas: Arc<Replicas>,
-        indexed: Arc<IndexedShards>,
-    ) -> Self {
+    pub fn new(env: Env, peers: Arc<Peers>, overlay: Arc<Overlay>, pins: Arc<Pins>) -> Self {
         let workspaces = Arc::new(Workspaces::new(env.clone(), peers.clone()));
         Self {
             workspaces,
@@ -64,8 +56,7 @@ impl Worker {
             env,
             peers,
             overlay,
-            replicas,
-            indexed,
+            pins,
             threads: Semaphore::new(MAX_THREADS).into(),
         }
     }
@@ -89,8 +80,8 @@ impl Worker {
             }
         }
         let rows = match &task.input {
-            Input::Table { within, .. } => {
-                let (snapshot, covered) = self.replicas.current_snapshot(within).await;
+            Input::Table { pin, within, .. } => {
+                let (snapshot, covered) = self.pins.records(*pin, within).await?;
                 InputRows::Stored(snapshot, covered)
             }
             Input::Held(relation) => InputRows::Held(held(*relation).ok_or_else(lost_rows)?),
@@ -119,16 +110,6 @@ impl Worker {
             _ => self.run_once(ready).await?,
         };
         Ok(TaskOutcome::Ran(batch.into()))
-    }
-
-    /// Runs a task over this node's own replicas, which their keepers have found current.
-    pub async fn run_on_replicas(
-        &self,
-        task: Task,
-        replicas: &CheckedReplicas,
-    ) -> Result<Batch, Failure> {
-        let rows = InputRows::Stored(replicas.snapshot.clone(), replicas.current.clone());
-        self.run_once(ReadyTask { task, rows, joins: Vec::new() }).await
     }
 
     async fn run_once(&self, ready: ReadyTask) -> Result<Batch, Failure> {
@@ -185,7 +166,9 @@ impl Worker {
     }
 
     async fn rank_own(&self, rank: &RankArc, deadline: Duration) -> Result<Ranking, Failure> {
-        let (snapshot, covered) = self.replicas.current_snapshot(&[Prefix::RING]).await;
+        let pin =
+            rank.cut.map(|cut| self.pins.first_of(cut).ok_or(Refusal::Unpinned)).transpose()?;
+        let (snapshot, covered) = self.pins.records(pin, &[Prefix::RING]).await?;
         let ready = ReadyTask::ranking(rank, snapshot, covered.clone());
         let budget = self.workspaces.budget_for(&rank.owner);
         let mut run = Run::new(ready, rank.query.limit, &budget)?;
@@ -210,17 +193,11 @@ impl Worker {
         request.keys.truncate(limits::KEYS_IN_REQUEST);
         let keys: Vec<_> =
             request.keys.iter().map(|key| RecordKey::new(&request.table, key)).collect();
-        let mut kept = self.replicas.latest(&keys);
-        // No await comes between, so that the upkeep is of the same moment as the rows.
-        let mut upkeep = Vec::new();
-        for (keeper, _) in &kept.shards {
-            upkeep.push(self.indexed.of(keeper)?.upkeep());
-        }
-        kept.confirm().await;
+        let (snapshot, covered) = self.pins.records_of(request.pin, &Vec::from_iter(&keys)).await?;
         // A fetch is small, and must not wait for the threads that scans take.
         let read = move || {
             let physical = PhysicalPlan::from_spec(&request.plan)?;
-            fetch::read(&physical, &request, &keys, &kept, &upkeep)
+            fetch::read(&physical, &request, &keys, &snapshot, &covered)
         };
         self.env.blocking(read).await
     }
@@ -237,9 +214,9 @@ impl Worker {
 
     pub async fn count_tables(
         &self,
-        CountTables { within, after }: CountTables,
+        CountTables { pin, within, after }: CountTables,
     ) -> Result<TableSizes, Failure> {
-        let (snapshot, covered) = self.replicas.current_snapshot(&within).await;
+        let (snapshot, covered) = self.pins.records(pin, &within).await?;
         let count = move || {
             let mut sizes = BTreeMap::<TableName, (u64, u64)>::new();
             for entry in covered.iter().flat_map(|part| snapshot.stamps(part.span(), None)) {

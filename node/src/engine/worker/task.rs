@@ -20,7 +20,7 @@ pub(crate) struct ReadyTask {
 }
 
 pub(crate) enum InputRows {
-    /// A snapshot, and the parts of the ring in which it was current.
+    /// Records, and the parts of the ring in which they are to be read.
     Stored(Snapshot, Vec<Prefix>),
     Held(Arc<JoinTable>),
 }
@@ -31,7 +31,7 @@ impl ReadyTask {
         let task = Task {
             attempt: rank.owner.attempt,
             plan: PlanSpec::Records(rank.query.clone()),
-            input: Input::Table { step: 0, within: Vec::new(), reverse: false },
+            input: Input::Table { pin: None, step: 0, within: Vec::new(), reverse: false },
             end_step: 1,
             output: Output::Run { owner: rank.owner.clone(), rows: rank.query.limit },
             start: Position::default(),

@@ -14,6 +14,10 @@ use crate::{
 /// What a record takes until it is merged, besides its value and three copies of its key.
 const OVERHEAD_BYTES: usize = 64;
 
+/// The cluster's other records are few, and one of them may move a shard away.
+const NUMEROUS: [OwnRecord; 4] =
+    [OwnRecord::TrieNode, OwnRecord::Intent, OwnRecord::Decision, OwnRecord::Receipt];
+
 pub(super) fn stored_bytes(key: &RecordKey, record: &Record) -> usize {
     OVERHEAD_BYTES + 3 * key.bytes().len() + record.content.size()
 }
@@ -29,8 +33,7 @@ pub(super) fn admit(
         return Ok(());
     }
     for (key, record) in &proposal.records {
-        // The cluster's other records are few, and one of them may move a shard away.
-        if !key.is_users() && !key.is(OwnRecord::TrieNode) {
+        if !key.is_users() && !NUMEROUS.into_iter().any(|kind| key.is(kind)) {
             continue;
         }
         let is_delete = record.content == Content::Tombstone;

@@ -13,7 +13,7 @@ use kruh_messages::{
     Digest, Record, Refusal, ShardId, Stamp, TermId,
     replication::{Proposal, Purge},
 };
-use kruh_proto::{Live, RecordKey, Version};
+use kruh_proto::{Live, RecordKey, Version, limits};
 
 use self::{
     group_commit::{GroupCommit, Share},
@@ -94,7 +94,9 @@ impl Acceptor {
         let mut bytes = 0;
         let mut stored_bytes = 0;
         for (key, record) in proposals.iter().flat_map(|proposal| &proposal.records) {
-            record.content.check_size()?;
+            if key.is_users() || record.content.size() > limits::OWN_RECORD_BYTES {
+                record.content.check_size()?;
+            }
             bytes += key.bytes().len() + record.content.size();
             stored_bytes += admission::stored_bytes(key, record);
         }

@@ -82,17 +82,38 @@ impl Expirer<'_> {
         Ok(())
     }
 
+    /// A key that is locked waits for its turn, and the others do not wait for it.
     async fn expire(&self, keys: Vec<RecordKey>, now_ms: u64) -> Result<(), Failure> {
+        let is_free = |key: &RecordKey| self.keeper.locks.is_free(key);
+        let locked = self.delete_overdue(keys, now_ms, is_free).await?;
+        if !locked.is_empty() {
+            self.keeper.term.env.spawn(expire_in_turn(self.keeper.clone(), locked, now_ms));
+        }
+        Ok(())
+    }
+
+    /// Returns the keys that are overdue, but that `may_delete` spares.
+    async fn delete_overdue(
+        &self,
+        keys: Vec<RecordKey>,
+        now_ms: u64,
+        may_delete: impl Fn(&RecordKey) -> bool,
+    ) -> Result<Vec<RecordKey>, Failure> {
+        let mut spared = Vec::new();
         let pin = self.keeper.pin(keys)?;
         let mut deletes = Vec::new();
         for (key, stored) in pin.read(Snapshot::stamp).await? {
             let stamp = pin.written(&key).map(|record| record.stamp()).or(stored);
             if stamp.and_then(|stamp| stamp.expires_ms).is_some_and(|at_ms| at_ms <= now_ms) {
-                deletes.push(Write::new(key, Content::Tombstone));
+                if may_delete(&key) {
+                    deletes.push(Write::new(key, Content::Tombstone));
+                } else {
+                    spared.push(key);
+                }
             }
         }
         if deletes.is_empty() {
-            return Ok(());
+            return Ok(spared);
         }
         // No await comes between the look at the stamps and the deletes, so no write does either.
         let keys: Vec<_> = deletes.iter().map(|delete| delete.key.clone()).collect();
@@ -105,11 +126,12 @@ impl Expirer<'_> {
         if outcomes.iter().any(is_undecided) {
             return Err(Deposed.into());
         }
-        self.keeper.term.env.metrics.expired_keys.inc_by(keys.len() as u64);
+        let users_keys = keys.iter().filter(|key| key.is_users()).count();
+        self.keeper.term.env.metrics.expired_keys.inc_by(users_keys as u64);
         for observer in &self.keeper.context.observers {
             observer.clone().expired(self.keeper, &keys, &before);
         }
-        Ok(())
+        Ok(spared)
     }
 
     /// One pass over the shard, which expires what is due and fills the queue with what is next.
@@ -133,6 +155,16 @@ impl Expirer<'_> {
         }
         self.keeper.expiries.soonest.lock().complete_with(pass.later);
         Ok(())
+    }
+}
+
+/// Queues for the keys' locks as any write does, so that a key expires however busy it is.
+async fn expire_in_turn(keeper: Arc<Keeper>, keys: Vec<RecordKey>, now_ms: u64) {
+    let Ok(_guard) = keeper.lock_keys(keys.iter(), Duration::MAX).await else { return };
+    if (Expirer { keeper: &keeper }).delete_overdue(keys.clone(), now_ms, |_| true).await.is_err() {
+        for key in &keys {
+            keeper.expiries.note(now_ms, key);
+        }
     }
 }
 

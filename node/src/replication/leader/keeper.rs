@@ -1,23 +1,25 @@
 //! A keeper's service to clients: it stamps writes, and answers reads with chosen records only.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{
     FutureExt, TryFutureExt,
-    future::{Shared, try_join},
+    future::{Shared, join_all, try_join},
 };
 use kruh_messages::{
-    Rank, Record, Shard, TermId, Write,
+    Rank, Record, Refusal, Shard, TermId, Write,
     replication::{Current, WriteOutcome},
 };
-use kruh_proto::{Content, Epoch, Expiry, OwnRecord, RecordKey, Version};
+use kruh_proto::{Content, Epoch, Expiry, OwnRecord, RecordKey, Version, limits};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    Pin, Versions,
+    Gate, Holds, LockGuard, Pin, Versions,
+    drafts::Drafts,
     expiry_queue::ExpiryQueue,
+    locks::Locks,
     proposer::Proposer,
     read_index::ReadIndex,
     term::{Deposed, Term},
@@ -25,9 +27,13 @@ use super::{
 use crate::{
     peers::{ClusterClock, ClusterTime},
     platform::{Failure, Room},
-    replication::observer::ShardObserver,
+    replication::{observer::ShardObserver, repair::Batches},
     storage::Snapshot,
+    sync::unless,
 };
+
+/// A reader that has waited this long for a transaction is told so, and asks again.
+const GATE_WAIT: Duration = Duration::from_secs(1);
 
 /// Resolves when a batch of writes is chosen, or fails if the term ends first.
 type Choice = Shared<oneshot::Receiver<()>>;
@@ -75,8 +81,6 @@ struct Pinned {
 pub(crate) struct Latest {
     snapshot: Snapshot,
     issued: BTreeMap<RecordKey, Record>,
-    /// Every later write in the shard has a higher version.
-    pub last_version: Version,
 }
 
 impl Latest {
@@ -97,6 +101,7 @@ pub(crate) struct KeeperContext {
     pub proposer: Arc<Proposer>,
     pub read_index: Arc<ReadIndex>,
     pub clock: Arc<ClusterClock>,
+    pub holds: Arc<Holds>,
     pub observers: Vec<Arc<dyn ShardObserver>>,
 }
 
@@ -105,6 +110,9 @@ pub(crate) struct Keeper {
     pub(in crate::replication) term: Arc<Term>,
     pub(in crate::replication) context: Arc<KeeperContext>,
     pub(in crate::replication) expiries: ExpiryQueue,
+    /// Whoever stamps a user's record must hold its lock, or find that free in the same step.
+    pub locks: Locks,
+    pub drafts: Drafts,
     /// The values of the observers' shard records, as the takeover found them.
     inherited: BTreeMap<RecordKey, Bytes>,
     state: Mutex<State>,
@@ -127,6 +135,8 @@ impl Keeper {
             term,
             context,
             expiries: ExpiryQueue::default(),
+            locks: Locks::default(),
+            drafts: Drafts::default(),
             inherited,
             state: Mutex::default(),
         })
@@ -154,6 +164,15 @@ impl Keeper {
         self.term.is_over()
     }
 
+    pub async fn until_over(&self) {
+        self.term.until_over().await;
+    }
+
+    /// This node's records, unless the keeper has stopped. They may not be chosen.
+    pub fn snapshot(&self) -> Result<Snapshot, Deposed> {
+        self.serving_snapshot(&self.state.lock())
+    }
+
     /// Whether a write that an earlier keeper left in doubt can no longer be chosen.
     pub fn has_settled_doubts(&self) -> bool {
         self.term.has_repaired_all()
@@ -165,6 +184,27 @@ impl Keeper {
         if self.term.has_member_down() {
             self.state.lock().wants_generation = true;
         }
+    }
+
+    /// Has the records of `keys` accepted again in this epoch, so that no write in doubt can replace them
+    /// later. The keys must be locked, and `snapshot` must have their latest records.
+    pub async fn settle_keys(
+        self: &Arc<Self>,
+        snapshot: &Snapshot,
+        keys: Vec<RecordKey>,
+    ) -> Result<(), Failure> {
+        let mut batches = Batches::new(snapshot, keys);
+        while let Some(records) = batches.next_accepted_in(&self.term).await? {
+            let (chosen, choice) = oneshot::channel();
+            {
+                let mut state = self.state.lock();
+                self.serving_snapshot(&state)?;
+                state.counter += 1;
+                self.propose(&mut state, records, chosen, choice.shared());
+            }
+            self.until_chosen().await?;
+        }
+        Ok(())
     }
 
     pub fn wants_generation(&self) -> bool {
@@ -183,11 +223,7 @@ impl Keeper {
                 issued.insert(key.clone(), record.clone());
             }
         }
-        Ok(Latest {
-            snapshot,
-            issued,
-            last_version: Version::new(self.term.epoch(), state.counter),
-        })
+        Ok(Latest { snapshot, issued })
     }
 
     pub fn pin(self: &Arc<Self>, keys: Vec<RecordKey>) -> Result<Pin, Deposed> {
@@ -221,8 +257,48 @@ impl Keeper {
         self.chosen_snapshot().await.map(drop)
     }
 
+    /// Waits for locks, for as long as this term lasts.
+    pub async fn wait_for_locks(
+        &self,
+        locking: impl Future<Output = ()>,
+        deadline: Duration,
+    ) -> Result<(), Failure> {
+        match self.term.env.before(deadline, unless(self.until_over(), locking)).await {
+            Some(locked) => Ok(locked.ok_or(Deposed)?),
+            None => Err(Self::locked_too_long()),
+        }
+    }
+
+    pub fn locked_too_long() -> Failure {
+        Failure::unavailable("other transactions kept a key or its table locked")
+    }
+
+    pub async fn lock_keys<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a RecordKey>,
+        deadline: Duration,
+    ) -> Result<LockGuard, Failure> {
+        let mut guard = self.locks.guard();
+        self.wait_for_locks(guard.lock_keys(keys), deadline).await?;
+        Ok(guard)
+    }
+
+    /// Returns once each of these transactions has had its writes stamped, or is known not to have
+    /// committed before this call.
+    pub async fn pass(&self, gates: Vec<Arc<Gate>>) -> Result<(), Failure> {
+        let passes: Vec<_> = gates.iter().map(|gate| gate.pass()).collect();
+        let passed = unless(self.until_over(), join_all(passes));
+        match self.term.env.before(self.term.env.after(GATE_WAIT), passed).await {
+            Some(passed) => Ok(passed.map(drop).ok_or(Deposed)?),
+            None => Err(Refusal::Locked.into()),
+        }
+    }
+
     /// The key's latest record, once that is chosen and a majority has confirmed this term.
     pub async fn read(&self, key: &RecordKey, have: Option<Version>) -> Result<Current, Failure> {
+        if let Some(draft) = self.drafts.get(key) {
+            Box::pin(self.pass(vec![draft.gate])).await?;
+        }
         let (snapshot, issued) = {
             let state = self.state.lock();
             (self.serving_snapshot(&state)?, state.issued.get(key).cloned())
@@ -303,15 +379,56 @@ impl Keeper {
             records.push((write.key, record));
         }
         if !records.is_empty() {
-            let batch = state.counter;
-            state.in_flight.insert(batch, choice.clone());
-            for observer in &self.context.observers {
-                observer.stamped(self.term.id(), &records);
-            }
-            // The batch has a task of its own, since it must go on even if its client has gone.
-            self.term.env.spawn(self.clone().replicate(batch, records, chosen));
+            self.announce(&state, &records);
+            self.propose(&mut state, records, chosen, choice.clone());
         }
         Ok(self.clone().settle(outcomes, choice, revealed))
+    }
+
+    /// A timestamp that no write has had. Every write that is issued after this call has a later one.
+    pub fn next_version(&self) -> Version {
+        let mut state = self.state.lock();
+        state.counter += 1;
+        Version::new(self.term.epoch(), state.counter)
+    }
+
+    /// A record with the next timestamp, for [`Self::issue_drafts`].
+    pub fn draft(&self, content: Content, expires_ms: Option<u64>) -> Record {
+        let rank = Rank { accepted: self.term.epoch(), version: self.next_version() };
+        Record { rank, content, expires_ms }
+    }
+
+    /// Stamps records that got their versions earlier, perhaps from another keeper. Their keys must have
+    /// been locked ever since. The future succeeds once they are chosen.
+    pub fn issue_drafts(
+        self: &Arc<Self>,
+        drafts: Vec<(RecordKey, Record)>,
+    ) -> Result<impl Future<Output = Result<(), Deposed>> + use<>, Deposed> {
+        let mut state = self.state.lock();
+        self.serving_snapshot(&state)?;
+        let epoch = self.term.epoch();
+        let size = |(key, draft): &(RecordKey, Record)| key.bytes().len() + draft.content.size();
+        let mut choices = Vec::new();
+        for mut records in limits::batches(drafts, size) {
+            let (chosen, choice) = oneshot::channel();
+            let choice = choice.shared();
+            for (key, record) in &mut records {
+                state.counter += 1;
+                record.rank.accepted = epoch;
+                // Nobody has been told a delete's version, and watches find deletes by theirs.
+                if record.content == Content::Tombstone {
+                    record.rank.version = Version::new(epoch, state.counter);
+                }
+                if let Some(at_ms) = record.expires_ms {
+                    self.expiries.note(at_ms, key);
+                }
+                state.issued.insert(key.clone(), (record.clone(), choice.clone()));
+            }
+            self.announce(&state, &records);
+            self.propose(&mut state, records, chosen, choice.clone());
+            choices.push(choice);
+        }
+        Ok(all_chosen(choices))
     }
 
     /// Waits until the outcomes may be reported, and replaces those for which the term ended too
@@ -441,6 +558,24 @@ impl Keeper {
         Record { rank, content, expires_ms }
     }
 
+    fn announce(&self, state: &State, records: &[(RecordKey, Record)]) {
+        for observer in &self.context.observers {
+            observer.stamped(self.term.id(), records, state.counter);
+        }
+    }
+
+    /// The batch has a task of its own, since it must go on even if its client has gone.
+    fn propose(
+        self: &Arc<Self>,
+        state: &mut State,
+        records: Vec<(RecordKey, Record)>,
+        chosen: oneshot::Sender<()>,
+        choice: Choice,
+    ) {
+        state.in_flight.insert(state.counter, choice);
+        self.term.env.spawn(self.clone().replicate(state.counter, records, chosen));
+    }
+
     async fn replicate(
         self: Arc<Self>,
         batch: u64,
@@ -449,6 +584,9 @@ impl Keeper {
     ) {
         // On failure the term is over, so nobody looks at what stays in `issued`.
         if self.context.proposer.choose(&self.term, records.clone()).await.is_ok() {
+            if self.context.holds.any_open() {
+                Box::pin(self.context.holds.until_ended()).await;
+            }
             let mut state = self.state.lock();
             for (key, record) in records {
                 state.forget_chosen(&key, record.rank);

@@ -3,10 +3,16 @@
 //! A `Term` begins with `take_over`, which is Paxos's first phase. Only then is there a [`Keeper`].
 //! The keeper stamps writes, has the `Proposer` get them chosen, and answers reads through
 //! `ReadIndex`.
+//!
+//! Transactions and snapshots need three more things of a keeper, since each must be tested in the same
+//! step as a stamp or a read: `Locks`, `Drafts` and [`Holds`].
 
+mod drafts;
 mod expiry;
 mod expiry_queue;
+mod holds;
 mod keeper;
+mod locks;
 mod pin;
 mod proposer;
 mod read_index;
@@ -16,12 +22,15 @@ mod term;
 mod thrifty;
 
 pub(crate) use self::{
+    drafts::{Draft, Gate},
     expiry::Expirer,
+    holds::{Hold, Holds},
     keeper::{Keeper, KeeperContext, Latest},
+    locks::{LockGuard, lock_order},
     pin::{Pin, Versions},
     proposer::Proposer,
     read_index::ReadIndex,
     send_queues::MAX_BATCH_DELAY,
     takeover::take_over,
-    term::Term,
+    term::{Deposed, Term},
 };

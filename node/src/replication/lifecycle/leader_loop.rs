@@ -90,6 +90,9 @@ impl Leader {
         tracing::debug!(shard = ?shard.id, round = term.round, "took over");
         env.metrics.takeovers.inc();
         let keeper = Arc::new(Keeper::new(term.clone(), self.keepers.clone()).await?);
+        for observer in &self.keepers.observers {
+            observer.clone().took_over(keeper.clone()).await?;
+        }
         let expirer = Expirer { keeper: &keeper };
         expirer.expire_overdue().await?;
         *state.role.lock() = ReplicaRole::Keeper(keeper.clone());

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kruh_messages::{
-    Digest, Pointer, Refusal, ShardId, ShardPlan,
+    Pointer, Refusal, ShardId, ShardPlan,
     census::{KeeperReport, ReplicaReport},
     overlay::Mode,
     replication::{Current, Role, Standing},
@@ -17,7 +17,7 @@ use crate::{
     peers::{FailureDetector, Peers},
     platform::{Env, Failure},
     replication::{
-        Keeper, Latest, Pin,
+        Keeper, Pin,
         acceptor::{Acceptor, rules},
         directory::Directory,
         reconfig::stored_plan,
@@ -81,10 +81,12 @@ impl Replicas {
         self.acceptor.snapshot()
     }
 
-    /// A snapshot, and the parts of `within` in which each of its records was current at some
+    /// A snapshot, and those of the keepers' parts in which each of its records was current at some
     /// moment during this call.
-    pub async fn current_snapshot(&self, within: &[Prefix]) -> (Snapshot, Vec<Prefix>) {
-        let kept = self.keepers_within(within);
+    pub async fn current_snapshot(
+        &self,
+        kept: Vec<(Arc<Keeper>, Prefix)>,
+    ) -> (Snapshot, Vec<Prefix>) {
         // The snapshot is taken after the keepers, so that it includes each keeper's takeover.
         let snapshot = self.acceptor.snapshot();
         let mut confirmations = Vec::new();
@@ -110,21 +112,8 @@ impl Replicas {
         self.acceptor.reads.run(snapshot, read).await
     }
 
-    /// The latest records of `keys`, in all the shards that this node keeps.
-    pub fn latest(&self, keys: &[RecordKey]) -> KeptRecords<Latest> {
-        self.kept(keys, |keeper, keys| keeper.latest(&keys).ok())
-    }
-
     /// Pins `keys`, in all the shards that this node keeps.
-    pub fn pin(&self, keys: &[RecordKey]) -> KeptRecords<Pin> {
-        self.kept(keys, |keeper, keys| keeper.pin(keys).ok())
-    }
-
-    fn kept<T>(
-        &self,
-        keys: &[RecordKey],
-        take: impl Fn(&Arc<Keeper>, Vec<RecordKey>) -> Option<T>,
-    ) -> KeptRecords<T> {
+    pub fn pin(&self, keys: &[RecordKey]) -> KeptRecords {
         let mut by_shard = BTreeMap::new();
         for (key_place, key) in keys.iter().enumerate() {
             if let Some(keeper) = self.keeper_at(key.position()) {
@@ -135,13 +124,13 @@ impl Replicas {
         }
         let mut kept = KeptRecords { shards: Vec::new(), places: vec![None; keys.len()] };
         for (keeper, key_places) in by_shard.into_values() {
-            if let Some(taken) =
-                take(&keeper, key_places.iter().map(|&key_place| keys[key_place].clone()).collect())
+            if let Ok(pin) =
+                keeper.pin(key_places.iter().map(|&key_place| keys[key_place].clone()).collect())
             {
                 for key_place in key_places {
                     kept.places[key_place] = Some(kept.shards.len());
                 }
-                kept.shards.push((keeper, taken));
+                kept.shards.push((keeper, pin));
             }
         }
         kept
@@ -159,23 +148,6 @@ impl Replicas {
 
     pub async fn read_stale(&self, key: &RecordKey) -> Result<Option<Live>, Failure> {
         self.acceptor.read_own(key).await?.ok_or_else(|| self.not_keeper(key.position()))
-    }
-
-    /// Those of the shards that this node keeps whose current records have these digests.
-    pub async fn match_digests(&self, digests: Vec<(Prefix, Digest)>) -> Vec<Prefix> {
-        let digests = BTreeMap::from_iter(digests);
-        let unconfirmed = self.own_snapshot();
-        let is_equal = |snapshot: &Snapshot, prefix: &Prefix| {
-            let replica =
-                snapshot.replica_covering(*prefix).filter(|own| own.shard.id.prefix == *prefix);
-            replica.map(|replica| replica.digests.total().digest) == digests.get(prefix).copied()
-        };
-        // Only the shards that match now are worth a confirmation.
-        let candidates: Vec<_> =
-            digests.keys().filter(|prefix| is_equal(&unconfirmed, prefix)).copied().collect();
-        let (snapshot, mut covered) = self.current_snapshot(&candidates).await;
-        covered.retain(|prefix| digests.contains_key(prefix) && is_equal(&snapshot, prefix));
-        covered
     }
 
     /// The refusal for a request that has come to the wrong node, with the newest pointer that this
@@ -303,14 +275,14 @@ impl Replicas {
     }
 }
 
-/// The keepers of some keys, each with what gives their records.
-pub(crate) struct KeptRecords<T> {
-    pub shards: Vec<(Arc<Keeper>, T)>,
+/// The keepers of some keys, each with the pin that gives their records.
+pub(crate) struct KeptRecords {
+    pub shards: Vec<(Arc<Keeper>, Pin)>,
     /// For each key, the place of its shard in `shards`.
     pub places: Vec<Option<usize>>,
 }
 
-impl<T> KeptRecords<T> {
+impl KeptRecords {
     /// Forgets the keys of the shards in which this node cannot confirm that it is the keeper.
     pub async fn confirm(&mut self) {
         let confirms: Vec<_> = self.shards.iter().map(|(keeper, _)| keeper.confirm()).collect();

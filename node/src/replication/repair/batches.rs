@@ -2,10 +2,10 @@
 
 use std::io;
 
-use kruh_messages::Record;
-use kruh_proto::{RecordKey, limits};
+use kruh_messages::{Rank, Record};
+use kruh_proto::{Content, RecordKey, Version, limits};
 
-use crate::{platform::Env, storage::Snapshot};
+use crate::{platform::Env, replication::leader::Term, storage::Snapshot};
 
 pub(crate) struct Batches {
     snapshot: Snapshot,
@@ -29,6 +29,22 @@ impl Batches {
         let (batch, left) = env.blocking(move || (read_batch(&snapshot, &mut keys), keys)).await;
         self.keys = left;
         batch.map(Some)
+    }
+
+    /// The next records, as the keeper of `term` has them accepted again. An absent one becomes a
+    /// tombstone of version zero, which cannot outrank a write that is in flight.
+    pub async fn next_accepted_in(
+        &mut self,
+        term: &Term,
+    ) -> io::Result<Option<Vec<(RecordKey, Record)>>> {
+        let Some(batch) = self.next(&term.env).await? else { return Ok(None) };
+        let rank = Rank { accepted: term.epoch(), version: Version::ZERO };
+        let mut records = Vec::with_capacity(batch.len());
+        for (key, record) in batch {
+            let absent = Record { rank, content: Content::Tombstone, expires_ms: None };
+            records.push((key, record.unwrap_or(absent).accepted_in(term.epoch())));
+        }
+        Ok(Some(records))
     }
 }
 

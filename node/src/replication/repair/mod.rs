@@ -7,8 +7,8 @@ mod compare;
 mod listing;
 mod purge;
 
-use kruh_messages::{Rank, Record, Refusal, replication::GetDigest};
-use kruh_proto::{Content, Peer, RecordKey, Version};
+use kruh_messages::{Refusal, replication::GetDigest};
+use kruh_proto::{Peer, RecordKey};
 
 use self::compare::Difference;
 pub(crate) use self::{
@@ -96,19 +96,8 @@ async fn outrank(
     keys: Vec<RecordKey>,
 ) -> Result<(), Failure> {
     let term = &keeper.term;
-    // The tombstone has version zero, so that it cannot outrank a write that is in flight.
-    let absent = Record {
-        rank: Rank { accepted: term.epoch(), version: Version::ZERO },
-        content: Content::Tombstone,
-        expires_ms: None,
-    };
     let mut batches = Batches::new(snapshot, keys);
-    while let Some(batch) = batches.next(&term.env).await? {
-        let mut records = Vec::with_capacity(batch.len());
-        for (key, record) in batch {
-            let record = record.unwrap_or_else(|| absent.clone());
-            records.push((key, record.accepted_in(term.epoch())));
-        }
+    while let Some(records) = batches.next_accepted_in(term).await? {
         keeper.context.proposer.choose(term, records).await?;
     }
     Ok(())

@@ -1,0 +1,236 @@
+//! A cut as its coordinator has it: who holds each shard, and how requests reach them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::join_all;
+use kruh_messages::{
+    Digest, Refusal,
+    cut::{CutId, DropCut, PinId},
+};
+use kruh_proto::{Error, Id, Peer, Prefix, link::CallError};
+use parking_lot::Mutex;
+
+use super::cutter::Cutter;
+use crate::{platform::Failure, sync::Backoff};
+
+/// The number of the pin that a coordinator makes of its own replicas.
+pub(super) const BORROWED: u32 = u32::MAX;
+const RETRY: Backoff = Backoff::millis(5, 200);
+
+/// Dropping a cut frees its pins at every node.
+pub(crate) struct Cut {
+    pub id: CutId,
+    /// What it took to make the cut.
+    pub rounds: u64,
+    cutter: Arc<Cutter>,
+    asked: Mutex<BTreeMap<Id, Peer>>,
+    shards: BTreeMap<Prefix, Copies>,
+    /// The pins that have failed for good.
+    lost: Mutex<BTreeSet<u32>>,
+    is_whole: bool,
+    holds_every_shard: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Holder {
+    pub node: Peer,
+    pub pin: PinId,
+}
+
+/// Where one shard can be read.
+struct Copies {
+    keeper: Holder,
+    /// This node's replica, if that has the very same records.
+    own: Option<Holder>,
+}
+
+/// Which copy of a shard to read, where there are two.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Preference {
+    /// The keeper's, so that the work is spread.
+    Keeper,
+    Own,
+}
+
+/// What one holder has answered for some of a request's parts.
+pub(crate) struct Reply<T> {
+    pub node: Id,
+    /// The places of those parts.
+    pub places: Vec<usize>,
+    pub answer: T,
+}
+
+/// Why a cut could not be read.
+pub(crate) enum Unread {
+    /// Some part has no copy left.
+    Lost(Error),
+    /// The request itself has failed, as it would at any node.
+    Failed(Error),
+}
+
+impl Cut {
+    pub(super) fn begin(cutter: &Arc<Cutter>) -> Self {
+        let id = cutter.env.random();
+        cutter.open.lock().insert(id);
+        Self {
+            id,
+            rounds: 1,
+            cutter: cutter.clone(),
+            asked: Mutex::default(),
+            shards: BTreeMap::new(),
+            lost: Mutex::default(),
+            is_whole: false,
+            holds_every_shard: false,
+        }
+    }
+
+    pub(super) fn note_asked(&self, node: &Peer) {
+        self.asked.lock().insert(node.id, node.clone());
+    }
+
+    /// Takes the valid pins. A replica here that has a pin's digest has its records, however it got them.
+    pub(super) fn complete(&mut self, holders: BTreeMap<Prefix, (Holder, Option<Digest>)>) {
+        let Cutter { peers, replicas, pins, .. } = &*self.cutter;
+        let snapshot = replicas.own_snapshot();
+        let own = Holder { node: peers.me.clone(), pin: PinId { cut: self.id, number: BORROWED } };
+        let mut borrowed = Vec::new();
+        for (shard, (keeper, digest)) in holders {
+            let replica =
+                snapshot.replica_covering(shard).filter(|replica| replica.shard.id.prefix == shard);
+            let is_equal =
+                replica.is_some_and(|replica| Some(replica.digests.total().digest) == digest);
+            if is_equal {
+                borrowed.push(shard);
+            }
+            self.shards.insert(shard, Copies { keeper, own: is_equal.then(|| own.clone()) });
+        }
+        self.is_whole =
+            Prefix::RING.without(&Vec::from_iter(self.shards.keys().copied())).is_empty();
+        self.holds_every_shard =
+            snapshot.replicas().map(|own| own.shard.id.prefix.share()).sum::<f64>() >= 1.0;
+        if !borrowed.is_empty() {
+            pins.borrow(own.pin, own.node, snapshot, borrowed);
+        }
+    }
+
+    /// The nodes that were asked for the cut.
+    pub fn nodes(&self) -> Vec<Id> {
+        self.asked.lock().keys().copied().collect()
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    /// Unless it does, the keepers of the other shards must pass over a table anyway.
+    pub fn holds_every_shard(&self) -> bool {
+        self.holds_every_shard
+    }
+
+    pub fn has(&self, position: Id) -> bool {
+        self.copies(Prefix::around(position, Prefix::MAX_DEPTH)).is_some()
+    }
+
+    /// Cuts `part` where the cut's shards end.
+    pub fn pieces(&self, part: Prefix) -> Vec<Prefix> {
+        match self.copies(part) {
+            Some(_) => vec![part],
+            None => self.shards.range(part.subtree()).map(|(shard, _)| *shard).collect(),
+        }
+    }
+
+    /// Has `ask` send each holder the parts at some places, of which each lies within one shard. A holder
+    /// that does not answer is waited for until `patience` ends, unless another copy can stand in.
+    pub async fn ask_holders<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        parts: &[Prefix],
+        preference: Preference,
+        patience: Duration,
+        ask: impl Fn(Peer, PinId, &[usize]) -> F,
+    ) -> Result<Vec<Reply<T>>, Unread> {
+        let env = &self.cutter.env;
+        let mut replies = Vec::new();
+        let mut open: Vec<_> = (0..parts.len()).collect();
+        let mut silent = BTreeSet::new();
+        let mut cause = Error::unavailable("a node no longer holds its part of the snapshot");
+        let mut backoff = RETRY;
+        while !open.is_empty() {
+            let mut groups = BTreeMap::new();
+            for place in open.drain(..) {
+                let holder = self.holder(parts[place], preference, &silent);
+                let holder = holder.ok_or_else(|| Unread::Lost(cause.clone()))?;
+                groups.entry(holder.pin).or_insert((holder, Vec::new())).1.push(place);
+            }
+            let asks: Vec<_> = groups
+                .values()
+                .map(|(holder, places)| ask(holder.node.clone(), holder.pin, places))
+                .collect();
+            let outcomes = join_all(asks).await;
+            let mut is_repeated = false;
+            for ((Holder { node, pin }, places), outcome) in groups.into_values().zip(outcomes) {
+                let failure = match outcome {
+                    Ok(answer) => {
+                        replies.push(Reply { node: node.id, places, answer });
+                        continue;
+                    }
+                    Err(failure @ Failure::Refused(Refusal::Failed(_))) => {
+                        return Err(Unread::Failed(failure.at(node)));
+                    }
+                    Err(failure) => failure,
+                };
+                let is_silent = matches!(failure, Failure::Dial(_) | Failure::Call(_));
+                let is_again = !silent.insert(pin.number);
+                let is_busy = failure == CallError::Busy.into() && backoff.tries() < 3;
+                is_repeated |= is_again;
+                cause = failure.at(node);
+                if !is_silent || (is_again && !is_busy && env.now() >= patience) {
+                    self.lost.lock().insert(pin.number);
+                }
+                open.extend(places);
+            }
+            open.sort_unstable();
+            if is_repeated {
+                backoff.pause(env).await;
+            }
+        }
+        Ok(replies)
+    }
+
+    fn holder(
+        &self,
+        part: Prefix,
+        preference: Preference,
+        silent: &BTreeSet<u32>,
+    ) -> Option<&Holder> {
+        let Copies { keeper, own } = self.copies(part)?;
+        let mut holders = [Some(keeper), own.as_ref()];
+        if preference == Preference::Own {
+            holders.reverse();
+        }
+        let lost = self.lost.lock();
+        let usable =
+            holders.into_iter().flatten().filter(|holder| !lost.contains(&holder.pin.number));
+        usable.min_by_key(|holder| silent.contains(&holder.pin.number))
+    }
+
+    fn copies(&self, part: Prefix) -> Option<&Copies> {
+        let (shard, copies) = self.shards.range(..=part).next_back()?;
+        shard.covers(part).then_some(copies)
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        let Cutter { peers, pins, open, changed, .. } = &*self.cutter;
+        open.lock().remove(&self.id);
+        changed.notify();
+        pins.drop_cut(self.id);
+        for node in self.asked.get_mut().values().filter(|node| node.id != peers.me.id) {
+            peers.tell(node, DropCut(self.id));
+        }
+    }
+}

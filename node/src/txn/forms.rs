@@ -1,0 +1,258 @@
+//! The keys and the stored forms of the records that transactions keep. Data format 2 fixes both,
+//! whatever becomes of the messages.
+
+use std::{io, ops::Range};
+
+use bytes::Bytes;
+use kruh_messages::{Rank, Record, txn::TxnId};
+use kruh_proto::{
+    Content, Error, ErrorKind, Id, Live, OwnRecord, Prefix, RecordKey, Scalar, TableName, Version,
+    codec,
+    txn::{Outcome, RequestId},
+};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{
+    held::Intent,
+    home::Decision,
+    receipt::{Receipt, StoredReceipt},
+};
+use crate::storage::{Form, Stored, damaged};
+
+/// A placed record's key begins with its kind and its position.
+const PLACE_BYTES: usize = 9;
+
+fn placed(kind: OwnRecord, position: Id, name: &[u8]) -> RecordKey {
+    RecordKey::own(kind, &[&position.top().to_be_bytes(), name].concat())
+}
+
+/// The keys of all the records of one kind in a shard.
+pub(super) fn keys_in(kind: OwnRecord, shard: Prefix) -> Range<Vec<u8>> {
+    let first = placed(kind, shard.start(), &[]).bytes().to_vec();
+    match shard.span().end().checked_add(1) {
+        Some(next) => first..placed(kind, Id::from_top(next), &[]).bytes().to_vec(),
+        None => first..vec![kind as u8 + 1],
+    }
+}
+
+/// An intent lies at its row's position, so that the two always share a shard.
+pub(super) fn intent_key(row: &RecordKey) -> RecordKey {
+    placed(OwnRecord::Intent, row.position(), row.bytes())
+}
+
+pub(super) fn row_of_intent(intent: &RecordKey) -> io::Result<RecordKey> {
+    let row = intent.bytes().get(PLACE_BYTES..).unwrap_or_default();
+    Bytes::copy_from_slice(row).try_into().map_err(damaged)
+}
+
+pub(super) fn decision_key(txn: TxnId) -> RecordKey {
+    placed(OwnRecord::Decision, txn.position(), &txn.stamp.to_stored())
+}
+
+pub(super) fn receipt_key(first_key: &RecordKey, id: &RequestId) -> RecordKey {
+    let hash = Sha256::digest(codec::encode(&(first_key.bytes(), id.bytes())));
+    placed(OwnRecord::Receipt, first_key.position(), &hash)
+}
+
+/// The shard's first half has the same key.
+pub(super) fn table_locks_key(shard: Prefix) -> RecordKey {
+    placed(OwnRecord::TableLocks, shard.start(), &[])
+}
+
+impl Stored for TxnId {
+    type Form = (u64, Form<Version>);
+
+    fn to_form(&self) -> Self::Form {
+        (self.home, self.stamp.to_form())
+    }
+
+    fn from_form((home, stamp): Self::Form) -> io::Result<Self> {
+        Ok(Self { home, stamp: Version::from_form(stamp)? })
+    }
+}
+
+impl Stored for TableName {
+    type Form = String;
+
+    fn to_form(&self) -> Self::Form {
+        self.to_string()
+    }
+
+    fn from_form(name: Self::Form) -> io::Result<Self> {
+        name.try_into().map_err(damaged)
+    }
+}
+
+impl Stored for Intent {
+    type Form = (Form<TxnId>, Option<(Form<Rank>, Option<Bytes>, Option<u64>)>);
+
+    fn to_form(&self) -> Self::Form {
+        let draft = self.draft.as_ref();
+        let form = |draft: &Record| {
+            (draft.rank.to_form(), draft.content.value().cloned(), draft.expires_ms)
+        };
+        (self.txn.to_form(), draft.map(form))
+    }
+
+    fn from_form((txn, form): Self::Form) -> io::Result<Self> {
+        let mut draft = None;
+        if let Some((rank, value, expires_ms)) = form {
+            let content = value.map_or(Content::Tombstone, Content::Value);
+            draft = Some(Record { rank: Rank::from_form(rank)?, content, expires_ms });
+        }
+        Ok(Self { txn: TxnId::from_form(txn)?, draft })
+    }
+}
+
+impl Stored for Decision {
+    type Form = (Form<TxnId>, Vec<(u64, u8)>, Vec<Form<StoredReceipt>>);
+
+    fn to_form(&self) -> Self::Form {
+        let parts = self.parts.iter().map(|part| (*part.span().start(), part.depth()));
+        (self.txn.to_form(), parts.collect(), self.receipts.to_form())
+    }
+
+    fn from_form((txn, parts, receipts): Self::Form) -> io::Result<Self> {
+        let parts: Result<_, _> = parts.into_iter().map(Prefix::try_from).collect();
+        Ok(Self {
+            txn: TxnId::from_form(txn)?,
+            parts: parts.map_err(damaged)?,
+            receipts: Vec::from_form(receipts)?,
+        })
+    }
+}
+
+impl Stored for StoredReceipt {
+    type Form = (Bytes, Bytes, u64);
+
+    fn to_form(&self) -> Self::Form {
+        (self.key.bytes().clone(), self.value.clone(), self.expires_ms)
+    }
+
+    fn from_form((key, value, expires_ms): Self::Form) -> io::Result<Self> {
+        Ok(Self { key: key.try_into().map_err(damaged)?, value, expires_ms })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum AnswerForm {
+    Done(Vec<Form<Outcome>>),
+    /// Each failure has its step and its message.
+    ConditionFailed(u32, String),
+    TooLarge(u32, String),
+    Invalid(u32, String),
+}
+
+impl Stored for Receipt {
+    type Form = ([u8; 16], AnswerForm);
+
+    fn to_form(&self) -> Self::Form {
+        let error = match &self.answer {
+            Ok(outcomes) => return (self.fingerprint, AnswerForm::Done(outcomes.to_form())),
+            Err(error) => error,
+        };
+        let failure = match error.kind() {
+            ErrorKind::ConditionFailed => AnswerForm::ConditionFailed,
+            ErrorKind::TooLarge => AnswerForm::TooLarge,
+            _ => AnswerForm::Invalid,
+        };
+        (self.fingerprint, failure(error.step().unwrap_or(0) as u32, error.to_string()))
+    }
+
+    fn from_form((fingerprint, answer): Self::Form) -> io::Result<Self> {
+        let failure = |kind, step, message| Err(Error::new(kind, message).in_step(step));
+        let answer = match answer {
+            AnswerForm::Done(outcomes) => Ok(Vec::from_form(outcomes)?),
+            AnswerForm::ConditionFailed(step, text) => {
+                failure(ErrorKind::ConditionFailed, step, text)
+            }
+            AnswerForm::TooLarge(step, text) => failure(ErrorKind::TooLarge, step, text),
+            AnswerForm::Invalid(step, text) => failure(ErrorKind::Invalid, step, text),
+        };
+        Ok(Self { fingerprint, answer })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum OutcomeForm {
+    Absent,
+    Found(Form<Version>, Bytes, Option<u64>),
+    Done,
+    Written(Form<Version>),
+    /// The number is in decimal.
+    Added(Form<Version>, String),
+}
+
+impl Stored for Outcome {
+    type Form = OutcomeForm;
+
+    fn to_form(&self) -> Self::Form {
+        match self {
+            Self::Found(None) => OutcomeForm::Absent,
+            Self::Found(Some(live)) => {
+                OutcomeForm::Found(live.version.to_form(), live.value.clone(), live.expires_ms)
+            }
+            Self::Done => OutcomeForm::Done,
+            Self::Written(version) => OutcomeForm::Written(version.to_form()),
+            Self::Added(version, number) => {
+                OutcomeForm::Added(version.to_form(), number.number_text().unwrap_or_default())
+            }
+        }
+    }
+
+    fn from_form(form: Self::Form) -> io::Result<Self> {
+        Ok(match form {
+            OutcomeForm::Absent => Self::Found(None),
+            OutcomeForm::Found(version, value, expires_ms) => {
+                Self::Found(Some(Live { version: Version::from_form(version)?, value, expires_ms }))
+            }
+            OutcomeForm::Done => Self::Done,
+            OutcomeForm::Written(version) => Self::Written(Version::from_form(version)?),
+            OutcomeForm::Added(version, number) => {
+                let number =
+                    Scalar::number(number.as_bytes()).ok_or_else(|| damaged("a number"))?;
+                Self::Added(Version::from_form(version)?, number)
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kruh_proto::{
+        Epoch, Key,
+        txn::{Action, Step, Transaction},
+    };
+
+    use super::*;
+
+    #[test]
+    fn records_keep_their_keys_and_bytes() {
+        let (table, key) = ("t".parse().unwrap(), Key::new(b"k").unwrap());
+        let row = RecordKey::new(&table, &key);
+        let epoch = Epoch { generation: 2, round: 3 };
+        let version = Version::new(epoch, 4);
+        let txn = TxnId { home: row.position().top(), stamp: version };
+        let id = RequestId::new(b"id").unwrap();
+        let keys = [intent_key(&row), decision_key(txn), receipt_key(&row, &id)];
+        let shard = Prefix::around(row.position(), 6);
+        assert!(keys.iter().all(|key| key.position().top() == txn.home));
+        assert!(keys_in(OwnRecord::Intent, shard).contains(&keys[0].bytes().to_vec()));
+        assert_eq!(row_of_intent(&keys[0]).unwrap(), row);
+
+        let rank = Rank { accepted: epoch, version };
+        let draft = Record { rank, content: Content::Value("v".into()), expires_ms: Some(5) };
+        let step = Step { table, key, condition: None, action: Action::Put("v".into(), None) };
+        let outcomes = vec![Outcome::Written(version), Outcome::Added(version, Scalar::Real(0.5))];
+        let receipt = Receipt::new(&Transaction::of_one(step, Some(id)), Ok(outcomes));
+        let stored = StoredReceipt { key: row, value: "r".into(), expires_ms: 6 };
+        let values = [
+            Intent { txn, draft: Some(draft) }.to_stored(),
+            Decision { txn, parts: vec![shard], receipts: vec![stored] }.to_stored(),
+            receipt.to_stored(),
+        ];
+        let all = keys.iter().map(RecordKey::bytes).chain(&values);
+        assert_eq!(all.map(|bytes| format!("{bytes:x}")).collect::<Vec<_>>(), ["PIN"]);
+    }
+}

@@ -1,0 +1,160 @@
+//! What one transaction holds in one shard: its locks in memory, and its intents on disk.
+
+use std::sync::Arc;
+
+use kruh_messages::{Record, Write, txn::TxnId};
+use kruh_proto::{Content, RecordKey};
+use parking_lot::Mutex;
+
+use super::{forms::intent_key, shard::TxnShard};
+use crate::{
+    index::Entered,
+    replication::{Deposed, Draft, Gate, Keeper, LockGuard},
+    storage::Stored,
+    sync::Signal,
+};
+
+/// The record of a locked key, by which the lock outlasts its keeper.
+pub(crate) struct Intent {
+    pub(super) txn: TxnId,
+    /// What the row becomes if the transaction commits. A key that is only read has none.
+    pub(super) draft: Option<Record>,
+}
+
+pub(super) struct Held {
+    pub gate: Arc<Gate>,
+    /// A request has these for as long as it adds to them, and gives up at the verdict.
+    pub claims: tokio::sync::Mutex<Claims>,
+    is_committed: Mutex<Option<bool>>,
+    /// The claims have been given up, or the term has ended.
+    is_over: Mutex<bool>,
+    changed: Signal,
+}
+
+pub(super) struct Claims {
+    pub guard: LockGuard,
+    /// Dropping these has the index entries collected that the verdict has left without a row.
+    pub entries: Vec<Entered>,
+    intents: Vec<(RecordKey, Option<Record>)>,
+}
+
+impl Held {
+    pub fn new(txn: TxnId, keeper: &Keeper) -> Self {
+        Self {
+            gate: Gate::new(txn).into(),
+            claims: Claims::new(keeper).into(),
+            is_committed: Mutex::default(),
+            is_over: Mutex::default(),
+            changed: Signal::default(),
+        }
+    }
+
+    pub fn txn(&self) -> TxnId {
+        self.gate.txn
+    }
+
+    /// The claims of a transaction that no request has reached yet.
+    pub fn unused_claims(&self) -> tokio::sync::MutexGuard<'_, Claims> {
+        self.claims.try_lock().expect("nobody else knows of the transaction here")
+    }
+
+    /// Stamps an intent for each key, which `claims` must have locked.
+    pub fn intend(
+        &self,
+        shard: &TxnShard,
+        claims: &mut Claims,
+        drafts: Vec<(RecordKey, Option<Record>)>,
+    ) -> Result<(), Deposed> {
+        let mut writes = Vec::new();
+        for (key, draft) in &drafts {
+            let intent = Intent { txn: self.txn(), draft: draft.clone() };
+            writes.push(Write::new(intent_key(key), Content::Value(intent.to_stored())));
+        }
+        shard.store(writes)?;
+        for (key, draft) in drafts {
+            self.note_intent(&shard.keeper, claims, key, draft);
+        }
+        Ok(())
+    }
+
+    /// Takes up an intent that the takeover has found.
+    pub fn inherit_intent(&self, keeper: &Keeper, key: RecordKey, draft: Option<Record>) {
+        let mut claims = self.unused_claims();
+        // A key has one intent, and the takeover drops any table lock that would be in its way.
+        claims.guard.try_lock_keys([&key].into_iter());
+        self.note_intent(keeper, &mut claims, key, draft);
+    }
+
+    fn note_intent(
+        &self,
+        keeper: &Keeper,
+        claims: &mut Claims,
+        key: RecordKey,
+        draft: Option<Record>,
+    ) {
+        if let Some(record) = draft.clone() {
+            keeper.drafts.insert(key.clone(), Draft { record, gate: self.gate.clone() });
+        }
+        claims.intents.push((key, draft));
+    }
+
+    /// Whether a reader or a writer waits for this transaction.
+    pub fn is_wanted(&self) -> bool {
+        self.gate.has_waiters()
+            || self.claims.try_lock().is_ok_and(|claims| claims.guard.is_contended())
+    }
+
+    /// The first verdict counts. A second can only be "aborted" for a commit that has been applied.
+    pub fn decide(&self, is_committed: bool) {
+        self.is_committed.lock().get_or_insert(is_committed);
+        self.changed.notify();
+    }
+
+    pub fn is_decided(&self) -> bool {
+        self.is_committed.lock().is_some()
+    }
+
+    pub async fn until_decided(&self) {
+        self.changed.until(|| self.is_decided()).await;
+    }
+
+    /// Applies the drafts if the transaction has committed, and then deletes the intents and frees the
+    /// keys. After an error the keeper has stopped, and the next one finds the intents.
+    pub async fn carry_out_verdict(&self, shard: &TxnShard) -> Result<(), Deposed> {
+        let keeper = &shard.keeper;
+        let mut claims = self.claims.lock().await;
+        let mut rows = Vec::new();
+        if *self.is_committed.lock() == Some(true) {
+            for (key, draft) in &claims.intents {
+                rows.extend(draft.clone().map(|draft| (key.clone(), draft)));
+            }
+        }
+        let applied = keeper.issue_drafts(rows)?;
+        self.gate.open();
+        // A takeover settles key by key, so it could keep an intent's end and lose the row.
+        applied.await?;
+        let delete = |(key, _): &(RecordKey, _)| Write::new(intent_key(key), Content::Tombstone);
+        shard.store(claims.intents.iter().map(delete).collect())?;
+        shard.delete_table_locks(self.txn())?;
+        for (key, _) in &claims.intents {
+            keeper.drafts.remove(key);
+        }
+        *claims = Claims::new(keeper);
+        Ok(())
+    }
+
+    pub fn end(&self) {
+        *self.is_over.lock() = true;
+        self.changed.notify();
+    }
+
+    pub async fn until_over(&self) {
+        self.changed.until(|| *self.is_over.lock()).await;
+    }
+}
+
+impl Claims {
+    fn new(keeper: &Keeper) -> Self {
+        Self { guard: keeper.locks.guard(), entries: Vec::new(), intents: Vec::new() }
+    }
+}

@@ -1,0 +1,86 @@
+//! Reads the latest records of the keys that a transaction has locked.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kruh_messages::Stamp;
+use kruh_proto::{Live, RecordKey};
+
+use crate::{platform::Failure, replication::Keeper, storage::Snapshot};
+
+/// The records may not be chosen yet.
+pub(super) struct Rows {
+    /// One for each key. A value that was not asked for is empty.
+    pub found: Vec<Option<Live>>,
+    pub doubts: Doubts,
+}
+
+/// The keys for which an earlier keeper may have left a write in doubt.
+pub(super) struct Doubts {
+    snapshot: Snapshot,
+    keys: Vec<RecordKey>,
+}
+
+impl Rows {
+    /// Each key comes with whether its value is wanted. `None` if those values exceed `max_bytes`.
+    pub async fn read(
+        keeper: &Arc<Keeper>,
+        keys: &[(RecordKey, bool)],
+        max_bytes: usize,
+    ) -> Result<Option<Self>, Failure> {
+        let has_doubts = !keeper.has_settled_doubts();
+        let pin = keeper.pin(keys.iter().map(|(key, _)| key.clone()).collect())?;
+        let stamps = pin.read(Snapshot::stamp).await?;
+        let mut found = Vec::new();
+        let mut doubted = Vec::new();
+        let mut wanted = BTreeSet::new();
+        let mut bytes = 0;
+        for (key, wants_value) in keys {
+            if let Some(record) = pin.written(key) {
+                found.push(record.into_live());
+                continue;
+            }
+            let stamp = stamps.get(key).copied().flatten();
+            if has_doubts && stamp.is_none_or(|stamp| stamp.rank.accepted != keeper.epoch()) {
+                doubted.push(key.clone());
+            }
+            if *wants_value && let Some(value_bytes) = stamp.and_then(|stamp| stamp.value_bytes) {
+                bytes += value_bytes as usize;
+                wanted.insert(key.clone());
+            }
+            found.push(stamp.and_then(Stamp::without_value));
+        }
+        if bytes > max_bytes {
+            return Ok(None);
+        }
+        if !wanted.is_empty() {
+            let read = move |snapshot: &Snapshot, key: &RecordKey| {
+                if wanted.contains(key) { snapshot.live(key) } else { Ok(None) }
+            };
+            let mut values = pin.read(read).await?;
+            for ((key, _), found) in keys.iter().zip(&mut found) {
+                if let Some(Some(live)) = values.remove(key) {
+                    *found = Some(live);
+                }
+            }
+        }
+        Ok(Some(Self { found, doubts: Doubts { snapshot: pin.snapshot.clone(), keys: doubted } }))
+    }
+
+    pub async fn read_one(
+        keeper: &Arc<Keeper>,
+        key: &RecordKey,
+        wants_value: bool,
+    ) -> Result<(Option<Live>, Doubts), Failure> {
+        let rows = Self::read(keeper, &[(key.clone(), wants_value)], usize::MAX).await?;
+        let Self { mut found, doubts } = rows.expect("no size exceeds the largest number");
+        Ok((found.pop().flatten(), doubts))
+    }
+}
+
+impl Doubts {
+    /// A lock keeps out only new writes. One in doubt could still be chosen by a later keeper, between
+    /// the transaction's read and its commit.
+    pub async fn settle(self, keeper: &Arc<Keeper>) -> Result<(), Failure> {
+        keeper.settle_keys(&self.snapshot, self.keys).await
+    }
+}

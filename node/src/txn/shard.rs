@@ -1,0 +1,117 @@
+//! What a keeper knows, for one term, about the transactions that touch its shard.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use kruh_messages::{Refusal, TermId, Write, txn::TxnId};
+use kruh_proto::{Content, Id, RecordKey, TableName};
+use parking_lot::Mutex;
+
+use super::{forms::table_locks_key, held::Held, home::Phase, single_key::Queue};
+use crate::{
+    platform::Failure,
+    replication::{Deposed, Keeper, Replicas, Versions},
+    storage::Stored,
+    sync::Signal,
+};
+
+pub(super) struct TxnShard {
+    pub keeper: Arc<Keeper>,
+    /// The transactions that have locks here, or wait for some.
+    pub held: Mutex<BTreeMap<TxnId, Arc<Held>>>,
+    /// The transactions whose home this is, until they are aborted or wholly applied.
+    pub phases: Mutex<BTreeMap<TxnId, Phase>>,
+    pub phase_changed: Signal,
+    pub queues: Mutex<BTreeMap<RecordKey, Queue>>,
+    table_locks: Mutex<BTreeSet<(TxnId, TableName)>>,
+}
+
+impl TxnShard {
+    pub fn new(keeper: Arc<Keeper>) -> Self {
+        Self {
+            keeper,
+            held: Mutex::default(),
+            phases: Mutex::default(),
+            phase_changed: Signal::default(),
+            queues: Mutex::default(),
+            table_locks: Mutex::default(),
+        }
+    }
+
+    /// Stamps the shard's record of table locks, with these added.
+    pub fn store_table_locks(&self, added: Vec<(TxnId, TableName)>) -> Result<(), Deposed> {
+        let mut locks = self.table_locks.lock();
+        locks.extend(added);
+        let content = if locks.is_empty() {
+            Content::Tombstone
+        } else {
+            Content::Value(Vec::from_iter(locks.iter().cloned()).to_stored())
+        };
+        self.store(vec![Write::new(table_locks_key(self.keeper.shard().id.prefix), content)])
+    }
+
+    pub fn delete_table_locks(&self, txn: TxnId) -> Result<(), Deposed> {
+        let removed = self.table_locks.lock().extract_if(.., |(holder, _)| *holder == txn).count();
+        if removed > 0 { self.store_table_locks(Vec::new()) } else { Ok(()) }
+    }
+
+    /// Stamps some of this room's own records. [`Keeper::until_chosen`] tells the outcome.
+    pub fn store(&self, writes: Vec<Write>) -> Result<(), Deposed> {
+        let size = |write: &Write| write.key.bytes().len() + write.content.size();
+        for batch in kruh_proto::limits::batches(writes, size) {
+            drop(self.keeper.issue(batch, &Versions::default())?);
+        }
+        Ok(())
+    }
+}
+
+/// The state of each shard that this node keeps.
+pub(crate) struct TxnShards {
+    replicas: Arc<Replicas>,
+    shards: Mutex<BTreeMap<TermId, Arc<TxnShard>>>,
+}
+
+impl TxnShards {
+    pub fn new(replicas: Arc<Replicas>) -> Self {
+        Self { replicas, shards: Mutex::default() }
+    }
+
+    /// The transactions whose commit this keeper has stamped, and that may still have intents.
+    pub fn commits(&self, keeper: &Keeper) -> Result<Vec<TxnId>, Deposed> {
+        let shard = self.of(keeper)?;
+        let phases = shard.phases.lock();
+        let stamped = phases.iter().filter(|(_, phase)| **phase != Phase::Locking);
+        Ok(stamped.map(|(txn, _)| *txn).collect())
+    }
+
+    pub(super) fn of(&self, keeper: &Keeper) -> Result<Arc<TxnShard>, Deposed> {
+        self.shards.lock().get(&keeper.term_id()).cloned().ok_or(Deposed)
+    }
+
+    /// Runs `work` if this node keeps `position`. A refusal for being no keeper names a better node.
+    pub(super) async fn at<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        position: Id,
+        work: impl FnOnce(Arc<TxnShard>) -> F,
+    ) -> Result<T, Failure> {
+        let keeper = self.replicas.keeper_at(position);
+        let outcome = match keeper.and_then(|keeper| self.of(&keeper).ok()) {
+            Some(shard) => work(shard).await,
+            None => Err(Deposed.into()),
+        };
+        match outcome {
+            Err(Failure::Refused(Refusal::NotKeeper(_))) => Err(self.replicas.not_keeper(position)),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn insert(&self, shard: Arc<TxnShard>) {
+        self.shards.lock().insert(shard.keeper.term_id(), shard);
+    }
+
+    pub(super) fn remove(&self, term: TermId) {
+        self.shards.lock().remove(&term);
+    }
+}
