@@ -237,6 +237,8 @@ mod tests {
         ("get", "k", &[]),
         ("expire", "k never", &[]),
         ("delete", "k", &[]),
+        ("add", "k 1", &[]),
+        ("txn", "file", &["--key-base64"]),
         ("watch", "--prefix k", &[]),
         ("range", "a b", &[]),
         ("topk", "3", &["--key-base64"]),

@@ -46,6 +46,18 @@ fn the_counter_gives_no_number_twice() {
 }
 
 #[test]
+fn the_transfer_is_paid_once_however_many_ask() {
+    let mut printed = together("transfer", &Cluster::start(3, &[]));
+    printed.sort();
+    let wanted = [
+        ("invoice-1: paid", 6),
+        ("invoice-2: too little money", 3),
+        ("lowest Integer(30), total Integer(200)", 3),
+    ];
+    assert_eq!(printed, wanted.map(|(line, times)| vec![line; times]).concat());
+}
+
+#[test]
 fn the_lock_has_one_holder_at_a_time() {
     let printed = together("lock", &Cluster::start(3, &[]));
     assert_eq!(printed.len(), 6);

@@ -33,4 +33,5 @@ mod removal;
 mod rollback;
 mod sql;
 mod streams;
+mod transactions;
 mod watch;

@@ -46,8 +46,11 @@ impl Api<'_> {
         let query: String = list(&operation["parameters"]).filter(is_required).map(given).collect();
         let url =
             format!("{}?{query}{more}", path.replace("{table}", "default").replace("{key}", "a/b"));
-        let body =
-            operation["requestBody"]["content"]["text/plain"]["example"].as_str().unwrap_or("");
+        let content = &operation["requestBody"]["content"];
+        let body = match &content["application/json"]["example"] {
+            Value::Null => content["text/plain"]["example"].as_str().unwrap_or("").to_owned(),
+            example => example.to_string(),
+        };
         let reply = self.node.request(&method.to_uppercase(), &url, headers, body.as_bytes());
 
         let (status, format) =

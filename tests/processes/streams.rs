@@ -36,7 +36,7 @@ fn error_code(line: &str) -> Value {
 
 #[test]
 fn an_answer_that_fails_half_way_gives_its_error_and_breaks_the_connection() {
-    let mut cluster = Cluster::start(2, &[]);
+    let mut cluster = Cluster::start(2, &["--replicas=1"]);
     // Later pages are fetched only when the sockets have room, and one page is more than they hold.
     let padding = format!(",\"padding\":\"{}\"}}", "\\\"".repeat(2000));
     cluster.nodes[0].import(&items(5000).replace('}', &padding));

@@ -61,7 +61,7 @@ fn damaged_requests_that_still_decode_panic_no_node() {
             for kind in [
                 Steps, Steps, Register, Overlay, PreVote, Compare, Pointer, Other, Other, Other,
                 Accept, Purge, Open, Stage, Install, Confirm, Promise, Retire, Pin, EndHold, Lock,
-                Lock, Resolve, Scan, Notify,
+                LockTable, Resolve, Scan, Notify,
             ] {
                 let requests = log.requests(|_, _, sent| sent == kind);
                 for _ in 0..if requests.is_empty() { 0 } else { 100 } {

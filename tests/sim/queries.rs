@@ -6,7 +6,7 @@ use kruh_messages::Request;
 use kruh_proto::{
     ErrorKind, Key, Place, Prefix, Scalar, codec,
     cursor::format_cursor,
-    query::{Algorithm, Query, QueryKind, Range, Row, TopK},
+    query::{Algorithm, Isolation, Query, QueryKind, Range, Row, TopK},
 };
 
 use crate::{
@@ -132,10 +132,11 @@ fn a_row_that_is_rewritten_during_a_query_does_not_come_twice() {
 }
 
 #[test]
-fn any_node_goes_on_with_a_range_of_keys_after_a_crash() {
+fn any_node_goes_on_with_a_range_of_keys_that_has_no_snapshot() {
     simulate(3, 4, Settings::default(), async |world| {
         let table = load(world, 12_000).await;
-        let by_key = query(QueryKind::Range(Range::default()));
+        let by_key =
+            Query { isolation: Isolation::Current, ..query(QueryKind::Range(Range::default())) };
         let first = world.page(0, &by_key, None).await.unwrap();
         world.crash(0);
         assert_eq!(world.rest(1, &by_key, first).await.unwrap().len(), table.len());
@@ -192,7 +193,8 @@ fn top_k_moves_scores_and_winners_but_not_the_table() {
         let page = world.page(0, &top_k(3, "n", false), None).await.unwrap();
         assert_eq!(keys(&page.rows), ["key1999", "key1998", "key1997"]);
         let explain = page.explain.0;
-        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 3, 2000));
+        // Two of the rounds take the snapshot.
+        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 5, 2000));
         assert!((1500..3000).contains(&explain.bytes), "{explain:?}");
     });
 }
@@ -259,12 +261,13 @@ fn a_filtered_range_judges_its_columns_by_all_its_pages_in_one_pass() {
 fn a_cursor_that_cuts_the_ring_into_very_many_parts_is_refused() {
     simulate(10, 1, Settings::default(), async |world| {
         load(world, 10).await;
-        let range = query(QueryKind::Range(Range::default()));
+        let range = Query { allow_partial: true, ..query(QueryKind::Range(Range::default())) };
         let page_without = async |shards: u64| {
             let tiny = |number: u64| Prefix::try_from((number << 50, 48)).unwrap();
             let missing: Vec<_> = (0..shards).map(tiny).collect();
             // These are the fields of a scan's cursor, from its very start.
-            let cursor = (0_u32, false, None::<u64>, missing, None::<Place>, 0_u32, None::<()>);
+            let cursor =
+                (0_u32, None::<u64>, false, None::<u64>, missing, None::<Place>, 0_u32, None::<()>);
             world.page(0, &range, Some(codec::encode(&cursor))).await
         };
         assert_eq!(page_without(1).await.unwrap().rows.len(), 10);

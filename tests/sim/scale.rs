@@ -15,7 +15,7 @@ use kruh_messages::{
 use kruh_node::Tuning;
 use kruh_proto::{
     Id, Prefix,
-    query::{QueryKind, Range},
+    query::{Algorithm, QueryKind, Range, TopK},
 };
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -106,6 +106,8 @@ impl World {
                 Request::RunTask(_)
                     | Request::FetchRows(_)
                     | Request::TrieSteps(_)
+                    | Request::ReadKeys(_)
+                    | Request::PinShards(_)
                     | Request::ReportStale(_)
                     | Request::Confirm(_)
                     | Request::Read(_)
@@ -265,6 +267,26 @@ fn a_narrow_range_touches_few_nodes_however_many_there_are() {
             rows = 20 * size as u64;
             world.create_index("_value").await;
             world.settle().await;
+            let mut touched = 0;
+            for _ in 0..RANGES {
+                let top_k = TopK {
+                    k: 10,
+                    by: "_value".to_owned(),
+                    ascending: false,
+                    algorithm: Algorithm::Auto,
+                };
+                let (host, reached) =
+                    (world.random(1..size as u64) as usize, world.watch_queries());
+                assert_eq!(
+                    world.rows(host, &query(QueryKind::TopK(top_k))).await.unwrap().len(),
+                    10
+                );
+                touched += reached.lock().len();
+            }
+            println!(
+                "{size} nodes, top 10: {:.1} nodes with lookups and confirmations",
+                touched as f64 / RANGES as f64
+            );
             for &length in sized(&[5_u64][..], &[5, 50]) {
                 let (mut asked, mut touched) = (0, 0);
                 for _ in 0..RANGES {

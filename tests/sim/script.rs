@@ -24,8 +24,8 @@ pub enum Kind {
     Confirm,
     Pin,
     EndHold,
-    /// Of keys or of a table.
     Lock,
+    LockTable,
     Resolve,
     AskVerdict,
     /// Of one key, current or stale.
@@ -64,7 +64,8 @@ impl Kind {
             Request::Confirm(_) => Self::Confirm,
             Request::PinShards(_) => Self::Pin,
             Request::EndHold(_) => Self::EndHold,
-            Request::LockKeys(_) | Request::LockTable(_) => Self::Lock,
+            Request::LockKeys(_) => Self::Lock,
+            Request::LockTable(_) => Self::LockTable,
             Request::Resolve(_) => Self::Resolve,
             Request::AskVerdict(_) => Self::AskVerdict,
             Request::Read(_) | Request::ReadStale(_) => Self::Read,

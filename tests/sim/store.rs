@@ -291,10 +291,14 @@ fn a_lone_node_whose_disk_fails_to_read_for_a_time_is_whole_again_with_no_operat
         world.scrub(0).await;
         world.disk(0).faults.is_cold.store(true, Relaxed);
         world.disk(0).faults.are_reads_failing.store(true, Relaxed);
-        for (key, _) in &all {
-            let _ = world.get(0, key).await;
-        }
-        world.until_status_says(0, "is damaged").await;
+        // Only some reads fail.
+        let is_damaged = async || {
+            for (key, _) in &all {
+                let _ = world.get(0, key).await;
+            }
+            world.status(0).await.filter(|status| status.summary().contains("is damaged"))
+        };
+        world.until(async || is_damaged().await.ok_or("no read has failed")).await;
 
         world.disk(0).faults.are_reads_failing.store(false, Relaxed);
         let is_whole =

@@ -3,6 +3,8 @@
 mod hot_keys;
 mod keys;
 mod nodes;
+mod snapshots;
+mod transactions;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -35,6 +37,12 @@ enum Part {
     HotKeys,
     /// One `kruh get` process
     Cli,
+    /// Adds to one key, and transfers among few accounts and many
+    Transactions,
+    /// Gets and puts with and without ten snapshots a second
+    Snapshots,
+    /// Memory while one backup lasts for --duration, under writes
+    Backup,
 }
 
 impl Growth {
@@ -49,6 +57,9 @@ impl Growth {
                 Part::SlowDisk => nodes::slow_disk(settings).await?,
                 Part::HotKeys => hot_keys::measure(settings).await?,
                 Part::Cli => nodes::cli(settings).await?,
+                Part::Transactions => transactions::measure(settings).await?,
+                Part::Snapshots => snapshots::cost(settings).await?,
+                Part::Backup => snapshots::long_backup(settings).await?,
             }
         }
         Ok(())

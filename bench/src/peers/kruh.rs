@@ -68,7 +68,7 @@ impl Cluster {
         Ok(self.client(node)?.table(TABLE)?)
     }
 
-    fn client(&self, node: usize) -> Result<Client> {
+    pub fn client(&self, node: usize) -> Result<Client> {
         Ok(Client::builder().node(&self.addresses[node]).timeout(TIMEOUT).build()?)
     }
 }

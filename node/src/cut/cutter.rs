@@ -1,7 +1,11 @@
 //! Decides when this node takes a cut. The queries that wait for the whole ring share one. No cut begins
 //! while a shard that it needs is known not to answer, since its holds would only stall the others.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use kruh_messages::{
     List,
@@ -26,11 +30,10 @@ use crate::{
 
 /// A hold lasts for this many first rounds before it lapses.
 const HOLD_ROUNDS: u32 = 4;
-/// Parts that have not answered by then are tried by the next cut again, so no probe runs for ever.
-const PROBE_TIME: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A part is probed for this long after a reader has last asked about it.
+const PROBE_TIME: Duration = Duration::from_secs(60);
 const RETRY: Backoff = Backoff::millis(2, 200);
-/// A reader that can do without the whole ring waits at least this long for it.
-const PATIENCE: Duration = Duration::from_millis(250);
 
 type Waiter = oneshot::Sender<Result<Arc<Cut>, Miss>>;
 
@@ -44,8 +47,8 @@ pub(crate) struct Cutter {
     pub(super) open: Mutex<BTreeSet<CutId>>,
     pub(super) changed: Signal,
     hold: Mutex<Duration>,
-    /// The parts that are being probed.
-    unreached: Mutex<BTreeSet<Prefix>>,
+    /// The parts that are being probed, each with when a reader last asked about it.
+    unreached: Mutex<BTreeMap<Prefix, Duration>>,
     /// Who waits for the next cut of the whole ring. `None` while no task is taking those.
     waiting: Mutex<Option<Vec<Waiter>>>,
 }
@@ -107,13 +110,20 @@ impl Cutter {
         })
     }
 
-    /// A cut of the whole ring, if that can be had without waiting for any shard.
-    pub async fn whole_if_quick(self: &Arc<Self>, deadline: Duration) -> Option<Arc<Cut>> {
-        if !self.unreached.lock().is_empty() {
-            return None;
-        }
-        let give_up = self.env.after(PATIENCE.max(2 * self.hold())).min(deadline);
-        self.cut(&[Prefix::RING], give_up).await.ok()
+    /// A cut of the whole ring, unless some shard does not answer.
+    pub async fn whole_if_reachable(self: &Arc<Self>, deadline: Duration) -> Option<Arc<Cut>> {
+        let tries = async {
+            let mut backoff = RETRY;
+            while self.unreached_among(&[Prefix::RING]).is_empty() {
+                match self.next_whole().await {
+                    Ok(cut) => return Some(cut),
+                    Err(Miss::Unreached(_)) => break,
+                    Err(Miss::Void) => backoff.pause(&self.env).await,
+                }
+            }
+            None
+        };
+        self.env.before(deadline, tries).await.flatten()
     }
 
     /// Those of `cuts` that this node still reads.
@@ -141,35 +151,54 @@ impl Cutter {
     }
 
     fn unreached_among(&self, parts: &[Prefix]) -> Vec<Prefix> {
-        let unreached = self.unreached.lock();
-        unreached
-            .iter()
-            .filter(|probed| parts.iter().any(|part| part.overlaps(**probed)))
-            .copied()
-            .collect()
+        let mut among = Vec::new();
+        for (probed, asked_at) in self.unreached.lock().iter_mut() {
+            if parts.iter().any(|part| part.overlaps(*probed)) {
+                *asked_at = self.env.now();
+                among.push(*probed);
+            }
+        }
+        among
     }
 
     async fn take(self: &Arc<Self>, parts: Vec<Prefix>) -> Result<Arc<Cut>, Miss> {
         let outcome = take_cut(self, parts).await;
         if let Err(Miss::Unreached(parts)) = &outcome {
             let mut unreached = self.unreached.lock();
-            let new: Vec<_> =
-                parts.iter().copied().filter(|part| unreached.insert(*part)).collect();
+            let new: Vec<_> = parts
+                .iter()
+                .copied()
+                .filter(|part| unreached.insert(*part, self.env.now()).is_none())
+                .collect();
             self.env.spawn(self.clone().probe(new));
         }
         outcome.map(Arc::new)
     }
 
-    /// Waits until `parts` have keepers again.
-    async fn probe(self: Arc<Self>, parts: Vec<Prefix>) {
+    /// Waits until `parts` have keepers again, or no reader has asked about them for some time.
+    async fn probe(self: Arc<Self>, mut parts: Vec<Prefix>) {
         let peers = &self.peers;
         let ask = |keeper, within| async move {
             let List(covered) = peers.call(&keeper, ConfirmKept(List(within))).await?;
             Ok((covered, ()))
         };
-        let _ = self.router.cover(parts.clone(), self.env.after(PROBE_TIME), ask).await;
-        self.unreached.lock().retain(|part| !parts.contains(part));
-        self.changed.notify();
+        while !parts.is_empty() {
+            let coverage =
+                self.router.cover(parts.clone(), self.env.after(PROBE_INTERVAL), ask).await;
+            let missing = coverage.map_or(Vec::new(), |coverage| coverage.missing);
+            let mut unreached = self.unreached.lock();
+            parts.retain(|part| {
+                let is_wanted = unreached
+                    .get(part)
+                    .is_some_and(|asked_at| self.env.now() < *asked_at + PROBE_TIME);
+                let goes_on = is_wanted && missing.iter().any(|gap| gap.overlaps(*part));
+                if !goes_on {
+                    unreached.remove(part);
+                }
+                goes_on
+            });
+            self.changed.notify();
+        }
     }
 
     async fn next_whole(self: &Arc<Self>) -> Result<Arc<Cut>, Miss> {

@@ -125,7 +125,8 @@ impl Pins {
         let take = |pin: &mut Pin| Some((pin.holding.take()?, pin.snapshot.clone()));
         let taken = self.pins.lock().get_mut(&pin).and_then(take);
         let Some((Holding { hold, keepers, drafts }, mut snapshot)) = taken else {
-            return Ok(false);
+            // The request may have come before.
+            return Ok(self.pinned(pin, &[]).is_ok());
         };
         if hold.has_lapsed() {
             return Ok(false);

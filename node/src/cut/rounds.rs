@@ -17,12 +17,15 @@ use super::{
     cutter::Cutter,
     taken::{Cut, Holder},
 };
+use crate::platform::Failure;
 
 /// A frozen keeper stalls the others' writes for one hold, so that is as short as the network allows.
 pub(super) const MIN_HOLD: Duration = Duration::from_millis(25);
 pub(super) const MAX_HOLD: Duration = Duration::from_secs(2);
 /// How long a cut looks for keepers. By then its holds have mostly lapsed.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
+
+const END_HOLD_TRIES: u32 = 3;
 
 /// Why there is no cut.
 #[derive(Clone)]
@@ -59,9 +62,9 @@ pub(super) async fn take_cut(cutter: &Arc<Cutter>, parts: Vec<Prefix>) -> Result
     let mut ends = Vec::new();
     for Pinned { holder, reply } in all() {
         let committed = reply.writers.iter().filter(|txn| commits.contains(txn)).copied().collect();
-        ends.push(cutter.peers.call(&holder.node, EndHold { pin: holder.pin, committed }));
+        ends.push(end_hold(cutter, &holder.node, EndHold { pin: holder.pin, committed }));
     }
-    if !join_all(ends).await.into_iter().all(|is_valid| is_valid == Ok(true)) {
+    if !join_all(ends).await.into_iter().all(|is_valid| is_valid) {
         return Err(Miss::Void);
     }
     let mut holders = BTreeMap::new();
@@ -72,6 +75,17 @@ pub(super) async fn take_cut(cutter: &Arc<Cutter>, parts: Vec<Prefix>) -> Result
     }
     cut.complete(holders);
     Ok(cut)
+}
+
+/// A message that is lost costs less to send again than a new cut.
+async fn end_hold(cutter: &Cutter, node: &Peer, end: EndHold) -> bool {
+    for _ in 0..END_HOLD_TRIES {
+        match cutter.peers.call(node, end.clone()).await {
+            Err(Failure::Call(_)) => {}
+            outcome => return outcome == Ok(true),
+        }
+    }
+    false
 }
 
 impl Pinned {

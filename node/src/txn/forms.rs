@@ -253,6 +253,16 @@ mod tests {
             receipt.to_stored(),
         ];
         let all = keys.iter().map(RecordKey::bytes).chain(&values);
-        assert_eq!(all.map(|bytes| format!("{bytes:x}")).collect::<Vec<_>>(), ["PIN"]);
+        assert_eq!(
+            all.map(|bytes| format!("{bytes:x}")).collect::<Vec<_>>(),
+            [
+                "05c5e4e62049a78f7074006b",
+                "06c5e4e62049a78f70020304",
+                "07c5e4e62049a78f70f66ec167970568006f7b67061522593d62e165dd9964ec894113511361ef27ad",
+                "fd708fa74920e6e4c50203040102030203040101760105",
+                "fd708fa74920e6e4c502030401fd00000000000000c406010374006b017206",
+                "1f67c27cb4e7027ab2f66c51973e8fd80002030203040402030403302e35"
+            ]
+        );
     }
 }

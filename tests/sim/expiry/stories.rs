@@ -40,10 +40,10 @@ fn a_key_goes_on_time_from_reads_scans_indexes_and_watches() {
             assert_eq!(world.stale(host, "brief").await, None);
             assert_eq!(world.scan(host).await.unwrap().len(), 2);
         }
-        // For each row that is left: its entry on both walks, and the row. No reader has reported the
+        // For each row that is left: its entry, and the row. No reader has reported the
         // stale entry, and yet it is gone.
         sleep(Duration::from_secs(2)).await;
-        assert_eq!(world.by_index(3).await, (vec!["1".to_owned(); 2], 6));
+        assert_eq!(world.by_index(3).await, (vec!["1".to_owned(); 2], 4));
         watcher.until_current().await;
         assert_eq!(watcher.changes, 4);
         world.write(0, "brief", Some("2"), Some(Condition::Absent)).await.unwrap();

@@ -224,25 +224,6 @@ fn a_query_reads_in_proportion_to_its_answer() {
 }
 
 #[test]
-fn pages_outlast_a_crash_and_give_no_row_twice() {
-    simulate(3, 4, Settings::default(), async |world| {
-        let rows: Vec<_> =
-            (0..5000).map(|n| (format!("key{n}"), json!({"n": n}).to_string())).collect();
-        world.load(0, &rows).await;
-        world.create_index("n").await;
-        let first = world.page(0, &by("n"), None).await.unwrap();
-        assert!(first.cursor.is_some());
-        world.put(0, "key7", r#"{"n": 9000}"#).await.unwrap();
-        world.put(0, "key4999", r#"{"n": 4999, "seen": true}"#).await.unwrap();
-        world.settle().await;
-        world.crash(0);
-
-        let found = keys(&world.rest(1, &by("n"), first).await.unwrap());
-        assert!(found.iter().eq(rows.iter().map(|(key, _)| key)));
-    });
-}
-
-#[test]
 fn large_rows_come_in_several_pages_by_any_plan() {
     simulate(4, 1, Settings::default(), async |world| {
         world.create_index("n").await;

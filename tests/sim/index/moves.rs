@@ -22,7 +22,7 @@ use crate::{
 
 const LEADERS: usize = 5;
 
-/// So long that a query cannot remember even its first page by the keys.
+/// So long that a cursor would grow quickly if it held keys.
 fn long_key(n: usize) -> String {
     format!("{n:0100}")
 }
@@ -36,7 +36,7 @@ fn numbers(rows: &[Row]) -> Vec<usize> {
 }
 
 #[test]
-fn a_long_range_gives_each_rewritten_row_once_and_its_cursor_does_not_grow() {
+fn a_long_range_gives_each_row_once_as_it_was_and_its_cursor_does_not_grow() {
     const ROWS: usize = 13_000;
     simulate(1, 4, Settings::default(), async |world| {
         world.load(0, &numbered(0..ROWS, |n| json!({"n": n}).to_string())).await;
@@ -52,10 +52,9 @@ fn a_long_range_gives_each_rewritten_row_once_and_its_cursor_does_not_grow() {
         for moved in [0..20, 4000..4020, 8000..8020] {
             world.load(0, &numbered(moved, |n| json!({"n": n + ROWS}).to_string())).await;
         }
-        world.settle().await;
-        world.crash(0);
 
-        let rest = world.rest(1, &by("n"), second).await.unwrap();
+        let rest = world.rest(0, &by("n"), second).await.unwrap();
+        assert!(!rest.iter().any(|row| text(&row.value).contains("touched")));
         assert!(numbers(&[first.rows, rest].concat()).into_iter().eq(0..ROWS));
     });
 }

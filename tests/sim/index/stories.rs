@@ -45,10 +45,10 @@ impl World {
         (page.rows.iter().map(|row| text(&row.value)).collect(), page.explain.0.rows_read)
     }
 
-    /// Waits until the index has one entry for each row, and no other. Each entry is read twice.
+    /// Waits until the index has one entry for each row, and no other.
     async fn until_swept(&self, host: usize) {
         self.until(async || match self.by_index(host).await {
-            (values, read) if read == 3 * values.len() as u64 => Ok(()),
+            (values, read) if read == 2 * values.len() as u64 => Ok(()),
             (values, read) => Err(format!("{read} read for {values:?}")),
         })
         .await;
@@ -213,7 +213,7 @@ fn the_entry_of_a_write_in_doubt_stays_while_that_can_be_chosen() {
 
         // The reader reports the entry for "2".
         let second = world.members("k").await[0];
-        assert_eq!(world.by_index(second).await, (vec!["1".to_owned()], 6));
+        assert_eq!(world.by_index(second).await, (vec!["1".to_owned()], 4));
         sleep(A_WHILE).await;
         world.crash(second);
         world.restart(first);
@@ -253,7 +253,7 @@ fn both_halves_of_a_shard_maintain_its_indexes() {
 }
 
 #[test]
-fn a_reader_finishes_a_split_that_its_writer_left() {
+fn a_reader_sees_through_a_split_that_its_writer_left() {
     simulate(6, 4, Settings::default().small_leaves(), async |world| {
         world.create_index("_value").await;
         let name = world.key_away_from_root().await;
@@ -275,7 +275,7 @@ fn old_entries_go_and_readers_report_those_that_a_crash_left() {
         world.write(0, "key00001", None, None).await.unwrap();
         world.put(0, "key00002", "other").await.unwrap();
         sleep(A_WHILE).await;
-        assert_eq!(world.by_index(0).await.1, 3 * 19);
+        assert_eq!(world.by_index(0).await.1, 2 * 19);
 
         let name = world.key_away_from_root().await;
         world.put(0, &name, "1").await.unwrap();
@@ -284,7 +284,7 @@ fn old_entries_go_and_readers_report_those_that_a_crash_left() {
         world.crash(keeper);
         world.restart(keeper);
         world.settle().await;
-        assert_eq!(world.by_index(0).await.1, 3 * 21);
+        assert_eq!(world.by_index(0).await.1, 2 * 21);
         world.until_swept(0).await;
     });
 }

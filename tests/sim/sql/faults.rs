@@ -24,13 +24,17 @@ use crate::{
 };
 
 #[test]
-fn a_broadcast_join_outlasts_a_crash_and_a_rehashed_one_says_that_it_did_not() {
+fn without_a_snapshot_a_broadcast_join_outlasts_a_crash_and_a_rehashed_one_says_that_it_did_not() {
     simulate(1, 5, Settings::default(), async |world| {
         let twins = Twins::new(world, &[("a", 2500), ("b", 50)]).await;
         // The rows are wide, so that the answer takes many rounds.
         let sql = format!("SELECT a.id, b.id, '{}' FROM a JOIN b USING (n)", "-".repeat(4000));
-        let broadcast = world.sql_start(0, joined(&sql, Join::Broadcast)).await;
-        let rehashed = world.sql_start(0, joined(&sql, Join::Rehash)).await;
+        let select = |join| Select {
+            isolation: kruh_proto::query::Isolation::Current,
+            ..joined(&sql, join)
+        };
+        let broadcast = world.sql_start(0, select(Join::Broadcast)).await;
+        let rehashed = world.sql_start(0, select(Join::Rehash)).await;
         (1..3).for_each(|host| world.crash(host));
         world.restart(1);
         world.restart(2);

@@ -101,7 +101,10 @@ fn the_work_stops_when_the_client_closes_or_does_not_come_back() {
         for closes in [true, false] {
             let log = world.lose(|_, _, _| false);
             let start = Request::Start(joined(SLOW, Join::Rehash));
-            let cursor = world.sql_page(0, start).await.unwrap().next.unwrap();
+            let mut cursor = world.sql_page(0, start).await.unwrap().next.unwrap();
+            while count(&log, |request| matches!(request, PeerRequest::Hold(_))) == 0 {
+                cursor = world.sql_page(0, Request::Next(cursor)).await.unwrap().next.unwrap();
+            }
             if closes {
                 world.sql_page(0, Request::Close(cursor)).await.unwrap();
             }

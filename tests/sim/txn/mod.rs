@@ -142,14 +142,21 @@ impl World {
 
     pub async fn until_no_transaction_is_left(&self) {
         self.until(async || {
-            for host in self.running() {
-                for kind in [OwnRecord::Intent, OwnRecord::Decision, OwnRecord::TableLocks] {
-                    if self.stores(host, kind) {
-                        return Err(format!("host {host} still has a record of the kind {kind:?}"));
-                    }
-                }
-            }
-            Ok(())
+            // A split that was given up leaves its copy of the table locks, which no keeper reads.
+            let starts: Vec<_> = self
+                .pointers()
+                .await
+                .iter()
+                .map(|pointer| pointer.shard.id.prefix.start())
+                .collect();
+            let is_left = |key: &RecordKey| {
+                key.is(OwnRecord::Intent)
+                    || key.is(OwnRecord::Decision)
+                    || (key.is(OwnRecord::TableLocks) && starts.contains(&key.position()))
+            };
+            let mut keys =
+                self.running().into_iter().flat_map(|host| self.disk(host).stored_keys());
+            keys.find(is_left).map_or(Ok(()), |key| Err(format!("{key:?} is still stored")))
         })
         .await;
     }

@@ -232,6 +232,7 @@ fn an_attempt_never_commits_in_a_later_epoch() {
         world.lose(move |from, _, kind| from != keeper && kind == PreVote);
         world.crash(successor);
         world.process(keeper).unwrap().resume();
+        assert_eq!(world.served(keeper, &home.name).await.unwrap(), "100");
         transaction.await.unwrap();
         assert_eq!(world.members(&home.name).await[0], keeper);
         assert_eq!(world.both(bystander, &home, &other).await, ["101", "1"]);

@@ -8,8 +8,11 @@ use std::{
 
 use futures::future::join_all;
 use kruh_proto::{
-    Condition, ErrorKind, Expiry, Scalar, limits,
+    Condition, ErrorKind, Expiry, Scalar,
+    client::Operation,
+    limits,
     query::Isolation,
+    report::Json,
     txn::{Action, Add, Outcome, Step},
 };
 use tokio::time::sleep;
@@ -146,33 +149,39 @@ fn adds_to_one_key_share_their_writes_with_or_without_ids() {
 
 #[test]
 fn transfers_among_hot_accounts_see_no_conflict_and_starve_nobody() {
-    simulate(5, 5, Settings::default(), async |world| {
-        let accounts: Vec<_> =
-            (0..10).map(|number| (format!("account{number}"), "1000".to_owned())).collect();
-        world.load(0, &accounts).await;
-        let (end, done) = (world.now() + Duration::from_secs(20), RefCell::new([0; 24]));
-        let client = async |number: usize| {
-            while world.now() < end {
-                let account = || world.pick(&accounts).0;
-                // Some touch so many shards that they first ask all at once.
-                let transfers = (0..if number < 4 { 3 } else { 1 })
-                    .flat_map(|_| [withdraw(&account(), 1), add(&account(), 1)]);
-                world.transact(number % 5, transfers.collect()).await.unwrap();
-                done.borrow_mut()[number] += 1;
+    simulate(
+        5,
+        5,
+        Settings { timeout: Duration::from_secs(10), ..Settings::default() },
+        async |world| {
+            let accounts: Vec<_> =
+                (0..10).map(|number| (format!("account{number}"), "1000".to_owned())).collect();
+            world.load(0, &accounts).await;
+            let (end, done) = (world.now() + Duration::from_secs(20), RefCell::new([0; 24]));
+            let client = async |number: usize| {
+                while world.now() < end {
+                    let account = || world.pick(&accounts).0;
+                    // Some touch so many shards that they first ask all at once.
+                    let transfers = (0..if number < 4 { 3 } else { 1 })
+                        .flat_map(|_| [withdraw(&account(), 1), add(&account(), 1)]);
+                    world.transact(number % 5, transfers.collect()).await.unwrap();
+                    done.borrow_mut()[number] += 1;
+                }
+            };
+            join_all((0..24).map(client)).await;
+            let done = done.into_inner();
+
+            for alike in [&done[..4], &done[4..]] {
+                let mean = alike.iter().sum::<usize>() / alike.len();
+                assert!(mean > 0 && alike.iter().all(|&count| 2 * count >= mean), "{done:?}");
             }
-        };
-        join_all((0..24).map(client)).await;
-        let done = done.into_inner();
-        for alike in [&done[..4], &done[4..]] {
-            let mean = alike.iter().sum::<usize>() / alike.len();
-            assert!(mean > 0 && alike.iter().all(|&count| 2 * count >= mean), "{done:?}");
-        }
-        let balances = world.scan(0).await.unwrap();
-        assert_eq!(
-            balances.iter().map(|(_, value)| value.parse::<i64>().unwrap()).sum::<i64>(),
-            10_000
-        );
-    });
+            let balances = world.scan(0).await.unwrap();
+            assert_eq!(
+                balances.iter().map(|(_, value)| value.parse::<i64>().unwrap()).sum::<i64>(),
+                10_000
+            );
+        },
+    );
 }
 
 #[test]
@@ -260,9 +269,9 @@ fn a_table_lock_keeps_out_a_phantom_through_takeovers_and_splits() {
     let mut settings = Settings { timeout: Duration::from_secs(25), ..Settings::default() };
     settings.tuning.shard_bytes = 2000;
     simulate(9, 7, settings.never_replacing(), async |world| {
-        // The transaction locks table `s`, and then waits for a key of table `t`.
+        // The transaction locks table `s`, and is then held up on its way to a key of table `t`.
         let [first, second] = world.two_keys_apart().await;
-        world.commit_half_applied(&first, &second).await;
+        world.delay_first(Lock, second.keeper(), Duration::from_secs(15));
         let in_s = |step| Step { table: "s".parse().unwrap(), ..step };
         let steps = vec![
             get(&first.name),
@@ -303,13 +312,12 @@ fn a_table_lock_keeps_out_a_phantom_through_takeovers_and_splits() {
         let mut phantoms: Vec<_> = (2..40).map(|number| Box::pin(phantom(number))).collect();
         assert!(is_stuck(futures::future::select_all(&mut phantoms)).await);
 
-        world.heal();
         let (transaction, _) = tokio::join!(biased; transaction, join_all(phantoms));
         transaction.unwrap();
         let refusal = world
             .transact(host, vec![in_s(step("p1", Action::Delete)), in_s(prefix_absent("p"))])
             .await;
-        assert_eq!(refusal.unwrap_err().step(), Some(1));
+        assert_eq!(refusal.clone().unwrap_err().step(), Some(1), "{refusal:?}");
     });
 }
 
@@ -445,7 +453,8 @@ fn recovery_ends_a_transaction_whose_home_is_lost() {
             world.get(bystander, &other.name).await.unwrap_err().kind(),
             ErrorKind::Unavailable
         );
-        world.recover_all(bystander).await;
+        let status = world.status(bystander).await.unwrap();
+        world.ask(bystander, Operation::Recover(Json(status))).await.unwrap();
         world.until(async || world.put(bystander, &other.name, "2").await).await;
         let rows =
             world.until(async || world.scan_with(bystander, Isolation::Snapshot).await).await;

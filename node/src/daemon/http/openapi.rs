@@ -47,7 +47,6 @@ pub struct Idempotency {
 }
 
 #[derive(ToSchema)]
-#[schema(example = json!({"steps": [{"op": "add", "key": "visits", "by": 1}, {"op": "get", "key": "name"}]}))]
 pub struct Transaction {
     /// 1 to 10,000. They run in order, and each sees the earlier ones.
     steps: Vec<Step>,

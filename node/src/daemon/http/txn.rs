@@ -24,7 +24,8 @@ const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 /// Run steps on any keys and tables, so that all take effect or none
 #[utoipa::path(post, path = "/v1/txn", operation_id = "txn", tag = "records",
     params(Idempotency),
-    request_body(content = openapi::Transaction, content_type = "application/json"),
+    request_body(content = openapi::Transaction, content_type = "application/json",
+        example = json!({"steps": [{"op": "add", "key": "visits", "by": 1}, {"op": "get", "key": "name"}]})),
     responses(
         (status = 200, description = "Committed, and on disk at a majority", body = Results),
         (status = 412, description = "The condition of `step` is not met, and nothing was written"),

@@ -115,9 +115,6 @@ pub(crate) async fn run(
             (outcome, std::mem::take(&mut driver.attempt.observed), driver.is_final)
         };
         subject.learn(&observed)?;
-        if let Err(Abort::Lost(_)) = outcome {
-            execution.view.suspect();
-        }
         match outcome {
             Ok(()) => break,
             Err(Abort::Lost(cause)) if is_final || backoff.tries() + 1 == MAX_ATTEMPTS => {

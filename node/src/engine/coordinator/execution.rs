@@ -65,7 +65,8 @@ impl Execution {
     /// Takes the query's first snapshot, now that it is about to read. Until then, it needs none.
     pub async fn open_view(&mut self) {
         if self.view.is_unused() {
-            let view = self.services.views.first(self.give_up()).await;
+            let views = &self.services.views;
+            let view = views.first(self.give_up().min(views.half_way_to(self.deadline))).await;
             self.use_view(view);
         }
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytes::Bytes;
 use futures::future::join_all;
 use kruh_messages::{
+    Refusal,
     cut::PinId,
     engine::{
         Batch, Input, KeyedRow, Output, Position, Quota, RankArc, RankedRun, ReadRun, Relation,
@@ -348,6 +349,7 @@ async fn ask_keepers(
             let rehashes = matches!(task.output, Output::Rehash(_));
             match attempt.run_at(&keeper, task).await {
                 Ok(batch) => Ok((batch.covered.clone(), (keeper, batch))),
+                Err(failure @ Failure::Refused(Refusal::Unpinned)) => Err(failure),
                 // The keeper may have sent some of its rows on, and nobody must send them again.
                 Err(failure @ (Failure::Call(_) | Failure::Refused(_))) if rehashes => {
                     is_in_doubt.store(true, Relaxed);

@@ -119,11 +119,6 @@ impl View {
         }
     }
 
-    /// Has the next view be a new one, since a node that holds a part of this one may have gone.
-    pub fn suspect(&self) {
-        self.state.lock().is_lost |= self.cut().is_some();
-    }
-
     /// Has `parts` answered, as [`Router::cover`](crate::router::Router::cover) does. In a cut, none is
     /// ever missing.
     pub async fn cover<T, F>(

@@ -37,14 +37,19 @@ impl Views {
     }
 
     /// A small ring is cut whole at once. If a shard is in the way, the query may not need it, and scouts.
-    pub async fn first(self: &Arc<Self>, deadline: Duration) -> Arc<View> {
+    pub async fn first(self: &Arc<Self>, give_up: Duration) -> Arc<View> {
         let labels = self.known_labels();
         if self.overlay.is_whole_ring_known()
-            && let Some(cut) = self.cutter.whole_if_quick(deadline).await
+            && let Some(cut) = self.cutter.whole_if_reachable(give_up).await
         {
             return self.view(Source::Cut(cut), 0, labels);
         }
         self.scouting()
+    }
+
+    /// A time that leaves as much again for another way.
+    pub fn half_way_to(&self, deadline: Duration) -> Duration {
+        self.env.after(deadline.saturating_sub(self.env.now()) / 2)
     }
 
     pub async fn whole(self: &Arc<Self>, deadline: Duration) -> Result<Arc<View>, Error> {
@@ -72,7 +77,7 @@ impl Views {
         };
         // A query that had the whole ring may not need the part that it has lost.
         if last.cut().is_some_and(|cut| cut.is_whole()) && self.env.now() < deadline {
-            return Ok(Some(self.first(deadline).await));
+            return Ok(Some(self.first(self.half_way_to(deadline)).await));
         }
         self.cut(&parts, last.tries + 1, deadline).await.map(Some)
     }
@@ -83,7 +88,11 @@ impl Views {
         keys: &[(RecordKey, bool)],
         deadline: Duration,
     ) -> Result<Vec<Option<Live>>, Error> {
-        let mut view = if keys.len() == 1 { self.scouting() } else { self.first(deadline).await };
+        let mut view = if keys.len() == 1 {
+            self.scouting()
+        } else {
+            self.first(self.half_way_to(deadline)).await
+        };
         loop {
             if keys.len() > 1 && view.is_unused() {
                 let parts: Vec<_> = keys.iter().map(|(key, _)| point(key.position())).collect();

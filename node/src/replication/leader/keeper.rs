@@ -175,7 +175,9 @@ impl Keeper {
 
     /// Whether a write that an earlier keeper left in doubt can no longer be chosen.
     pub fn has_settled_doubts(&self) -> bool {
-        self.term.has_repaired_all()
+        // A generation begins from one copy, and nobody keeps it before its first round.
+        let is_first_keeper = self.term.round == 1 && !self.term.shard.id.is_rebuilt();
+        is_first_keeper || self.term.has_repaired_all()
     }
 
     /// Makes sure that no write of an earlier keeper stays in doubt. Repairing every member does
