@@ -5,6 +5,8 @@ x-node: &node
   image: kruh
   # A node that has left exits at once each time, and never joins again.
   restart: unless-stopped
+  # A node that stops waits up to 30 s for the queries that read a snapshot there.
+  stop_grace_period: 40s
   # An empty node joins the others, or founds the cluster with them if all five are empty.
   environment:
     KRUH_EXPECT: "5"

@@ -23,7 +23,8 @@ impl Client {
     /// # use kruh_client::{Client, Error, Transaction};
     /// # async fn example(client: Client) -> Result<(), Error> {
     /// let seats = client.table("seats")?;
-    /// let swap = client.update(&[(&seats, "1A"), (&seats, "1B")], |records| {
+    /// let keys = [(&seats, "1A"), (&seats, "1B")];
+    /// let swap = client.update(&keys, |records| {
     ///     let [Some(left), Some(right)] = records else { return Ok::<_, Error>(Transaction::new()) };
     ///     let swap = Transaction::new().put(&seats, "1A", right.value.clone());
     ///     Ok(swap.put(&seats, "1B", left.value.clone()))

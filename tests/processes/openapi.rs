@@ -20,6 +20,9 @@ impl Api<'_> {
         if let Some(reference) = schema["$ref"].as_str() {
             return self.fits(value, self.document.pointer(&reference[1..]).unwrap());
         }
+        if let Some(choices) = schema["oneOf"].as_array() {
+            return choices.iter().any(|choice| self.fits(value, choice));
+        }
         let is = |kind: &str| schema["type"] == kind || list(&schema["type"]).any(|it| it == kind);
         match value {
             Value::Null => is("null"),
