@@ -7,7 +7,7 @@ use kruh_messages::{
     Response,
     cut::{self, PinId, PinShards},
 };
-use kruh_proto::{Condition, ErrorKind, OwnRecord, Peer, Prefix, query::Isolation};
+use kruh_proto::{Condition, ErrorKind, OwnRecord, Peer, Prefix, query::Isolation, txn::Outcome};
 use tokio::time::{sleep, timeout};
 
 use super::{Placed, add, check, get, put};
@@ -26,10 +26,17 @@ const PIN: PinId = PinId { cut: 1, number: 0 };
 
 /// Runs a story about two keys that have the value "0", and a node that holds neither.
 pub fn with_two_keys(seed: u64, story: impl AsyncFnOnce(&World, Placed, Placed, usize)) {
+    in_ring_of(7, seed, story);
+}
+
+fn in_ring_of(size: usize, seed: u64, story: impl AsyncFnOnce(&World, Placed, Placed, usize)) {
     let mut settings =
         Settings { timeout: Duration::from_secs(20), ..Settings::default() }.never_replacing();
     settings.tuning.first_depth = 5;
-    simulate(seed, 7, settings, async |world| {
+    if size > 7 {
+        settings.tuning.min_shards_a_node = 0;
+    }
+    simulate(seed, size, settings, async |world| {
         let [first, second] = world.two_keys_apart().await;
         let bystander = world.bystander(&[&first, &second]);
         // From here on the bystander knows every keeper, and no write is in doubt.
@@ -54,9 +61,10 @@ impl World {
         assert!(matches!(self.deliver(host, pin).await, Response::PinShards(_)));
     }
 
-    async fn end_hold(&self, host: usize) {
+    /// Tells whether the pin is valid.
+    async fn end_hold(&self, host: usize) -> bool {
         let end = cut::EndHold { pin: PIN, committed: Vec::new() };
-        assert_eq!(self.deliver(host, end).await, Response::EndHold(true));
+        self.deliver(host, end).await == Response::EndHold(true)
     }
 
     /// Delays the first request of one kind to one host.
@@ -103,7 +111,7 @@ fn a_hold_keeps_a_write_unacknowledged() {
                 "a hold stops no replication"
             );
         }
-        world.end_hold(key.keeper()).await;
+        assert!(world.end_hold(key.keeper()).await);
         write.await.unwrap();
     });
 }
@@ -126,7 +134,7 @@ fn a_hold_keeps_a_write_from_reads_conditions_and_watches() {
         assert!(
             !matches!(timeout(A_MOMENT, watcher.poll(bystander)).await, Ok(Ok(changed)) if !changed.is_empty())
         );
-        world.end_hold(key.keeper()).await;
+        assert!(world.end_hold(key.keeper()).await);
         assert_eq!(read.await.unwrap().unwrap(), "1");
     });
 }
@@ -149,24 +157,14 @@ fn a_hold_that_has_lapsed_voids_its_cut() {
 
 #[test]
 fn a_keeper_confirms_its_term_after_the_hold() {
-    with_two_keys(4, async |world, first, second, bystander| {
-        world.delay_first(Pin, second.keeper(), Duration::from_secs(8));
-        let writes = async {
-            sleep(A_MOMENT).await;
-            // The pinned keeper is replaced, and no write comes to make its hold lapse.
-            let others = &first.members[1..];
-            let cuts: Vec<_> = others
-                .iter()
-                .flat_map(|&other| [(first.keeper(), other), (other, first.keeper())])
-                .collect();
-            world.cut(&cuts);
-            sleep(Duration::from_secs(4)).await;
-            world.put(others[0], &first.name, "1").await.unwrap();
-            world.put(second.keeper(), &second.name, "1").await.unwrap();
-        };
-        let (snapshot, ()) = tokio::join!(biased; world.open_snapshot(bystander), writes);
-        let rows = world.scan_with(bystander, snapshot.unwrap()).await.unwrap();
-        assert_eq!(values(&rows, [&first, &second]), ["1", "1"]);
+    with_two_keys(4, async |world, key, _, _| {
+        world.open_hold(key.keeper()).await;
+        // The pinned keeper is replaced before it can notice, and no write makes its hold lapse.
+        world.process(key.keeper()).unwrap().pause();
+        world.partition(&[key.keeper()]);
+        world.until(async || world.put(key.members[1], &key.name, "1").await).await;
+        world.process(key.keeper()).unwrap().resume();
+        assert!(!world.end_hold(key.keeper()).await);
     });
 }
 
@@ -277,6 +275,17 @@ fn a_cut_has_an_intent_exactly_if_it_has_the_commit() {
         let page = world.page(bystander, &by("_value"), None).await.unwrap();
         assert_eq!(page.explain.0.plan, "index");
         assert_eq!(Vec::from_iter(page.rows.iter().map(|row| text(&row.value))), ["1", "1"]);
+    });
+}
+
+#[test]
+fn a_cut_of_a_few_shards_takes_in_the_homes_of_their_intents() {
+    in_ring_of(40, 12, async |world, home, other, bystander| {
+        world.commit_half_applied(&home, &other).await;
+        let log = world.lose(|_, _, kind| matches!(kind, Resolve | AskVerdict));
+        let found = world.transact(bystander, vec![get(&other.name), get("absent")]).await.unwrap();
+        assert!(matches!(&found[0], Outcome::Found(Some(live)) if live.value == "1"), "{found:?}");
+        assert!(log.count(Pin) <= 3);
     });
 }
 
