@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, fs::File, io::IsTerminal, io::Read, path::PathBuf, time::Duration};
 
-use kruh_client::{Client, ErrorKind, Number, Table};
+use kruh_client::{Client, Condition, ErrorKind, Number, Table, Version};
 use kruh_proto::{
     limits,
     txn::{RequestId, Transaction, json},
@@ -42,6 +42,12 @@ pub struct Add {
     /// Only if the sum is at most this
     #[arg(long, value_name = "N")]
     max: Option<Number>,
+    /// Only if the key has a value, so that a misspelt key is not created
+    #[arg(long)]
+    if_present: bool,
+    /// Only if the key has this version
+    #[arg(long, value_name = "VERSION", conflicts_with = "if_present")]
+    if_version: Option<Version>,
     /// If this creates the key, delete it after this long. Any other key keeps its expiry
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     ttl: Option<Duration>,
@@ -92,7 +98,11 @@ pub async fn add(
     if let Some(max) = args.max {
         add = add.max(max);
     }
-    let added = table.add(&key, add).await?;
+    let added = match args.if_version {
+        Some(version) => table.add_if(&key, add, Condition::Version(version)).await?,
+        None if args.if_present => table.add_if(&key, add, Condition::Present).await?,
+        None => table.add(&key, add).await?,
+    };
     let mut object = Map::new();
     insert_bytes(&mut object, "key", &key);
     object.insert("version".to_owned(), added.version.to_string().into());

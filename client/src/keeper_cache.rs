@@ -60,7 +60,7 @@ impl KeeperCache {
     /// request ever waits for it, and a client that sends one request dials nobody else.
     pub fn keeper_of(self: &Arc<Self>, position: Id) -> Option<Node> {
         let mut known = self.known.lock();
-        let point = Prefix::around(position, Prefix::MAX_DEPTH);
+        let point = Prefix::point(position);
         let (prefix, keeper) = known.keepers.range(..=point).next_back()?;
         if !prefix.contains(position) {
             return None;

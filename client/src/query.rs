@@ -293,6 +293,9 @@ impl Rows {
             let Answer::Page(page) = answer else { return Err(unexpected_answer()) };
             self.server_cursor.update(node, page.session);
             self.add_page(page, scored, by);
+            if self.ended {
+                self.server_cursor.close().await;
+            }
         }
         Ok(self.page.pop_front())
     }

@@ -158,8 +158,10 @@ impl Session {
     ) -> Result<(Answer, Node), Error> {
         let mut in_doubt = None;
         match self.send_until_answered(operation, position, pinned, &mut in_doubt).await {
-            // "Unavailable" would say that no try has had an effect.
-            Err(error) if error.kind() == ErrorKind::Unavailable => Err(in_doubt.unwrap_or(error)),
+            // These would say that no try has had an effect.
+            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Denied) => {
+                Err(in_doubt.unwrap_or(error))
+            }
             outcome => outcome,
         }
     }

@@ -154,10 +154,17 @@ impl Table {
     ///
     /// A key that this creates gets the table's [time to live](Self::with_ttl). Any other keeps its expiry.
     pub async fn add(&self, key: impl AsRef<[u8]>, add: Add) -> Result<Added, Error> {
-        match self.step(key.as_ref(), None, add.in_table(self)).await? {
-            Outcome::Added(version, sum) => Ok(Added { version, number: Number(sum) }),
-            _ => Err(Error::outcome_unknown(unexpected_answer())),
-        }
+        self.add_with(key.as_ref(), add, None).await
+    }
+
+    /// Like [`Self::add`] if `condition` holds, or fails with [`ErrorKind::ConditionFailed`].
+    pub async fn add_if(
+        &self,
+        key: impl AsRef<[u8]>,
+        add: Add,
+        condition: Condition,
+    ) -> Result<Added, Error> {
+        self.add_with(key.as_ref(), add, Some(condition)).await
     }
 
     /// The records in a range. A table that does not exist is empty.
@@ -209,6 +216,18 @@ impl Table {
         let operation = Operation::Write { table, key: key.clone(), content, condition, expiry };
         match self.session.request(operation, Some(self.position(&key))).await? {
             Answer::Written(version) => Ok(version),
+            _ => Err(Error::outcome_unknown(unexpected_answer())),
+        }
+    }
+
+    async fn add_with(
+        &self,
+        key: &[u8],
+        add: Add,
+        condition: Option<Condition>,
+    ) -> Result<Added, Error> {
+        match self.step(key, condition, add.in_table(self)).await? {
+            Outcome::Added(version, sum) => Ok(Added { version, number: Number(sum) }),
             _ => Err(Error::outcome_unknown(unexpected_answer())),
         }
     }

@@ -1,7 +1,9 @@
 //! Transactions, and what their steps give.
 
+use std::time::Duration;
+
 use kruh_proto::{
-    Key,
+    Expiry, Key,
     client::{Answer, Operation},
     txn::{self, Action, RequestId, Step},
 };
@@ -57,7 +59,7 @@ pub enum Outcome {
     Found(Option<Record>),
     /// A check or a delete has nothing to tell.
     Done,
-    /// The version that a put has given its key.
+    /// The version that a put or an expire has given its key.
     Written(Version),
     /// The result of an add.
     Added(Added),
@@ -146,6 +148,26 @@ impl Transaction {
         self.step(table, key.as_ref(), None, add.in_table(table))
     }
 
+    /// Like [`Self::add`], and fails the transaction unless `condition` holds.
+    pub fn add_if(
+        self,
+        table: &Table,
+        key: impl AsRef<[u8]>,
+        add: Add,
+        condition: Condition,
+    ) -> Self {
+        self.step(table, key.as_ref(), Some(condition), add.in_table(table))
+    }
+
+    /// Has the key expire after `ttl`, or with `None` never, and keeps its value. The outcome is
+    /// [`Outcome::Written`], or `Found(None)` if there is no such key.
+    pub fn expire(self, table: &Table, key: impl AsRef<[u8]>, ttl: Option<Duration>) -> Self {
+        match ttl.map(Expiry::after).transpose() {
+            Ok(expiry) => self.step(table, key.as_ref(), None, Action::Expire(expiry)),
+            Err(error) => self.refuse_step(error),
+        }
+    }
+
     /// Sets an idempotency key, of 1 to 256 bytes. For an hour, a repeat of the transaction then gets the
     /// first one's answer and has no effect, so the client also retries after an unknown outcome.
     pub fn id(mut self, id: impl AsRef<[u8]>) -> Self {
@@ -163,14 +185,16 @@ impl Transaction {
         condition: Option<Condition>,
         action: Action,
     ) -> Self {
-        match Key::new(key) {
-            Ok(key) => {
-                self.inner.steps.push(Step { table: table.name.clone(), key, condition, action })
-            }
-            Err(error) => {
-                self.mistake = self.mistake.or(Some(error.in_step(self.inner.steps.len() as u32)));
-            }
-        }
+        let key = match Key::new(key) {
+            Ok(key) => key,
+            Err(error) => return self.refuse_step(error),
+        };
+        self.inner.steps.push(Step { table: table.name.clone(), key, condition, action });
+        self
+    }
+
+    fn refuse_step(mut self, error: Error) -> Self {
+        self.mistake = self.mistake.or(Some(error.in_step(self.inner.steps.len() as u32)));
         self
     }
 }

@@ -13,7 +13,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(200);
 
 impl Client {
     /// Reads `keys` at one moment, has `change` make a transaction from their records, and commits that if
-    /// none of the keys has changed. Otherwise it starts again, until the client's timeout.
+    /// none of the keys has changed. Otherwise it starts again, until the client's timeout has passed. Each
+    /// request of the last try has that timeout too.
     ///
     /// So `change` may be called many times, and the transaction takes effect once. The outcomes, and the
     /// step of an error, are those of the transaction that `change` made last. One without steps ends the
@@ -52,7 +53,7 @@ impl Client {
                 Ok(mut outcomes) => return Ok(outcomes.split_off(keys.len())),
                 Err(error) => match error.step().map(|step| step.checked_sub(keys.len())) {
                     Some(None) if error.kind() == ErrorKind::ConditionFailed => {}
-                    Some(Some(step)) => return Err(error.in_step(step as u32).into()),
+                    Some(Some(step)) => return Err(renumbered(error, step).into()),
                     _ => return Err(error.into()),
                 },
             }
@@ -95,4 +96,14 @@ fn guarded<K: AsRef<[u8]>>(
     }
     guarded.inner.steps.extend(changes.inner.steps);
     Ok(guarded)
+}
+
+/// The caller knows nothing of the checks, so its steps count from 0.
+fn renumbered(error: Error, step: usize) -> Error {
+    let message = error.to_string();
+    let error = match message.split_once(", on ") {
+        Some((_, rest)) => Error::new(error.kind(), format!("step {step}, on {rest}")),
+        None => error,
+    };
+    error.in_step(step as u32)
 }

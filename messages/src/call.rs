@@ -92,7 +92,7 @@ calls! {
     AskVerdict -> Verdict;
 
     PinShards -> PinnedShards;
-    EndHold -> bool;
+    EndHold -> HoldEnded;
     DropCut -> ();
     AskCuts -> List<CutId>;
     ConfirmKept -> List<Prefix>;
@@ -109,7 +109,7 @@ calls! {
     ReadRun -> Box<Batch>;
     RankArc -> Box<Ranking>;
     FetchRows -> FetchedRows;
-    Hold -> ();
+    HoldRows -> ();
     Append -> ();
     Release -> ();
     IsRunning -> bool;
@@ -120,9 +120,16 @@ impl Served for Request {
     fn writes(&self) -> bool {
         match self {
             Self::WriteBatch(_) | Self::Transact(_) | Self::LockKeys(_) => true,
-            Self::Hold(_) | Self::Append(_) | Self::ReadRun(_) => true,
+            Self::HoldRows(_) | Self::Append(_) | Self::ReadRun(_) => true,
             Self::RunTask(RunTask(task)) => matches!(task.output, Output::Rehash(_)),
             _ => false,
+        }
+    }
+
+    fn writes_and_reads(&self) -> bool {
+        match self {
+            Self::Transact(request) => request.transaction.has_gets(),
+            request => matches!(request, Self::LockKeys(_)),
         }
     }
 }

@@ -28,7 +28,8 @@ pub struct PinShards {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PinnedShards {
-    /// Each whole shard, with the digest of its records unless a transaction may add to them.
+    /// Each shard, with the digest of its records unless a transaction may add to them. A shard whose
+    /// other keys have drafts may give only the positions that were asked for.
     #[serde(deserialize_with = "list")]
     pub shards: Vec<(Prefix, Option<Digest>)>,
     /// The transactions that would write in these shards.
@@ -39,13 +40,20 @@ pub struct PinnedShards {
     pub commits: Vec<TxnId>,
 }
 
-/// Says that every shard of the cut is pinned. The reply tells whether this pin is valid.
+/// Says that every shard of the cut is pinned.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EndHold {
     pub pin: PinId,
     /// Those of the pin's writers whose commit is in the cut.
     #[serde(deserialize_with = "list")]
     pub committed: Vec<TxnId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HoldEnded {
+    pub is_valid: bool,
+    /// How long the coordinator should wait before it has another hold opened.
+    pub rest_ms: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

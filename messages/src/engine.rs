@@ -42,6 +42,7 @@ pub enum Input {
     /// records in the parts that the receiver keeps.
     Table {
         pin: Option<PinId>,
+        table: TableName,
         step: u8,
         #[serde(deserialize_with = "list")]
         within: Vec<Prefix>,
@@ -240,7 +241,7 @@ pub struct Fetched {
 
 /// Starts a relation at the receiver, in place of any with that name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Hold {
+pub struct HoldRows {
     pub owner: Owner,
     pub relation: Relation,
     #[serde(deserialize_with = "list")]

@@ -297,7 +297,13 @@ fn engine_calls() -> Vec<Exchange> {
         }))
         .into()
     };
-    let scan = Input::Table { pin: Some(PIN), step: 1, within: ring(), reverse: true };
+    let scan = Input::Table {
+        pin: Some(PIN),
+        table: "t".parse().unwrap(),
+        step: 1,
+        within: ring(),
+        reverse: true,
+    };
     let window = Window { after: Some("a".into()), before: Some("b".into()), rows: Some(1) };
     let run = RankedRun {
         holder: peer(),
@@ -346,8 +352,8 @@ fn engine_calls() -> Vec<Exchange> {
             Response::FetchRows(FetchedRows { rows: vec![Some(fetched)], examined }),
         ),
         (
-            Hold { owner, relation: Relation::Table(1), rows: rows.clone() }.into(),
-            Response::Hold(()),
+            HoldRows { owner, relation: Relation::Table(1), rows: rows.clone() }.into(),
+            Response::HoldRows(()),
         ),
         (Append { attempt: 1, relation: Relation::Joined(1), rows }.into(), Response::Append(())),
         (Release(1).into(), Response::Release(())),
@@ -422,7 +428,10 @@ fn snapshot_calls() -> Vec<Exchange> {
                 commits: Vec::new(),
             }),
         ),
-        (EndHold { pin: PIN, committed: txns }.into(), Response::EndHold(true)),
+        (
+            EndHold { pin: PIN, committed: txns }.into(),
+            Response::EndHold(HoldEnded { is_valid: true, rest_ms: 7 }),
+        ),
         (DropCut(1).into(), Response::DropCut(())),
         (AskCuts(List(vec![1])).into(), Response::AskCuts(List(vec![1]))),
         (ConfirmKept(List(ring())).into(), Response::ConfirmKept(List(ring()))),

@@ -75,6 +75,7 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         write_path,
         transactions,
         pins,
+        records,
         cutter,
         publisher,
         api,
@@ -126,7 +127,7 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         DropCut(DropCut(cut)) => pins.drop_cut(cut),
         AskCuts(AskCuts(List(cuts))) => List(cutter.open_among(cuts)),
         ConfirmKept(ConfirmKept(List(within))) => List(replicas.current_snapshot(replicas.keepers_within(&within)).await.1),
-        ReadKeys(request) => List(pins.read_keys(request).await?),
+        ReadKeys(request) => List(records.read_keys(request).await?),
 
         TrieSteps(TrieSteps { index, steps }) => List(indexes.store.take_steps(index, steps).await?),
         Register(Register { within, catalog }) => indexes.builder.register(&within, &catalog).await?,
@@ -140,7 +141,7 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         ReadRun(read) => worker.read_run(read).await?.into(),
         RankArc(rank) => worker.rank_arc(rank).await.into(),
         FetchRows(fetch) => worker.fetch_rows(fetch).await?,
-        Hold(hold) => worker.hold(hold).await?,
+        HoldRows(hold) => worker.hold(hold).await?,
         Append(append) => worker.append(append).await?,
         Release(Release(attempt)) => worker.workspaces.release(attempt),
         IsRunning(IsRunning(attempt)) => worker.workspaces.is_coordinating(attempt),
@@ -161,7 +162,7 @@ fn is_for_client(request: &Request) -> bool {
             | RunTask(_)
             | ReadRun(_)
             | FetchRows(_)
-            | Hold(_)
+            | HoldRows(_)
             | Append(_)
             | CountTables(_)
     )

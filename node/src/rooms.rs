@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     api::{Api, Departure, Locator, Mender, Reporter, Tokens},
     background::Background,
-    cut::{Cutter, Pins, keep_sweeping},
+    cut::{Cutter, Pins, Records, keep_sweeping},
     engine::{Engine, Leases, Services, Views, Worker},
     health::{DiskHealth, Scrubber},
     index::Indexes,
@@ -27,6 +27,7 @@ pub(crate) struct Rooms {
     pub write_path: WritePath,
     pub transactions: Transactions,
     pub pins: Arc<Pins>,
+    pub records: Arc<Records>,
     pub cutter: Arc<Cutter>,
     pub publisher: Publisher,
     pub api: Api,
@@ -58,7 +59,7 @@ impl Rooms {
             &routers,
             &indexes.writer,
             &background,
-            tuning.receipts_bytes,
+            tuning.max_bytes_for_receipts,
         );
         let feeds = Arc::new(ChangeFeeds::new(env.clone(), peers.clone()));
         let publisher = Publisher::new(env.clone(), replicas.clone(), feeds.clone());
@@ -84,7 +85,8 @@ impl Rooms {
             cutter: cutter.clone(),
             tries: indexes.tries.clone(),
         };
-        let worker = Worker::new(env.clone(), peers.clone(), overlay.clone(), pins.clone());
+        let records = Arc::new(Records { pins: pins.clone(), replicas: replicas.clone() });
+        let worker = Worker::new(env.clone(), peers.clone(), overlay.clone(), records.clone());
         let engine = Engine::new(Services {
             env: env.clone(),
             peers: peers.clone(),
@@ -143,6 +145,7 @@ impl Rooms {
             write_path,
             transactions,
             pins,
+            records,
             cutter,
             publisher,
             api,

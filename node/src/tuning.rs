@@ -11,7 +11,7 @@ pub struct Tuning {
     /// A shard splits above this size.
     pub shard_bytes: u64,
     /// A shard above this size takes no new idempotency keys.
-    pub receipts_bytes: u64,
+    pub max_bytes_for_receipts: u64,
     /// Shards split when the ring has grown so that nodes would hold fewer.
     pub min_shards_a_node: u8,
     /// How long tombstones gather before they are purged.
@@ -34,7 +34,7 @@ impl Default for Tuning {
             // A transfer gathers a whole shard in memory.
             shard_bytes: 32 << 20,
             // The receipts of one key cannot be split apart. This is about two million of them.
-            receipts_bytes: 256 << 20,
+            max_bytes_for_receipts: 256 << 20,
             // With fewer, the nodes' loads differ too much.
             min_shards_a_node: 8,
             // A purge reads the shard's stamps, and a watcher that lists learns less of purged deletes.

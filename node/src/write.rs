@@ -13,7 +13,7 @@ use kruh_proto::{Content, Error, Id, OwnRecord, RecordKey};
 use crate::{
     index::IndexWriter,
     platform::{Env, Failure},
-    replication::{Keeper, Replicas, Versions},
+    replication::{Keeper, MAX_LOCK_WAIT, Replicas, Versions},
 };
 
 pub(crate) struct WritePath {
@@ -63,6 +63,7 @@ impl WritePath {
             let mut entered = self.indexes.enter(keeper, &writes, deadline).await?;
             let keys = writes.iter().map(|write| &write.key);
             if guard.is_none() && !keys.clone().all(|key| keeper.locks.is_free(key)) {
+                let deadline = deadline.min(self.env.after(MAX_LOCK_WAIT));
                 guard = Some(Box::pin(keeper.lock_keys(keys, deadline)).await?);
             }
             if entered.is_current() {

@@ -117,6 +117,10 @@ impl Served for Request {
         )
     }
 
+    fn writes_and_reads(&self) -> bool {
+        matches!(&self.operation, Operation::Transact(transaction) if transaction.has_gets())
+    }
+
     fn waits(&self) -> bool {
         matches!(self.operation, Operation::Watch(_))
     }

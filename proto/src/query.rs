@@ -121,7 +121,7 @@ pub struct Page {
     /// What to send for the next page. Only nodes can read it.
     pub cursor: Option<Bytes>,
     /// If this is set, the node that answered holds the rest of the answer. The next page must be
-    /// asked of the same node, and a client that stops early should close the session.
+    /// asked of the same node, and the client should close the session when it stops or ends.
     pub session: Option<select::Cursor>,
     /// The parts of the ring that the answer lacks so far.
     #[serde(deserialize_with = "list")]

@@ -116,6 +116,11 @@ impl Prefix {
     /// Leaves bits below the deepest prefix for its digest's buckets.
     pub const MAX_DEPTH: u8 = 48;
 
+    /// The smallest part that contains `position`. No shard ends within it.
+    pub fn point(position: Id) -> Self {
+        Self::around(position, Self::MAX_DEPTH)
+    }
+
     /// The prefix of `depth` bits that contains `position`.
     pub fn around(position: Id, depth: u8) -> Self {
         let depth = depth.min(Self::MAX_DEPTH);

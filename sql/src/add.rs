@@ -5,6 +5,9 @@ use kruh_types::{BigInteger, Error, Scalar};
 
 use crate::{object, quote};
 
+/// Up to here, a real can hold every integer.
+const EXACT_REALS: f64 = (1_u64 << 53) as f64;
+
 /// The record's next value, and the sum. A record or a field that is absent counts as 0, and so does
 /// a field that is null. Without a `field`, the whole value is the number.
 pub fn add_to(
@@ -40,6 +43,13 @@ pub fn add_to(
 
 /// The sum and its text. A sum of integers is never rounded.
 fn exact_sum(left: &Scalar, right: &Scalar) -> Result<(Scalar, String), Error> {
+    // Many languages write 1 as 1.0, and that must not round a large counter.
+    let right = &match *right {
+        Scalar::Real(real) if real.fract() == 0.0 && real.abs() <= EXACT_REALS => {
+            Scalar::Integer(real as i64)
+        }
+        _ => right.clone(),
+    };
     let sum = match (left.exact_integer(), right.exact_integer()) {
         (Some(left), Some(right)) => {
             Some(Scalar::integer(left + right)).filter(|sum| !matches!(sum, Scalar::Real(_)))
@@ -73,6 +83,7 @@ mod tests {
             (Some("41\n"), None, "1", "42"),
             (Some("9223372036854775807"), None, "1", "9223372036854775808"),
             (Some("1"), None, "0.5", "1.5"),
+            (Some("9007199254740993"), None, "2.0", "9007199254740995"),
             (None, Some("a\"b"), "2", r#"{"a\"b":2}"#),
             (
                 Some(r#"{ "x": 1.10, "N" : 5 , "y": [] }"#),

@@ -11,6 +11,7 @@ use kruh_proto::{
     Key,
     client::{Operation, Request, Response},
     link::{self, CallError, Caller, Identity},
+    txn::{Transaction, json},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -109,6 +110,47 @@ async fn a_link_that_asks_for_too_much_at_once_is_told_to_wait() {
     let busy = answers.iter().filter(|answer| **answer == Err(CallError::Busy)).count();
     let served = answers.iter().filter(|answer| answer.is_ok()).count();
     assert!(busy + served == 2000 && (1..200).contains(&served), "{busy} busy, {served} served");
+}
+
+#[tokio::test]
+async fn the_large_answers_of_commits_that_nobody_reads_are_not_all_kept() {
+    let cluster = Cluster::start(1, &[]);
+    let node = &cluster.nodes[0];
+    node.kruh_with_input(&["put", "large"], vec![7; LARGE]).expect(0);
+    let address = node.address.parse().unwrap();
+    let (link, _) =
+        link::dial(&address, None, &Identity::generate(), None, Caller::Client).await.unwrap();
+    let request = |read: &str| {
+        let text = format!(
+            r#"{{"steps": [{{"op": "add", "key": "n", "by": 1}}, {{"op": "get", "key": "{read}"}}]}}"#
+        );
+        let steps = json::parse_steps(text.as_bytes(), &"default".parse().unwrap()).unwrap();
+        Request {
+            timeout_ms: TIMEOUT.as_millis() as u64,
+            operation: Operation::Transact(Transaction { steps, id: None }),
+        }
+    };
+    // The node now expects small answers, and lets many requests in.
+    for _ in 0..50 {
+        link.call::<Response>(&request("small")).await.unwrap();
+    }
+    let large = request("large");
+    let answers =
+        join_all((0..60).map(|_| async { link.call::<Response>(&large).await.map(drop) }));
+    let deaf = async {
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        eventually("all have committed", || {
+            (node.kruh(&["get", "n"]).stdout.starts_with(b"110")).then_some(())
+        });
+    };
+    let (answers, ()) = tokio::join!(answers, deaf);
+    let served = answers.iter().filter(|answer| answer.is_ok()).count();
+    let unknown = answers.iter().filter(|answer| matches!(answer, Err(CallError::Lost(_)))).count();
+    // A link has 64 MiB, and the system's buffers take a few more.
+    assert!(
+        served + unknown == 60 && (1..30).contains(&served),
+        "{served} served, {unknown} unknown"
+    );
 }
 
 #[tokio::test]

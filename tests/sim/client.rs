@@ -156,6 +156,10 @@ impl World {
             page = self.page(host, query, page.cursor).await?;
             rows.append(&mut page.rows);
         }
+        if let Some(cursor) = page.session {
+            let _ =
+                self.ask(host, Operation::Select(kruh_proto::select::Request::Close(cursor))).await;
+        }
         Ok(rows)
     }
 

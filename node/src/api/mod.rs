@@ -21,7 +21,7 @@ use std::{sync::Arc, time::Duration};
 use futures::FutureExt;
 use kruh_messages::Write;
 use kruh_proto::{
-    Error, RecordKey,
+    Error, ErrorKind, RecordKey,
     access::TokenId,
     client::{Answer, Operation, Request, Response},
     link::Served,
@@ -180,7 +180,12 @@ impl Api {
         } else {
             self.routers.writer.transact(&transaction, deadline).await
         };
-        outcome.map_err(|error| transaction.explain(error))
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::Unavailable if transaction.id.is_some() => Error::unavailable(format!(
+                "{error}; an earlier request with this idempotency key may still have taken effect"
+            )),
+            _ => transaction.explain(error),
+        })
     }
 
     async fn ring(&self, deadline: Duration) -> Result<Ring, Failure> {

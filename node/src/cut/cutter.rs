@@ -1,5 +1,6 @@
 //! Decides when this node takes a cut. The queries that wait for the whole ring share one. No cut begins
-//! while a shard that it needs is known not to answer, since its holds would only stall the others.
+//! while a shard that it needs is known not to answer, since its holds would only stall the others, nor while a
+//! keeper rests from the last holds.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,10 +8,7 @@ use std::{
     time::Duration,
 };
 
-use kruh_messages::{
-    List,
-    cut::{ConfirmKept, CutId},
-};
+use kruh_messages::cut::CutId;
 use kruh_proto::{Error, Prefix};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -23,7 +21,7 @@ use super::{
 use crate::{
     peers::Peers,
     platform::Env,
-    replication::{MAX_BATCH_DELAY, Replicas},
+    replication::{MAX_BATCH_DELAY, MAX_REST, Replicas},
     router::Router,
     sync::{Backoff, Signal},
 };
@@ -47,6 +45,7 @@ pub(crate) struct Cutter {
     pub(super) open: Mutex<BTreeSet<CutId>>,
     pub(super) changed: Signal,
     hold: Mutex<Duration>,
+    rested_at: Mutex<Duration>,
     /// The parts that are being probed, each with when a reader last asked about it.
     unreached: Mutex<BTreeMap<Prefix, Duration>>,
     /// Who waits for the next cut of the whole ring. `None` while no task is taking those.
@@ -70,6 +69,7 @@ impl Cutter {
             open: Mutex::default(),
             changed: Signal::default(),
             hold: Mutex::new(MIN_HOLD),
+            rested_at: Mutex::default(),
             unreached: Mutex::default(),
             waiting: Mutex::default(),
         }
@@ -94,7 +94,10 @@ impl Cutter {
                 self.changed.until(is_answering).await;
                 let outcome = match parts {
                     [Prefix::RING] => self.next_whole().await,
-                    _ => self.take(parts.to_vec()).await,
+                    _ => {
+                        self.until_rested().await;
+                        self.take(parts.to_vec()).await
+                    }
                 };
                 match outcome {
                     Ok(cut) => return cut,
@@ -150,6 +153,18 @@ impl Cutter {
         *hold = (took * HOLD_ROUNDS).clamp(*hold * 3 / 4, *hold * 2).clamp(MIN_HOLD, MAX_HOLD);
     }
 
+    pub(super) fn note_rest(&self, rest: Duration) {
+        let mut rested_at = self.rested_at.lock();
+        *rested_at = self.env.after(rest.min(MAX_REST)).max(*rested_at);
+    }
+
+    async fn until_rested(&self) {
+        let rest = self.rested_at.lock().saturating_sub(self.env.now());
+        if !rest.is_zero() {
+            self.env.sleep(rest).await;
+        }
+    }
+
     fn unreached_among(&self, parts: &[Prefix]) -> Vec<Prefix> {
         let mut among = Vec::new();
         for (probed, asked_at) in self.unreached.lock().iter_mut() {
@@ -177,15 +192,8 @@ impl Cutter {
 
     /// Waits until `parts` have keepers again, or no reader has asked about them for some time.
     async fn probe(self: Arc<Self>, mut parts: Vec<Prefix>) {
-        let peers = &self.peers;
-        let ask = |keeper, within| async move {
-            let List(covered) = peers.call(&keeper, ConfirmKept(List(within))).await?;
-            Ok((covered, ()))
-        };
         while !parts.is_empty() {
-            let coverage =
-                self.router.cover(parts.clone(), self.env.after(PROBE_INTERVAL), ask).await;
-            let missing = coverage.map_or(Vec::new(), |coverage| coverage.missing);
+            let missing = self.router.probe(parts.clone(), self.env.after(PROBE_INTERVAL)).await;
             let mut unreached = self.unreached.lock();
             parts.retain(|part| {
                 let is_wanted = unreached
@@ -217,6 +225,7 @@ impl Cutter {
     /// the readers of the last, since a cut costs as much as several short scans.
     async fn take_whole_cuts(self: Arc<Self>) {
         loop {
+            self.until_rested().await;
             let waiters = {
                 let mut waiting = self.waiting.lock();
                 let mut waiters = waiting.take().unwrap_or_default();

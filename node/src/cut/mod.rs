@@ -12,11 +12,13 @@
 //! | `cutter.rs` | when cuts are taken, and who shares them |
 //! | `rounds.rs` | the two rounds of one cut |
 //! | `taken.rs` | a cut that has been taken: who holds each part, and how that is read |
-//! | `pins.rs` | a node's parts of all cuts, and the current records in their place |
+//! | `pins.rs` | a node's parts of all cuts |
+//! | `records.rs` | reads a pin, or the current records in its place |
 //! | `sweeper.rs` | drops the pins that nobody reads any more |
 
 mod cutter;
 mod pins;
+mod records;
 mod rounds;
 mod sweeper;
 mod taken;
@@ -24,6 +26,7 @@ mod taken;
 pub(crate) use self::{
     cutter::Cutter,
     pins::Pins,
+    records::Records,
     sweeper::keep_sweeping,
     taken::{Cut, Preference, Unread},
 };

@@ -3,7 +3,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
     sync::Arc,
     time::Duration,
 };
@@ -11,22 +10,22 @@ use std::{
 use futures::future::join_all;
 use kruh_messages::{
     Refusal,
-    cut::{CutId, EndHold, PinId, PinShards, PinnedShards, ReadKeys},
+    cut::{CutId, EndHold, HoldEnded, PinId, PinShards, PinnedShards},
 };
-use kruh_proto::{Live, Peer, Prefix, RecordKey, limits};
+use kruh_proto::{Peer, Prefix, RecordKey};
 use parking_lot::Mutex;
 
 use super::rounds::MAX_HOLD;
 use crate::{
     platform::{Env, Failure},
-    replication::{Draft, Gate, Hold, Holds, Keeper, Replicas},
+    replication::{Draft, Hold, Holds, Keeper, Replicas},
     storage::Snapshot,
     sync::Signal,
     txn::TxnShards,
 };
 
-/// More than all the nodes' readers can hold, unless the cluster is very large.
-const MAX_PINS: usize = 1 << 14;
+/// Past this, the pin that was read longest ago makes way.
+const MAX_PINS: usize = 1 << 16;
 
 pub(crate) struct Pins {
     env: Env,
@@ -51,6 +50,7 @@ pub(super) struct Pin {
 struct Holding {
     hold: Hold,
     keepers: Vec<Arc<Keeper>>,
+    parts: Vec<Prefix>,
     drafts: Vec<(RecordKey, Draft)>,
 }
 
@@ -76,35 +76,42 @@ impl Pins {
     pub fn pin(&self, request: PinShards) -> Result<PinnedShards, Failure> {
         let PinShards { pin, coordinator, within, hold_ms } = request;
         // A second pin under one name would not be the state that the first reply told of.
-        if self.count() >= MAX_PINS || self.pins.lock().contains_key(&pin) {
+        if self.pins.lock().contains_key(&pin) {
             return Err(Refusal::Busy.into());
         }
-        let kept = self.replicas.keepers_within(&within).into_iter();
-        let kept: BTreeMap<_, _> =
-            kept.map(|(keeper, _)| (keeper.shard().id.prefix, keeper)).collect();
+        let mut kept = BTreeMap::new();
+        for (keeper, part) in self.replicas.keepers_within(&within) {
+            let (_, parts) =
+                kept.entry(keeper.shard().id.prefix).or_insert((keeper, BTreeSet::new()));
+            parts.insert(part);
+        }
         let snapshot = self.replicas.own_snapshot();
         let mut pinned =
             PinnedShards { shards: Vec::new(), writers: Vec::new(), commits: Vec::new() };
         let mut keepers = Vec::new();
         let mut drafts = Vec::new();
-        for (prefix, keeper) in kept {
+        for (prefix, (keeper, asked)) in kept {
             let commits = keeper.snapshot().and_then(|_| self.transactions.commits(&keeper));
             let (Ok(commits), Some(replica)) = (commits, snapshot.replica(keeper.shard().id))
             else {
                 continue;
             };
-            let its_drafts = keeper.drafts.all();
-            pinned
-                .shards
-                .push((prefix, its_drafts.is_empty().then(|| replica.digests.total().digest)));
+            let mut its_drafts = keeper.drafts.all();
+            if drop_others_drafts(&mut its_drafts, &asked) {
+                pinned.shards.extend(asked.into_iter().map(|part| (part, None)));
+            } else {
+                let digest = its_drafts.is_empty().then(|| replica.digests.total().digest);
+                pinned.shards.push((prefix, digest));
+            }
             pinned.commits.extend(commits);
             drafts.extend(its_drafts);
             keepers.push(keeper);
         }
         pinned.writers.extend(BTreeSet::from_iter(drafts.iter().map(|(_, draft)| draft.gate.txn)));
         if !keepers.is_empty() {
+            let parts = pinned.shards.iter().map(|(part, _)| *part).collect();
             let hold = self.holds.begin(Duration::from_millis(hold_ms).min(MAX_HOLD));
-            let holding = Some(Holding { hold, keepers, drafts });
+            let holding = Some(Holding { hold, keepers, parts, drafts });
             self.insert(
                 pin,
                 Pin {
@@ -119,12 +126,18 @@ impl Pins {
         Ok(pinned)
     }
 
-    /// A cut's second round. Tells whether nothing newer than the pin was revealed before this call, by this
+    /// A cut's second round.
+    pub async fn end_hold(&self, request: EndHold) -> Result<HoldEnded, Failure> {
+        let is_valid = self.validate(request).await?;
+        Ok(HoldEnded { is_valid, rest_ms: self.holds.rest().as_millis() as u64 })
+    }
+
+    /// Ends the hold. Tells whether nothing newer than the pin was revealed before this call, by this
     /// node or by a later keeper, and all that the pin has is chosen.
-    pub async fn end_hold(&self, EndHold { pin, committed }: EndHold) -> Result<bool, Failure> {
+    async fn validate(&self, EndHold { pin, committed }: EndHold) -> Result<bool, Failure> {
         let take = |pin: &mut Pin| Some((pin.holding.take()?, pin.snapshot.clone()));
         let taken = self.pins.lock().get_mut(&pin).and_then(take);
-        let Some((Holding { hold, keepers, drafts }, mut snapshot)) = taken else {
+        let Some((Holding { hold, keepers, parts, drafts }, mut snapshot)) = taken else {
             // The request may have come before.
             return Ok(self.pinned(pin, &[]).is_ok());
         };
@@ -148,7 +161,7 @@ impl Pins {
         let mut pins = self.pins.lock();
         let Some(pin) = pins.get_mut(&pin) else { return Ok(false) };
         pin.snapshot = snapshot;
-        pin.covered = keepers.iter().map(|keeper| keeper.shard().id.prefix).collect();
+        pin.covered = parts;
         Ok(true)
     }
 
@@ -192,74 +205,24 @@ impl Pins {
         parts.find(|(_, pin)| !pin.covered.is_empty()).map(|(id, _)| *id)
     }
 
-    /// Records, and the parts of `within` that they may be read in, in order. Without a pin, each record
-    /// was current at some moment during this call.
-    pub async fn records(
-        &self,
-        pin: Option<PinId>,
-        within: &[Prefix],
-    ) -> Result<(Snapshot, Vec<Prefix>), Failure> {
-        match pin {
-            Some(pin) => self.pinned(pin, within),
-            None => Ok(self.current(within, |keeper| keeper.drafts.gates(&[])).await),
-        }
-    }
-
-    /// Like [`Self::records`], for some keys. Each comes with whether it may be read.
-    pub async fn records_of(
-        &self,
-        pin: Option<PinId>,
-        keys: &[&RecordKey],
-    ) -> Result<(Snapshot, Vec<bool>), Failure> {
-        let positions: Vec<_> = keys.iter().map(|key| key.position()).collect();
-        let (snapshot, covered) = match pin {
-            Some(pin) => self.pinned(pin, &[Prefix::RING])?,
-            None => {
-                let keepers =
-                    positions.iter().filter_map(|position| self.replicas.keeper_at(*position));
-                let shards: Vec<_> = keepers.map(|keeper| keeper.shard().id.prefix).collect();
-                let gates = |keeper: &Keeper| {
-                    keys.iter()
-                        .filter_map(|key| keeper.drafts.get(key))
-                        .map(|draft| draft.gate)
-                        .collect()
-                };
-                self.current(&shards, gates).await
-            }
-        };
-        let is_covered = |position: &_| covered.iter().any(|part| part.contains(*position));
-        Ok((snapshot, positions.iter().map(is_covered).collect()))
-    }
-
-    pub async fn read_keys(&self, request: ReadKeys) -> Result<Vec<Option<Option<Live>>>, Failure> {
-        let ReadKeys { pin, mut keys, bytes } = request;
-        keys.truncate(limits::KEYS_IN_REQUEST);
-        let (snapshot, covered) =
-            self.records_of(pin, &Vec::from_iter(keys.iter().map(|(key, _)| key))).await?;
-        let read = move |snapshot: &Snapshot| {
-            let mut bytes_left = (bytes as usize).clamp(1, limits::BATCH_BYTES);
-            let mut records = Vec::new();
-            for ((key, wants_value), is_covered) in keys.iter().zip(&covered) {
-                if bytes_left == 0 {
-                    break;
-                }
-                let record =
-                    is_covered.then(|| read_key(snapshot, key, *wants_value)).transpose()?;
-                let value_bytes = record.iter().flatten().map(|live| live.value.len()).sum();
-                bytes_left = bytes_left.saturating_sub(value_bytes);
-                records.push(record);
-            }
-            Ok(records)
-        };
-        Ok(self.replicas.read_stored(&snapshot, read).await?)
-    }
-
     fn insert(&self, id: PinId, pin: Pin) {
-        self.pins.lock().insert(id, pin);
+        let mut pins = self.pins.lock();
+        if pins.len() >= MAX_PINS
+            && let Some((&oldest, _)) = pins.iter().min_by_key(|(_, pin)| pin.used_at)
+        {
+            pins.remove(&oldest);
+        }
+        pins.insert(id, pin);
+        drop(pins);
         self.changed.notify();
     }
 
-    fn pinned(&self, pin: PinId, within: &[Prefix]) -> Result<(Snapshot, Vec<Prefix>), Failure> {
+    /// A pin's records, and the parts of `within` that they may be read in, in order.
+    pub(super) fn pinned(
+        &self,
+        pin: PinId,
+        within: &[Prefix],
+    ) -> Result<(Snapshot, Vec<Prefix>), Failure> {
         let mut pins = self.pins.lock();
         let pin =
             pins.get_mut(&pin).filter(|pin| !pin.covered.is_empty()).ok_or(Refusal::Unpinned)?;
@@ -276,36 +239,18 @@ impl Pins {
         }
         Ok((pin.snapshot.clone(), covered))
     }
+}
 
-    /// A transaction that has drafts may have been acknowledged, so its writes must reach the disk first.
-    async fn current(
-        &self,
-        within: &[Prefix],
-        gates: impl Fn(&Keeper) -> Vec<Arc<Gate>>,
-    ) -> (Snapshot, Vec<Prefix>) {
-        let mut waits = Vec::new();
-        for (keeper, part) in self.replicas.keepers_within(within) {
-            let gates = gates(&keeper);
-            waits.push(async move {
-                if !gates.is_empty() {
-                    keeper.pass(gates).await?;
-                    keeper.until_chosen().await?;
-                }
-                Ok::<_, Failure>((keeper, part))
-            });
-        }
-        self.replicas.current_snapshot(join_all(waits).await.into_iter().flatten().collect()).await
+/// A cut needs the home of each of its drafts, so a reader of a few positions is spared those of other keys.
+/// Tells whether there were any.
+fn drop_others_drafts(drafts: &mut Vec<(RecordKey, Draft)>, asked: &BTreeSet<Prefix>) -> bool {
+    let count = drafts.len();
+    if asked.iter().all(|part| *part == Prefix::point(part.start())) {
+        drafts.retain(|(key, _)| asked.contains(&Prefix::point(key.position())));
     }
+    drafts.len() < count
 }
 
 fn pins_of(cut: CutId) -> std::ops::RangeInclusive<PinId> {
     PinId { cut, number: 0 }..=PinId { cut, number: u32::MAX }
-}
-
-fn read_key(snapshot: &Snapshot, key: &RecordKey, wants_value: bool) -> io::Result<Option<Live>> {
-    if wants_value {
-        snapshot.live(key)
-    } else {
-        Ok(snapshot.stamp(key)?.and_then(kruh_messages::Stamp::without_value))
-    }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use kruh_messages::cut::{EndHold, PinId, PinShards, PinnedShards};
+use kruh_messages::cut::{EndHold, HoldEnded, PinId, PinShards, PinnedShards};
 use kruh_proto::{Peer, Prefix};
 
 use super::{
@@ -50,8 +50,7 @@ pub(super) async fn take_cut(cutter: &Arc<Cutter>, parts: Vec<Prefix>) -> Result
     // A draft is in the cut exactly if its commit is, so its home must be in the cut too.
     let shards = BTreeSet::from_iter(pinned.iter().flat_map(Pinned::shards));
     let writers = pinned.iter().flat_map(|pinned| &pinned.reply.writers);
-    let mut homes =
-        BTreeSet::from_iter(writers.map(|txn| Prefix::around(txn.position(), Prefix::MAX_DEPTH)));
+    let mut homes = BTreeSet::from_iter(writers.map(|txn| Prefix::point(txn.position())));
     homes
         .retain(|home| !shards.range(..=home).next_back().is_some_and(|shard| shard.covers(*home)));
     let pinned_homes = first_round.pin(&mut cut, homes.into_iter().collect()).await?;
@@ -82,7 +81,11 @@ async fn end_hold(cutter: &Cutter, node: &Peer, end: EndHold) -> bool {
     for _ in 0..END_HOLD_TRIES {
         match cutter.peers.call(node, end.clone()).await {
             Err(Failure::Call(_)) => {}
-            outcome => return outcome == Ok(true),
+            Err(_) => return false,
+            Ok(HoldEnded { is_valid, rest_ms }) => {
+                cutter.note_rest(Duration::from_millis(rest_ms));
+                return is_valid;
+            }
         }
     }
     false

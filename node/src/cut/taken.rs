@@ -29,8 +29,7 @@ pub(crate) struct Cut {
     cutter: Arc<Cutter>,
     asked: Mutex<BTreeMap<Id, Peer>>,
     shards: BTreeMap<Prefix, Copies>,
-    /// The pins that have failed for good.
-    lost: Mutex<BTreeSet<u32>>,
+
     is_whole: bool,
     holds_every_shard: bool,
 }
@@ -82,7 +81,7 @@ impl Cut {
             cutter: cutter.clone(),
             asked: Mutex::default(),
             shards: BTreeMap::new(),
-            lost: Mutex::default(),
+
             is_whole: false,
             holds_every_shard: false,
         }
@@ -94,11 +93,16 @@ impl Cut {
 
     /// Takes the valid pins. A replica here that has a pin's digest has its records, however it got them.
     pub(super) fn complete(&mut self, holders: BTreeMap<Prefix, (Holder, Option<Digest>)>) {
-        let Cutter { peers, replicas, pins, .. } = &*self.cutter;
+        let cutter = self.cutter.clone();
+        let Cutter { peers, replicas, pins, .. } = &*cutter;
         let snapshot = replicas.own_snapshot();
         let own = Holder { node: peers.me.clone(), pin: PinId { cut: self.id, number: BORROWED } };
         let mut borrowed = Vec::new();
         for (shard, (keeper, digest)) in holders {
+            // A node that was asked twice may have given a position, and then its whole shard.
+            if self.copies(shard).is_some() {
+                continue;
+            }
             let replica =
                 snapshot.replica_covering(shard).filter(|replica| replica.shard.id.prefix == shard);
             let is_equal =
@@ -132,7 +136,7 @@ impl Cut {
     }
 
     pub fn has(&self, position: Id) -> bool {
-        self.copies(Prefix::around(position, Prefix::MAX_DEPTH)).is_some()
+        self.copies(Prefix::point(position)).is_some()
     }
 
     /// Cuts `part` where the cut's shards end.
@@ -156,12 +160,14 @@ impl Cut {
         let mut replies = Vec::new();
         let mut open: Vec<_> = (0..parts.len()).collect();
         let mut silent = BTreeSet::new();
+        // Queries share a cut, and each has its own patience.
+        let mut lost = BTreeSet::new();
         let mut cause = Error::unavailable("a node no longer holds its part of the snapshot");
         let mut backoff = RETRY;
         while !open.is_empty() {
             let mut groups = BTreeMap::new();
             for place in open.drain(..) {
-                let holder = self.holder(parts[place], preference, &silent);
+                let holder = self.holder(parts[place], preference, &silent, &lost);
                 let holder = holder.ok_or_else(|| Unread::Lost(cause.clone()))?;
                 groups.entry(holder.pin).or_insert((holder, Vec::new())).1.push(place);
             }
@@ -188,7 +194,7 @@ impl Cut {
                 is_repeated |= is_again;
                 cause = failure.at(node);
                 if !is_silent || (is_again && !is_busy && env.now() >= patience) {
-                    self.lost.lock().insert(pin.number);
+                    lost.insert(pin.number);
                 }
                 open.extend(places);
             }
@@ -205,13 +211,14 @@ impl Cut {
         part: Prefix,
         preference: Preference,
         silent: &BTreeSet<u32>,
+        lost: &BTreeSet<u32>,
     ) -> Option<&Holder> {
         let Copies { keeper, own } = self.copies(part)?;
         let mut holders = [Some(keeper), own.as_ref()];
         if preference == Preference::Own {
             holders.reverse();
         }
-        let lost = self.lost.lock();
+
         let usable =
             holders.into_iter().flatten().filter(|holder| !lost.contains(&holder.pin.number));
         usable.min_by_key(|holder| silent.contains(&holder.pin.number))

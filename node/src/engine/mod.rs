@@ -145,7 +145,7 @@ impl Engine {
     /// Takes a snapshot of everything, and holds it for the queries that name its session.
     pub async fn open_snapshot(&self, deadline: Duration) -> Result<select::Cursor, Error> {
         let view = self.services.views.whole(deadline).await?;
-        Ok(select::Cursor { session: self.services.leases.open(view)?, page: 0 })
+        self.services.leases.open(view)
     }
 
     pub fn count_reader(&self) -> Reading {
@@ -154,7 +154,7 @@ impl Engine {
 
     pub fn lose_reader(&self, cursor: select::Cursor) {
         self.sessions.lose_reader(cursor);
-        self.services.leases.lose_reader(cursor.session);
+        self.services.leases.lose_reader(cursor);
     }
 
     /// The next tables by name.

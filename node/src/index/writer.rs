@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     platform::Failure,
-    replication::{Keeper, Pin},
+    replication::{Keeper, KeyPin},
     storage::Snapshot,
 };
 
@@ -82,7 +82,7 @@ fn insertion_failed(cause: Error) -> Error {
 struct Rows {
     registration: Arc<Registration>,
     /// `None` if no write is to a table with an index.
-    pin: Option<Pin>,
+    pin: Option<KeyPin>,
     stored: BTreeMap<RecordKey, Entries>,
 }
 

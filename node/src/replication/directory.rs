@@ -59,7 +59,7 @@ impl Directory {
     }
 
     pub fn find(&self, position: Id) -> Option<Pointer> {
-        covering(&self.pointers.lock(), Prefix::around(position, Prefix::MAX_DEPTH)).cloned()
+        covering(&self.pointers.lock(), Prefix::point(position)).cloned()
     }
 
     /// The prefix by which requests for `position` are grouped.

@@ -45,8 +45,8 @@ pub(crate) use self::{
     acceptor::Acceptor,
     directory::Directory,
     leader::{
-        Deposed, Draft, Gate, Hold, Holds, Keeper, Latest, LockGuard, MAX_BATCH_DELAY, Pin,
-        Versions, lock_order,
+        Deposed, Draft, Gate, Hold, Holds, Keeper, KeyPin, Latest, LockGuard, MAX_BATCH_DELAY,
+        MAX_LOCK_WAIT, MAX_REST, Versions, lock_order,
     },
     lifecycle::{KeptRecords, Replicas},
     observer::ShardObserver,

@@ -1,7 +1,7 @@
 //! Takes requests to the keepers of their keys, and waits out takeovers and moves on the way.
 //!
-//! A read or a query may be sent any number of times. A write is sent again only while it has
-//! certainly not been stamped. The router knows where shards are, and nothing of what their records
+//! A read or a query may be sent any number of times. A write without an idempotency key is sent
+//! again only while it has certainly not been stamped. The router knows where shards are, and nothing of what their records
 //! mean.
 
 mod hot_keys;
@@ -15,7 +15,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use kruh_messages::{Pointer, Refusal};
+use kruh_messages::{List, Pointer, Refusal, cut::ConfirmKept};
 use kruh_proto::{Epoch, Error, Id, Peer, Prefix, codec};
 use serde::Serialize;
 
@@ -155,6 +155,15 @@ impl Router {
         Ok(Coverage { answers, missing: parts, rounds })
     }
 
+    /// Waits until `parts` have keepers that a majority confirms. Returns those that have none by `give_up`.
+    pub async fn probe(&self, parts: Vec<Prefix>, give_up: Duration) -> Vec<Prefix> {
+        let ask = |keeper, within| async move {
+            let List(covered) = self.peers.call(&keeper, ConfirmKept(List(within))).await?;
+            Ok((covered, ()))
+        };
+        self.cover(parts, give_up, ask).await.map_or(Vec::new(), |coverage| coverage.missing)
+    }
+
     /// Takes many small requests, which may safely be repeated, to the keepers of their positions.
     ///
     /// `ask` sends a keeper the requests at some places in `positions`. The keeper answers the
@@ -288,6 +297,21 @@ impl Router {
             Some((piece, _)) => self.unavailable(piece.start()),
             None => Error::unavailable("the keepers did not all answer in time for a snapshot"),
         }
+    }
+
+    /// The pieces of `parts` whose keeper, or whose majority, this node takes for down.
+    pub fn down_among(&self, parts: &[Prefix]) -> Vec<Prefix> {
+        let is_down = |pointer: &Pointer| {
+            let members = &pointer.shard.members;
+            let up = members.iter().filter(|member| !self.peers.is_down(member.id));
+            up.count() < members.majority()
+                || pointer.keeper().is_some_and(|keeper| self.peers.is_down(keeper.id))
+        };
+        let pieces = parts.iter().flat_map(|&part| self.directory.pieces(part));
+        pieces
+            .filter(|(_, pointer)| pointer.as_ref().is_some_and(is_down))
+            .map(|(piece, _)| piece)
+            .collect()
     }
 
     /// The shard of `position`, or a guess if none is known.

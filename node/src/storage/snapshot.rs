@@ -127,7 +127,7 @@ impl Snapshot {
     }
 
     pub fn replica_at(&self, position: Id) -> Option<&Replica> {
-        self.replica_covering(Prefix::around(position, Prefix::MAX_DEPTH))
+        self.replica_covering(Prefix::point(position))
     }
 
     /// The last generation installed for any prefix that overlaps this one, or zero.

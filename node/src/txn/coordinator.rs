@@ -19,13 +19,11 @@ use super::{
 use crate::{
     peers::{ClusterClock, Peers},
     platform::{Env, Failure},
-    replication::Deposed,
+    replication::{Deposed, MAX_LOCK_WAIT},
     router::Routers,
     sync::{Backoff, unless},
 };
 
-/// However patient its client is, a transaction that waits keeps its locks no longer than this.
-const MAX_LOCKING: Duration = Duration::from_secs(30);
 const RETRY: Backoff = Backoff::millis(1, 100);
 
 pub(crate) struct Coordinator {
@@ -50,7 +48,7 @@ impl Coordinator {
         let Transact { transaction, timeout_ms } = request;
         transaction.check()?;
         let position = transaction.first_key().ok_or_else(Failure::misfit)?.position();
-        let deadline = self.env.after(Duration::from_millis(timeout_ms).min(MAX_LOCKING));
+        let deadline = self.env.after(Duration::from_millis(timeout_ms).min(MAX_LOCK_WAIT));
         let coordinator = self.clone();
         // A transaction that has locks must end properly even if its client has gone.
         let run = |shard| self.env.detach(coordinator.run_in(shard, transaction, deadline));
@@ -85,13 +83,18 @@ impl Coordinator {
         let position = transaction.first_key().ok_or_else(Failure::misfit)?.position();
         let mut contention = Contention::default();
         let mut backoff = RETRY;
+        let parts = plan.parts();
         loop {
+            self.until_served(&parts, deadline).await?;
             let attempt = Attempt::begin(shard, position);
             let locking = Locking::new(self, plan, attempt.txn, deadline);
             let ending = match unless(shard.keeper.until_over(), locking.run(&mut contention)).await
             {
                 Some(Ok(answer)) => self.conclude(shard, transaction, answer, deadline).await,
-                Some(Err(Stop::Failed(error))) => Err(error.into()),
+                // A copy of the request may have committed meanwhile, and be the very cause.
+                Some(Err(Stop::Failed(error))) => earlier_answer(shard, transaction)
+                    .await
+                    .and_then(|earlier| Ok(Ending::Abort(earlier.ok_or(error)?))),
                 Some(Err(Stop::Retry)) if self.env.now() < deadline => {
                     self.env.metrics.retried_transactions.inc();
                     self.home.abort(attempt, locking.parts()).await;
@@ -99,11 +102,28 @@ impl Coordinator {
                     continue;
                 }
                 Some(Err(Stop::Retry)) => {
-                    Err(Failure::unavailable("the transaction did not get all its locks in time"))
+                    Err(match self.routers.router.down_among(&parts).first() {
+                        Some(part) => self.routers.router.unavailable(part.start()).into(),
+                        None => Failure::unavailable(
+                            "the transaction did not get all its locks in time",
+                        ),
+                    })
                 }
                 None => Err(Deposed.into()),
             };
             return self.end(attempt, locking.parts(), ending).await;
+        }
+    }
+
+    /// A transaction waits for a shard's keeper without locks, or it would hold up the keys of healthy shards.
+    async fn until_served(&self, parts: &[Prefix], deadline: Duration) -> Result<(), Error> {
+        let router = &self.routers.router;
+        let down = router.down_among(parts);
+        let Some(first) = down.first().copied() else { return Ok(()) };
+        let missing = self.env.before(deadline, router.probe(down, deadline)).await;
+        match missing.unwrap_or(vec![first]).first() {
+            Some(part) => Err(router.unavailable(part.start())),
+            None => Ok(()),
         }
     }
 
@@ -124,13 +144,15 @@ impl Coordinator {
         if let Some(key) = Receipt::key_of(transaction) {
             let now = self.clock.time_before(deadline).await?;
             receipts.push(Receipt::new(transaction, answer.clone()).stored_at(key, now));
-            self.home.check_room(keeper, &receipts)?;
+            self.home.admit_receipts(keeper)?;
+            receipt::check_room(keeper, &receipts)?;
         }
         match answer {
             Ok(outcomes) => Ok(Ending::Commit(outcomes, receipts)),
             Err(error) => {
-                receipt::issue(keeper, receipts)?;
                 keeper.confirm().await?;
+                receipt::issue(keeper, receipts)?;
+                keeper.until_chosen().await?;
                 Ok(Ending::Abort(Err(error)))
             }
         }
@@ -162,7 +184,7 @@ async fn earlier_answer(
     transaction: &Transaction,
 ) -> Result<Option<Answer>, Failure> {
     let Some(key) = Receipt::key_of(transaction) else { return Ok(None) };
-    let Some((receipt, _)) = Receipt::read(&shard.keeper, &key).await? else { return Ok(None) };
+    let Some((receipt, _stored)) = Receipt::read(shard, &key).await? else { return Ok(None) };
     shard.keeper.confirm().await?;
     Ok(Some(receipt.answer_to(transaction)))
 }

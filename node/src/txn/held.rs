@@ -24,14 +24,14 @@ pub(crate) struct Intent {
 pub(super) struct Held {
     pub gate: Arc<Gate>,
     /// A request has these for as long as it adds to them, and gives up at the verdict.
-    pub claims: tokio::sync::Mutex<Claims>,
+    pub holdings: tokio::sync::Mutex<Holdings>,
     is_committed: Mutex<Option<bool>>,
-    /// The claims have been given up, or the term has ended.
+    /// The holdings have been given up, or the term has ended.
     is_over: Mutex<bool>,
     changed: Signal,
 }
 
-pub(super) struct Claims {
+pub(super) struct Holdings {
     pub guard: LockGuard,
     /// Dropping these has the index entries collected that the verdict has left without a row.
     pub entries: Vec<Entered>,
@@ -42,7 +42,7 @@ impl Held {
     pub fn new(txn: TxnId, keeper: &Keeper) -> Self {
         Self {
             gate: Gate::new(txn).into(),
-            claims: Claims::new(keeper).into(),
+            holdings: Holdings::new(keeper).into(),
             is_committed: Mutex::default(),
             is_over: Mutex::default(),
             changed: Signal::default(),
@@ -53,16 +53,16 @@ impl Held {
         self.gate.txn
     }
 
-    /// The claims of a transaction that no request has reached yet.
-    pub fn unused_claims(&self) -> tokio::sync::MutexGuard<'_, Claims> {
-        self.claims.try_lock().expect("nobody else knows of the transaction here")
+    /// The holdings of a transaction that no request has reached yet.
+    pub fn unused_holdings(&self) -> tokio::sync::MutexGuard<'_, Holdings> {
+        self.holdings.try_lock().expect("nobody else knows of the transaction here")
     }
 
-    /// Stamps an intent for each key, which `claims` must have locked.
+    /// Stamps an intent for each key, which `holdings` must have locked.
     pub fn intend(
         &self,
         shard: &TxnShard,
-        claims: &mut Claims,
+        holdings: &mut Holdings,
         drafts: Vec<(RecordKey, Option<Record>)>,
     ) -> Result<(), Deposed> {
         let mut writes = Vec::new();
@@ -72,36 +72,36 @@ impl Held {
         }
         shard.store(writes)?;
         for (key, draft) in drafts {
-            self.note_intent(&shard.keeper, claims, key, draft);
+            self.note_intent(&shard.keeper, holdings, key, draft);
         }
         Ok(())
     }
 
     /// Takes up an intent that the takeover has found.
     pub fn inherit_intent(&self, keeper: &Keeper, key: RecordKey, draft: Option<Record>) {
-        let mut claims = self.unused_claims();
+        let mut holdings = self.unused_holdings();
         // A key has one intent, and the takeover drops any table lock that would be in its way.
-        claims.guard.try_lock_keys([&key].into_iter());
-        self.note_intent(keeper, &mut claims, key, draft);
+        holdings.guard.try_lock_keys([&key].into_iter());
+        self.note_intent(keeper, &mut holdings, key, draft);
     }
 
     fn note_intent(
         &self,
         keeper: &Keeper,
-        claims: &mut Claims,
+        holdings: &mut Holdings,
         key: RecordKey,
         draft: Option<Record>,
     ) {
         if let Some(record) = draft.clone() {
             keeper.drafts.insert(key.clone(), Draft { record, gate: self.gate.clone() });
         }
-        claims.intents.push((key, draft));
+        holdings.intents.push((key, draft));
     }
 
     /// Whether a reader or a writer waits for this transaction.
     pub fn is_wanted(&self) -> bool {
         self.gate.has_waiters()
-            || self.claims.try_lock().is_ok_and(|claims| claims.guard.is_contended())
+            || self.holdings.try_lock().is_ok_and(|holdings| holdings.guard.is_contended())
     }
 
     /// The first verdict counts. A second can only be "aborted" for a commit that has been applied.
@@ -114,6 +114,10 @@ impl Held {
         self.is_committed.lock().is_some()
     }
 
+    pub fn is_committed(&self) -> bool {
+        *self.is_committed.lock() == Some(true)
+    }
+
     pub async fn until_decided(&self) {
         self.changed.until(|| self.is_decided()).await;
     }
@@ -122,10 +126,10 @@ impl Held {
     /// keys. After an error the keeper has stopped, and the next one finds the intents.
     pub async fn carry_out_verdict(&self, shard: &TxnShard) -> Result<(), Deposed> {
         let keeper = &shard.keeper;
-        let mut claims = self.claims.lock().await;
+        let mut holdings = self.holdings.lock().await;
         let mut rows = Vec::new();
-        if *self.is_committed.lock() == Some(true) {
-            for (key, draft) in &claims.intents {
+        if self.is_committed() {
+            for (key, draft) in &holdings.intents {
                 rows.extend(draft.clone().map(|draft| (key.clone(), draft)));
             }
         }
@@ -134,12 +138,12 @@ impl Held {
         // A takeover settles key by key, so it could keep an intent's end and lose the row.
         applied.await?;
         let delete = |(key, _): &(RecordKey, _)| Write::new(intent_key(key), Content::Tombstone);
-        shard.store(claims.intents.iter().map(delete).collect())?;
+        shard.store(holdings.intents.iter().map(delete).collect())?;
         shard.delete_table_locks(self.txn())?;
-        for (key, _) in &claims.intents {
+        for (key, _) in &holdings.intents {
             keeper.drafts.remove(key);
         }
-        *claims = Claims::new(keeper);
+        *holdings = Holdings::new(keeper);
         Ok(())
     }
 
@@ -153,7 +157,7 @@ impl Held {
     }
 }
 
-impl Claims {
+impl Holdings {
     fn new(keeper: &Keeper) -> Self {
         Self { guard: keeper.locks.guard(), entries: Vec::new(), intents: Vec::new() }
     }

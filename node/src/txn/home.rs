@@ -79,27 +79,21 @@ pub(crate) struct Home {
     pub(super) router: Arc<Router>,
     pub(super) shards: Arc<TxnShards>,
     pub(super) background: Arc<Background>,
-    pub(super) receipts_bytes: u64,
+    pub(super) max_bytes_for_receipts: u64,
 }
 
 impl Home {
-    /// A receipt is never dropped early, so a request that would leave one too many is refused.
-    pub(super) fn check_room(
-        &self,
-        keeper: &Keeper,
-        receipts: &[StoredReceipt],
-    ) -> Result<(), Failure> {
-        let bytes: usize = receipts.iter().map(|receipt| receipt.value.len()).sum();
+    /// A receipt is never dropped early, so a shard that is full refuses new idempotency keys.
+    pub(super) fn admit_receipts(&self, keeper: &Keeper) -> Result<(), Failure> {
         let snapshot = keeper.snapshot()?;
         let stored =
             snapshot.replica(keeper.shard().id).map_or(0, |replica| replica.digests.total().bytes);
-        if stored + bytes as u64 > self.receipts_bytes {
+        if stored >= self.max_bytes_for_receipts {
             return Err(Failure::unavailable(
                 "the first key's shard has no room for more idempotency keys until older ones expire",
             ));
         }
-        // A receipt is on disk twice, in its decision and by itself.
-        keeper.check_room(2 * bytes)
+        Ok(())
     }
 
     /// Commits a transaction whose intents are all chosen. The caller must be a task of its own, since

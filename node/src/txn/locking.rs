@@ -15,11 +15,13 @@ use kruh_proto::{Error, Id, Prefix, RecordKey, TableName, limits, txn::reads_too
 use parking_lot::Mutex;
 
 use super::{coordinator::Coordinator, plan::Plan, receipt::Answer};
-use crate::platform::Failure;
+use crate::{platform::Failure, sync::unless};
 
 /// So few shards are locked in order from the start.
 const FEW_SHARDS: usize = 2;
 const ATTEMPTS_AT_ONCE: u32 = 3;
+/// How often an attempt that waits looks whether a shard that it still needs has gone down.
+const DOWN_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What earlier attempts have run into.
 #[derive(Default)]
@@ -55,6 +57,7 @@ struct State {
     /// Wherever a request may have arrived.
     parts: BTreeSet<Prefix>,
     results: BTreeMap<usize, ProgramResult>,
+    locked_tables: BTreeSet<TableName>,
     /// The keys under each of the plan's prefixes.
     counts: Vec<u64>,
     read_bytes_left: u64,
@@ -70,6 +73,7 @@ impl<'a> Locking<'a> {
         let state = State {
             parts: BTreeSet::new(),
             results: BTreeMap::new(),
+            locked_tables: BTreeSet::new(),
             counts: vec![0; plan.prefixes.len()],
             read_bytes_left: limits::TXN_BYTES as u64,
         };
@@ -83,8 +87,29 @@ impl<'a> Locking<'a> {
         parts
     }
 
+    fn parts_left(&self) -> Vec<Prefix> {
+        let state = self.state.lock();
+        if self.plan.prefixes.iter().any(|check| !state.locked_tables.contains(&check.table)) {
+            return vec![Prefix::RING];
+        }
+        let programs = self.plan.programs.iter().enumerate();
+        let left = programs.filter(|(place, _)| !state.results.contains_key(place));
+        left.map(|(_, program)| Prefix::point(program.key.position())).collect()
+    }
+
     /// Locks everything, and tells what the steps came to.
     pub async fn run(&self, contention: &mut Contention) -> Result<Answer, Stop> {
+        let Coordinator { env, routers, .. } = self.coordinator;
+        let some_shard_is_down = async {
+            env.sleep(DOWN_INTERVAL).await;
+            while routers.router.down_among(&self.parts_left()).is_empty() {
+                env.sleep(DOWN_INTERVAL).await;
+            }
+        };
+        unless(some_shard_is_down, self.lock_all(contention)).await.unwrap_or(Err(Stop::Retry))
+    }
+
+    async fn lock_all(&self, contention: &mut Contention) -> Result<Answer, Stop> {
         let tables: BTreeSet<_> = self.plan.prefixes.iter().map(|check| &check.table).collect();
         let all: Vec<_> = (0..self.plan.programs.len()).collect();
         let is_in_order = if tables.is_empty() {
@@ -98,6 +123,7 @@ impl<'a> Locking<'a> {
         } else {
             for table in tables {
                 self.lock_table_at_once(table).await?;
+                self.state.lock().locked_tables.insert(table.clone());
             }
             let (contended, rest): (Vec<_>, _) =
                 all.iter().partition(|place| contention.places.contains(place));
@@ -121,6 +147,7 @@ impl<'a> Locking<'a> {
                 .split_at(places.partition_point(|&place| self.plan.programs[place].key < start));
             self.lock_keys(earlier, None).await?;
             self.lock_table_in_order(table).await?;
+            self.state.lock().locked_tables.insert((*table).clone());
         }
         self.lock_keys(places, None).await
     }
@@ -210,7 +237,7 @@ impl<'a> Locking<'a> {
         while let Some(position) = next.map(Id::from_top) {
             let request = |_| {
                 self.state.lock().parts.insert(Prefix::RING);
-                self.table_request(table, vec![Prefix::around(position, Prefix::MAX_DEPTH)], true)
+                self.table_request(table, vec![Prefix::point(position)], true)
             };
             let writer = &self.coordinator.routers.writer;
             let locked =

@@ -13,7 +13,7 @@
 //! | `single_key.rs` | runs the waiting transactions of one key together |
 //! | `home.rs`, `receipt.rs` | decisions, and the answers that are kept for idempotency keys |
 //! | `participant.rs`, `held.rs`, `resolver.rs` | a keeper's locks and intents, until the verdict |
-//! | `rows.rs`, `program.rs` | what the steps read, and what they make of it |
+//! | `rows.rs`, `read_budget.rs`, `program.rs` | what the steps read, and what they make of it |
 //! | `shard.rs`, `takeover.rs`, `forms.rs` | one term's state, and the records from which it begins |
 
 mod coordinator;
@@ -24,6 +24,7 @@ mod locking;
 mod participant;
 mod plan;
 mod program;
+mod read_budget;
 mod receipt;
 mod resolver;
 mod rows;
@@ -60,9 +61,9 @@ impl Transactions {
         routers: &Routers,
         indexes: &Arc<IndexWriter>,
         background: &Arc<Background>,
-        receipts_bytes: u64,
+        max_bytes_for_receipts: u64,
     ) -> Self {
-        let shards = Arc::new(TxnShards::new(replicas.clone()));
+        let shards = Arc::new(TxnShards::new(env, replicas.clone()));
         let resolver = Arc::new(Resolver {
             env: env.clone(),
             writer: routers.writer.clone(),
@@ -72,7 +73,7 @@ impl Transactions {
             env: env.clone(),
             peers: ring.peers.clone(),
             router: routers.router.clone(),
-            receipts_bytes,
+            max_bytes_for_receipts,
             shards: shards.clone(),
             background: background.clone(),
         });

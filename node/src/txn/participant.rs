@@ -73,14 +73,14 @@ impl Participant {
         let LockKeys { programs, waits, read_bytes, timeout_ms, .. } = request;
         let keeper = &shard.keeper;
         let deadline = self.env.after(Duration::from_millis(*timeout_ms));
-        let mut claims = held.claims.lock().await;
+        let mut holdings = held.holdings.lock().await;
         if held.is_decided() {
             return Ok(Locked::Conflict);
         }
         let keys = programs.iter().map(|program| &program.key);
         if *waits {
-            keeper.wait_for_locks(claims.guard.lock_keys(keys), deadline).await?;
-        } else if !claims.guard.try_lock_keys(keys) {
+            keeper.wait_for_locks(holdings.guard.lock_keys(keys), deadline).await?;
+        } else if !holdings.guard.try_lock_keys(keys) {
             return Ok(Locked::Conflict);
         }
 
@@ -89,7 +89,7 @@ impl Participant {
             .iter()
             .map(|program| (program.key.clone(), reads_value(&program.steps)))
             .collect();
-        let Some(rows) = Rows::read(keeper, &wanted, allowed).await? else {
+        let Some(rows) = Rows::read(shard, &wanted, allowed).await? else {
             return Ok(Locked::ReadsTooMuch);
         };
         rows.doubts.settle(keeper).await?;
@@ -114,8 +114,8 @@ impl Participant {
         if results.iter().any(|result| result.failure.is_some()) {
             drafts.iter_mut().for_each(|(_, draft)| *draft = None);
         }
-        claims.entries.push(admit(&self.indexes, keeper, &drafts, deadline).await?);
-        held.intend(shard, &mut claims, drafts)?;
+        holdings.entries.push(admit(&self.indexes, keeper, &drafts, deadline).await?);
+        held.intend(shard, &mut holdings, drafts)?;
         Ok(Locked::All { results, read_bytes })
     }
 
@@ -171,6 +171,7 @@ impl Participant {
         deadline: Duration,
     ) -> Result<bool, Failure> {
         let shard = self.shards.of(keeper)?;
+        keeper.check_room(0)?;
         // A write in doubt would pass the lock, since the takeover that chooses it asks for none.
         let settling = async {
             while !keeper.has_settled_doubts() {
@@ -181,13 +182,13 @@ impl Participant {
         keeper.wait_for_locks(settling, deadline).await?;
         let held = self.resolver.held(&shard, request.txn);
         let lock = async {
-            let mut claims = held.claims.lock().await;
+            let mut holdings = held.holdings.lock().await;
             if held.is_decided() {
                 return Ok(false);
             }
             if request.waits {
-                keeper.wait_for_locks(claims.guard.lock_table(&request.table), deadline).await?;
-            } else if !claims.guard.try_lock_table(&request.table) {
+                keeper.wait_for_locks(holdings.guard.lock_table(&request.table), deadline).await?;
+            } else if !holdings.guard.try_lock_table(&request.table) {
                 return Ok(false);
             }
             shard.store_table_locks(vec![(request.txn, request.table.clone())])?;
@@ -230,10 +231,8 @@ pub(super) async fn admit(
         Some(Write::new(key.clone(), draft.as_ref()?.content.clone()))
     };
     let writes: Vec<_> = drafts.iter().filter_map(write).collect();
-    if writes.iter().any(|write| write.content.value().is_some()) {
-        // A value is on disk twice, in its intent and in its row.
-        keeper.check_room(2 * writes.iter().map(|write| write.content.size()).sum::<usize>())?;
-    }
+    // Every intent takes room, and a value is on disk twice: in its intent and in its row.
+    keeper.check_room(2 * writes.iter().map(|write| write.content.size()).sum::<usize>())?;
     let mut entered = indexes.enter(keeper, &writes, deadline).await?;
     entered.note_drafted(&writes);
     Ok(entered)

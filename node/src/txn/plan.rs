@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kruh_messages::txn::{KeyStep, Program, ProgramResult};
 use kruh_proto::{
-    Error, Key, Live, RecordKey, TableName, Version, limits,
+    Error, Key, Live, Prefix, RecordKey, TableName, Version, limits,
     txn::{Action, Outcome, Transaction, reads_too_much},
 };
 
@@ -63,6 +63,14 @@ impl Plan {
     pub fn keys(&self) -> Vec<(RecordKey, bool)> {
         let key = |program: &Program| (program.key.clone(), reads_value(&program.steps));
         self.programs.iter().map(key).collect()
+    }
+
+    /// The parts of the ring in which the transaction needs locks.
+    pub(super) fn parts(&self) -> Vec<Prefix> {
+        if !self.prefixes.is_empty() {
+            return vec![Prefix::RING];
+        }
+        self.programs.iter().map(|program| Prefix::point(program.key.position())).collect()
     }
 
     /// The answer of a transaction that only reads, given the record of each of [`Self::keys`].

@@ -1,7 +1,7 @@
 //! Receipts: the answers that are kept so that a request with an idempotency key takes effect once.
 //!
-//! A receipt lies at the position of its request's first key. It is read and written only while that
-//! key is locked, so two copies of one request never both find it absent.
+//! A receipt lies at the position of its request's first key. A request runs only if it finds no
+//! receipt while it has that key locked, so two copies of one request never both run.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,7 +13,7 @@ use kruh_proto::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{forms::receipt_key, rows::Rows};
+use super::{forms::receipt_key, rows::Rows, shard::TxnShard};
 use crate::{
     peers::ClusterTime,
     platform::Failure,
@@ -52,13 +52,13 @@ impl Receipt {
         Some(receipt_key(&transaction.first_key()?, id))
     }
 
-    /// The receipt and its size. It may be shown only once the keeper has confirmed its term.
+    /// The receipt and its stored form. It may be shown only once the keeper has confirmed its term.
     pub(super) async fn read(
-        keeper: &Arc<Keeper>,
+        shard: &TxnShard,
         key: &RecordKey,
-    ) -> Result<Option<(Self, usize)>, Failure> {
-        let Some(live) = Rows::read_one(keeper, key, true).await?.0 else { return Ok(None) };
-        Ok(Some((Self::from_stored(&live.value)?, live.value.len())))
+    ) -> Result<Option<(Self, Bytes)>, Failure> {
+        let Some(live) = Rows::read_one(shard, key, true).await?.0 else { return Ok(None) };
+        Ok(Some((Self::from_stored(&live.value)?, live.value)))
     }
 
     pub(super) fn answer_to(&self, repeat: &Transaction) -> Answer {
@@ -76,6 +76,11 @@ impl Receipt {
     }
 }
 
+/// A receipt is on disk twice, in its decision and by itself.
+pub(super) fn check_room(keeper: &Keeper, receipts: &[StoredReceipt]) -> Result<(), Failure> {
+    keeper.check_room(2 * receipts.iter().map(|receipt| receipt.value.len()).sum::<usize>())
+}
+
 /// Stamps the receipts. [`Keeper::until_chosen`] tells the outcome.
 pub(super) fn issue(keeper: &Arc<Keeper>, receipts: Vec<StoredReceipt>) -> Result<(), Deposed> {
     let draft = |receipt: StoredReceipt| -> (RecordKey, Record) {
@@ -84,6 +89,7 @@ pub(super) fn issue(keeper: &Arc<Keeper>, receipts: Vec<StoredReceipt>) -> Resul
     keeper.issue_drafts(receipts.into_iter().map(draft).collect()).map(drop)
 }
 
+/// Receipts outlast an upgrade, so the encoding of the steps that exist must not change.
 fn fingerprint(transaction: &Transaction) -> [u8; 16] {
     let hash = Sha256::digest(codec::encode(&transaction.steps));
     std::array::from_fn(|place| hash[place])

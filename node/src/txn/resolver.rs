@@ -8,7 +8,12 @@ use std::{sync::Arc, time::Duration};
 use kruh_messages::txn::{AskVerdict, TxnId, Verdict};
 
 use super::{held::Held, shard::TxnShard};
-use crate::{background::Background, platform::Env, router::Writer, sync::unless};
+use crate::{
+    background::Background,
+    platform::{Env, Room},
+    router::Writer,
+    sync::unless,
+};
 
 /// Most transactions have ended after this long. One that keeps others waiting is then asked about.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -37,6 +42,10 @@ impl Resolver {
     async fn resolve(self: Arc<Self>, shard: Arc<TxnShard>, held: Arc<Held>) {
         let work = async {
             unless(held.until_decided(), self.keep_asking(&shard, &held)).await;
+            // A keeper whose own disk refuses a row stops, and would then serve no read either.
+            while held.is_committed() && self.env.disk.room(0) == Room::None {
+                self.env.sleep(IDLE_PATIENCE).await;
+            }
             held.carry_out_verdict(&shard).await
         };
         unless(shard.keeper.until_over(), work).await;

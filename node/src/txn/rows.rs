@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use kruh_messages::Stamp;
 use kruh_proto::{Live, RecordKey};
 
+use super::shard::TxnShard;
 use crate::{platform::Failure, replication::Keeper, storage::Snapshot};
 
 /// The records may not be chosen yet.
@@ -23,10 +24,11 @@ pub(super) struct Doubts {
 impl Rows {
     /// Each key comes with whether its value is wanted. `None` if those values exceed `max_bytes`.
     pub async fn read(
-        keeper: &Arc<Keeper>,
+        shard: &TxnShard,
         keys: &[(RecordKey, bool)],
         max_bytes: usize,
     ) -> Result<Option<Self>, Failure> {
+        let keeper = &shard.keeper;
         let has_doubts = !keeper.has_settled_doubts();
         let pin = keeper.pin(keys.iter().map(|(key, _)| key.clone()).collect())?;
         let stamps = pin.read(Snapshot::stamp).await?;
@@ -53,13 +55,14 @@ impl Rows {
             return Ok(None);
         }
         if !wanted.is_empty() {
+            let share = shard.read_budget.take(bytes).await?;
             let read = move |snapshot: &Snapshot, key: &RecordKey| {
                 if wanted.contains(key) { snapshot.live(key) } else { Ok(None) }
             };
             let mut values = pin.read(read).await?;
             for ((key, _), found) in keys.iter().zip(&mut found) {
                 if let Some(Some(live)) = values.remove(key) {
-                    *found = Some(live);
+                    *found = Some(Live { value: share.attach(live.value), ..live });
                 }
             }
         }
@@ -67,11 +70,11 @@ impl Rows {
     }
 
     pub async fn read_one(
-        keeper: &Arc<Keeper>,
+        shard: &TxnShard,
         key: &RecordKey,
         wants_value: bool,
     ) -> Result<(Option<Live>, Doubts), Failure> {
-        let rows = Self::read(keeper, &[(key.clone(), wants_value)], usize::MAX).await?;
+        let rows = Self::read(shard, &[(key.clone(), wants_value)], usize::MAX).await?;
         let Self { mut found, doubts } = rows.expect("no size exceeds the largest number");
         Ok((found.pop().flatten(), doubts))
     }

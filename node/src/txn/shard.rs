@@ -9,9 +9,11 @@ use kruh_messages::{Refusal, TermId, Write, txn::TxnId};
 use kruh_proto::{Content, Id, RecordKey, TableName};
 use parking_lot::Mutex;
 
-use super::{forms::table_locks_key, held::Held, home::Phase, single_key::Queue};
+use super::{
+    forms::table_locks_key, held::Held, home::Phase, read_budget::ReadBudget, single_key::Queue,
+};
 use crate::{
-    platform::Failure,
+    platform::{Env, Failure},
     replication::{Deposed, Keeper, Replicas, Versions},
     storage::Stored,
     sync::Signal,
@@ -19,6 +21,7 @@ use crate::{
 
 pub(super) struct TxnShard {
     pub keeper: Arc<Keeper>,
+    pub read_budget: ReadBudget,
     /// The transactions that have locks here, or wait for some.
     pub held: Mutex<BTreeMap<TxnId, Arc<Held>>>,
     /// The transactions whose home this is, until they are aborted or wholly applied.
@@ -29,9 +32,10 @@ pub(super) struct TxnShard {
 }
 
 impl TxnShard {
-    pub fn new(keeper: Arc<Keeper>) -> Self {
+    pub fn new(keeper: Arc<Keeper>, read_budget: ReadBudget) -> Self {
         Self {
             keeper,
+            read_budget,
             held: Mutex::default(),
             phases: Mutex::default(),
             phase_changed: Signal::default(),
@@ -69,13 +73,14 @@ impl TxnShard {
 
 /// The state of each shard that this node keeps.
 pub(crate) struct TxnShards {
+    pub(super) read_budget: ReadBudget,
     replicas: Arc<Replicas>,
     shards: Mutex<BTreeMap<TermId, Arc<TxnShard>>>,
 }
 
 impl TxnShards {
-    pub fn new(replicas: Arc<Replicas>) -> Self {
-        Self { replicas, shards: Mutex::default() }
+    pub fn new(env: &Env, replicas: Arc<Replicas>) -> Self {
+        Self { read_budget: ReadBudget::new(env.clone()), replicas, shards: Mutex::default() }
     }
 
     /// The transactions whose commit this keeper has stamped, and that may still have intents.

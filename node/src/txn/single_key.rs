@@ -6,8 +6,9 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
-use kruh_messages::{Record, Write, txn::Program};
+use kruh_messages::{Record, Refusal, Write, txn::Program};
 use kruh_proto::{
     Error, ErrorKind, RecordKey, limits,
     txn::{Transaction, reads_too_much},
@@ -18,7 +19,7 @@ use super::{
     home::{Attempt, Home},
     participant::admit,
     program::{ReadsTooMuch, Row, Runner, needs_time, reads_value},
-    receipt::{Answer, Receipt, StoredReceipt},
+    receipt::{self, Answer, Receipt, StoredReceipt},
     resolver::Resolver,
     rows::{Doubts, Rows},
     shard::TxnShard,
@@ -122,7 +123,7 @@ impl SingleKeys {
         };
         let mut answers = Vec::new();
         let stamped = async {
-            let mut group = self.evaluate(&shard.keeper, key, &requests, deadline).await?;
+            let mut group = self.evaluate(shard, key, &requests, deadline).await?;
             answers = std::mem::take(&mut group.answers);
             if let Some(queue) = shard.queues.lock().get_mut(key) {
                 queue.waiting.extend(requests.drain(answers.len()..));
@@ -152,14 +153,15 @@ impl SingleKeys {
 
     async fn evaluate(
         &self,
-        keeper: &Arc<Keeper>,
+        shard: &TxnShard,
         key: &RecordKey,
         requests: &[(u64, Request)],
         deadline: Duration,
     ) -> Result<Group, Failure> {
+        let keeper = &shard.keeper;
         let requests = || requests.iter().map(|(_, request)| request);
         let wants_value = requests().any(|request| reads_value(&request.program.steps));
-        let (found, doubts) = Rows::read_one(keeper, key, wants_value).await?;
+        let (found, doubts) = Rows::read_one(shard, key, wants_value).await?;
         let mut time = None;
         if requests()
             .any(|request| request.transaction.id.is_some() || needs_time(&request.program.steps))
@@ -178,12 +180,18 @@ impl SingleKeys {
             let receipt_key = Receipt::key_of(transaction);
             if let Some(receipt_key) = &receipt_key {
                 let earlier = match receipts.get(receipt_key) {
-                    Some(receipt) => Some((receipt.clone(), 0)),
-                    None => Receipt::read(keeper, receipt_key).await?,
+                    Some(receipt) => Some((receipt.clone(), Bytes::new())),
+                    None => Receipt::read(shard, receipt_key).await?,
                 };
-                if let Some((receipt, size)) = earlier {
-                    bytes += size;
+                if let Some((receipt, stored)) = earlier {
+                    bytes += stored.len();
                     answers.push(receipt.answer_to(transaction));
+                    continue;
+                }
+                if let Err(full @ Failure::Refused(Refusal::Failed(_))) =
+                    self.home.admit_receipts(keeper)
+                {
+                    answers.push(Err(full.into()));
                     continue;
                 }
             }
@@ -264,16 +272,16 @@ impl SingleKeys {
     ) -> Result<Durable, Failure> {
         let keeper = shard.keeper.clone();
         let Group { draft, receipts, doubts, .. } = group;
-        self.home.check_room(&keeper, &receipts)?;
+        receipt::check_room(&keeper, &receipts)?;
         doubts.settle(&keeper).await?;
         let drafts = vec![(key.clone(), draft)];
         let entered = admit(&self.indexes, &keeper, &drafts, deadline).await?;
         let attempt = Attempt::begin(shard, key.position());
         let held = self.resolver.held(shard, attempt.txn);
-        let mut claims = held.unused_claims();
-        claims.guard = guard;
-        claims.entries.push(entered);
-        held.intend(shard, &mut claims, drafts)?;
+        let mut holdings = held.unused_holdings();
+        holdings.guard = guard;
+        holdings.entries.push(entered);
+        held.intend(shard, &mut holdings, drafts)?;
         let home = self.home.clone();
         let commit = async move {
             keeper.until_chosen().await?;

@@ -32,7 +32,7 @@ impl ShardObserver for Takeover {
             let snapshot = keeper.snapshot()?;
             let prefix = keeper.shard().id.prefix;
             let found = self.env.blocking(move || Found::read(&snapshot, prefix)).await?;
-            self.take_up(TxnShard::new(keeper).into(), found)
+            self.take_up(TxnShard::new(keeper, self.shards.read_budget.clone()).into(), found)
         }
         .boxed()
     }
@@ -60,7 +60,12 @@ impl Takeover {
                     intent.txn != *txn && key.bytes().starts_with(start.bytes())
                 };
                 !found.intents.iter().any(is_in_the_way)
-                    && self.resolver.held(&shard, *txn).unused_claims().guard.try_lock_table(table)
+                    && self
+                        .resolver
+                        .held(&shard, *txn)
+                        .unused_holdings()
+                        .guard
+                        .try_lock_table(table)
             });
             shard.store_table_locks(locks)?;
         }

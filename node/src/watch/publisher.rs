@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
+use futures::future::join_all;
 use kruh_messages::{Stamp, watch::FetchUpdates};
 use kruh_proto::{
     Error, Id, KeyRange, Live, RecordKey, Version, limits,
@@ -50,25 +51,27 @@ impl Publisher {
         poll.check()?;
         let parts: Vec<_> = poll.cursors.iter().map(|cursor| cursor.part).collect();
         let start = poll.topic.qualified();
-        let mut keepers = self.replicas.keepers_within(&parts);
+        let mut passes = Vec::new();
+        for (keeper, part) in self.replicas.keepers_within(&parts) {
+            let Some(cursor) = poll.cursor(part) else { continue };
+            // A watch begins with the current records, which include those of every commit so far.
+            let is_beginning = cursor.known.is_none() && cursor.listing.is_none();
+            let gates = if is_beginning { keeper.drafts.gates(&start) } else { Vec::new() };
+            passes.push(async move {
+                let has_passed = gates.is_empty() || keeper.pass(gates).await.is_ok();
+                has_passed.then_some((keeper, cursor))
+            });
+        }
+        let mut keepers: Vec<_> = join_all(passes).await.into_iter().flatten().collect();
         // A busy shard must not always use up the room.
         self.env.rotate(&mut keepers);
         let mut kept = Vec::new();
         let mut deferred_updates = Vec::new();
         let mut excerpted = 0;
-        for (keeper, part) in keepers {
-            let Some(cursor) = poll.cursor(part) else { continue };
+        for (keeper, cursor) in keepers {
             if excerpted >= MAX_STAMPS {
                 deferred_updates.push(deferred(cursor));
                 continue;
-            }
-            // A watch begins with the current records, which include those of every commit so far.
-            if cursor.known.is_none() && cursor.listing.is_none() {
-                let gates = keeper.drafts.gates(&start);
-                if !gates.is_empty() && keeper.pass(gates).await.is_err() {
-                    deferred_updates.push(deferred(cursor));
-                    continue;
-                }
             }
             let since = if cursor.listing.is_none() { cursor.known } else { None };
             let excerpt = self.feeds.excerpt(&keeper, &start, since, &subscriber, poll.watch);

@@ -116,6 +116,9 @@ impl Calls {
             Kind::Response => Some(Ok(frame.payload)),
             Kind::Busy => Some(Err(CallError::Busy)),
             Kind::Unreadable => Some(Err(CallError::Unreadable)),
+            Kind::Unanswered => {
+                Some(Err(CallError::Lost("it had no memory for the answer".to_owned())))
+            }
             Kind::Closing => {
                 self.closing = true;
                 None

@@ -22,6 +22,8 @@ pub(super) enum Kind {
     Unreadable = 4,
     /// The server will answer the requests that it has, and wants no more.
     Closing = 5,
+    /// The write has run, but there was no memory for its answer.
+    Unanswered = 6,
 }
 
 #[derive(Debug)]
@@ -64,7 +66,7 @@ impl Header {
             _ => return Err(invalid("a frame is too short or too long")),
         };
         let code = stream.read_u8().await?;
-        let kind = [Open, Request, Response, Busy, Unreadable, Closing]
+        let kind = [Open, Request, Response, Busy, Unreadable, Closing, Unanswered]
             .into_iter()
             .find(|&kind| kind as u8 == code)
             .ok_or_else(|| invalid("unknown kind of frame"))?;

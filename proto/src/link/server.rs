@@ -36,6 +36,12 @@ pub trait Served: DeserializeOwned {
     /// even after it ran.
     fn writes(&self) -> bool;
 
+    /// Whether a write's answer can be far larger than its request. Without memory for a large one, the
+    /// caller is told only that the write may have run.
+    fn writes_and_reads(&self) -> bool {
+        false
+    }
+
     /// Whether the request mostly waits, so that no memory is reserved for its answer.
     fn waits(&self) -> bool {
         false
@@ -92,20 +98,22 @@ impl Incoming {
                 share = allowance.take(0, shared_bytes).ok_or(Kind::Busy)?;
             }
             let writes = request.writes();
+            let writes_and_reads = request.writes_and_reads();
             let answer = handle(request);
             let outbox = outbox.clone();
             let allowance = allowance.clone();
             let reply = move |answer| {
                 let length = codec::encoded_len(&answer);
                 let more = allowance.extend(shared_bytes, length);
-                let frame = if more.is_some() || writes {
+                let is_too_large = writes_and_reads && length > limits::SMALL_FRAME_BYTES;
+                let frame = if more.is_some() || (writes && !is_too_large) {
                     Frame {
                         kind: Kind::Response,
                         id,
                         payload: codec::encode_measured(&answer, length),
                     }
                 } else {
-                    Frame::empty(Kind::Busy, id)
+                    Frame::empty(if writes { Kind::Unanswered } else { Kind::Busy }, id)
                 };
                 async move { outbox.send(frame, share.and(more.unwrap_or_default())).await }
             };

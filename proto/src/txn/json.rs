@@ -90,12 +90,16 @@ fn parse_step(text: &RawValue, default_table: &TableName) -> Result<Step, Error>
         Some(name) => name.parse()?,
         None => default_table.clone(),
     };
-    let mut key = fields.take_bytes("key")?;
-    let mut condition = if op == "get" { None } else { fields.take_condition()? };
+    fields.check_names(&op)?;
+    let mut key = fields.take_key("key")?;
+    let mut condition = fields.take_condition()?;
     let action = match op.as_str() {
         "get" => Action::Get,
-        "check" => match fields.take_bytes("prefix")? {
+        "check" => match fields.take_key("prefix")? {
             None => Action::Check,
+            Some(prefix) if prefix.is_empty() => {
+                return Err(Error::invalid("prefix must not be empty"));
+            }
             Some(prefix) if key.is_none() && condition == Some(Condition::Absent) => {
                 key = Some(prefix);
                 condition = None;
@@ -108,6 +112,7 @@ fn parse_step(text: &RawValue, default_table: &TableName) -> Result<Step, Error>
             Action::Put(value, fields.take_ttl()?)
         }
         "delete" => Action::Delete,
+        "expire" => Action::Expire(fields.take_ttl()?),
         "add" => Action::Add(Box::new(Add {
             by: fields.take_number("by")?.ok_or_else(|| missing("an add", "by"))?,
             field: fields.take("field", "text")?,
@@ -115,13 +120,15 @@ fn parse_step(text: &RawValue, default_table: &TableName) -> Result<Step, Error>
             max: fields.take_number("max")?,
             expiry: fields.take_ttl()?,
         })),
-        _ => return Err(Error::invalid("op is one of get, check, put, delete and add")),
+        _ => return Err(unknown_op()),
     };
-    if let Some(name) = fields.0.keys().next() {
-        return Err(Error::invalid(format!("{op} takes no field {name:.64?}")));
-    }
+
     let key = Key::try_from(key.ok_or_else(|| missing("a step", "key"))?)?;
     Ok(Step { table, key, condition, action })
+}
+
+fn unknown_op() -> Error {
+    Error::invalid("op is one of get, check, put, delete, add and expire")
 }
 
 fn missing(subject: &str, field: &str) -> Error {
@@ -134,11 +141,29 @@ fn without_place(error: serde_json::Error) -> Error {
     Error::invalid(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
 }
 
-/// The fields of a step that have not been taken yet. Any that is left over is refused, and so is
+/// The fields of a step that have not been taken yet. Any that the step does not take is refused, and so is
 /// `null`, since a condition or a bound that was ignored would let the wrong write through.
 struct Fields<'a>(BTreeMap<String, &'a RawValue>);
 
 impl Fields<'_> {
+    fn check_names(&self, op: &str) -> Result<(), Error> {
+        let own: &[&str] = match op {
+            "get" | "delete" => &[],
+            "check" => &["prefix", "prefix_base64"],
+            "put" => &["value", "value_base64", "ttl"],
+            "add" => &["by", "field", "min", "max", "ttl"],
+            "expire" => &["ttl"],
+            _ => return Err(unknown_op()),
+        };
+        let conditions: &[&str] =
+            if op == "get" { &[] } else { &["if_version", "if_absent", "if_present"] };
+        let names = [&["key", "key_base64"], own, conditions].concat();
+        match self.0.keys().find(|name| !names.contains(&name.as_str())) {
+            Some(name) => Err(Error::invalid(format!("{op} takes no field {name:.64?}"))),
+            None => Ok(()),
+        }
+    }
+
     fn take<T: DeserializeOwned>(&mut self, name: &str, kind: &str) -> Result<Option<T>, Error> {
         let Some(json) = self.0.remove(name) else { return Ok(None) };
         let value = serde_json::from_str(json.get());
@@ -170,6 +195,18 @@ impl Fields<'_> {
         }
     }
 
+    /// A key may be an integer. Any other JSON has many spellings, each of which would be another key.
+    fn take_key(&mut self, name: &str) -> Result<Option<Bytes>, Error> {
+        let is_integer =
+            |json: &str| json.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+        match self.0.get(name).map(|json| json.get()) {
+            Some(json) if !json.starts_with('"') && !is_integer(json) => {
+                Err(Error::invalid(format!("{name} must be text or an integer")))
+            }
+            _ => self.take_bytes(name),
+        }
+    }
+
     /// A number may be in quotes, since many languages cannot write a large one exactly.
     fn take_number(&mut self, name: &str) -> Result<Option<Scalar>, Error> {
         let Some(text) = self.take_text(name)? else { return Ok(None) };
@@ -191,8 +228,13 @@ impl Fields<'_> {
         for (name, condition) in
             [("if_absent", Condition::Absent), ("if_present", Condition::Present)]
         {
-            if self.take(name, "true or false")? == Some(true) {
-                conditions.push(condition);
+            match self.take(name, "true")? {
+                Some(true) => conditions.push(condition),
+                // Some would mean no condition by this, and some the opposite one.
+                Some(false) => {
+                    return Err(Error::invalid(format!("{name} must be true, or be left out")));
+                }
+                None => {}
             }
         }
         if conditions.len() > 1 {
@@ -298,7 +340,12 @@ mod tests {
             (r#"{"op": "get", "key": "a", "key_base64": "YQ=="}"#, "not both"),
             (r#"{"op": "delete", "key": "a", "if_absent": true, "if_present": true}"#, "only one"),
             (r#"{"op": "delete", "prefix": "a"}"#, "takes no field"),
-            (r#"{"op": "check", "key": "a", "if_absent": false}"#, "needs a condition"),
+            (r#"{"op": "check", "key": "a"}"#, "needs a condition"),
+            (r#"{"op": "delete", "key": "a", "if_absent": false}"#, "must be true"),
+            (r#"{"op": "delete", "key": {"id": 1}}"#, "text or an integer"),
+            (r#"{"op": "delete", "key": 1.0}"#, "text or an integer"),
+            (r#"{"op": "put", "key": "a", "vaule": ""}"#, "vaule"),
+            (r#"{"op": "check", "prefix": "", "if_absent": true}"#, "not be empty"),
             (r#"{"op": "check", "prefix": "a", "if_present": true}"#, "goes with if_absent"),
             (r#"{"op": "add", "key": "a", "by": 1e999}"#, "finite"),
             (r#"{"op": "add", "key": "a", "by": true}"#, "a number"),

@@ -83,6 +83,11 @@ impl Transaction {
         self.id.is_none() && self.steps.iter().all(reads)
     }
 
+    /// Whether the answer can hold values.
+    pub fn has_gets(&self) -> bool {
+        self.steps.iter().any(|step| step.action == Action::Get)
+    }
+
     /// Refuses a transaction that is malformed, or past a limit.
     pub fn check(&self) -> Result<(), Error> {
         if self.steps.is_empty() {

@@ -56,7 +56,7 @@ fn sent(log: &Log) -> Vec<PeerRequest> {
             RunTask(_)
                 | ReadRun(_)
                 | FetchRows(_)
-                | Hold(_)
+                | HoldRows(_)
                 | Append(_)
                 | Release(_)
                 | IsRunning(_)

@@ -102,7 +102,7 @@ fn the_work_stops_when_the_client_closes_or_does_not_come_back() {
             let log = world.lose(|_, _, _| false);
             let start = Request::Start(joined(SLOW, Join::Rehash));
             let mut cursor = world.sql_page(0, start).await.unwrap().next.unwrap();
-            while count(&log, |request| matches!(request, PeerRequest::Hold(_))) == 0 {
+            while count(&log, |request| matches!(request, PeerRequest::HoldRows(_))) == 0 {
                 cursor = world.sql_page(0, Request::Next(cursor)).await.unwrap().next.unwrap();
             }
             if closes {

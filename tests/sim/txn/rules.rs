@@ -64,7 +64,7 @@ impl World {
     /// Tells whether the pin is valid.
     async fn end_hold(&self, host: usize) -> bool {
         let end = cut::EndHold { pin: PIN, committed: Vec::new() };
-        self.deliver(host, end).await == Response::EndHold(true)
+        matches!(self.deliver(host, end).await, Response::EndHold(ended) if ended.is_valid)
     }
 
     /// Delays the first request of one kind to one host.

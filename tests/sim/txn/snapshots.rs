@@ -17,6 +17,7 @@ use crate::{
     client::{query, records, text},
     index::by,
     nemesis::{Fault, Nemesis},
+    network::Fate,
     script::Kind::*,
     world::{Settings, World, simulate},
 };
@@ -222,4 +223,52 @@ fn a_large_ring_is_strictly_serializable_too() {
             assert!(traders.check(&BTreeSet::new()) > 100);
         });
     }
+}
+
+#[test]
+fn a_slow_node_and_an_eager_reader_leave_writers_most_of_the_time() {
+    with_two_keys(6, async |world, slow, healthy, bystander| {
+        let slow_node = slow.keeper();
+        world.script(move |_, to, kind| {
+            if (to, kind) == (slow_node, Pin) {
+                Fate::Late(Duration::from_millis(400))
+            } else {
+                Fate::Delivered
+            }
+        });
+        let writes_in = async |time| {
+            let (mut writes, end) = (0, world.now() + time);
+            while world.now() < end {
+                world.put(healthy.keeper(), &healthy.name, "1").await.unwrap();
+                writes += 1;
+            }
+            writes
+        };
+        let time = Duration::from_secs(20);
+        let alone = writes_in(time).await;
+        let reader = async {
+            let (mut scans, end) = (0, world.now() + time);
+            while world.now() < end {
+                world.scan(bystander).await.unwrap();
+                scans += 1;
+            }
+            scans
+        };
+        let (scans, beside) = join(reader, writes_in(time)).await;
+        // Holds take a quarter of the time, and the last may not be followed by its rest.
+        assert!(scans > 5 && beside * 10 > alone * 7, "{scans} scans, {beside} of {alone} writes");
+    });
+}
+
+#[test]
+fn a_last_page_that_was_lost_can_be_asked_for_again() {
+    simulate(7, 3, Settings::default(), async |world| {
+        world.load(0, &records(ROWS)).await;
+        let mut pages = world.pages(0, &all()).await.unwrap();
+        let last = pages.pop().unwrap();
+        let again = world.page(0, &all(), pages.pop().unwrap().cursor).await.unwrap();
+        assert!(again.rows == last.rows);
+        sleep(Duration::from_secs(10)).await;
+        assert!(!world.has_pins(0));
+    });
 }

@@ -246,7 +246,7 @@ fn an_id_counts_once_gives_the_first_answer_and_expires() {
 #[test]
 fn without_room_for_its_id_a_request_is_refused_and_no_id_is_forgotten() {
     let mut settings = Settings::default().one_shard();
-    settings.tuning.receipts_bytes = 2000;
+    settings.tuning.max_bytes_for_receipts = 2000;
     simulate(8, 3, settings, async |world| {
         let count = async |number: i64| {
             world.transact_once(0, vec![add("n", 1)], &number.to_string()).await

@@ -55,7 +55,7 @@ pub struct Transaction {
 /// A key, prefix or value that is not UTF-8 goes in base64. A step takes at most one condition.
 #[derive(ToSchema)]
 struct Step {
-    /// `get`, `check`, `put`, `delete` or `add`.
+    /// `get`, `check`, `put`, `delete`, `add` or `expire`.
     op: String,
     /// By default `default`.
     table: Option<String>,
@@ -67,7 +67,7 @@ struct Step {
     /// For a `put`. JSON other than a string is stored as it is written.
     value: Option<Value>,
     value_base64: Option<String>,
-    /// For a `put`, or an `add` that creates its key: a duration such as `30s`.
+    /// For a `put`, an `expire`, or an `add` that creates its key: a duration such as `30s`.
     ttl: Option<String>,
     if_version: Option<String>,
     if_absent: Option<bool>,
@@ -99,7 +99,7 @@ struct StepResult {
     value_base64: Option<String>,
     #[schema(format = DateTime)]
     expires: Option<String>,
-    /// For a `get`, `put` or `add`.
+    /// For a `get`, `put`, `add` or `expire`.
     version: Option<String>,
     /// For an `add`: the sum.
     number: Option<f64>,

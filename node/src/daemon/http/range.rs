@@ -86,7 +86,7 @@ async fn range(
     let mut page = pages.fetch(None).await?;
     let mut warnings = std::mem::take(&mut page.explain.0.warnings);
     // A sort may yet fail before its first row, and only a response that has not begun has a status.
-    while page.rows.is_empty() && page.session.is_some() {
+    while page.rows.is_empty() && page.session.is_some() && page.cursor.is_some() {
         page = pages.fetch(page.cursor).await?;
         warnings.append(&mut page.explain.0.warnings);
     }

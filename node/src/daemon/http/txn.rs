@@ -52,14 +52,17 @@ pub async fn post(
     let steps = json::parse_steps(&body, &"default".parse()?)?;
     drop(body);
     let transaction = Transaction { steps: steps.clone(), id: idempotency_key(&headers)? };
-    let only_reads = transaction.only_reads();
+    let (only_reads, has_gets) = (transaction.only_reads(), transaction.has_gets());
     let Answer::Outcomes(outcomes) = visitor.ask(Operation::Transact(transaction), timeout).await?
     else {
         unreachable!("a transaction is answered by its outcomes")
     };
     let results = bytes::Bytes::from(json::format_results(&steps, &outcomes));
-    // Being overloaded says that nothing was written, so a commit is answered in any case.
+    // Being overloaded would say that nothing was written.
     let results = match visitor.charged(results.clone()) {
+        Err(_) if !only_reads && has_gets && results.len() > limits::SMALL_FRAME_BYTES => {
+            return Err(Error::outcome_unknown("this node had no memory for the answer").into());
+        }
         Err(_) if !only_reads => results,
         charged => charged?,
     };

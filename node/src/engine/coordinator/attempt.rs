@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use kruh_messages::engine::{
-    Batch, Hold, KeyedRow, Output, Owner, Relation, Release, RunTask, Task, TaskOutcome,
+    Batch, HoldRows, KeyedRow, Output, Owner, Relation, Release, RunTask, Task, TaskOutcome,
 };
 use kruh_proto::{Error, ErrorKind, Id, Peer};
 use kruh_sql::plan::{PhysicalPlan, PlanSpec, RecordQuery, misfit};
@@ -146,7 +146,7 @@ impl<'a> Attempt<'a> {
         let _turn = if rows.is_empty() { None } else { Some(self.sending.acquire().await) };
         self.note_holder(node);
         self.execution
-            .call(node, || Hold { owner: self.owner.clone(), relation, rows: rows.to_vec() })
+            .call(node, || HoldRows { owner: self.owner.clone(), relation, rows: rows.to_vec() })
             .await
     }
 

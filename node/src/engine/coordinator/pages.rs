@@ -47,7 +47,7 @@ const MAX_PARTS: usize = 4096;
 enum Cursor {
     Stateless {
         /// The session under which the node holds the query's own snapshot.
-        lease: Option<u64>,
+        lease: Option<select::Cursor>,
         /// The first page took the query's `by` for the name of a column.
         is_by_column: bool,
         limit: Option<u64>,
@@ -101,7 +101,7 @@ pub(crate) async fn page(
         }
         Some(Cursor::Stateless { lease, is_by_column, limit, missing, next }) => {
             match lease {
-                Some(session) => execution.view = leases.renew(session)?,
+                Some(lease) => execution.view = leases.renew(lease.session)?,
                 None if execution.view.is_unused() => return Err(damaged_cursor()),
                 None => {}
             }
@@ -126,9 +126,7 @@ pub(crate) async fn page(
             (part, needs_lease.then(|| leases.open(execution.view.clone())).transpose()?)
         }
     };
-    if let Some(session) = lease.filter(|_| part.next.is_none()) {
-        leases.close(session);
-    }
+    let lease = lease.map(|lease| leases.turn_page(lease, part.next.is_none()));
     Ok(stateless_page(execution, part, lease))
 }
 
@@ -368,10 +366,8 @@ async fn scan_part(
 fn stateless_page(
     execution: Execution,
     Part { query, rows, next }: Part,
-    lease: Option<u64>,
+    lease: Option<select::Cursor>,
 ) -> Page {
-    let session =
-        lease.filter(|_| next.is_some()).map(|session| select::Cursor { session, page: 0 });
     let cursor = next.map(|next| {
         codec::encode(&Cursor::Stateless {
             lease,
@@ -384,7 +380,7 @@ fn stateless_page(
     Page {
         rows,
         cursor,
-        session,
+        session: lease,
         explain: Json(execution.report.explain()),
         missing: execution.missing,
     }

@@ -270,7 +270,8 @@ impl Scan {
             let (input, share) = match self.origin {
                 Origin::Table { step, reverse } => {
                     let share = within.iter().map(|part| part.share()).sum();
-                    (Input::Table { pin, step: step as u8, within, reverse }, share)
+                    let table = attempt.physical.source(step).table.clone();
+                    (Input::Table { pin, table, step: step as u8, within, reverse }, share)
                 }
                 Origin::Held { relation, .. } => (Input::Held(relation), share),
             };

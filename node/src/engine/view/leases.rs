@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kruh_proto::Error;
+use kruh_proto::{Error, select::Cursor};
 use parking_lot::Mutex;
 
 use super::View;
@@ -23,6 +23,8 @@ pub(crate) struct Leases {
 
 struct Lease {
     view: Arc<View>,
+    /// The page of a range that its client needs next.
+    page: u64,
     used_at: Duration,
     expires_at: Duration,
 }
@@ -32,7 +34,7 @@ impl Leases {
         Self { env, leases: Mutex::default(), opened: Signal::default() }
     }
 
-    pub fn open(&self, view: Arc<View>) -> Result<u64, Error> {
+    pub fn open(&self, view: Arc<View>) -> Result<Cursor, Error> {
         view.deliver()?;
         let now = self.env.now();
         let mut leases = self.leases.lock();
@@ -48,9 +50,10 @@ impl Leases {
             }
         }
         let session = self.env.random();
-        leases.insert(session, Lease { view, used_at: now, expires_at: now + READING_TIME });
+        leases
+            .insert(session, Lease { view, page: 0, used_at: now, expires_at: now + READING_TIME });
         self.opened.notify();
-        Ok(session)
+        Ok(Cursor { session, page: 0 })
     }
 
     pub fn renew(&self, session: u64) -> Result<Arc<View>, Error> {
@@ -67,14 +70,30 @@ impl Leases {
         Ok(lease.view.clone())
     }
 
+    /// Notes that the page at `cursor` has been read, and gives the next. The last page may be asked for
+    /// again, but only soon.
+    pub fn turn_page(&self, cursor: Cursor, is_last: bool) -> Cursor {
+        let next = Cursor { page: cursor.page.saturating_add(1), ..cursor };
+        if let Some(lease) = self.leases.lock().get_mut(&cursor.session) {
+            lease.page = next.page;
+        }
+        if is_last {
+            self.lose_reader(next);
+        }
+        next
+    }
+
     pub fn close(&self, session: u64) {
         self.leases.lock().remove(&session);
     }
 
-    /// The client's connection has ended. The lease goes on only if it is soon used over another.
-    pub fn lose_reader(&self, session: u64) {
+    /// The connection that was given `cursor` has ended. The lease goes on only if it is soon used over
+    /// another, or has been.
+    pub fn lose_reader(&self, cursor: Cursor) {
         let mut leases = self.leases.lock();
-        if let Some(lease) = leases.get_mut(&session) {
+        if let Some(lease) = leases.get_mut(&cursor.session)
+            && lease.page == cursor.page
+        {
             lease.expires_at = lease.expires_at.min(self.env.after(RETURN_TIME));
         }
     }

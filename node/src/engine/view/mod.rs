@@ -36,7 +36,7 @@ pub(crate) struct View {
     views: Arc<Views>,
     source: Source,
     /// How many views the query has had before.
-    tries: u32,
+    number: u32,
     index_nodes: ViewedTries,
     state: Mutex<State>,
 }
@@ -176,10 +176,14 @@ impl View {
             let ask = |keeper, places: &[usize]| ask(keeper, None, places);
             return self.views.router.scatter(positions, deadline, traffic, ask).await;
         };
-        let parts: Vec<_> = positions.iter().map(|&position| point(position)).collect();
+        let parts: Vec<_> = positions.iter().map(|&position| Prefix::point(position)).collect();
         let ask = |node, pin, places: &[usize]| ask(node, Some(pin), places);
         let asked = cut.ask_holders(&parts, Preference::Own, self.patience(deadline), ask);
-        let late = || self.views.router.unavailable_among(&parts);
+        let late = || {
+            Error::unavailable(
+                "a node that holds a part of the query's snapshot did not answer in time; run it again",
+            )
+        };
         let replies =
             self.noting_loss(self.views.env.before(deadline, asked).await.ok_or_else(late)?)?;
         traffic.rounds +=
@@ -255,7 +259,7 @@ impl View {
             return cut;
         }
         let mut state = self.state.lock();
-        state.touched.extend(positions.iter().map(|&position| point(position)));
+        state.touched.extend(positions.iter().map(|&position| Prefix::point(position)));
         state.keys_read += positions.len();
         state.has_strayed |=
             cut.is_some_and(|cut| !positions.iter().all(|&position| cut.has(position)));
@@ -283,10 +287,6 @@ impl View {
 /// The room for the answers to `asked` of `all` keys.
 pub(crate) fn share_of_batch(asked: usize, all: usize) -> u32 {
     (limits::BATCH_BYTES * asked / all).max(MIN_ANSWER_BYTES) as u32
-}
-
-fn point(position: Id) -> Prefix {
-    Prefix::around(position, Prefix::MAX_DEPTH)
 }
 
 fn spoilt() -> Error {

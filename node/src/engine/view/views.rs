@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{Error, Live, Prefix, RecordKey};
 
-use super::{Source, View, ViewedTries, point};
+use super::{Source, View, ViewedTries};
 use crate::{
     cut::Cutter,
     engine::coordinator::incomplete,
@@ -68,7 +68,7 @@ impl Views {
         let parts = {
             let state = last.state.lock();
             let needs_ring =
-                state.needs_ring || state.touched.is_empty() || last.tries >= MAX_PARTIAL_CUTS;
+                state.needs_ring || state.touched.is_empty() || last.number >= MAX_PARTIAL_CUTS;
             if needs_ring {
                 vec![Prefix::RING]
             } else {
@@ -79,7 +79,7 @@ impl Views {
         if last.cut().is_some_and(|cut| cut.is_whole()) && self.env.now() < deadline {
             return Ok(Some(self.first(self.half_way_to(deadline)).await));
         }
-        self.cut(&parts, last.tries + 1, deadline).await.map(Some)
+        self.cut(&parts, last.number + 1, deadline).await.map(Some)
     }
 
     /// The records of some keys at one moment. Each key comes with whether its value is wanted.
@@ -95,7 +95,8 @@ impl Views {
         };
         loop {
             if keys.len() > 1 && view.is_unused() {
-                let parts: Vec<_> = keys.iter().map(|(key, _)| point(key.position())).collect();
+                let parts: Vec<_> =
+                    keys.iter().map(|(key, _)| Prefix::point(key.position())).collect();
                 view = self.cut(&parts, 0, deadline).await?;
             }
             let outcome = view.read_all(keys, deadline, &mut Traffic::default()).await;
@@ -109,12 +110,12 @@ impl Views {
     async fn cut(
         self: &Arc<Self>,
         parts: &[Prefix],
-        tries: u32,
+        number: u32,
         deadline: Duration,
     ) -> Result<Arc<View>, Error> {
         let labels = self.known_labels();
         let cut = self.cutter.cut(parts, deadline).await.map_err(incomplete)?;
-        Ok(self.view(Source::Cut(cut), tries, labels))
+        Ok(self.view(Source::Cut(cut), number, labels))
     }
 
     /// This must be taken before the cut. A later label may have no record in the cut, and would pass for
@@ -123,12 +124,12 @@ impl Views {
         self.tries.cache().lock().clone()
     }
 
-    fn view(self: &Arc<Self>, source: Source, tries: u32, labels: TrieCache) -> Arc<View> {
+    fn view(self: &Arc<Self>, source: Source, number: u32, labels: TrieCache) -> Arc<View> {
         let index_nodes = ViewedTries::new(labels);
         Arc::new(View {
             views: self.clone(),
             source,
-            tries,
+            number,
             index_nodes,
             state: Default::default(),
         })

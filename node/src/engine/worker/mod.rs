@@ -10,8 +10,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::join_all;
 use kruh_messages::Refusal;
 use kruh_messages::engine::{
-    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, Hold, Input, KeyedRow, Output,
-    Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task, TaskOutcome,
+    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, HoldRows, Input, KeyedRow,
+    Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task,
+    TaskOutcome,
 };
 use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits};
 use kruh_sql::plan::{PhysicalPlan, misfit};
@@ -26,7 +27,7 @@ use self::{
 };
 use super::{fd, operators::Sink, planning::Observed};
 use crate::{
-    cut::Pins,
+    cut::Records,
     overlay::Overlay,
     peers::Peers,
     platform::{Env, Failure},
@@ -43,12 +44,12 @@ pub(crate) struct Worker {
     env: Env,
     peers: Arc<Peers>,
     overlay: Arc<Overlay>,
-    pins: Arc<Pins>,
+    records: Arc<Records>,
     threads: Arc<Semaphore>,
 }
 
 impl Worker {
-    pub fn new(env: Env, peers: Arc<Peers>, overlay: Arc<Overlay>, pins: Arc<Pins>) -> Self {
+    pub fn new(env: Env, peers: Arc<Peers>, overlay: Arc<Overlay>, records: Arc<Records>) -> Self {
         let workspaces = Arc::new(Workspaces::new(env.clone(), peers.clone()));
         Self {
             workspaces,
@@ -56,7 +57,7 @@ impl Worker {
             env,
             peers,
             overlay,
-            pins,
+            records,
             threads: Semaphore::new(MAX_THREADS).into(),
         }
     }
@@ -80,8 +81,8 @@ impl Worker {
             }
         }
         let rows = match &task.input {
-            Input::Table { pin, within, .. } => {
-                let (snapshot, covered) = self.pins.records(*pin, within).await?;
+            Input::Table { pin, table, within, .. } => {
+                let (snapshot, covered) = self.records.within(*pin, within, Some(table)).await?;
                 InputRows::Stored(snapshot, covered)
             }
             Input::Held(relation) => InputRows::Held(held(*relation).ok_or_else(lost_rows)?),
@@ -166,9 +167,12 @@ impl Worker {
     }
 
     async fn rank_own(&self, rank: &RankArc, deadline: Duration) -> Result<Ranking, Failure> {
-        let pin =
-            rank.cut.map(|cut| self.pins.first_of(cut).ok_or(Refusal::Unpinned)).transpose()?;
-        let (snapshot, covered) = self.pins.records(pin, &[Prefix::RING]).await?;
+        let pin = rank
+            .cut
+            .map(|cut| self.records.pins.first_of(cut).ok_or(Refusal::Unpinned))
+            .transpose()?;
+        let (snapshot, covered) =
+            self.records.within(pin, &[Prefix::RING], Some(&rank.query.table)).await?;
         let ready = ReadyTask::ranking(rank, snapshot, covered.clone());
         let budget = self.workspaces.budget_for(&rank.owner);
         let mut run = Run::new(ready, rank.query.limit, &budget)?;
@@ -193,7 +197,7 @@ impl Worker {
         request.keys.truncate(limits::KEYS_IN_REQUEST);
         let keys: Vec<_> =
             request.keys.iter().map(|key| RecordKey::new(&request.table, key)).collect();
-        let (snapshot, covered) = self.pins.records_of(request.pin, &Vec::from_iter(&keys)).await?;
+        let (snapshot, covered) = self.records.of_keys(request.pin, &Vec::from_iter(&keys)).await?;
         // A fetch is small, and must not wait for the threads that scans take.
         let read = move || {
             let physical = PhysicalPlan::from_spec(&request.plan)?;
@@ -202,7 +206,7 @@ impl Worker {
         self.env.blocking(read).await
     }
 
-    pub async fn hold(&self, Hold { owner, relation, rows }: Hold) -> Result<(), Error> {
+    pub async fn hold(&self, HoldRows { owner, relation, rows }: HoldRows) -> Result<(), Error> {
         let workspace = self.workspaces.open(owner);
         self.compute(move || workspace.hold(relation, &rows)).await
     }
@@ -216,7 +220,7 @@ impl Worker {
         &self,
         CountTables { pin, within, after }: CountTables,
     ) -> Result<TableSizes, Failure> {
-        let (snapshot, covered) = self.pins.records(pin, &within).await?;
+        let (snapshot, covered) = self.records.within(pin, &within, None).await?;
         let count = move || {
             let mut sizes = BTreeMap::<TableName, (u64, u64)>::new();
             for entry in covered.iter().flat_map(|part| snapshot.stamps(part.span(), None)) {

@@ -31,7 +31,13 @@ impl ReadyTask {
         let task = Task {
             attempt: rank.owner.attempt,
             plan: PlanSpec::Records(rank.query.clone()),
-            input: Input::Table { pin: None, step: 0, within: Vec::new(), reverse: false },
+            input: Input::Table {
+                pin: None,
+                table: rank.query.table.clone(),
+                step: 0,
+                within: Vec::new(),
+                reverse: false,
+            },
             end_step: 1,
             output: Output::Run { owner: rank.owner.clone(), rows: rank.query.limit },
             start: Position::default(),

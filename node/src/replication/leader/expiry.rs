@@ -85,9 +85,8 @@ impl Expirer<'_> {
     /// A key that is locked waits for its turn, and the others do not wait for it.
     async fn expire(&self, keys: Vec<RecordKey>, now_ms: u64) -> Result<(), Failure> {
         let is_free = |key: &RecordKey| self.keeper.locks.is_free(key);
-        let locked = self.delete_overdue(keys, now_ms, is_free).await?;
-        if !locked.is_empty() {
-            self.keeper.term.env.spawn(expire_in_turn(self.keeper.clone(), locked, now_ms));
+        for key in self.delete_overdue(keys, now_ms, is_free).await? {
+            self.keeper.term.env.spawn(expire_in_turn(self.keeper.clone(), key, now_ms));
         }
         Ok(())
     }
@@ -158,13 +157,12 @@ impl Expirer<'_> {
     }
 }
 
-/// Queues for the keys' locks as any write does, so that a key expires however busy it is.
-async fn expire_in_turn(keeper: Arc<Keeper>, keys: Vec<RecordKey>, now_ms: u64) {
-    let Ok(_guard) = keeper.lock_keys(keys.iter(), Duration::MAX).await else { return };
-    if (Expirer { keeper: &keeper }).delete_overdue(keys.clone(), now_ms, |_| true).await.is_err() {
-        for key in &keys {
-            keeper.expiries.note(now_ms, key);
-        }
+/// Queues for the key's lock as any write does, so that a key expires however busy it is.
+async fn expire_in_turn(keeper: Arc<Keeper>, key: RecordKey, now_ms: u64) {
+    let Ok(_guard) = keeper.lock_keys([&key].into_iter(), Duration::MAX).await else { return };
+    let expirer = Expirer { keeper: &keeper };
+    if expirer.delete_overdue(vec![key.clone()], now_ms, |_| true).await.is_err() {
+        keeper.expiries.note(now_ms, &key);
     }
 }
 

@@ -2,12 +2,20 @@
 //!
 //! Acknowledgements, reads, failed conditions and watches all wait for that report. So nothing that the
 //! disk lacked when the hold began is revealed before it ends. Writes are still stamped and replicated.
+//!
+//! Holds that have kept writes waiting earn the node a rest, so slow readers take a bounded share of its time.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
 use crate::{platform::Env, sync::Signal};
+
+/// A wait this short is within the noise of a write, and earns no rest.
+const FREE_WAIT: Duration = Duration::from_millis(5);
+/// A rest is this many times the wait, so one coordinator's holds take at most a quarter of the time.
+const REST_IN_WAITS: u32 = 3;
+pub(crate) const MAX_REST: Duration = Duration::from_secs(3);
 
 pub(crate) struct Holds {
     env: Env,
@@ -18,8 +26,15 @@ pub(crate) struct Holds {
 #[derive(Default)]
 struct State {
     begun: u64,
-    /// The open holds by number, each with the time after which a write need not wait for it.
-    open: BTreeMap<u64, Duration>,
+    open: BTreeMap<u64, OpenHold>,
+    rested_at: Duration,
+}
+
+struct OpenHold {
+    /// After this time a write need not wait for the hold.
+    lapses_at: Duration,
+    /// When the first write began to wait.
+    waited_since: Option<Duration>,
 }
 
 /// Dropping a hold ends it.
@@ -38,8 +53,15 @@ impl Holds {
         let mut state = self.state.lock();
         state.begun += 1;
         let number = state.begun;
-        state.open.insert(number, self.env.after(limit));
+        state
+            .open
+            .insert(number, OpenHold { lapses_at: self.env.after(limit), waited_since: None });
         Hold { holds: self.clone(), number }
+    }
+
+    /// How long this node would like to go without a new hold.
+    pub fn rest(&self) -> Duration {
+        self.state.lock().rested_at.saturating_sub(self.env.now())
     }
 
     pub(super) fn any_open(&self) -> bool {
@@ -49,7 +71,11 @@ impl Holds {
     /// Waits for the holds that are open now, on behalf of a write that is on this node's disk. Later
     /// holds have that write, so it does not wait for them, and cannot starve.
     pub(super) async fn until_ended(&self) {
-        let open = self.state.lock().open.clone();
+        let mut open = Vec::new();
+        for (&number, hold) in &mut self.state.lock().open {
+            hold.waited_since.get_or_insert(self.env.now());
+            open.push((number, hold.lapses_at));
+        }
         for (number, lapses_at) in open {
             let ended = self.changed.until(|| !self.state.lock().open.contains_key(&number));
             if self.env.before(lapses_at, ended).await.is_none() {
@@ -60,7 +86,13 @@ impl Holds {
     }
 
     fn close(&self, number: u64) {
-        self.state.lock().open.remove(&number);
+        let mut state = self.state.lock();
+        if let Some(OpenHold { waited_since: Some(since), .. }) = state.open.remove(&number) {
+            let now = self.env.now();
+            let earned = (now - since).saturating_sub(FREE_WAIT) * REST_IN_WAITS;
+            state.rested_at = (state.rested_at.max(now) + earned).min(now + MAX_REST);
+        }
+        drop(state);
         self.changed.notify();
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    Gate, Holds, LockGuard, Pin, Versions,
+    Gate, Holds, KeyPin, LockGuard, Versions,
     drafts::Drafts,
     expiry_queue::ExpiryQueue,
     locks::Locks,
@@ -50,7 +50,7 @@ struct State {
     /// The latest write of each key, until it is chosen and the key is not pinned. A chosen write is
     /// on this node's disk.
     issued: BTreeMap<RecordKey, (Record, Choice)>,
-    /// The keys that have a [`Pin`].
+    /// The keys that have a [`KeyPin`].
     pinned: BTreeMap<RecordKey, Pinned>,
     /// The batches that are not chosen yet, by their last counter.
     in_flight: BTreeMap<u64, Choice>,
@@ -228,13 +228,13 @@ impl Keeper {
         Ok(Latest { snapshot, issued })
     }
 
-    pub fn pin(self: &Arc<Self>, keys: Vec<RecordKey>) -> Result<Pin, Deposed> {
+    pub fn pin(self: &Arc<Self>, keys: Vec<RecordKey>) -> Result<KeyPin, Deposed> {
         let mut state = self.state.lock();
         let snapshot = self.serving_snapshot(&state)?;
         for key in &keys {
             state.pinned.entry(key.clone()).or_default().pins += 1;
         }
-        Ok(Pin { snapshot, keeper: self.clone(), keys: keys.into() })
+        Ok(KeyPin { snapshot, keeper: self.clone(), keys: keys.into() })
     }
 
     pub(super) fn unpin(&self, keys: &[RecordKey]) {

@@ -7,11 +7,15 @@
 use std::{
     collections::{BTreeMap, btree_map},
     sync::Arc,
+    time::Duration,
 };
 
 use kruh_proto::{RecordKey, TableName};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// However patient its client is, a request that waits for locks keeps its earlier ones no longer than this.
+pub(crate) const MAX_LOCK_WAIT: Duration = Duration::from_secs(30);
 
 /// An exclusive lock takes all of its semaphore's permits, and a share takes one.
 const ALL_PERMITS: u32 = 1 << 28;

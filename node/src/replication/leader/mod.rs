@@ -24,10 +24,10 @@ mod thrifty;
 pub(crate) use self::{
     drafts::{Draft, Gate},
     expiry::Expirer,
-    holds::{Hold, Holds},
+    holds::{Hold, Holds, MAX_REST},
     keeper::{Keeper, KeeperContext, Latest},
-    locks::{LockGuard, lock_order},
-    pin::{Pin, Versions},
+    locks::{LockGuard, MAX_LOCK_WAIT, lock_order},
+    pin::{KeyPin, Versions},
     proposer::Proposer,
     read_index::ReadIndex,
     send_queues::MAX_BATCH_DELAY,

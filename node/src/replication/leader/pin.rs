@@ -9,14 +9,14 @@ use super::Keeper;
 use crate::{platform::Failure, storage::Snapshot};
 
 /// While some keys are pinned, the keeper remembers their latest writes. So each key's current record is
-/// the one that [`Pin::written`] gives, or else the one in the snapshot.
-pub(crate) struct Pin {
+/// the one that [`KeyPin::written`] gives, or else the one in the snapshot.
+pub(crate) struct KeyPin {
     pub snapshot: Snapshot,
     pub(super) keeper: Arc<Keeper>,
     pub(super) keys: Arc<[RecordKey]>,
 }
 
-impl Pin {
+impl KeyPin {
     /// The key's latest record, if the snapshot may lack it. That may not be chosen yet.
     pub fn written(&self, key: &RecordKey) -> Option<Record> {
         self.keeper.issued(key)
@@ -35,7 +35,7 @@ impl Pin {
     }
 }
 
-impl Drop for Pin {
+impl Drop for KeyPin {
     fn drop(&mut self) {
         self.keeper.unpin(&self.keys);
     }
@@ -46,7 +46,7 @@ impl Drop for Pin {
 #[derive(Default)]
 pub(crate) struct Versions {
     pub(super) stored: BTreeMap<RecordKey, Option<Version>>,
-    _pin: Option<Pin>,
+    _pin: Option<KeyPin>,
 }
 
 impl Versions {

@@ -233,7 +233,7 @@ impl<'a> Maintenance<'a> {
     async fn placement_plan(&mut self) -> Result<Option<ShardPlan>, Failure> {
         let Term { peers, shard, .. } = self.term;
         let around = self.publish_if_due().await?;
-        let totals = self.totals()?;
+
         let status = |member: &Peer| MemberStatus {
             peer: peers.latest(member),
             down_for: peers.down_for(member.id),
@@ -242,7 +242,7 @@ impl<'a> Maintenance<'a> {
         };
         let situation = Situation {
             shard: shard.clone(),
-            is_large: totals.bytes > self.leader.tuning.shard_bytes && totals.records > 1,
+            is_large: self.is_worth_splitting()?,
             statuses: shard.members.iter().map(status).collect(),
             around,
             replicas: peers.cluster.replicas,
@@ -273,6 +273,15 @@ impl<'a> Maintenance<'a> {
             (None, Some((around, _))) => around.clone(),
             (None, None) => Vec::new(),
         })
+    }
+
+    /// No split divides one position, such as that of a busy key with all its receipts.
+    fn is_worth_splitting(&self) -> Result<bool, Failure> {
+        let snapshot = self.term.own_snapshot()?;
+        let digests = &rules::replica(&snapshot, self.term.shard.id)?.digests;
+        let bytes = digests.total().bytes;
+        Ok(bytes > self.leader.tuning.shard_bytes
+            && digests.buckets().all(|(_, sums)| sums.bytes <= bytes / 2))
     }
 
     fn totals(&self) -> Result<Sums, Failure> {

@@ -17,7 +17,7 @@ use crate::{
     peers::{FailureDetector, Peers},
     platform::{Env, Failure},
     replication::{
-        Keeper, Pin,
+        Keeper, KeyPin,
         acceptor::{Acceptor, rules},
         directory::Directory,
         reconfig::stored_plan,
@@ -49,7 +49,7 @@ impl Replicas {
 
     /// This node's keeper for `position`, if this node believes that it leads that shard.
     pub fn keeper_at(&self, position: Id) -> Option<Arc<Keeper>> {
-        self.covering(Prefix::around(position, Prefix::MAX_DEPTH))?.keeper()
+        self.covering(Prefix::point(position))?.keeper()
     }
 
     /// This node's keepers of the shards that overlap `within`, each with the part of `within` that
@@ -277,7 +277,7 @@ impl Replicas {
 
 /// The keepers of some keys, each with the pin that gives their records.
 pub(crate) struct KeptRecords {
-    pub shards: Vec<(Arc<Keeper>, Pin)>,
+    pub shards: Vec<(Arc<Keeper>, KeyPin)>,
     /// For each key, the place of its shard in `shards`.
     pub places: Vec<Option<usize>>,
 }
