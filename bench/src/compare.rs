@@ -17,15 +17,23 @@ const LOAD: &str = "load";
 const MEMORY: &str = "memory";
 /// After all workloads, and without mapped files, which only etcd's resident memory counts.
 const HEAP: &str = "heap";
+
 /// In the order in which they run, after the load. So reads meet keys that were overwritten.
-const WORKLOADS: [(&str, (Operation, usize)); 6] = [
-    ("put-1", (Operation::Put, 1)),
-    ("put-256", (Operation::Put, 256)),
-    ("get-1", (Operation::Get, 1)),
-    ("get-256", (Operation::Get, 256)),
-    ("scan-64", (Operation::Scan, 64)),
-    ("scan-put-64", (Operation::ScanOrPut, 64)),
-];
+fn workloads(keys: u64) -> [(&'static str, (Operation, usize)); 7] {
+    [
+        ("put-1", (Operation::Put, 1)),
+        ("put-256", (Operation::Put, 256)),
+        ("get-1", (Operation::Get, 1)),
+        ("get-256", (Operation::Get, 256)),
+        ("scan-64", (Operation::Scan, 64)),
+        ("scan-put-64", (Operation::ScanOrPut, 64)),
+        ("txn-64", (Operation::Transaction { keys }, 64)),
+    ]
+}
+
+fn names() -> [&'static str; 7] {
+    workloads(0).map(|(name, _)| name)
+}
 
 #[derive(clap::Args)]
 pub struct Compare {
@@ -37,7 +45,7 @@ pub struct Compare {
     peers: Vec<Peer>,
 
     /// Run only these after the load, as for a profile
-    #[arg(long, value_delimiter = ',', value_parser = WORKLOADS.map(|(name, _)| name))]
+    #[arg(long, value_delimiter = ',', value_parser = names())]
     only: Vec<String>,
 
     /// How many runs the medians are taken of
@@ -92,8 +100,8 @@ impl Compare {
         for run in 1..=self.runs {
             eprintln!("run {run} of {}", self.runs);
             let cluster = kruh::Cluster::start(&self.settings, 3).await?;
-            let table = cluster.table(0)?;
-            ours.push(self.measure("kruh", (cluster.servers, table), true).await?);
+            let store = kruh::Kruh::new(cluster.client(0)?)?;
+            ours.push(self.measure("kruh", (cluster.servers, store), true).await?);
             for (peer, runs) in &mut theirs {
                 runs.push(match peer {
                     Peer::Etcd => self.measure("etcd", etcd::start(false).await?, true).await?,
@@ -106,7 +114,7 @@ impl Compare {
                 });
             }
         }
-        let workloads = WORKLOADS.map(|(name, _)| name).into_iter().chain([LOAD, MEMORY, HEAP]);
+        let workloads = names().into_iter().chain([LOAD, MEMORY, HEAP]);
         let mut rows = Vec::new();
         for (&peer, runs) in &theirs {
             rows.extend(workloads.clone().filter_map(|name| Row::new(name, peer, &ours, runs)));
@@ -119,7 +127,7 @@ impl Compare {
         &self,
         store_name: &str,
         (servers, store): (Servers, impl Store),
-        has_ranges: bool,
+        is_database: bool,
     ) -> Result<Run> {
         let (Settings { keys, duration, .. }, mut run) = (&self.settings, Run::new());
         let mut note = |workload, value: f64, p99_ms: Option<f64>| {
@@ -131,9 +139,9 @@ impl Compare {
         let speed = driver::load(&store, *keys).await.with_context(|| failed(LOAD))?;
         note(LOAD, speed.per_second, Some(speed.p99_ms));
         note(MEMORY, servers.memory_mib()?, None);
-        for (name, workload @ (operation, _)) in WORKLOADS {
+        for (name, workload @ (operation, _)) in workloads(*keys) {
             let is_wanted = self.only.is_empty() || self.only.iter().any(|only| only == name);
-            if is_wanted && (has_ranges || matches!(operation, Operation::Put | Operation::Get)) {
+            if is_wanted && (is_database || matches!(operation, Operation::Put | Operation::Get)) {
                 let speed = driver::run(&store, workload, *keys, *duration).await;
                 let speed = speed.with_context(|| failed(name))?;
                 note(name, speed.per_second, Some(speed.p99_ms));

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use futures::{TryStreamExt, stream::FuturesUnordered};
 use hdrhistogram::Histogram;
@@ -27,6 +27,11 @@ pub trait Store {
 
     /// The values from `first` to `last`, both included.
     async fn scan(&self, first: &str, last: &str) -> Result<Vec<Bytes>>;
+
+    /// Writes both records or neither.
+    async fn put_together(&self, _records: [(String, Bytes); 2]) -> Result<()> {
+        bail!("this client has no transactions")
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +41,10 @@ pub enum Operation {
     Scan,
     /// One in twenty is a put, as in YCSB's workload E.
     ScanOrPut,
+    /// An atomic write of two keys, of which the second is random among so many.
+    Transaction {
+        keys: u64,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -93,6 +102,11 @@ pub async fn request(store: &impl Store, operation: Operation, number: u64) -> R
     let put = async || store.put(&key(number), value(number, VALUE_BYTES)).await;
     match operation {
         Operation::Put => put().await,
+        Operation::Transaction { keys } => {
+            // The keys differ, since etcd refuses a transaction that writes one twice.
+            let other = (number + rand::random_range(1..keys)) % keys;
+            store.put_together([number, other].map(|at| (key(at), value(at, VALUE_BYTES)))).await
+        }
         Operation::ScanOrPut if rand::random_ratio(1, 20) => put().await,
         Operation::Get => check(number, store.get(&key(number)).await?.as_ref()),
         Operation::Scan | Operation::ScanOrPut => {

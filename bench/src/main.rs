@@ -7,15 +7,17 @@ mod driver;
 mod growth;
 mod peers;
 mod servers;
+mod tables;
 
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use kruh_types::text::parse_duration;
+use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{compare::Compare, growth::Growth};
+use self::{compare::Compare, growth::Growth, tables::Tables};
 
 /// The clients share the cores with the servers, so the less they take the better, for all alike.
 #[global_allocator]
@@ -34,6 +36,8 @@ enum Command {
     Compare(Compare),
     /// Measure Kruh with more keys, more nodes, a slow disk and hot keys
     Growth(Growth),
+    /// Measure queries beside SQLite, an import, and what indexes cost
+    Tables(Tables),
     #[command(hide = true)]
     KademliaNode { port: u16 },
 }
@@ -64,6 +68,15 @@ enum Format {
 }
 
 impl Settings {
+    fn report(&self, measure: &str, value: f64, unit: &str) {
+        match self.output {
+            Format::Json => {
+                println!("{}", json!({"measure": measure, "value": value, "unit": unit}))
+            }
+            Format::Table => println!("{measure:68}{value:>10.2} {unit}"),
+        }
+    }
+
     fn binary(&self, name: &str) -> Result<PathBuf> {
         let path = match &self.binaries {
             Some(folder) => folder.join(name),
@@ -85,6 +98,7 @@ async fn main() -> Result<()> {
         match Args::parse().command {
             Command::Compare(compare) => compare.run().await,
             Command::Growth(growth) => growth.run().await,
+            Command::Tables(tables) => tables.run().await,
             Command::KademliaNode { port } => peers::kademlia::serve(port).await,
         }
     };

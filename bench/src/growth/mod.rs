@@ -8,9 +8,8 @@ mod transactions;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use serde_json::json;
 
-use crate::{Format, Settings};
+use crate::Settings;
 
 #[derive(clap::Args)]
 pub struct Growth {
@@ -63,16 +62,5 @@ impl Growth {
             }
         }
         Ok(())
-    }
-}
-
-impl Settings {
-    fn report(&self, measure: &str, value: f64, unit: &str) {
-        match self.output {
-            Format::Json => {
-                println!("{}", json!({"measure": measure, "value": value, "unit": unit}))
-            }
-            Format::Table => println!("{measure:68}{value:>10.2} {unit}"),
-        }
     }
 }

@@ -68,6 +68,10 @@ impl Store for Etcd {
         Ok(try_join_all(records.chunks(TRANSACTION_KEYS).map(transaction)).await.map(drop)?)
     }
 
+    async fn put_together(&self, records: [(String, Bytes); 2]) -> Result<()> {
+        self.put_batch(records.into()).await
+    }
+
     async fn get(&self, key: &str) -> Result<Option<Bytes>> {
         let found = self.0.clone().get(key, None).await?.take_kvs().pop();
         Ok(found.map(|record| record.into_key_value().1.into()))

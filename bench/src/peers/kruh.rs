@@ -4,7 +4,7 @@ use std::{ffi::OsString, process::Command, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-use kruh_client::{Client, Range, Table};
+use kruh_client::{Client, Range, Table, Transaction};
 
 use crate::{
     Settings,
@@ -89,5 +89,43 @@ impl Store for Table {
     async fn scan(&self, first: &str, last: &str) -> Result<Vec<Bytes>> {
         let records = self.range(Range::all().start(first).end(last)).collect().await?;
         Ok(records.into_iter().map(|record| record.value).collect())
+    }
+}
+
+/// A table, with the client that its transactions need.
+pub struct Kruh {
+    client: Client,
+    table: Table,
+}
+
+impl Kruh {
+    pub fn new(client: Client) -> Result<Self> {
+        Ok(Self { table: client.table(TABLE)?, client })
+    }
+}
+
+impl Store for Kruh {
+    async fn put(&self, key: &str, value: Bytes) -> Result<()> {
+        Store::put(&self.table, key, value).await
+    }
+
+    async fn put_batch(&self, records: Vec<(String, Bytes)>) -> Result<()> {
+        self.table.put_batch(records).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        Store::get(&self.table, key).await
+    }
+
+    async fn scan(&self, first: &str, last: &str) -> Result<Vec<Bytes>> {
+        self.table.scan(first, last).await
+    }
+
+    async fn put_together(&self, records: [(String, Bytes); 2]) -> Result<()> {
+        let mut transaction = Transaction::new();
+        for (key, value) in records {
+            transaction = transaction.put(&self.table, key, value);
+        }
+        Ok(self.client.commit(transaction).await.map(drop)?)
     }
 }
