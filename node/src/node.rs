@@ -237,7 +237,10 @@ impl Node {
     /// Hands over the shards that it keeps, and waits for its readers. [`Self::run`] must go on meanwhile.
     pub fn stop(&self) -> BoxFuture<'_, ()> {
         async {
-            self.rooms.replication.replicas.hand_over_all(&self.rooms.ring.detector).await;
+            // A node that has left must not say that it only stops, or it would be given shards again.
+            if !self.rooms.api.departure.is_done() {
+                self.rooms.replication.replicas.hand_over_all(&self.rooms.ring.detector).await;
+            }
             self.wait_for_readers().await;
         }
         .boxed()

@@ -64,8 +64,12 @@ impl Departure {
         }
     }
 
+    pub fn is_done(&self) -> bool {
+        *self.remaining.lock() == Some(0)
+    }
+
     async fn until_done(&self) {
-        self.changed.until(|| *self.remaining.lock() == Some(0)).await;
+        self.changed.until(|| self.is_done()).await;
     }
 
     /// Returns when the node has left and may exit.
@@ -127,6 +131,10 @@ impl Departure {
         let me = self.peers.me.id;
         loop {
             let reports = self.reporter.census(Duration::MAX).await;
+            // Keepers take a node that stops for one that will return, and may give it shards again.
+            if self.peers.mode(me) != Mode::Leaving {
+                return;
+            }
             let remaining = reports.map_or(1, |reports| remaining(me, &reports));
             *self.remaining.lock() = Some(remaining);
             self.changed.notify();

@@ -5,6 +5,7 @@ use std::{cell::Cell, collections::BTreeSet, pin::pin, time::Duration};
 use futures::future::join;
 use kruh_proto::{
     ErrorKind,
+    client::Operation,
     query::{Isolation, Query, QueryKind, Range},
 };
 use tokio::time::{sleep, timeout};
@@ -19,7 +20,7 @@ use crate::{
     nemesis::{Fault, Nemesis},
     network::Fate,
     script::Kind::*,
-    world::{Settings, World, simulate},
+    world::{Exit, Settings, World, simulate},
 };
 
 /// Enough for several pages.
@@ -271,4 +272,25 @@ fn a_last_page_that_was_lost_can_be_asked_for_again() {
         sleep(Duration::from_secs(10)).await;
         assert!(!world.has_pins(0));
     });
+}
+
+#[test]
+fn a_node_that_is_stopped_as_it_leaves_ends_either_as_a_member_or_without_shards() {
+    for pause_ms in [0, 20, 100, 300, 1000, 5000] {
+        simulate(8, 4, Settings::default().never_replacing(), async |world| {
+            world.open_snapshot(0).await.unwrap();
+            let id = world.id(1);
+            let stop = async {
+                sleep(Duration::from_millis(pause_ms)).await;
+                world.stop(1).await;
+            };
+            let _ = join(world.ask(1, Operation::Leave { force: false }), stop).await;
+            let is_member =
+                world.pointers().await.iter().any(|pointer| pointer.shard.members.includes(id));
+            assert!(
+                !is_member || (world.exit(1) != Some(Exit::Left) && pause_ms < 5000),
+                "{pause_ms}"
+            );
+        });
+    }
 }
