@@ -22,6 +22,7 @@ mod batch_sizer;
 mod bulk;
 mod client;
 mod index;
+mod joiner;
 mod keeper_cache;
 mod number;
 mod query;

@@ -21,7 +21,11 @@ use tokio::{
 };
 
 use crate::{
-    Error, ErrorKind, addresses::Addresses, batch_sizer::BatchSizer, keeper_cache::KeeperCache,
+    Error, ErrorKind,
+    addresses::Addresses,
+    batch_sizer::BatchSizer,
+    joiner::{Get, Joiner, Put},
+    keeper_cache::KeeperCache,
 };
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
@@ -93,6 +97,8 @@ pub(crate) struct Session {
     pub addresses: Arc<Addresses>,
     pub timeout: Duration,
     pub batch_sizer: BatchSizer,
+    pub gets: Joiner<Get>,
+    pub puts: Joiner<Put>,
     dialer: Arc<Dialer>,
     /// The node that takes requests for which no keeper is known. The lock is held while a home
     /// node is dialled.
@@ -120,6 +126,8 @@ impl Session {
             addresses,
             timeout: timeout.min(MAX_TIMEOUT),
             batch_sizer: BatchSizer::default(),
+            gets: Joiner::default(),
+            puts: Joiner::default(),
             dialer: dialer.clone(),
             home: tokio::sync::Mutex::new(None),
             keeper_cache: Arc::new(KeeperCache::new(dialer)),
@@ -137,8 +145,28 @@ impl Session {
         operation: Operation,
         position: Option<Id>,
     ) -> Result<Answer, Error> {
-        let (answer, _) = self.exchange(operation, position, None).await?;
+        let keeper = position.and_then(|position| self.keeper_of(position));
+        self.request_until(operation, keeper, self.deadline()).await
+    }
+
+    /// Runs `operation`, at `keeper` if that can be reached.
+    pub async fn request_until(
+        &self,
+        operation: Operation,
+        keeper: Option<Node>,
+        deadline: Instant,
+    ) -> Result<Answer, Error> {
+        let (answer, _) = self.exchange(operation, keeper, None, deadline).await?;
         Ok(answer)
+    }
+
+    /// When a request that begins now is given up.
+    pub fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout
+    }
+
+    pub fn keeper_of(&self, position: Id) -> Option<Node> {
+        self.keeper_cache.keeper_of(position)
     }
 
     /// Runs `operation` at `node` while the link to that is open, and tells which node answered.
@@ -147,17 +175,18 @@ impl Session {
         node: Option<&Node>,
         operation: Operation,
     ) -> Result<(Answer, Node), Error> {
-        self.exchange(operation, None, node).await
+        self.exchange(operation, None, node, self.deadline()).await
     }
 
     async fn exchange(
         &self,
         operation: Operation,
-        position: Option<Id>,
+        keeper: Option<Node>,
         pinned: Option<&Node>,
+        deadline: Instant,
     ) -> Result<(Answer, Node), Error> {
         let mut in_doubt = None;
-        match self.send_until_answered(operation, position, pinned, &mut in_doubt).await {
+        match self.send_until_answered(operation, keeper, pinned, deadline, &mut in_doubt).await {
             // These would say that no try has had an effect.
             Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Denied) => {
                 Err(in_doubt.unwrap_or(error))
@@ -170,11 +199,11 @@ impl Session {
     async fn send_until_answered(
         &self,
         operation: Operation,
-        position: Option<Id>,
+        mut cached_keeper: Option<Node>,
         pinned: Option<&Node>,
+        deadline: Instant,
         in_doubt: &mut Option<Error>,
     ) -> Result<(Answer, Node), Error> {
-        let deadline = Instant::now() + self.timeout;
         // `leave` is about the node that gets it, so no other may stand in.
         let choice =
             if matches!(operation, Operation::Leave { .. }) { Choice::Given } else { Choice::Any };
@@ -185,7 +214,7 @@ impl Session {
         let mut pause = MIN_RETRY_PAUSE;
         let _permit =
             if writes { Some(self.acquire_write_permit(&request, deadline).await?) } else { None };
-        let mut cached_keeper = position.and_then(|position| self.keeper_cache.keeper_of(position));
+
         loop {
             let mut give_up_at = deadline + ANSWER_GRACE;
             // A silent keeper is forgotten at this time, while a write still waits for its answer.

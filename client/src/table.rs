@@ -15,6 +15,7 @@ use kruh_types::text::time_at;
 
 use crate::{
     Add, Added, Bytes, Condition, Error, Location, Number, Range, Rows, Score, TopK, Version,
+    joiner::send_joined,
     session::{Session, unexpected_answer},
     transaction::transact,
 };
@@ -189,10 +190,20 @@ impl Table {
 
     async fn read(&self, key: &[u8], stale: bool) -> Result<Option<Record>, Error> {
         let key = Key::new(key)?;
-        let operation = Operation::Get { table: self.name.clone(), key: key.clone(), stale };
+        let deadline = self.session.deadline();
+        let mut keeper = None;
         // Stale reads go to the given node, whose replicas and copies take load off the keepers.
-        let position = (!stale).then(|| self.position(&key));
-        match self.session.request(operation, position).await? {
+        if !stale {
+            let position = self.position(&key);
+            if let Some(found) =
+                send_joined(&self.session, &self.name, position, key.clone(), deadline).await
+            {
+                return Ok(found?.map(|live| Record::new(key.bytes().clone(), live)));
+            }
+            keeper = self.session.keeper_of(position);
+        }
+        let operation = Operation::Get { table: self.name.clone(), key: key.clone(), stale };
+        match Box::pin(self.session.request_until(operation, keeper, deadline)).await? {
             Answer::Value(found) => Ok(found.map(|live| Record::new(key.bytes().clone(), live))),
             _ => Err(unexpected_answer()),
         }
@@ -211,10 +222,20 @@ impl Table {
         }
         let key = Key::new(key)?;
         content.check_size()?;
-        let table = self.name.clone();
-        let expiry = self.expiry;
-        let operation = Operation::Write { table, key: key.clone(), content, condition, expiry };
-        match self.session.request(operation, Some(self.position(&key))).await? {
+        let (position, deadline, expiry) =
+            (self.position(&key), self.session.deadline(), self.expiry);
+        if let (Content::Value(value), None) = (&content, condition) {
+            let put = (key.clone(), value.clone(), expiry);
+            if let Some(written) =
+                send_joined(&self.session, &self.name, position, put, deadline).await
+            {
+                return written;
+            }
+        }
+        let operation =
+            Operation::Write { table: self.name.clone(), key, content, condition, expiry };
+        let keeper = self.session.keeper_of(position);
+        match Box::pin(self.session.request_until(operation, keeper, deadline)).await? {
             Answer::Written(version) => Ok(version),
             _ => Err(Error::outcome_unknown(unexpected_answer())),
         }

@@ -47,6 +47,8 @@ pub enum Input {
         #[serde(deserialize_with = "list")]
         within: Vec<Prefix>,
         reverse: bool,
+        /// The task reads no key above this one.
+        last_key: Option<Bytes>,
     },
     /// Rows that the receiver holds: joined ones, or those of the first step's table.
     Held(Relation),

@@ -303,6 +303,7 @@ fn engine_calls() -> Vec<Exchange> {
         step: 1,
         within: ring(),
         reverse: true,
+        last_key: Some("z".into()),
     };
     let window = Window { after: Some("a".into()), before: Some("b".into()), rows: Some(1) };
     let run = RankedRun {

@@ -32,7 +32,7 @@ macro_rules! dispatch {
 pub(crate) async fn answer(rooms: &Rooms, from: Id, request: Request) -> Response {
     let peers = &rooms.ring.peers;
     if is_for_client(&request) && from != peers.me.id {
-        rooms.replication.pacing.count_request();
+        rooms.replication.pacing.count_requests(1);
     }
     // A node must not act as a member while its data directory may be rolled back.
     if !peers.may_vote() {

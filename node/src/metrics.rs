@@ -130,12 +130,16 @@ impl Metrics {
         text
     }
 
-    pub(crate) fn count_request(
+    pub(crate) fn count_requests(
         &self,
         operation: &'static str,
         failure: Option<ErrorKind>,
         took: Duration,
+        count: usize,
     ) {
+        if count == 0 {
+            return;
+        }
         let outcome = match failure {
             None => "ok",
             Some(ErrorKind::ConditionFailed) => "condition_failed",
@@ -145,10 +149,11 @@ impl Metrics {
             Some(_) => "invalid",
         };
         if let Some(ErrorKind::Unavailable | ErrorKind::OutcomeUnknown) = failure {
-            self.failures.inc();
+            self.failures.inc_by(count as u64);
         }
         let operation = ("operation", operation);
-        self.requests.get_or_create(&[operation, ("outcome", outcome)]).inc();
-        self.request_seconds.get_or_create(&[operation]).observe(took.as_secs_f64());
+        self.requests.get_or_create(&[operation, ("outcome", outcome)]).inc_by(count as u64);
+        let seconds = self.request_seconds.get_or_create(&[operation]);
+        (0..count).for_each(|_| seconds.observe(took.as_secs_f64()));
     }
 }

@@ -344,7 +344,7 @@ impl Node {
         request: client::Request,
         token: Option<TokenId>,
     ) -> BoxFuture<'_, client::Response> {
-        self.rooms.replication.pacing.count_request();
+        self.rooms.replication.pacing.count_requests(request.operation.requests());
         self.rooms.api.serve(request, token).boxed()
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    api::{Api, Departure, Locator, Mender, Reporter, Tokens},
+    api::{Api, Departure, Joined, Locator, Mender, Reporter, Tokens},
     background::Background,
     cut::{Cutter, Pins, Records, keep_sweeping},
     engine::{Engine, Leases, Services, Views, Worker},
@@ -24,7 +24,7 @@ pub(crate) struct Rooms {
     pub ring: RingMember,
     pub replication: Replication,
     pub indexes: Indexes,
-    pub write_path: WritePath,
+    pub write_path: Arc<WritePath>,
     pub transactions: Transactions,
     pub pins: Arc<Pins>,
     pub records: Arc<Records>,
@@ -51,7 +51,8 @@ impl Rooms {
 
         let indexes =
             Indexes::new(env, peers, replicas, &routers, &background, tuning.leaf_entries);
-        let write_path = WritePath::new(env.clone(), replicas.clone(), indexes.writer.clone());
+        let write_path =
+            Arc::new(WritePath::new(env.clone(), replicas.clone(), indexes.writer.clone()));
         let transactions = Transactions::new(
             env,
             &ring,
@@ -99,6 +100,7 @@ impl Rooms {
             collector: indexes.collector.clone(),
             worker: worker.into(),
             readers: Arc::default(),
+            stripe_bytes: tuning.stripe_bytes,
         });
 
         let health = Arc::new(DiskHealth::new(env.clone(), peers.clone()));
@@ -134,6 +136,11 @@ impl Rooms {
                 reporter.clone(),
             )
             .into(),
+            joined: Joined {
+                env: env.clone(),
+                replicas: replicas.clone(),
+                write_path: write_path.clone(),
+            },
             reporter,
             routers,
             first_depth: tuning.first_depth,

@@ -10,6 +10,8 @@ pub struct Tuning {
     pub first_depth: u8,
     /// A shard splits above this size.
     pub shard_bytes: u64,
+    /// A node that scans a whole table by itself gives this much to a thread at a time.
+    pub stripe_bytes: u64,
     /// A shard above this size takes no new idempotency keys.
     pub max_bytes_for_receipts: u64,
     /// Shards split when the ring has grown so that nodes would hold fewer.
@@ -33,6 +35,7 @@ impl Default for Tuning {
             first_depth: 6,
             // A transfer gathers a whole shard in memory.
             shard_bytes: 32 << 20,
+            stripe_bytes: 8 << 20,
             // The receipts of one key cannot be split apart. This is about two million of them.
             max_bytes_for_receipts: 256 << 20,
             // With fewer, the nodes' loads differ too much.

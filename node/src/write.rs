@@ -8,7 +8,7 @@ use kruh_messages::{
     Refusal, Write,
     replication::{WriteBatch, WriteOutcome},
 };
-use kruh_proto::{Content, Error, Id, OwnRecord, RecordKey};
+use kruh_proto::{Content, Error, Id, OwnRecord, RecordKey, TableName};
 
 use crate::{
     index::IndexWriter,
@@ -49,6 +49,23 @@ impl WritePath {
             Err(Failure::Refused(Refusal::NotKeeper(_))) => Err(self.replicas.not_keeper(position)),
             outcomes => outcomes,
         }
+    }
+
+    /// Stamps writes to one table, unless something would have them wait or fail. Their keys must be free
+    /// of locks, and they must have no conditions.
+    pub fn stamp_at_once(
+        &self,
+        keeper: &Arc<Keeper>,
+        table: &TableName,
+        writes: Vec<Write>,
+    ) -> Option<impl Future<Output = Vec<WriteOutcome>> + use<>> {
+        if writes.iter().any(|write| write.content.check_size().is_err())
+            || self.indexes.may_index(keeper, table)
+        {
+            return None;
+        }
+        keeper.check_room(writes.iter().map(|write| write.content.size()).sum()).ok()?;
+        keeper.issue(writes, &Versions::default()).ok()
     }
 
     async fn stamp(

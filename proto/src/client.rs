@@ -82,6 +82,19 @@ pub enum Operation {
     Scrub(u64),
     /// Has the node hold a snapshot for several queries, until it is closed as a statement is.
     OpenSnapshot,
+    /// Independent gets, sent together to their keeper. It answers those that need no waiting, and the
+    /// others are then sent alone.
+    JoinedGets {
+        table: TableName,
+        #[serde(deserialize_with = "list")]
+        keys: Vec<Key>,
+    },
+    /// The same for puts.
+    JoinedPuts {
+        table: TableName,
+        #[serde(deserialize_with = "list")]
+        records: Vec<(Key, Bytes, Option<Expiry>)>,
+    },
 }
 
 /// What a client asks about indexes.
@@ -100,6 +113,17 @@ pub enum IndexOperation {
     List,
 }
 
+impl Operation {
+    /// How many of a client's requests this stands for.
+    pub fn requests(&self) -> usize {
+        match self {
+            Self::JoinedGets { keys, .. } => keys.len(),
+            Self::JoinedPuts { records, .. } => records.len(),
+            _ => 1,
+        }
+    }
+}
+
 impl Served for Request {
     fn writes(&self) -> bool {
         use Operation::*;
@@ -110,6 +134,7 @@ impl Served for Request {
             self.operation,
             Write { .. }
                 | PutMany { .. }
+                | JoinedPuts { .. }
                 | DeletePrefix { .. }
                 | Recover(_)
                 | Index(IndexOperation::Drop { .. })
@@ -166,4 +191,8 @@ pub enum Answer {
     Snapshot(select::Cursor),
     /// One for each step.
     Outcomes(#[serde(deserialize_with = "list")] Vec<Outcome>),
+    /// One for each key. `None` means that the get must be sent alone.
+    Values(#[serde(deserialize_with = "list")] Vec<Option<Option<Live>>>),
+    /// One for each record. `None` means that the put has had no effect, and must be sent alone.
+    Versions(#[serde(deserialize_with = "list")] Vec<Option<Result<Version, Error>>>),
 }

@@ -132,6 +132,8 @@ fn client_requests() -> Vec<client::Request> {
         Operation::Time,
         Operation::Scrub(7),
         Operation::OpenSnapshot,
+        Operation::JoinedGets { table: table(), keys: vec![key()] },
+        Operation::JoinedPuts { table: table(), records: vec![(key(), "v".into(), None)] },
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }
@@ -161,6 +163,8 @@ fn client_responses() -> Vec<client::Response> {
             Outcome::Written(VERSION),
             Outcome::Added(VERSION, Scalar::Integer(1)),
         ]),
+        Answer::Values(vec![None, Some(None), Some(Some(live()))]),
+        Answer::Versions(vec![None, Some(Ok(VERSION)), Some(Err(Error::outcome_unknown("x")))]),
     ];
     let errors = [Invalid, TooLarge, ConditionFailed, Unavailable, OutcomeUnknown, Denied]
         .map(|kind| Err(Error::new(kind, "m")));

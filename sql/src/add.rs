@@ -28,11 +28,12 @@ pub fn add_to(
     let row = value.unwrap_or(&empty);
     let members = object::members(row)
         .ok_or_else(|| Error::invalid("the value is not a JSON object, so it has no fields"))?;
-    let Some(member) = object::find(&members, field) else {
+    let place = object::find(members.iter().map(|member| &*member.name), field);
+    let Some(member) = place.map(|place| &members[place]) else {
         let (sum, text) = exact_sum(&Scalar::Integer(0), by)?;
         return Ok((object::with_member(row, !members.is_empty(), field, &text).into(), sum));
     };
-    let current = match member.value(row) {
+    let current = match member.value(|text| row.slice_ref(text)) {
         Scalar::Null => Scalar::Integer(0),
         number if number.is_number() && !member.is_boolean() => number,
         _ => return Err(Error::invalid(format!("the field {} is not a number", quote(field)))),

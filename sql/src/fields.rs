@@ -9,19 +9,53 @@ use crate::{
     Expr,
     object::{self, Member},
     row::{Meter, Row},
+    shape::{Shape, Spans},
 };
 
 /// The value is split into fields only when one is asked for, and only that one is decoded.
 pub struct Fields<'a> {
-    key: &'a Bytes,
-    value: &'a Bytes,
-    members: OnceCell<Vec<Member<'a>>>,
+    key: &'a [u8],
+    value: &'a [u8],
+    /// The same two, if texts can share their memory. Otherwise texts are copies.
+    shared: Option<(&'a Bytes, &'a Bytes)>,
+    /// The shape that the value is likely to have.
+    shape: Option<&'a Shape>,
+    members: OnceCell<Members<'a>>,
     meter: Meter,
+}
+
+enum Members<'a> {
+    Parsed(Vec<Member<'a>>),
+    Shaped(&'a [String], Spans),
 }
 
 impl<'a> Fields<'a> {
     pub fn new(key: &'a Bytes, value: &'a Bytes) -> Self {
-        Self { key, value, members: OnceCell::new(), meter: Meter::default() }
+        Self {
+            key,
+            value,
+            shared: Some((key, value)),
+            shape: None,
+            members: OnceCell::new(),
+            meter: Meter::default(),
+        }
+    }
+
+    /// A record that is only lent, and that is quicker to read if its value has this shape.
+    pub fn like(shape: &'a Shape, key: &'a [u8], value: &'a [u8]) -> Self {
+        Self {
+            key,
+            value,
+            shared: None,
+            shape: Some(shape),
+            members: OnceCell::new(),
+            meter: Meter::default(),
+        }
+    }
+
+    /// Whether the value had to be parsed, for lack of a shape that fits.
+    pub fn was_parsed(&self) -> bool {
+        matches!(self.members.get(), Some(Members::Parsed(_)))
     }
 
     /// The bytes that expressions have looked at. After an error, their results are void.
@@ -30,46 +64,93 @@ impl<'a> Fields<'a> {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.members().iter().map(|member| &*member.name)
+        let members = self.members();
+        (0..members.len()).map(|place| members.name(place))
     }
 
     /// Whether the record has this field, even if its value is null.
     pub fn has(&self, name: &str) -> bool {
-        self.member(name).is_some()
+        self.place(name).is_some()
     }
 
     /// The values of all the fields whose names differ from this one at most in ASCII case.
     pub fn spellings(&self, name: &str) -> impl Iterator<Item = Scalar> {
-        let members = self.members().iter().filter(|member| member.name.eq_ignore_ascii_case(name));
-        members.map(|member| member.value(self.value))
+        let spellings = self.names().enumerate().filter(|(_, own)| own.eq_ignore_ascii_case(name));
+        spellings.map(|(place, _)| self.value_at(place))
     }
 
     pub(crate) fn column(&self, name: &str) -> Scalar {
-        self.member(name).map_or(Scalar::Null, |member| member.value(self.value))
+        self.place(name).map_or(Scalar::Null, |place| self.value_at(place))
     }
 
-    fn member(&self, name: &str) -> Option<&Member<'a>> {
+    fn place(&self, name: &str) -> Option<usize> {
         let members = self.members();
         self.meter.spend(members.len());
-        object::find(members, name)
+        match members {
+            Members::Parsed(members) => {
+                object::find(members.iter().map(|member| &*member.name), name)
+            }
+            Members::Shaped(names, _) => object::find(names.iter().map(String::as_str), name),
+        }
+    }
+
+    fn value_at(&self, place: usize) -> Scalar {
+        match self.members() {
+            Members::Parsed(members) => members[place].value(|text| self.keep(text)),
+            Members::Shaped(names, spans) => {
+                let json = &self.value[spans[place].start.into()..spans[place].end.into()];
+                Member { name: (&names[place]).into(), json }.value(|text| self.keep(text))
+            }
+        }
+    }
+
+    /// A part of the value, as a text that can outlast the record.
+    fn keep(&self, text: &[u8]) -> Bytes {
+        self.shared.map_or_else(|| Bytes::copy_from_slice(text), |(_, value)| value.slice_ref(text))
     }
 
     /// A value that is no JSON object has no fields.
-    fn members(&self) -> &[Member<'a>] {
-        self.members.get_or_init(|| object::members(self.value).unwrap_or_default())
+    fn members(&self) -> &Members<'a> {
+        self.members.get_or_init(|| {
+            if let Some(shape) = self.shape
+                && let Some(spans) = shape.split(self.value)
+            {
+                return Members::Shaped(shape.names(), spans);
+            }
+            Members::Parsed(object::members(self.value).unwrap_or_default())
+        })
     }
 
     /// The number that the value spells, or else its text.
     fn whole_value(&self) -> Scalar {
         let number = Scalar::evident_number(object::without_byte_order_mark(self.value));
-        number.unwrap_or_else(|| Scalar::Text(self.value.clone()))
+        number.unwrap_or_else(|| Scalar::Text(self.keep(self.value)))
+    }
+}
+
+impl Members<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Parsed(members) => members.len(),
+            Self::Shaped(names, _) => names.len(),
+        }
+    }
+
+    fn name(&self, place: usize) -> &str {
+        match self {
+            Self::Parsed(members) => &members[place].name,
+            Self::Shaped(names, _) => &names[place],
+        }
     }
 }
 
 impl Row for Fields<'_> {
     fn get(&self, leaf: &Expr) -> Scalar {
         match leaf {
-            Expr::Key => Scalar::Text(self.key.clone()),
+            Expr::Key => Scalar::Text(
+                self.shared
+                    .map_or_else(|| Bytes::copy_from_slice(self.key), |(key, _)| key.clone()),
+            ),
             Expr::Value => self.whole_value(),
             Expr::Column(name) => self.column(name),
             _ => Scalar::Null,

@@ -32,6 +32,7 @@ mod parse;
 mod pattern;
 mod print;
 mod row;
+mod shape;
 mod statement;
 mod strings;
 mod suggest;
@@ -48,6 +49,7 @@ pub use self::{
     functions::Aggregate,
     monotone::Monotone,
     row::{Slots, text_too_long},
+    shape::Shape,
     statement::{Direction, Statement},
     suggest::{QUOTING_ADVICE, quote, suggestion, unknown_column},
 };

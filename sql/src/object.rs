@@ -11,10 +11,12 @@ use kruh_types::Scalar;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
+const SHORT_STRING_BYTES: usize = 24;
+
 pub(crate) struct Member<'a> {
     pub name: Cow<'a, str>,
     /// The value as it is written.
-    json: &'a [u8],
+    pub json: &'a [u8],
 }
 
 pub(crate) fn without_byte_order_mark(text: &[u8]) -> &[u8] {
@@ -49,10 +51,13 @@ pub(crate) fn with_member(object: &[u8], has_members: bool, name: &str, json: &s
     [before, member.as_bytes(), after].concat()
 }
 
-/// The last member of exactly this name, or else the last that differs only in ASCII case.
-pub(crate) fn find<'m, 'a>(members: &'m [Member<'a>], name: &str) -> Option<&'m Member<'a>> {
-    let exact = members.iter().rfind(|member| member.name == name);
-    exact.or_else(|| members.iter().rfind(|member| member.name.eq_ignore_ascii_case(name)))
+/// The place of the last member of exactly this name, or else the last that differs only in ASCII case.
+pub(crate) fn find<'a>(
+    mut names: impl DoubleEndedIterator<Item = &'a str> + ExactSizeIterator + Clone,
+    name: &str,
+) -> Option<usize> {
+    let exact = names.clone().rposition(|own| own == name);
+    exact.or_else(|| names.rposition(|own| own.eq_ignore_ascii_case(name)))
 }
 
 impl Member<'_> {
@@ -67,29 +72,43 @@ impl Member<'_> {
         self.json.eq_ignore_ascii_case(b"true") || self.json.eq_ignore_ascii_case(b"false")
     }
 
-    /// Text shares the memory of `object`, which the member must be from.
-    pub fn value(&self, object: &Bytes) -> Scalar {
+    /// `keep` makes a text of a part of the object.
+    pub fn value(&self, keep: impl Fn(&[u8]) -> Bytes) -> Scalar {
         match self.json.first() {
             None => Scalar::Null,
             Some(b'"') => match decode_string(self.json) {
-                Cow::Borrowed(text) => Scalar::Text(object.slice_ref(text)),
+                Cow::Borrowed(text) => Scalar::Text(keep(text)),
                 Cow::Owned(text) => Scalar::Text(text.into()),
             },
-            Some(b'[' | b'{') => Scalar::Text(object.slice_ref(self.json)),
-            Some(_) => {
-                decode_word(self.json).unwrap_or_else(|| Scalar::Text(object.slice_ref(self.json)))
-            }
+            Some(b'[' | b'{') => Scalar::Text(keep(self.json)),
+            Some(_) => decode_word(self.json).unwrap_or_else(|| Scalar::Text(keep(self.json))),
         }
     }
 }
 
 /// The length of the value that `text` starts with.
-fn value_length(text: &[u8]) -> Option<usize> {
+#[inline(always)]
+pub(crate) fn value_length(text: &[u8]) -> Option<usize> {
     match text.first() {
         Some(b'"') => string_length(text),
         Some(b'[' | b'{') => nested_length(text),
-        _ => Some(text.iter().position(|byte| b",\"[]{}".contains(byte)).unwrap_or(text.len())),
+        _ => {
+            let ends_word = |byte: &u8| matches!(byte, b',' | b'"' | b'[' | b']' | b'{' | b'}');
+            let digits = text.first_chunk().map_or(0, leading_digits);
+            Some(text[digits..].iter().position(ends_word).map_or(text.len(), |rest| digits + rest))
+        }
     }
+}
+
+/// How many of the first bytes are digits, `-`, `.` or `/`. All eight are tested at once, since a loop would
+/// guess wrong at the end of most numbers.
+#[inline]
+fn leading_digits(bytes: &[u8; 8]) -> usize {
+    const EACH: u64 = u64::from_le_bytes([1; 8]);
+    let word = u64::from_le_bytes(*bytes);
+    let below = word.wrapping_sub(EACH * u64::from(b'-'));
+    let above = word.wrapping_add(EACH * u64::from(0x7f - b'9'));
+    ((word | below | above) & (EACH * 0x80)).trailing_zeros() as usize / 8
 }
 
 /// The length, with both quotes, of the string that `text` starts with.
@@ -97,7 +116,15 @@ fn string_length(text: &[u8]) -> Option<usize> {
     if !text.starts_with(b"\"") {
         return None;
     }
-    let mut at = 1;
+    // Most strings end before a search with vectors would have begun.
+    let mut at = 1 + text[1..]
+        .iter()
+        .take(SHORT_STRING_BYTES)
+        .take_while(|byte| !matches!(byte, b'"' | b'\\'))
+        .count();
+    if text.get(at) == Some(&b'"') {
+        return Some(at + 1);
+    }
     loop {
         at += memchr::memchr2(b'"', b'\\', text.get(at..)?)?;
         if text[at] == b'"' {
@@ -149,6 +176,9 @@ fn decode_string(quoted: &[u8]) -> Cow<'_, [u8]> {
 
 /// A value without quotes or brackets. As in SQLite, booleans are 1 and 0, and `NaN` is null.
 fn decode_word(word: &[u8]) -> Option<Scalar> {
+    if word == b"null" {
+        return Some(Scalar::Null);
+    }
     if let Some(number) = Scalar::number(word) {
         return Some(number);
     }
@@ -171,7 +201,8 @@ mod tests {
 
     fn decoded(object: &[u8]) -> Option<Vec<(String, Scalar)>> {
         let object = Bytes::copy_from_slice(object);
-        let decode = |member: &Member| (member.name.to_string(), member.value(&object));
+        let decode =
+            |member: &Member| (member.name.to_string(), member.value(Bytes::copy_from_slice));
         Some(members(&object)?.iter().map(decode).collect())
     }
 

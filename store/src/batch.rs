@@ -1,23 +1,46 @@
 //! Changes that are committed together.
 
-use std::collections::{BTreeMap, btree_map};
+use std::ops::Range;
 
 use bytes::Bytes;
+use hashbrown::{HashTable, hash_table};
 
-use crate::{SPACES, Space, table::Entry, tree::Run};
+use crate::{
+    SPACES, Space,
+    compare::compare,
+    table::{Entry, seeded_hash},
+    tree::Run,
+};
 
 const MAX_KEY_BYTES: usize = u16::MAX as usize;
 const MAX_VALUE_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 pub struct Batch {
-    changes: [BTreeMap<Vec<u8>, Change>; SPACES],
+    spaces: [Changes; SPACES],
     pub(crate) staged: Staged,
 }
 
+/// The changes to one space, as they came. They are sorted only once, for the commit.
+#[derive(Default)]
+struct Changes {
+    /// The keys and the small values, one after another.
+    bytes: Vec<u8>,
+    changes: Vec<Change>,
+    /// The place of each key's change.
+    places: HashTable<usize>,
+}
+
 struct Change {
-    value: Option<Bytes>,
+    key: Range<usize>,
+    value: Value,
     replaced: u32,
+}
+
+enum Value {
+    Removed,
+    Copied(Range<usize>),
+    Shared(Bytes),
 }
 
 /// A batch that is sorted, and written to files if it is large. Committing it is quick.
@@ -32,26 +55,26 @@ impl Batch {
     pub fn set(
         &mut self,
         space: Space,
-        key: Vec<u8>,
-        value: Option<Bytes>,
+        key: &[u8],
+        value: Option<&[u8]>,
         replaced_bytes: Option<usize>,
     ) {
-        assert!(
-            key.len() <= MAX_KEY_BYTES && value.as_ref().map_or(0, Bytes::len) <= MAX_VALUE_BYTES
-        );
-        let replaced =
-            replaced_bytes.map_or(0, |bytes| Entry::size_of(key.len(), bytes.min(MAX_VALUE_BYTES)));
-        match self.changes[space].entry(key) {
-            btree_map::Entry::Occupied(earlier) => earlier.into_mut().value = value,
-            btree_map::Entry::Vacant(place) => {
-                place.insert(Change { value, replaced: replaced as u32 });
-            }
-        }
+        let changes = &mut self.spaces[space];
+        let value =
+            value.map_or(Value::Removed, |value| Value::Copied(append(&mut changes.bytes, value)));
+        changes.set(key, value, replaced_bytes);
+    }
+
+    /// Like [`Self::set`], for a key that has no value and gets one that is too large to copy.
+    pub fn insert_large(&mut self, space: Space, key: &[u8], value: Bytes) {
+        self.spaces[space].set(key, Value::Shared(value), None);
     }
 
     /// What [`Self::set`] has given the key, if anything.
-    pub fn get(&self, space: Space, key: &[u8]) -> Option<&Option<Bytes>> {
-        self.changes[space].get(key).map(|change| &change.value)
+    pub fn get(&self, space: Space, key: &[u8]) -> Option<Option<&[u8]>> {
+        let Changes { bytes, changes, places } = &self.spaces[space];
+        let place = places.find(seeded_hash(key), |&place| changes[place].key(bytes) == key)?;
+        Some(changes[*place].entry(bytes).value)
     }
 
     /// Makes `staged` part of this batch, as if it came before all of the batch's own changes. Its
@@ -61,18 +84,70 @@ impl Batch {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.changes.iter().all(BTreeMap::is_empty) && self.staged.0.is_empty()
+        self.spaces.iter().all(|space| space.changes.is_empty()) && self.staged.0.is_empty()
     }
 
+    /// In no order.
     pub(crate) fn entries(&self, space: Space) -> impl Iterator<Item = Entry<'_>> {
-        self.changes[space].iter().map(|(key, change)| Entry {
-            key,
-            value: change.value.as_deref(),
-            replaced: change.replaced,
-        })
+        let Changes { bytes, changes, .. } = &self.spaces[space];
+        changes.iter().map(|change| change.entry(bytes))
+    }
+
+    pub(crate) fn sorted(&self, space: Space) -> impl Iterator<Item = Entry<'_>> {
+        let mut entries = Vec::from_iter(self.entries(space));
+        entries.sort_unstable_by(|left, right| compare(left.key, right.key));
+        entries.into_iter()
     }
 
     pub(crate) fn size(&self, space: Space) -> usize {
         self.entries(space).map(Entry::size).sum()
     }
+}
+
+impl Changes {
+    fn set(&mut self, key: &[u8], value: Value, replaced_bytes: Option<usize>) {
+        let Self { bytes, changes, places } = self;
+        assert!(
+            key.len() <= MAX_KEY_BYTES && value.of(bytes).map_or(0, <[u8]>::len) <= MAX_VALUE_BYTES
+        );
+        let key_at = |place: &usize| changes[*place].key(bytes);
+        match places.entry(
+            seeded_hash(key),
+            |place| key_at(place) == key,
+            |place| seeded_hash(key_at(place)),
+        ) {
+            hash_table::Entry::Occupied(earlier) => changes[*earlier.get()].value = value,
+            hash_table::Entry::Vacant(place) => {
+                place.insert(changes.len());
+                let replaced = replaced_bytes
+                    .map_or(0, |bytes| Entry::size_of(key.len(), bytes.min(MAX_VALUE_BYTES)));
+                changes.push(Change { key: append(bytes, key), value, replaced: replaced as u32 });
+            }
+        }
+    }
+}
+
+impl Change {
+    fn key<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        &bytes[self.key.clone()]
+    }
+
+    fn entry<'a>(&'a self, bytes: &'a [u8]) -> Entry<'a> {
+        Entry { key: self.key(bytes), value: self.value.of(bytes), replaced: self.replaced }
+    }
+}
+
+impl Value {
+    fn of<'a>(&'a self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        match self {
+            Self::Removed => None,
+            Self::Copied(span) => Some(&bytes[span.clone()]),
+            Self::Shared(value) => Some(value),
+        }
+    }
+}
+
+fn append(bytes: &mut Vec<u8>, more: &[u8]) -> Range<usize> {
+    bytes.extend_from_slice(more);
+    bytes.len() - more.len()..bytes.len()
 }

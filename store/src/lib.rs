@@ -13,6 +13,7 @@
 //! reasons for its design.
 
 mod batch;
+mod compare;
 mod damage;
 mod files;
 mod log;

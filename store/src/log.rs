@@ -22,6 +22,8 @@ use crate::{
 };
 
 const FRAME_BYTES: usize = 32;
+/// Zeros are worth their writing only if they spare this many commits.
+const MIN_COMMITS_IN_FILL: usize = 8;
 const COUNT_FILE: &str = "commits";
 
 #[derive(Clone, Copy)]
@@ -57,6 +59,8 @@ pub(crate) struct LogWriter {
     file: Box<dyn File>,
     pub next_commit: u64,
     pub size: u64,
+    /// The size of the file, which has zeros after the last commit.
+    filled: u64,
 }
 
 impl LogWriter {
@@ -64,13 +68,17 @@ impl LogWriter {
         let file = directory.create(&Numbered::Log.name(first_commit))?;
         file.sync()?;
         directory.sync()?;
-        Ok(Self { file, next_commit: first_commit, size: 0 })
+        Ok(Self { file, next_commit: first_commit, size: 0, filled: 0 })
     }
 
     /// Returns once the commit is synced.
+    ///
+    /// A sync that changes a file's size also waits for the file system's journal. So a small commit that
+    /// passes the end writes `fill_bytes` of zeros, which the next ones replace.
     pub fn append(
         &mut self,
         expected_bytes: usize,
+        fill_bytes: usize,
         write_payload: impl FnOnce(&mut Vec<u8>),
     ) -> io::Result<()> {
         let mut bytes = Vec::with_capacity(expected_bytes + 2 * FRAME_BYTES);
@@ -84,9 +92,14 @@ impl LogWriter {
         };
         bytes[..FRAME_BYTES].copy_from_slice(&frame.to_bytes(self.size));
         bytes.extend_from_slice(&frame.to_bytes(self.size + bytes.len() as u64));
+        let end = self.size + bytes.len() as u64;
+        if end > self.filled && bytes.len() < fill_bytes / MIN_COMMITS_IN_FILL {
+            bytes.resize(fill_bytes, 0);
+        }
         self.file.write_at(&bytes, self.size)?;
         self.file.sync()?;
-        self.size += bytes.len() as u64;
+        self.filled = self.filled.max(self.size + bytes.len() as u64);
+        self.size = end;
         self.next_commit += 1;
         Ok(())
     }

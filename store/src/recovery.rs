@@ -72,7 +72,8 @@ pub(crate) fn find(shared: &Arc<Shared>, options: &Options) -> io::Result<Found>
     }
     let mut buffer = Buffer::default();
     for commit in commits {
-        buffer.add(commit, shared, options)?;
+        buffer.add(commit);
+        buffer.merge_all(shared, options)?;
     }
     Ok(Found { manifest, buffer, last_commit: found })
 }

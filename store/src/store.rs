@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
@@ -12,7 +15,7 @@ use crate::{
     files::Numbered,
     log,
     log::{CommitCount, LogWriter},
-    maintenance::{Buffer, Merger, Pressure, Retired, Wakeup, flush},
+    maintenance::{Buffer, BufferMerge, FAN_IN, Merger, Pressure, Retired, Wakeup, flush},
     manifest::{self, Manifest},
     read::Detours,
     recovery::{self, Found},
@@ -49,6 +52,11 @@ impl Options {
         (self.section_bytes() / 2).min(4 << 10)
     }
 
+    /// How far the log is filled with zeros ahead of small commits.
+    pub(crate) fn fill_bytes(&self) -> usize {
+        (self.buffer_bytes / 32) as usize
+    }
+
     /// The free space that a flush and a merge need together.
     pub fn working_bytes(&self) -> u64 {
         2 * self.buffer_bytes + 2 * self.table_bytes()
@@ -61,12 +69,17 @@ impl Options {
 pub struct Store {
     log: Mutex<LogWriter>,
     flushing: Mutex<()>,
+    /// Held for a merge within the buffer.
+    sorting: Mutex<()>,
     merger: Mutex<Merger>,
     /// Held from reading the manifest until its successor is on disk and published.
     rewriting: Mutex<()>,
     state: Mutex<State>,
     retired: Retired,
     pub(crate) wakeup: Wakeup,
+    pub(crate) sorter_wakeup: Wakeup,
+    /// Whether a thread merges the buffer's tables, so that commits need not.
+    pub(crate) has_sorter: AtomicBool,
     commit_count: CommitCount,
     detours: Arc<Detours>,
     /// After a failed write it is unknown what is on disk, so nothing more is written or deleted.
@@ -138,11 +151,14 @@ impl Store {
         Ok(Self {
             log: Mutex::new(log),
             flushing: Mutex::default(),
+            sorting: Mutex::default(),
             merger: Mutex::default(),
             rewriting: Mutex::default(),
             state: Mutex::new(state),
             retired: Retired::default(),
             wakeup: Wakeup::default(),
+            sorter_wakeup: Wakeup::default(),
+            has_sorter: false.into(),
             commit_count,
             detours,
             failure: OnceLock::new(),
@@ -187,22 +203,27 @@ impl Store {
         commit.0.extend(self.sort(&batch, None)?.0);
         let mut log = self.log.lock();
         self.check()?;
-        let mut buffer = self.state.lock().buffer.clone();
+
         let size =
             commit.0.iter().filter_map(|(_, run)| run.memory_table()).map(|table| table.size + 16);
-        self.or_fail(log.append(size.sum::<u64>() as usize, |payload| {
-            recovery::encode_commit(&commit, payload)
-        }))?;
+        self.or_fail(log.append(
+            size.sum::<u64>() as usize,
+            self.options.fill_bytes(),
+            |payload| recovery::encode_commit(&commit, payload),
+        ))?;
         self.or_fail(self.commit_count.write(log.next_commit - 1))?;
-        let merged_away = self.or_fail(buffer.add(commit, &self.shared, &self.options))?;
-        let is_full =
-            log.size >= self.options.buffer_bytes || buffer.file_runs >= Buffer::MAX_FILE_RUNS;
+        let (mut is_full, mut is_crowded) = (false, false);
         self.publish(|state| {
-            state.buffer = buffer;
+            state.buffer.add(commit);
+            is_full = log.size >= self.options.buffer_bytes
+                || state.buffer.file_runs >= Buffer::MAX_FILE_RUNS;
+            is_crowded = state.buffer.is_crowded();
             state.has_filled[0] |= is_full;
         });
-        if self.retired.add(merged_away, &self.options) {
-            self.wakeup.notify();
+        if is_crowded || !self.has_sorter.load(Relaxed) {
+            self.or_fail(self.sort_buffer())?;
+        } else if log.next_commit.is_multiple_of(FAN_IN as u64) {
+            self.sorter_wakeup.notify();
         }
         if is_full {
             let frozen = self.freeze(&mut log);
@@ -298,6 +319,26 @@ impl Store {
 
     pub(crate) fn sync_commit_count(&self) -> io::Result<()> {
         self.or_fail(self.commit_count.sync())
+    }
+
+    /// Does all the merges that are due within the buffer.
+    pub(crate) fn sort_buffer(&self) -> io::Result<()> {
+        let _sorting = self.sorting.lock();
+        for space in 0..SPACES {
+            loop {
+                let layer = self.state.lock().buffer.layer.clone();
+                let Some(merge) = BufferMerge::run(&layer, space, &self.shared, &self.options)?
+                else {
+                    break;
+                };
+                drop(layer);
+                self.publish(|state| state.buffer.apply(&merge));
+                if self.retired.add(merge.into_inputs(), &self.options) {
+                    self.wakeup.notify();
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Writes the frozen buffer to tables, if there is one.
@@ -435,12 +476,12 @@ impl Store {
                     &self.options,
                     floor_bytes,
                 );
-                batch.entries(space).try_for_each(|entry| writer.push(entry))?;
+                batch.sorted(space).try_for_each(|entry| writer.push(entry))?;
                 writer.finish()?
             } else {
                 let medium = Medium::memory_for(batch.size(space));
                 let mut writer = TableWriter::new(&self.shared, &self.options, medium);
-                batch.entries(space).try_for_each(|entry| writer.push(entry))?;
+                batch.sorted(space).try_for_each(|entry| writer.push(entry))?;
                 writer.finish()?
             };
             if !tables.is_empty() {

@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use crate::{
     SPACES,
+    compare::compare,
     table::{Table, Totals},
 };
 
@@ -48,8 +49,9 @@ impl Run {
     }
 
     pub fn table_at(&self, key: &[u8]) -> Option<&Table> {
-        let slice = self.0.get(self.0.partition_point(|slice| slice.keys.end[..] <= *key))?;
-        (slice.keys.start[..] <= *key).then_some(&slice.table)
+        let slice =
+            self.0.get(self.0.partition_point(|slice| compare(&slice.keys.end, key).is_le()))?;
+        compare(&slice.keys.start, key).is_le().then_some(&slice.table)
     }
 
     pub fn within(&self, keys: &Range<Bytes>) -> &[Slice] {

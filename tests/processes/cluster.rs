@@ -68,6 +68,8 @@ impl Cluster {
     pub fn add(&mut self) {
         let flags: Vec<_> = self.flags.iter().map(String::as_str).collect();
         let mut node = self.daemon(&format!("node{}", self.nodes.len()), &flags);
+        // The default follows the machine, and both kinds of runtime must be tested on any.
+        node.variables.push(("KRUH_THREADS", ["3", "1"][self.nodes.len() % 2]));
         let join = self.running().next().map(|running| format!("--join={}", running.address));
         node.start(join.as_deref().as_slice());
         self.nodes.push(node);

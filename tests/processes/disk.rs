@@ -72,7 +72,8 @@ fn a_torn_commit_that_was_never_acknowledged_does_not_stop_a_start() {
     node.kruh_with_input(&["put", "torn"], vec![b'x'; 100_000]).expect(0);
     node.kill();
     // As if the power had gone during that commit's sync.
-    zero_a_block(&log, log.metadata().unwrap().len() / 4096 * 4096 - (32 << 10));
+    let end = fs::read(&log).unwrap().iter().rposition(|&byte| byte != 0).unwrap() as u64;
+    zero_a_block(&log, end / 4096 * 4096 - (32 << 10));
     node.refuses(&[], 1, "damaged");
     fs::write(witness, witnessed).unwrap();
     node.start(&[]);

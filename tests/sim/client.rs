@@ -48,7 +48,40 @@ pub fn query(kind: QueryKind) -> Query {
 
 impl World {
     pub async fn ask(&self, host: usize, operation: Operation) -> Result<Answer, Error> {
+        if self.settings().joins_requests
+            && let Some(answer) = self.ask_joined(host, &operation).await.transpose()
+        {
+            return answer;
+        }
         self.ask_with(host, operation, None).await
+    }
+
+    /// `None` if the request must be sent alone.
+    async fn ask_joined(
+        &self,
+        host: usize,
+        operation: &Operation,
+    ) -> Result<Option<Answer>, Error> {
+        let joined = match operation.clone() {
+            Operation::Get { table, key, stale: false } => {
+                Operation::JoinedGets { table, keys: vec![key] }
+            }
+            Operation::Write {
+                table,
+                key,
+                content: Content::Value(value),
+                condition: None,
+                expiry,
+            } => Operation::JoinedPuts { table, records: vec![(key, value, expiry)] },
+            _ => return Ok(None),
+        };
+        match self.ask_with(host, joined, None).await? {
+            Answer::Values(mut values) => Ok(values.remove(0).map(Answer::Value)),
+            Answer::Versions(mut versions) => {
+                Ok(versions.remove(0).transpose()?.map(Answer::Written))
+            }
+            other => panic!("{other:?}"),
+        }
     }
 
     pub async fn ask_with(
@@ -64,7 +97,13 @@ impl World {
             return Err(Error::unavailable("connection refused"));
         }
         // Only requests for data are made by the impatient.
-        let is_for_data = matches!(operation, Operation::Get { .. } | Operation::Write { .. });
+        let is_for_data = matches!(
+            operation,
+            Operation::Get { .. }
+                | Operation::Write { .. }
+                | Operation::JoinedGets { .. }
+                | Operation::JoinedPuts { .. }
+        );
         let timeout = self.settings().timeout.max(if is_for_data {
             Duration::ZERO
         } else {

@@ -49,6 +49,7 @@ fn run(seed: u64) -> Run {
     // Mostly so small that shards split as keys are written.
     settings.tuning.shard_bytes = [160, 320, 320, 1 << 20][seed as usize % 4];
     // Impatient clients go on writing while others wait at a node that is paused.
+    settings.joins_requests = seed / 7 % 2 == 1;
     settings.timeout = Duration::from_millis([100, 300, 100, 1000, 3000][seed as usize % 5]);
     simulate(seed, 3 + seed as usize % 3, settings, async |world| {
         let (clients, nemesis) = (Workload::new(seed, KEYS), Nemesis::new(world));

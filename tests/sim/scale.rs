@@ -205,7 +205,7 @@ struct Balance {
     to_joiner: f64,
 }
 
-fn balance(seed: u64, size: usize, keys: usize) -> Balance {
+fn balance(seed: u64, size: usize, keys: usize, joins: u32) -> Balance {
     simulate(seed, 1, with_data(), async |world| {
         world.grow_to(size).await;
         world.settle().await;
@@ -215,7 +215,7 @@ fn balance(seed: u64, size: usize, keys: usize) -> Balance {
         let fullest = nodes.iter().map(|node| node.records).max().unwrap() as f64
             / (world.copies().await as f64 / size as f64);
 
-        let (joins, mut moved, mut to_joiner) = (sized(4, 6), 0.0, 0.0);
+        let (mut moved, mut to_joiner) = (0.0, 0.0);
         for _ in 0..joins {
             let before = world.holdings().await;
             world.join();
@@ -240,7 +240,8 @@ fn balance(seed: u64, size: usize, keys: usize) -> Balance {
 fn a_small_ring_spreads_data_evenly_and_moves_it_only_to_a_joiner() {
     for seed in 0..sized(3, 20) {
         // With few keys, their own scatter adds several percent to the fullest node.
-        let Balance { fullest, moved, to_joiner } = balance(seed, 10, sized(1000, 20_000));
+        let Balance { fullest, moved, to_joiner } =
+            balance(seed, 10, sized(1000, 20_000), sized(4, 6));
         assert!(fullest <= 1.35 && (0.6..1.5).contains(&to_joiner) && moved <= to_joiner * 1.001);
     }
 }
@@ -249,7 +250,8 @@ fn a_small_ring_spreads_data_evenly_and_moves_it_only_to_a_joiner() {
 #[test]
 fn a_large_ring_spreads_data_evenly_and_moves_a_few_shares_for_a_joiner() {
     let size = sized(60, 1000);
-    let Balance { fullest, moved, to_joiner } = balance(0, size, 100 * size);
+    // What one join moves depends much on its id, so the mean needs many.
+    let Balance { fullest, moved, to_joiner } = balance(0, size, 100 * size, 16);
     assert!(fullest <= 2.3 && (0.6..1.5).contains(&to_joiner) && moved <= to_joiner * 4.0);
 }
 

@@ -25,6 +25,8 @@ pub struct Settings {
     pub bad_clocks: bool,
     /// Of clients' requests.
     pub timeout: Duration,
+    /// Clients first send their gets and puts as joined requests.
+    pub joins_requests: bool,
     pub tuning: Tuning,
 }
 
@@ -39,6 +41,7 @@ impl Default for Settings {
             zones: 0,
             bad_clocks: false,
             timeout: Duration::from_secs(3),
+            joins_requests: false,
             tuning,
         }
     }

@@ -1,6 +1,6 @@
 //! Names of tables and records, valid by construction.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,7 @@ use crate::{Error, limits};
 /// A table's name, in lower case.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct TableName(String);
+pub struct TableName(Arc<str>);
 
 /// Whether `byte` may be part of the name of a table or a host.
 pub fn is_name_byte(byte: u8) -> bool {
@@ -29,7 +29,7 @@ impl TryFrom<String> for TableName {
 
     fn try_from(name: String) -> Result<Self, Error> {
         if (1..=limits::NAME_CHARS).contains(&name.len()) && name.bytes().all(is_name_byte) {
-            return Ok(Self(name.to_ascii_lowercase()));
+            return Ok(Self(name.to_ascii_lowercase().into()));
         }
         Err(Error::invalid(format!(
             "a table's name is 1 to {} letters, digits, '_' or '-'",

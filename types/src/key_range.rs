@@ -14,7 +14,9 @@ pub struct KeyRange {
 
 impl KeyRange {
     pub fn contains(&self, key: &[u8]) -> bool {
-        self.start <= *key && self.end.as_ref().is_none_or(|end| *key < *end)
+        // Comparing with an empty vector is slow on some processors, which check its dangling address.
+        (self.start.is_empty() || self.start <= *key)
+            && self.end.as_ref().is_none_or(|end| *key < *end)
     }
 
     pub fn start_at(&mut self, key: &[u8]) {

@@ -61,6 +61,9 @@ pub const SMALL_FRAME_BYTES: usize = 32 << 10;
 /// Elements in any list of a message, so that a small frame cannot decode into a huge one.
 pub const LIST_ELEMENTS: usize = 1 << 18;
 
+/// The gets or puts that a client may join into one request.
+pub const JOINED_REQUESTS: usize = 128;
+
 /// The error for a value of more than [`VALUE_BYTES`].
 pub fn value_too_large() -> Error {
     Error::new(ErrorKind::TooLarge, format!("a value has at most {} MiB", VALUE_BYTES >> 20))

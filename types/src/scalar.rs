@@ -37,6 +37,9 @@ impl Scalar {
     /// The number that `text` spells in decimal, if any. Space around it is ignored. An integer is
     /// never rounded, so one with more than [`BigInteger::MAX_DIGITS`] digits is no number.
     pub fn number(text: &[u8]) -> Option<Self> {
+        if let Some(integer) = short_integer(text) {
+            return Some(Self::Integer(integer));
+        }
         let text = std::str::from_utf8(text.trim_ascii()).ok()?;
         if let Ok(integer) = text.parse() {
             return Some(Self::Integer(integer));
@@ -134,6 +137,21 @@ impl Scalar {
             Self::Text(_) => 2,
         }
     }
+}
+
+/// Most numbers are a few digits, which need no check for their encoding or for overflow.
+#[inline]
+fn short_integer(text: &[u8]) -> Option<i64> {
+    let (sign, digits) = text.strip_prefix(b"-").map_or((1, text), |digits| (-1, digits));
+    if !(1..=18).contains(&digits.len()) {
+        return None;
+    }
+    let mut magnitude = 0;
+    for digit in digits {
+        magnitude =
+            10 * magnitude + i64::from(digit.checked_sub(b'0').filter(|digit| *digit < 10)?);
+    }
+    Some(sign * magnitude)
 }
 
 /// A total order, in which the two zeros are equal.

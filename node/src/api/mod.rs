@@ -7,6 +7,7 @@ mod bulk;
 mod census;
 mod grants;
 mod indexes;
+mod joined;
 mod leave;
 mod locate;
 mod mend;
@@ -31,6 +32,7 @@ use kruh_proto::{
 
 pub(crate) use self::{
     census::Reporter,
+    joined::Joined,
     leave::{Departure, Reason},
     locate::Locator,
     mend::Mender,
@@ -56,6 +58,7 @@ pub(crate) struct Api {
     pub tokens: Arc<Tokens>,
     pub reporter: Arc<Reporter>,
     pub locator: Locator,
+    pub joined: Joined,
     pub departure: Arc<Departure>,
     /// The depth at which `recover` cuts a part of the ring of which nothing is left.
     pub first_depth: u8,
@@ -93,11 +96,31 @@ impl Api {
         {
             outcome = self.tokens.role_of(token, deadline).await.and(outcome);
         }
-        let failure = outcome.as_ref().err().map(Error::kind);
-        self.env.metrics.count_request(name, failure, self.env.now() - began);
+        self.count(name, &outcome, self.env.now() - began);
         Response {
             outcome,
             shortcut: position.and_then(|position| self.routers.router.shortcut(position)),
+        }
+    }
+
+    /// Joined requests count one by one, but for those that will be sent again alone.
+    fn count(&self, name: &'static str, outcome: &Result<Answer, Error>, took: Duration) {
+        let metrics = &self.env.metrics;
+        match outcome {
+            Ok(Answer::Values(values)) => {
+                metrics.count_requests(name, None, took, values.iter().flatten().count())
+            }
+            Ok(Answer::Versions(versions)) => {
+                let unknown = versions.iter().flatten().filter(|version| version.is_err()).count();
+                metrics.count_requests(
+                    name,
+                    None,
+                    took,
+                    versions.iter().flatten().count() - unknown,
+                );
+                metrics.count_requests(name, Some(ErrorKind::OutcomeUnknown), took, unknown);
+            }
+            _ => metrics.count_requests(name, outcome.as_ref().err().map(Error::kind), took, 1),
         }
     }
 
@@ -115,6 +138,12 @@ impl Api {
                 content.check_size()?;
                 let write = Write { key: RecordKey::new(&table, &key), content, condition, expiry };
                 Answer::Written(writer.write_one(write, deadline).boxed().await?)
+            }
+            Operation::JoinedGets { table, keys } => {
+                Answer::Values(self.joined.get(&table, &keys, deadline).boxed().await?)
+            }
+            Operation::JoinedPuts { table, records } => {
+                Answer::Versions(self.joined.put(&table, records, deadline).boxed().await?)
             }
             Operation::Transact(transaction) => {
                 Answer::Outcomes(self.transact(transaction, deadline).boxed().await?)

@@ -11,8 +11,10 @@ use kruh_proto::{
 /// The name of an operation in metrics and messages, and the least role that may ask for it.
 pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
     match operation {
-        Operation::Get { .. } => ("get", Role::Read),
-        Operation::Write { content: Content::Value(_), .. } => ("put", Role::Write),
+        Operation::Get { .. } | Operation::JoinedGets { .. } => ("get", Role::Read),
+        Operation::Write { content: Content::Value(_), .. } | Operation::JoinedPuts { .. } => {
+            ("put", Role::Write)
+        }
         Operation::Write { content: Content::Tombstone, .. } => ("delete", Role::Write),
         Operation::Transact(transaction) if transaction.only_reads() => ("txn", Role::Read),
         Operation::Transact(transaction) => match &transaction.steps[..] {

@@ -32,6 +32,8 @@ pub(crate) struct Cut {
 
     is_whole: bool,
     holds_every_shard: bool,
+    /// This node's replicas, if they have the very same records as the whole ring.
+    own_ring: Option<Holder>,
 }
 
 #[derive(Clone)]
@@ -84,6 +86,7 @@ impl Cut {
 
             is_whole: false,
             holds_every_shard: false,
+            own_ring: None,
         }
     }
 
@@ -116,6 +119,10 @@ impl Cut {
             Prefix::RING.without(&Vec::from_iter(self.shards.keys().copied())).is_empty();
         self.holds_every_shard =
             snapshot.replicas().map(|own| own.shard.id.prefix.share()).sum::<f64>() >= 1.0;
+        if self.is_whole && borrowed.len() == self.shards.len() {
+            borrowed = vec![Prefix::RING];
+            self.own_ring = Some(own.clone());
+        }
         if !borrowed.is_empty() {
             pins.borrow(own.pin, own.node, snapshot, borrowed);
         }
@@ -133,6 +140,11 @@ impl Cut {
     /// Unless it does, the keepers of the other shards must pass over a table anyway.
     pub fn holds_every_shard(&self) -> bool {
         self.holds_every_shard
+    }
+
+    /// This node's pin, if that has the whole ring.
+    pub fn own_ring(&self) -> Option<PinId> {
+        self.own_ring.as_ref().map(|own| own.pin)
     }
 
     pub fn has(&self, position: Id) -> bool {

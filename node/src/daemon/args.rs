@@ -95,6 +95,10 @@ pub struct Args {
     #[arg(long, env = "KRUH_HOT_CACHE_SIZE", value_name = "SIZE", default_value = "32MiB", value_parser = parse_size)]
     pub hot_cache_size: u64,
 
+    /// Threads for links, HTTP and the protocol [default: half the cores, and at most 8]
+    #[arg(long, env = "KRUH_THREADS", value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    threads: Option<u8>,
+
     /// What to log: a level such as `debug`, or directives such as `warn,kruh_node=debug`
     #[arg(
         long,
@@ -165,6 +169,13 @@ impl From<RoutingName> for Routing {
 }
 
 impl Args {
+    /// The other half of the cores is for commits, merges and scans. A thread without a core of its own
+    /// only costs wake-ups.
+    pub fn threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.map_or((cores / 2).clamp(1, 8), usize::from)
+    }
+
     /// Reads the flags and the environment, and exits if they are wrong.
     pub fn read() -> Self {
         let matches = Self::command().mut_args(ignore_empty_variable).get_matches();

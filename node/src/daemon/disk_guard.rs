@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use kruh_node::{Node, platform::Disk};
+use kruh_node::platform::Disk;
 use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{
@@ -21,6 +21,7 @@ use crate::{
     args::Args,
     data_dir::{Claim, DataDir},
     lifeline::Lifeline,
+    protocol::NodeHandle,
     set_aside,
     shared::Shared,
     space::{self, DiskSpace},
@@ -97,11 +98,17 @@ pub async fn open(args: &Args, shared: &Arc<Shared>) -> Result<(Claim, DataDir)>
 }
 
 /// Keeps the disk's metrics and the lifeline current. Returns when a write of the store has failed.
-pub async fn watch(path: &Path, disk: &Arc<DataDir>, node: &Node, shared: &Shared) -> io::Error {
+pub async fn watch(
+    path: &Path,
+    disk: &Arc<DataDir>,
+    node: &NodeHandle,
+    shared: &Shared,
+) -> io::Error {
     shared.metrics.disk_mended_timestamp_seconds.set(set_aside::last_mended(path).unwrap_or(0));
     let mut stored = None;
     loop {
-        let lifeline = Lifeline::new(shared.identity().id(), &node.rejoin(), node.recovery());
+        let lifeline = node
+            .with(|node| Lifeline::new(shared.identity().id(), &node.rejoin(), node.recovery()));
         let path = path.to_owned();
         let disk = disk.clone();
         let metrics = shared.metrics.clone();

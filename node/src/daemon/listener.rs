@@ -2,7 +2,6 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use kruh_node::Node;
 use kruh_proto::link::{self, Caller, Incoming, Rejection};
 use parking_lot::Mutex;
 use tokio::{
@@ -11,8 +10,8 @@ use tokio::{
 };
 
 use crate::{
-    connection_limit::ConnectionLimit, open_cursors::OpenCursors, shared::Shared,
-    sockets::accept_all,
+    connection_limit::ConnectionLimit, open_cursors::OpenCursors, protocol::NodeHandle,
+    shared::Shared, sockets::accept_all,
 };
 
 /// The limit on sockets whose callers are not authenticated yet.
@@ -62,7 +61,7 @@ impl Server {
         }
     }
 
-    async fn answer(&self, incoming: Incoming, node: &Arc<Node>) {
+    async fn answer(&self, incoming: Incoming, node: &NodeHandle) {
         let remote = incoming.remote;
         let Shared { closing, link_budget, .. } = &*self.shared;
         let ended = match incoming.caller {
@@ -73,8 +72,9 @@ impl Server {
                 let serve = |request| {
                     slot.mark_active();
                     let cursors = cursors.clone();
+                    let served = node.spawn(move |node| node.serve_client(request, token));
                     async move {
-                        let response = cursors.node.serve_client(request, token).await;
+                        let response = served.await;
                         cursors.note(&response);
                         response
                     }
@@ -84,10 +84,7 @@ impl Server {
                     .unwrap_or(Ok(()))
             }
             Caller::Peer(_) => {
-                let serve = |request| {
-                    let node = node.clone();
-                    async move { node.serve_peer(remote, request).await }
-                };
+                let serve = |request| node.spawn(move |node| node.serve_peer(remote, request));
                 incoming.serve(closing, link_budget, serve).await
             }
         };

@@ -12,6 +12,7 @@ mod lifeline;
 mod listener;
 mod network;
 mod open_cursors;
+mod protocol;
 mod set_aside;
 mod shared;
 mod sockets;
@@ -43,6 +44,7 @@ use self::{
     args::{Args, LogFormat},
     data_dir::DataDir,
     network::Links,
+    protocol::NodeHandle,
     set_aside::Intent,
     shared::Shared,
     system::System,
@@ -74,7 +76,7 @@ fn main() -> ExitCode {
     let program = std::env::current_exe();
 
     let shared = Arc::new(Shared::new(read_secret(&args)));
-    let Err(mut error) = run_on_one_thread(&args, shared.clone()) else { return ExitCode::SUCCESS };
+    let Err(mut error) = run_on_threads(&args, shared.clone()) else { return ExitCode::SUCCESS };
     if let Some((shelf, lifeline)) = replacement(&error, &args.data_dir, &shared)
         && let Ok(program) = &program
     {
@@ -114,10 +116,17 @@ fn start_logging(args: &Args) {
     }
 }
 
-/// One thread runs the protocol, as in the simulation. Commits and scans have their own.
-fn run_on_one_thread(args: &Args, shared: Arc<Shared>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(run(args, shared));
+/// Commits, merges and scans have threads besides these.
+fn run_on_threads(args: &Args, shared: Arc<Shared>) -> Result<()> {
+    let runtime = match args.threads() {
+        1 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+        threads => tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build()?,
+    };
+    let outcome = runtime.block_on(run(args, shared.clone()));
+    shared.protocol.halt();
     // Everything acknowledged is on disk, so there is nothing to wait for.
     std::mem::forget(runtime);
     outcome
@@ -129,7 +138,7 @@ fn replacement(
     data_dir: &Path,
     shared: &Shared,
 ) -> Option<(Shelf, Lifeline)> {
-    let recovery = shared.node.get().map_or(0, |node| node.recovery());
+    let recovery = shared.node.get().map_or(0, |node| node.with(Node::recovery));
     let lifeline = |rejoin| Lifeline::new(shared.identity().id(), rejoin, recovery);
     match error.downcast_ref() {
         Some(Fatal::MustRejoin { rejoin, .. }) => Some((Shelf::RolledBack, lifeline(rejoin))),
@@ -215,7 +224,7 @@ async fn run(args: &Args, shared: Arc<Shared>) -> Result<()> {
         tokio::select! {
             biased;
             failure = disk_guard::watch(&args.data_dir, &disk, &node, &shared) => Err(failure).with_context(in_data_dir),
-            left = node.run() => {
+            left = node.spawn(Node::run) => {
                 left?;
                 data_dir::mark_left(&args.data_dir).with_context(in_data_dir)
             }
@@ -232,7 +241,7 @@ async fn run(args: &Args, shared: Arc<Shared>) -> Result<()> {
             tokio::select! {
                 // Only the error's text is kept, or a full disk would restart a daemon that was told to stop.
                 left = running => left.map_err(|error| anyhow!("{error:#}"))?,
-                () = async { node.stop().await; drain().await } => {}
+                () = async { node.spawn(Node::stop).await; drain().await } => {}
             }
         }
     }
@@ -256,8 +265,10 @@ async fn open_node(
     advertised: Address,
     disk: Arc<DataDir>,
     shared: &Arc<Shared>,
-) -> Result<Arc<Node>> {
-    let system = Arc::new(System::new()?);
+) -> Result<NodeHandle> {
+    let protocol = shared.protocol.clone();
+    tokio::spawn(protocol.clone().run());
+    let system = Arc::new(System::new(protocol.clone())?);
     let (own_disk, entropy) = (disk.clone(), system.clone());
     let identity =
         tokio::task::spawn_blocking(move || kruh_node::identity(&*own_disk, &*entropy)).await?;
@@ -286,8 +297,8 @@ async fn open_node(
         entropy: system,
         metrics: shared.metrics.clone(),
     };
-    let node = Node::open(env, config).await?;
-    let replicas = node.cluster().replicas;
+    let node = NodeHandle::new(protocol.spawn(Node::open(env, config)).await?, protocol);
+    let replicas = node.with(|node| node.cluster().replicas);
     if args.replicas.is_some_and(|asked| asked != replicas) {
         tracing::warn!("--replicas is ignored: the founding node fixed it at {replicas}");
     }

@@ -42,11 +42,11 @@ impl Links {
         let peer = peer.clone();
         let dial = async move {
             let node = shared.node()?;
-            let caller = Caller::Peer(node.introduce(peer.id));
+            let caller = Caller::Peer(node.with(|node| node.introduce(peer.id)));
             let (connection, welcome) =
                 link::dial(&peer.address, Some(peer.id), shared.identity(), pass.as_ref(), caller)
                     .await?;
-            node.hear_welcome(&welcome);
+            node.with(|node| node.hear_welcome(&welcome));
             Ok(Arc::new(connection))
         };
         let dial = dial.boxed().shared();
@@ -71,7 +71,7 @@ async fn watch(dial: Dial, key: (Id, Address), pool: Arc<Pool>, shared: Arc<Shar
     if let Ok(closed) = closed {
         closed.await;
         if let Some(node) = shared.node.get() {
-            node.connection_closed(key.0);
+            node.with(|node| node.connection_closed(key.0));
         }
     }
     let mut pool = pool.lock();

@@ -1,17 +1,18 @@
 //! The queries that a client's link has been given a cursor for. They hold snapshots and memory, so they
 //! must not wait minutes for a client that has died.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
-use kruh_node::Node;
 use kruh_proto::{
     client::{Answer, Response},
     select::Cursor,
 };
 use parking_lot::Mutex;
 
+use crate::protocol::NodeHandle;
+
 pub struct OpenCursors {
-    pub node: Arc<Node>,
+    node: NodeHandle,
     latest: Mutex<VecDeque<Cursor>>,
 }
 
@@ -19,7 +20,7 @@ impl OpenCursors {
     /// A node runs fewer queries than this, so the older ones have nearly all ended.
     const MAX: usize = 512;
 
-    pub fn new(node: Arc<Node>) -> Self {
+    pub fn new(node: NodeHandle) -> Self {
         Self { node, latest: Mutex::default() }
     }
 
@@ -42,8 +43,7 @@ impl OpenCursors {
 
 impl Drop for OpenCursors {
     fn drop(&mut self) {
-        for &cursor in self.latest.get_mut().iter() {
-            self.node.lose_reader(cursor);
-        }
+        let cursors = self.latest.get_mut();
+        self.node.with(|node| cursors.iter().for_each(|&cursor| node.lose_reader(cursor)));
     }
 }

@@ -149,7 +149,7 @@ mod tests {
             let path = folder.path();
             Claim::new(path).unwrap();
             let mut batch = Batch::default();
-            batch.set(0, b"x".to_vec(), Some("old".into()), None);
+            batch.set(0, b"x", Some(b"old"), None);
             DataDir::open(path, 0).unwrap().commit(batch).unwrap();
             let rejoin = Rejoin { cluster: Cluster { id: 1, replicas: 3 }, through: Vec::new() };
             let lifeline = Lifeline::new(Id::ZERO, &rejoin, 0);

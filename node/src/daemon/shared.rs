@@ -5,12 +5,14 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use kruh_node::{Lobby, Metrics, Node};
+use kruh_node::{Lobby, Metrics};
 use kruh_proto::{
     Id,
     link::{Budget, Caller, Identity, Rejection, Secret, Welcome},
 };
 use tokio_util::sync::CancellationToken;
+
+use crate::protocol::{NodeHandle, Protocol};
 
 /// The size of each budget for clients' requests and unsent answers. Links have one, HTTP has one,
 /// and watches by HTTP have their own, since they hold their share for long.
@@ -26,7 +28,8 @@ pub struct Shared {
     pub closing: CancellationToken,
     pub identity: OnceLock<Identity>,
     pub lobby: Arc<Lobby>,
-    pub node: OnceLock<Arc<Node>>,
+    pub protocol: Arc<Protocol>,
+    pub node: OnceLock<NodeHandle>,
     pub is_disk_full: AtomicBool,
     /// Serves for handshakes until the store is open, so that callers can be told why they must wait.
     temporary_identity: Identity,
@@ -43,6 +46,7 @@ impl Shared {
             closing: CancellationToken::new(),
             identity: OnceLock::new(),
             lobby: Arc::default(),
+            protocol: Arc::default(),
             node: OnceLock::new(),
             is_disk_full: AtomicBool::new(false),
             temporary_identity: Identity::generate(),
@@ -56,13 +60,13 @@ impl Shared {
     /// Answers a new link, whose other end has proved its right to call.
     pub fn receive(&self, from: Id, caller: &Caller) -> Result<Welcome, Rejection> {
         match self.node() {
-            Ok(node) => Ok(node.welcome(from, caller)),
+            Ok(node) => Ok(node.with(|node| node.welcome(from, caller))),
             Err(Rejection::Starting) => Err(self.lobby.turn_away(caller)),
             Err(rejection) => Err(rejection),
         }
     }
 
-    pub fn node(&self) -> Result<&Arc<Node>, Rejection> {
+    pub fn node(&self) -> Result<&NodeHandle, Rejection> {
         let is_disk_full = self.is_disk_full.load(Ordering::Relaxed);
         self.node.get().ok_or(if is_disk_full { Rejection::DiskFull } else { Rejection::Starting })
     }

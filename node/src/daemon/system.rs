@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    sync::mpsc,
+    sync::{Arc, mpsc},
     thread,
     time::{Duration, SystemTime},
 };
@@ -11,17 +11,19 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_node::platform::{Entropy, Job, Scheduler};
 use tokio::{runtime::Handle, time::Instant};
 
-use crate::allocator;
+use crate::{allocator, protocol::Protocol};
 
 pub struct System {
     runtime: Handle,
+    protocol: Arc<Protocol>,
     started: Instant,
+    cores: usize,
     /// The queue of a thread that only commits, and so keeps its memory warm.
     commits: mpsc::Sender<Job>,
 }
 
 impl System {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(protocol: Arc<Protocol>) -> io::Result<Self> {
         let (commits, jobs) = mpsc::channel::<Job>();
         thread::Builder::new().name("commits".into()).spawn(|| {
             for job in jobs {
@@ -29,7 +31,13 @@ impl System {
                 allocator::return_free_memory();
             }
         })?;
-        Ok(Self { runtime: Handle::current(), started: Instant::now(), commits })
+        Ok(Self {
+            runtime: Handle::current(),
+            protocol,
+            started: Instant::now(),
+            cores: thread::available_parallelism()?.get(),
+            commits,
+        })
     }
 }
 
@@ -48,7 +56,7 @@ impl Scheduler for System {
     }
 
     fn spawn(&self, task: BoxFuture<'static, ()>) {
-        self.runtime.spawn(task);
+        self.protocol.spawn(task).detach();
     }
 
     fn spawn_blocking(&self, job: Job) {
@@ -56,6 +64,14 @@ impl Scheduler for System {
             job();
             allocator::return_free_memory();
         });
+    }
+
+    fn spawn_computation(&self, job: Job) {
+        self.runtime.spawn(async { job() });
+    }
+
+    fn cores(&self) -> usize {
+        self.cores
     }
 
     fn spawn_commit(&self, job: Job) {

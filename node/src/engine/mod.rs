@@ -73,6 +73,7 @@ pub(crate) struct Services {
     pub collector: Arc<Collector>,
     pub worker: Arc<Worker>,
     pub readers: Arc<Readers>,
+    pub stripe_bytes: u64,
 }
 
 pub(crate) struct Engine {

@@ -11,7 +11,7 @@ use kruh_messages::{
     Write,
     index::{Edit, FencingToken},
 };
-use kruh_proto::{Error, RecordKey};
+use kruh_proto::{Error, RecordKey, TableName};
 
 use super::{
     collector::Collector,
@@ -60,6 +60,12 @@ impl IndexWriter {
                 return Ok(entered);
             }
         }
+    }
+
+    /// Whether a write to `table` must go through [`Self::enter`].
+    pub fn may_index(&self, keeper: &Arc<Keeper>, table: &TableName) -> bool {
+        let Ok(shard) = self.shards.of(keeper) else { return true };
+        shard.registration().indexes.iter().any(|index| index.table == *table)
     }
 
     /// Fails if the table's indexes would refuse a row.

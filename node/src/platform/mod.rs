@@ -114,6 +114,16 @@ pub trait Scheduler: Send + Sync {
     fn spawn_commit(&self, job: Job) {
         self.spawn_blocking(job);
     }
+
+    /// Runs a short job that never waits for the disk, and shares no state with tasks. It may run beside them.
+    fn spawn_computation(&self, job: Job) {
+        self.spawn(async { job() }.boxed());
+    }
+
+    /// How many jobs can make progress at once.
+    fn cores(&self) -> usize {
+        2
+    }
 }
 
 pub trait Entropy: Send + Sync {
@@ -184,6 +194,16 @@ impl Env {
     ) -> T {
         let (job, result) = with_result(job);
         self.scheduler.spawn_blocking(job);
+        outcome(result).await
+    }
+
+    /// Runs a short piece of work that never waits for the disk.
+    pub(crate) async fn computing<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (job, result) = with_result(job);
+        self.scheduler.spawn_computation(job);
         outcome(result).await
     }
 

@@ -7,7 +7,7 @@ use kruh_proto::{Id, Prefix, RecordKey};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::Stored;
+use super::{Stored, layout};
 
 /// The bits after a shard's prefix that choose a bucket. A full shard of small records has a few
 /// hundred in each, which is what one difference costs to find.
@@ -33,7 +33,7 @@ pub(crate) struct Sums {
 impl Sums {
     fn of(key: &RecordKey, stamp: Stamp) -> Self {
         // Digests are stored, so these bytes are part of the data format.
-        let ranked = kruh_proto::codec::encode(&(key.bytes(), stamp.rank.to_form()));
+        let ranked = layout::encode_short(&(key.bytes(), stamp.rank.to_form()));
         Self {
             digest: xxh3_128(&ranked),
             records: (stamp.value_bytes.is_some() && key.is_users()).into(),

@@ -29,7 +29,7 @@ use bytes::Bytes;
 use kruh_messages::Rank;
 use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::{Batch, Cursor, Space, View};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Form, Stored};
 
@@ -90,7 +90,7 @@ impl Changes {
         for (key, value) in self.0 {
             // These are written without a look at the old value, so the store must assume one.
             let replaced_bytes = value.as_ref().map_or(TYPICAL_BYTES, Bytes::len);
-            batch.set(STATE, key, value, Some(replaced_bytes));
+            batch.set(STATE, &key, value.as_deref(), Some(replaced_bytes));
         }
     }
 }
@@ -127,6 +127,13 @@ pub fn stamp(position: Id, key: &RecordKey) -> Vec<u8> {
     [&position.top().to_be_bytes()[..], key.bytes()].concat()
 }
 
+/// The encoding of a value that is too small to be worth measuring first.
+pub fn encode_short(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64);
+    codec::encode_into(value, &mut bytes);
+    bytes
+}
+
 /// The keys of the stamps whose leading bits of position are `first` to `last`.
 pub fn stamps(first: u64, last: u64) -> Range<Vec<u8>> {
     first.to_be_bytes().to_vec()..[&last.to_be_bytes(), TOMBSTONES].concat()
@@ -146,12 +153,12 @@ pub fn tombstone(key: &[u8]) -> Vec<u8> {
     [TOMBSTONES, key].concat()
 }
 
-pub fn row(position: Id, header: &RowHeader, small_value: &[u8]) -> Bytes {
-    let mut row = Vec::with_capacity(8 + codec::encoded_len(header) + small_value.len());
-    row.extend_from_slice(&position.top().to_be_bytes());
-    codec::encode_into(header, &mut row);
-    row.extend_from_slice(small_value);
-    row.into()
+/// Makes `buffer` hold the row, and nothing else.
+pub fn write_row(buffer: &mut Vec<u8>, position: Id, header: &RowHeader, small_value: &[u8]) {
+    buffer.clear();
+    buffer.extend_from_slice(&position.top().to_be_bytes());
+    codec::encode_into(header, buffer);
+    buffer.extend_from_slice(small_value);
 }
 
 /// Takes a position off the front. Only its leading 64 bits are kept, which decide the shard.

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use bytes::Bytes;
 use kruh_messages::{Record, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey};
 use kruh_store::{Batch, Space};
@@ -16,11 +15,13 @@ use super::{
 pub(crate) struct RecordWriter {
     pub(super) base: Snapshot,
     pub(super) batch: Batch,
+    /// The row that is being written.
+    row: Vec<u8>,
 }
 
 impl RecordWriter {
     pub fn new(base: Snapshot) -> Self {
-        Self { base, batch: Batch::default() }
+        Self { base, batch: Batch::default(), row: Vec::new() }
     }
 
     pub fn into_batch(self) -> Batch {
@@ -28,9 +29,7 @@ impl RecordWriter {
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        self.read(STAMPS, &layout::stamp(position, key))?
-            .map(|stamp| Stamp::from_stored(&stamp))
-            .transpose()
+        self.read(STAMPS, &layout::stamp(position, key), Stamp::from_stored)
     }
 
     /// `old` must be what [`Self::stamp`] gives. After an error nothing has changed.
@@ -50,18 +49,28 @@ impl RecordWriter {
             Some(bytes) => old_row_bytes = Some(TYPICAL_BYTES + bytes),
             None => {}
         }
-        let stamp = new.map(|record| record.stamp().to_stored());
-        self.batch.set(STAMPS, layout::stamp(position, key), stamp, old.map(|_| TYPICAL_BYTES / 2));
+        let stamp = new.map(|record| layout::encode_short(&record.stamp().to_form()));
+        self.batch.set(
+            STAMPS,
+            &layout::stamp(position, key),
+            stamp.as_deref(),
+            old.map(|_| TYPICAL_BYTES / 2),
+        );
 
-        let row = new.and_then(|record| self.row(position, record));
+        let has_row = new.is_some_and(|record| self.make_row(position, record));
         let was_tombstone = old.is_some() && old_row_bytes.is_none();
-        let is_tombstone = new.is_some() && row.is_none();
-        if row.is_some() || old_row_bytes.is_some() {
-            self.batch.set(ROWS, key.bytes().to_vec(), row, old_row_bytes);
+        let is_tombstone = new.is_some() && !has_row;
+        if has_row || old_row_bytes.is_some() {
+            self.batch.set(ROWS, key.bytes(), has_row.then_some(&self.row), old_row_bytes);
         }
         if is_tombstone != was_tombstone {
-            let entry = is_tombstone.then(Bytes::new);
-            self.batch.set(ROWS, layout::tombstone(key.bytes()), entry, was_tombstone.then_some(0));
+            let entry = is_tombstone.then_some(&[][..]);
+            self.batch.set(
+                ROWS,
+                &layout::tombstone(key.bytes()),
+                entry,
+                was_tombstone.then_some(0),
+            );
         }
         Ok(())
     }
@@ -75,32 +84,42 @@ impl RecordWriter {
         Ok(())
     }
 
-    /// The row for a record that has a value. A large value is written here.
-    fn row(&mut self, position: Id, record: &Record) -> Option<Bytes> {
-        let value = record.content.value()?;
+    /// Tells whether the record has a value, and so a row. A large value is written here.
+    fn make_row(&mut self, position: Id, record: &Record) -> bool {
+        let Some(value) = record.content.value() else { return false };
         let rank = record.rank.to_form();
         if value.len() <= SMALL_VALUE_BYTES {
-            return Some(layout::row(position, &(rank, record.expires_ms, None), value));
+            layout::write_row(&mut self.row, position, &(rank, record.expires_ms, None), value);
+        } else {
+            let number = self.base.next_value_number();
+            self.batch.insert_large(VALUES, &layout::value(number), value.clone());
+            layout::write_row(
+                &mut self.row,
+                position,
+                &(rank, record.expires_ms, Some(number)),
+                &[],
+            );
         }
-        let number = self.base.next_value_number();
-        self.batch.set(VALUES, layout::value(number), Some(value.clone()), None);
-        Some(layout::row(position, &(rank, record.expires_ms, Some(number)), &[]))
+        true
     }
 
     fn remove_large_value(&mut self, key: &RecordKey, bytes: usize) -> io::Result<()> {
-        let row =
-            self.read(ROWS, key.bytes())?.ok_or_else(|| layout::damaged("a row is missing"))?;
-        let ((_, _, number), _) = layout::parse_row(&row)?;
-        if let Some(number) = number {
-            self.batch.set(VALUES, layout::value(number), None, Some(bytes));
+        let header = self.read(ROWS, key.bytes(), |row| Ok(layout::parse_row(row)?.0))?;
+        if let (_, _, Some(number)) = header.ok_or_else(|| layout::damaged("a row is missing"))? {
+            self.batch.set(VALUES, &layout::value(number), None, Some(bytes));
         }
         Ok(())
     }
 
-    fn read(&self, space: Space, key: &[u8]) -> io::Result<Option<Bytes>> {
+    fn read<T>(
+        &self,
+        space: Space,
+        key: &[u8],
+        parse: impl Fn(&[u8]) -> io::Result<T>,
+    ) -> io::Result<Option<T>> {
         match self.batch.get(space, key) {
-            Some(changed) => Ok(changed.clone()),
-            None => self.base.view.get(space, key),
+            Some(changed) => changed.map(parse).transpose(),
+            None => self.base.view.get(space, key)?.as_deref().map(parse).transpose(),
         }
     }
 }

@@ -238,6 +238,13 @@ impl Snapshot {
         Scan::new(&self.view, cursor, table.qualify(b""), covered)
     }
 
+    /// Keys that cut a table's `keys` into stretches of at least `step_bytes`, in order.
+    pub fn cuts(&self, table: &TableName, keys: &KeyRange, step_bytes: u64) -> Vec<Bytes> {
+        let cuts = self.view.cuts(ROWS, Self::keys_of(table, keys), step_bytes);
+        let table_bytes = table.qualify(b"").len();
+        cuts.into_iter().map(|cut| cut.slice(table_bytes..)).collect()
+    }
+
     /// The records' keys for these keys of a table.
     pub fn keys_of(table: &TableName, keys: &KeyRange) -> Range<Vec<u8>> {
         // Cutting a bound just past the longest key selects the same records.

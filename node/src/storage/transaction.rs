@@ -35,7 +35,7 @@ impl Transaction {
     pub fn commit(mut self, disk: &dyn Disk, more: Changes) -> io::Result<Snapshot> {
         self.write_touched_buckets();
         self.state.extend(more);
-        let RecordWriter { base: mut snapshot, mut batch } = self.records;
+        let RecordWriter { base: mut snapshot, mut batch, .. } = self.records;
         self.state.add_to(&mut batch);
         if !batch.is_empty() {
             disk.commit(batch)?;
@@ -159,8 +159,10 @@ impl Transaction {
     }
 
     fn write_bucket(&mut self, prefix: Prefix, bucket: u8, sums: Sums) {
-        let stored = (sums != Sums::default()).then(|| codec::encode(&sums));
-        self.state.set(layout::bucket(prefix, bucket), stored);
+        let stored = (sums != Sums::default()).then(|| layout::encode_short(&sums));
+        let replaced_bytes = stored.as_ref().map_or(layout::TYPICAL_BYTES, |stored| stored.len());
+        let key = layout::bucket(prefix, bucket);
+        self.records.batch.set(layout::STATE, &key, stored.as_deref(), Some(replaced_bytes));
     }
 
     fn replica_mut(&mut self, prefix: Prefix) -> &mut Replica {

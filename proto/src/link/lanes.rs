@@ -12,7 +12,7 @@ use tokio::{
 use super::{
     Share,
     frame::{Frame, Header},
-    transport::{Driver, Stream},
+    transport::{Driver, Stream, WRITE_BYTES},
 };
 use crate::limits;
 
@@ -137,7 +137,7 @@ async fn write(
     stream: impl AsyncWrite + Unpin,
     mut queue: mpsc::UnboundedReceiver<Queued>,
 ) -> io::Result<()> {
-    let mut stream = BufWriter::new(stream);
+    let mut stream = BufWriter::with_capacity(WRITE_BYTES, stream);
     while let Some((frame, _share)) = queue.recv().await {
         with_timeout(frame.write(&mut stream)).await?;
         if queue.is_empty() {

@@ -8,11 +8,8 @@ use std::{future::poll_fn, io};
 use futures::{AsyncRead, AsyncWrite, FutureExt, future::BoxFuture};
 use libp2p::{
     PeerId,
-    core::{
-        muxing::StreamMuxerExt,
-        upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo},
-    },
-    noise, yamux,
+    core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo},
+    noise,
 };
 use multistream_select::{Negotiated, Version, dialer_select_proto, listener_select_proto};
 use tokio::{io::BufReader, sync::mpsc};
@@ -21,7 +18,10 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 use super::Identity;
 
 const STREAMS: usize = 2;
-const READ_BYTES: usize = 32 << 10;
+const READ_BYTES: usize = 64 << 10;
+const YAMUX: &str = "/yamux/1.0.0";
+/// The most that a stream sends at once. Each piece costs a system call, and this fits one of Noise's messages.
+pub(super) const WRITE_BYTES: usize = 60 << 10;
 
 pub(super) type Stream = Compat<yamux::Stream>;
 
@@ -39,11 +39,12 @@ pub(super) async fn outbound(
     identity: &Identity,
 ) -> io::Result<(PeerId, Driver, [Stream; STREAMS])> {
     let (remote, secured) = propose(buffered(socket), noise_config(identity)?).await?;
-    let mut muxer = propose(secured, yamux_config()).await?;
-    let first = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
-    let second = poll_fn(|cx| muxer.poll_outbound_unpin(cx)).await.map_err(io::Error::other)?;
+    let (_, secured) = dialer_select_proto(secured, [YAMUX], Version::V1).await?;
+    let mut muxer = yamux::Connection::new(secured, yamux_config(), yamux::Mode::Client);
+    let first = poll_fn(|cx| muxer.poll_new_outbound(cx)).await.map_err(io::Error::other)?;
+    let second = poll_fn(|cx| muxer.poll_new_outbound(cx)).await.map_err(io::Error::other)?;
     let driver = async move {
-        while poll_fn(|cx| muxer.poll_inbound_unpin(cx)).await.is_ok() {}
+        while let Some(Ok(_)) = poll_fn(|cx| muxer.poll_next_inbound(cx)).await {}
         drop(muxer);
         std::future::pending().await
     };
@@ -55,10 +56,11 @@ pub(super) async fn inbound(
     identity: &Identity,
 ) -> io::Result<(PeerId, Driver, mpsc::Receiver<Stream>)> {
     let (remote, secured) = agree(buffered(socket), noise_config(identity)?).await?;
-    let mut muxer = agree(secured, yamux_config()).await?;
+    let (_, secured) = listener_select_proto(secured, [YAMUX]).await?;
+    let mut muxer = yamux::Connection::new(secured, yamux_config(), yamux::Mode::Server);
     let (opened, streams) = mpsc::channel(STREAMS);
     let driver = async move {
-        while let Ok(stream) = poll_fn(|cx| muxer.poll_inbound_unpin(cx)).await {
+        while let Some(Ok(stream)) = poll_fn(|cx| muxer.poll_next_inbound(cx)).await {
             if opened.try_send(stream.compat()).is_err() {
                 break;
             }
@@ -81,7 +83,7 @@ fn noise_config(identity: &Identity) -> io::Result<noise::Config> {
 
 fn yamux_config() -> yamux::Config {
     let mut config = yamux::Config::default();
-    config.set_max_num_streams(STREAMS);
+    config.set_max_num_streams(STREAMS).set_split_send_size(WRITE_BYTES);
     config
 }
 

@@ -1,20 +1,22 @@
 //! The commits of one log, as tables in memory.
 //!
-//! Each commit adds a table, and tables of like size are merged at once. That takes the place of the usual
+//! Each commit adds a table, and tables of like size are merged behind it. That takes the place of the usual
 //! skip list. It copies bytes in order instead of chasing pointers, and it drops overwritten entries
 //! without regard for readers, since those hold the earlier tables.
 
-use std::{io, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
 use crate::{
-    Options, Staged,
+    Options, SPACES, Space, Staged,
     read::{Merged, Reading},
     table::{Medium, Shared, Table, TableWriter},
     tree::{Layer, Run, Stack},
 };
 
 /// So many tables are merged at a time, at least.
-const FAN_IN: usize = 4;
+pub(crate) const FAN_IN: usize = 6;
+/// With so many runs in a space, commits wait for their merges.
+const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Default)]
 pub(crate) struct Buffer {
@@ -29,57 +31,94 @@ impl Buffer {
     /// Runs in files are merged only once the buffer is flushed, and they take no room in the log.
     pub const MAX_FILE_RUNS: usize = 8;
 
-    /// Returns the tables that were merged away.
-    pub fn add(
-        &mut self,
-        commit: Staged,
-        shared: &Arc<Shared>,
-        options: &Options,
-    ) -> io::Result<Vec<Arc<Table>>> {
+    pub fn add(&mut self, commit: Staged) {
         let layer = Arc::make_mut(&mut self.layer);
-        let mut merged_away = Vec::new();
         for (space, run) in commit.0 {
             self.replaced += run.0.iter().map(|slice| slice.totals().replaced).sum::<u64>();
             self.file_runs += usize::from(run.memory_table().is_none());
-            let runs = &mut layer[space].0;
-            runs.push(run);
-            while let Some((count, bytes)) = due_for_merge(runs, options) {
-                let inputs = Stack(runs.split_off(runs.len() - count));
-                let mut merged = Merged::new(inputs.0.iter(), &inputs.keys(), Reading::IN_MEMORY);
-                let mut writer = TableWriter::new(
-                    shared,
-                    options,
-                    Medium::Memory { expected_bytes: bytes as usize },
-                );
-                merged.advance()?;
-                while let Some(entry) = merged.entry() {
-                    writer.push(entry)?;
-                    merged.advance()?;
-                }
-                let tables = writer.finish()?;
-                if !tables.is_empty() {
-                    runs.push(Run::of(tables));
-                }
-                merged_away.extend(inputs.slices().map(|slice| slice.table.clone()));
+            layer[space].0.push(run);
+        }
+    }
+
+    /// Does all the merges that are due, in a buffer that nobody reads yet.
+    pub fn merge_all(&mut self, shared: &Arc<Shared>, options: &Options) -> io::Result<()> {
+        for space in 0..SPACES {
+            while let Some(merge) = BufferMerge::run(&self.layer, space, shared, options)? {
+                self.apply(&merge);
             }
         }
-        Ok(merged_away)
+        Ok(())
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.layer.iter().any(|stack| stack.0.len() >= MAX_RUNS)
+    }
+
+    /// Puts a merge's output in place of its inputs, unless those are no longer here.
+    pub fn apply(&mut self, merge: &BufferMerge) {
+        let (held, inputs) = (&self.layer[merge.space].0, &merge.inputs.0);
+        let is_same = |(held, input): (&Run, &Run)| Arc::ptr_eq(&held.0, &input.0);
+        if held.get(merge.heights.clone()).is_some_and(|held| held.iter().zip(inputs).all(is_same))
+        {
+            Arc::make_mut(&mut self.layer)[merge.space]
+                .0
+                .splice(merge.heights.clone(), merge.output.clone());
+        }
     }
 }
 
-/// How many of the newest runs to merge, and their size.
-fn due_for_merge(runs: &[Run], options: &Options) -> Option<(usize, u64)> {
-    // A commit waits for the merge, so the largest tables are left to the flush.
+/// Some neighbouring runs of a buffer, and the one that can take their place.
+pub(crate) struct BufferMerge {
+    space: Space,
+    heights: Range<usize>,
+    inputs: Stack,
+    /// `None` if the inputs cancel each other.
+    output: Option<Run>,
+}
+
+impl BufferMerge {
+    /// Does the next merge that is due in a space, if there is one.
+    pub fn run(
+        layer: &Layer,
+        space: Space,
+        shared: &Arc<Shared>,
+        options: &Options,
+    ) -> io::Result<Option<Self>> {
+        let runs = &layer[space].0;
+        let due = (FAN_IN..=runs.len()).rev().find_map(|end| due_for_merge(&runs[..end], options));
+        let Some((heights, bytes)) = due else { return Ok(None) };
+        let inputs = Stack(runs[heights.clone()].to_vec());
+        let mut merged = Merged::new(inputs.0.iter(), &inputs.keys(), Reading::IN_MEMORY);
+        let mut writer =
+            TableWriter::new(shared, options, Medium::Memory { expected_bytes: bytes as usize });
+        merged.advance()?;
+        while let Some(entry) = merged.entry() {
+            writer.push(entry)?;
+            merged.advance()?;
+        }
+        let tables = writer.finish()?;
+        let output = (!tables.is_empty()).then(|| Run::of(tables));
+        Ok(Some(Self { space, heights, inputs, output }))
+    }
+
+    pub fn into_inputs(self) -> Vec<Arc<Table>> {
+        self.inputs.slices().map(|slice| slice.table.clone()).collect()
+    }
+}
+
+/// The newest runs, if they are to be merged, and their size.
+fn due_for_merge(runs: &[Run], options: &Options) -> Option<(Range<usize>, u64)> {
+    // The largest tables are left to the flush, which merges them anyway.
     let max_bytes = options.buffer_bytes / 4;
     let newest_bytes = runs.last()?.memory_table()?.size;
     let mut count = 0;
     let mut bytes = 0;
     for table in runs.iter().rev().map_while(Run::memory_table) {
-        if table.size > (FAN_IN as u64 - 1) * newest_bytes || bytes + table.size > max_bytes {
+        if table.size > (FAN_IN as u64 - 2) * newest_bytes || bytes + table.size > max_bytes {
             break;
         }
         count += 1;
         bytes += table.size;
     }
-    (count >= FAN_IN).then_some((count, bytes))
+    (count >= FAN_IN).then(|| (runs.len() - count..runs.len(), bytes))
 }

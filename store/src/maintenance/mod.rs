@@ -9,6 +9,10 @@ mod scrub;
 mod workers;
 
 pub(crate) use self::{
-    buffer::Buffer, merge::Merger, policy::Pressure, retired::Retired, workers::Wakeup,
+    buffer::{Buffer, BufferMerge, FAN_IN},
+    merge::Merger,
+    policy::Pressure,
+    retired::Retired,
+    workers::Wakeup,
 };
 pub use self::{scrub::Scrub, workers::Workers};

@@ -1,4 +1,4 @@
-//! The threads that look after a store: one flushes, and one merges.
+//! The threads that look after a store: one sorts its buffer, one flushes, and one merges.
 
 use std::{
     io,
@@ -43,40 +43,58 @@ impl Workers {
         // A flush that lacks room is tried again. Any other failure ends the store, as `Store::check` tells.
         let mut synced_at = Instant::now();
         let mut ticked_at = Instant::now();
-        workers.spawn("flushes", move |store| {
-            let _ = store.flush();
-            store.release();
-            if synced_at.elapsed() >= POLL_INTERVAL {
-                synced_at = Instant::now();
-                let _ = store.sync_commit_count();
-            }
-            if ticked_at.elapsed() >= TICK_INTERVAL {
-                ticked_at = Instant::now();
-                let _ = store.tick();
-            }
-            false
-        })?;
+        workers.spawn(
+            "flushes",
+            |store| &store.wakeup,
+            move |store| {
+                let _ = store.flush();
+                store.release();
+                if synced_at.elapsed() >= POLL_INTERVAL {
+                    synced_at = Instant::now();
+                    let _ = store.sync_commit_count();
+                }
+                if ticked_at.elapsed() >= TICK_INTERVAL {
+                    ticked_at = Instant::now();
+                    let _ = store.tick();
+                }
+                false
+            },
+        )?;
 
+        workers.store.has_sorter.store(true, Relaxed);
+        workers.spawn(
+            "sorts",
+            |store| &store.sorter_wakeup,
+            |store| {
+                // A commit that meets the same failure reports it.
+                let _ = store.sort_buffer();
+                false
+            },
+        )?;
         let mut next_at = Instant::now();
         let failure = workers.merge_failure.clone();
-        workers.spawn("merges", move |store| {
-            let started = Instant::now();
-            if started < next_at {
-                return false;
-            }
-            let lookups = store.file_lookups();
-            let merged = store.merge();
-            *failure.lock() = merged.as_ref().err().map(ToString::to_string);
-            let pause = match merged {
-                Ok(true) => {
-                    store.pressure().rest_after(started.elapsed(), store.file_lookups() - lookups)
+        workers.spawn(
+            "merges",
+            |store| &store.wakeup,
+            move |store| {
+                let started = Instant::now();
+                if started < next_at {
+                    return false;
                 }
-                Ok(false) => Duration::ZERO,
-                Err(_) => MERGE_RETRY,
-            };
-            next_at = Instant::now() + pause;
-            merged.unwrap_or(false)
-        })?;
+                let lookups = store.file_lookups();
+                let merged = store.merge();
+                *failure.lock() = merged.as_ref().err().map(ToString::to_string);
+                let pause = match merged {
+                    Ok(true) => store
+                        .pressure()
+                        .rest_after(started.elapsed(), store.file_lookups() - lookups),
+                    Ok(false) => Duration::ZERO,
+                    Err(_) => MERGE_RETRY,
+                };
+                next_at = Instant::now() + pause;
+                merged.unwrap_or(false)
+            },
+        )?;
         Ok(workers)
     }
 
@@ -89,17 +107,18 @@ impl Workers {
     fn spawn(
         &mut self,
         name: &str,
+        wakeup: fn(&Store) -> &Wakeup,
         mut work: impl FnMut(&Store) -> bool + Send + 'static,
     ) -> io::Result<()> {
         let store = self.store.clone();
         let is_stopped = self.is_stopped.clone();
         let run = move || {
             while !is_stopped.load(Relaxed) && store.check().is_ok() {
-                let seen = store.wakeup.count();
+                let seen = wakeup(&store).count();
                 if !work(&store) {
                     let patience =
                         if store.has_merges_due() { EAGER_POLL_INTERVAL } else { POLL_INTERVAL };
-                    store.wakeup.wait_past(seen, patience);
+                    wakeup(&store).wait_past(seen, patience);
                 }
             }
         };
@@ -112,6 +131,8 @@ impl Drop for Workers {
     fn drop(&mut self) {
         self.is_stopped.store(true, Relaxed);
         self.store.wakeup.notify();
+        self.store.sorter_wakeup.notify();
+        self.store.has_sorter.store(false, Relaxed);
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }

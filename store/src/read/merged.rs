@@ -5,7 +5,7 @@ use std::{cmp::Ordering, io, ops::Range};
 use bytes::Bytes;
 
 use super::run_cursor::{Reading, RunCursor};
-use crate::{table::Entry, tree::Run};
+use crate::{compare::compare, table::Entry, tree::Run};
 
 pub(crate) struct Merged {
     /// From the oldest run to the newest.
@@ -57,7 +57,7 @@ impl Merged {
         let Some(&newest) = self.order.first() else { return Ok(()) };
         self.replaced = self.cursors[newest].entry().replaced;
         while let Some(&older) = self.order.get(1)
-            && self.cursors[older].key() == self.cursors[newest].key()
+            && compare(self.cursors[older].key(), self.cursors[newest].key()).is_eq()
         {
             self.replaced = self.cursors[older].entry().replaced;
             self.advance_at(1)?;
@@ -75,7 +75,7 @@ impl Merged {
         }
         let key = self.cursors[moved].key();
         while let Some(&other) = self.order.get(place + 1) {
-            let comes_first = match key.cmp(self.cursors[other].key()) {
+            let comes_first = match compare(key, self.cursors[other].key()) {
                 Ordering::Less => !self.is_backward,
                 Ordering::Greater => self.is_backward,
                 Ordering::Equal => moved > other,

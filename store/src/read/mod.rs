@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 pub(crate) use self::{merged::Merged, run_cursor::Reading};
 use crate::{
     SPACES, Space,
-    table::{KeyHash, Waiting},
+    table::{Waiting, Wanted},
     tree::{Layer, Run},
 };
 
@@ -61,12 +61,12 @@ impl View {
 
     /// The value may keep a whole table in memory, so copy it if it is to be held for long.
     pub fn get(&self, space: Space, key: &[u8]) -> io::Result<Option<Bytes>> {
-        let hash = KeyHash::of(key);
+        let wanted = Wanted::new(key);
         for run in self.runs(space).rev() {
             if let Some(table) = run.table_at(key)
-                && let Some((block, place)) = table.find(key, hash, self.waiting)?
+                && let Some(value) = table.find(&wanted, self.waiting)?
             {
-                return Ok(block.shared_value(place));
+                return Ok(value);
             }
         }
         Ok(None)
@@ -80,6 +80,31 @@ impl View {
             space,
             detours: self.detours.clone(),
         }
+    }
+
+    /// Keys that cut `keys` into stretches of at least `step_bytes`, in order. This reads no file.
+    pub fn cuts(&self, space: Space, keys: Range<Vec<u8>>, step_bytes: u64) -> Vec<Bytes> {
+        let keys = keys.start.into()..keys.end.into();
+        let mut sections = Vec::new();
+        for slice in self.runs(space).flat_map(|run| run.within(&keys)) {
+            let (start, end) =
+                ((&slice.keys.start).max(&keys.start), (&slice.keys.end).min(&keys.end));
+            let within = slice.table.section_for(start)..slice.table.section_for(end);
+            for section in &slice.table.sections[within] {
+                sections.push((&section.last_key, section.index.end - section.blocks.start));
+            }
+        }
+        sections.sort_unstable();
+        let mut cuts = Vec::new();
+        let mut bytes = 0;
+        for (last_key, section_bytes) in sections {
+            bytes += section_bytes;
+            if bytes >= step_bytes && cuts.last() != Some(last_key) {
+                cuts.push(last_key.clone());
+                bytes = 0;
+            }
+        }
+        cuts
     }
 
     fn runs(&self, space: Space) -> impl DoubleEndedIterator<Item = &Run> {

@@ -3,11 +3,12 @@
 //!
 //! A table is some sections, an outline of them, and the outline's offset. A section is some blocks
 //! of entries, and then an index block. That has the last key and the place of each block, and last of
-//! all the filter of the section's keys. Only the outline stays in memory, which is about one byte in
+//! all the filter of the section's keys, under the last key again. Only the outline stays in memory, which is about one byte in
 //! 3,000.
 
 mod block;
 mod filter;
+mod hash_index;
 pub(crate) mod page;
 mod shared;
 mod writer;
@@ -28,11 +29,13 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     block::{Block, Entry, Place},
-    filter::KeyHash,
+    hash_index::seeded_hash,
     shared::Shared,
     writer::{Medium, TableWriter},
 };
+use self::{filter::KeyHash, hash_index::HashIndex};
 use crate::{
+    compare::compare,
     damage::Damage,
     damaged,
     files::{Directory, File, Numbered, check_room, open_needed, unreadable},
@@ -89,8 +92,22 @@ pub(crate) struct Table {
 }
 
 enum Backing {
-    Memory(Bytes),
+    /// A table from the log has no hash index.
+    Memory(Bytes, Option<HashIndex>),
     File(Box<dyn File>),
+}
+
+/// A key that is looked up, with its hashes.
+pub(crate) struct Wanted<'a> {
+    key: &'a [u8],
+    filter_hash: KeyHash,
+    seeded_hash: u64,
+}
+
+impl<'a> Wanted<'a> {
+    pub fn new(key: &'a [u8]) -> Self {
+        Self { key, filter_hash: KeyHash::of(key), seeded_hash: seeded_hash(key) }
+    }
 }
 
 /// Whether a read may wait for the disk. One that may not fails with `WouldBlock` instead.
@@ -110,7 +127,7 @@ impl Table {
     pub fn from_bytes(shared: &Arc<Shared>, bytes: Bytes) -> Option<Arc<Self>> {
         let size = bytes.len() as u64;
         let outline = read_outline(size, |range| Ok(slice(&bytes, range))).ok()??;
-        Some(Self::new(shared, outline, size, Backing::Memory(bytes)))
+        Some(Self::new(shared, outline, size, Backing::Memory(bytes, None)))
     }
 
     fn new(shared: &Arc<Shared>, outline: Outline, size: u64, backing: Backing) -> Arc<Self> {
@@ -145,7 +162,7 @@ impl Table {
     /// The table's bytes, unless it is in a file.
     pub fn in_memory(&self) -> Option<Bytes> {
         match &*self.backing.read() {
-            Backing::Memory(bytes) => Some(bytes.clone()),
+            Backing::Memory(bytes, _) => Some(bytes.clone()),
             Backing::File(_) => None,
         }
     }
@@ -156,7 +173,7 @@ impl Table {
 
     /// The first section that can have `key` or a later one.
     pub fn section_for(&self, key: &[u8]) -> usize {
-        self.sections.partition_point(|section| section.last_key[..] < *key)
+        self.sections.partition_point(|section| compare(&section.last_key, key).is_lt())
     }
 
     /// The totals of the sections that end within `keys`.
@@ -169,21 +186,21 @@ impl Table {
         Totals { bytes: end.bytes - start.bytes, replaced: end.replaced - start.replaced }
     }
 
-    /// The block that has an entry for `key`, and that entry's place.
-    pub fn find(
-        &self,
-        key: &[u8],
-        hash: KeyHash,
-        waiting: Waiting,
-    ) -> io::Result<Option<(Block, Place)>> {
+    /// The table's entry for a key, if it has one: a value, or `None` for a removal.
+    pub fn find(&self, wanted: &Wanted, waiting: Waiting) -> io::Result<Option<Option<Bytes>>> {
+        let key = wanted.key;
+        if let Backing::Memory(bytes, Some(index)) = &*self.backing.read() {
+            let found = index.find(bytes, key, wanted.seeded_hash);
+            return Ok(found.map(|entry| entry.value.map(|value| bytes.slice_ref(value))));
+        }
         let Some(section) = self.sections.get(self.section_for(key)) else { return Ok(None) };
         let index = Index(self.block(section.index.clone(), waiting)?);
-        if !hash.may_be_in(index.filter()) {
+        if !wanted.filter_hash.may_be_in(index.filter()) {
             return Ok(None);
         }
         let block = self.load(index.block_at(index.block_for(key)), waiting, Shared::offer)?;
         let place = block.place(block.search(key, 0..block.count()));
-        Ok((block.key(place) == key).then_some((block, place)))
+        Ok((block.key(place) == key).then(|| block.shared_value(place)))
     }
 
     /// Reads one block, through the cache.
@@ -197,7 +214,7 @@ impl Table {
         waiting: Waiting,
         cache: fn(&Shared, u64, u64, &Block),
     ) -> io::Result<Block> {
-        if let Backing::Memory(bytes) = &*self.backing.read() {
+        if let Backing::Memory(bytes, _) = &*self.backing.read() {
             return Ok(Block::new(page::open_trusted(slice(bytes, place))));
         }
         if let Some(block) = self.shared.cached(self.id, place.start) {
@@ -214,7 +231,7 @@ impl Table {
     /// Reads any pages, past the cache. Each must then go through [`Self::check`].
     pub fn read(&self, place: Range<u64>, waiting: Waiting) -> io::Result<Bytes> {
         match &*self.backing.read() {
-            Backing::Memory(bytes) => Ok(slice(bytes, place)),
+            Backing::Memory(bytes, _) => Ok(slice(bytes, place)),
             Backing::File(file) => read_file(&**file, place.clone(), waiting)
                 .map_err(|error| self.note_damage_in(place, unreadable(&self.name(), error))),
         }

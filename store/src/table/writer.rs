@@ -1,13 +1,13 @@
 //! Writes entries, which come in the order of their keys, as one table or several.
 
-use std::{io, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use kruh_types::codec;
 
 use super::{
-    Backing, Entry, KeyHash, ListedSection, Outline, Shared, Table, Totals, block::BlockWriter,
-    filter, page,
+    Backing, Entry, HashIndex, KeyHash, ListedSection, Outline, Shared, Table, Totals,
+    block::BlockWriter, filter, page, seeded_hash,
 };
 use crate::{
     Options,
@@ -60,6 +60,8 @@ struct Draft {
     totals: Totals,
     block: BlockWriter,
     section: SectionDraft,
+    /// For the hash index of a table in memory.
+    spans: Vec<(u64, Range<u32>)>,
 }
 
 #[derive(Default)]
@@ -101,7 +103,11 @@ impl<'a> TableWriter<'a> {
                 draft.end_block();
             }
         }
+        let start = draft.buffer.len();
         draft.block.push(&mut draft.buffer, entry);
+        if draft.file.is_none() {
+            draft.spans.push((seeded_hash(entry.key), start as u32..draft.buffer.len() as u32));
+        }
         draft.section.hashes.push(KeyHash::of(entry.key));
         draft.section.weight += weight;
         draft.totals =
@@ -157,6 +163,7 @@ impl Draft {
             totals: Totals::default(),
             block: BlockWriter::default(),
             section: SectionDraft::default(),
+            spans: Vec::new(),
         })
     }
 
@@ -184,7 +191,7 @@ impl Draft {
         let blocks_end = self.offset();
         let SectionDraft { index, index_buffer, hashes, weight } = &mut self.section;
         let last_key = Bytes::copy_from_slice(index.last_key(index_buffer));
-        index.push(index_buffer, Entry::plain(&[], &filter::build(hashes)));
+        index.push(index_buffer, Entry::plain(&last_key, &filter::build(hashes)));
         index.finish(index_buffer);
         page::seal(index_buffer, 0, page::seed(self.outline.id, blocks_end), false);
         self.buffer.append(index_buffer);
@@ -232,7 +239,8 @@ impl Draft {
                 if self.buffer.capacity() > self.buffer.len() * 5 / 4 {
                     self.buffer.shrink_to_fit();
                 }
-                Backing::Memory(std::mem::take(&mut self.buffer).into())
+                let index = u32::try_from(size).is_ok().then(|| HashIndex::new(&self.spans));
+                Backing::Memory(std::mem::take(&mut self.buffer).into(), index)
             }
         };
         Ok(Table::new(&self.shared, std::mem::take(&mut self.outline), size, backing))

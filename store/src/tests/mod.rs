@@ -38,7 +38,7 @@ impl Subject {
             Some(value) => self.expected[space].insert(key.clone(), value.clone()),
             None => self.expected[space].remove(&key),
         };
-        batch.set(space, key, value, old.map(|old| old.len()));
+        batch.set(space, &key, value.as_deref(), old.map(|old| old.len()));
     }
 
     /// A batch that `expected` has already. Now and then a large part of it is staged.

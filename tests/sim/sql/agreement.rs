@@ -18,7 +18,10 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
     let seeds = std::env::var("KRUH_SQL_SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
     let unreached = RefCell::new(Vec::from(CORNERS));
     for seed in 0..seeds {
-        simulate(seed, 3, Settings::default(), async |world| {
+        let mut settings = Settings::default();
+        // Even these small tables are then read in several stripes.
+        settings.tuning.stripe_bytes = [200, 1 << 20][seed as usize % 2];
+        simulate(seed, 3, settings, async |world| {
             let twins = Twins::new(world, &TABLES).await;
             if seed % 2 == 1 {
                 world.index_table("a", &["id", "n", "x", "s", "m", "ref"]).await;

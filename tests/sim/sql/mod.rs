@@ -6,6 +6,7 @@ mod corners;
 mod faults;
 mod generate;
 mod resources;
+mod stripes;
 mod values;
 
 use kruh_messages::Request as PeerRequest;

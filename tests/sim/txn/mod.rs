@@ -1,6 +1,7 @@
 //! Transactions and snapshots, and the verbs in which stories tell of them.
 
 mod history;
+mod joined;
 mod neighbours;
 mod rules;
 mod snapshots;

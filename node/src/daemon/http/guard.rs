@@ -80,8 +80,9 @@ impl Guard {
         if !secret.has_made(&token) {
             return Err(Error::denied("the token was not made with this cluster's secret"));
         }
-        node(&self.shared)?.role_of(token.id(), DEFAULT_TIMEOUT).await?;
-        Ok(token.id())
+        let id = token.id();
+        node(&self.shared)?.spawn(move |node| node.role_of(id, DEFAULT_TIMEOUT)).await?;
+        Ok(id)
     }
 
     fn check_browser(&self, headers: &HeaderMap) -> Result<(), Problem> {

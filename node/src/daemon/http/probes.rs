@@ -24,7 +24,7 @@ pub async fn health() -> &'static str {
 #[utoipa::path(get, path = "/readyz", tag = "node",
     responses((status = 200, description = "It serves", body = String)))]
 pub async fn ready(State(shared): State<Arc<Shared>>) -> Result<&'static str, Problem> {
-    node(&shared)?.readiness().map_err(Error::unavailable)?;
+    node(&shared)?.with(|node| node.readiness()).map_err(Error::unavailable)?;
     Ok("ok\n")
 }
 
@@ -33,7 +33,7 @@ pub async fn ready(State(shared): State<Arc<Shared>>) -> Result<&'static str, Pr
     responses((status = 200, description = "The `kruh_*` metrics", content_type = "application/openmetrics-text", body = String)))]
 pub async fn metrics(State(shared): State<Arc<Shared>>) -> impl IntoResponse {
     if let Some(node) = shared.node.get() {
-        node.update_gauges();
+        node.with(|node| node.update_gauges());
     }
     let format = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     ([(CONTENT_TYPE, format)], shared.metrics.to_text())

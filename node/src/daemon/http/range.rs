@@ -81,7 +81,7 @@ async fn range(
     let query =
         Query { table, filter, allow_partial: false, isolation, kind: QueryKind::Range(range) };
     let timeout = parameters.finish()?;
-    let reading = node(&visitor.shared)?.count_reader();
+    let reading = node(&visitor.shared)?.with(|node| node.count_reader());
     let mut pages = Pages { visitor, query, timeout, session: None, _reading: reading };
     let mut page = pages.fetch(None).await?;
     let mut warnings = std::mem::take(&mut page.explain.0.warnings);

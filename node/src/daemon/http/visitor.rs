@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use kruh_node::Node;
+
 use kruh_proto::{
     Error,
     access::TokenId,
@@ -11,7 +11,7 @@ use kruh_proto::{
     link::{Budget, Share},
 };
 
-use crate::shared::Shared;
+use crate::{protocol::NodeHandle, shared::Shared};
 
 #[derive(Clone)]
 pub struct Visitor {
@@ -21,7 +21,7 @@ pub struct Visitor {
     pub budget: Budget,
 }
 
-pub fn node(shared: &Shared) -> Result<&Arc<Node>, Error> {
+pub fn node(shared: &Shared) -> Result<&NodeHandle, Error> {
     shared.node().map_err(|why| Error::unavailable(format!("this node does not serve: {why}")))
 }
 
@@ -35,7 +35,8 @@ impl Visitor {
 
     pub async fn ask(&self, operation: Operation, timeout: Duration) -> Result<Answer, Error> {
         let request = Request { timeout_ms: timeout.as_millis() as u64, operation };
-        node(&self.shared)?.serve_client(request, self.token).await.outcome
+        let token = self.token;
+        node(&self.shared)?.spawn(move |node| node.serve_client(request, token)).await.outcome
     }
 
     /// Counts `bytes` against the budget for as long as any part of them is in memory.

@@ -31,8 +31,7 @@ impl Gathering {
         let sort_key = self.order.sort_key(&place);
         let row = Row { place, value, version, expires_ms: fetched.expires_ms };
         if self.sorter.wants(&sort_key) {
-            self.sorter
-                .insert(&sort_key, &record::pack(&row, &row.place.value, true, &mut self.buffer));
+            self.sorter.insert(&sort_key, &record::pack(&row, &row.place.value, &mut self.buffer));
         }
         Some(row.place.value)
     }

@@ -184,11 +184,18 @@ impl Driver<'_, '_> {
         let answer = &shared.answer;
         let mut scan =
             Scan::new(&self.attempt, origin.clone(), physical.steps.len(), Output::Nothing);
+        // A limit may be reached long before a stripe ends, and a run takes the whole table.
+        let may_use_stripes = !self.sorts_in_runs && {
+            let answer = answer.lock();
+            answer.is_blocking() || answer.rows_left().is_none()
+        };
         if let Subject::Records(query) = &*self.subject
             && query.is_top_k
             && !scan.is_done()
         {
             scan.start_by_fd(&mut self.attempt, query).await?;
+        } else if may_use_stripes {
+            scan.start_in_stripes(&self.attempt).await;
         }
         while !scan.is_done() && !answer.lock().is_complete() {
             {

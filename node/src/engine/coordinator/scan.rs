@@ -3,7 +3,10 @@
 //! A task over a table's current records can be repeated at any keeper, so it outlasts moves and crashes. A
 //! snapshot outlasts moves. It is lost with a node that holds a part, as are rehashed rows and sorted runs.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -30,6 +33,9 @@ const MIN_BYTES: f64 = (32 << 10) as f64;
 /// A task that ends this soon keeps no client waiting for its next page.
 const MAX_SLICE_MS: u128 = 250;
 
+/// Each stripe may bring a whole batch.
+const MAX_STRIPES_AT_ONCE: usize = 8;
+
 /// Where a scan's rows are.
 #[derive(Clone)]
 pub(crate) enum Origin {
@@ -50,6 +56,8 @@ pub(crate) struct Scan {
     pub rows_wanted: Option<u64>,
     pub preference: Preference,
     partitions: Vec<Partition>,
+    /// The stripes that have not been begun, in order.
+    stripes: VecDeque<Partition>,
     /// Rows that wait until no partition can have one with an earlier key.
     unmerged: Vec<KeyedRow>,
     rounds: u32,
@@ -69,6 +77,8 @@ struct Partition {
     next: Position,
     /// Where the last batch started.
     last_start: Bytes,
+    /// Where the partition's stripe ends, unless that is the end of the input.
+    last_key: Option<Bytes>,
 }
 
 #[derive(Clone)]
@@ -99,6 +109,7 @@ impl Scan {
             rows_wanted: None,
             preference: Preference::Keeper,
             partitions: Vec::new(),
+            stripes: VecDeque::new(),
             unmerged: Vec::new(),
             rounds: 0,
         };
@@ -114,8 +125,51 @@ impl Scan {
                     site,
                     next: Position::default(),
                     last_start: Bytes::new(),
+                    last_key: None,
                 });
             }
+        }
+    }
+
+    /// Has a new scan read its table in stripes of keys, several at a time, if this node holds all of it.
+    ///
+    /// A node's store has the rows of all its replicas together. So each keeper would pass over the whole
+    /// table for its own part, and here one pass does.
+    pub async fn start_in_stripes(&mut self, attempt: &Attempt<'_>) {
+        let Origin::Table { step, reverse: false } = self.origin else { return };
+        if !attempt.view.cut().is_some_and(|cut| cut.is_whole() && cut.holds_every_shard()) {
+            return;
+        }
+        let services = &attempt.execution.services;
+        let (own, physical) = (services.replicas.own_snapshot(), attempt.physical.clone());
+        let stripe_bytes = services.stripe_bytes;
+        let cut_table = move || {
+            let source = physical.source(step);
+            own.cuts(&source.table, &source.keys, stripe_bytes)
+        };
+        let cuts = services.worker.compute(cut_table).await;
+        if cuts.is_empty() {
+            return;
+        }
+        self.preference = Preference::Own;
+        self.partitions.clear();
+        let mut after = Bytes::new();
+        for last_key in cuts.into_iter().map(Some).chain([None]) {
+            let next = Position { key: after, matches: Vec::new() };
+            after = last_key.clone().unwrap_or_default();
+            let site = Site::Shards(vec![Prefix::RING]);
+            self.stripes.push_back(Partition { site, next, last_start: Bytes::new(), last_key });
+        }
+    }
+
+    /// Begins stripes until each core has one.
+    fn begin_stripes(&mut self, cores: usize) {
+        while !self.stripes.is_empty()
+            && BTreeSet::from_iter(self.partitions.iter().map(|partition| &partition.last_key))
+                .len()
+                < cores
+        {
+            self.partitions.extend(self.stripes.pop_front());
         }
     }
 
@@ -167,7 +221,7 @@ impl Scan {
     }
 
     pub fn is_done(&self) -> bool {
-        self.partitions.is_empty()
+        self.partitions.is_empty() && self.stripes.is_empty()
     }
 
     pub async fn finish(mut self, attempt: &mut Attempt<'_>) -> Result<(), Abort> {
@@ -180,6 +234,9 @@ impl Scan {
     /// The next rows. If the output has an order, they are merged into it.
     pub async fn round(&mut self, attempt: &mut Attempt<'_>) -> Result<Vec<KeyedRow>, Abort> {
         attempt.execution.until_wanted().await;
+        self.begin_stripes(
+            attempt.execution.services.env.scheduler.cores().min(MAX_STRIPES_AT_ONCE),
+        );
         let share = 1.0 / self.partitions.len() as f64;
         // A partition that is more than a batch ahead of the others waits for them.
         let is_behind_frontier = self.behind_frontier();
@@ -216,7 +273,8 @@ impl Scan {
 
     /// The key up to which every partition has given its rows. `None` if all have ended.
     pub fn frontier(&self) -> Option<Bytes> {
-        let keys = self.partitions.iter().map(|partition| &partition.next.key);
+        let keys =
+            self.partitions.iter().chain(self.stripes.front()).map(|partition| &partition.next.key);
         if self.merge_order() == MergeOrder::Descending {
             keys.max().cloned()
         } else {
@@ -271,7 +329,17 @@ impl Scan {
                 Origin::Table { step, reverse } => {
                     let share = within.iter().map(|part| part.share()).sum();
                     let table = attempt.physical.source(step).table.clone();
-                    (Input::Table { pin, table, step: step as u8, within, reverse }, share)
+                    (
+                        Input::Table {
+                            pin,
+                            table,
+                            step: step as u8,
+                            within,
+                            reverse,
+                            last_key: partition.last_key.clone(),
+                        },
+                        share,
+                    )
                 }
                 Origin::Held { relation, .. } => (Input::Held(relation), share),
             };
@@ -332,7 +400,12 @@ impl Scan {
         if let Some(next) = batch.next
             && !matches!(site, Site::Run { winners: Some(0), .. })
         {
-            self.partitions.push(Partition { site, next, last_start: partition.next.key.clone() });
+            self.partitions.push(Partition {
+                site,
+                next,
+                last_start: partition.next.key.clone(),
+                last_key: partition.last_key.clone(),
+            });
         }
     }
 }

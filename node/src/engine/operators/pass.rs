@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use kruh_messages::engine::{Batch, Position};
-use kruh_proto::{Error, Prefix, Scalar, query::Row, select::Tuple};
+use kruh_proto::{Error, Prefix, Scalar, select::Tuple};
 use kruh_sql::{
     Expr, Slots,
     plan::{PhysicalPlan, Step, misfit},
@@ -17,7 +17,10 @@ use super::{
     reader::TableReader,
     sink::{Sink, join_key},
 };
-use crate::{platform::Failure, storage::Snapshot};
+use crate::{
+    platform::Failure,
+    storage::{LiveInPlace, Snapshot},
+};
 
 /// A pass ends when it has looked at this many bytes, even if nothing came of them.
 pub(crate) const MAX_WORK_BYTES: usize = 64 << 20;
@@ -61,6 +64,7 @@ impl<'a> Pass<'a> {
         snapshot: &Snapshot,
         covered: &[Prefix],
         start: &Position,
+        last_key: Option<&[u8]>,
         reverse: bool,
     ) -> Result<Batch, Failure> {
         let physical = self.physical;
@@ -69,6 +73,9 @@ impl<'a> Pass<'a> {
         reader.is_probing = self.sink.takes_nothing();
         let source = physical.source(step);
         let mut keys = source.keys.clone();
+        if let Some(last_key) = last_key {
+            keys.end_at(last_key);
+        }
         if start.key.is_empty() {
             // The scan is at its beginning.
         } else if start.matches.is_empty() {
@@ -80,8 +87,6 @@ impl<'a> Pass<'a> {
         }
         // A plain range, the most frequent query, needs no look inside its records.
         let is_plain = source.filter.is_none() && self.sink.takes_plain_records();
-        // The buffer is used again as soon as nothing holds a part of the last record.
-        let mut buffer = BytesMut::new();
         let mut scan = snapshot.scan(&source.table, &keys, reverse, covered);
         while !covered.is_empty()
             && let Some((key, live)) = scan.step()?
@@ -92,11 +97,14 @@ impl<'a> Pass<'a> {
                 self.batch.rows_kept += 1;
                 self.sink.take_plain_record(key, &live);
             } else if let Some(live) = live {
-                let record = live.to_row(key, &mut buffer);
-                let resumed = if record.place.key == start.key { &start.matches[..] } else { &[] };
-                if reader.read(&record.place.key, &record.value, &mut self.values)? {
+                let resumed = if !start.matches.is_empty() && start.key == key {
+                    &start.matches[..]
+                } else {
+                    &[]
+                };
+                if reader.read(key, live.value, &mut self.values)? {
                     self.batch.rows_kept += u64::from(resumed.is_empty());
-                    matches = self.join(Some(&record), 0, resumed)?;
+                    matches = self.join(Some((key, &live)), 0, resumed)?;
                 }
                 if !resumed.is_empty() {
                     // The last pass has counted this record.
@@ -143,7 +151,7 @@ impl<'a> Pass<'a> {
     /// Takes the row through the joins from `depth` on. If it has to stop, it tells where.
     fn join(
         &mut self,
-        origin: Option<&Row>,
+        origin: Option<(&[u8], &LiveInPlace)>,
         depth: usize,
         resumed: &[(u64, bool)],
     ) -> Result<Option<Matches>, Error> {

@@ -1,12 +1,11 @@
 //! Turns a table's records into rows: filters them, and takes out the columns that are needed.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, rc::Rc};
 
-use bytes::Bytes;
 use kruh_messages::engine::Examined;
 use kruh_proto::{Error, Scalar, limits};
 use kruh_sql::{
-    Fields,
+    Fields, Shape,
     plan::{Plan, Source},
 };
 
@@ -17,6 +16,9 @@ const MAX_NAME_BYTES: usize = 256 << 10;
 pub(crate) const MAX_SAMPLED: usize = 256;
 /// A longer name is not suggested.
 pub(crate) const MAX_SAMPLED_BYTES: usize = 128;
+
+/// Taking a shape costs several rows' parsing, and some tables have no shape that lasts.
+const PARSED_ROWS_FOR_A_SHAPE: usize = 64;
 
 pub(crate) struct TableReader<'a> {
     plan: &'a Plan,
@@ -30,6 +32,9 @@ pub(crate) struct TableReader<'a> {
     pub examined: Examined,
     /// The bytes that the reader has looked at.
     pub work: usize,
+    shape: Rc<Shape>,
+    /// The rows that did not have the shape.
+    parsed_rows: usize,
 }
 
 impl<'a> TableReader<'a> {
@@ -49,6 +54,8 @@ impl<'a> TableReader<'a> {
             is_probing: false,
             examined: Examined::default(),
             work: 0,
+            shape: Rc::default(),
+            parsed_rows: 0,
         })
     }
 
@@ -70,13 +77,9 @@ impl<'a> TableReader<'a> {
     }
 
     /// Like [`Self::admits`]. If the record passes, its slots of `values` are set.
-    pub fn read(
-        &mut self,
-        key: &Bytes,
-        value: &Bytes,
-        values: &mut [Scalar],
-    ) -> Result<bool, Error> {
-        let row = Fields::new(key, value);
+    pub fn read(&mut self, key: &[u8], value: &[u8], values: &mut [Scalar]) -> Result<bool, Error> {
+        let shape = self.shape.clone();
+        let row = Fields::like(&shape, key, value);
         let passes = self.admits(key, &row);
         if passes {
             for &slot in self.slots {
@@ -89,6 +92,12 @@ impl<'a> TableReader<'a> {
             }
         }
         self.work += value.len() + row.work()?;
+        if row.was_parsed() {
+            self.parsed_rows += 1;
+            if self.parsed_rows % PARSED_ROWS_FOR_A_SHAPE == 2 {
+                self.shape = Shape::of(value).into();
+            }
+        }
         Ok(passes)
     }
 

@@ -7,14 +7,12 @@ use kruh_sql::plan::misfit;
 
 use crate::storage::LiveInPlace;
 
-pub(crate) fn pack(
-    record: &Row,
-    sorted_by: &Scalar,
-    has_value: bool,
-    buffer: &mut BytesMut,
-) -> Bytes {
-    let value: &[u8] = if has_value { &record.value } else { &[] };
-    let live = LiveInPlace { version: record.version, value, expires_ms: record.expires_ms };
+pub(crate) fn pack(record: &Row, sorted_by: &Scalar, buffer: &mut BytesMut) -> Bytes {
+    let live = LiveInPlace {
+        version: record.version,
+        value: &record.value,
+        expires_ms: record.expires_ms,
+    };
     pack_in_place(&record.place.key, &live, sorted_by, buffer)
 }
 

@@ -2,7 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 use kruh_messages::engine::{KeyedRow, Output, Quota, Relation};
-use kruh_proto::{Error, Scalar, limits, query::Row, select::Tuple};
+use kruh_proto::{Error, Scalar, limits, select::Tuple};
 use kruh_sql::{
     Expr, Slots,
     order::sort_key,
@@ -92,17 +92,22 @@ impl<'a> Sink<'a> {
         self.rows.push(KeyedRow { key, row });
     }
 
-    /// `origin` is the record that the row started from, unless it is from a join table.
-    pub fn take(&mut self, origin: Option<&Row>, row: &Slots) -> Result<(), Error> {
+    /// `origin` is the key and the record that the row started from, unless it is from a join table.
+    pub fn take(
+        &mut self,
+        origin: Option<(&[u8], &LiveInPlace)>,
+        row: &Slots,
+    ) -> Result<(), Error> {
         let plan = self.plan;
         let buffer = &mut self.buffer;
         let mut output = |has_value| match origin {
-            Some(origin) if plan.returns_records => {
+            Some((key, live)) if plan.returns_records => {
                 let sorted_by = plan.outputs.first().map_or(Scalar::Null, |by| by.evaluate(row));
                 if buffer.capacity() < BUFFER_BYTES / 8 {
                     buffer.reserve(BUFFER_BYTES);
                 }
-                Ok(record::pack(origin, &sorted_by, has_value, buffer))
+                let live = LiveInPlace { value: if has_value { live.value } else { &[] }, ..*live };
+                Ok(record::pack_in_place(key, &live, &sorted_by, buffer))
             }
             _ => pack(&output_values(plan, row)),
         };
@@ -112,7 +117,7 @@ impl<'a> Sink<'a> {
             Kind::Rows => {
                 let row = output(true)?;
                 // A copy, so that a short row does not keep its whole record in memory.
-                let key = origin.map_or(&[][..], |origin| &origin.place.key);
+                let key = origin.map_or(&[][..], |(key, _)| key);
                 buffer.extend_from_slice(key);
                 Some(KeyedRow { key: buffer.split().freeze(), row })
             }

@@ -14,7 +14,7 @@ mod views;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use kruh_messages::{
-    List,
+    List, Refusal,
     cut::{CutId, PinId, ReadKeys},
 };
 use kruh_proto::{Error, Id, Live, Peer, Prefix, RecordKey, codec, limits, txn::reads_too_much};
@@ -139,6 +139,23 @@ impl View {
                 .cover(parts, give_up, |keeper, within| ask(keeper, None, within))
                 .await;
         };
+        // With everything in one pin, the parts need not be cut up.
+        if preference == Preference::Own
+            && let Some(pin) = cut.own_ring()
+        {
+            let me = &self.views.peers.me;
+            match ask(me.clone(), Some(pin), parts.clone()).await {
+                Ok((_, answer)) => {
+                    return Ok(Coverage {
+                        answers: vec![(me.id, answer)],
+                        missing: Vec::new(),
+                        rounds: 0,
+                    });
+                }
+                Err(failure @ Failure::Refused(Refusal::Failed(_))) => return Err(failure.at(me)),
+                Err(_) => {}
+            }
+        }
         let pieces: Vec<_> = parts.into_iter().flat_map(|part| cut.pieces(part)).collect();
         let ask = |node, pin, places: &[usize]| {
             let within: Vec<_> = places.iter().map(|&place| pieces[place]).collect();

@@ -25,7 +25,7 @@ use self::{
     task::{InputRows, ReadyTask, first_join},
     workspace::Workspaces,
 };
-use super::{fd, operators::Sink, planning::Observed};
+use super::{fd, planning::Observed};
 use crate::{
     cut::Records,
     overlay::Overlay,
@@ -113,15 +113,17 @@ impl Worker {
         Ok(TaskOutcome::Ran(batch.into()))
     }
 
-    async fn run_once(&self, ready: ReadyTask) -> Result<Batch, Failure> {
+    async fn run_once(&self, mut ready: ReadyTask) -> Result<Batch, Failure> {
+        if ready.is_plain_range() {
+            let batch;
+            let env = self.env.clone();
+            (batch, ready) = self.env.computing(move || (ready.run_if_quick(&env), ready)).await;
+            if let Some(batch) = batch {
+                return Ok(batch);
+            }
+        }
         let env = self.env.clone();
-        let pass = move || {
-            let Task { plan, output, start, quota, .. } = &ready.task;
-            let physical = PhysicalPlan::from_spec(plan)?;
-            let sink = Sink::new(&physical, output, ready.output_relation(), *quota)?;
-            ready.pass(&env, &physical, sink, start, *quota)
-        };
-        self.compute(pass).await
+        self.compute(move || ready.run_once(&env, ready.task.quota)).await
     }
 
     /// Sends each row to the node at which all rows with its key meet.

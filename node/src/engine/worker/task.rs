@@ -12,6 +12,8 @@ use crate::{
     storage::Snapshot,
 };
 
+const QUICK: Quota = Quota { rows: 512, bytes: 128 << 10, slice_ms: 1 };
+
 pub(crate) struct ReadyTask {
     pub task: Task,
     pub rows: InputRows,
@@ -37,6 +39,7 @@ impl ReadyTask {
                 step: 0,
                 within: Vec::new(),
                 reverse: false,
+                last_key: None,
             },
             end_step: 1,
             output: Output::Run { owner: rank.owner.clone(), rows: rank.query.limit },
@@ -61,6 +64,34 @@ impl ReadyTask {
         }
     }
 
+    /// Makes the task's one batch, within `quota`.
+    pub fn run_once(&self, env: &Env, quota: Quota) -> Result<Batch, Failure> {
+        let physical = PhysicalPlan::from_spec(&self.task.plan)?;
+        let sink = Sink::new(&physical, &self.task.output, self.output_relation(), quota)?;
+        self.pass(env, &physical, sink, &self.task.start, quota)
+    }
+
+    /// Whether the task passes on a range of records as they are, and so does little for each.
+    pub fn is_plain_range(&self) -> bool {
+        matches!(&self.task.plan, PlanSpec::Records(query) if query.filter.is_none() && query.by.is_none())
+    }
+
+    /// The task's batch, if that is small and in memory. Then it takes less time than waking a thread.
+    pub fn run_if_quick(&mut self, env: &Env) -> Option<Batch> {
+        let InputRows::Stored(snapshot, covered) = &self.rows else { return None };
+        let cached = InputRows::Stored(snapshot.without_waiting(), covered.clone());
+        let rows = std::mem::replace(&mut self.rows, cached);
+        let asked = self.task.quota;
+        let quota = Quota {
+            rows: asked.rows.min(QUICK.rows),
+            bytes: asked.bytes.min(QUICK.bytes),
+            ..QUICK
+        };
+        let batch = self.run_once(env, quota);
+        self.rows = rows;
+        batch.ok().filter(|batch| batch.next.is_none() || batch.rows.len() >= asked.rows as usize)
+    }
+
     /// One slice of the work, from `start` on.
     pub fn pass(
         &self,
@@ -74,9 +105,17 @@ impl ReadyTask {
         let is_late = || env.now() > end;
         let pass = Pass::new(physical, &self.joins, sink, &is_late);
         match (&self.task.input, &self.rows) {
-            (&Input::Table { step, reverse, .. }, InputRows::Stored(snapshot, covered)) => {
-                pass.over_table(step.into(), snapshot, covered, start, reverse)
-            }
+            (
+                Input::Table { step, reverse, last_key, .. },
+                InputRows::Stored(snapshot, covered),
+            ) => pass.over_table(
+                (*step).into(),
+                snapshot,
+                covered,
+                start,
+                last_key.as_deref(),
+                *reverse,
+            ),
             (_, InputRows::Held(rows)) => {
                 Ok(pass.over_held(first_join(&self.task).into(), rows, start)?)
             }

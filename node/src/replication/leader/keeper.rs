@@ -334,6 +334,23 @@ impl Keeper {
         async { confirmed?.await }
     }
 
+    /// Whether the key's record on this node's disk is chosen, and no write that could replace it has
+    /// begun.
+    pub fn is_at_rest(&self, key: &RecordKey) -> bool {
+        !self.state.lock().issued.contains_key(key) && self.drafts.get(key).is_none()
+    }
+
+    /// Like [`Self::confirm_snapshot`], for only the keys that are [at rest](Self::is_at_rest) now.
+    pub fn confirm_term(
+        &self,
+        snapshot: &Snapshot,
+    ) -> impl Future<Output = Result<(), Deposed>> + use<> {
+        let is_serving =
+            if self.state.lock().is_closed { Err(Deposed) } else { self.term.check(snapshot) };
+        let confirmed = is_serving.map(|()| self.context.read_index.confirm(&self.term));
+        async { confirmed?.await }
+    }
+
     /// This node's records, all of them chosen.
     pub async fn chosen_snapshot(&self) -> Result<Snapshot, Deposed> {
         let snapshot = self.term.own_snapshot()?;

@@ -43,9 +43,9 @@ impl Pacing {
         Self { env, requests: AtomicU64::new(0), turn: Semaphore::new(1), state: Mutex::default() }
     }
 
-    /// Notes a client's request, or a part of one that a peer passes on.
-    pub fn count_request(&self) {
-        self.requests.fetch_add(1, Relaxed);
+    /// Notes clients' requests, or parts of them that a peer passes on.
+    pub fn count_requests(&self, count: usize) {
+        self.requests.fetch_add(count as _, Relaxed);
     }
 
     pub async fn keep_sampling_load(&self) {

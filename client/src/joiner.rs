@@ -1,0 +1,219 @@
+//! Joins the gets, or the puts, that wait for the same keeper into one request.
+//!
+//! No request waits for others to come. Those that are made before the runtime next gets round to sending
+//! travel together, so a lone request loses nothing, and a busy client shares its messages.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures::future::join_all;
+use kruh_proto::{
+    Expiry, Id, Key, Live, TableName,
+    client::{Answer, Operation},
+    limits,
+};
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::{
+    Bytes, Error, Version,
+    session::{Node, Session, unexpected_answer},
+};
+
+/// A joined request of this size still takes the link's lane for small frames.
+const REQUEST_BYTES: usize = limits::SMALL_FRAME_BYTES - 256;
+/// What a request takes besides its key and its value.
+const OVERHEAD_BYTES: usize = 16;
+/// A larger request gains nothing by being joined.
+const MAX_JOINED_BYTES: usize = REQUEST_BYTES / 4;
+
+/// A request's outcome, or `None` if it has had no effect and must be sent alone.
+type Outcome<R> = Option<Result<<R as Joinable>::Reply, Error>>;
+type Waiting<R> = (R, Instant, oneshot::Sender<Outcome<R>>);
+
+type Lists<R> = BTreeMap<(Id, TableName), Vec<Waiting<R>>>;
+
+/// A kind of request that can be joined.
+pub(crate) trait Joinable: Sized + Send + 'static {
+    type Reply: Send;
+
+    fn joiner(session: &Session) -> &Joiner<Self>;
+    fn size(&self) -> usize;
+    fn operation(table: TableName, requests: Vec<Self>) -> Operation;
+    fn outcomes(answer: Answer) -> Option<Vec<Outcome<Self>>>;
+    /// The outcome of a request to which no answer has come that fits.
+    fn unanswered() -> Error;
+}
+
+/// The requests that are about to be sent, by their keeper and table. Each list has a task that will send it.
+pub(crate) struct Joiner<R: Joinable>(Mutex<Lists<R>>);
+
+impl<R: Joinable> Default for Joiner<R> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+/// Sends `request` with others, if the keeper of `position` is known.
+pub(crate) async fn send_joined<R: Joinable>(
+    session: &Arc<Session>,
+    table: &TableName,
+    position: Id,
+    request: R,
+    deadline: Instant,
+) -> Outcome<R> {
+    if request.size() > MAX_JOINED_BYTES {
+        return None;
+    }
+    let keeper = session.keeper_of(position)?;
+    let (reply, outcome) = oneshot::channel();
+    let is_first = {
+        let mut lists = R::joiner(session).0.lock();
+        let list = lists.entry((keeper.id, table.clone())).or_default();
+        list.push((request, deadline, reply));
+        list.len() == 1
+    };
+    if is_first {
+        tokio::spawn(
+            Sender::<R> { session: session.clone(), keeper, table: table.clone(), list: None }
+                .run(),
+        );
+    }
+    outcome.await.unwrap_or_else(|_| Some(Err(R::unanswered())))
+}
+
+/// Sends one list.
+struct Sender<R: Joinable> {
+    session: Arc<Session>,
+    keeper: Node,
+    table: TableName,
+    /// `None` while the list is still open to others.
+    list: Option<Vec<Waiting<R>>>,
+}
+
+impl<R: Joinable> Sender<R> {
+    async fn run(mut self) {
+        // The tasks that are ready may have requests too.
+        tokio::task::yield_now().await;
+        let mut parts: Vec<Vec<_>> = Vec::new();
+        let mut bytes = 0;
+        for waiting in std::mem::take(self.close_list()) {
+            let size = waiting.0.size() + OVERHEAD_BYTES;
+            bytes += size;
+            match parts.last_mut() {
+                Some(part) if part.len() < limits::JOINED_REQUESTS && bytes <= REQUEST_BYTES => {
+                    part.push(waiting)
+                }
+                _ => {
+                    parts.push(vec![waiting]);
+                    bytes = size;
+                }
+            }
+        }
+        let sends: Vec<_> = parts
+            .into_iter()
+            .map(|part| send(&self.session, &self.keeper, &self.table, part))
+            .collect();
+        join_all(sends).await;
+    }
+
+    fn close_list(&mut self) -> &mut Vec<Waiting<R>> {
+        let take =
+            || R::joiner(&self.session).0.lock().remove(&(self.keeper.id, self.table.clone()));
+        self.list.get_or_insert_with(|| take().unwrap_or_default())
+    }
+}
+
+/// A runtime that ends drops its tasks, and a client may outlive it.
+impl<R: Joinable> Drop for Sender<R> {
+    fn drop(&mut self) {
+        for (_, _, reply) in self.close_list().drain(..) {
+            let _ = reply.send(None);
+        }
+    }
+}
+
+async fn send<R: Joinable>(
+    session: &Session,
+    keeper: &Node,
+    table: &TableName,
+    part: Vec<Waiting<R>>,
+) {
+    let deadline = part[0].1;
+    let (requests, replies): (Vec<_>, Vec<_>) =
+        part.into_iter().map(|(request, _, reply)| (request, reply)).unzip();
+    let answer = session
+        .request_until(R::operation(table.clone(), requests), Some(keeper.clone()), deadline)
+        .await;
+    let outcomes = answer.and_then(|answer| {
+        R::outcomes(answer)
+            .filter(|outcomes| outcomes.len() == replies.len())
+            .ok_or_else(R::unanswered)
+    });
+    match outcomes {
+        Ok(outcomes) => {
+            for (reply, outcome) in replies.into_iter().zip(outcomes) {
+                let _ = reply.send(outcome);
+            }
+        }
+        Err(error) => {
+            for reply in replies {
+                let _ = reply.send(Some(Err(error.clone())));
+            }
+        }
+    }
+}
+
+pub(crate) type Get = Key;
+
+impl Joinable for Get {
+    type Reply = Option<Live>;
+
+    fn joiner(session: &Session) -> &Joiner<Self> {
+        &session.gets
+    }
+
+    fn size(&self) -> usize {
+        self.bytes().len()
+    }
+
+    fn operation(table: TableName, keys: Vec<Self>) -> Operation {
+        Operation::JoinedGets { table, keys }
+    }
+
+    fn outcomes(answer: Answer) -> Option<Vec<Outcome<Self>>> {
+        let Answer::Values(values) = answer else { return None };
+        Some(values.into_iter().map(|value| value.map(Ok)).collect())
+    }
+
+    fn unanswered() -> Error {
+        unexpected_answer()
+    }
+}
+
+pub(crate) type Put = (Key, Bytes, Option<Expiry>);
+
+impl Joinable for Put {
+    type Reply = Version;
+
+    fn joiner(session: &Session) -> &Joiner<Self> {
+        &session.puts
+    }
+
+    fn size(&self) -> usize {
+        let (key, value, _) = self;
+        key.bytes().len() + value.len()
+    }
+
+    fn operation(table: TableName, records: Vec<Self>) -> Operation {
+        Operation::JoinedPuts { table, records }
+    }
+
+    fn outcomes(answer: Answer) -> Option<Vec<Outcome<Self>>> {
+        let Answer::Versions(versions) = answer else { return None };
+        Some(versions)
+    }
+
+    fn unanswered() -> Error {
+        Error::outcome_unknown(unexpected_answer())
+    }
+}
