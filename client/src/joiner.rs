@@ -1,9 +1,13 @@
 //! Joins the gets, or the puts, that wait for the same keeper into one request.
 //!
 //! No request waits for others to come. Those that are made before the runtime next gets round to sending
-//! travel together, so a lone request loses nothing, and a busy client shares its messages.
+//! travel together, so a busy client shares its messages. One that the keeper declines costs a second round trip.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use kruh_proto::{
@@ -12,7 +16,11 @@ use kruh_proto::{
     limits,
 };
 use parking_lot::Mutex;
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{
+    runtime::{self, Handle},
+    sync::oneshot,
+    time::Instant,
+};
 
 use crate::{
     Bytes, Error, Version,
@@ -26,11 +34,15 @@ const OVERHEAD_BYTES: usize = 16;
 /// A larger request gains nothing by being joined.
 const MAX_JOINED_BYTES: usize = REQUEST_BYTES / 4;
 
+/// After a keeper has declined all that it was sent, as for a table with an index, none are joined for this long.
+const DECLINED_PAUSE: Duration = Duration::from_secs(1);
+
 /// A request's outcome, or `None` if it has had no effect and must be sent alone.
 type Outcome<R> = Option<Result<<R as Joinable>::Reply, Error>>;
 type Waiting<R> = (R, Instant, oneshot::Sender<Outcome<R>>);
 
-type Lists<R> = BTreeMap<(Id, TableName), Vec<Waiting<R>>>;
+/// A runtime, a keeper and a table. Requests never wait for another runtime, which may be idle.
+type ListId = (runtime::Id, Id, TableName);
 
 /// A kind of request that can be joined.
 pub(crate) trait Joinable: Sized + Send + 'static {
@@ -44,12 +56,26 @@ pub(crate) trait Joinable: Sized + Send + 'static {
     fn unanswered() -> Error;
 }
 
-/// The requests that are about to be sent, by their keeper and table. Each list has a task that will send it.
-pub(crate) struct Joiner<R: Joinable>(Mutex<Lists<R>>);
+pub(crate) struct Joiner<R: Joinable>(Mutex<State<R>>);
+
+struct State<R: Joinable> {
+    /// The requests that are about to be sent. Each list has a task that will send it.
+    lists: HashMap<ListId, Vec<Waiting<R>>>,
+    /// The tables whose requests go alone, each with until when.
+    declined: BTreeMap<TableName, Instant>,
+}
 
 impl<R: Joinable> Default for Joiner<R> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self(Mutex::new(State { lists: HashMap::new(), declined: BTreeMap::new() }))
+    }
+}
+
+impl<R: Joinable> Joiner<R> {
+    fn note_declined(&self, table: &TableName) {
+        let (declined, now) = (&mut self.0.lock().declined, Instant::now());
+        declined.retain(|_, until| now < *until);
+        declined.insert(table.clone(), now + DECLINED_PAUSE);
     }
 }
 
@@ -66,16 +92,26 @@ pub(crate) async fn send_joined<R: Joinable>(
     }
     let keeper = session.keeper_of(position)?;
     let (reply, outcome) = oneshot::channel();
+    let runtime = Handle::current().id();
     let is_first = {
-        let mut lists = R::joiner(session).0.lock();
-        let list = lists.entry((keeper.id, table.clone())).or_default();
+        let mut state = R::joiner(session).0.lock();
+        if state.declined.get(table).is_some_and(|until| Instant::now() < *until) {
+            return None;
+        }
+        let list = state.lists.entry((runtime, keeper.id, table.clone())).or_default();
         list.push((request, deadline, reply));
         list.len() == 1
     };
     if is_first {
         tokio::spawn(
-            Sender::<R> { session: session.clone(), keeper, table: table.clone(), list: None }
-                .run(),
+            Sender::<R> {
+                session: session.clone(),
+                runtime,
+                keeper,
+                table: table.clone(),
+                list: None,
+            }
+            .run(),
         );
     }
     outcome.await.unwrap_or_else(|_| Some(Err(R::unanswered())))
@@ -84,6 +120,7 @@ pub(crate) async fn send_joined<R: Joinable>(
 /// Sends one list.
 struct Sender<R: Joinable> {
     session: Arc<Session>,
+    runtime: runtime::Id,
     keeper: Node,
     table: TableName,
     /// `None` while the list is still open to others.
@@ -117,8 +154,13 @@ impl<R: Joinable> Sender<R> {
     }
 
     fn close_list(&mut self) -> &mut Vec<Waiting<R>> {
-        let take =
-            || R::joiner(&self.session).0.lock().remove(&(self.keeper.id, self.table.clone()));
+        let take = || {
+            R::joiner(&self.session).0.lock().lists.remove(&(
+                self.runtime,
+                self.keeper.id,
+                self.table.clone(),
+            ))
+        };
         self.list.get_or_insert_with(|| take().unwrap_or_default())
     }
 }
@@ -151,6 +193,9 @@ async fn send<R: Joinable>(
     });
     match outcomes {
         Ok(outcomes) => {
+            if outcomes.iter().all(Option::is_none) {
+                R::joiner(session).note_declined(table);
+            }
             for (reply, outcome) in replies.into_iter().zip(outcomes) {
                 let _ = reply.send(outcome);
             }

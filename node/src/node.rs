@@ -238,9 +238,11 @@ impl Node {
     pub fn stop(&self) -> BoxFuture<'_, ()> {
         async {
             // A node that has left must not say that it only stops, or it would be given shards again.
-            if !self.rooms.api.departure.is_done() {
-                self.rooms.replication.replicas.hand_over_all(&self.rooms.ring.detector).await;
+            // It ends by itself, as one that stays away.
+            if self.rooms.api.departure.is_done() {
+                return std::future::pending().await;
             }
+            self.rooms.replication.replicas.hand_over_all(&self.rooms.ring.detector).await;
             self.wait_for_readers().await;
         }
         .boxed()

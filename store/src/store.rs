@@ -78,7 +78,7 @@ pub struct Store {
     retired: Retired,
     pub(crate) wakeup: Wakeup,
     pub(crate) sorter_wakeup: Wakeup,
-    /// Whether a thread merges the buffer's tables, so that commits need not.
+    /// Whether a thread merges the buffer's tables, so that commits do that only when it is crowded.
     pub(crate) has_sorter: AtomicBool,
     commit_count: CommitCount,
     detours: Arc<Detours>,
@@ -332,8 +332,10 @@ impl Store {
                     break;
                 };
                 drop(layer);
-                self.publish(|state| state.buffer.apply(&merge));
-                if self.retired.add(merge.into_inputs(), &self.options) {
+                let mut is_applied = false;
+                self.publish(|state| is_applied = state.buffer.apply(&merge));
+                // A buffer that was frozen meanwhile still needs the inputs in memory, since a spill is not synced.
+                if is_applied && self.retired.add(merge.into_inputs(), &self.options) {
                     self.wakeup.notify();
                 }
             }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, limits};
 
 /// A table's name, in lower case.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TableName(Arc<str>);
 

@@ -2,12 +2,13 @@
 //!
 //! They share its task, its timer and its message, and each still has an outcome of its own. Only the
 //! plain ones are served here: those whose keeper this node is, and that meet no transaction, index or
-//! slow disk. The client sends the others alone, so none holds up the rest.
+//! slow disk. The client sends the others alone. A put that is stamped cannot be left out, so the answer waits
+//! for the slowest of the puts' shards.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, TryFutureExt, stream::FuturesUnordered};
 use kruh_messages::{Write, replication::WriteOutcome};
 use kruh_proto::{
     Content, Error, ErrorKind, Expiry, Key, Live, RecordKey, TableName, Version, limits,
@@ -48,26 +49,21 @@ impl Joined {
         let groups = self.by_keeper(&keys)?;
         // The snapshot is taken after the keepers, so that it includes each keeper's takeover.
         let snapshot = self.replicas.own_snapshot();
-        let mut confirmations = Vec::new();
-        let mut is_wanted = vec![false; keys.len()];
+        let mut confirmations = FuturesUnordered::new();
         for Group { keeper, mut places } in groups {
             places.retain(|&place| keeper.is_at_rest(&keys[place]));
-            places.iter().for_each(|&place| is_wanted[place] = true);
-            confirmations.push((keeper.confirm_term(&snapshot), places));
+            confirmations.push(keeper.confirm_term(&snapshot).map_ok(|()| places));
         }
-        let snapshot = snapshot.without_waiting();
-        let mut found = self.env.computing(move || read_cached(&snapshot, &keys, &is_wanted)).await;
-
-        let mut values = vec![None; found.len()];
+        let mut is_confirmed = vec![false; keys.len()];
         let confirm_each = async {
-            for (confirmed, places) in confirmations {
-                if confirmed.await.is_ok() {
-                    places.into_iter().for_each(|place| values[place] = found[place].take());
-                }
+            while let Some(confirmed) = confirmations.next().await {
+                confirmed.into_iter().flatten().for_each(|place| is_confirmed[place] = true);
             }
         };
         self.env.before(deadline.min(self.env.after(MAX_CONFIRMATION)), confirm_each).await;
-        Ok(values)
+        // The values are read last, so that waiting requests hold none.
+        let snapshot = snapshot.without_waiting();
+        Ok(self.env.computing(move || read_cached(&snapshot, &keys, &is_confirmed)).await)
     }
 
     pub(super) async fn put(

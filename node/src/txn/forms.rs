@@ -1,5 +1,5 @@
 //! The keys and the stored forms of the records that transactions keep. Data format 2 fixes both,
-//! whatever becomes of the messages. Only a receipt's fingerprint depends on those.
+//! whatever becomes of the messages. Only a receipt's fingerprint depends on the messages.
 
 use std::{io, ops::Range};
 

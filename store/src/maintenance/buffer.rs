@@ -54,16 +54,19 @@ impl Buffer {
         self.layer.iter().any(|stack| stack.0.len() >= MAX_RUNS)
     }
 
-    /// Puts a merge's output in place of its inputs, unless those are no longer here.
-    pub fn apply(&mut self, merge: &BufferMerge) {
+    /// Puts a merge's output in place of its inputs, and tells whether those were still here.
+    pub fn apply(&mut self, merge: &BufferMerge) -> bool {
         let (held, inputs) = (&self.layer[merge.space].0, &merge.inputs.0);
         let is_same = |(held, input): (&Run, &Run)| Arc::ptr_eq(&held.0, &input.0);
-        if held.get(merge.heights.clone()).is_some_and(|held| held.iter().zip(inputs).all(is_same))
-        {
+        let is_current = held
+            .get(merge.heights.clone())
+            .is_some_and(|held| held.iter().zip(inputs).all(is_same));
+        if is_current {
             Arc::make_mut(&mut self.layer)[merge.space]
                 .0
                 .splice(merge.heights.clone(), merge.output.clone());
         }
+        is_current
     }
 }
 

@@ -84,6 +84,9 @@ impl View {
 
     /// Keys that cut `keys` into stretches of at least `step_bytes`, in order. This reads no file.
     pub fn cuts(&self, space: Space, keys: Range<Vec<u8>>, step_bytes: u64) -> Vec<Bytes> {
+        if keys.is_empty() {
+            return Vec::new();
+        }
         let keys = keys.start.into()..keys.end.into();
         let mut sections = Vec::new();
         for slice in self.runs(space).flat_map(|run| run.within(&keys)) {

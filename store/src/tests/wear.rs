@@ -223,3 +223,19 @@ fn a_store_that_is_out_of_space_gives_back_even_a_little() {
     );
     assert!(!subject.store.has_merges_due());
 }
+
+#[test]
+fn cuts_rise_and_lie_within_the_keys_whatever_their_bounds() {
+    let mut subject = Subject::new(0, SMALL);
+    subject.write(0, 0..2000, Some(100));
+    subject.rest();
+    let view = subject.store.view();
+    assert!(view.cuts(0, key(0)..key(2000), 20_000).len() > 5);
+    for (start, end) in
+        (0..2000).step_by(97).flat_map(|start| (0..2000).step_by(89).map(move |end| (start, end)))
+    {
+        let cuts = view.cuts(0, key(start)..key(end), 1);
+        assert!(cuts.is_sorted_by(|cut, next| cut < next));
+        assert!(cuts.iter().all(|cut| (key(start)..key(end)).contains(&cut.to_vec())));
+    }
+}

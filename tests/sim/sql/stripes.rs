@@ -17,6 +17,9 @@ fn stripes_give_each_row_once_and_in_order_also_where_a_replica_is_behind() {
         let records = records(3000);
         world.load(0, &records).await;
         world.until_tidy().await;
+        let backwards =
+            select("SELECT count(*) FROM t WHERE _key BETWEEN 'key02900' AND 'key00100'");
+        assert_eq!(world.sql(0, backwards).await.unwrap().rows, [[Scalar::Integer(0)]]);
         for (added, is_behind) in [(0, false), (20, true)] {
             let log =
                 world.lose(|_, to, kind| to == 0 && matches!(kind, Kind::Accept | Kind::Compare));

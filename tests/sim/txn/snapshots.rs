@@ -285,6 +285,7 @@ fn a_node_that_is_stopped_as_it_leaves_ends_either_as_a_member_or_without_shards
                 world.stop(1).await;
             };
             let _ = join(world.ask(1, Operation::Leave { force: false }), stop).await;
+            assert!(pause_ms < 5000 || world.exit(1) == Some(Exit::Left));
             let is_member =
                 world.pointers().await.iter().any(|pointer| pointer.shard.members.includes(id));
             assert!(

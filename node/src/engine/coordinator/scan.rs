@@ -18,7 +18,7 @@ use kruh_messages::{
         Task,
     },
 };
-use kruh_proto::{Error, Peer, Prefix};
+use kruh_proto::{Error, Peer, Prefix, limits};
 use kruh_sql::plan::RecordQuery;
 
 use super::{
@@ -162,8 +162,10 @@ impl Scan {
         }
     }
 
-    /// Begins stripes until each core has one.
+    /// Begins stripes until each core has one, unless many rows already wait for an earlier stripe.
     fn begin_stripes(&mut self, cores: usize) {
+        let waiting_bytes: usize = self.unmerged.iter().map(KeyedRow::size).sum();
+        let cores = if waiting_bytes > limits::BATCH_BYTES { 1 } else { cores };
         while !self.stripes.is_empty()
             && BTreeSet::from_iter(self.partitions.iter().map(|partition| &partition.last_key))
                 .len()

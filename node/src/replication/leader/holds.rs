@@ -3,7 +3,7 @@
 //! Acknowledgements, reads, failed conditions and watches all wait for that report. So nothing that the
 //! disk lacked when the hold began is revealed before it ends. Writes are still stamped and replicated.
 //!
-//! Holds that have kept writes waiting earn the node a rest, so slow readers take a bounded share of its time.
+//! Holds that have kept writes waiting earn the node a rest, so each coordinator's holds take a bounded share of its time.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
