@@ -69,7 +69,7 @@ impl Table {
             IndexOperation::Create { table: self.name.clone(), column: column.to_owned(), force };
         let mut previous = Vec::new();
         let mut last_progress = Instant::now();
-        let mut pause = MIN_POLL_PAUSE;
+        let began = Instant::now();
         let table = self.name.to_string();
         loop {
             let all = ask(&self.session, operation).await?;
@@ -96,8 +96,8 @@ impl Table {
                     100.0 * index.progress
                 )));
             }
-            sleep(pause).await;
-            pause = (2 * pause).min(MAX_POLL_PAUSE);
+            // So the wait ends at most a sixteenth later than the work.
+            sleep((began.elapsed() / 16).clamp(MIN_POLL_PAUSE, MAX_POLL_PAUSE)).await;
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Joins the gets, or the puts, that wait for the same keeper into one request.
 //!
-//! No request waits for others to come. Those that are made before the runtime next gets round to sending
-//! travel together, so a busy client shares its messages. One that the keeper declines costs a second round trip.
+//! The requests that are made before the runtime next gets round to sending travel together, and so do those
+//! that come while the keeper is busy with earlier ones. One that the keeper declines costs a second round trip.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,19 +11,19 @@ use std::{
 
 use futures::future::join_all;
 use kruh_proto::{
-    Expiry, Id, Key, Live, TableName,
-    client::{Answer, Operation},
+    Id, Key, Live, TableName,
+    client::{Answer, Operation, Put},
     limits,
 };
 use parking_lot::Mutex;
 use tokio::{
     runtime::{self, Handle},
-    sync::oneshot,
-    time::Instant,
+    sync::{Semaphore, oneshot},
+    time::{Instant, timeout},
 };
 
 use crate::{
-    Bytes, Error, Version,
+    Error, Version,
     session::{Node, Session, unexpected_answer},
 };
 
@@ -33,6 +33,11 @@ const REQUEST_BYTES: usize = limits::SMALL_FRAME_BYTES - 256;
 const OVERHEAD_BYTES: usize = 16;
 /// A larger request gains nothing by being joined.
 const MAX_JOINED_BYTES: usize = REQUEST_BYTES / 4;
+
+/// A list waits while this many others are on their way to its keeper, and grows meanwhile. Otherwise each answer
+/// would scatter its callers' next requests over all keepers, in ever smaller lists.
+const LISTS_IN_FLIGHT: usize = 2;
+const MAX_TURN_WAIT: Duration = Duration::from_millis(2);
 
 /// After a keeper has declined all that it was sent, as for a table with an index, none are joined for this long.
 const DECLINED_PAUSE: Duration = Duration::from_secs(1);
@@ -63,15 +68,26 @@ struct State<R: Joinable> {
     lists: HashMap<ListId, Vec<Waiting<R>>>,
     /// The tables whose requests go alone, each with until when.
     declined: BTreeMap<TableName, Instant>,
+    turns: HashMap<Id, Arc<Semaphore>>,
 }
 
 impl<R: Joinable> Default for Joiner<R> {
     fn default() -> Self {
-        Self(Mutex::new(State { lists: HashMap::new(), declined: BTreeMap::new() }))
+        Self(Mutex::new(State {
+            lists: HashMap::new(),
+            declined: BTreeMap::new(),
+            turns: HashMap::new(),
+        }))
     }
 }
 
 impl<R: Joinable> Joiner<R> {
+    fn turns_at(&self, keeper: Id) -> Arc<Semaphore> {
+        let turns = &mut self.0.lock().turns;
+        turns.retain(|_, turns| Arc::strong_count(turns) > 1);
+        turns.entry(keeper).or_insert_with(|| Semaphore::new(LISTS_IN_FLIGHT).into()).clone()
+    }
+
     fn note_declined(&self, table: &TableName) {
         let (declined, now) = (&mut self.0.lock().declined, Instant::now());
         declined.retain(|_, until| now < *until);
@@ -130,6 +146,8 @@ struct Sender<R: Joinable> {
 impl<R: Joinable> Sender<R> {
     async fn run(mut self) {
         // The tasks that are ready may have requests too.
+        let turns = R::joiner(&self.session).turns_at(self.keeper.id);
+        let _turn = timeout(MAX_TURN_WAIT, turns.acquire()).await;
         tokio::task::yield_now().await;
         let mut parts: Vec<Vec<_>> = Vec::new();
         let mut bytes = 0;
@@ -234,8 +252,6 @@ impl Joinable for Get {
         unexpected_answer()
     }
 }
-
-pub(crate) type Put = (Key, Bytes, Option<Expiry>);
 
 impl Joinable for Put {
     type Reply = Version;

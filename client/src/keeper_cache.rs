@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use kruh_proto::{Id, Peer, Prefix};
+use kruh_proto::{Id, Peer, Prefix, client::Shortcut};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -10,6 +10,8 @@ use crate::session::{Dialer, Node};
 
 /// Behind a published port no keeper can ever be reached, so failed dials are rarely repeated.
 const REDIAL_PAUSE: Duration = Duration::from_secs(30);
+/// After a witness has been late, keepers confirm their own terms for this long.
+const WITNESS_REST: Duration = Duration::from_secs(1);
 /// The cache starts afresh at this size.
 const MAX_SHARDS: usize = 1 << 16;
 /// Further keepers are reached through the home node.
@@ -24,8 +26,17 @@ enum Link {
 #[derive(Default)]
 struct Known {
     /// No two of these prefixes overlap.
-    keepers: BTreeMap<Prefix, Peer>,
+    shards: BTreeMap<Prefix, Shortcut>,
     links: BTreeMap<Id, Link>,
+    /// Until this time no witness is asked.
+    witnesses_rest_until: Option<Instant>,
+}
+
+impl Known {
+    fn shortcut(&self, position: Id) -> Option<&Shortcut> {
+        let (shard, shortcut) = self.shards.range(..=Prefix::point(position)).next_back()?;
+        shard.contains(position).then_some(shortcut)
+    }
 }
 
 pub(crate) struct KeeperCache {
@@ -38,45 +49,92 @@ impl KeeperCache {
         Self { dialer, known: Mutex::default() }
     }
 
-    pub fn learn(&self, prefix: Prefix, keeper: Peer) {
-        let keepers = &mut self.known.lock().keepers;
-        if keepers.len() >= MAX_SHARDS {
-            keepers.clear();
+    /// `from` is the node that has told of the shortcut. The link to it serves, whatever address it has for its peers.
+    pub fn learn(&self, shortcut: Shortcut, from: &Node) {
+        let Known { shards, links, .. } = &mut *self.known.lock();
+        if !matches!(links.get(&from.id), Some(Link::Open(node)) if node.connection.is_open()) {
+            links.insert(from.id, Link::Open(from.clone()));
         }
-        let inside: Vec<_> = keepers.range(prefix.subtree()).map(|(&inner, _)| inner).collect();
+        let prefix = shortcut.shard;
+        if shards.get(&prefix) == Some(&shortcut) {
+            return;
+        }
+        if shards.len() >= MAX_SHARDS {
+            shards.clear();
+        }
+        let inside: Vec<_> = shards.range(prefix.subtree()).map(|(&inner, _)| inner).collect();
         for stale in prefix.ancestors().chain(inside) {
-            keepers.remove(&stale);
+            shards.remove(&stale);
         }
-        keepers.insert(prefix, keeper);
+        shards.insert(prefix, shortcut);
     }
 
     pub fn forget(&self, node: Id) {
         let mut known = self.known.lock();
-        known.keepers.retain(|_, keeper| keeper.id != node);
+        known.shards.retain(|_, shortcut| shortcut.keeper.id != node);
         known.links.remove(&node);
     }
 
-    /// An open link to the keeper of `position`. A missing one is dialled in the background, so no
-    /// request ever waits for it, and a client that sends one request dials nobody else.
+    /// An open link to the keeper of `position`.
     pub fn keeper_of(self: &Arc<Self>, position: Id) -> Option<Node> {
+        self.link(&mut self.known.lock(), position, |shortcut| Some(&shortcut.keeper))
+    }
+
+    /// The different answers of [`Self::keeper_of`], and for each position the place of its own among them. They
+    /// are of one moment, so the writes to one key stay together.
+    pub fn keepers_of(self: &Arc<Self>, positions: &[Id]) -> (Vec<Option<Node>>, Vec<usize>) {
         let mut known = self.known.lock();
-        let point = Prefix::point(position);
-        let (prefix, keeper) = known.keepers.range(..=point).next_back()?;
-        if !prefix.contains(position) {
+        let mut keepers = Vec::new();
+        let mut by_keeper = BTreeMap::new();
+        let mut by_shard = BTreeMap::new();
+        let mut places = Vec::with_capacity(positions.len());
+        for &position in positions {
+            let shard = known.shortcut(position).map(|shortcut| shortcut.shard);
+            places.push(*by_shard.entry(shard).or_insert_with(|| {
+                let keeper = self.link(&mut known, position, |shortcut| Some(&shortcut.keeper));
+                *by_keeper.entry(keeper.as_ref().map(|keeper| keeper.id)).or_insert_with(|| {
+                    keepers.push(keeper);
+                    keepers.len() - 1
+                })
+            }));
+        }
+        (keepers, places)
+    }
+
+    /// An open link to a member that can witness the term of that keeper.
+    pub fn witness_of(self: &Arc<Self>, position: Id) -> Option<Node> {
+        let mut known = self.known.lock();
+        if known.witnesses_rest_until.is_some_and(|until| Instant::now() < until) {
             return None;
         }
-        let keeper = keeper.clone();
-        match known.links.get(&keeper.id) {
+        self.link(&mut known, position, |shortcut| shortcut.witness.as_ref())
+    }
+
+    pub fn note_late_witness(&self) {
+        self.known.lock().witnesses_rest_until = Some(Instant::now() + WITNESS_REST);
+    }
+
+    /// A missing link is dialled in the background, so no request ever waits for it, and a client that sends one
+    /// request dials nobody else.
+    fn link(
+        self: &Arc<Self>,
+        known: &mut Known,
+        position: Id,
+        choose: fn(&Shortcut) -> Option<&Peer>,
+    ) -> Option<Node> {
+        let peer = choose(known.shortcut(position)?)?;
+        let links = &known.links;
+        match links.get(&peer.id) {
             Some(Link::Open(node)) if node.connection.is_open() => return Some(node.clone()),
             Some(Link::NotBefore(redial_at)) if Instant::now() < *redial_at => return None,
-            None if known.links.len() >= MAX_LINKS => return None,
+            None if links.len() >= MAX_LINKS => return None,
             _ => {}
         }
-        known.links.insert(keeper.id, Link::NotBefore(Instant::now() + REDIAL_PAUSE));
-        let keeper_cache = self.clone();
+        let (keeper_cache, peer) = (self.clone(), peer.clone());
+        known.links.insert(peer.id, Link::NotBefore(Instant::now() + REDIAL_PAUSE));
         tokio::spawn(async move {
-            if let Ok(node) = keeper_cache.dialer.dial(&keeper.address, Some(keeper.id)).await {
-                keeper_cache.known.lock().links.insert(keeper.id, Link::Open(node));
+            if let Ok(node) = keeper_cache.dialer.dial(&peer.address, Some(peer.id)).await {
+                keeper_cache.known.lock().links.insert(peer.id, Link::Open(node));
             }
         });
         None

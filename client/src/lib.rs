@@ -21,6 +21,7 @@ mod addresses;
 mod batch_sizer;
 mod bulk;
 mod client;
+mod get;
 mod index;
 mod joiner;
 mod keeper_cache;

@@ -292,7 +292,7 @@ impl Rows {
             let (answer, node) = self.table.session.request_at(holder.node(), operation).await?;
             let Answer::Page(page) = answer else { return Err(unexpected_answer()) };
             self.server_cursor.update(node, page.session);
-            self.add_page(page, scored, by);
+            self.add_page(page.unpack()?, scored, by);
             if self.ended {
                 self.server_cursor.close().await;
             }
@@ -304,7 +304,9 @@ impl Rows {
     pub async fn collect(&mut self) -> Result<Vec<Record>, Error> {
         let mut records = Vec::new();
         while let Some(record) = self.next().await? {
+            records.reserve(1 + self.page.len());
             records.push(record);
+            records.extend(self.page.drain(..));
         }
         Ok(records)
     }
@@ -326,7 +328,7 @@ impl Rows {
         self.server_cursor.close().await;
     }
 
-    fn add_page(&mut self, page: Page, scored: bool, by: Option<Arc<str>>) {
+    fn add_page(&mut self, page: Page<Vec<query::Row>>, scored: bool, by: Option<Arc<str>>) {
         self.page.extend(page.rows.into_iter().map(|row| Record {
             key: row.place.key,
             value: row.value,

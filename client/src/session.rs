@@ -3,14 +3,14 @@
 use std::{
     fmt,
     pin::pin,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicUsize},
     time::Duration,
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_proto::{
     Address, Cluster, Id,
-    client::{Answer, Operation, Request, Response},
+    client::{Answer, Operation, Put, Request, Response, Shortcut},
     codec, limits,
     link::{self, CallError, Caller, Connection, DialError, Identity, Pass, Rejection, Served},
 };
@@ -24,7 +24,7 @@ use crate::{
     Error, ErrorKind,
     addresses::Addresses,
     batch_sizer::BatchSizer,
-    joiner::{Get, Joiner, Put},
+    joiner::{Get, Joiner},
     keeper_cache::KeeperCache,
 };
 
@@ -61,7 +61,7 @@ pub(crate) struct Dialer {
 #[derive(Clone)]
 pub(crate) struct Node {
     pub id: Id,
-    address: Address,
+    address: Arc<Address>,
     pub connection: Arc<Connection>,
 }
 
@@ -82,7 +82,11 @@ impl Dialer {
         for learnt in &welcome.neighbours {
             self.addresses.learn(learnt);
         }
-        Ok(Node { id: welcome.node.id, address: address.clone(), connection: connection.into() })
+        Ok(Node {
+            id: welcome.node.id,
+            address: address.clone().into(),
+            connection: connection.into(),
+        })
     }
 }
 
@@ -98,12 +102,14 @@ pub(crate) struct Session {
     pub timeout: Duration,
     pub batch_sizer: BatchSizer,
     pub gets: Joiner<Get>,
+    /// How many gets are under way.
+    pub open_gets: AtomicUsize,
     pub puts: Joiner<Put>,
     dialer: Arc<Dialer>,
     /// The node that takes requests for which no keeper is known. The lock is held while a home
     /// node is dialled.
     home: tokio::sync::Mutex<Option<Node>>,
-    keeper_cache: Arc<KeeperCache>,
+    pub keeper_cache: Arc<KeeperCache>,
     write_permits: Semaphore,
 }
 
@@ -127,6 +133,7 @@ impl Session {
             timeout: timeout.min(MAX_TIMEOUT),
             batch_sizer: BatchSizer::default(),
             gets: Joiner::default(),
+            open_gets: 0.into(),
             puts: Joiner::default(),
             dialer: dialer.clone(),
             home: tokio::sync::Mutex::new(None),
@@ -165,6 +172,13 @@ impl Session {
         Instant::now() + self.timeout
     }
 
+    pub fn learn(&self, shortcut: Shortcut, from: &Node) {
+        if shortcut.keeper.id != from.id {
+            self.addresses.learn(&shortcut.keeper.address);
+        }
+        self.keeper_cache.learn(shortcut, from);
+    }
+
     pub fn keeper_of(&self, position: Id) -> Option<Node> {
         self.keeper_cache.keeper_of(position)
     }
@@ -178,7 +192,8 @@ impl Session {
         self.exchange(operation, None, node, self.deadline()).await
     }
 
-    async fn exchange(
+    /// Runs `operation` at `keeper` or `pinned` if that can be reached, and tells which node answered.
+    pub async fn exchange(
         &self,
         operation: Operation,
         keeper: Option<Node>,
@@ -247,9 +262,8 @@ impl Session {
                 Ok(Ok(Response { outcome, shortcut })) => {
                     if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
                         self.avoid(&node);
-                    } else if let Some((prefix, keeper)) = shortcut {
-                        self.addresses.learn(&keeper.address);
-                        self.keeper_cache.learn(prefix, keeper);
+                    } else if let Some(shortcut) = shortcut {
+                        self.learn(shortcut, &node);
                     }
                     return outcome.map(|answer| (answer, node.clone()));
                 }
@@ -318,7 +332,7 @@ impl Session {
             let mut home = self.home.lock().await;
             if let Some(node) = home.as_ref()
                 && node.connection.is_open()
-                && (choice == Choice::Any || self.addresses.given().contains(&node.address))
+                && (choice == Choice::Any || self.addresses.given().contains(&*node.address))
             {
                 return Some(node.clone());
             }

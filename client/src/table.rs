@@ -15,6 +15,7 @@ use kruh_types::text::time_at;
 
 use crate::{
     Add, Added, Bytes, Condition, Error, Location, Number, Range, Rows, Score, TopK, Version,
+    get::get,
     joiner::send_joined,
     session::{Session, unexpected_answer},
     transaction::transact,
@@ -190,21 +191,14 @@ impl Table {
 
     async fn read(&self, key: &[u8], stale: bool) -> Result<Option<Record>, Error> {
         let key = Key::new(key)?;
-        let deadline = self.session.deadline();
-        let mut keeper = None;
-        // Stale reads go to the given node, whose replicas and copies take load off the keepers.
+        let record = |live| Record::new(key.bytes().clone(), live);
         if !stale {
-            let position = self.position(&key);
-            if let Some(found) =
-                send_joined(&self.session, &self.name, position, key.clone(), deadline).await
-            {
-                return Ok(found?.map(|live| Record::new(key.bytes().clone(), live)));
-            }
-            keeper = self.session.keeper_of(position);
+            return Ok(get(&self.session, &self.name, &key).await?.map(record));
         }
+        // Stale reads go to the given node, whose replicas and copies take load off the keepers.
         let operation = Operation::Get { table: self.name.clone(), key: key.clone(), stale };
-        match Box::pin(self.session.request_until(operation, keeper, deadline)).await? {
-            Answer::Value(found) => Ok(found.map(|live| Record::new(key.bytes().clone(), live))),
+        match Box::pin(self.session.request(operation, None)).await? {
+            Answer::Value(found) => Ok(found.map(record)),
             _ => Err(unexpected_answer()),
         }
     }
@@ -275,7 +269,7 @@ impl Table {
         Ok(outcomes.remove(0))
     }
 
-    fn position(&self, key: &Key) -> Id {
+    pub(crate) fn position(&self, key: &Key) -> Id {
         RecordKey::new(&self.name, key).position()
     }
 }

@@ -3,7 +3,11 @@
 use kruh_proto::{Live, Peer, Prefix, RecordKey, codec::list};
 use serde::{Deserialize, Serialize};
 
-use crate::{call::List, record::Digest, txn::TxnId};
+use crate::{
+    call::List,
+    record::{Digest, Record},
+    txn::TxnId,
+};
 
 /// A random number, by which the node that takes a cut knows it.
 pub type CutId = u64;
@@ -47,6 +51,9 @@ pub struct EndHold {
     /// Those of the pin's writers whose commit is in the cut.
     #[serde(deserialize_with = "list")]
     pub committed: Vec<TxnId>,
+    /// The pin's shards in which the coordinator's own replica has another digest.
+    #[serde(deserialize_with = "list")]
+    pub differing: Vec<Prefix>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,6 +61,9 @@ pub struct HoldEnded {
     pub is_valid: bool,
     /// How long the coordinator should wait before it has another hold opened.
     pub rest_ms: u64,
+    /// The keys that were written last in the differing shards, each with its record in the pin.
+    #[serde(deserialize_with = "list")]
+    pub recent: Vec<(RecordKey, Option<Record>)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use kruh_proto::{Id, Live, Prefix, RecordKey, Version, codec::list};
-use serde::{Deserialize, Serialize};
+use kruh_proto::{Content, Id, Live, Prefix, RecordKey, Version, codec::SharedBuffer, codec::list};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
+    Rank,
     call::List,
     record::{Digest, Record, Stamp, Write},
     shard::{Pointer, Shard, ShardId, TermId},
@@ -62,8 +63,26 @@ pub struct Proposal {
     pub purges: u64,
     /// No majority has come without this member, so it should accept even if it has little room.
     pub is_needed: bool,
-    #[serde(deserialize_with = "list")]
+    #[serde(deserialize_with = "records_in_one_buffer")]
     pub records: Vec<(RecordKey, Record)>,
+}
+
+fn records_in_one_buffer<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<(RecordKey, Record)>, D::Error> {
+    /// A key and the fields of its [`Record`]. A content is encoded as an optional value is.
+    type Borrowed<'a> = (&'a [u8], Rank, Option<&'a [u8]>, Option<u64>);
+
+    let borrowed: Vec<Borrowed> = list(deserializer)?;
+    let size = |(key, _, value, _): &Borrowed| key.len() + value.map_or(0, <[u8]>::len);
+    let mut buffer = SharedBuffer::with_capacity(borrowed.iter().map(size).sum());
+    let mut records = Vec::with_capacity(borrowed.len());
+    for (key, rank, value, expires_ms) in borrowed {
+        let key = buffer.copy(key).try_into().map_err(de::Error::custom)?;
+        let content = value.map_or(Content::Tombstone, |value| Content::Value(buffer.copy(value)));
+        records.push((key, Record { rank, content, expires_ms }));
+    }
+    Ok(records)
 }
 
 /// Asks whether these terms still hold. The reply has each one's refusal, if any.

@@ -430,8 +430,12 @@ fn snapshot_calls() -> Vec<Exchange> {
             }),
         ),
         (
-            EndHold { pin: PIN, committed: txns }.into(),
-            Response::EndHold(HoldEnded { is_valid: true, rest_ms: 7 }),
+            EndHold { pin: PIN, committed: txns, differing: vec![Prefix::RING] }.into(),
+            Response::EndHold(HoldEnded {
+                is_valid: true,
+                rest_ms: 7,
+                recent: vec![(key(), Some(record()))],
+            }),
         ),
         (DropCut(1).into(), Response::DropCut(())),
         (AskCuts(List(vec![1])).into(), Response::AskCuts(List(vec![1]))),

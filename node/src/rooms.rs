@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    api::{Api, Departure, Joined, Locator, Mender, Reporter, Tokens},
+    api::{Api, Departure, Joined, Locator, Mender, Reporter, Tokens, Witness},
     background::Background,
     cut::{Cutter, Pins, Records, keep_sweeping},
     engine::{Engine, Leases, Services, Views, Worker},
@@ -136,6 +136,7 @@ impl Rooms {
                 reporter.clone(),
             )
             .into(),
+            witness: Witness { peers: ring.peers.clone(), replicas: replicas.clone() },
             joined: Joined {
                 env: env.clone(),
                 replicas: replicas.clone(),

@@ -1,12 +1,12 @@
 //! Messages between a client and a node. Any node serves any request.
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
-    Condition, Content, Error, Expiry, Key, Live, Peer, Prefix, TableName, Version,
+    Condition, Content, Epoch, Error, Expiry, Id, Key, Live, Peer, Prefix, TableName, Version,
     access::{Grant, TokenOperation},
-    codec::list,
+    codec::{SharedBuffer, list},
     link::Served,
     query::{Isolation, Page, Query},
     report::{IndexStatus, Json, Location, Ring, Status, TableSize},
@@ -14,6 +14,8 @@ use crate::{
     txn::{Outcome, Transaction},
     watch,
 };
+
+pub type Put = (Key, Bytes, Option<Expiry>);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -39,8 +41,8 @@ pub enum Operation {
     /// Independent puts, which are not atomic together.
     PutMany {
         table: TableName,
-        #[serde(deserialize_with = "list")]
-        records: Vec<(Key, Bytes, Option<Expiry>)>,
+        #[serde(deserialize_with = "puts_in_one_buffer")]
+        records: Vec<Put>,
     },
     Query {
         query: Box<Query>,
@@ -92,9 +94,33 @@ pub enum Operation {
     /// The same for puts.
     JoinedPuts {
         table: TableName,
-        #[serde(deserialize_with = "list")]
-        records: Vec<(Key, Bytes, Option<Expiry>)>,
+        #[serde(deserialize_with = "puts_in_one_buffer")]
+        records: Vec<Put>,
     },
+    /// A get that the keeper answers without asking a member whether it still leads. The answer is current only if
+    /// another node, asked after the get began, [witnesses](Self::Witness) the same term.
+    UnconfirmedGet {
+        table: TableName,
+        key: Key,
+    },
+    /// Asks a member which term it has promised for the shard of a position.
+    Witness(Id),
+}
+
+fn puts_in_one_buffer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Put>, D::Error> {
+    let borrowed: Vec<(&[u8], &[u8], Option<Expiry>)> = list(deserializer)?;
+    let mut buffer = SharedBuffer::with_capacity(
+        borrowed.iter().map(|(key, value, _)| key.len() + value.len()).sum(),
+    );
+    let mut puts = Vec::with_capacity(borrowed.len());
+    for (key, value, expiry) in borrowed {
+        puts.push((
+            buffer.copy(key).try_into().map_err(de::Error::custom)?,
+            buffer.copy(value),
+            expiry,
+        ));
+    }
+    Ok(puts)
 }
 
 /// What a client asks about indexes.
@@ -118,6 +144,7 @@ impl Operation {
     pub fn requests(&self) -> usize {
         match self {
             Self::JoinedGets { keys, .. } => keys.len(),
+            Self::Witness(_) => 0,
             Self::JoinedPuts { records, .. } => records.len(),
             _ => 1,
         }
@@ -154,8 +181,23 @@ impl Served for Request {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Response {
     pub outcome: Result<Answer, Error>,
-    /// For a request that was passed on: the key's shard and its keeper, to go to next time.
-    pub shortcut: Option<(Prefix, Peer)>,
+    /// Where to go next time for the request's key.
+    pub shortcut: Option<Shortcut>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Shortcut {
+    pub shard: Prefix,
+    pub keeper: Peer,
+    /// A member that makes a majority with the keeper, if one is enough.
+    pub witness: Option<Peer>,
+}
+
+/// One keeper's time in one shard.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Term {
+    pub shard: Prefix,
+    pub epoch: Epoch,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -195,4 +237,9 @@ pub enum Answer {
     Values(#[serde(deserialize_with = "list")] Vec<Option<Option<Live>>>),
     /// One for each record. `None` means that the put has had no effect, and must be sent alone.
     Versions(#[serde(deserialize_with = "list")] Vec<Option<Result<Version, Error>>>),
+    /// `None` means that the get must be sent as an ordinary one.
+    Unconfirmed(Option<(Term, Option<Live>)>),
+    Witnessed(Option<Term>),
+    /// The answer to many puts, with where to send those that this node had to pass on.
+    AllWritten(#[serde(deserialize_with = "list")] Vec<Shortcut>),
 }

@@ -14,6 +14,7 @@ pub mod txn;
 pub mod watch;
 
 mod node;
+mod packed_rows;
 mod record;
 mod record_key;
 mod ring;
@@ -22,6 +23,7 @@ pub use kruh_types::{
     BigInteger, Error, ErrorKind, IBig, Key, KeyRange, Place, Scalar, TableName, codec, limits,
 };
 pub use node::{Address, Cluster, Peer, Progress, Zone};
+pub use packed_rows::{PackedRows, RowPacker};
 pub use record::{Condition, Content, Epoch, Expiry, Live, Version};
 pub use record_key::{OwnRecord, RecordKey};
 pub use ring::{Id, Prefix};

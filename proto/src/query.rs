@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use kruh_types::Place;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Key, Prefix, Scalar, TableName, Version,
+    Error, Key, PackedRows, Prefix, Scalar, TableName, Version,
     codec::list,
     cursor::parse_cursor,
     report::{Explain, Json},
@@ -115,9 +115,8 @@ pub struct Row {
 
 /// One page of a query's answer.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Page {
-    #[serde(deserialize_with = "rows_in_one_buffer")]
-    pub rows: Vec<Row>,
+pub struct Page<Rows = PackedRows> {
+    pub rows: Rows,
     /// What to send for the next page. Only nodes can read it.
     pub cursor: Option<Bytes>,
     /// If this is set, the node that answered holds the rest of the answer. The next page must be
@@ -130,17 +129,9 @@ pub struct Page {
     pub explain: Json<Explain>,
 }
 
-/// Decodes rows with one allocation for all their keys and values, instead of two for each.
-fn rows_in_one_buffer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Row>, D::Error> {
-    /// The fields of a [`Row`] and its [`Place`], in their order.
-    type Borrowed<'a> = (Scalar, &'a [u8], &'a [u8], Version, Option<u64>);
-
-    let borrowed: Vec<Borrowed> = list(deserializer)?;
-    let parts: Vec<_> = borrowed.iter().flat_map(|(_, key, value, ..)| [*key, *value]).collect();
-    let mut buffer = Bytes::from(parts.concat());
-    let row = |(sorted_by, key, value, version, expires_ms): Borrowed| {
-        let place = Place { value: sorted_by, key: buffer.split_to(key.len()) };
-        Row { place, value: buffer.split_to(value.len()), version, expires_ms }
-    };
-    Ok(borrowed.into_iter().map(row).collect())
+impl Page {
+    pub fn unpack(self) -> Result<Page<Vec<Row>>, Error> {
+        let Self { rows, cursor, session, missing, explain } = self;
+        Ok(Page { rows: rows.unpack()?, cursor, session, missing, explain })
+    }
 }

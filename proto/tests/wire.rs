@@ -134,6 +134,8 @@ fn client_requests() -> Vec<client::Request> {
         Operation::OpenSnapshot,
         Operation::JoinedGets { table: table(), keys: vec![key()] },
         Operation::JoinedPuts { table: table(), records: vec![(key(), "v".into(), None)] },
+        Operation::UnconfirmedGet { table: table(), key: key() },
+        Operation::Witness(peer().id),
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }
@@ -141,12 +143,14 @@ fn client_requests() -> Vec<client::Request> {
 fn client_responses() -> Vec<client::Response> {
     use ErrorKind::*;
     let page = Page {
-        rows: vec![row()],
+        rows: kruh_proto::PackedRows::pack(&[row()]),
         cursor: Some("c".into()),
         session: Some(select::Cursor { session: 300, page: 2 }),
         missing: vec![prefix()],
         explain: Json(Default::default()),
     };
+    let term = client::Term { shard: prefix(), epoch: VERSION.parts().0 };
+    let shortcut = client::Shortcut { shard: prefix(), keeper: peer(), witness: Some(peer()) };
     let answers = [
         Answer::Value(Some(live())),
         Answer::Written(VERSION),
@@ -165,10 +169,14 @@ fn client_responses() -> Vec<client::Response> {
         ]),
         Answer::Values(vec![None, Some(None), Some(Some(live()))]),
         Answer::Versions(vec![None, Some(Ok(VERSION)), Some(Err(Error::outcome_unknown("x")))]),
+        Answer::Unconfirmed(Some((term, Some(live())))),
+        Answer::Witnessed(Some(term)),
+        Answer::AllWritten(vec![shortcut.clone()]),
     ];
     let errors = [Invalid, TooLarge, ConditionFailed, Unavailable, OutcomeUnknown, Denied]
         .map(|kind| Err(Error::new(kind, "m")));
-    let respond = |outcome| client::Response { outcome, shortcut: Some((prefix(), peer())) };
+
+    let respond = |outcome| client::Response { outcome, shortcut: Some(shortcut.clone()) };
     answers.map(Ok).into_iter().chain(errors).map(respond).collect()
 }
 

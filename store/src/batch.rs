@@ -65,9 +65,30 @@ impl Batch {
         changes.set(key, value, replaced_bytes);
     }
 
+    /// Like [`Self::set`], for a value that comes in two parts.
+    pub fn set_joined(
+        &mut self,
+        space: Space,
+        key: &[u8],
+        [first, second]: [&[u8]; 2],
+        replaced_bytes: Option<usize>,
+    ) {
+        let changes = &mut self.spaces[space];
+        let value = append(&mut changes.bytes, first).start..append(&mut changes.bytes, second).end;
+        changes.set(key, Value::Copied(value), replaced_bytes);
+    }
+
     /// Like [`Self::set`], for a key that has no value and gets one that is too large to copy.
     pub fn insert_large(&mut self, space: Space, key: &[u8], value: Bytes) {
         self.spaces[space].set(key, Value::Shared(value), None);
+    }
+
+    /// Makes room for so many more changes to a space, whose keys and values have so many bytes.
+    pub fn reserve(&mut self, space: Space, more_changes: usize, more_bytes: usize) {
+        let Changes { bytes, changes, places } = &mut self.spaces[space];
+        places.reserve(more_changes, |place| seeded_hash(changes[*place].key(bytes)));
+        changes.reserve(more_changes);
+        bytes.reserve(more_bytes);
     }
 
     /// What [`Self::set`] has given the key, if anything.
@@ -94,9 +115,20 @@ impl Batch {
     }
 
     pub(crate) fn sorted(&self, space: Space) -> impl Iterator<Item = Entry<'_>> {
-        let mut entries = Vec::from_iter(self.entries(space));
-        entries.sort_unstable_by(|left, right| compare(left.key, right.key));
-        entries.into_iter()
+        let Changes { bytes, changes, .. } = &self.spaces[space];
+        let key = |place: usize| changes[place].key(bytes);
+        // Most keys differ soon after what they all share, and numbers sort faster than bytes.
+        let shared_with_first = |change: &Change| {
+            change.key(bytes).iter().zip(key(0)).take_while(|(own, first)| own == first).count()
+        };
+        let shared = changes.iter().map(shared_with_first).min().unwrap_or(0);
+        let mut order: Vec<_> = (0..changes.len())
+            .map(|place| (leading_number(&key(place)[shared..]), place))
+            .collect();
+        order.sort_unstable_by(|left, right| {
+            left.0.cmp(&right.0).then_with(|| compare(key(left.1), key(right.1)))
+        });
+        order.into_iter().map(|(_, place)| changes[place].entry(bytes))
     }
 
     pub(crate) fn size(&self, space: Space) -> usize {
@@ -145,6 +177,11 @@ impl Value {
             Self::Shared(value) => Some(value),
         }
     }
+}
+
+/// The first bytes of `key`, as a number that never falls while the key rises.
+fn leading_number(key: &[u8]) -> u64 {
+    u64::from_be_bytes(std::array::from_fn(|at| key.get(at).copied().unwrap_or(0)))
 }
 
 fn append(bytes: &mut Vec<u8>, more: &[u8]) -> Range<usize> {

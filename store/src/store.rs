@@ -15,11 +15,13 @@ use crate::{
     files::Numbered,
     log,
     log::{CommitCount, LogWriter},
-    maintenance::{Buffer, BufferMerge, FAN_IN, Merger, Pressure, Retired, Wakeup, flush},
+    maintenance::{
+        Buffer, BufferFilter, BufferMerge, FAN_IN, Merger, Pressure, Retired, Wakeup, flush,
+    },
     manifest::{self, Manifest},
     read::Detours,
     recovery::{self, Found},
-    table::{Medium, Shared, TableWriter},
+    table::{KeyHash, Medium, Shared, TableWriter},
     tree::{Layer, Run},
 };
 
@@ -105,6 +107,7 @@ struct State {
 #[derive(Clone)]
 struct Frozen {
     layer: Arc<Layer>,
+    filter: Option<Arc<BufferFilter>>,
     last_commit: u64,
 }
 
@@ -139,9 +142,15 @@ impl Store {
 
         let detours = Arc::<Detours>::default();
         let state = State {
-            view: View::new([manifest.layer.clone(), buffer.layer.clone()].into(), detours.clone()),
-            frozen: (last_commit > manifest.last_commit)
-                .then_some(Frozen { layer: buffer.layer, last_commit }),
+            view: View::new(
+                [(manifest.layer.clone(), None), (buffer.layer.clone(), None)].into(),
+                detours.clone(),
+            ),
+            frozen: (last_commit > manifest.last_commit).then_some(Frozen {
+                layer: buffer.layer,
+                filter: None,
+                last_commit,
+            }),
             manifest,
             buffer: Buffer::default(),
             has_filled: [false; 2],
@@ -171,7 +180,7 @@ impl Store {
     pub fn read_only(directory: Arc<dyn Directory>, options: Options) -> io::Result<View> {
         let Found { manifest, buffer, .. } =
             recovery::find(&Arc::new(Shared::new(directory, options.cache_bytes)), &options)?;
-        Ok(View::new([manifest.layer, buffer.layer].into(), Arc::default()))
+        Ok(View::new([(manifest.layer, None), (buffer.layer, None)].into(), Arc::default()))
     }
 
     /// What flushes have yet to write.
@@ -200,6 +209,7 @@ impl Store {
     /// it is unknown which, and the store takes no more commits.
     pub fn commit(&self, mut batch: Batch) -> io::Result<()> {
         let mut commit = std::mem::take(&mut batch.staged);
+        let has_staged = !commit.0.is_empty();
         commit.0.extend(self.sort(&batch, None)?.0);
         let mut log = self.log.lock();
         self.check()?;
@@ -212,9 +222,11 @@ impl Store {
             |payload| recovery::encode_commit(&commit, payload),
         ))?;
         self.or_fail(self.commit_count.write(log.next_commit - 1))?;
+        let filter = if has_staged { None } else { self.filter_with(&batch) };
         let (mut is_full, mut is_crowded) = (false, false);
         self.publish(|state| {
             state.buffer.add(commit);
+            state.buffer.filter = filter;
             is_full = log.size >= self.options.buffer_bytes
                 || state.buffer.file_runs >= Buffer::MAX_FILE_RUNS;
             is_crowded = state.buffer.is_crowded();
@@ -446,8 +458,8 @@ impl Store {
         let next = self.or_fail(LogWriter::create(&*self.shared.directory, log.next_commit))?;
         let last_commit = std::mem::replace(log, next).next_commit - 1;
         self.publish(|state| {
-            let layer = std::mem::take(&mut state.buffer).layer;
-            state.frozen = Some(Frozen { layer, last_commit });
+            let Buffer { layer, filter, .. } = std::mem::take(&mut state.buffer);
+            state.frozen = Some(Frozen { layer, filter, last_commit });
         });
         self.wakeup.notify();
         Ok(())
@@ -493,6 +505,18 @@ impl Store {
         Ok(Staged(runs))
     }
 
+    /// The buffer's filter, with the keys of `batch` added. The caller must hold the log.
+    fn filter_with(&self, batch: &Batch) -> Option<Arc<BufferFilter>> {
+        let Buffer { layer, filter, .. } = self.state.lock().buffer.clone();
+        let is_empty = layer.iter().all(|stack| stack.0.is_empty());
+        let filter =
+            filter.or_else(|| is_empty.then(|| BufferFilter::new(&self.options).into()))?;
+        for entry in (0..SPACES).flat_map(|space| batch.entries(space)) {
+            filter.insert(KeyHash::of(entry.key));
+        }
+        Some(filter)
+    }
+
     fn stored(&self) -> Arc<Layer> {
         self.state.lock().manifest.layer.clone()
     }
@@ -500,9 +524,11 @@ impl Store {
     fn publish(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
-        let frozen = state.frozen.as_ref().map(|frozen| &frozen.layer);
-        let layers = [Some(&state.manifest.layer), frozen, Some(&state.buffer.layer)];
-        let view = View::new(layers.into_iter().flatten().cloned().collect(), self.detours.clone());
+        let frozen = state.frozen.clone().map(|frozen| (frozen.layer, frozen.filter));
+        let buffer = (state.buffer.layer.clone(), state.buffer.filter.clone());
+        let layers =
+            [(state.manifest.layer.clone(), None)].into_iter().chain(frozen).chain([buffer]);
+        let view = View::new(layers.collect(), self.detours.clone());
         let last = std::mem::replace(&mut state.view, view);
         // Freeing the last view's tables must not hold up readers.
         drop(state);

@@ -9,10 +9,10 @@ use kruh_messages::{
     replication::{CopyId, ListStamps, StampPage},
 };
 use kruh_proto::{
-    Condition, Content, Error, Key, RecordKey, TableName, Version,
+    Condition, Content, Error, Key, Live, RecordKey, TableName, Version,
     access::TokenId,
     client::{Answer, Operation, Request},
-    query::{Page, Query, QueryKind, Row},
+    query::{Query, QueryKind, Row},
     report::{Location, Status},
 };
 
@@ -46,6 +46,8 @@ pub fn query(kind: QueryKind) -> Query {
     }
 }
 
+pub type Page = kruh_proto::query::Page<Vec<Row>>;
+
 impl World {
     pub async fn ask(&self, host: usize, operation: Operation) -> Result<Answer, Error> {
         if self.settings().joins_requests
@@ -62,6 +64,14 @@ impl World {
         host: usize,
         operation: &Operation,
     ) -> Result<Option<Answer>, Error> {
+        if let Operation::Get { table, key, stale: false } = operation
+            && self.random(0..2) == 0
+            && let Some(found) = self
+                .witnessed_get([host, self.pick(&Vec::from_iter(self.hosts()))], table, key)
+                .await
+        {
+            return Ok(Some(Answer::Value(found)));
+        }
         let joined = match operation.clone() {
             Operation::Get { table, key, stale: false } => {
                 Operation::JoinedGets { table, keys: vec![key] }
@@ -84,6 +94,26 @@ impl World {
         }
     }
 
+    /// A get as the Rust client makes it in one round trip. `None` if the two hosts do not vouch for an answer.
+    pub async fn witnessed_get(
+        &self,
+        [keeper, witness]: [usize; 2],
+        table: &TableName,
+        key: &Key,
+    ) -> Option<Option<Live>> {
+        let get = Operation::UnconfirmedGet { table: table.clone(), key: key.clone() };
+        let ask_witness = Operation::Witness(RecordKey::new(table, key).position());
+        match tokio::join!(
+            self.ask_with(keeper, get, None),
+            self.ask_with(witness, ask_witness, None)
+        ) {
+            (Ok(Answer::Unconfirmed(Some((term, found)))), Ok(Answer::Witnessed(promised))) => {
+                (promised == Some(term) && keeper != witness).then_some(found)
+            }
+            _ => None,
+        }
+    }
+
     pub async fn ask_with(
         &self,
         host: usize,
@@ -102,6 +132,8 @@ impl World {
             Operation::Get { .. }
                 | Operation::Write { .. }
                 | Operation::JoinedGets { .. }
+                | Operation::UnconfirmedGet { .. }
+                | Operation::Witness(_)
                 | Operation::JoinedPuts { .. }
         );
         let timeout = self.settings().timeout.max(if is_for_data {
@@ -170,7 +202,7 @@ impl World {
         cursor: Option<Bytes>,
     ) -> Result<Page, Error> {
         match self.ask(host, Operation::Query { query: query.clone().into(), cursor }).await? {
-            Answer::Page(page) => Ok(page),
+            Answer::Page(page) => Ok(page.unpack().unwrap()),
             other => panic!("{other:?}"),
         }
     }
@@ -270,11 +302,15 @@ impl World {
     }
 
     pub async fn census(&self, host: usize) -> Vec<NodeReport> {
+        self.try_census(host).await.expect("the node runs")
+    }
+
+    async fn try_census(&self, host: usize) -> Option<Vec<NodeReport>> {
         match self
             .inspect(host, Census { until: self.id(host), recovery: None, scrub: None }.into())
-            .await
+            .await?
         {
-            Some(Response::Census(List(reports))) => reports,
+            Response::Census(List(reports)) => Some(reports),
             other => panic!("{other:?}"),
         }
     }
@@ -283,7 +319,8 @@ impl World {
     /// and no disk has any other record.
     pub async fn until_tidy(&self) {
         self.until(async || {
-            let reports = self.census(self.running()[0]).await;
+            // A node that has found its disk damaged may be starting again just now.
+            let reports = self.try_census(self.running()[0]).await.ok_or("the node has ended")?;
             for report in &reports {
                 let held: u64 = report.holds.iter().map(|held| held.records).sum();
                 let stored = self.disk(self.host_at(report.peer.address.as_str())).stored_records();

@@ -62,14 +62,21 @@ fn a_node_with_every_shard_reads_a_range_itself_but_only_where_it_is_current() {
         assert_eq!((log.count(Pin), log.count(Scan)), (2, 0));
 
         let log = world.lose(|_, to, kind| to == 0 && matches!(kind, Accept | Digest));
-        for (key, value) in &mut records[..20] {
-            if world.members(key).await[0] != 0 {
-                *value = "new".to_owned();
-                world.put(1, key, value).await.unwrap();
+        // The keepers send a few missing records with their pins, but no large value, and not in many shards.
+        let large = "large".repeat(1000);
+        for (written, new, is_read_here) in
+            [(0..8, "new", true), (0..8, &large, false), (0..100, "newer", false)]
+        {
+            let scans = log.count(Scan);
+            for (key, value) in &mut records[written] {
+                if world.members(key).await[0] != 0 {
+                    *value = new.to_owned();
+                    world.put(1, key, value).await.unwrap();
+                }
             }
+            assert_eq!(world.scan(0).await.unwrap(), records);
+            assert_eq!(log.count(Scan) == scans, is_read_here, "{new:.5}");
         }
-        assert_eq!(world.scan(0).await.unwrap(), records);
-        assert!(log.count(Scan) > 0);
     });
 }
 

@@ -6,7 +6,7 @@
 use std::{fmt, marker::PhantomData};
 
 use bincode::{config, enc::write::SizeWriter};
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::limits;
@@ -59,6 +59,20 @@ pub fn decode_front<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, usize
     let config = config::standard().with_limit::<DECODED_BYTES>();
     bincode::serde::borrow_decode_from_slice(bytes, config)
         .map_err(|error| DecodeError(error.to_string()))
+}
+
+/// Copies the keys and values of a decoded list into one allocation, instead of one for each.
+pub struct SharedBuffer(BytesMut);
+
+impl SharedBuffer {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(BytesMut::with_capacity(bytes))
+    }
+
+    pub fn copy(&mut self, bytes: &[u8]) -> Bytes {
+        self.0.extend_from_slice(bytes);
+        self.0.split().freeze()
+    }
 }
 
 /// Deserializes a list of at most [`limits::LIST_ELEMENTS`].

@@ -1,29 +1,35 @@
 //! Writes to many keys in one request. Each write is atomic, and the whole is not.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
+use futures::future::join;
 use kruh_messages::Write;
 use kruh_proto::{
-    Condition, Content, Error, ErrorKind, Expiry, Key, RecordKey, TableName, Version,
-    client::Answer,
+    Condition, Content, Error, ErrorKind, RecordKey, TableName, Version,
+    client::{Answer, Put, Shortcut},
     limits,
     query::{Isolation, Query, QueryKind, Range, Row},
 };
 
-use crate::{engine::Engine, router::Writer};
+use super::joined::{Joined, Stamped, writes_of};
+use crate::{
+    engine::Engine,
+    router::{Routers, Writer},
+};
 
+/// So many shards are named in one answer. The client learns of the others from later ones.
+const MAX_SHORTCUTS: usize = 256;
+
+/// Returns where the records should have gone that this node does not keep.
 pub(crate) async fn put_many(
-    writer: &Writer,
+    routers: &Routers,
+    joined: &Joined,
     table: &TableName,
-    records: Vec<(Key, Bytes, Option<Expiry>)>,
+    records: Vec<Put>,
     deadline: Duration,
-) -> Result<(), Error> {
-    let put = |(key, value, expiry)| Write {
-        expiry,
-        ..Write::new(RecordKey::new(table, &key), Content::Value(value))
-    };
-    let writes: Vec<_> = records.into_iter().map(put).collect();
+) -> Result<Vec<Shortcut>, Error> {
+    let writes = writes_of(table, records);
     for write in &writes {
         write.content.check_size()?;
     }
@@ -33,7 +39,17 @@ pub(crate) async fn put_many(
     if writes.len() > limits::BATCH_RECORDS || bytes > limits::FRAME_BYTES / 2 {
         return Err(Error::new(ErrorKind::TooLarge, "the batch is too large"));
     }
-    batch_outcome(&writer.write(writes, deadline).await)
+    let Stamped { outcomes, left } = joined.stamp(table, writes, deadline);
+    let mut shortcuts = BTreeMap::new();
+    for position in left.iter().map(|write| write.key.position()) {
+        if shortcuts.len() < MAX_SHORTCUTS {
+            shortcuts.entry(routers.router.group(position)).or_insert(position);
+        }
+    }
+    let (own, mut outcomes) = join(outcomes, routers.writer.write(left, deadline)).await;
+    outcomes.extend(own.into_iter().flatten());
+    batch_outcome(&outcomes)?;
+    Ok(shortcuts.into_values().filter_map(|position| routers.router.shortcut(position)).collect())
 }
 
 /// A key is deleted only at the version that the scan found, so a late or repeated request
@@ -55,7 +71,7 @@ pub(crate) async fn delete_prefix(
         isolation: Isolation::Current,
         kind: QueryKind::Range(range),
     };
-    let page = engine.records_page(&query, cursor, deadline).await?;
+    let page = engine.records_page(&query, cursor, deadline).await?.unpack()?;
     let delete = |row: Row| {
         let key = RecordKey::new(&query.table, &row.place.key.try_into()?);
         Ok(Write::new(key, Content::Tombstone).only_if(Condition::Version(row.version)))

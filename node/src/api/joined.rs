@@ -5,13 +5,12 @@
 //! slow disk. The client sends the others alone. A put that is stamped cannot be left out, so the answer waits
 //! for the slowest of the puts' shards.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use futures::{FutureExt, StreamExt, TryFutureExt, stream::FuturesUnordered};
+use futures::{StreamExt, TryFutureExt, stream::FuturesUnordered};
 use kruh_messages::{Write, replication::WriteOutcome};
 use kruh_proto::{
-    Content, Error, ErrorKind, Expiry, Key, Live, RecordKey, TableName, Version, limits,
+    Content, Error, ErrorKind, Id, Key, Live, RecordKey, TableName, Version, client::Put, limits,
 };
 
 use crate::{
@@ -32,6 +31,16 @@ pub(crate) struct Joined {
     pub write_path: Arc<WritePath>,
 }
 
+/// `None` for a write that was not stamped.
+type PutOutcome = Option<Result<Version, Error>>;
+
+pub(super) struct Stamped<F> {
+    /// Gives an outcome for each of the writes.
+    pub outcomes: F,
+    /// The writes that were not stamped, in their order.
+    pub left: Vec<Write>,
+}
+
 /// The places of one shard's keys in a request.
 struct Group {
     keeper: Arc<Keeper>,
@@ -45,8 +54,9 @@ impl Joined {
         keys: &[Key],
         deadline: Duration,
     ) -> Result<Vec<Option<Option<Live>>>, Error> {
+        check_count(keys.len())?;
         let keys: Vec<_> = keys.iter().map(|key| RecordKey::new(table, key)).collect();
-        let groups = self.by_keeper(&keys)?;
+        let groups = self.by_keeper(keys.iter());
         // The snapshot is taken after the keepers, so that it includes each keeper's takeover.
         let snapshot = self.replicas.own_snapshot();
         let mut confirmations = FuturesUnordered::new();
@@ -69,71 +79,91 @@ impl Joined {
     pub(super) async fn put(
         &self,
         table: &TableName,
-        records: Vec<(Key, Bytes, Option<Expiry>)>,
+        records: Vec<Put>,
         deadline: Duration,
-    ) -> Result<Vec<Option<Result<Version, Error>>>, Error> {
-        let keys: Vec<_> = records.iter().map(|(key, ..)| RecordKey::new(table, key)).collect();
+    ) -> Result<Vec<PutOutcome>, Error> {
+        check_count(records.len())?;
+        Ok(self.stamp(table, writes_of(table, records), deadline).outcomes.await)
+    }
+
+    /// Stamps the writes that this node keeps, and that need not wait.
+    pub(super) fn stamp(
+        &self,
+        table: &TableName,
+        writes: Vec<Write>,
+        deadline: Duration,
+    ) -> Stamped<impl Future<Output = Vec<PutOutcome>>> {
+        let groups = self.by_keeper(writes.iter().map(|write| &write.key));
+        let mut writes: Vec<_> = writes.into_iter().map(Some).collect();
+        let mut outcomes = vec![None; writes.len()];
         let mut choices = Vec::new();
-        let mut outcomes = vec![None; keys.len()];
-        for Group { keeper, mut places } in self.by_keeper(&keys)? {
-            places.retain(|&place| keeper.locks.is_free(&keys[place]));
-            let write = |&place: &usize| {
-                let (_, value, expiry) = &records[place];
-                Write {
-                    expiry: *expiry,
-                    ..Write::new(keys[place].clone(), Content::Value(value.clone()))
-                }
-            };
-            if let Some(chosen) =
-                self.write_path.stamp_at_once(&keeper, table, places.iter().map(write).collect())
-            {
-                places.iter().for_each(|&place| outcomes[place] = Some(WriteOutcome::Unknown));
+        for Group { keeper, mut places } in groups {
+            places.retain(|&place| {
+                writes[place].as_ref().is_some_and(|write| keeper.locks.is_free(&write.key))
+            });
+            let of_shard = places.iter().filter_map(|&place| writes[place].clone()).collect();
+            if let Some(chosen) = self.write_path.stamp_at_once(&keeper, table, of_shard) {
+                places.iter().for_each(|&place| writes[place] = None);
                 choices.push((chosen, places));
             }
         }
-
         // Each shard is waited for by itself, so that a slow one leaves only its own outcomes unknown.
-        let mut chosen: FuturesUnordered<_> = choices
-            .into_iter()
-            .map(|(chosen, places)| chosen.map(|outcomes| (outcomes, places)))
-            .collect();
-        let note_each = async {
-            while let Some((of_shard, places)) = chosen.next().await {
-                places
-                    .into_iter()
-                    .zip(of_shard)
-                    .for_each(|(place, outcome)| outcomes[place] = Some(outcome));
+        let outcomes = async move {
+            for (chosen, places) in choices {
+                let mut of_shard =
+                    self.env.before(deadline, chosen).await.unwrap_or_default().into_iter();
+                for place in places {
+                    outcomes[place] = Some(match of_shard.next() {
+                        Some(WriteOutcome::Chosen(version)) => Ok(version),
+                        _ => Err(Error::outcome_unknown(
+                            "its keeper stepped down, or had no majority's answer in time",
+                        )),
+                    });
+                }
             }
+            outcomes
         };
-        self.env.before(deadline, note_each).await;
-        let answer = |outcome| match outcome? {
-            WriteOutcome::Chosen(version) => Some(Ok(version)),
-            WriteOutcome::Unknown => Some(Err(Error::outcome_unknown(
-                "its keeper stepped down, or had no majority's answer in time",
-            ))),
-            WriteOutcome::NotStamped | WriteOutcome::ConditionFailed(_) => None,
-        };
-        Ok(outcomes.into_iter().map(answer).collect())
+        Stamped { outcomes, left: writes.into_iter().flatten().collect() }
     }
 
-    fn by_keeper(&self, keys: &[RecordKey]) -> Result<Vec<Group>, Error> {
-        if keys.len() > limits::JOINED_REQUESTS {
-            let cause = format!("at most {} requests may be joined", limits::JOINED_REQUESTS);
-            return Err(Error::new(ErrorKind::TooLarge, cause));
-        }
-        let mut groups = BTreeMap::new();
-        for (place, key) in keys.iter().enumerate() {
-            if let Some(keeper) = self.replicas.keeper_at(key.position()) {
-                let shard = keeper.shard().id.prefix;
-                groups
-                    .entry(shard)
-                    .or_insert(Group { keeper, places: Vec::new() })
-                    .places
-                    .push(place);
+    fn by_keeper<'a>(&self, keys: impl Iterator<Item = &'a RecordKey>) -> Vec<Group> {
+        let mut positions: Vec<_> =
+            keys.enumerate().map(|(place, key)| (key.position().top(), place)).collect();
+        positions.sort_unstable();
+        let mut groups: Vec<Group> = Vec::new();
+        for (top, place) in positions {
+            let position = Id::from_top(top);
+            match groups.last_mut() {
+                Some(last) if last.keeper.shard().id.prefix.contains(position) => {
+                    last.places.push(place)
+                }
+                _ => groups.extend(
+                    self.replicas
+                        .keeper_at(position)
+                        .map(|keeper| Group { keeper, places: vec![place] }),
+                ),
             }
         }
-        Ok(groups.into_values().collect())
+        // A client's writes to one shard get their versions in the order in which it made them.
+        groups.iter_mut().for_each(|group| group.places.sort_unstable());
+        groups
     }
+}
+
+pub(super) fn writes_of(table: &TableName, records: Vec<Put>) -> Vec<Write> {
+    let write = |(key, value, expiry)| Write {
+        expiry,
+        ..Write::new(RecordKey::new(table, &key), Content::Value(value))
+    };
+    records.into_iter().map(write).collect()
+}
+
+fn check_count(requests: usize) -> Result<(), Error> {
+    if requests > limits::JOINED_REQUESTS {
+        let cause = format!("at most {} requests may be joined", limits::JOINED_REQUESTS);
+        return Err(Error::new(ErrorKind::TooLarge, cause));
+    }
+    Ok(())
 }
 
 /// A read that fails is left out. Sent alone, it waits for the disk or names its error.

@@ -16,6 +16,7 @@ mod recover;
 mod scrub;
 mod status;
 mod tokens;
+mod witness;
 
 use std::{sync::Arc, time::Duration};
 
@@ -37,6 +38,7 @@ pub(crate) use self::{
     locate::Locator,
     mend::Mender,
     tokens::Tokens,
+    witness::Witness,
 };
 use crate::{
     engine::Engine,
@@ -59,6 +61,7 @@ pub(crate) struct Api {
     pub reporter: Arc<Reporter>,
     pub locator: Locator,
     pub joined: Joined,
+    pub witness: Witness,
     pub departure: Arc<Departure>,
     /// The depth at which `recover` cuts a part of the ring of which nothing is left.
     pub first_depth: u8,
@@ -107,6 +110,7 @@ impl Api {
     fn count(&self, name: &'static str, outcome: &Result<Answer, Error>, took: Duration) {
         let metrics = &self.env.metrics;
         match outcome {
+            Ok(Answer::Unconfirmed(None) | Answer::Witnessed(_)) => {}
             Ok(Answer::Values(values)) => {
                 metrics.count_requests(name, None, took, values.iter().flatten().count())
             }
@@ -142,16 +146,21 @@ impl Api {
             Operation::JoinedGets { table, keys } => {
                 Answer::Values(self.joined.get(&table, &keys, deadline).boxed().await?)
             }
+            Operation::UnconfirmedGet { table, key } => {
+                Answer::Unconfirmed(self.witness.read_unconfirmed(&RecordKey::new(&table, &key)))
+            }
+            Operation::Witness(position) => Answer::Witnessed(self.witness.promised_term(position)),
             Operation::JoinedPuts { table, records } => {
                 Answer::Versions(self.joined.put(&table, records, deadline).boxed().await?)
             }
             Operation::Transact(transaction) => {
                 Answer::Outcomes(self.transact(transaction, deadline).boxed().await?)
             }
-            Operation::PutMany { table, records } => {
-                bulk::put_many(writer, &table, records, deadline).boxed().await?;
-                Answer::Done
-            }
+            Operation::PutMany { table, records } => Answer::AllWritten(
+                bulk::put_many(&self.routers, &self.joined, &table, records, deadline)
+                    .boxed()
+                    .await?,
+            ),
             Operation::Query { query, cursor } => {
                 Answer::Page(self.engine.records_page(&query, cursor, deadline).boxed().await?)
             }

@@ -11,7 +11,10 @@ use kruh_proto::{
 /// The name of an operation in metrics and messages, and the least role that may ask for it.
 pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
     match operation {
-        Operation::Get { .. } | Operation::JoinedGets { .. } => ("get", Role::Read),
+        Operation::Get { .. } | Operation::JoinedGets { .. } | Operation::UnconfirmedGet { .. } => {
+            ("get", Role::Read)
+        }
+        Operation::Witness(_) => ("witness", Role::Read),
         Operation::Write { content: Content::Value(_), .. } | Operation::JoinedPuts { .. } => {
             ("put", Role::Write)
         }

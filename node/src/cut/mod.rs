@@ -16,6 +16,7 @@
 //! | `records.rs` | reads a pin, or the current records in its place |
 //! | `sweeper.rs` | drops the pins that nobody reads any more |
 
+mod catch_up;
 mod cutter;
 mod pins;
 mod records;

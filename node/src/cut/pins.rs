@@ -11,11 +11,12 @@ use futures::future::join_all;
 use kruh_messages::{
     Refusal,
     cut::{CutId, EndHold, HoldEnded, PinId, PinShards, PinnedShards},
+    txn::TxnId,
 };
 use kruh_proto::{Peer, Prefix, RecordKey};
 use parking_lot::Mutex;
 
-use super::rounds::MAX_HOLD;
+use super::{catch_up, rounds::MAX_HOLD};
 use crate::{
     platform::{Env, Failure},
     replication::{Draft, Hold, Holds, Keeper, Replicas},
@@ -128,13 +129,20 @@ impl Pins {
 
     /// A cut's second round.
     pub async fn end_hold(&self, request: EndHold) -> Result<HoldEnded, Failure> {
-        let is_valid = self.validate(request).await?;
-        Ok(HoldEnded { is_valid, rest_ms: self.holds.rest().as_millis() as u64 })
+        let EndHold { pin, committed, differing } = request;
+        let keys = catch_up::recent_keys(&self.replicas, &differing);
+        let is_valid = self.validate(pin, committed).await?;
+        let mut recent = Vec::new();
+        if is_valid && !keys.is_empty() {
+            let (snapshot, _) = self.pinned(pin, &[])?;
+            recent = catch_up::small_records(&self.replicas, &snapshot, keys).await;
+        }
+        Ok(HoldEnded { is_valid, rest_ms: self.holds.rest().as_millis() as u64, recent })
     }
 
     /// Ends the hold. Tells whether nothing newer than the pin was revealed before this call, by this
     /// node or by a later keeper, and all that the pin has is chosen.
-    async fn validate(&self, EndHold { pin, committed }: EndHold) -> Result<bool, Failure> {
+    async fn validate(&self, pin: PinId, committed: Vec<TxnId>) -> Result<bool, Failure> {
         let take = |pin: &mut Pin| Some((pin.holding.take()?, pin.snapshot.clone()));
         let taken = self.pins.lock().get_mut(&pin).and_then(take);
         let Some((Holding { hold, keepers, parts, drafts }, mut snapshot)) = taken else {
@@ -150,7 +158,7 @@ impl Pins {
 
         let committed = BTreeSet::from_iter(committed);
         let drafts = drafts.into_iter().filter(|(_, draft)| committed.contains(&draft.gate.txn));
-        let records: Vec<_> = drafts.map(|(key, draft)| (key, draft.record)).collect();
+        let records: Vec<_> = drafts.map(|(key, draft)| (key, Some(draft.record))).collect();
         if !records.is_empty() {
             let disk = self.env.disk.clone();
             snapshot = self.env.blocking(move || snapshot.overlaid(&*disk, &records)).await?;

@@ -14,10 +14,11 @@ use kruh_messages::cut::{EndHold, HoldEnded, PinId, PinShards, PinnedShards};
 use kruh_proto::{Peer, Prefix};
 
 use super::{
+    catch_up,
     cutter::Cutter,
     taken::{Cut, Holder},
 };
-use crate::platform::Failure;
+use crate::{platform::Failure, storage::Snapshot};
 
 /// A frozen keeper stalls the others' writes for one hold, so that is as short as the network allows.
 pub(super) const MIN_HOLD: Duration = Duration::from_millis(25);
@@ -58,13 +59,27 @@ pub(super) async fn take_cut(cutter: &Arc<Cutter>, parts: Vec<Prefix>) -> Result
 
     let all = || pinned.iter().chain(&pinned_homes);
     let commits = BTreeSet::from_iter(all().flat_map(|pinned| &pinned.reply.commits));
+    // This is taken before the holds end, so that the keepers know of every write in it.
+    let own = cutter.replicas.own_snapshot();
+    let mut differing = differing_shards(&own, &pinned).into_iter();
     let mut ends = Vec::new();
     for Pinned { holder, reply } in all() {
         let committed = reply.writers.iter().filter(|txn| commits.contains(txn)).copied().collect();
-        ends.push(end_hold(cutter, &holder.node, EndHold { pin: holder.pin, committed }));
+        let differing = differing.next().unwrap_or_default();
+        ends.push(end_hold(
+            cutter,
+            &holder.node,
+            EndHold { pin: holder.pin, committed, differing },
+        ));
     }
-    if !join_all(ends).await.into_iter().all(|is_valid| is_valid) {
-        return Err(Miss::Void);
+    let mut recent = Vec::new();
+    for ended in join_all(ends).await {
+        recent.extend(ended.ok_or(Miss::Void)?.recent);
+    }
+    let mut caught_up = None;
+    if !recent.is_empty() {
+        let (own, disk) = (own.clone(), cutter.env.disk.clone());
+        caught_up = cutter.env.blocking(move || own.overlaid(&*disk, &recent)).await.ok();
     }
     let mut holders = BTreeMap::new();
     for Pinned { holder, reply } in pinned {
@@ -72,23 +87,45 @@ pub(super) async fn take_cut(cutter: &Arc<Cutter>, parts: Vec<Prefix>) -> Result
             reply.shards.into_iter().map(|(shard, digest)| (shard, (holder.clone(), digest))),
         );
     }
-    cut.complete(holders);
+    cut.complete(holders, caught_up.unwrap_or(own));
     Ok(cut)
 }
 
-/// A message that is lost costs less to send again than a new cut.
-async fn end_hold(cutter: &Cutter, node: &Peer, end: EndHold) -> bool {
+/// For each pin, the shards in which `own` is to catch up. There are none unless it could then stand in for them all.
+fn differing_shards(own: &Snapshot, pins: &[Pinned]) -> Vec<Vec<Prefix>> {
+    let mut differing = vec![Vec::new(); pins.len()];
+    let mut count = 0;
+    for (pinned, of_pin) in pins.iter().zip(&mut differing) {
+        for &(shard, digest) in &pinned.reply.shards {
+            if catch_up::is_equal(own, shard, digest) {
+                continue;
+            }
+            count += 1;
+            if count > catch_up::MAX_SHARDS
+                || digest.is_none()
+                || own.replica_covering(shard).is_none()
+            {
+                return Vec::new();
+            }
+            of_pin.push(shard);
+        }
+    }
+    differing
+}
+
+/// `None` if the pin is not valid. A message that is lost costs less to send again than a new cut.
+async fn end_hold(cutter: &Cutter, node: &Peer, end: EndHold) -> Option<HoldEnded> {
     for _ in 0..END_HOLD_TRIES {
         match cutter.peers.call(node, end.clone()).await {
             Err(Failure::Call(_)) => {}
-            Err(_) => return false,
-            Ok(HoldEnded { is_valid, rest_ms }) => {
-                cutter.note_rest(Duration::from_millis(rest_ms));
-                return is_valid;
+            Err(_) => return None,
+            Ok(ended) => {
+                cutter.note_rest(Duration::from_millis(ended.rest_ms));
+                return ended.is_valid.then_some(ended);
             }
         }
     }
-    false
+    None
 }
 
 impl Pinned {

@@ -14,8 +14,8 @@ use kruh_messages::{
 use kruh_proto::{Error, Id, Peer, Prefix, link::CallError};
 use parking_lot::Mutex;
 
-use super::cutter::Cutter;
-use crate::{platform::Failure, sync::Backoff};
+use super::{catch_up, cutter::Cutter};
+use crate::{platform::Failure, storage::Snapshot, sync::Backoff};
 
 /// The number of the pin that a coordinator makes of its own replicas.
 pub(super) const BORROWED: u32 = u32::MAX;
@@ -94,11 +94,14 @@ impl Cut {
         self.asked.lock().insert(node.id, node.clone());
     }
 
-    /// Takes the valid pins. A replica here that has a pin's digest has its records, however it got them.
-    pub(super) fn complete(&mut self, holders: BTreeMap<Prefix, (Holder, Option<Digest>)>) {
+    /// Takes the valid pins. A replica in `snapshot` that has a pin's digest has its records, however it got them.
+    pub(super) fn complete(
+        &mut self,
+        holders: BTreeMap<Prefix, (Holder, Option<Digest>)>,
+        snapshot: Snapshot,
+    ) {
         let cutter = self.cutter.clone();
-        let Cutter { peers, replicas, pins, .. } = &*cutter;
-        let snapshot = replicas.own_snapshot();
+        let Cutter { peers, pins, .. } = &*cutter;
         let own = Holder { node: peers.me.clone(), pin: PinId { cut: self.id, number: BORROWED } };
         let mut borrowed = Vec::new();
         for (shard, (keeper, digest)) in holders {
@@ -106,17 +109,15 @@ impl Cut {
             if self.copies(shard).is_some() {
                 continue;
             }
-            let replica =
-                snapshot.replica_covering(shard).filter(|replica| replica.shard.id.prefix == shard);
-            let is_equal =
-                replica.is_some_and(|replica| Some(replica.digests.total().digest) == digest);
+            let is_equal = catch_up::is_equal(&snapshot, shard, digest);
             if is_equal {
                 borrowed.push(shard);
             }
             self.shards.insert(shard, Copies { keeper, own: is_equal.then(|| own.clone()) });
         }
-        self.is_whole =
-            Prefix::RING.without(&Vec::from_iter(self.shards.keys().copied())).is_empty();
+        // The shards do not overlap, so they cover the ring if their sizes add up to it.
+        let size = |shard: &Prefix| u128::from(shard.span().end() - shard.span().start()) + 1;
+        self.is_whole = self.shards.keys().map(size).sum::<u128>() == 1 << u64::BITS;
         self.holds_every_shard =
             snapshot.replicas().map(|own| own.shard.id.prefix.share()).sum::<f64>() >= 1.0;
         if self.is_whole && borrowed.len() == self.shards.len() {
@@ -140,6 +141,12 @@ impl Cut {
     /// Unless it does, the keepers of the other shards must pass over a table anyway.
     pub fn holds_every_shard(&self) -> bool {
         self.holds_every_shard
+    }
+
+    /// This node's records, if they are those of the whole ring.
+    pub fn own_records(&self) -> Option<Snapshot> {
+        let (snapshot, _) = self.cutter.pins.pinned(self.own_ring()?, &[]).ok()?;
+        Some(snapshot)
     }
 
     /// This node's pin, if that has the whole ring.

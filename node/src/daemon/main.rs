@@ -286,6 +286,7 @@ async fn open_node(
         tuning: Tuning {
             replace_after: args.replace_after,
             hot_cache_bytes: args.hot_cache_size as usize,
+
             ..Tuning::default()
         },
         secret: shared.secret.clone(),

@@ -1,6 +1,6 @@
 //! Which entries a row has.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use kruh_messages::index::{Index, IndexId};
@@ -26,21 +26,29 @@ pub(crate) fn entries_of<'a>(
     entries
 }
 
-/// Each entry repeats the key, so a row must not have very many.
-pub(crate) fn check_spellings(
+/// Like [`entries_of`], for a row that is about to be written. Each entry repeats the key, so it must not have very many.
+pub(crate) fn entries_of_new(
     indexes: &[Index],
     key: &RecordKey,
     value: Option<&Bytes>,
-) -> Result<(), Error> {
-    let mut counts = BTreeMap::<_, usize>::new();
-    for_each_value(indexes, key, value, |index, _, _| {
-        *counts.entry(&index.column).or_default() += 1
+) -> Result<Entries, Error> {
+    let mut entries = Entries::new();
+    let mut last_index = None;
+    let mut spellings = 0;
+    let mut crowded = None;
+    for_each_value(indexes, key, value, |index, value, key| {
+        spellings = if last_index.replace(index.id) == Some(index.id) { spellings + 1 } else { 1 };
+        if spellings > MAX_SPELLINGS {
+            crowded = Some(&index.column);
+        } else {
+            entries.insert((index.id, Entry::new(&value, key)));
+        }
     });
-    match counts.into_iter().find(|&(_, count)| count > MAX_SPELLINGS) {
-        Some((column, _)) => Err(Error::invalid(format!(
+    match crowded {
+        Some(column) => Err(Error::invalid(format!(
             "a row has over {MAX_SPELLINGS} fields named like the indexed column {column:?}"
         ))),
-        None => Ok(()),
+        None => Ok(entries),
     }
 }
 
@@ -56,7 +64,7 @@ fn for_each_value<'a>(
     let row = Fields::new(key.bytes(), value);
     for index in indexes.into_iter().filter(|index| index.table == table) {
         let column = Expr::named(&index.column);
-        if column.columns().is_empty() || !row.has(&index.column) {
+        if !matches!(column, Expr::Column(_)) || !row.has(&index.column) {
             take(index, column.evaluate(&row), &key);
         } else {
             for value in row.spellings(&index.column) {

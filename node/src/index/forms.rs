@@ -33,56 +33,63 @@ pub fn trie_node_key(index: IndexId, label: &Span) -> RecordKey {
     RecordKey::own(OwnRecord::TrieNode, &[&index.to_be_bytes()[..], &hash].concat())
 }
 
+/// The form borrows its entries, since a leaf has many and an edit changes few. Format 1 had other forms, and its
+/// indexes are dropped without a look at their nodes.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum TrieNodeForm {
-    Leaf(Form<Leaf>),
-    Splitting(Vec<Form<(Entry, FencingToken)>>, Form<Inner>),
+enum TrieNodeForm<'a> {
+    Leaf(u64, #[serde(borrow)] EntriesForm<'a>),
+    Splitting(EntriesForm<'a>, Form<Inner>),
     Inner(Form<Inner>),
-    Frozen(Form<Leaf>, Bytes, Bytes),
+    Frozen(u64, EntriesForm<'a>, Bytes, Bytes),
 }
 
-/// Format 1 had other forms. Its indexes are dropped without a look at their nodes.
-impl Stored for TrieNode {
-    type Form = TrieNodeForm;
+type EntriesForm<'a> = Vec<(&'a serde_bytes::Bytes, Form<FencingToken>)>;
 
-    fn to_form(&self) -> Self::Form {
-        match self {
-            Self::Leaf(leaf) => TrieNodeForm::Leaf(leaf.to_form()),
-            Self::Splitting(split) => {
-                TrieNodeForm::Splitting(split.entries.to_form(), split.inner.to_form())
-            }
-            Self::Inner(inner) => TrieNodeForm::Inner(inner.to_form()),
-            Self::Frozen(leaf, parent) => {
-                TrieNodeForm::Frozen(leaf.to_form(), parent.start.clone(), parent.end.clone())
-            }
+pub(crate) fn encode_trie_node(node: &TrieNode) -> Bytes {
+    fn to_form(entries: &[(Entry, FencingToken)]) -> EntriesForm<'_> {
+        entries
+            .iter()
+            .map(|(entry, token)| (serde_bytes::Bytes::new(entry.bytes()), token.to_form()))
+            .collect()
+    }
+    codec::encode(&match node {
+        TrieNode::Leaf(leaf) => TrieNodeForm::Leaf(leaf.generation, to_form(&leaf.entries)),
+        TrieNode::Splitting(split) => {
+            TrieNodeForm::Splitting(to_form(&split.entries), split.inner.to_form())
         }
-    }
-
-    fn from_form(form: Self::Form) -> io::Result<Self> {
-        Ok(match form {
-            TrieNodeForm::Leaf(leaf) => Self::Leaf(Leaf::from_form(leaf)?),
-            TrieNodeForm::Splitting(entries, inner) => Self::Splitting(Split {
-                entries: Vec::from_form(entries)?,
-                inner: Inner::from_form(inner)?,
-            }),
-            TrieNodeForm::Inner(inner) => Self::Inner(Inner::from_form(inner)?),
-            TrieNodeForm::Frozen(leaf, start, end) => {
-                Self::Frozen(Leaf::from_form(leaf)?, Span { start, end })
-            }
-        })
-    }
+        TrieNode::Inner(inner) => TrieNodeForm::Inner(inner.to_form()),
+        TrieNode::Frozen(leaf, Span { start, end }) => TrieNodeForm::Frozen(
+            leaf.generation,
+            to_form(&leaf.entries),
+            start.clone(),
+            end.clone(),
+        ),
+    })
 }
 
-impl Stored for Leaf {
-    type Form = (u64, Vec<Form<(Entry, FencingToken)>>);
-
-    fn to_form(&self) -> Self::Form {
-        (self.generation, self.entries.to_form())
-    }
-
-    fn from_form((generation, entries): Self::Form) -> io::Result<Self> {
-        Ok(Self { generation, entries: Vec::from_form(entries)? })
-    }
+/// The node's entries share the memory of `stored`.
+pub(crate) fn decode_trie_node(stored: &Bytes) -> io::Result<TrieNode> {
+    let from_form = |form: EntriesForm| {
+        let mut entries = Vec::with_capacity(form.len());
+        for (entry, token) in form {
+            let entry = stored.slice_ref(entry).try_into().map_err(damaged)?;
+            entries.push((entry, FencingToken::from_form(token)?));
+        }
+        io::Result::Ok(entries)
+    };
+    Ok(match codec::decode(stored).map_err(damaged)? {
+        TrieNodeForm::Leaf(generation, entries) => {
+            TrieNode::Leaf(Leaf { generation, entries: from_form(entries)? })
+        }
+        TrieNodeForm::Splitting(entries, inner) => TrieNode::Splitting(Split {
+            entries: from_form(entries)?,
+            inner: Inner::from_form(inner)?,
+        }),
+        TrieNodeForm::Inner(inner) => TrieNode::Inner(Inner::from_form(inner)?),
+        TrieNodeForm::Frozen(generation, entries, start, end) => {
+            TrieNode::Frozen(Leaf { generation, entries: from_form(entries)? }, Span { start, end })
+        }
+    })
 }
 
 impl Stored for Inner {
@@ -94,18 +101,6 @@ impl Stored for Inner {
 
     fn from_form((cuts, generations): Self::Form) -> io::Result<Self> {
         Ok(Self { cuts, generations })
-    }
-}
-
-impl Stored for Entry {
-    type Form = Bytes;
-
-    fn to_form(&self) -> Self::Form {
-        self.bytes().clone()
-    }
-
-    fn from_form(bytes: Self::Form) -> io::Result<Self> {
-        bytes.try_into().map_err(damaged)
     }
 }
 

@@ -30,7 +30,7 @@ use self::{builder::Builder, trie_store::TrieStore};
 pub(crate) use self::{
     catalog::IndexCatalog,
     collector::Collector,
-    forms::catalog_key,
+    forms::{catalog_key, decode_trie_node},
     pht::damaged,
     shard::IndexedShards,
     tries::Tries,

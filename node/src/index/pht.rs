@@ -93,24 +93,7 @@ fn edit_leaf(
 ) -> Result<(Stepped, Option<TrieNode>), Error> {
     check_within(label, &entries)?;
     let was_sparse = is_sparse(&held, capacity);
-    let mut held: BTreeMap<_, _> = held.into_iter().collect();
-    let mut is_changed = false;
-    for (entry, token) in entries {
-        match (edit, held.get(&entry).copied()) {
-            (Edit::Insert, last) if last < Some(token) => {
-                held.insert(entry, token);
-            }
-            (Edit::Remove, Some(last)) if last <= token => {
-                held.remove(&entry);
-            }
-            _ => continue,
-        }
-        is_changed = true;
-    }
-    if !is_changed {
-        return Ok((Stepped::Done(None), None));
-    }
-    let entries: Vec<_> = held.into_iter().collect();
+    let Some(entries) = apply(held, edit, entries) else { return Ok((Stepped::Done(None), None)) };
     if fits(&entries, capacity) {
         let has_thinned = entries.is_empty() || (!was_sparse && is_sparse(&entries, capacity));
         let answer = if has_thinned { Stepped::Sparse } else { Stepped::Done(None) };
@@ -120,6 +103,31 @@ fn edit_leaf(
     let split =
         Split { inner: Inner { generations: vec![generation; cuts.len() + 1], cuts }, entries };
     Ok((Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split))))
+}
+
+/// The entries of a leaf after an edit, or `None` if that changes nothing.
+fn apply(
+    held: Vec<(Entry, FencingToken)>,
+    edit: Edit,
+    mut edited: Vec<(Entry, FencingToken)>,
+) -> Option<Vec<(Entry, FencingToken)>> {
+    edited.sort_unstable();
+    let mut entries = Vec::with_capacity(held.len() + edited.len());
+    let mut held = held.into_iter();
+    let mut is_changed = false;
+    for (entry, token) in edited {
+        let up_to_entry = held.as_slice().partition_point(|(own, _)| *own <= entry);
+        entries.extend(held.by_ref().take(up_to_entry));
+        match (edit, entries.last_mut().filter(|(own, _)| *own == entry)) {
+            (Edit::Insert, None) => entries.push((entry, token)),
+            (Edit::Insert, Some((_, last))) if *last < token => *last = token,
+            (Edit::Remove, Some((_, last))) if *last <= token => drop(entries.pop()),
+            _ => continue,
+        }
+        is_changed = true;
+    }
+    entries.extend(held);
+    is_changed.then_some(entries)
 }
 
 fn check_within(label: &Span, entries: &LeafEntries) -> Result<(), Error> {

@@ -5,18 +5,23 @@ use std::{collections::BTreeMap, io, sync::Arc};
 use bytes::Bytes;
 use kruh_messages::{
     Refusal, Write,
-    index::{Edit, IndexId, Step, Stepped, TrieNode},
+    index::{Edit, IndexId, Step, Stepped},
 };
 use kruh_proto::{Content, RecordKey, limits};
 use kruh_sql::order::Span;
 use parking_lot::Mutex;
 
-use super::{catalog::first_revision, forms::trie_node_key, pht, shard::IndexedShards};
+use super::{
+    catalog::first_revision,
+    forms::{decode_trie_node, encode_trie_node, trie_node_key},
+    pht,
+    shard::IndexedShards,
+};
 use crate::{
     peers::Peers,
     platform::Failure,
     replication::{KeptRecords, Replicas, Versions},
-    storage::{Snapshot, Stored},
+    storage::Snapshot,
 };
 
 pub(crate) struct TrieStore {
@@ -103,11 +108,11 @@ impl TrieStore {
                 None => pin.written(&key).map_or(stored, |record| record.content.value().cloned()),
             };
             let node = match &stored {
-                Some(stored) => Some(TrieNode::from_stored(stored).map_err(|_| pht::damaged())?),
+                Some(stored) => Some(decode_trie_node(stored).map_err(|_| pht::damaged())?),
                 None => None,
             };
             let (answer, next) = pht::take_step(&label, node, step, self.leaf_entries)?;
-            let next = next.as_ref().map(TrieNode::to_stored);
+            let next = next.as_ref().map(encode_trie_node);
             bytes += next.as_ref().or(stored.as_ref()).map_or(0, Bytes::len);
             if let Some(next) = next {
                 Content::Value(next.clone()).check_size()?;

@@ -15,7 +15,7 @@ use kruh_proto::{Error, RecordKey, TableName};
 
 use super::{
     collector::Collector,
-    entries::{Entries, check_spellings, entries_of},
+    entries::{Entries, entries_of, entries_of_new},
     shard::{IndexedShard, IndexedShards, Registration},
     tries::Tries,
 };
@@ -76,7 +76,7 @@ impl IndexWriter {
         value: Option<&Bytes>,
     ) -> Result<(), Error> {
         let Ok(shard) = self.shards.of(keeper) else { return Ok(()) };
-        check_spellings(&shard.registration().indexes, key, value)
+        entries_of_new(&shard.registration().indexes, key, value).map(drop)
     }
 }
 
@@ -162,8 +162,7 @@ impl Entered {
             for Write { key, content, .. } in writes {
                 // A write outside the shard will not be stamped, so it gets no entries.
                 let value = content.value().filter(|_| prefix.contains(key.position()));
-                check_spellings(&registration.indexes, key, value)?;
-                let new = entries_of(&registration.indexes, key, value);
+                let new = entries_of_new(&registration.indexes, key, value)?;
                 if !new.is_empty() {
                     let mut present = rows.entries(key).unwrap_or_default();
                     present.retain(|(index, _)| !registration.unbuilt.contains_key(index));

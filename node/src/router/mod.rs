@@ -16,7 +16,7 @@ use std::{
 
 use futures::future::join_all;
 use kruh_messages::{List, Pointer, Refusal, cut::ConfirmKept};
-use kruh_proto::{Epoch, Error, Id, Peer, Prefix, codec};
+use kruh_proto::{Epoch, Error, Id, Peer, Prefix, client::Shortcut, codec};
 use serde::Serialize;
 
 pub(crate) use self::{reads::Reader, writes::Writer};
@@ -256,11 +256,15 @@ impl Router {
         }
     }
 
-    /// The shard and keeper of `position`, as far as they are known, unless that is this node.
-    pub fn shortcut(&self, position: Id) -> Option<(Prefix, Peer)> {
+    /// Where a client should go for `position`, as far as that is known.
+    pub fn shortcut(&self, position: Id) -> Option<Shortcut> {
         let pointer = self.directory.find(position)?;
-        let keeper = pointer.keeper().filter(|keeper| keeper.id != self.peers.me.id)?;
-        Some((pointer.shard.id.prefix, keeper.clone()))
+        let keeper = pointer.keeper()?.clone();
+        let members = &pointer.shard.members;
+        let others = members.others(keeper.id).filter(|other| !self.peers.is_down(other.id));
+        let nearest = others.min_by_key(|other| keeper.id.distance_to(other.id));
+        let witness = nearest.filter(|_| members.majority() == 2).cloned();
+        Some(Shortcut { shard: pointer.shard.id.prefix, keeper, witness })
     }
 
     /// Says why the shard at `position` does not serve, as far as this node can tell.

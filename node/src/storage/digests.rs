@@ -12,10 +12,9 @@ use super::{Stored, layout};
 /// The bits after a shard's prefix that choose a bucket. A full shard of small records has a few
 /// hundred in each, which is what one difference costs to find.
 const BUCKET_BITS: u32 = 8;
-/// Buckets are copied on write in groups of this many, so that snapshots share the groups that a
-/// commit leaves alone.
-const GROUP_BUCKETS: usize = 1 << (BUCKET_BITS / 2);
-const GROUPS: usize = (1 << BUCKET_BITS) / GROUP_BUCKETS;
+const BUCKETS: usize = 1 << BUCKET_BITS;
+/// Snapshots share the buckets, so those are copied only after this many changes.
+const MAX_RECENT_CHANGES: usize = 128;
 /// What a record is taken to cost besides its key and value.
 const RECORD_OVERHEAD_BYTES: u64 = 64;
 
@@ -31,6 +30,13 @@ pub(crate) struct Sums {
 }
 
 impl Sums {
+    /// What must be added when a key's record changes from `old` to `new`.
+    pub(super) fn of_change(key: &RecordKey, old: Option<Stamp>, new: Option<Stamp>) -> Self {
+        let mut change = new.map(|stamp| Self::of(key, stamp)).unwrap_or_default();
+        change.add(old.map(|stamp| Self::of(key, stamp).negated()).unwrap_or_default());
+        change
+    }
+
     fn of(key: &RecordKey, stamp: Stamp) -> Self {
         // Digests are stored, so these bytes are part of the data format.
         let ranked = layout::encode_short(&(key.bytes(), stamp.rank.to_form()));
@@ -64,18 +70,34 @@ impl Sums {
     }
 }
 
-/// The sums of the records in one prefix, in total and by bucket.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// The sums of the records in one prefix, in total and by bucket. A copy is cheap.
+#[derive(Debug, Clone)]
 pub(crate) struct Digests {
     prefix: Prefix,
     total: Sums,
-    groups: [Arc<[Sums; GROUP_BUCKETS]>; GROUPS],
+    /// The buckets without the recent changes.
+    buckets: Arc<[Sums; BUCKETS]>,
+    last_change: Option<Arc<Change>>,
+    recent_changes: usize,
+}
+
+#[derive(Debug)]
+struct Change {
+    bucket: u8,
+    sums: Sums,
+    earlier: Option<Arc<Self>>,
+}
+
+impl PartialEq for Digests {
+    fn eq(&self, other: &Self) -> bool {
+        self.prefix == other.prefix && self.buckets().eq(other.buckets())
+    }
 }
 
 impl Digests {
     pub fn new(prefix: Prefix) -> Self {
-        let empty = Arc::default();
-        Self { prefix, total: Sums::default(), groups: std::array::from_fn(|_| Arc::clone(&empty)) }
+        let buckets = Arc::new([Sums::default(); BUCKETS]);
+        Self { prefix, total: Sums::default(), buckets, last_change: None, recent_changes: 0 }
     }
 
     pub fn prefix(&self) -> Prefix {
@@ -86,8 +108,10 @@ impl Digests {
         self.total
     }
 
-    pub fn buckets(&self) -> impl Iterator<Item = (u8, Sums)> {
-        (0..=u8::MAX).zip(self.groups.iter().flat_map(|group| group.iter()).copied())
+    pub fn buckets(&self) -> impl Iterator<Item = (u8, Sums)> + use<> {
+        let mut buckets = self.buckets.to_vec();
+        add_changes(&mut buckets, self.last_change.as_deref());
+        (0..=u8::MAX).zip(buckets)
     }
 
     /// The leading 64 bits of the positions in these buckets.
@@ -106,32 +130,45 @@ impl Digests {
         runs.map(|run| self.span(run[0]..=run[run.len() - 1])).collect()
     }
 
-    /// Accounts for a key's record changing from `old` to `new`. Returns the key's bucket.
+    /// Accounts for a key's record changing from `old` to `new`.
     pub fn replace(
         &mut self,
         position: Id,
         key: &RecordKey,
         old: Option<Stamp>,
         new: Option<Stamp>,
-    ) -> u8 {
-        let bucket = (position.top() >> self.shift()) as u8;
-        let mut change = new.map(|stamp| Sums::of(key, stamp)).unwrap_or_default();
-        change.add(old.map(|stamp| Sums::of(key, stamp).negated()).unwrap_or_default());
-        self.add(bucket, change);
-        bucket
+    ) {
+        self.add(self.bucket_at(position.top()), Sums::of_change(key, old, new));
     }
 
-    pub(super) fn bucket(&self, bucket: u8) -> Sums {
-        self.groups[usize::from(bucket) / GROUP_BUCKETS][usize::from(bucket) % GROUP_BUCKETS]
+    /// The bucket of the positions with these leading bits.
+    pub(super) fn bucket_at(&self, top: u64) -> u8 {
+        (top >> self.shift()) as u8
     }
 
     pub(super) fn add(&mut self, bucket: u8, sums: Sums) {
         self.total.add(sums);
-        let group = Arc::make_mut(&mut self.groups[usize::from(bucket) / GROUP_BUCKETS]);
-        group[usize::from(bucket) % GROUP_BUCKETS].add(sums);
+        if let Some(unshared) = Arc::get_mut(&mut self.buckets) {
+            return unshared[usize::from(bucket)].add(sums);
+        }
+        self.last_change =
+            Some(Arc::new(Change { bucket, sums, earlier: self.last_change.take() }));
+        self.recent_changes += 1;
+        if self.recent_changes == MAX_RECENT_CHANGES {
+            let buckets: &mut [Sums; BUCKETS] = Arc::make_mut(&mut self.buckets);
+            add_changes(buckets, self.last_change.take().as_deref());
+            self.recent_changes = 0;
+        }
     }
 
     fn shift(&self) -> u32 {
         u64::BITS - u32::from(self.prefix.depth()) - BUCKET_BITS
+    }
+}
+
+fn add_changes(buckets: &mut [Sums], mut last: Option<&Change>) {
+    while let Some(Change { bucket, sums, earlier }) = last {
+        buckets[usize::from(*bucket)].add(*sums);
+        last = earlier.as_deref();
     }
 }

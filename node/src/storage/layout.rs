@@ -12,7 +12,8 @@
 //! | | `w` | the progress that this node has witnessed at each peer |
 //! | | `a` | the recoveries attended |
 //! | | `s` prefix | a replica's shard, promised round and purge floor |
-//! | | `t` prefix bucket | the bucket's sums; absent when it is empty |
+//! | | `t` prefix bucket | the bucket's sums at the last checkpoint; absent when it was empty |
+//! | | `u` number | one commit's changes to the buckets since then, in the [trail](super::trail) |
 //! | | `m` prefix | the mark: the last generation installed |
 //! | stamps | position key | the record's stamp |
 //! | rows | key | for a record with a value: its position (not encoded), a [`RowHeader`], and a small value as it is |
@@ -52,6 +53,7 @@ pub const WITNESSED: &[u8] = b"w";
 pub const ATTENDED: &[u8] = b"a";
 pub const REPLICAS: &[u8] = b"s";
 const BUCKETS: &[u8] = b"t";
+pub const TRAIL: &[u8] = b"u";
 pub const MARKS: &[u8] = b"m";
 /// No record's key starts with this byte.
 pub const TOMBSTONES: &[u8] = b"\xff";
@@ -115,6 +117,10 @@ pub fn bucket(prefix: Prefix, index: u8) -> Vec<u8> {
     [BUCKETS, &prefix.to_bytes(), &[index]].concat()
 }
 
+pub fn trail(number: u64) -> Vec<u8> {
+    [TRAIL, &number.to_be_bytes()].concat()
+}
+
 pub fn mark(prefix: Prefix) -> Vec<u8> {
     [MARKS, &prefix.to_bytes()].concat()
 }
@@ -153,12 +159,11 @@ pub fn tombstone(key: &[u8]) -> Vec<u8> {
     [TOMBSTONES, key].concat()
 }
 
-/// Makes `buffer` hold the row, and nothing else.
-pub fn write_row(buffer: &mut Vec<u8>, position: Id, header: &RowHeader, small_value: &[u8]) {
+/// Makes `buffer` hold the part of a row that comes before its small value.
+pub fn write_row_start(buffer: &mut Vec<u8>, position: Id, header: &RowHeader) {
     buffer.clear();
     buffer.extend_from_slice(&position.top().to_be_bytes());
     codec::encode_into(header, buffer);
-    buffer.extend_from_slice(small_value);
 }
 
 /// Takes a position off the front. Only its leading 64 bits are kept, which decide the shard.

@@ -13,6 +13,7 @@ mod profile;
 mod record_writer;
 mod scan;
 mod snapshot;
+mod trail;
 mod transaction;
 
 pub(crate) use self::{

@@ -15,17 +15,24 @@ use super::{
 pub(crate) struct RecordWriter {
     pub(super) base: Snapshot,
     pub(super) batch: Batch,
-    /// The row that is being written.
-    row: Vec<u8>,
+    /// The start of the row that is being written.
+    row_start: Vec<u8>,
 }
 
 impl RecordWriter {
     pub fn new(base: Snapshot) -> Self {
-        Self { base, batch: Batch::default(), row: Vec::new() }
+        Self { base, batch: Batch::default(), row_start: Vec::new() }
     }
 
     pub fn into_batch(self) -> Batch {
         self.batch
+    }
+
+    pub fn reserve(&mut self, records: usize, bytes: usize) {
+        // Large values are not copied into the batch.
+        let row_bytes = bytes.min(records * SMALL_VALUE_BYTES) + records * TYPICAL_BYTES;
+        self.batch.reserve(ROWS, records, row_bytes);
+        self.batch.reserve(STAMPS, records, records * 2 * TYPICAL_BYTES);
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
@@ -57,11 +64,14 @@ impl RecordWriter {
             old.map(|_| TYPICAL_BYTES / 2),
         );
 
-        let has_row = new.is_some_and(|record| self.make_row(position, record));
+        let small_value = new.and_then(|record| self.start_row(position, record));
+        let has_row = small_value.is_some();
         let was_tombstone = old.is_some() && old_row_bytes.is_none();
         let is_tombstone = new.is_some() && !has_row;
-        if has_row || old_row_bytes.is_some() {
-            self.batch.set(ROWS, key.bytes(), has_row.then_some(&self.row), old_row_bytes);
+        if let Some(small_value) = small_value {
+            self.batch.set_joined(ROWS, key.bytes(), [&self.row_start, small_value], old_row_bytes);
+        } else if old_row_bytes.is_some() {
+            self.batch.set(ROWS, key.bytes(), None, old_row_bytes);
         }
         if is_tombstone != was_tombstone {
             let entry = is_tombstone.then_some(&[][..]);
@@ -84,23 +94,18 @@ impl RecordWriter {
         Ok(())
     }
 
-    /// Tells whether the record has a value, and so a row. A large value is written here.
-    fn make_row(&mut self, position: Id, record: &Record) -> bool {
-        let Some(value) = record.content.value() else { return false };
-        let rank = record.rank.to_form();
-        if value.len() <= SMALL_VALUE_BYTES {
-            layout::write_row(&mut self.row, position, &(rank, record.expires_ms, None), value);
-        } else {
-            let number = self.base.next_value_number();
-            self.batch.insert_large(VALUES, &layout::value(number), value.clone());
-            layout::write_row(
-                &mut self.row,
-                position,
-                &(rank, record.expires_ms, Some(number)),
-                &[],
-            );
-        }
-        true
+    /// The rest of the record's row, or `None` for a tombstone. A large value is written here.
+    fn start_row<'a>(&mut self, position: Id, record: &'a Record) -> Option<&'a [u8]> {
+        let value = record.content.value()?;
+        let number = (value.len() > SMALL_VALUE_BYTES).then(|| self.base.next_value_number());
+        layout::write_row_start(
+            &mut self.row_start,
+            position,
+            &(record.rank.to_form(), record.expires_ms, number),
+        );
+        let Some(number) = number else { return Some(value) };
+        self.batch.insert_large(VALUES, &layout::value(number), value.clone());
+        Some(&[])
     }
 
     fn remove_large_value(&mut self, key: &RecordKey, bytes: usize) -> io::Result<()> {

@@ -16,9 +16,10 @@ use kruh_store::View;
 use rpds::RedBlackTreeMapSync as Map;
 
 use super::{
-    Digests, Form, RecordWriter, Stored,
+    Digests, Form, Stored, Sums, Transaction,
     layout::{self, ROWS, STAMPS, ValueNumber},
     scan::Scan,
+    trail::{Trail, Unwritten},
 };
 use crate::platform::Disk;
 
@@ -30,6 +31,15 @@ pub(crate) struct Replica {
     /// The number of the last purge in the promised round. Proposals from before it are refused.
     pub purge_floor: u64,
     pub digests: Digests,
+    pub(super) unwritten: Unwritten,
+}
+
+impl Replica {
+    pub(super) fn add_to_digests(&mut self, position: Id, change: Sums) {
+        let bucket = self.digests.bucket_at(position.top());
+        self.digests.add(bucket, change);
+        self.unwritten.insert(bucket);
+    }
 }
 
 /// A snapshot is cheap to clone, and later commits never change it. Reading its records may wait for
@@ -40,6 +50,7 @@ pub(crate) struct Snapshot {
     /// No two replicas overlap.
     pub(super) replicas: Map<Prefix, Replica>,
     pub(super) marks: Map<Prefix, u64>,
+    pub(super) trail: Trail,
     /// The first part of the numbers of this start's large values, and the counter for the second.
     value_numbers: Arc<(u64, AtomicU64)>,
 }
@@ -61,9 +72,25 @@ impl Snapshot {
             }
             replicas.insert_mut(
                 shard.id.prefix,
-                Replica { shard, promised_round, purge_floor, digests },
+                Replica {
+                    shard,
+                    promised_round,
+                    purge_floor,
+                    digests,
+                    unwritten: Unwritten::default(),
+                },
             );
         }
+        let trail = Trail::load(&view, |position, change| {
+            let before = replicas.range(..=Prefix::point(position)).next_back();
+            let prefix =
+                before.map(|(prefix, _)| *prefix).filter(|prefix| prefix.contains(position));
+            let replica = prefix.and_then(|prefix| replicas.get_mut(&prefix));
+            replica
+                .ok_or_else(|| layout::damaged("a digest has no replica"))?
+                .add_to_digests(position, change);
+            Ok(())
+        })?;
         let mut marks = Map::new_sync();
         let mut stored_marks = layout::state(&view, layout::MARKS);
         while let Some((key, generation)) = stored_marks.step()? {
@@ -71,7 +98,7 @@ impl Snapshot {
         }
         let progress: Option<Progress> = layout::read(&view, layout::PROGRESS)?;
         let value_numbers = Arc::new((progress.map_or(0, |progress| progress.commits), 0.into()));
-        Ok(Self { view, replicas, marks, value_numbers })
+        Ok(Self { view, replicas, marks, trail, value_numbers })
     }
 
     /// Moves on to the store's present files. No commit but this snapshot's own may have changed records.
@@ -84,15 +111,30 @@ impl Snapshot {
         Self { view: self.view.without_waiting(), ..self.clone() }
     }
 
-    /// The same snapshot with these records in place of its own, for reading only. Its digests are not
-    /// brought up to date.
-    pub fn overlaid(&self, disk: &dyn Disk, records: &[(RecordKey, Record)]) -> io::Result<Self> {
-        let mut writer = RecordWriter::new(self.clone());
+    /// The same snapshot with these records in place of its own, for reading only. `None` removes a record.
+    /// Those that lie in none of its replicas are left out.
+    pub fn overlaid(
+        &self,
+        disk: &dyn Disk,
+        records: &[(RecordKey, Option<Record>)],
+    ) -> io::Result<Self> {
+        let mut transaction = Transaction::new(self.clone());
         for (key, record) in records {
             let position = key.position();
-            writer.write(position, key, writer.stamp(position, key)?, Some(record))?;
+            let old = transaction.stamp(position, key)?;
+            if let Some(replica) = self.replica_at(position)
+                && old != record.as_ref().map(Record::stamp)
+            {
+                transaction.replace(
+                    replica.shard.id.prefix,
+                    position,
+                    key,
+                    old,
+                    record.as_ref(),
+                )?;
+            }
         }
-        Ok(Self { view: disk.store().overlay(&self.view, &writer.into_batch())?, ..self.clone() })
+        transaction.preview(disk)
     }
 
     /// The store's tables that this snapshot keeps in memory, each with its number and its size.

@@ -6,7 +6,10 @@ use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::Staged;
 
-use super::{Changes, Digests, RecordWriter, Replica, Snapshot, Stored, Sums, layout};
+use super::{
+    Changes, Digests, RecordWriter, Replica, Snapshot, Stored, Sums, layout,
+    trail::{TrailEntry, Unwritten},
+};
 use crate::platform::Disk;
 
 /// A transaction reads its own changes.
@@ -14,8 +17,9 @@ pub(crate) struct Transaction {
     /// The replicas and marks of its base are up to date, but the view lacks the changes.
     records: RecordWriter,
     state: Changes,
-    /// The buckets whose sums have changed, perhaps more than once each.
-    touched: Vec<(ShardId, u8)>,
+    trail_entry: TrailEntry,
+    /// The trail must not outlast a replica that it has changes for.
+    has_removed_replica: bool,
     is_reshaped: bool,
     value_bytes: usize,
 }
@@ -25,7 +29,8 @@ impl Transaction {
         Self {
             records: RecordWriter::new(base),
             state: Changes::default(),
-            touched: Vec::new(),
+            trail_entry: TrailEntry::default(),
+            has_removed_replica: false,
             is_reshaped: false,
             value_bytes: 0,
         }
@@ -33,7 +38,12 @@ impl Transaction {
 
     /// Returns once the changes, and `more` beside them, are durable.
     pub fn commit(mut self, disk: &dyn Disk, more: Changes) -> io::Result<Snapshot> {
-        self.write_touched_buckets();
+        let RecordWriter { base, batch, .. } = &mut self.records;
+        if !self.has_removed_replica && base.trail.has_room_for(&self.trail_entry) {
+            base.trail.append(&self.trail_entry, batch);
+        } else {
+            self.write_checkpoint();
+        }
         self.state.extend(more);
         let RecordWriter { base: mut snapshot, mut batch, .. } = self.records;
         self.state.add_to(&mut batch);
@@ -42,6 +52,18 @@ impl Transaction {
         }
         snapshot.refresh(disk);
         Ok(snapshot)
+    }
+
+    /// What the snapshot would be after a commit. It is for reading only.
+    pub(super) fn preview(self, disk: &dyn Disk) -> io::Result<Snapshot> {
+        let RecordWriter { base: mut snapshot, batch, .. } = self.records;
+        snapshot.view = disk.store().overlay(&snapshot.view, &batch)?;
+        Ok(snapshot)
+    }
+
+    /// Makes room for so many more records, whose keys and values have so many bytes.
+    pub fn reserve(&mut self, records: usize, bytes: usize) {
+        self.records.reserve(records, bytes);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -104,10 +126,9 @@ impl Transaction {
     ) -> io::Result<()> {
         self.records.write(position, key, old, new)?;
         self.value_bytes += new.map_or(0, |record| record.content.size());
-        let Replica { shard, digests, .. } = self.replica_mut(prefix);
-        let shard = shard.id;
-        let bucket = digests.replace(position, key, old, new.map(Record::stamp));
-        self.touched.push((shard, bucket));
+        let change = Sums::of_change(key, old, new.map(Record::stamp));
+        self.replica_mut(prefix).add_to_digests(position, change);
+        self.trail_entry.push(position, change);
         Ok(())
     }
 
@@ -123,20 +144,27 @@ impl Transaction {
         for (bucket, sums) in digests.buckets().filter(|(_, sums)| *sums != Sums::default()) {
             self.write_bucket(prefix, bucket, sums);
         }
-        self.records
-            .base
-            .replicas
-            .insert_mut(prefix, Replica { shard, promised_round: 0, purge_floor: 0, digests });
+        let replica = Replica {
+            shard,
+            promised_round: 0,
+            purge_floor: 0,
+            digests,
+            unwritten: Unwritten::default(),
+        };
+        self.records.base.replicas.insert_mut(prefix, replica);
         self.set_promised_round(prefix, 0);
         self.set_mark(prefix, generation);
     }
 
     /// Removes the replica of `prefix`, but not its records. The mark stays.
     pub fn remove_replica(&mut self, prefix: Prefix) {
-        let digests = self.replica_mut(prefix).digests.clone();
-        for (bucket, _) in digests.buckets().filter(|(_, sums)| *sums != Sums::default()) {
-            self.write_bucket(prefix, bucket, Sums::default());
+        let Replica { digests, unwritten, .. } = self.replica_mut(prefix).clone();
+        for (bucket, sums) in digests.buckets() {
+            if sums != Sums::default() || unwritten.contains(bucket) {
+                self.write_bucket(prefix, bucket, Sums::default());
+            }
         }
+        self.has_removed_replica = true;
         self.records.base.replicas.remove_mut(&prefix);
         self.state.set(layout::replica(prefix), None);
         self.is_reshaped = true;
@@ -147,15 +175,20 @@ impl Transaction {
         self.state.set(layout::mark(prefix), Some(codec::encode(&generation)));
     }
 
-    fn write_touched_buckets(&mut self) {
-        let mut touched = std::mem::take(&mut self.touched);
-        touched.sort_unstable();
-        touched.dedup();
-        for (shard, bucket) in touched {
-            if let Some(replica) = self.replica(shard) {
-                self.write_bucket(shard.prefix, bucket, replica.digests.bucket(bucket));
+    fn write_checkpoint(&mut self) {
+        let replicas = self.records.base.replicas.clone();
+        for (&prefix, Replica { digests, unwritten, .. }) in &replicas {
+            if *unwritten == Unwritten::default() {
+                continue;
             }
+            for (bucket, sums) in
+                digests.buckets().filter(|(bucket, _)| unwritten.contains(*bucket))
+            {
+                self.write_bucket(prefix, bucket, sums);
+            }
+            self.replica_mut(prefix).unwritten = Unwritten::default();
         }
+        self.records.base.trail.delete(&mut self.records.batch);
     }
 
     fn write_bucket(&mut self, prefix: Prefix, bucket: u8, sums: Sums) {

@@ -81,7 +81,7 @@ impl Coordinator {
             return Ok(answer);
         }
         let position = transaction.first_key().ok_or_else(Failure::misfit)?.position();
-        let mut contention = Contention::default();
+        let mut contention = Contention::new(plan, &shard.keeper);
         let mut backoff = RETRY;
         let parts = plan.parts();
         loop {

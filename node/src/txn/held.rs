@@ -26,9 +26,17 @@ pub(super) struct Held {
     /// A request has these for as long as it adds to them, and gives up at the verdict.
     pub holdings: tokio::sync::Mutex<Holdings>,
     is_committed: Mutex<Option<bool>>,
-    /// The holdings have been given up, or the term has ended.
-    is_over: Mutex<bool>,
+    end: Mutex<Option<End>>,
     changed: Signal,
+}
+
+/// How a transaction's time in a shard has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum End {
+    /// The deletes of its intents were stamped after the verdict.
+    DeletedIntents,
+    /// It had no intents, or the term is over.
+    Otherwise,
 }
 
 pub(super) struct Holdings {
@@ -44,7 +52,7 @@ impl Held {
             gate: Gate::new(txn).into(),
             holdings: Holdings::new(keeper).into(),
             is_committed: Mutex::default(),
-            is_over: Mutex::default(),
+            end: Mutex::default(),
             changed: Signal::default(),
         }
     }
@@ -124,7 +132,7 @@ impl Held {
 
     /// Applies the drafts if the transaction has committed, and then deletes the intents and frees the
     /// keys. After an error the keeper has stopped, and the next one finds the intents.
-    pub async fn carry_out_verdict(&self, shard: &TxnShard) -> Result<(), Deposed> {
+    pub async fn carry_out_verdict(&self, shard: &TxnShard) -> Result<End, Deposed> {
         let keeper = &shard.keeper;
         let mut holdings = self.holdings.lock().await;
         let mut rows = Vec::new();
@@ -143,17 +151,19 @@ impl Held {
         for (key, _) in &holdings.intents {
             keeper.drafts.remove(key);
         }
+        let end = if holdings.intents.is_empty() { End::Otherwise } else { End::DeletedIntents };
         *holdings = Holdings::new(keeper);
-        Ok(())
+        Ok(end)
     }
 
-    pub fn end(&self) {
-        *self.is_over.lock() = true;
+    pub fn end(&self, end: End) {
+        *self.end.lock() = Some(end);
         self.changed.notify();
     }
 
-    pub async fn until_over(&self) {
-        self.changed.until(|| *self.is_over.lock()).await;
+    pub async fn until_over(&self) -> End {
+        self.changed.until(|| self.end.lock().is_some()).await;
+        self.end.lock().expect("it has ended")
     }
 }
 

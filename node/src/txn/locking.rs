@@ -1,8 +1,9 @@
 //! Takes all the locks of one attempt, without deadlock and without starving.
 //!
 //! An attempt waits for locks only in their order, and that costs a round trip for each shard. So an
-//! attempt with many shards asks them all at once, and waits for none. If some lock is taken, the next
-//! attempt first waits for those that were in the way, and in the end for all.
+//! attempt asks all its shards at once, and waits for none. If some lock is taken, the next attempt first
+//! waits for those that were in the way, and in the end for all. With two shards, waiting costs little, so any
+//! sign of contention is enough.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,20 +16,26 @@ use kruh_proto::{Error, Id, Prefix, RecordKey, TableName, limits, txn::reads_too
 use parking_lot::Mutex;
 
 use super::{coordinator::Coordinator, plan::Plan, receipt::Answer};
-use crate::{platform::Failure, sync::unless};
+use crate::{platform::Failure, replication::Keeper, sync::unless};
 
-/// So few shards are locked in order from the start.
-const FEW_SHARDS: usize = 2;
 const ATTEMPTS_AT_ONCE: u32 = 3;
 /// How often an attempt that waits looks whether a shard that it still needs has gone down.
 const DOWN_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What earlier attempts have run into.
-#[derive(Default)]
 pub(super) struct Contention {
     pub attempts: u32,
+    /// Whether the keys in the coordinator's own shard were free at first.
+    is_home_free: bool,
     /// The places of the programs whose keys were taken.
     places: BTreeSet<usize>,
+}
+
+impl Contention {
+    pub fn new(plan: &Plan, home: &Keeper) -> Self {
+        let is_home_free = plan.programs.iter().all(|program| home.locks.is_free(&program.key));
+        Self { attempts: 0, is_home_free, places: BTreeSet::new() }
+    }
 }
 
 /// Why an attempt ends without all its locks.
@@ -113,7 +120,11 @@ impl<'a> Locking<'a> {
         let tables: BTreeSet<_> = self.plan.prefixes.iter().map(|check| &check.table).collect();
         let all: Vec<_> = (0..self.plan.programs.len()).collect();
         let is_in_order = if tables.is_empty() {
-            contention.attempts >= ATTEMPTS_AT_ONCE || self.by_shard(&all).len() <= FEW_SHARDS
+            match self.by_shard(&all).len() {
+                0 | 1 => true,
+                2 => contention.attempts > 0 || !contention.is_home_free,
+                _ => contention.attempts >= ATTEMPTS_AT_ONCE,
+            }
         } else {
             contention.attempts > 0
         };

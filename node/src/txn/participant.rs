@@ -10,7 +10,7 @@ use kruh_messages::{
 use kruh_proto::{Error, Id, Key, KeyRange, Prefix, RecordKey, TableName, limits};
 
 use super::{
-    held::Held,
+    held::{End, Held},
     program::{ReadsTooMuch, Row, Runner, needs_time, reads_value},
     resolver::Resolver,
     rows::Rows,
@@ -205,13 +205,17 @@ impl Participant {
         for (keeper, part) in self.replicas.keepers_within(&within) {
             resolutions.push(async move {
                 let held = self.shards.of(&keeper)?.held.lock().get(&txn).cloned();
+                let mut end = End::Otherwise;
                 if let Some(held) = held {
                     held.decide(is_committed);
-                    held.until_over().await;
+                    end = held.until_over().await;
                 }
-                // A later keeper may have intents that this one has never heard of.
-                if is_committed {
-                    keeper.confirm().await?;
+                // A later keeper may have intents that this one has never heard of. A write that was stamped after
+                // the commit, and is chosen, proves that there was none.
+                match end {
+                    _ if !is_committed => {}
+                    End::DeletedIntents => keeper.until_chosen().await?,
+                    End::Otherwise => keeper.confirm().await?,
                 }
                 Ok::<_, Deposed>(part)
             });

@@ -7,7 +7,10 @@ use std::{sync::Arc, time::Duration};
 
 use kruh_messages::txn::{AskVerdict, TxnId, Verdict};
 
-use super::{held::Held, shard::TxnShard};
+use super::{
+    held::{End, Held},
+    shard::TxnShard,
+};
 use crate::{
     background::Background,
     platform::{Env, Room},
@@ -48,9 +51,9 @@ impl Resolver {
             }
             held.carry_out_verdict(&shard).await
         };
-        unless(shard.keeper.until_over(), work).await;
+        let end = unless(shard.keeper.until_over(), work).await.and_then(Result::ok);
         shard.held.lock().remove(&held.txn());
-        held.end();
+        held.end(end.unwrap_or(End::Otherwise));
     }
 
     async fn keep_asking(&self, shard: &TxnShard, held: &Held) {

@@ -32,6 +32,7 @@ pub struct Entry(Bytes);
 impl Entry {
     pub fn new(value: &Scalar, key: &Key) -> Self {
         let mut bytes = encode(value);
+        bytes.reserve_exact(key.bytes().len() + 2);
         escape(key.bytes(), &mut bytes);
         bytes.extend([0, WHOLE]);
         Self(bytes.into())

@@ -6,6 +6,7 @@
 
 use std::{io, ops::Range, sync::Arc};
 
+use super::BufferFilter;
 use crate::{
     Options, SPACES, Space, Staged,
     read::{Merged, Reading},
@@ -25,6 +26,8 @@ pub(crate) struct Buffer {
     pub replaced: u64,
     /// How many of its runs were staged in files.
     pub file_runs: usize,
+    /// Has all the buffer's keys. There is none once a commit has come with runs that were made before it.
+    pub filter: Option<Arc<BufferFilter>>,
 }
 
 impl Buffer {

@@ -1,6 +1,7 @@
 //! What keeps reads quick and files small, between commits and behind them.
 
 mod buffer;
+mod buffer_filter;
 pub(crate) mod flush;
 mod merge;
 mod policy;
@@ -10,6 +11,7 @@ mod workers;
 
 pub(crate) use self::{
     buffer::{Buffer, BufferMerge, FAN_IN},
+    buffer_filter::BufferFilter,
     merge::Merger,
     policy::Pressure,
     retired::Retired,

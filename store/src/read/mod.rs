@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 pub(crate) use self::{merged::Merged, run_cursor::Reading};
 use crate::{
     SPACES, Space,
+    maintenance::BufferFilter,
     table::{Waiting, Wanted},
     tree::{Layer, Run},
 };
@@ -22,10 +23,13 @@ const NOTED_REMOVALS: u64 = 256;
 #[derive(Clone)]
 pub struct View {
     /// From the oldest to the newest.
-    layers: Arc<[Arc<Layer>]>,
+    layers: Arc<[FilteredLayer]>,
     detours: Arc<Detours>,
     waiting: Waiting,
 }
+
+/// A layer, with the filter of all its keys if it has one.
+pub(crate) type FilteredLayer = (Arc<Layer>, Option<Arc<BufferFilter>>);
 
 /// For each space, the removals that readers have had to step over since it was last cleared.
 pub(crate) type Detours = [Mutex<Detour>; SPACES];
@@ -38,7 +42,7 @@ pub(crate) struct Detour {
 }
 
 impl View {
-    pub(crate) fn new(layers: Arc<[Arc<Layer>]>, detours: Arc<Detours>) -> Self {
+    pub(crate) fn new(layers: Arc<[FilteredLayer]>, detours: Arc<Detours>) -> Self {
         Self { layers, detours, waiting: Waiting::Allowed }
     }
 
@@ -49,7 +53,7 @@ impl View {
     }
 
     pub(crate) fn under(&self, layer: Layer) -> Self {
-        let layers = self.layers.iter().cloned().chain([layer.into()]).collect();
+        let layers = self.layers.iter().cloned().chain([(layer.into(), None)]).collect();
         Self { layers, ..self.clone() }
     }
 
@@ -62,7 +66,10 @@ impl View {
     /// The value may keep a whole table in memory, so copy it if it is to be held for long.
     pub fn get(&self, space: Space, key: &[u8]) -> io::Result<Option<Bytes>> {
         let wanted = Wanted::new(key);
-        for run in self.runs(space).rev() {
+        let may_have = |filter: &Arc<BufferFilter>| filter.may_have(wanted.filter_hash);
+        let layers =
+            self.layers.iter().rev().filter(|(_, filter)| filter.as_ref().is_none_or(may_have));
+        for run in layers.flat_map(|(layer, _)| layer[space].0.iter().rev()) {
             if let Some(table) = run.table_at(key)
                 && let Some(value) = table.find(&wanted, self.waiting)?
             {
@@ -111,7 +118,7 @@ impl View {
     }
 
     fn runs(&self, space: Space) -> impl DoubleEndedIterator<Item = &Run> {
-        self.layers.iter().flat_map(move |layer| &layer[space].0)
+        self.layers.iter().flat_map(move |(layer, _)| &layer[space].0)
     }
 }
 

@@ -9,7 +9,7 @@ const BITS_A_KEY: usize = 10;
 const PROBES: u32 = 6;
 
 #[derive(Clone, Copy)]
-pub(crate) struct KeyHash(u64);
+pub(crate) struct KeyHash(pub u64);
 
 impl KeyHash {
     pub fn of(key: &[u8]) -> Self {

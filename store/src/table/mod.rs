@@ -27,13 +27,14 @@ use kruh_types::codec;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
+use self::hash_index::HashIndex;
 pub(crate) use self::{
     block::{Block, Entry, Place},
+    filter::KeyHash,
     hash_index::seeded_hash,
     shared::Shared,
     writer::{Medium, TableWriter},
 };
-use self::{filter::KeyHash, hash_index::HashIndex};
 use crate::{
     compare::compare,
     damage::Damage,
@@ -100,7 +101,7 @@ enum Backing {
 /// A key that is looked up, with its hashes.
 pub(crate) struct Wanted<'a> {
     key: &'a [u8],
-    filter_hash: KeyHash,
+    pub filter_hash: KeyHash,
     seeded_hash: u64,
 }
 

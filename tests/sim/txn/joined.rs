@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 
+use kruh_messages::{ShardId, TermId, replication};
 use kruh_proto::{
     ErrorKind, Live, Version,
     client::{Answer, Operation},
@@ -94,5 +95,36 @@ fn no_joined_get_shows_a_write_in_doubt_or_comes_from_a_keeper_that_is_cut_off()
         assert_eq!(world.stale(keeper, &placed.name).await.unwrap(), placed.name);
         assert_eq!(world.get_joined(keeper, &names).await, [None]);
         assert_eq!(put.await, [Some(Err(ErrorKind::OutcomeUnknown))]);
+    });
+}
+
+#[test]
+fn only_a_member_that_has_promised_no_later_term_witnesses_a_get() {
+    with_two_keys(4, async |world, placed, _, _| {
+        let (old, name) = (placed.keeper(), key(&placed.name));
+
+        let mut witnesses = 0;
+        for host in world.hosts().filter(|host| *host != old) {
+            let found = world.witnessed_get([old, host], &table(), &name).await;
+            assert_eq!(found.is_some(), placed.members.contains(&host));
+            witnesses += usize::from(found.is_some());
+        }
+        assert_eq!(witnesses, 2);
+
+        // A member promises a rival, and the keeper does not hear of it.
+        let get = Operation::UnconfirmedGet { table: table(), key: name.clone() };
+        let Ok(Answer::Unconfirmed(Some((term, _)))) = world.ask(old, get.clone()).await else {
+            panic!()
+        };
+        let shard = ShardId { prefix: term.shard, generation: term.epoch.generation };
+        world.lose(|_, _, kind| kind != Overlay);
+        world
+            .deliver(
+                placed.members[1],
+                replication::Promise(TermId { shard, round: term.epoch.round + 1 }),
+            )
+            .await;
+        assert!(matches!(world.ask(old, get).await, Ok(Answer::Unconfirmed(Some(_)))));
+        assert_eq!(world.witnessed_get([old, placed.members[1]], &table(), &name).await, None);
     });
 }

@@ -63,7 +63,7 @@ impl World {
 
     /// Tells whether the pin is valid.
     async fn end_hold(&self, host: usize) -> bool {
-        let end = cut::EndHold { pin: PIN, committed: Vec::new() };
+        let end = cut::EndHold { pin: PIN, committed: Vec::new(), differing: Vec::new() };
         matches!(self.deliver(host, end).await, Response::EndHold(ended) if ended.is_valid)
     }
 

@@ -10,7 +10,7 @@ use kruh_proto::{
     Error, Key, TableName,
     client::{Answer, Operation},
     cursor::format_cursor,
-    query::{Page, Query, QueryKind, Range},
+    query::{Page, Query, QueryKind, Range, Row},
     select,
 };
 use kruh_types::text::{record_json, time_at};
@@ -103,18 +103,18 @@ async fn range(
 }
 
 impl Pages {
-    async fn fetch(&mut self, cursor: Option<Bytes>) -> Result<Page, Error> {
+    async fn fetch(&mut self, cursor: Option<Bytes>) -> Result<Page<Vec<Row>>, Error> {
         let operation = Operation::Query { query: self.query.clone().into(), cursor };
         match self.visitor.ask(operation, self.timeout).await? {
             Answer::Page(page) => {
                 self.session = page.session;
-                Ok(page)
+                page.unpack()
             }
             _ => unreachable!("a query is answered by a page"),
         }
     }
 
-    fn lines(&self, page: &Page) -> Result<Bytes, Error> {
+    fn lines(&self, page: &Page<Vec<Row>>) -> Result<Bytes, Error> {
         let mut lines = String::new();
         for row in &page.rows {
             let expires = row.expires_ms.map(time_at);

@@ -14,6 +14,7 @@ mod report;
 mod scan;
 mod session;
 mod sessions;
+mod short_range;
 
 pub(crate) use self::{
     attempt::Attempt,

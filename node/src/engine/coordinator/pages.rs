@@ -13,7 +13,7 @@ use kruh_messages::{
     index::Index,
 };
 use kruh_proto::{
-    Error, ErrorKind, Place, Prefix, Scalar, codec, limits,
+    Error, ErrorKind, PackedRows, Place, Prefix, Scalar, codec, limits,
     query::{Algorithm, Page, Query, QueryKind, Row},
     report::{Explain, Json},
     select,
@@ -28,6 +28,7 @@ use super::{
     scan::{Origin, Scan},
     session::PAGE_ROWS,
     sessions::Sessions,
+    short_range,
 };
 use crate::cut::Preference;
 use crate::engine::{
@@ -111,10 +112,22 @@ pub(crate) async fn page(
             }
             query.after = next.after;
             query.limit = limit;
-            (next_part(&mut execution, query, algorithm, next.path).await?, lease)
+            (next_part(&mut execution, query, algorithm, next.path).boxed().await?, lease)
         }
         None => {
-            let Some(part) = first_part(&mut execution, &query, algorithm).await? else {
+            execution.report.totals.warnings = warnings(&execution.services, &query).await?;
+            execution.open_view().await;
+            if let Some(rows) = short_range::read(&mut execution, &query).await {
+                let explain = Json(execution.report.explain());
+                return Ok(Page {
+                    rows,
+                    cursor: None,
+                    session: None,
+                    missing: Vec::new(),
+                    explain,
+                });
+            }
+            let Some(part) = first_part(&mut execution, &query, algorithm).boxed().await? else {
                 execution.report.method = Some(if query.is_top_k { "fd" } else { "sort" });
                 let deadline = execution.deadline;
                 let cursor =
@@ -152,8 +165,6 @@ async fn first_part(
     query: &RecordQuery,
     algorithm: Algorithm,
 ) -> Result<Option<Part>, Error> {
-    execution.report.totals.warnings = warnings(&execution.services, query).await?;
-    execution.open_view().await;
     loop {
         let part = first_part_in_view(execution, query.clone(), algorithm).await;
         let part = part.and_then(|part| {
@@ -378,7 +389,7 @@ fn stateless_page(
         })
     });
     Page {
-        rows,
+        rows: PackedRows::pack(&rows),
         cursor,
         session: lease,
         explain: Json(execution.report.explain()),
@@ -400,8 +411,10 @@ async fn session_page(
     explain.bytes = total.bytes.saturating_sub(reported.bytes);
     explain.steps.retain(|step| !reported.steps.contains(step));
     explain.warnings.retain(|warning| !reported.warnings.contains(warning));
+    let rows: Vec<_> =
+        rows.into_iter().map(|row| record::unpack(row.0)).collect::<Result<_, _>>()?;
     Ok(Page {
-        rows: rows.into_iter().map(|row| record::unpack(row.0)).collect::<Result<_, _>>()?,
+        rows: PackedRows::pack(&rows),
         cursor: next.map(|next| codec::encode(&Cursor::Session(next, Json(total)))),
         session: next,
         missing,

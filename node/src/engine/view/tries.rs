@@ -14,9 +14,8 @@ use parking_lot::Mutex;
 
 use super::View;
 use crate::{
-    index::{TrieCache, TrieHome, take_step, trie_node_key},
+    index::{TrieCache, TrieHome, decode_trie_node, take_step, trie_node_key},
     router::Traffic,
-    storage::Stored,
 };
 
 pub(super) struct ViewedTries {
@@ -83,7 +82,7 @@ impl View {
                 answers.push(None);
                 continue;
             };
-            let stored = record.map(|live| TrieNode::from_stored(&live.value)).transpose();
+            let stored = record.map(|live| decode_trie_node(&live.value)).transpose();
             let stored = stored.map_err(|_| crate::index::damaged())?;
             if let Some(node) = &stored {
                 self.views.tries.cache().lock().observe(index, label, node);

@@ -113,17 +113,9 @@ impl Worker {
         Ok(TaskOutcome::Ran(batch.into()))
     }
 
-    async fn run_once(&self, mut ready: ReadyTask) -> Result<Batch, Failure> {
-        if ready.is_plain_range() {
-            let batch;
-            let env = self.env.clone();
-            (batch, ready) = self.env.computing(move || (ready.run_if_quick(&env), ready)).await;
-            if let Some(batch) = batch {
-                return Ok(batch);
-            }
-        }
+    async fn run_once(&self, ready: ReadyTask) -> Result<Batch, Failure> {
         let env = self.env.clone();
-        self.compute(move || ready.run_once(&env, ready.task.quota)).await
+        self.compute(move || ready.run_once(&env)).await
     }
 
     /// Sends each row to the node at which all rows with its key meet.

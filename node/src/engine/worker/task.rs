@@ -12,8 +12,6 @@ use crate::{
     storage::Snapshot,
 };
 
-const QUICK: Quota = Quota { rows: 512, bytes: 128 << 10, slice_ms: 1 };
-
 pub(crate) struct ReadyTask {
     pub task: Task,
     pub rows: InputRows,
@@ -64,32 +62,12 @@ impl ReadyTask {
         }
     }
 
-    /// Makes the task's one batch, within `quota`.
-    pub fn run_once(&self, env: &Env, quota: Quota) -> Result<Batch, Failure> {
+    /// Makes the task's one batch.
+    pub fn run_once(&self, env: &Env) -> Result<Batch, Failure> {
+        let quota = self.task.quota;
         let physical = PhysicalPlan::from_spec(&self.task.plan)?;
         let sink = Sink::new(&physical, &self.task.output, self.output_relation(), quota)?;
         self.pass(env, &physical, sink, &self.task.start, quota)
-    }
-
-    /// Whether the task passes on a range of records as they are, and so does little for each.
-    pub fn is_plain_range(&self) -> bool {
-        matches!(&self.task.plan, PlanSpec::Records(query) if query.filter.is_none() && query.by.is_none())
-    }
-
-    /// The task's batch, if that is small and in memory. Then it takes less time than waking a thread.
-    pub fn run_if_quick(&mut self, env: &Env) -> Option<Batch> {
-        let InputRows::Stored(snapshot, covered) = &self.rows else { return None };
-        let cached = InputRows::Stored(snapshot.without_waiting(), covered.clone());
-        let rows = std::mem::replace(&mut self.rows, cached);
-        let asked = self.task.quota;
-        let quota = Quota {
-            rows: asked.rows.min(QUICK.rows),
-            bytes: asked.bytes.min(QUICK.bytes),
-            ..QUICK
-        };
-        let batch = self.run_once(env, quota);
-        self.rows = rows;
-        batch.ok().filter(|batch| batch.next.is_none() || batch.rows.len() >= asked.rows as usize)
     }
 
     /// One slice of the work, from `start` on.

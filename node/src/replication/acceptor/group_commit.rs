@@ -34,10 +34,22 @@ type Reply = oneshot::Sender<(Refusals, Snapshot)>;
 /// What a decision asks of its commit.
 #[derive(Clone, Copy)]
 pub(crate) enum Share {
-    /// Room for about this many bytes.
-    Bytes(usize),
+    /// Room for about so many records, with so many bytes.
+    Room { records: usize, bytes: usize },
     /// A commit of its own.
     All,
+}
+
+impl Share {
+    pub const NONE: Self = Self::Room { records: 0, bytes: 0 };
+}
+
+/// The decisions of one commit.
+#[derive(Default)]
+struct Group {
+    rules: Vec<Rules>,
+    records: usize,
+    bytes: usize,
 }
 
 struct Pending {
@@ -81,6 +93,11 @@ impl GroupCommit {
         self.durable.lock().clone()
     }
 
+    /// A quick look at [`Self::durable`], without the cost of a copy.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Snapshot) -> T) -> T {
+        look(&self.durable.lock())
+    }
+
     pub fn is_stalled(&self) -> bool {
         *self.is_stalled.lock()
     }
@@ -116,12 +133,12 @@ impl GroupCommit {
                     continue;
                 }
             }
-            let (rules, replies) = self.take_group();
+            let (group, replies) = self.take_group();
             let disk = self.env.disk.clone();
             let history = self.history.clone();
             let base = self.durable();
             let began = self.env.now();
-            let committing = self.env.committing(move || commit(rules, base, &*disk, &history));
+            let committing = self.env.committing(move || commit(group, base, &*disk, &history));
             let Committed { decisions, is_reshaped, snapshot } =
                 match self.watch_for_stall(committing).await {
                     Ok(committed) => committed,
@@ -155,35 +172,34 @@ impl GroupCommit {
         self.changed.notify();
     }
 
-    fn take_group(&self) -> (Vec<Rules>, Vec<Reply>) {
+    fn take_group(&self) -> (Group, Vec<Reply>) {
         let mut queue = self.queue.lock();
-        let mut rules = Vec::new();
+        let mut group = Group::default();
         let mut replies = Vec::new();
-        let mut bytes = 0;
-        while bytes < GROUP_BYTES
+        while group.bytes < GROUP_BYTES
             && let Some(pending) =
-                queue.pop_front_if(|next| rules.is_empty() || matches!(next.share, Share::Bytes(_)))
+                queue.pop_front_if(|next| replies.is_empty() || !matches!(next.share, Share::All))
         {
-            bytes += match pending.share {
-                Share::Bytes(bytes) => bytes,
-                Share::All => GROUP_BYTES,
-            };
-            rules.push(pending.rules);
+            group.rules.push(pending.rules);
             replies.push(pending.reply);
+            let Share::Room { records, bytes } = pending.share else { break };
+            group.records += records;
+            group.bytes += bytes;
         }
-        (rules, replies)
+        (group, replies)
     }
 }
 
 fn commit(
-    group: Vec<Rules>,
+    group: Group,
     base: Snapshot,
     disk: &dyn Disk,
     history: &History,
 ) -> io::Result<Committed> {
     let mut transaction = Transaction::new(base);
+    transaction.reserve(group.records, group.bytes);
     let mut decisions = Vec::new();
-    for rules in group {
+    for rules in group.rules {
         decisions.push(rules(&mut transaction));
     }
     let is_reshaped = transaction.is_reshaped();

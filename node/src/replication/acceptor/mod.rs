@@ -81,7 +81,7 @@ impl Acceptor {
     pub async fn promise(&self, term: TermId) -> Result<Digest, Refusal> {
         let TermId { shard, round } = term;
         let snapshot = self
-            .decide(Share::Bytes(0), move |transaction| rules::promise(transaction, shard, round))
+            .decide(Share::NONE, move |transaction| rules::promise(transaction, shard, round))
             .await?;
         digest_in(&snapshot, term)
     }
@@ -91,6 +91,7 @@ impl Acceptor {
         &self,
         proposals: Vec<Arc<Proposal>>,
     ) -> Result<Vec<Option<Refusal>>, Failure> {
+        let records = proposals.iter().map(|proposal| proposal.records.len()).sum();
         let mut bytes = 0;
         let mut stored_bytes = 0;
         for (key, record) in proposals.iter().flat_map(|proposal| &proposal.records) {
@@ -109,7 +110,8 @@ impl Acceptor {
             };
             proposals.iter().map(|proposal| accept(proposal).err()).collect()
         };
-        let (refusals, _) = self.commits.submit(Share::Bytes(bytes), accept_each).await?;
+        let (refusals, _) =
+            self.commits.submit(Share::Room { records, bytes }, accept_each).await?;
         Ok(refusals)
     }
 
@@ -162,9 +164,11 @@ impl Acceptor {
 
     pub async fn purge(&self, purge: Purge) -> Result<(), Refusal> {
         let bytes = purge.tombstones.len() * PURGE_BYTES;
-        self.decide(Share::Bytes(bytes), move |transaction| rules::purge(transaction, &purge))
-            .await
-            .map(drop)
+        self.decide(Share::Room { records: 0, bytes }, move |transaction| {
+            rules::purge(transaction, &purge)
+        })
+        .await
+        .map(drop)
     }
 
     pub async fn install(&self, install: Install) -> Result<(), Refusal> {
@@ -204,7 +208,7 @@ impl Acceptor {
         let mut snapshot = self.snapshot();
         if rules::replica(&snapshot, shard)?.promised_round < round {
             snapshot = self
-                .decide(Share::Bytes(0), move |transaction| rules::fence(transaction, shard, round))
+                .decide(Share::NONE, move |transaction| rules::fence(transaction, shard, round))
                 .await?;
         }
         rules::promised_to(&snapshot, shard, round)?;

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{
-    FutureExt, TryFutureExt,
-    future::{Shared, join_all, try_join},
+    TryFutureExt,
+    future::{join_all, try_join},
 };
 use kruh_messages::{
     Rank, Record, Refusal, Shard, TermId, Write,
@@ -13,12 +13,13 @@ use kruh_messages::{
 };
 use kruh_proto::{Content, Epoch, Expiry, OwnRecord, RecordKey, Version, limits};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
 use super::{
     Gate, Holds, KeyPin, LockGuard, Versions,
     drafts::Drafts,
     expiry_queue::ExpiryQueue,
+    in_flight::{InFlight, Learner},
+    issued::Issued,
     locks::Locks,
     proposer::Proposer,
     read_index::ReadIndex,
@@ -35,9 +36,6 @@ use crate::{
 /// A reader that has waited this long for a transaction is told so, and asks again.
 const GATE_WAIT: Duration = Duration::from_secs(1);
 
-/// Resolves when a batch of writes is chosen, or fails if the term ends first.
-type Choice = Shared<oneshot::Receiver<()>>;
-
 #[derive(Default)]
 struct State {
     is_closed: bool,
@@ -47,32 +45,9 @@ struct State {
     wants_generation: bool,
     /// The counter of the last write.
     counter: u64,
-    /// The latest write of each key, until it is chosen and the key is not pinned. A chosen write is
-    /// on this node's disk.
-    issued: BTreeMap<RecordKey, (Record, Choice)>,
-    /// The keys that have a [`KeyPin`].
-    pinned: BTreeMap<RecordKey, Pinned>,
-    /// The batches that are not chosen yet, by their last counter.
-    in_flight: BTreeMap<u64, Choice>,
-}
-
-impl State {
-    fn forget_chosen(&mut self, key: &RecordKey, rank: Rank) {
-        if self.issued.get(key).is_none_or(|(latest, _)| latest.rank != rank) {
-            return;
-        }
-        match self.pinned.get_mut(key) {
-            Some(pinned) => pinned.chosen = Some(rank),
-            None => drop(self.issued.remove(key)),
-        }
-    }
-}
-
-#[derive(Default)]
-struct Pinned {
-    pins: usize,
-    /// The last write that was chosen meanwhile, and is still among the issued ones only for the pins.
-    chosen: Option<Rank>,
+    issued: Issued,
+    /// Whether a task [watches](Keeper::watch_batches) the batches in flight.
+    is_watched: bool,
 }
 
 /// Some of a shard's records at one moment, with the writes that were not chosen yet. None may be
@@ -144,7 +119,7 @@ impl Keeper {
 
     /// An observer's shard record as it was when the term began. This fails once the keeper has stopped.
     pub fn inherited(&self, key: &RecordKey) -> Result<Option<&Bytes>, Deposed> {
-        self.serving_snapshot(&self.state.lock())?;
+        self.check_serving(&self.state.lock())?;
         Ok(self.inherited.get(key))
     }
 
@@ -197,12 +172,10 @@ impl Keeper {
     ) -> Result<(), Failure> {
         let mut batches = Batches::new(snapshot, keys);
         while let Some(records) = batches.next_accepted_in(&self.term).await? {
-            let (chosen, choice) = oneshot::channel();
             {
                 let mut state = self.state.lock();
-                self.serving_snapshot(&state)?;
-                state.counter += 1;
-                self.propose(&mut state, records, chosen, choice.shared());
+                self.check_serving(&state)?;
+                self.propose(&mut state, records);
             }
             self.until_chosen().await?;
         }
@@ -221,7 +194,7 @@ impl Keeper {
         let snapshot = self.serving_snapshot(&state)?;
         let mut issued = BTreeMap::new();
         for key in keys {
-            if let Some((record, _)) = state.issued.get(key) {
+            if let Some(record) = state.issued.record(key) {
                 issued.insert(key.clone(), record.clone());
             }
         }
@@ -232,7 +205,7 @@ impl Keeper {
         let mut state = self.state.lock();
         let snapshot = self.serving_snapshot(&state)?;
         for key in &keys {
-            state.pinned.entry(key.clone()).or_default().pins += 1;
+            state.issued.pin(key.clone());
         }
         Ok(KeyPin { snapshot, keeper: self.clone(), keys: keys.into() })
     }
@@ -240,18 +213,17 @@ impl Keeper {
     pub(super) fn unpin(&self, keys: &[RecordKey]) {
         let mut state = self.state.lock();
         for key in keys {
-            let Some(pinned) = state.pinned.get_mut(key) else { continue };
-            pinned.pins -= 1;
-            if pinned.pins == 0
-                && let Some(Pinned { chosen: Some(rank), .. }) = state.pinned.remove(key)
-            {
-                state.forget_chosen(key, rank);
-            }
+            state.issued.unpin(key);
         }
     }
 
     pub(super) fn issued(&self, key: &RecordKey) -> Option<Record> {
-        self.state.lock().issued.get(key).map(|(record, _)| record.clone())
+        self.state.lock().issued.record(key).cloned()
+    }
+
+    /// The keys of the last few writes.
+    pub fn recent_keys(&self) -> Vec<RecordKey> {
+        self.state.lock().issued.recent_keys()
     }
 
     /// Succeeds once all that has been issued is chosen, and a majority has confirmed this term.
@@ -301,12 +273,15 @@ impl Keeper {
         if let Some(draft) = self.drafts.get(key) {
             Box::pin(self.pass(vec![draft.gate])).await?;
         }
-        let (snapshot, issued) = {
+        let (snapshot, record, batch) = {
             let state = self.state.lock();
-            (self.serving_snapshot(&state)?, state.issued.get(key).cloned())
+            (
+                self.serving_snapshot(&state)?,
+                state.issued.record(key).cloned(),
+                state.issued.batch_of(key),
+            )
         };
-        let (record, choice) = issued.unzip();
-        self.confirm_after(choice).await?;
+        self.confirm_after(batch).await?;
         if let Some(record) = record {
             if have.is_some() && record.stamp().live_version() == have {
                 return Ok(Current::Unchanged);
@@ -328,8 +303,8 @@ impl Keeper {
         snapshot: &Snapshot,
     ) -> impl Future<Output = Result<(), Deposed>> + use<> {
         let state = self.state.lock();
-        let is_serving = self.serving_snapshot(&state).and_then(|_| self.term.check(snapshot));
-        let in_flight: Vec<_> = state.in_flight.values().cloned().collect();
+        let is_serving = self.check_serving(&state).and_then(|()| self.term.check(snapshot));
+        let in_flight: Vec<_> = state.issued.in_flight().cloned().collect();
         let confirmed = is_serving.map(|()| self.confirm_after(in_flight));
         async { confirmed?.await }
     }
@@ -337,7 +312,7 @@ impl Keeper {
     /// Whether the key's record on this node's disk is chosen, and no write that could replace it has
     /// begun.
     pub fn is_at_rest(&self, key: &RecordKey) -> bool {
-        !self.state.lock().issued.contains_key(key) && self.drafts.get(key).is_none()
+        self.state.lock().issued.record(key).is_none() && self.drafts.get(key).is_none()
     }
 
     /// Like [`Self::confirm_snapshot`], for only the keys that are [at rest](Self::is_at_rest) now.
@@ -345,10 +320,14 @@ impl Keeper {
         &self,
         snapshot: &Snapshot,
     ) -> impl Future<Output = Result<(), Deposed>> + use<> {
-        let is_serving =
-            if self.state.lock().is_closed { Err(Deposed) } else { self.term.check(snapshot) };
-        let confirmed = is_serving.map(|()| self.context.read_index.confirm(&self.term));
+        let confirmed =
+            self.check_term(snapshot).map(|()| self.context.read_index.confirm(&self.term));
         async { confirmed?.await }
+    }
+
+    /// This node's part of [`Self::confirm_term`].
+    pub fn check_term(&self, snapshot: &Snapshot) -> Result<(), Deposed> {
+        if self.state.lock().is_closed { Err(Deposed) } else { self.term.check(snapshot) }
     }
 
     /// This node's records, all of them chosen.
@@ -374,34 +353,31 @@ impl Keeper {
             time = Some(self.context.clock.time().ok_or(Deposed)?);
         }
         let mut state = self.state.lock();
-        self.serving_snapshot(&state)?;
-        let (chosen, choice) = oneshot::channel();
-        let choice = choice.shared();
-        let mut outcomes = Vec::new();
-        let mut records = Vec::new();
+        self.check_serving(&state)?;
+        let mut outcomes = Vec::with_capacity(writes.len());
+        let mut records = Vec::with_capacity(writes.len());
         // A failed condition reveals an earlier write, so that write must be chosen before the
         // answer.
         let mut revealed = Vec::new();
         for write in writes {
             if let Some(outcome) = self.reason_not_to_stamp(&state, versions, &write) {
-                if let WriteOutcome::ConditionFailed(_) = outcome
-                    && let Some((_, earlier)) = state.issued.get(&write.key)
-                {
-                    revealed.push(earlier.clone());
+                if let WriteOutcome::ConditionFailed(_) = outcome {
+                    revealed.extend(state.issued.batch_of(&write.key));
                 }
                 outcomes.push(outcome);
                 continue;
             }
             let record = self.stamp(&mut state, &write.key, write.content, write.expiry.zip(time));
-            state.issued.insert(write.key.clone(), (record.clone(), choice.clone()));
+            state.issued.insert(write.key.clone(), record.clone());
             outcomes.push(WriteOutcome::Chosen(record.rank.version));
             records.push((write.key, record));
         }
+        let mut batch = None;
         if !records.is_empty() {
             self.announce(&state, &records);
-            self.propose(&mut state, records, chosen, choice.clone());
+            batch = Some(self.propose(&mut state, records));
         }
-        Ok(self.clone().settle(outcomes, choice, revealed))
+        Ok(self.clone().settle(outcomes, batch, revealed))
     }
 
     /// A timestamp that no write has had. Every write that is issued after this call has a later one.
@@ -424,13 +400,11 @@ impl Keeper {
         drafts: Vec<(RecordKey, Record)>,
     ) -> Result<impl Future<Output = Result<(), Deposed>> + use<>, Deposed> {
         let mut state = self.state.lock();
-        self.serving_snapshot(&state)?;
+        self.check_serving(&state)?;
         let epoch = self.term.epoch();
         let size = |(key, draft): &(RecordKey, Record)| key.bytes().len() + draft.content.size();
-        let mut choices = Vec::new();
+        let mut batches = Vec::new();
         for mut records in limits::batches(drafts, size) {
-            let (chosen, choice) = oneshot::channel();
-            let choice = choice.shared();
             for (key, record) in &mut records {
                 state.counter += 1;
                 record.rank.accepted = epoch;
@@ -441,13 +415,12 @@ impl Keeper {
                 if let Some(at_ms) = record.expires_ms {
                     self.expiries.note(at_ms, key);
                 }
-                state.issued.insert(key.clone(), (record.clone(), choice.clone()));
+                state.issued.insert(key.clone(), record.clone());
             }
             self.announce(&state, &records);
-            self.propose(&mut state, records, chosen, choice.clone());
-            choices.push(choice);
+            batches.push(self.propose(&mut state, records));
         }
-        Ok(all_chosen(choices))
+        Ok(all_chosen(batches))
     }
 
     /// Waits until the outcomes may be reported, and replaces those for which the term ended too
@@ -455,15 +428,14 @@ impl Keeper {
     async fn settle(
         self: Arc<Self>,
         outcomes: Vec<WriteOutcome>,
-        choice: Choice,
-        revealed: Vec<Choice>,
+        batch: Option<Arc<InFlight>>,
+        revealed: Vec<Arc<InFlight>>,
     ) -> Vec<WriteOutcome> {
-        let has = |kind: fn(&WriteOutcome) -> bool| outcomes.iter().any(kind);
-        let is_unknown =
-            has(|outcome| matches!(outcome, WriteOutcome::Chosen(_))) && choice.await.is_err();
+        let is_unknown = all_chosen(batch).await.is_err();
         // A failed condition tells the client the key's version, so it is confirmed like a read.
-        let is_unconfirmed = has(|outcome| matches!(outcome, WriteOutcome::ConditionFailed(_)))
-            && self.confirm_after(revealed).await.is_err();
+        let is_unconfirmed =
+            outcomes.iter().any(|outcome| matches!(outcome, WriteOutcome::ConditionFailed(_)))
+                && Box::pin(self.confirm_after(revealed)).await.is_err();
         let settle = |outcome| match outcome {
             WriteOutcome::Chosen(_) if is_unknown => WriteOutcome::Unknown,
             WriteOutcome::ConditionFailed(_) if is_unconfirmed => WriteOutcome::NotStamped,
@@ -474,7 +446,7 @@ impl Keeper {
 
     /// Succeeds once all that has been issued is chosen, and so on this node's disk.
     pub async fn until_chosen(&self) -> Result<(), Deposed> {
-        let in_flight: Vec<_> = self.state.lock().in_flight.values().cloned().collect();
+        let in_flight: Vec<_> = self.state.lock().issued.in_flight().cloned().collect();
         all_chosen(in_flight).await
     }
 
@@ -482,7 +454,7 @@ impl Keeper {
     pub async fn close(&self) -> Result<(), Deposed> {
         self.state.lock().is_closed = true;
         self.until_chosen().await?;
-        self.term.own_snapshot().map(drop)
+        self.term.check_own()
     }
 
     /// Closes, and then has a record chosen.
@@ -531,6 +503,10 @@ impl Keeper {
         if state.is_closed { Err(Deposed) } else { self.term.own_snapshot() }
     }
 
+    fn check_serving(&self, state: &State) -> Result<(), Deposed> {
+        if state.is_closed { Err(Deposed) } else { self.term.check_own() }
+    }
+
     /// Why `write` must not be stamped, if there is a reason.
     fn reason_not_to_stamp(
         &self,
@@ -544,8 +520,8 @@ impl Keeper {
             return Some(WriteOutcome::NotStamped);
         }
         let condition = write.condition?;
-        let current = match (state.issued.get(&write.key), versions.stored.get(&write.key)) {
-            (Some((record, _)), _) => record.stamp().live_version(),
+        let current = match (state.issued.record(&write.key), versions.stored.get(&write.key)) {
+            (Some(record), _) => record.stamp().live_version(),
             (None, Some(stored)) => *stored,
             (None, None) => return Some(WriteOutcome::NotStamped),
         };
@@ -583,50 +559,76 @@ impl Keeper {
         }
     }
 
-    /// The batch has a task of its own, since it must go on even if its client has gone.
+    /// The batch goes on even if its client has gone.
     fn propose(
         self: &Arc<Self>,
         state: &mut State,
         records: Vec<(RecordKey, Record)>,
-        chosen: oneshot::Sender<()>,
-        choice: Choice,
-    ) {
-        state.in_flight.insert(state.counter, choice);
-        self.term.env.spawn(self.clone().replicate(state.counter, records, chosen));
+    ) -> Arc<InFlight> {
+        if !std::mem::replace(&mut state.is_watched, true) {
+            self.term.env.spawn(self.clone().watch_batches());
+        }
+        let learner = Arc::downgrade(self);
+        state.issued.add_batch(|number| {
+            self.context.proposer.propose(&self.term, records, Some((learner, number)))
+        })
     }
 
-    async fn replicate(
-        self: Arc<Self>,
-        batch: u64,
-        records: Vec<(RecordKey, Record)>,
-        chosen: oneshot::Sender<()>,
-    ) {
-        // On failure the term is over, so nobody looks at what stays in `issued`.
-        if self.context.proposer.choose(&self.term, records.clone()).await.is_ok() {
-            if self.context.holds.any_open() {
-                Box::pin(self.context.holds.until_ended()).await;
+    /// Ends the term if a batch stays open for too long, and abandons the open ones when it ends. So one timer
+    /// serves them all.
+    async fn watch_batches(self: Arc<Self>) {
+        let env = &self.term.env;
+        loop {
+            let deadline = {
+                let mut state = self.state.lock();
+                let oldest = state.issued.in_flight().find(|batch| batch.is_open());
+                let Some(deadline) = oldest.map(|batch| batch.deadline()) else {
+                    state.is_watched = false;
+                    return;
+                };
+                deadline
+            };
+            if deadline <= env.now() {
+                self.term.end();
             }
-            let mut state = self.state.lock();
-            for (key, record) in records {
-                state.forget_chosen(&key, record.rank);
+            if env.before(deadline, self.until_over()).await.is_some() {
+                // They stay in flight, so that all who wait for them later fail too.
+                self.state.lock().issued.in_flight().for_each(|batch| batch.abandon());
+                return;
             }
-            state.in_flight.remove(&batch);
-            let _ = chosen.send(());
         }
     }
 
-    /// Succeeds once `choices` have succeeded and a majority has confirmed this term.
-    fn confirm_after<C: IntoIterator<Item = Choice>>(
+    fn report_chosen(&self, number: u64, batch: &InFlight) {
+        self.state.lock().issued.forget_batch(number);
+        batch.report_chosen();
+    }
+
+    /// Succeeds once `batches` are chosen and a majority has confirmed this term.
+    fn confirm_after<B: IntoIterator<Item = Arc<InFlight>>>(
         &self,
-        choices: C,
-    ) -> impl Future<Output = Result<(), Deposed>> + use<C> {
-        try_join(self.context.read_index.confirm(&self.term), all_chosen(choices)).map_ok(drop)
+        batches: B,
+    ) -> impl Future<Output = Result<(), Deposed>> + use<B> {
+        try_join(self.context.read_index.confirm(&self.term), all_chosen(batches)).map_ok(drop)
     }
 }
 
-async fn all_chosen(choices: impl IntoIterator<Item = Choice>) -> Result<(), Deposed> {
-    for choice in choices {
-        choice.await.map_err(|_| Deposed)?;
+impl Learner for Keeper {
+    fn learn(self: Arc<Self>, number: u64, batch: Arc<InFlight>) {
+        if !self.context.holds.any_open() {
+            return self.report_chosen(number, &batch);
+        }
+        let keeper = self.clone();
+        self.term.env.spawn(async move {
+            keeper.context.holds.until_ended().await;
+            keeper.report_chosen(number, &batch);
+        });
+    }
+}
+
+async fn all_chosen(batches: impl IntoIterator<Item = Arc<InFlight>>) -> Result<(), Deposed> {
+    for batch in batches {
+        batch.outcome().await?;
     }
     Ok(())
 }

@@ -11,6 +11,8 @@ mod drafts;
 mod expiry;
 mod expiry_queue;
 mod holds;
+mod in_flight;
+mod issued;
 mod keeper;
 mod locks;
 mod pin;

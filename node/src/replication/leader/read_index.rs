@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    send_queues::{MAX_BATCH_DELAY, SendQueues},
+    send_queues::{SendQueues, send_batch},
     term::{Deposed, Term},
 };
 use crate::{peers::Peers, platform::Env};
@@ -57,8 +57,7 @@ impl ReadIndex {
         {
             confirmations.retain(|confirmation| confirmation.is_open());
             if !confirmations.is_empty() {
-                let answered = self.env.detach(self.clone().ask(peer.clone(), confirmations));
-                self.env.before(self.env.after(MAX_BATCH_DELAY), answered).await;
+                send_batch(&self.env, self.clone().ask(peer.clone(), confirmations)).await;
             }
         }
     }

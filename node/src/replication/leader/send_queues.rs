@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use kruh_proto::Id;
 use parking_lot::Mutex;
 
@@ -16,6 +17,14 @@ use crate::{platform::Env, sync::Signal};
 pub(crate) const MAX_BATCH_DELAY: Duration = Duration::from_millis(4);
 /// How long an item that is not urgent waits for an urgent one to share a message with.
 pub(crate) const STANDBY_WAIT: Duration = Duration::from_millis(4);
+
+/// Runs `exchange` until it is answered, or leaves it to a task of its own when the next message is due.
+pub(crate) async fn send_batch(env: &Env, exchange: impl Future<Output = ()> + Send + 'static) {
+    let mut exchange = exchange.boxed();
+    if env.before(env.after(MAX_BATCH_DELAY), &mut exchange).await.is_none() {
+        env.scheduler.spawn(exchange);
+    }
+}
 
 /// A peer has a queue while a task is sending to it.
 pub(crate) struct SendQueues<T>(Mutex<BTreeMap<Id, Queue<T>>>);

@@ -145,6 +145,11 @@ impl Term {
         Ok(snapshot)
     }
 
+    /// [`Self::check`] for the present state of this node's disk.
+    pub fn check_own(&self) -> Result<(), Deposed> {
+        self.acceptor.commits.inspect(|snapshot| self.check(snapshot))
+    }
+
     /// Ends the term unless `snapshot` has promised exactly this round.
     pub fn check(&self, snapshot: &Snapshot) -> Result<(), Deposed> {
         if rules::promised_to(snapshot, self.shard.id, self.round).is_err() {

@@ -323,3 +323,32 @@ fn each_kind_of_record_replaces_each_other_and_leaves_nothing_behind() {
     member.retire(2);
     assert_eq!(crate::stored_keys(member.0.view()).unwrap(), []);
 }
+
+#[test]
+fn digests_outlast_restarts_on_both_sides_of_a_checkpoint() {
+    let member = Member::new();
+    let mut state = member.state();
+    // Many small commits end one trail, and a few large ones the next.
+    let sizes = std::iter::repeat_n(1, 4200).chain([20_000; 5]);
+    let mut counters = 1..;
+    for (commit, size) in sizes.enumerate() {
+        let records = counters
+            .by_ref()
+            .take(size)
+            .map(|counter| (key(&(counter % 3000).to_string()), value(1, counter)));
+        let proposal = Proposal { records: records.collect(), ..proposal(1, "k", value(1, 0)) };
+        let mut transaction = Transaction::new(state);
+        accept(&mut transaction, &proposal).unwrap();
+        state = transaction.commit(&member.0, Changes::default()).unwrap();
+        if commit % 1024 == 0 || size > 1 {
+            let mut counted = Digests::new(RING);
+            for entry in state.stamps(RING.span(), None) {
+                let (position, key, stamp) = entry.unwrap();
+                counted.replace(position, &key, None, Some(stamp));
+            }
+            assert_eq!(state.digests(RING).unwrap(), counted);
+            state = member.state();
+            assert_eq!(state.digests(RING).unwrap(), counted);
+        }
+    }
+}

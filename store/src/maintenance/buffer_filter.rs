@@ -1,0 +1,37 @@
+//! One Bloom filter for all the tables of a buffer, so that a lookup of another key passes them at once.
+//!
+//! The filter grows with the buffer, and all its views share it. For an earlier view it only lets more keys through.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::{Options, table::KeyHash};
+
+/// A buffer of small entries has about one for each word.
+const BUFFER_BYTES_A_WORD: u64 = 256;
+const PROBES: u32 = 4;
+
+/// A key is inserted before the view with its entry is published, so a reader of that view sees its bits.
+pub(crate) struct BufferFilter(Box<[AtomicU64]>);
+
+impl BufferFilter {
+    pub fn new(options: &Options) -> Self {
+        Self((0..=options.buffer_bytes / BUFFER_BYTES_A_WORD).map(|_| 0.into()).collect())
+    }
+
+    /// Only one thread may insert at a time.
+    pub fn insert(&self, hash: KeyHash) {
+        let (word, bits) = self.bits(hash);
+        word.store(word.load(Relaxed) | bits, Relaxed);
+    }
+
+    pub fn may_have(&self, hash: KeyHash) -> bool {
+        let (word, bits) = self.bits(hash);
+        word.load(Relaxed) & bits == bits
+    }
+
+    fn bits(&self, KeyHash(hash): KeyHash) -> (&AtomicU64, u64) {
+        let word = ((hash >> 32) * self.0.len() as u64) >> 32;
+        let bits = (0..PROBES).fold(0, |bits, probe| bits | 1 << (hash >> (6 * probe) & 63));
+        (&self.0[word as usize], bits)
+    }
+}
