@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
 use kruh_proto::{
     Content, Expiry, Key,
-    client::{Answer, Operation, Put},
+    client::{Answer, Operation},
     limits,
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{
     Bytes, Error, ErrorKind, Table,
-    session::{Node, Session, unexpected_answer},
+    put_batch::put_batch,
+    session::{Session, unexpected_answer},
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -49,7 +49,7 @@ impl Table {
             let Some(records) = next else { break };
             let count = records.len();
             let started = Instant::now();
-            match self.put_batch(records).await {
+            match put_batch(&self.session, &self.name, records).await {
                 Ok(()) => batch_sizer.learn(count, started.elapsed(), *timeout),
                 Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
                     return Err(error);
@@ -57,50 +57,6 @@ impl Table {
                 Err(error) => return Err(Error::outcome_unknown(error)),
             }
         }
-        Ok(())
-    }
-
-    /// Sends each keeper its own records, and those without a known keeper to any node.
-    async fn put_batch(&self, records: Vec<Put>) -> Result<(), Error> {
-        let positions: Vec<_> = records.iter().map(|(key, ..)| self.position(key)).collect();
-        let (keepers, places) = self.session.keeper_cache.keepers_of(&positions);
-        let mut parts = vec![Vec::new(); keepers.len()];
-        for (record, place) in records.into_iter().zip(places) {
-            parts[place].push(record);
-        }
-        let deadline = self.session.deadline();
-        let sends: Vec<_> = keepers
-            .into_iter()
-            .zip(parts)
-            .map(|(keeper, records)| self.put_part(keeper, records, deadline))
-            .collect();
-        let outcomes = join_all(sends).await;
-        let has_written = outcomes.iter().any(Result::is_ok);
-        let errors = outcomes.into_iter().filter_map(Result::err);
-        match errors.max_by_key(|error| error.kind() == ErrorKind::OutcomeUnknown) {
-            Some(error) if has_written && error.kind() != ErrorKind::OutcomeUnknown => {
-                Err(Error::new(
-                    ErrorKind::OutcomeUnknown,
-                    format!("only some records were written: {error}"),
-                ))
-            }
-            Some(error) => Err(error),
-            None => Ok(()),
-        }
-    }
-
-    async fn put_part(
-        &self,
-        keeper: Option<Node>,
-        records: Vec<Put>,
-        deadline: Instant,
-    ) -> Result<(), Error> {
-        let operation = Operation::PutMany { table: self.name.clone(), records };
-        let (answer, node) = self.session.exchange(operation, keeper, None, deadline).await?;
-        let Answer::AllWritten(shortcuts) = answer else {
-            return Err(Error::outcome_unknown(unexpected_answer()));
-        };
-        shortcuts.into_iter().for_each(|shortcut| self.session.learn(shortcut, &node));
         Ok(())
     }
 

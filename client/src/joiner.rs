@@ -145,9 +145,9 @@ struct Sender<R: Joinable> {
 
 impl<R: Joinable> Sender<R> {
     async fn run(mut self) {
-        // The tasks that are ready may have requests too.
         let turns = R::joiner(&self.session).turns_at(self.keeper.id);
         let _turn = timeout(MAX_TURN_WAIT, turns.acquire()).await;
+        // The tasks that are ready may have requests too.
         tokio::task::yield_now().await;
         let mut parts: Vec<Vec<_>> = Vec::new();
         let mut bytes = 0;

@@ -80,25 +80,27 @@ impl KeeperCache {
         self.link(&mut self.known.lock(), position, |shortcut| Some(&shortcut.keeper))
     }
 
-    /// The different answers of [`Self::keeper_of`], and for each position the place of its own among them. They
-    /// are of one moment, so the writes to one key stay together.
-    pub fn keepers_of(self: &Arc<Self>, positions: &[Id]) -> (Vec<Option<Node>>, Vec<usize>) {
+    /// The id of that keeper, whether or not there is a link to it.
+    pub fn keeper_id(&self, position: Id) -> Option<Id> {
+        self.known.lock().shortcut(position).map(|shortcut| shortcut.keeper.id)
+    }
+
+    /// Sorts items by [`Self::keeper_of`] as of one moment, so those of one position stay together and in order.
+    pub fn by_keeper<T>(self: &Arc<Self>, items: Vec<(Id, T)>) -> Vec<(Option<Node>, Vec<T>)> {
         let mut known = self.known.lock();
-        let mut keepers = Vec::new();
-        let mut by_keeper = BTreeMap::new();
-        let mut by_shard = BTreeMap::new();
-        let mut places = Vec::with_capacity(positions.len());
-        for &position in positions {
-            let shard = known.shortcut(position).map(|shortcut| shortcut.shard);
-            places.push(*by_shard.entry(shard).or_insert_with(|| {
-                let keeper = self.link(&mut known, position, |shortcut| Some(&shortcut.keeper));
-                *by_keeper.entry(keeper.as_ref().map(|keeper| keeper.id)).or_insert_with(|| {
-                    keepers.push(keeper);
-                    keepers.len() - 1
-                })
-            }));
+        let mut links = BTreeMap::new();
+        let mut groups = BTreeMap::new();
+        for (position, item) in items {
+            let id = known.shortcut(position).map(|shortcut| shortcut.keeper.id);
+            let link = links.entry(id).or_insert_with(|| {
+                self.link(&mut known, position, |shortcut| Some(&shortcut.keeper))
+            });
+            let (_, group) = groups
+                .entry(link.as_ref().map(|node| node.id))
+                .or_insert_with(|| (link.clone(), Vec::new()));
+            group.push(item);
         }
-        (keepers, places)
+        groups.into_values().collect()
     }
 
     /// An open link to a member that can witness the term of that keeper.

@@ -26,6 +26,7 @@ mod index;
 mod joiner;
 mod keeper_cache;
 mod number;
+mod put_batch;
 mod query;
 mod scrub;
 mod select;

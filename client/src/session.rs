@@ -26,6 +26,7 @@ use crate::{
     batch_sizer::BatchSizer,
     joiner::{Get, Joiner},
     keeper_cache::KeeperCache,
+    put_batch::LiveKeepers,
 };
 
 /// A node gives up at the deadline and says why. This is how long its answer is waited for.
@@ -43,7 +44,7 @@ const DIAL_STAGGER: Duration = Duration::from_millis(100);
 /// Behind a published port no learnt address answers, and must not hold up the error for long.
 const LEARNT_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a keeper may be silent before requests go to the home node, which knows who is up.
-const KEEPER_TIMEOUT: Duration = Duration::from_secs(1);
+pub(crate) const KEEPER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Keeps deadlines within what a clock can hold.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -101,6 +102,7 @@ pub(crate) struct Session {
     pub addresses: Arc<Addresses>,
     pub timeout: Duration,
     pub batch_sizer: BatchSizer,
+    pub live_keepers: LiveKeepers,
     pub gets: Joiner<Get>,
     /// How many gets are under way.
     pub open_gets: AtomicUsize,
@@ -132,6 +134,7 @@ impl Session {
             addresses,
             timeout: timeout.min(MAX_TIMEOUT),
             batch_sizer: BatchSizer::default(),
+            live_keepers: LiveKeepers::default(),
             gets: Joiner::default(),
             open_gets: 0.into(),
             puts: Joiner::default(),
@@ -235,6 +238,8 @@ impl Session {
             // A silent keeper is forgotten at this time, while a write still waits for its answer.
             let mut forget_at = give_up_at;
             let node = match cached_keeper.take() {
+                // The home node has nobody to stand in for it sooner.
+                Some(keeper) if self.is_home(&keeper) => keeper,
                 Some(keeper) if writes && !has_id => {
                     forget_at = Instant::now() + KEEPER_TIMEOUT;
                     keeper
@@ -312,6 +317,13 @@ impl Session {
             Ok(Ok(permit)) => Ok(permit),
             _ => Err(Error::unavailable("this client's earlier writes did not end in time")),
         }
+    }
+
+    pub fn is_home(&self, node: &Node) -> bool {
+        let home = self.home.try_lock();
+        home.is_ok_and(|home| {
+            home.as_ref().is_some_and(|home| Arc::ptr_eq(&home.connection, &node.connection))
+        })
     }
 
     /// Turns to other nodes, since this one may be frozen or cut off from its peers. The requests

@@ -269,7 +269,7 @@ impl Table {
         Ok(outcomes.remove(0))
     }
 
-    pub(crate) fn position(&self, key: &Key) -> Id {
+    fn position(&self, key: &Key) -> Id {
         RecordKey::new(&self.name, key).position()
     }
 }

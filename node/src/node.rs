@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, try_join},
+};
 use kruh_messages::{
     Request, Response,
     overlay::{Mode, Routing},
@@ -81,6 +84,7 @@ pub enum Fatal {
 pub struct Node {
     env: Env,
     join: Vec<Address>,
+    sponsors: Vec<Address>,
     lobby: Arc<Lobby>,
     /// The node holds replicas from an earlier start.
     has_stored_votes: bool,
@@ -131,6 +135,7 @@ impl Node {
         let node = Arc::new(Self {
             env,
             join: config.join,
+            sponsors: profile.sponsors,
             lobby: config.lobby,
             has_stored_votes,
             may_be_founder,
@@ -179,7 +184,12 @@ impl Node {
         self.has_entered.store(true, Ordering::Relaxed);
         // A wrong advertised address ends a restart as it ends a join.
         let join = if self.join.is_empty() { doubter.as_slice() } else { &self.join };
-        self.rooms.ring.joiner.join_through(join).await?;
+        let joiner = &self.rooms.ring.joiner;
+        try_join(
+            joiner.join_through(join),
+            joiner.call_sponsors_while_alone(&self.sponsors).map(Ok),
+        )
+        .await?;
         std::future::pending().await
     }
 

@@ -240,6 +240,6 @@ pub enum Answer {
     /// `None` means that the get must be sent as an ordinary one.
     Unconfirmed(Option<(Term, Option<Live>)>),
     Witnessed(Option<Term>),
-    /// The answer to many puts, with where to send those that this node had to pass on.
+    /// The answer to many puts, with the keepers of those that this node could not stamp at once.
     AllWritten(#[serde(deserialize_with = "list")] Vec<Shortcut>),
 }

@@ -168,3 +168,32 @@ async fn a_watch_whose_calls_are_cut_short_loses_nothing() {
         assert!(matches!(event, Event::Put(record) if record.version == version));
     }
 }
+
+#[tokio::test]
+async fn bulk_writes_and_gets_do_not_wait_out_their_timeout_for_a_frozen_keeper_or_witness() {
+    let cluster = Cluster::start(3, &[]);
+    let client =
+        Client::builder().node(&cluster.nodes[0].address).timeout(100 * TIMEOUT).build().unwrap();
+    let table = client.table("t").unwrap();
+    let keys: Vec<_> = (0..300).map(|number| format!("key{number}")).collect();
+    let write =
+        async |value: &'static str| table.put_many(keys.iter().map(|key| (key, value))).await;
+    let expect = async |value: &str| {
+        for key in &keys {
+            assert_eq!(table.get(key).await.unwrap().unwrap().value, value);
+        }
+    };
+    // From here on the client knows every keeper and witness, and has a link to each.
+    write("first").await.unwrap();
+    expect("first").await;
+    write("second").await.unwrap();
+
+    cluster.nodes[2].signal(Signal::STOP);
+    let go_on = async {
+        while let Err(error) = write("third").await {
+            assert_eq!(error.kind(), ErrorKind::OutcomeUnknown, "{error}");
+        }
+        expect("third").await;
+    };
+    timeout(TIMEOUT, go_on).await.unwrap();
+}

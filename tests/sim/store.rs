@@ -1,6 +1,9 @@
 //! What disks do to a cluster: they are cold, fill up and decay. And what deletes leave on them.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures::future::{join, join_all};
 use kruh_node::platform::Room;
@@ -339,5 +342,22 @@ fn an_identity_that_is_given_up_is_replaced_at_once() {
             })
             .await;
         assert_eq!(world.copies().await, 3 * RECORDS as u64);
+    });
+}
+
+#[test]
+fn a_mended_node_finds_its_cluster_though_the_first_to_answer_is_gone() {
+    simulate(13, 4, Settings::default().never_replacing(), async |world| {
+        world.put(0, "k", "v").await.unwrap();
+        let (rejoin, former) = (world.process(3).unwrap().node().unwrap().rejoin(), world.id(3));
+        // Nobody calls for a node that has left.
+        world.leave(3).await;
+        world.replace_disk(3, crate::disk::FaultyDisk::after_damage(rejoin, former, 0));
+        let first = Arc::new(OnceLock::new());
+        let noted = first.clone();
+        world.lose(move |from, to, _| from == 3 && to == *noted.get_or_init(|| to));
+        world.restart(3);
+        world.crash(world.until(async || first.get().copied().ok_or("it has called nobody")).await);
+        assert_eq!(world.first_answer(3, "k").await, "v");
     });
 }

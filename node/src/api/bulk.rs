@@ -21,7 +21,7 @@ use crate::{
 /// So many shards are named in one answer. The client learns of the others from later ones.
 const MAX_SHORTCUTS: usize = 256;
 
-/// Returns where the records should have gone that this node does not keep.
+/// Returns the keepers of the records that could not be stamped here at once.
 pub(crate) async fn put_many(
     routers: &Routers,
     joined: &Joined,

@@ -3,7 +3,7 @@
 //! They share its task, its timer and its message, and each still has an outcome of its own. Only the
 //! plain ones are served here: those whose keeper this node is, and that meet no transaction, index or
 //! slow disk. The client sends the others alone. A put that is stamped cannot be left out, so the answer waits
-//! for the slowest of the puts' shards.
+//! for the slowest of the puts' shards. A bulk write's plain puts are stamped here too.
 
 use std::{sync::Arc, time::Duration};
 

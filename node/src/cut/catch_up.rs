@@ -3,14 +3,18 @@
 //! Under a light load of writes, a replica is only a few records behind or ahead of its keeper's pin. The keeper
 //! sends its last few, and they are laid over the replica. Whether that was enough is left to the digests.
 
+use std::time::Duration;
+
 use kruh_messages::{Digest, Record};
 use kruh_proto::{Prefix, RecordKey};
 
-use crate::{replication::Replicas, storage::Snapshot};
+use crate::{platform::Env, replication::Replicas, storage::Snapshot};
 
 /// With more shards than this to catch up, reading them at their keepers costs less.
 pub(super) const MAX_SHARDS: usize = 16;
 const MAX_VALUE_BYTES: u32 = 4 << 10;
+/// A cut can do without catching up, so it does not wait for a slow disk.
+const MAX_WAIT: Duration = Duration::from_millis(20);
 
 /// Whether `own` has a replica of exactly this shard, with the digest of its pin.
 pub(super) fn is_equal(own: &Snapshot, shard: Prefix, pinned: Option<Digest>) -> bool {
@@ -26,6 +30,7 @@ pub(super) fn recent_keys(replicas: &Replicas, shards: &[Prefix]) -> Vec<RecordK
 
 /// A read that fails gives nothing, and leaves the error to the query that needs the record.
 pub(super) async fn small_records(
+    env: &Env,
     replicas: &Replicas,
     pinned: &Snapshot,
     keys: Vec<RecordKey>,
@@ -39,5 +44,21 @@ pub(super) async fn small_records(
         }
         Ok(records)
     };
-    replicas.read_stored(pinned, read).await.unwrap_or_default()
+    let records = env.before(env.after(MAX_WAIT), replicas.read_stored(pinned, read)).await;
+    records.and_then(Result::ok).unwrap_or_default()
+}
+
+/// `own` with the keepers' records laid over it, or as it is if that fails.
+pub(super) async fn apply(
+    env: &Env,
+    own: Snapshot,
+    recent: Vec<(RecordKey, Option<Record>)>,
+) -> Snapshot {
+    if recent.is_empty() {
+        return own;
+    }
+    let (base, disk) = (own.clone(), env.disk.clone());
+    let overlaid =
+        env.before(env.after(MAX_WAIT), env.blocking(move || base.overlaid(&*disk, &recent))).await;
+    overlaid.and_then(Result::ok).unwrap_or(own)
 }

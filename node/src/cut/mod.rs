@@ -11,6 +11,7 @@
 //! |---|---|
 //! | `cutter.rs` | when cuts are taken, and who shares them |
 //! | `rounds.rs` | the two rounds of one cut |
+//! | `catch_up.rs` | brings the coordinator's own replicas to the state of the cut |
 //! | `taken.rs` | a cut that has been taken: who holds each part, and how that is read |
 //! | `pins.rs` | a node's parts of all cuts |
 //! | `records.rs` | reads a pin, or the current records in its place |

@@ -135,7 +135,7 @@ impl Pins {
         let mut recent = Vec::new();
         if is_valid && !keys.is_empty() {
             let (snapshot, _) = self.pinned(pin, &[])?;
-            recent = catch_up::small_records(&self.replicas, &snapshot, keys).await;
+            recent = catch_up::small_records(&self.env, &self.replicas, &snapshot, keys).await;
         }
         Ok(HoldEnded { is_valid, rest_ms: self.holds.rest().as_millis() as u64, recent })
     }

@@ -76,18 +76,14 @@ pub(super) async fn take_cut(cutter: &Arc<Cutter>, parts: Vec<Prefix>) -> Result
     for ended in join_all(ends).await {
         recent.extend(ended.ok_or(Miss::Void)?.recent);
     }
-    let mut caught_up = None;
-    if !recent.is_empty() {
-        let (own, disk) = (own.clone(), cutter.env.disk.clone());
-        caught_up = cutter.env.blocking(move || own.overlaid(&*disk, &recent)).await.ok();
-    }
+    let own = catch_up::apply(&cutter.env, own, recent).await;
     let mut holders = BTreeMap::new();
     for Pinned { holder, reply } in pinned {
         holders.extend(
             reply.shards.into_iter().map(|(shard, digest)| (shard, (holder.clone(), digest))),
         );
     }
-    cut.complete(holders, caught_up.unwrap_or(own));
+    cut.complete(holders, own);
     Ok(cut)
 }
 

@@ -286,7 +286,6 @@ async fn open_node(
         tuning: Tuning {
             replace_after: args.replace_after,
             hot_cache_bytes: args.hot_cache_size as usize,
-
             ..Tuning::default()
         },
         secret: shared.secret.clone(),

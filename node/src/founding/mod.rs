@@ -6,7 +6,7 @@
 mod election;
 mod lobby;
 
-use std::io;
+use std::{collections::BTreeSet, io};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_proto::{Address, Cluster, link::Welcome};
@@ -22,7 +22,7 @@ use crate::{
     storage::{Membership, Profile, Rejoin, Snapshot, Transaction},
 };
 
-/// The node's cluster. If the node has only just joined it, `profile` gains its first peer.
+/// The node's cluster. If the node has only just joined it, `profile` gains its first peer and its sponsors.
 pub(crate) async fn find_or_found(
     env: &Env,
     config: &Config,
@@ -31,16 +31,17 @@ pub(crate) async fn find_or_found(
     let outcome = match profile.membership.take() {
         Some(Membership::Of(cluster)) => return Ok(cluster),
         Some(Membership::Rejoining(rejoin)) => {
-            Outcome::Join(find_again(env, config, rejoin).await?)
+            Outcome::Join(find_again(env, config, rejoin, profile).await?)
         }
         Some(Membership::Joining(earlier)) if config.join.is_empty() => {
             tracing::info!(
                 "this data directory was started with --join, so it goes on joining; \
                  only an empty one founds a cluster"
             );
-            Outcome::Join(find_cluster(env, &earlier, None).await?)
+            profile.sponsors = earlier;
+            Outcome::Join(find_cluster(env, &profile.sponsors, None).await?)
         }
-        Some(Membership::Joining(_)) | None => follow_flags(env, config).await?,
+        Some(Membership::Joining(_)) | None => follow_flags(env, config, profile).await?,
     };
     Ok(match outcome {
         Outcome::Join(welcome) => join(env, welcome, profile).await?,
@@ -49,7 +50,7 @@ pub(crate) async fn find_or_found(
 }
 
 /// Acts on `--join` and `--expect`, unless a cluster first calls for a node at this address.
-async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
+async fn follow_flags(env: &Env, config: &Config, profile: &mut Profile) -> Result<Outcome, Fatal> {
     let lobby = &config.lobby;
     let call = if config.join.is_empty() {
         match env.before(env.after(CALL_WAIT), lobby.next_call()).await {
@@ -58,6 +59,7 @@ async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
         }
     } else {
         env.store(Profile::membership_change(&Membership::Joining(config.join.clone()))).await?;
+        profile.sponsors = config.join.clone();
         let Some(expected) = config.expect else {
             return Ok(Outcome::Join(find_cluster(env, &config.join, None).await?));
         };
@@ -75,7 +77,7 @@ async fn follow_flags(env: &Env, config: &Config) -> Result<Outcome, Fatal> {
     }
     tracing::info!("cluster {} has called for a node at this address", call.cluster);
     env.store(Profile::membership_change(&Membership::Rejoining(call.clone()))).await?;
-    Ok(Outcome::Join(find_again(env, config, call).await?))
+    Ok(Outcome::Join(find_again(env, config, call, profile).await?))
 }
 
 /// Greets each address once, and gives the first answer from a cluster that `is_wanted`.
@@ -96,13 +98,35 @@ pub(crate) async fn first_welcome(
     None
 }
 
-async fn find_again(env: &Env, config: &Config, rejoin: Rejoin) -> Result<Welcome, Fatal> {
-    let Rejoin { cluster, mut through } = rejoin;
-    through.extend(config.join.iter().cloned());
-    through.sort();
-    through.dedup();
+async fn find_again(
+    env: &Env,
+    config: &Config,
+    rejoin: Rejoin,
+    profile: &mut Profile,
+) -> Result<Welcome, Fatal> {
+    let Rejoin { cluster, through } = rejoin;
+    let mut through = BTreeSet::from_iter(through.into_iter().chain(config.join.iter().cloned()));
     tracing::info!("this node is empty, and joins cluster {cluster} as a new node");
-    Ok(find_cluster(env, &through, Some(cluster)).await?)
+    loop {
+        profile.sponsors = through.iter().cloned().collect();
+        // All of those may be gone, and other nodes of the cluster go on calling.
+        let new_caller = async {
+            loop {
+                let call = config.lobby.next_call().await;
+                if call.cluster == cluster
+                    && call.through.iter().any(|address| !through.contains(address))
+                {
+                    return call.through;
+                }
+            }
+        };
+        let callers = tokio::select! {
+            biased;
+            found = find_cluster(env, &profile.sponsors, Some(cluster)), if !through.is_empty() => return Ok(found?),
+            callers = new_caller => callers,
+        };
+        through.extend(callers);
+    }
 }
 
 async fn join(env: &Env, welcome: Welcome, profile: &mut Profile) -> io::Result<Cluster> {
@@ -113,6 +137,7 @@ async fn join(env: &Env, welcome: Welcome, profile: &mut Profile) -> io::Result<
     let mut changes = Profile::membership_change(&Membership::Of(cluster));
     changes.extend(Profile::peers_change(&profile.peers));
     changes.extend(Profile::attended_change(&profile.attended));
+    changes.extend(Profile::sponsors_change(&profile.sponsors));
     env.store(changes).await?;
     Ok(cluster)
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use kruh_messages::overlay::{Admission, Admit, NodeState};
 use kruh_proto::{
     Address, Cluster, Peer,
@@ -13,7 +13,7 @@ use super::stabilise::Stabiliser;
 use crate::{
     peers::{CALL_TIMEOUT, FailureDetector, Peers, TICK},
     platform::{Env, Failure},
-    sync::Backoff,
+    sync::{Backoff, unless},
 };
 
 const JOIN_RETRY: Backoff = Backoff::millis(20, 300);
@@ -163,6 +163,21 @@ impl Joiner {
             }
         }
         Ok(())
+    }
+
+    /// Calls all of a new node's sponsors for as long as it is alone. The one that answered
+    /// first may have gone before the node was admitted, and nobody else knows of it.
+    pub async fn call_sponsors_while_alone(&self, sponsors: &[Address]) {
+        if sponsors.is_empty() {
+            return;
+        }
+        let keep_calling = async |address| loop {
+            self.env.sleep(OBJECTION_WAIT).await;
+            self.detector.reach_whoever_is_at(address).await;
+        };
+        let calls: Vec<_> = sponsors.iter().map(keep_calling).collect();
+        let has_peer = self.peers.changed.until(|| self.peers.tables().leaves().next().is_some());
+        unless(join_all(calls), has_peer).await;
     }
 
     /// Joins through one address. The result is `false` if the address is this node's own, as when

@@ -7,6 +7,7 @@
 //! | | `f` | the id that this node has given up, if it had another |
 //! | | `c` | the membership: a cluster, or the addresses through which to join one |
 //! | | `n` | remembered peers, and this node with the address at which they know it |
+//! | | `j` | the addresses that the node had for joining |
 //! | | `h` | the progress: the last start, and the number of commits |
 //! | | `e` | the progress at the end of each earlier start |
 //! | | `w` | the progress that this node has witnessed at each peer |
@@ -47,6 +48,7 @@ pub const IDENTITY: &[u8] = b"i";
 pub const FORMER_ID: &[u8] = b"f";
 pub const MEMBERSHIP: &[u8] = b"c";
 pub const PEERS: &[u8] = b"n";
+pub const SPONSORS: &[u8] = b"j";
 pub const PROGRESS: &[u8] = b"h";
 pub const EARLIER_STARTS: &[u8] = b"e";
 pub const WITNESSED: &[u8] = b"w";

@@ -55,6 +55,8 @@ pub fn identity(disk: &dyn Disk, entropy: &dyn Entropy) -> io::Result<Identity> 
 pub(crate) struct Profile {
     pub membership: Option<Membership>,
     pub peers: Vec<Peer>,
+    /// The addresses that the node had for joining. It calls them again whenever it starts alone.
+    pub sponsors: Vec<Address>,
     /// The id that this node has given up.
     pub former: Option<Id>,
     /// The recoveries in which this node has taken part.
@@ -71,6 +73,7 @@ impl Profile {
         Ok(Self {
             membership: layout::read(view, layout::MEMBERSHIP)?,
             peers: layout::read(view, layout::PEERS)?.unwrap_or_default(),
+            sponsors: layout::read(view, layout::SPONSORS)?.unwrap_or_default(),
             former: layout::read(view, layout::FORMER_ID)?,
             attended: attended.into_iter().collect(),
             witnessed: witnessed.into_iter().collect(),
@@ -87,6 +90,10 @@ impl Profile {
 
     pub fn witnessed_change(witnessed: &BTreeMap<Id, Progress>) -> Changes {
         Changes::of(layout::WITNESSED, Vec::from_iter(witnessed.clone()).to_stored())
+    }
+
+    pub fn sponsors_change(sponsors: &[Address]) -> Changes {
+        Changes::of(layout::SPONSORS, sponsors.to_vec().to_stored())
     }
 
     pub fn peers_change(peers: &[Peer]) -> Changes {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join;
 use kruh_messages::{
     List, Request, Response, Write,
-    index::{Catalog, Edit, Index, Step, Stepped, TrieSteps},
+    index::{Catalog, Edit, Index, Step, Stepped, TrieNode, TrieSteps},
     replication::WriteBatch,
 };
 use kruh_proto::{
@@ -397,4 +397,50 @@ fn an_index_by_older_rules_is_built_again_and_queries_scan_meanwhile() {
                 .await;
         });
     }
+}
+
+/// In a large ring a query cuts only the shards that it has scouted, and reads the current records once it strays.
+#[test]
+fn a_merge_that_a_query_makes_on_its_own_copies_never_reaches_the_index() {
+    let mut settings = Settings::default().small_leaves().never_replacing();
+    (settings.tuning.first_depth, settings.tuning.min_shards_a_node) = (8, 0);
+    settings.tuning.heartbeat_pause = Duration::from_millis(500);
+    simulate(21, 40, settings, async |world| {
+        let values = ["1", "5", "6", "7"];
+        world.load(0, &values.map(|value| (value.to_owned(), value.to_owned()))).await;
+        world.create_index("_value").await;
+        let step_at_keeper = async |label: &Span, step: Step| {
+            for host in world.hosts() {
+                let steps = TrieSteps { index: 1, steps: vec![(label.clone(), step.clone())] };
+                if let Response::TrieSteps(List(mut answers)) = world.deliver(host, steps).await
+                    && let Some(Stepped::Found(node)) = answers.remove(0)
+                {
+                    return node;
+                }
+            }
+            panic!("{label:?} has no keeper");
+        };
+        let root = Span::all();
+        let Some(TrieNode::Inner(inner)) = step_at_keeper(&root, Step::Read).await else {
+            panic!("it has not split")
+        };
+
+        // The first leaf is frozen after the query has scouted, so only its cut meets the merge.
+        let log = world.script(|_, _, kind| {
+            if kind == Kind::Pin { Fate::Late(Duration::from_millis(600)) } else { Fate::Delivered }
+        });
+        let freeze = async {
+            world.until_sent(&log, |_, _, kind| kind == Kind::Pin).await;
+            let first = Span { end: inner.cuts[0].clone(), ..Span::all() };
+            step_at_keeper(&first, Step::Freeze(root.clone())).await;
+            world.lose(|_, _, _| false)
+        };
+        let (page, log) = join(world.page(17, &by("_value"), None), freeze).await;
+        assert_eq!(Vec::from_iter(page.unwrap().rows.iter().map(|row| text(&row.value))), values);
+        let sent = log.requests(|_, _, kind| kind == Kind::Steps);
+        assert!(
+            !sent.iter().any(|request| has_step(request, |step| *step != Step::Read)),
+            "{sent:?}"
+        );
+    });
 }

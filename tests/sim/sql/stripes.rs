@@ -20,13 +20,13 @@ fn stripes_give_each_row_once_and_in_order_also_where_a_replica_is_behind() {
         let backwards =
             select("SELECT count(*) FROM t WHERE _key BETWEEN 'key02900' AND 'key00100'");
         assert_eq!(world.sql(0, backwards).await.unwrap().rows, [[Scalar::Integer(0)]]);
-        for (added, is_behind) in [(0, false), (20, true)] {
+        for (added, is_behind) in [(0, false), (60, true)] {
             let log =
                 world.lose(|_, to, kind| to == 0 && matches!(kind, Kind::Accept | Kind::Compare));
             let mut keys: Vec<_> = records.iter().map(|(name, _)| name.clone()).collect();
             for name in keys
                 .iter()
-                .step_by(100)
+                .step_by(50)
                 .take(added)
                 .map(|name| format!("{name}+"))
                 .collect::<Vec<_>>()

@@ -1,11 +1,12 @@
 //! One story for each short cut in `docs/internals/transactions.md` and `docs/internals/snapshots.md`. Each
 //! fails if the code takes its short cut.
 
-use std::{collections::BTreeMap, pin::pin, time::Duration};
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
 use kruh_messages::{
-    Response,
+    List, Request, Response,
     cut::{self, PinId, PinShards},
+    replication::{Proposal, Propose},
 };
 use kruh_proto::{Condition, ErrorKind, OwnRecord, Peer, Prefix, query::Isolation, txn::Outcome};
 use tokio::time::{sleep, timeout};
@@ -191,17 +192,27 @@ fn a_key_that_is_only_read_stays_locked_also_through_a_takeover() {
 #[test]
 fn a_home_outranks_a_commit_in_doubt_before_it_says_aborted() {
     with_two_keys(6, async |world, home, other, bystander| {
-        let (old_keeper, mut has_locked) = (home.keeper(), false);
-        world.lose(move |from, _, kind| {
-            has_locked |= kind == Lock;
-            kind == AskVerdict || (has_locked && (from, kind) == (old_keeper, Accept))
-        });
+        let old_keeper = home.keeper();
+        let script = |_, _, request: &Request| {
+            let decides = |proposal: &Arc<Proposal>| {
+                proposal.records.iter().any(|(key, _)| key.is(OwnRecord::Decision))
+            };
+            match request {
+                Request::AskVerdict(_) => Fate::Lost,
+                Request::Propose(Propose(List(proposals))) if proposals.iter().any(decides) => {
+                    Fate::Lost
+                }
+                _ => Fate::Delivered,
+            }
+        };
+        world.weather(|weather| weather.script = Some(Box::new(script)));
         assert!(
             is_stuck(world.transact(old_keeper, vec![put(&home.name, "1"), put(&other.name, "1")]))
                 .await
         );
         assert!(world.stores(old_keeper, OwnRecord::Decision));
         world.crash(old_keeper);
+        world.lose(|_, _, kind| kind == AskVerdict);
         assert_eq!(world.served(bystander, &home.name).await.unwrap(), "0");
 
         // The next takeover meets the commit, and only then does the other key's keeper ask.

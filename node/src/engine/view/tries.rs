@@ -12,7 +12,7 @@ use kruh_proto::{Error, RecordKey};
 use kruh_sql::order::Span;
 use parking_lot::Mutex;
 
-use super::View;
+use super::{View, spoilt};
 use crate::{
     index::{TrieCache, TrieHome, decode_trie_node, take_step, trie_node_key},
     router::Traffic,
@@ -66,6 +66,10 @@ impl View {
         let positions: Vec<_> = keys.iter().map(|(key, _)| key.position()).collect();
         // Current nodes change under a walk, and only their keepers can take steps on them.
         if self.cut_with(&positions).is_none() {
+            // A step may rest on a merge that only the copies have seen. On the real nodes it would lose entries.
+            if !self.index_nodes.changed.lock().is_empty() {
+                return Err(spoilt());
+            }
             let answers = self.views.tries.send(index, steps, deadline, traffic).await?;
             for ((label, _), answer) in steps.iter().zip(&answers) {
                 if let Some(Stepped::Found(Some(node))) = answer {

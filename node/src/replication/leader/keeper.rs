@@ -432,10 +432,11 @@ impl Keeper {
         revealed: Vec<Arc<InFlight>>,
     ) -> Vec<WriteOutcome> {
         let is_unknown = all_chosen(batch).await.is_err();
-        // A failed condition tells the client the key's version, so it is confirmed like a read.
+        // A failed condition tells the client the key's version, so it is confirmed like a read. That may
+        // be the version of a write in this very batch.
         let is_unconfirmed =
             outcomes.iter().any(|outcome| matches!(outcome, WriteOutcome::ConditionFailed(_)))
-                && Box::pin(self.confirm_after(revealed)).await.is_err();
+                && (is_unknown || Box::pin(self.confirm_after(revealed)).await.is_err());
         let settle = |outcome| match outcome {
             WriteOutcome::Chosen(_) if is_unknown => WriteOutcome::Unknown,
             WriteOutcome::ConditionFailed(_) if is_unconfirmed => WriteOutcome::NotStamped,
@@ -592,7 +593,7 @@ impl Keeper {
                 self.term.end();
             }
             if env.before(deadline, self.until_over()).await.is_some() {
-                // They stay in flight, so that all who wait for them later fail too.
+                // They stay in flight, so that all who wait for them later fail too. No new one can follow.
                 self.state.lock().issued.in_flight().for_each(|batch| batch.abandon());
                 return;
             }

@@ -254,7 +254,14 @@ fn data_format_2_keeps_its_bytes() {
     let member = Member::new();
     member.accept(300, "k", value(300, 7)).unwrap();
     member.accept(300, "d", record(300, 8, Content::Tombstone)).unwrap();
-    member.accept(300, "l", record(300, 9, Content::Value(vec![0; 20_000].into()))).unwrap();
+    // Replacing the replica takes a checkpoint, which writes the buckets.
+    member.install(RING, 2).unwrap();
+    let large = record(300, 9, Content::Value(vec![0; 20_000].into()));
+    let term = TermId { shard: ShardId { generation: 2, ..FIRST }, round: 300 };
+    member
+        .decide(|transaction| accept(transaction, &Proposal { term, ..proposal(300, "l", large) }))
+        .unwrap();
+
     let hex = |bytes: &[u8]| {
         format!("{:x}", bytes::Bytes::copy_from_slice(&bytes[..bytes.len().min(48)]))
     };
@@ -270,11 +277,11 @@ fn data_format_2_keeps_its_bytes() {
     assert_eq!(
         stored,
         [
-            "0 6d000000000000000000 01",
-            "0 73000000000000000000 00000101000000000000000000000000000000000000000003613a3100fb2c0100",
-            "0 7400000000000000000021 feff6dc865af5badb74014b798766700000100fb634e00",
+            "0 6d000000000000000000 02",
+            "0 73000000000000000000 00000201000000000000000000000000000000000000000003613a3100fb2c0100",
             "0 74000000000000000000c5 fef91c2731809c4223a68e9e2cc633550001004400",
             "0 74000000000000000000d9 feed34dc27c43c06fe504c32f655b9655800014300",
+            "0 750000000000000000 fda93200efdd742a21feff6dc865af5badb74014b798766700000100fb634e00",
             "1 212a74ddef0032a974006c 01fb2c0101fb2c010901fb204e00",
             "1 c5e4e62049a78f7074006b 01fb2c0101fb2c0107010100",
             "1 d9cf17350df8f947740064 01fb2c0101fb2c01080000",

@@ -1,0 +1,115 @@
+//! Sends each keeper its own records of a batch, and those without a known keeper to the home node.
+//!
+//! A write cannot be sent again once it has left, and the client has no heartbeats. So it makes sure that a keeper
+//! answers before it entrusts it with a part, and asks the home node about one that takes long.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use kruh_proto::{
+    Id, Key, RecordKey, TableName,
+    client::{Answer, Operation, Put, Request, Response},
+};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{
+    Error, ErrorKind,
+    session::{KEEPER_TIMEOUT, Node, Session, unexpected_answer},
+};
+
+/// When each keeper last took a part, if that was lately.
+#[derive(Default)]
+pub(crate) struct LiveKeepers(Mutex<BTreeMap<Id, Instant>>);
+
+impl LiveKeepers {
+    fn has(&self, keeper: Id) -> bool {
+        self.0.lock().get(&keeper).is_some_and(|heard_at| heard_at.elapsed() < KEEPER_TIMEOUT)
+    }
+
+    fn note(&self, keeper: Id) {
+        let mut live = self.0.lock();
+        live.retain(|_, heard_at| heard_at.elapsed() < KEEPER_TIMEOUT);
+        live.insert(keeper, Instant::now());
+    }
+}
+
+pub(crate) async fn put_batch(
+    session: &Session,
+    table: &TableName,
+    records: Vec<Put>,
+) -> Result<(), Error> {
+    let placed = records.into_iter().map(|put| (RecordKey::new(table, &put.0).position(), put));
+    let parts = session.keeper_cache.by_keeper(placed.collect());
+    let sends: Vec<_> = parts
+        .into_iter()
+        .map(|(keeper, records)| put_part(session, table, keeper, records))
+        .collect();
+    let outcomes = join_all(sends).await;
+    let has_written = outcomes.iter().any(Result::is_ok);
+    let errors = outcomes.into_iter().filter_map(Result::err);
+    match errors.max_by_key(|error| error.kind() == ErrorKind::OutcomeUnknown) {
+        Some(error) if has_written && error.kind() != ErrorKind::OutcomeUnknown => Err(Error::new(
+            ErrorKind::OutcomeUnknown,
+            format!("only some records were written: {error}"),
+        )),
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
+}
+
+async fn put_part(
+    session: &Session,
+    table: &TableName,
+    keeper: Option<Node>,
+    records: Vec<Put>,
+) -> Result<(), Error> {
+    let deadline = session.deadline();
+    let mut keeper = keeper.filter(|keeper| !session.is_home(keeper));
+    if let Some(node) = &keeper
+        && !session.live_keepers.has(node.id)
+        && !answers(session, node).await
+    {
+        session.keeper_cache.forget(node.id);
+        keeper = None;
+    }
+    let (first_key, ..) = records[0].clone();
+    let watched = keeper.clone();
+    let operation = Operation::PutMany { table: table.clone(), records };
+    let (answer, node) = tokio::select! {
+        biased;
+        answered = session.exchange(operation, keeper, None, deadline) => answered?,
+        () = until_replaced(session, table, &first_key, watched) => {
+            return Err(Error::outcome_unknown("its keeper did not answer, and has been replaced"));
+        }
+    };
+    let Answer::AllWritten(shortcuts) = answer else {
+        return Err(Error::outcome_unknown(unexpected_answer()));
+    };
+    session.live_keepers.note(node.id);
+    shortcuts.into_iter().for_each(|shortcut| session.learn(shortcut, &node));
+    Ok(())
+}
+
+async fn answers(session: &Session, node: &Node) -> bool {
+    let wait = KEEPER_TIMEOUT.min(session.timeout / 4);
+    let request =
+        Request { timeout_ms: wait.as_millis() as u64, operation: Operation::Witness(Id::ZERO) };
+    matches!(timeout(wait, node.connection.call::<Response>(&request)).await, Ok(Ok(_)))
+}
+
+/// A get through the home node teaches the client who keeps the key now. A keeper that has only handed the shard
+/// on still answers, and will pass the part on.
+async fn until_replaced(session: &Session, table: &TableName, key: &Key, keeper: Option<Node>) {
+    let Some(keeper) = keeper else { return std::future::pending().await };
+    let position = RecordKey::new(table, key).position();
+    loop {
+        sleep(KEEPER_TIMEOUT).await;
+        let get = Operation::Get { table: table.clone(), key: key.clone(), stale: false };
+        let has_other = session.request(get, None).await.is_ok()
+            && session.keeper_cache.keeper_id(position).is_some_and(|id| id != keeper.id);
+        if has_other && !answers(session, &keeper).await {
+            return;
+        }
+    }
+}
