@@ -1,6 +1,7 @@
 //! The processes of one cluster. They end, and their data goes, when it is dropped.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io,
     net::TcpListener,
@@ -101,6 +102,15 @@ impl Servers {
         })
     }
 
+    /// For each server, the CPU time of each of its threads in ticks, by the thread's id.
+    pub fn thread_ticks(&self) -> Result<Vec<BTreeMap<i32, u64>>> {
+        self.read(|process| {
+            // A pool's thread may end meanwhile.
+            let stats = process.tasks()?.flatten().filter_map(|thread| thread.stat().ok());
+            Ok(stats.map(|stat| (stat.pid, stat.utime + stat.stime)).collect())
+        })
+    }
+
     /// What all servers have read from files, also through the system's cache.
     pub fn bytes_read(&self) -> Result<f64> {
         Ok(self.read(|process| Ok(process.io()?.rchar as f64))?.into_iter().sum())
@@ -122,7 +132,7 @@ impl Servers {
         Ok(())
     }
 
-    fn read(&self, figure: impl Fn(Process) -> Result<f64>) -> Result<Vec<f64>> {
+    fn read<T>(&self, figure: impl Fn(Process) -> Result<T>) -> Result<Vec<T>> {
         self.children.iter().map(|(_, child)| figure(Process::new(child.id() as i32)?)).collect()
     }
 }

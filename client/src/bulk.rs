@@ -11,11 +11,13 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Bytes, Error, ErrorKind, Table,
-    put_batch::put_batch,
-    session::{Session, unexpected_answer},
+    put_batch::{put_batch, put_bytes},
+    session::unexpected_answer,
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// So many of the largest batches still fit the bytes that a client may have in flight.
+const MAX_PARALLEL_BATCHES: usize = 4;
 
 impl Table {
     /// Puts many records, much faster than one by one. Each is atomic, but the whole is not: after
@@ -41,21 +43,17 @@ impl Table {
         for (_, value, _) in &records {
             Content::Value(value.clone()).check_size()?;
         }
-        let Session { batch_sizer, timeout, .. } = &*self.session;
-        let mut unsent = records.into_iter();
-        let size = |(key, value, _): &(Key, Bytes, _)| key.bytes().len() + value.len();
-        for index in 0.. {
-            let next = limits::batches(unsent.by_ref().take(batch_sizer.records()), size).next();
-            let Some(records) = next else { break };
-            let count = records.len();
-            let started = Instant::now();
-            match put_batch(&self.session, &self.name, records).await {
-                Ok(()) => batch_sizer.learn(count, started.elapsed(), *timeout),
-                Err(error) if index == 0 || error.kind() == ErrorKind::OutcomeUnknown => {
-                    return Err(error);
-                }
-                Err(error) => return Err(Error::outcome_unknown(error)),
-            }
+        let mut unsent = records.into_iter().peekable();
+        let mut has_begun = false;
+        while unsent.peek().is_some() {
+            // Each keeper gets about a full batch, so that rows share the edits of their indexes' leaves.
+            let keepers = self.session.keeper_cache.open_links().clamp(1, MAX_PARALLEL_BATCHES);
+            let batch_records = self.session.batch_sizer.records();
+            let batches = limits::batches(unsent.by_ref().take(keepers * batch_records), put_bytes);
+            let records = batches.take(keepers).flatten().collect();
+            let outcome = put_batch(&self.session, &self.name, records).await;
+            outcome.map_err(|error| if has_begun { error.after_some_writes() } else { error })?;
+            has_begun = true;
         }
         Ok(())
     }

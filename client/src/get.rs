@@ -18,7 +18,7 @@ use std::{
 use futures::future::maybe_done;
 use kruh_proto::{
     Id, Key, Live, RecordKey, TableName,
-    client::{Answer, Operation, Request, Response},
+    client::{Answer, Operation, Response},
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -82,9 +82,8 @@ async fn witnessed(
     };
     let began = Instant::now();
     let get = Operation::UnconfirmedGet { table: table.clone(), key: key.clone() };
-    let timeout_ms = session.timeout.as_millis() as u64;
-    let request = Request { timeout_ms, operation: Operation::Witness(position) };
-    let mut testimony = pin!(maybe_done(witness.connection.call::<Response>(&request)));
+    let mut testimony =
+        pin!(maybe_done(witness.ask(Operation::Witness(position), session.timeout)));
     let hear_witness = async {
         testimony.as_mut().await;
         std::future::pending().await

@@ -75,6 +75,10 @@ impl KeeperCache {
         known.links.remove(&node);
     }
 
+    pub fn open_links(&self) -> usize {
+        self.known.lock().links.values().filter(|link| matches!(link, Link::Open(_))).count()
+    }
+
     /// An open link to the keeper of `position`.
     pub fn keeper_of(self: &Arc<Self>, position: Id) -> Option<Node> {
         self.link(&mut self.known.lock(), position, |shortcut| Some(&shortcut.keeper))

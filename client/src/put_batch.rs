@@ -8,13 +8,14 @@ use std::collections::BTreeMap;
 use futures::future::join_all;
 use kruh_proto::{
     Id, Key, RecordKey, TableName,
-    client::{Answer, Operation, Put, Request, Response},
+    client::{Answer, Operation, Put},
+    limits,
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Error, ErrorKind,
+    Error,
     session::{KEEPER_TIMEOUT, Node, Session, unexpected_answer},
 };
 
@@ -45,20 +46,35 @@ pub(crate) async fn put_batch(
         .into_iter()
         .map(|(keeper, records)| put_part(session, table, keeper, records))
         .collect();
-    let outcomes = join_all(sends).await;
-    let has_written = outcomes.iter().any(Result::is_ok);
-    let errors = outcomes.into_iter().filter_map(Result::err);
-    match errors.max_by_key(|error| error.kind() == ErrorKind::OutcomeUnknown) {
-        Some(error) if has_written && error.kind() != ErrorKind::OutcomeUnknown => Err(Error::new(
-            ErrorKind::OutcomeUnknown,
-            format!("only some records were written: {error}"),
-        )),
-        Some(error) => Err(error),
-        None => Ok(()),
+    Error::of_batch(&join_all(sends).await)
+}
+
+pub(crate) fn put_bytes((key, value, _): &Put) -> usize {
+    key.bytes().len() + value.len()
+}
+
+/// Sends one keeper's records, in as many requests as it takes.
+async fn put_part(
+    session: &Session,
+    table: &TableName,
+    keeper: Option<Node>,
+    records: Vec<Put>,
+) -> Result<(), Error> {
+    let mut unsent = records.into_iter();
+    let mut has_begun = false;
+    loop {
+        let fitting = unsent.by_ref().take(session.batch_sizer.records());
+        let Some(records) = limits::batches(fitting, put_bytes).next() else { return Ok(()) };
+        let count = records.len();
+        let started = Instant::now();
+        let outcome = put_request(session, table, keeper.clone(), records).await;
+        outcome.map_err(|error| if has_begun { error.after_some_writes() } else { error })?;
+        session.batch_sizer.learn(count, started.elapsed(), session.timeout);
+        has_begun = true;
     }
 }
 
-async fn put_part(
+async fn put_request(
     session: &Session,
     table: &TableName,
     keeper: Option<Node>,
@@ -93,9 +109,9 @@ async fn put_part(
 
 async fn answers(session: &Session, node: &Node) -> bool {
     let wait = KEEPER_TIMEOUT.min(session.timeout / 4);
-    let request =
-        Request { timeout_ms: wait.as_millis() as u64, operation: Operation::Witness(Id::ZERO) };
-    matches!(timeout(wait, node.connection.call::<Response>(&request)).await, Ok(Ok(_)))
+    // A node answers this from its memory, and does not count it as a request.
+    let ping = node.ask(Operation::Witness(Id::ZERO), wait);
+    matches!(timeout(wait, ping).await, Ok(Ok(_)))
 }
 
 /// A get through the home node teaches the client who keeps the key now. A keeper that has only handed the shard

@@ -66,6 +66,24 @@ pub(crate) struct Node {
     pub connection: Arc<Connection>,
 }
 
+impl Node {
+    /// Sends a request once, to this node and no other.
+    pub async fn ask(
+        &self,
+        operation: Operation,
+        timeout: Duration,
+    ) -> Result<Response, CallError> {
+        self.connection.call(&Request { timeout_ms: timeout.as_millis() as u64, operation }).await
+    }
+}
+
+/// Two links to one node differ, since one of them may have failed.
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.connection, &other.connection)
+    }
+}
+
 impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.address.fmt(f)
@@ -321,9 +339,7 @@ impl Session {
 
     pub fn is_home(&self, node: &Node) -> bool {
         let home = self.home.try_lock();
-        home.is_ok_and(|home| {
-            home.as_ref().is_some_and(|home| Arc::ptr_eq(&home.connection, &node.connection))
-        })
+        home.is_ok_and(|home| home.as_ref() == Some(node))
     }
 
     /// Turns to other nodes, since this one may be frozen or cut off from its peers. The requests
@@ -331,9 +347,8 @@ impl Session {
     fn avoid(&self, node: &Node) {
         self.keeper_cache.forget(node.id);
         if let Ok(mut home) = self.home.try_lock()
-            && home.as_ref().is_some_and(|home| Arc::ptr_eq(&home.connection, &node.connection))
+            && home.take_if(|home| home == node).is_some()
         {
-            *home = None;
             self.addresses.avoid(&node.address);
         }
     }

@@ -44,8 +44,8 @@ impl Default for Tuning {
             purge_after: Duration::from_secs(30),
             // One at every tick, so that a keeper that freezes is replaced in about a second.
             heartbeat_pause: Duration::ZERO,
-            // An edit rewrites its leaf, and a range reads one for about every 40 rows.
-            leaf_entries: 64,
+            // An edit rewrites its leaf, and a range reads one for about every 80 rows.
+            leaf_entries: 128,
             // Room for a few of the largest values.
             hot_cache_bytes: 32 << 20,
         }

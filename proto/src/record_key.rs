@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use kruh_types::is_name_byte;
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +49,19 @@ impl RecordKey {
         Self(table.qualify(key.bytes()).into())
     }
 
+    /// [`Self::new`] for many keys, which then share one allocation.
+    pub fn all_in<'a>(table: &TableName, keys: impl Iterator<Item = &'a Key> + Clone) -> Vec<Self> {
+        let start = table.qualify(b"");
+        let size = keys.clone().map(|key| start.len() + key.bytes().len()).sum();
+        let mut buffer = BytesMut::with_capacity(size);
+        let qualify = |key: &Key| {
+            buffer.extend_from_slice(&start);
+            buffer.extend_from_slice(key.bytes());
+            Self(buffer.split().freeze())
+        };
+        keys.map(qualify).collect()
+    }
+
     /// What the keys of `table` start with. No record has this key.
     pub fn start_of(table: &TableName) -> Self {
         Self(table.qualify(b"").into())
@@ -65,6 +78,16 @@ impl RecordKey {
 
     pub fn is_users(&self) -> bool {
         is_name_byte(self.0[0])
+    }
+
+    pub fn is_in(&self, table: &TableName) -> bool {
+        self.0.strip_prefix(table.as_str().as_bytes()).is_some_and(|rest| rest.starts_with(&[0]))
+    }
+
+    /// The key of a user's record within its table.
+    pub fn users_key(&self) -> Option<Bytes> {
+        let end = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
+        Some(self.0.slice(end + 1..))
     }
 
     /// The table and key of a user's record.

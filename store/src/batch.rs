@@ -29,6 +29,8 @@ struct Changes {
     changes: Vec<Change>,
     /// The place of each key's change.
     places: HashTable<usize>,
+    /// The sum of the sizes of the changes' entries.
+    size: usize,
 }
 
 struct Change {
@@ -85,7 +87,7 @@ impl Batch {
 
     /// Makes room for so many more changes to a space, whose keys and values have so many bytes.
     pub fn reserve(&mut self, space: Space, more_changes: usize, more_bytes: usize) {
-        let Changes { bytes, changes, places } = &mut self.spaces[space];
+        let Changes { bytes, changes, places, .. } = &mut self.spaces[space];
         places.reserve(more_changes, |place| seeded_hash(changes[*place].key(bytes)));
         changes.reserve(more_changes);
         bytes.reserve(more_bytes);
@@ -93,7 +95,7 @@ impl Batch {
 
     /// What [`Self::set`] has given the key, if anything.
     pub fn get(&self, space: Space, key: &[u8]) -> Option<Option<&[u8]>> {
-        let Changes { bytes, changes, places } = &self.spaces[space];
+        let Changes { bytes, changes, places, .. } = &self.spaces[space];
         let place = places.find(seeded_hash(key), |&place| changes[place].key(bytes) == key)?;
         Some(changes[*place].entry(bytes).value)
     }
@@ -106,6 +108,11 @@ impl Batch {
 
     pub fn is_empty(&self) -> bool {
         self.spaces.iter().all(|space| space.changes.is_empty()) && self.staged.0.is_empty()
+    }
+
+    /// The size of its own changes. `None` if it includes staged ones.
+    pub fn bytes(&self) -> Option<usize> {
+        self.staged.0.is_empty().then(|| (0..SPACES).map(|space| self.size(space)).sum())
     }
 
     /// In no order.
@@ -132,23 +139,27 @@ impl Batch {
     }
 
     pub(crate) fn size(&self, space: Space) -> usize {
-        self.entries(space).map(Entry::size).sum()
+        self.spaces[space].size
     }
 }
 
 impl Changes {
     fn set(&mut self, key: &[u8], value: Value, replaced_bytes: Option<usize>) {
-        let Self { bytes, changes, places } = self;
-        assert!(
-            key.len() <= MAX_KEY_BYTES && value.of(bytes).map_or(0, <[u8]>::len) <= MAX_VALUE_BYTES
-        );
+        let Self { bytes, changes, places, size } = self;
+        let value_bytes = value.of(bytes).map_or(0, <[u8]>::len);
+        assert!(key.len() <= MAX_KEY_BYTES && value_bytes <= MAX_VALUE_BYTES);
+        *size += Entry::size_of(key.len(), value_bytes);
         let key_at = |place: &usize| changes[*place].key(bytes);
         match places.entry(
             seeded_hash(key),
             |place| key_at(place) == key,
             |place| seeded_hash(key_at(place)),
         ) {
-            hash_table::Entry::Occupied(earlier) => changes[*earlier.get()].value = value,
+            hash_table::Entry::Occupied(earlier) => {
+                let earlier = &mut changes[*earlier.get()];
+                *size -= earlier.entry(bytes).size();
+                earlier.value = value;
+            }
             hash_table::Entry::Vacant(place) => {
                 place.insert(changes.len());
                 let replaced = replaced_bytes

@@ -24,6 +24,8 @@ use crate::{
 const FRAME_BYTES: usize = 32;
 /// Zeros are worth their writing only if they spare this many commits.
 const MIN_COMMITS_IN_FILL: usize = 8;
+/// The buffer of a larger commit is not kept for the next.
+const MAX_KEPT_BUFFER_BYTES: usize = 1 << 20;
 const COUNT_FILE: &str = "commits";
 
 #[derive(Clone, Copy)]
@@ -55,8 +57,14 @@ impl Frame {
     }
 }
 
+/// Only a start reads the log, so it is written past the system's cache. That takes whole blocks: each write
+/// repeats the synced bytes of its first block, and pads its last with zeros.
 pub(crate) struct LogWriter {
     file: Box<dyn File>,
+    block_bytes: usize,
+    /// What the file has in the block in which the next commit starts.
+    last_block: Vec<u8>,
+    buffer: Vec<u8>,
     pub next_commit: u64,
     pub size: u64,
     /// The size of the file, which has zeros after the last commit.
@@ -68,37 +76,59 @@ impl LogWriter {
         let file = directory.create(&Numbered::Log.name(first_commit))?;
         file.sync()?;
         directory.sync()?;
-        Ok(Self { file, next_commit: first_commit, size: 0, filled: 0 })
+        Ok(Self {
+            block_bytes: file.bypass_cache(),
+            file,
+            last_block: Vec::new(),
+            buffer: Vec::new(),
+            next_commit: first_commit,
+            size: 0,
+            filled: 0,
+        })
     }
 
-    /// Returns once the commit is synced.
+    /// Appends a commit whose payload comes in `parts`, and returns once it is synced.
     ///
     /// A sync that changes a file's size also waits for the file system's journal. So a small commit that
     /// passes the end writes `fill_bytes` of zeros, which the next ones replace.
-    pub fn append(
-        &mut self,
-        expected_bytes: usize,
-        fill_bytes: usize,
-        write_payload: impl FnOnce(&mut Vec<u8>),
-    ) -> io::Result<()> {
-        let mut bytes = Vec::with_capacity(expected_bytes + 2 * FRAME_BYTES);
-        bytes.resize(FRAME_BYTES, 0);
-        write_payload(&mut bytes);
-        let payload = &bytes[FRAME_BYTES..];
+    pub fn append(&mut self, parts: &[Bytes], fill_bytes: usize) -> io::Result<()> {
+        let payload_bytes: usize = parts.iter().map(Bytes::len).sum();
+        let commit_bytes = payload_bytes + 2 * FRAME_BYTES;
+        let end = self.size + commit_bytes as u64;
+        let offset = self.size - self.last_block.len() as u64;
+        let used_bytes = self.last_block.len() + commit_bytes;
+        let should_fill = end > self.filled && commit_bytes < fill_bytes / MIN_COMMITS_IN_FILL;
+        let write_bytes = if should_fill { used_bytes.max(fill_bytes) } else { used_bytes };
+        let write_bytes = write_bytes.next_multiple_of(self.block_bytes);
+
+        // The buffer never grows from here on, so the write starts at an aligned address.
+        let buffer = &mut self.buffer;
+        buffer.clear();
+        buffer.reserve(self.block_bytes + write_bytes);
+        let start = buffer.as_ptr().addr().wrapping_neg() % self.block_bytes;
+        buffer.resize(start, 0);
+        buffer.extend_from_slice(&self.last_block);
+        let payload_start = buffer.len() + FRAME_BYTES;
+        buffer.resize(payload_start, 0);
+        parts.iter().for_each(|part| buffer.extend_from_slice(part));
         let frame = Frame {
             commit: self.next_commit,
-            payload_bytes: payload.len() as u64,
-            payload_checksum: xxh3_64(payload),
+            payload_bytes: payload_bytes as u64,
+            payload_checksum: xxh3_64(&buffer[payload_start..]),
         };
-        bytes[..FRAME_BYTES].copy_from_slice(&frame.to_bytes(self.size));
-        bytes.extend_from_slice(&frame.to_bytes(self.size + bytes.len() as u64));
-        let end = self.size + bytes.len() as u64;
-        if end > self.filled && bytes.len() < fill_bytes / MIN_COMMITS_IN_FILL {
-            bytes.resize(fill_bytes, 0);
-        }
-        self.file.write_at(&bytes, self.size)?;
+        buffer[payload_start - FRAME_BYTES..payload_start]
+            .copy_from_slice(&frame.to_bytes(self.size));
+        buffer.extend_from_slice(&frame.to_bytes(end - FRAME_BYTES as u64));
+        let last_block = buffer[buffer.len() - used_bytes % self.block_bytes..].to_vec();
+        buffer.resize(start + write_bytes, 0);
+
+        self.file.write_at(&buffer[start..], offset)?;
         self.file.sync()?;
-        self.filled = self.filled.max(self.size + bytes.len() as u64);
+        if buffer.capacity() > MAX_KEPT_BUFFER_BYTES {
+            *buffer = Vec::new();
+        }
+        self.last_block = last_block;
+        self.filled = self.filled.max(offset + write_bytes as u64);
         self.size = end;
         self.next_commit += 1;
         Ok(())

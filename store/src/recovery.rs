@@ -80,20 +80,24 @@ pub(crate) fn find(shared: &Arc<Shared>, options: &Options) -> io::Result<Found>
 
 /// A commit's payload is its runs. Each is its space, the number of its files, and then either their
 /// numbers or, if there are none, the size and the bytes of its one table.
-pub(crate) fn encode_commit(commit: &Staged, payload: &mut Vec<u8>) {
+pub(crate) fn encode_commit(commit: &Staged) -> Vec<Bytes> {
+    let mut parts = Vec::new();
     for (space, run) in &commit.0 {
-        payload.put_u8(*space as u8);
-        if let Some(bytes) = run.0[0].table.in_memory() {
-            payload.put_u32_le(0);
-            payload.put_u64_le(bytes.len() as u64);
-            payload.put_slice(&bytes);
+        let mut header = vec![*space as u8];
+        let in_memory = run.0[0].table.in_memory();
+        if let Some(bytes) = &in_memory {
+            header.put_u32_le(0);
+            header.put_u64_le(bytes.len() as u64);
         } else {
-            payload.put_u32_le(run.0.len() as u32);
+            header.put_u32_le(run.0.len() as u32);
             for slice in run.0.iter() {
-                payload.put_u64_le(slice.table.id);
+                header.put_u64_le(slice.table.id);
             }
         }
+        parts.push(header.into());
+        parts.extend(in_memory);
     }
+    parts
 }
 
 fn decode_commit(shared: &Arc<Shared>, mut payload: Bytes, log: &str) -> io::Result<Staged> {

@@ -31,6 +31,7 @@ const MAX_RUNS: usize = 32;
 const MAX_RUNS_FOR_STAGING: usize = 10;
 /// Even a small buffer may overrun by a few of the largest commits while its flush lacks room.
 const MAX_OVERRUN_BYTES: u64 = 32 << 20;
+const TINY_COMMIT_BYTES: u64 = 4 << 10;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
@@ -214,13 +215,10 @@ impl Store {
         let mut log = self.log.lock();
         self.check()?;
 
-        let size =
-            commit.0.iter().filter_map(|(_, run)| run.memory_table()).map(|table| table.size + 16);
-        self.or_fail(log.append(
-            size.sum::<u64>() as usize,
-            self.options.fill_bytes(),
-            |payload| recovery::encode_commit(&commit, payload),
-        ))?;
+        let start = log.size;
+        self.or_fail(log.append(&recovery::encode_commit(&commit), self.options.fill_bytes()))?;
+        // Waking the sorter can hold this commit's answer up for longer than a few tiny tables cost readers.
+        let sorter_period = if log.size - start < TINY_COMMIT_BYTES { 3 * FAN_IN } else { FAN_IN };
         self.or_fail(self.commit_count.write(log.next_commit - 1))?;
         let filter = if has_staged { None } else { self.filter_with(&batch) };
         let (mut is_full, mut is_crowded) = (false, false);
@@ -234,7 +232,7 @@ impl Store {
         });
         if is_crowded || !self.has_sorter.load(Relaxed) {
             self.or_fail(self.sort_buffer())?;
-        } else if log.next_commit.is_multiple_of(FAN_IN as u64) {
+        } else if log.next_commit.is_multiple_of(sorter_period as u64) {
             self.sorter_wakeup.notify();
         }
         if is_full {

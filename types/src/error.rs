@@ -72,4 +72,22 @@ impl Error {
         let message = format!("the write may or may not have taken effect: {cause}");
         Self::new(ErrorKind::OutcomeUnknown, message)
     }
+
+    /// The same error for a batch of which some records are written, and so must not say that none is.
+    #[doc(hidden)]
+    pub fn after_some_writes(self) -> Self {
+        if self.kind == ErrorKind::OutcomeUnknown {
+            return self;
+        }
+        Self::new(ErrorKind::OutcomeUnknown, format!("only some records were written: {self}"))
+    }
+
+    /// The outcome of a batch whose parts had these.
+    #[doc(hidden)]
+    pub fn of_batch<T>(outcomes: &[Result<T, Self>]) -> Result<(), Self> {
+        let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        let in_doubt = errors().find(|error| error.kind == ErrorKind::OutcomeUnknown);
+        let Some(error) = in_doubt.or(errors().next()).cloned() else { return Ok(()) };
+        Err(if outcomes.iter().any(Result::is_ok) { error.after_some_writes() } else { error })
+    }
 }

@@ -18,6 +18,10 @@ pub fn is_name_byte(byte: u8) -> bool {
 }
 
 impl TableName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
     /// What the stored keys of this table start with, followed by `key`.
     pub fn qualify(&self, key: &[u8]) -> Vec<u8> {
         [self.0.as_bytes(), &[0], key].concat()

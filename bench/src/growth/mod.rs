@@ -1,5 +1,6 @@
 //! `growth`: how Kruh's costs follow its data, its nodes, its disk and its keys' popularity.
 
+mod cores;
 mod hot_keys;
 mod keys;
 mod nodes;
@@ -30,6 +31,8 @@ enum Part {
     Join,
     /// How many cores one node uses
     Cores,
+    /// The busiest thread's share of a node's work, by default and with a larger server's threads
+    Threads,
     /// Puts with 5 ms added to each sync, and gets with 1 ms to each read; it needs strace
     SlowDisk,
     /// Zipf reads through nodes without a replica, with and without their copies
@@ -52,7 +55,8 @@ impl Growth {
                 Part::Keys => keys::measure(settings).await?,
                 Part::Nodes => nodes::cpu_time(settings).await?,
                 Part::Join => nodes::join(settings).await?,
-                Part::Cores => nodes::cores(settings).await?,
+                Part::Cores => cores::used(settings).await?,
+                Part::Threads => cores::busiest_thread(settings).await?,
                 Part::SlowDisk => nodes::slow_disk(settings).await?,
                 Part::HotKeys => hot_keys::measure(settings).await?,
                 Part::Cli => nodes::cli(settings).await?,

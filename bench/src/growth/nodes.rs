@@ -1,4 +1,4 @@
-//! What more nodes, more cores and slower disks do.
+//! What more nodes and slower disks do.
 
 use std::{cell::Cell, process::Command, time::Instant};
 
@@ -10,7 +10,6 @@ use crate::{
     peers::kruh::Cluster,
 };
 
-const PUTS: (Operation, usize) = (Operation::Put, 256);
 const CLI_RUNS: u64 = 101;
 
 pub async fn cpu_time(settings: &Settings) -> Result<()> {
@@ -66,25 +65,6 @@ pub async fn join(settings: &Settings) -> Result<()> {
     report("puts and gets meanwhile", during.per_second, "requests/s");
     report("their p99 before", before.p99_ms, "ms");
     report("their p99 meanwhile", during.p99_ms, "ms");
-    Ok(())
-}
-
-pub async fn cores(settings: &Settings) -> Result<()> {
-    let cluster = Cluster::start(settings, 1).await?;
-    let (table, spent) = (cluster.table(0)?, || anyhow::Ok(cluster.servers.cpu_seconds()?[0]));
-    let report = |what, before: f64, started: Instant| {
-        let cores = (spent()? - before) / started.elapsed().as_secs_f64();
-        settings.report(&format!("one node under {what} uses"), cores, "cores");
-        anyhow::Ok(())
-    };
-    let (before, started) = (spent()?, Instant::now());
-    driver::load(&table, 10 * settings.keys).await?;
-    report("load", before, started)?;
-    for (name, workload) in [("put-256", PUTS), ("scan-64", (Operation::Scan, 64))] {
-        let (before, started) = (spent()?, Instant::now());
-        driver::run(&table, workload, 10 * settings.keys, settings.duration).await?;
-        report(name, before, started)?;
-    }
     Ok(())
 }
 

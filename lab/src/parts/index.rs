@@ -11,10 +11,7 @@ use kruh_messages::{
     index::{Edit, FencingToken, IndexId, Step, Stepped, TrieNode},
     overlay::Routing,
 };
-use kruh_node::{
-    Tuning,
-    parts::{Traffic, Trie, TrieCache, TrieHome, Walk, take_step},
-};
+use kruh_node::parts::{Traffic, Trie, TrieCache, TrieHome, Walk, take_step};
 use kruh_proto::{Error, Key, Scalar};
 use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
@@ -146,7 +143,7 @@ pub struct Options {
     pub replicas: u8,
 
     /// In a Prefix Hash Tree: the entries above which a leaf splits
-    #[arg(long, value_name = "N", default_value_t = Tuning::default().leaf_entries, value_parser = count_in(2, 512))]
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = count_in(2, 512))]
     pub leaf_entries: usize,
 }
 

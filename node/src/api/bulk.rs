@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::future::join;
 use kruh_messages::Write;
 use kruh_proto::{
-    Condition, Content, Error, ErrorKind, RecordKey, TableName, Version,
+    Condition, Content, Error, ErrorKind, RecordKey, TableName,
     client::{Answer, Put, Shortcut},
     limits,
     query::{Isolation, Query, QueryKind, Range, Row},
@@ -48,7 +48,7 @@ pub(crate) async fn put_many(
     }
     let (own, mut outcomes) = join(outcomes, routers.writer.write(left, deadline)).await;
     outcomes.extend(own.into_iter().flatten());
-    batch_outcome(&outcomes)?;
+    Error::of_batch(&outcomes)?;
     Ok(shortcuts.into_values().filter_map(|position| routers.router.shortcut(position)).collect())
 }
 
@@ -81,19 +81,6 @@ pub(crate) async fn delete_prefix(
     outcomes.retain(
         |outcome| !matches!(outcome, Err(error) if error.kind() == ErrorKind::ConditionFailed),
     );
-    batch_outcome(&outcomes)?;
+    Error::of_batch(&outcomes)?;
     Ok(Answer::Deleted { keys: outcomes.len() as u64, cursor: page.cursor })
-}
-
-/// A batch that was written only in part has an unknown outcome.
-fn batch_outcome(outcomes: &[Result<Version, Error>]) -> Result<(), Error> {
-    let errors = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-    if let Some(in_doubt) = errors().find(|error| error.kind() == ErrorKind::OutcomeUnknown) {
-        return Err(in_doubt.clone());
-    }
-    let Some(error) = errors().next() else { return Ok(()) };
-    if outcomes.iter().all(Result::is_err) {
-        return Err(error.clone());
-    }
-    Err(Error::new(ErrorKind::OutcomeUnknown, format!("only some records were written: {error}")))
 }

@@ -55,7 +55,7 @@ impl Joined {
         deadline: Duration,
     ) -> Result<Vec<Option<Option<Live>>>, Error> {
         check_count(keys.len())?;
-        let keys: Vec<_> = keys.iter().map(|key| RecordKey::new(table, key)).collect();
+        let keys = RecordKey::all_in(table, keys.iter());
         let groups = self.by_keeper(keys.iter());
         // The snapshot is taken after the keepers, so that it includes each keeper's takeover.
         let snapshot = self.replicas.own_snapshot();
@@ -151,11 +151,10 @@ impl Joined {
 }
 
 pub(super) fn writes_of(table: &TableName, records: Vec<Put>) -> Vec<Write> {
-    let write = |(key, value, expiry)| Write {
-        expiry,
-        ..Write::new(RecordKey::new(table, &key), Content::Value(value))
-    };
-    records.into_iter().map(write).collect()
+    let keys = RecordKey::all_in(table, records.iter().map(|(key, ..)| key));
+    let write =
+        |(key, (_, value, expiry))| Write { expiry, ..Write::new(key, Content::Value(value)) };
+    keys.into_iter().zip(records).map(write).collect()
 }
 
 fn check_count(requests: usize) -> Result<(), Error> {

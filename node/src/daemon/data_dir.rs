@@ -157,9 +157,12 @@ impl Disk for DataDir {
     }
 
     fn commit(&self, batch: Batch) -> io::Result<()> {
+        let bytes = batch.bytes();
         self.store.commit(batch)?;
         // A small disk can fill between two of the guard's looks.
-        self.gauge.measure(self.store.unflushed_bytes());
+        if bytes.is_none_or(|bytes| self.gauge.is_stale_after(bytes)) {
+            self.gauge.measure(self.store.unflushed_bytes());
+        }
         Ok(())
     }
 

@@ -56,9 +56,14 @@ struct Reading {
     available_bytes: u64,
     working_bytes: u64,
     reserve_bytes: u64,
+    /// What has been committed since the reading.
+    committed_bytes: usize,
 }
 
 impl RoomGauge {
+    /// A reading that is out by less than this is good enough, even on the smallest disk.
+    const TOLERANCE_BYTES: usize = 16 << 10;
+
     pub fn new(path: &Path) -> Self {
         Self { path: path.to_owned(), reading: Mutex::default() }
     }
@@ -74,6 +79,13 @@ impl RoomGauge {
         }
     }
 
+    /// Notes a commit of this size, and tells whether it is time to [measure](Self::measure).
+    pub fn is_stale_after(&self, bytes: usize) -> bool {
+        let mut reading = self.reading.lock();
+        reading.committed_bytes += bytes;
+        reading.committed_bytes >= Self::TOLERANCE_BYTES
+    }
+
     /// Brings [`Self::room`] up to date, with one quick system call.
     pub fn measure(&self, unflushed_bytes: u64) -> DiskSpace {
         let space = DiskSpace::of(&self.path);
@@ -83,6 +95,7 @@ impl RoomGauge {
         let hysteresis = if was_full { space.store_options(0).buffer_bytes } else { 0 };
         reading.working_bytes = space.store_options(0).working_bytes();
         reading.reserve_bytes = space.reserve_bytes(reading.used_bytes) + hysteresis;
+        reading.committed_bytes = 0;
         reading.available_bytes = space.free_bytes.saturating_sub(unflushed_bytes);
         space
     }

@@ -75,7 +75,12 @@ impl Scheduler for System {
     }
 
     fn spawn_commit(&self, job: Job) {
-        self.commits.send(job).expect("a panic of that thread ends the process");
+        // The thread may take this one's core as it wakes. So the links first send what is ready, such as the
+        // proposals that other members are to commit meanwhile.
+        let commits = self.commits.clone();
+        self.runtime.spawn(async move {
+            commits.send(job).expect("a panic of that thread ends the process");
+        });
     }
 }
 

@@ -1,17 +1,18 @@
 //! Adds a node's rows to a new index. The shards' registrations say what is left to do, so a
-//! shard's next keeper resumes the work.
+//! shard's next keeper takes the work up.
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::future::join_all;
 use kruh_messages::index::{Catalog, Edit, FencingToken, Index, IndexId, Registered};
-use kruh_proto::{Prefix, RecordKey};
+use kruh_proto::{Key, KeyRange, Prefix};
 use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
 use super::{
     catalog::check_size,
-    entries::entries_of,
+    entries::{entries_of, push_entries},
     shard::{IndexedShard, IndexedShards},
     trie::Trie,
     tries::Tries,
@@ -19,16 +20,18 @@ use super::{
 use crate::{
     background::Job,
     platform::{Env, Failure},
-    replication::{Draft, Replicas},
-    storage::Snapshot,
+    replication::Replicas,
+    storage::{Snapshot, damaged},
     sync::Signal,
 };
 
-/// Shards are added together until their entries take this much. The more at once, the fewer times
+/// The table is read in stretches of about this size, by which progress is told.
+const STRETCH_BYTES: u64 = 2 << 20;
+/// Stretches are added together until their entries take this much. The more at once, the fewer times
 /// each leaf is rewritten.
 const CHUNK_BYTES: usize = 24 << 20;
 const ENTRY_OVERHEAD_BYTES: usize = 48;
-/// How much of a shard's progress the reading of its rows counts for.
+/// How much of a stretch's progress the reading of its rows counts for.
 const READING_SHARE: f64 = 0.2;
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(600);
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -127,59 +130,100 @@ impl Builder {
         outcome
     }
 
+    /// Adds the rows of all the shards that are due, in one pass over the table. A shard that loses its keeper
+    /// meanwhile is left for the next pass.
     async fn build(&self, index: &Index) -> Result<(), Failure> {
-        let mut shards = Vec::new();
-        let mut entries = Vec::new();
-        let mut bytes = 0;
+        let (mut parts, mut entries) = self.begin(index).await;
+        let stretches = stretches_of(&self.replicas.own_snapshot(), index);
+        let share_of = |count: f64| count / (stretches.len() + 1) as f64;
+        let mut done = 0;
+        while done < stretches.len() && !parts.is_empty() {
+            // A row that is not in the snapshot is written later, together with its entries.
+            let snapshot;
+            (snapshot, parts) =
+                self.replicas.current_snapshot(self.replicas.keepers_within(&parts)).await;
+            let mut read = 0;
+            let mut bytes = 0;
+            while bytes < CHUNK_BYTES
+                && let Some(keys) = stretches.get(done + read).cloned()
+            {
+                let (snapshot, covered, own_index) =
+                    (snapshot.clone(), parts.clone(), index.clone());
+                let more = self
+                    .env
+                    .blocking(move || read_entries(&snapshot, &own_index, &keys, &covered))
+                    .await?;
+                bytes += more
+                    .iter()
+                    .map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len())
+                    .sum::<usize>();
+                entries.extend(more);
+                read += 1;
+                self.note_share(
+                    index.id,
+                    &parts,
+                    share_of(done as f64 + READING_SHARE * read as f64),
+                );
+            }
+            drop(snapshot);
+            let progress = |inserted: f64| {
+                let of_chunk = READING_SHARE + (1.0 - READING_SHARE) * inserted;
+                self.note_share(index.id, &parts, share_of(done as f64 + of_chunk * read as f64));
+            };
+            self.insert(index.id, std::mem::take(&mut entries), progress).await?;
+            done += read;
+        }
+        self.note_share(index.id, &parts, 1.0);
+        // The shards may have split meanwhile, or be in another term.
         for shard in self.shards.all() {
-            let prefix = shard.keeper.shard().id.prefix;
-            // A draft that becomes a row after the snapshot may be from before the index.
-            let drafts = shard.keeper.drafts.all();
-            let Some(snapshot) = self.rows_to_add(&shard, index.id).await else { continue };
-            let own_index = index.clone();
-            let shard_entries = self
-                .env
-                .blocking(move || read_entries(&snapshot, &drafts, prefix, &own_index))
-                .await?;
-            bytes += shard_entries
-                .iter()
-                .map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len())
-                .sum::<usize>();
-            self.added.lock().insert((index.id, prefix), READING_SHARE);
-            shards.push(prefix);
-            entries.extend(shard_entries);
-            if bytes >= CHUNK_BYTES {
-                self.add(index.id, &shards, std::mem::take(&mut entries)).await?;
-                shards.clear();
-                bytes = 0;
+            if self.share_added(index.id, shard.keeper.shard().id.prefix) == 1.0 {
+                let _ = shard.mark_built(index.id);
             }
         }
-        self.add(index.id, &shards, entries).await
+        Ok(())
     }
 
-    /// A snapshot with the shard's rows, if they are due to be added now. A row that is not in the
-    /// snapshot is written later, together with its entries.
-    async fn rows_to_add(&self, shard: &IndexedShard, index: IndexId) -> Option<Snapshot> {
+    /// The shards whose rows are to be added now, and the entries of their drafts. A draft that becomes a
+    /// row after a snapshot may be from before the index.
+    async fn begin(&self, index: &Index) -> (Vec<Prefix>, Vec<Entry>) {
+        let mut due = self.shards.all();
+        due.retain(|shard| self.is_due(shard, index.id));
+        let mut entries = Vec::new();
+        for (key, draft) in due.iter().flat_map(|shard| shard.keeper.drafts.all()) {
+            let of_draft = entries_of([index], &key, draft.record.content.value());
+            entries.extend(of_draft.into_iter().map(|(_, entry)| entry));
+        }
+        // The writes that were stamped before the registration must be in the snapshots.
+        let confirms: Vec<_> = due.iter().map(|shard| shard.keeper.confirm()).collect();
+        let mut parts = Vec::new();
+        for (shard, confirmed) in due.iter().zip(join_all(confirms).await) {
+            if confirmed.is_ok() {
+                parts.push(shard.keeper.shard().id.prefix);
+            }
+        }
+        (parts, entries)
+    }
+
+    fn is_due(&self, shard: &IndexedShard, index: IndexId) -> bool {
         let keeper = &shard.keeper;
-        let registered_in = *shard.registration().unbuilt.get(&index)?;
+        let Some(&registered_in) = shard.registration().unbuilt.get(&index) else { return false };
         if self.share_added(index, keeper.shard().id.prefix) == 1.0 {
-            return None;
+            return false;
         }
         // A write in doubt from before the index has no entry, so it must never be chosen.
         if registered_in == keeper.shard().id.generation && !keeper.has_settled_doubts() {
             keeper.settle_doubts();
-            return None;
+            return false;
         }
-        // The writes that were stamped before the registration must be in the snapshot.
-        keeper.confirm().await.ok()?;
-        keeper.chosen_snapshot().await.ok()
+        true
     }
 
-    async fn add(
+    /// Tells `progress` the share of the entries that are in the index.
+    async fn insert(
         &self,
         index: IndexId,
-        shards: &[Prefix],
         mut entries: Vec<Entry>,
+        progress: impl Fn(f64),
     ) -> Result<(), Failure> {
         let sort = move || {
             entries.sort_unstable();
@@ -187,25 +231,13 @@ impl Builder {
             entries.into_iter().map(|entry| (entry, FencingToken::ZERO)).collect::<Vec<_>>()
         };
         let entries = self.env.blocking(sort).await;
-        let note_share = |share| {
-            let mut added = self.added.lock();
-            for &shard in shards {
-                added.insert((index, shard), share);
-            }
-        };
         let trie = Trie::new(&*self.tries, index, self.env.after(CHUNK_TIMEOUT));
-        let total = entries.len() + 1;
-        let progress =
-            |done| note_share(READING_SHARE + (1.0 - READING_SHARE) * done as f64 / total as f64);
-        trie.edit(Edit::Insert, entries, progress).await?;
-        note_share(1.0);
-        // The shards may have split meanwhile, or be in another term.
-        for shard in self.shards.all() {
-            if self.share_added(index, shard.keeper.shard().id.prefix) == 1.0 {
-                let _ = shard.mark_built(index);
-            }
-        }
-        Ok(())
+        let total = entries.len() as f64;
+        Ok(trie.edit(Edit::Insert, entries, |done| progress(done as f64 / total)).await?)
+    }
+
+    fn note_share(&self, index: IndexId, parts: &[Prefix], share: f64) {
+        self.added.lock().extend(parts.iter().map(|&part| ((index, part), share)));
     }
 
     fn share_added(&self, index: IndexId, part: Prefix) -> f64 {
@@ -215,27 +247,30 @@ impl Builder {
     }
 }
 
+/// Ranges that together have every key of the index's table.
+fn stretches_of(snapshot: &Snapshot, index: &Index) -> Vec<KeyRange> {
+    let mut stretches = Vec::new();
+    let mut start = Bytes::new();
+    for cut in snapshot.cuts(&index.table, &KeyRange::default(), STRETCH_BYTES) {
+        stretches.push(KeyRange { start, end: Some(cut.clone()) });
+        start = cut;
+    }
+    stretches.push(KeyRange { start, end: None });
+    stretches
+}
+
 fn read_entries(
     snapshot: &Snapshot,
-    drafts: &[(RecordKey, Draft)],
-    shard: Prefix,
     index: &Index,
+    keys: &KeyRange,
+    covered: &[Prefix],
 ) -> io::Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    for (key, draft) in drafts {
-        let of_draft = entries_of([index], key, draft.record.content.value());
-        entries.extend(of_draft.into_iter().map(|(_, entry)| entry));
-    }
-    let table = index.table.qualify(b"");
-    for stamped in snapshot.stamps(shard.span(), None) {
-        let (_, key, stamp) = stamped?;
-        if stamp.value_bytes.is_none() || !key.bytes().starts_with(&table) {
-            continue;
-        }
-        let Some(record) = snapshot.record(&key)? else { continue };
-        for (_, entry) in entries_of([index], &key, record.content.value()) {
-            entries.push(entry);
-        }
+    let mut scan = snapshot.scan(&index.table, keys, false, covered);
+    while let Some((key, row)) = scan.step()? {
+        let Some(row) = row else { continue };
+        let key = Key::new(key).map_err(damaged)?;
+        push_entries(index, &key, &Bytes::copy_from_slice(row.value), &mut entries);
     }
     Ok(entries)
 }

@@ -52,6 +52,12 @@ pub(crate) fn entries_of_new(
     }
 }
 
+/// Adds the entries that a row of the index's table has in it.
+pub(crate) fn push_entries(index: &Index, key: &Key, value: &Bytes, entries: &mut Vec<Entry>) {
+    let row = Fields::new(key.bytes(), value);
+    for_each_spelling(index, &row, |value| entries.push(Entry::new(&value, key)));
+}
+
 fn for_each_value<'a>(
     indexes: impl IntoIterator<Item = &'a Index>,
     key: &RecordKey,
@@ -59,17 +65,19 @@ fn for_each_value<'a>(
     mut take: impl FnMut(&'a Index, Scalar, &Key),
 ) {
     let Some(value) = value else { return };
-    let Some((table, key)) = key.split() else { return };
-    let Ok(key) = Key::try_from(key) else { return };
+    let mut indexes = indexes.into_iter().filter(|index| key.is_in(&index.table)).peekable();
+    let Some(Ok(key)) = indexes.peek().and(key.users_key()).map(Key::try_from) else { return };
     let row = Fields::new(key.bytes(), value);
-    for index in indexes.into_iter().filter(|index| index.table == table) {
-        let column = Expr::named(&index.column);
-        if !matches!(column, Expr::Column(_)) || !row.has(&index.column) {
-            take(index, column.evaluate(&row), &key);
-        } else {
-            for value in row.spellings(&index.column) {
-                take(index, value, &key);
-            }
-        }
+    for index in indexes {
+        for_each_spelling(index, &row, |value| take(index, value, &key));
+    }
+}
+
+fn for_each_spelling(index: &Index, row: &Fields, mut take: impl FnMut(Scalar)) {
+    let column = Expr::named(&index.column);
+    if matches!(column, Expr::Column(_)) && row.has(&index.column) {
+        row.spellings(&index.column).for_each(take);
+    } else {
+        take(column.evaluate(row));
     }
 }

@@ -4,13 +4,16 @@
 use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
-use kruh_messages::index::{Catalog, FencingToken, Index, IndexId, Inner, Leaf, Split, TrieNode};
+use kruh_messages::index::{Catalog, Index, IndexId, Inner, Leaf, Split, TrieNode};
 use kruh_proto::{OwnRecord, Prefix, RecordKey, codec};
-use kruh_sql::order::{Entry, Span};
+use kruh_sql::order::Span;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::shard::Registration;
+use super::{
+    packed_entries::{pack, unpack},
+    shard::Registration,
+};
 use crate::storage::{Form, Stored, damaged};
 
 pub(crate) fn catalog_key() -> RecordKey {
@@ -33,61 +36,44 @@ pub fn trie_node_key(index: IndexId, label: &Span) -> RecordKey {
     RecordKey::own(OwnRecord::TrieNode, &[&index.to_be_bytes()[..], &hash].concat())
 }
 
-/// The form borrows its entries, since a leaf has many and an edit changes few. Format 1 had other forms, and its
-/// indexes are dropped without a look at their nodes.
+/// The entries are [packed](super::packed_entries). Format 1 had other forms, and its indexes are dropped without
+/// a look at their nodes.
 #[derive(Serialize, Deserialize)]
-enum TrieNodeForm<'a> {
-    Leaf(u64, #[serde(borrow)] EntriesForm<'a>),
-    Splitting(EntriesForm<'a>, Form<Inner>),
+enum TrieNodeForm {
+    Leaf(u64, Bytes),
+    Splitting(Bytes, Form<Inner>),
     Inner(Form<Inner>),
-    Frozen(u64, EntriesForm<'a>, Bytes, Bytes),
+    Frozen(u64, Bytes, Bytes, Bytes),
 }
 
-type EntriesForm<'a> = Vec<(&'a serde_bytes::Bytes, Form<FencingToken>)>;
-
 pub(crate) fn encode_trie_node(node: &TrieNode) -> Bytes {
-    fn to_form(entries: &[(Entry, FencingToken)]) -> EntriesForm<'_> {
-        entries
-            .iter()
-            .map(|(entry, token)| (serde_bytes::Bytes::new(entry.bytes()), token.to_form()))
-            .collect()
-    }
     codec::encode(&match node {
-        TrieNode::Leaf(leaf) => TrieNodeForm::Leaf(leaf.generation, to_form(&leaf.entries)),
+        TrieNode::Leaf(leaf) => TrieNodeForm::Leaf(leaf.generation, pack(&leaf.entries).into()),
         TrieNode::Splitting(split) => {
-            TrieNodeForm::Splitting(to_form(&split.entries), split.inner.to_form())
+            TrieNodeForm::Splitting(pack(&split.entries).into(), split.inner.to_form())
         }
         TrieNode::Inner(inner) => TrieNodeForm::Inner(inner.to_form()),
         TrieNode::Frozen(leaf, Span { start, end }) => TrieNodeForm::Frozen(
             leaf.generation,
-            to_form(&leaf.entries),
+            pack(&leaf.entries).into(),
             start.clone(),
             end.clone(),
         ),
     })
 }
 
-/// The node's entries share the memory of `stored`.
-pub(crate) fn decode_trie_node(stored: &Bytes) -> io::Result<TrieNode> {
-    let from_form = |form: EntriesForm| {
-        let mut entries = Vec::with_capacity(form.len());
-        for (entry, token) in form {
-            let entry = stored.slice_ref(entry).try_into().map_err(damaged)?;
-            entries.push((entry, FencingToken::from_form(token)?));
-        }
-        io::Result::Ok(entries)
-    };
+pub(crate) fn decode_trie_node(stored: &[u8]) -> io::Result<TrieNode> {
     Ok(match codec::decode(stored).map_err(damaged)? {
         TrieNodeForm::Leaf(generation, entries) => {
-            TrieNode::Leaf(Leaf { generation, entries: from_form(entries)? })
+            TrieNode::Leaf(Leaf { generation, entries: unpack(&entries)? })
         }
         TrieNodeForm::Splitting(entries, inner) => TrieNode::Splitting(Split {
-            entries: from_form(entries)?,
+            entries: unpack(&entries)?,
             inner: Inner::from_form(inner)?,
         }),
         TrieNodeForm::Inner(inner) => TrieNode::Inner(Inner::from_form(inner)?),
         TrieNodeForm::Frozen(generation, entries, start, end) => {
-            TrieNode::Frozen(Leaf { generation, entries: from_form(entries)? }, Span { start, end })
+            TrieNode::Frozen(Leaf { generation, entries: unpack(&entries)? }, Span { start, end })
         }
     })
 }

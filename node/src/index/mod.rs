@@ -12,6 +12,7 @@ mod dropped;
 mod entries;
 mod forms;
 mod merge;
+mod packed_entries;
 mod pht;
 mod shard;
 #[cfg(test)]

@@ -4,8 +4,6 @@
 //! empty prefixes beside a long shared one become a single child, and an empty child needs no record.
 //! So equal values and long shared prefixes make no chains.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use kruh_messages::index::{Edit, FencingToken, Inner, Leaf, Split, Step, Stepped, TrieNode};
 use kruh_proto::Error;
@@ -78,10 +76,14 @@ fn freeze(label: &Span, leaf: Leaf, parent: Span) -> Result<(Stepped, Option<Tri
     Ok((Stepped::Found(frozen.clone()), frozen))
 }
 
-fn checked_leaf(label: &Span, Leaf { generation, entries }: Leaf) -> Result<TrieNode, Error> {
+fn checked_leaf(label: &Span, Leaf { generation, mut entries }: Leaf) -> Result<TrieNode, Error> {
     check_within(label, &entries)?;
-    let entries: BTreeMap<_, _> = entries.into_iter().collect();
-    Ok(TrieNode::Leaf(Leaf { generation, entries: entries.into_iter().collect() }))
+    // Of equal entries, the one with the highest token stays.
+    entries.sort_by(|(entry, token), (other, others_token)| {
+        (entry, others_token).cmp(&(other, token))
+    });
+    entries.dedup_by(|(entry, _), (earlier, _)| entry == earlier);
+    Ok(TrieNode::Leaf(Leaf { generation, entries }))
 }
 
 fn edit_leaf(
@@ -158,7 +160,7 @@ fn cut(label: &Span, mut entries: &LeafEntries, capacity: usize) -> Vec<Bytes> {
     let mut cuts = Vec::new();
     let mut pieces = Vec::new();
     let below = |entries: &LeafEntries, end: &Bytes| {
-        entries.partition_point(|(entry, _)| entry.bytes() < end)
+        entries.partition_point(|(entry, _)| *entry.bytes() < *end)
     };
     // A label that stood for several empty prefixes first falls apart into those. Otherwise keys
     // that only grow would always split the last child, and make one long chain.

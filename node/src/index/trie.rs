@@ -96,7 +96,7 @@ impl<'a> Trie<'a> {
         }
     }
 
-    pub fn label_at(&self, point: &Bytes) -> Span {
+    pub fn label_at(&self, point: &[u8]) -> Span {
         self.home.cache().lock().label_at(self.id, point)
     }
 
@@ -154,15 +154,10 @@ impl<'a> Trie<'a> {
             // the leaf where the rest will fall.
             let longest = group.iter().map(|(entry, _)| entry.bytes().len()).max().unwrap_or(1);
             let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
-            let mut sample = Vec::new();
-            let mut rest = Vec::new();
-            for (place, entry) in group.into_iter().enumerate() {
-                if place % stride == 0 {
-                    sample.push(entry);
-                } else {
-                    rest.push(entry);
-                }
-            }
+            let mut sample = group;
+            let mut places = 0..;
+            let is_left = |_: &mut _| places.next().is_some_and(|place| place % stride != 0);
+            let rest = sample.extract_if(.., is_left).collect();
             bytes +=
                 label.size() + sample.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
             steps.push((label, Step::Edit(edit, sample)));
@@ -177,7 +172,7 @@ impl<'a> Trie<'a> {
     /// they find, so a step that met no leaf gets further the next time.
     pub async fn visit(
         &mut self,
-        point: &Bytes,
+        point: &[u8],
         steps: &[(Span, Step)],
     ) -> Result<Vec<Option<Stepped>>, TrieError> {
         let probe = steps.first().and_then(|(label, _)| self.probe(label, point));
@@ -216,7 +211,7 @@ impl<'a> Trie<'a> {
     /// The paper's search on the length of the prefix: further after a hit, and nearer after a
     /// miss. Here not every length has a node, so the probe only accompanies the step down, which
     /// is sure to advance.
-    fn probe(&self, label: &Span, point: &Bytes) -> Option<(Span, Step)> {
+    fn probe(&self, label: &Span, point: &[u8]) -> Option<(Span, Step)> {
         if self.steps_down < STEPS_BEFORE_PROBING {
             return None;
         }

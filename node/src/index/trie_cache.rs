@@ -23,8 +23,8 @@ pub struct TrieCache {
 }
 
 impl TrieCache {
-    pub fn label_at(&self, index: IndexId, point: &Bytes) -> Span {
-        self.last(index, Bound::Included((index, point.clone()))).0
+    pub fn label_at(&self, index: IndexId, point: &[u8]) -> Span {
+        self.last(index, Bound::Included((index, Bytes::copy_from_slice(point)))).0
     }
 
     /// The label of the entries just below `point`.

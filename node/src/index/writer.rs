@@ -96,12 +96,7 @@ impl Rows {
     async fn read(shard: &IndexedShard, writes: &[Write]) -> Result<Self, Failure> {
         let registration = shard.registration();
         let indexes = &registration.indexes;
-        let is_indexed = |key: &&RecordKey| {
-            !indexes.is_empty()
-                && key
-                    .split()
-                    .is_some_and(|(table, _)| indexes.iter().any(|index| index.table == table))
-        };
+        let is_indexed = |key: &&RecordKey| indexes.iter().any(|index| key.is_in(&index.table));
         let keys: Vec<_> =
             writes.iter().map(|write| &write.key).filter(is_indexed).cloned().collect();
         if keys.is_empty() {

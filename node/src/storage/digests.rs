@@ -4,6 +4,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use kruh_messages::{Digest, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -77,16 +78,13 @@ pub(crate) struct Digests {
     total: Sums,
     /// The buckets without the recent changes.
     buckets: Arc<[Sums; BUCKETS]>,
-    last_change: Option<Arc<Change>>,
+    /// Copies share this list, which only grows. Each has its first `recent_changes`.
+    changes: Arc<Mutex<Vec<Change>>>,
     recent_changes: usize,
 }
 
-#[derive(Debug)]
-struct Change {
-    bucket: u8,
-    sums: Sums,
-    earlier: Option<Arc<Self>>,
-}
+/// A bucket, and what is added to it.
+type Change = (u8, Sums);
 
 impl PartialEq for Digests {
     fn eq(&self, other: &Self) -> bool {
@@ -97,7 +95,7 @@ impl PartialEq for Digests {
 impl Digests {
     pub fn new(prefix: Prefix) -> Self {
         let buckets = Arc::new([Sums::default(); BUCKETS]);
-        Self { prefix, total: Sums::default(), buckets, last_change: None, recent_changes: 0 }
+        Self { prefix, total: Sums::default(), buckets, changes: Arc::default(), recent_changes: 0 }
     }
 
     pub fn prefix(&self) -> Prefix {
@@ -110,7 +108,7 @@ impl Digests {
 
     pub fn buckets(&self) -> impl Iterator<Item = (u8, Sums)> + use<> {
         let mut buckets = self.buckets.to_vec();
-        add_changes(&mut buckets, self.last_change.as_deref());
+        add_changes(&mut buckets, &self.changes.lock()[..self.recent_changes]);
         (0..=u8::MAX).zip(buckets)
     }
 
@@ -151,14 +149,19 @@ impl Digests {
         if let Some(unshared) = Arc::get_mut(&mut self.buckets) {
             return unshared[usize::from(bucket)].add(sums);
         }
-        self.last_change =
-            Some(Arc::new(Change { bucket, sums, earlier: self.last_change.take() }));
-        self.recent_changes += 1;
-        if self.recent_changes == MAX_RECENT_CHANGES {
-            let buckets: &mut [Sums; BUCKETS] = Arc::make_mut(&mut self.buckets);
-            add_changes(buckets, self.last_change.take().as_deref());
-            self.recent_changes = 0;
+        let mut changes = self.changes.lock();
+        // Another copy may have gone on from here with changes of its own.
+        if changes.len() == self.recent_changes && self.recent_changes < MAX_RECENT_CHANGES {
+            changes.push((bucket, sums));
+            self.recent_changes += 1;
+            return;
         }
+        let buckets: &mut [Sums; BUCKETS] = Arc::make_mut(&mut self.buckets);
+        add_changes(buckets, &changes[..self.recent_changes]);
+        buckets[usize::from(bucket)].add(sums);
+        drop(changes);
+        self.changes = Arc::default();
+        self.recent_changes = 0;
     }
 
     fn shift(&self) -> u32 {
@@ -166,9 +169,24 @@ impl Digests {
     }
 }
 
-fn add_changes(buckets: &mut [Sums], mut last: Option<&Change>) {
-    while let Some(Change { bucket, sums, earlier }) = last {
-        buckets[usize::from(*bucket)].add(*sums);
-        last = earlier.as_deref();
+fn add_changes(buckets: &mut [Sums], changes: &[Change]) {
+    for &(bucket, sums) in changes {
+        buckets[usize::from(bucket)].add(sums);
+    }
+}
+
+#[test]
+fn copies_that_go_different_ways_keep_their_own_buckets() {
+    let one = Sums { records: 1, ..Sums::default() };
+    let mut copies = vec![(Digests::new(Prefix::RING), vec![0; BUCKETS])];
+    for step in 0..4 * MAX_RECENT_CHANGES {
+        let from = if step % 200 == 199 { step / 2 } else { step };
+        let (mut digests, mut expected) = copies[from].clone();
+        digests.add(step as u8, one);
+        expected[step % BUCKETS] += 1;
+        copies.push((digests, expected));
+    }
+    for (digests, expected) in copies {
+        assert_eq!(Vec::from_iter(digests.buckets().map(|(_, sums)| sums.records)), expected);
     }
 }

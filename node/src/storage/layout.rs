@@ -32,6 +32,7 @@ use kruh_messages::Rank;
 use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::{Batch, Cursor, Space, View};
 use serde::{Serialize, de::DeserializeOwned};
+use smallvec::SmallVec;
 
 use super::{Form, Stored};
 
@@ -131,8 +132,11 @@ pub fn parse_mark(key: &[u8]) -> io::Result<Prefix> {
     Prefix::from_bytes(&key[MARKS.len()..]).ok_or_else(|| damaged("a mark's prefix"))
 }
 
-pub fn stamp(position: Id, key: &RecordKey) -> Vec<u8> {
-    [&position.top().to_be_bytes()[..], key.bytes()].concat()
+/// Each write makes two of these, so a short one takes no allocation.
+pub fn stamp(position: Id, key: &RecordKey) -> SmallVec<[u8; 64]> {
+    let mut bytes = SmallVec::from_slice(&position.top().to_be_bytes());
+    bytes.extend_from_slice(key.bytes());
+    bytes
 }
 
 /// The encoding of a value that is too small to be worth measuring first.

@@ -13,6 +13,7 @@ mod profile;
 mod record_writer;
 mod scan;
 mod snapshot;
+mod stamp_cache;
 mod trail;
 mod transaction;
 
@@ -25,6 +26,7 @@ pub(crate) use self::{
     record_writer::RecordWriter,
     scan::LiveInPlace,
     snapshot::{Replica, Snapshot},
+    stamp_cache::StampCache,
     transaction::Transaction,
 };
 pub use self::{

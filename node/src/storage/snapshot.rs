@@ -225,7 +225,8 @@ impl Snapshot {
     ) -> impl Iterator<Item = io::Result<(Id, RecordKey, Stamp)>> + use<> {
         let mut keys = layout::stamps(*span.start(), *span.end());
         if let Some(after) = after {
-            keys.start = keys.start.max(successor(layout::stamp(after.position(), after)));
+            keys.start =
+                keys.start.max(successor(layout::stamp(after.position(), after).into_vec()));
         }
         self.view.range(STAMPS, keys, false).parsed(|key, stamp| {
             let (position, key) = layout::parse_stamp(key)?;

@@ -7,7 +7,7 @@ use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::Staged;
 
 use super::{
-    Changes, Digests, RecordWriter, Replica, Snapshot, Stored, Sums, layout,
+    Changes, Digests, RecordWriter, Replica, Snapshot, StampCache, Stored, Sums, layout,
     trail::{TrailEntry, Unwritten},
 };
 use crate::platform::Disk;
@@ -22,6 +22,7 @@ pub(crate) struct Transaction {
     has_removed_replica: bool,
     is_reshaped: bool,
     value_bytes: usize,
+    stamps: Option<StampCache>,
 }
 
 impl Transaction {
@@ -33,7 +34,16 @@ impl Transaction {
             has_removed_replica: false,
             is_reshaped: false,
             value_bytes: 0,
+            stamps: None,
         }
+    }
+
+    /// Has `change` make its changes through `cache`, which must have seen all those of the base.
+    pub fn through<T>(&mut self, cache: &mut StampCache, change: impl FnOnce(&mut Self) -> T) -> T {
+        self.stamps = Some(std::mem::take(cache));
+        let result = change(self);
+        *cache = self.stamps.take().unwrap_or_default();
+        result
     }
 
     /// Returns once the changes, and `more` beside them, are durable.
@@ -97,7 +107,10 @@ impl Transaction {
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
-        self.records.stamp(position, key)
+        match self.stamps.as_ref().and_then(|cache| cache.get(position, key)) {
+            Some(cached) => Ok(Some(cached)),
+            None => self.records.stamp(position, key),
+        }
     }
 
     /// Purges are counted within a round, so this also resets the floor.
@@ -126,7 +139,11 @@ impl Transaction {
     ) -> io::Result<()> {
         self.records.write(position, key, old, new)?;
         self.value_bytes += new.map_or(0, |record| record.content.size());
-        let change = Sums::of_change(key, old, new.map(Record::stamp));
+        let new = new.map(Record::stamp);
+        if let Some(cache) = &mut self.stamps {
+            cache.replace(position, key, old, new);
+        }
+        let change = Sums::of_change(key, old, new);
         self.replica_mut(prefix).add_to_digests(position, change);
         self.trail_entry.push(position, change);
         Ok(())
@@ -136,6 +153,8 @@ impl Transaction {
     /// supply. The transaction cannot read them, so it must hold no other change of records.
     pub fn include(&mut self, records: Staged) {
         self.records.batch.include(records);
+        // The cache has not seen these changes.
+        self.stamps = None;
     }
 
     /// Makes the records in the shard's prefix a replica with no promise, and sets its mark.

@@ -2,10 +2,10 @@
 
 use std::{io, pin::pin, sync::Arc, time::Duration};
 
-use futures::future::{poll_immediate, try_join};
+use futures::future::{poll_immediate, select, try_join};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
-    sync::{Semaphore, mpsc},
+    sync::{Semaphore, mpsc, oneshot},
     time::timeout,
 };
 
@@ -102,12 +102,21 @@ impl Link {
             read(small_in, PAYLOAD_BYTES[SMALL], &admit, &receive),
             read(bulk_in, PAYLOAD_BYTES[BULK], &admit, &receive),
         );
+        let write =
+            select(Box::pin(write(small_out, small_queue)), Box::pin(write(bulk_out, bulk_queue)));
+        let (written, write_end) = oneshot::channel();
+        let write = async {
+            let (ended, _) = write.await.factor_first();
+            let _ = written.send(ended);
+            std::future::pending().await
+        };
+        // In this order one turn takes a frame from its queue to the socket, or from the socket to `receive`.
         tokio::select! {
             biased;
+            never = write => never,
             error = self.driver => Err(error),
             ended = read => ended.map(drop),
-            ended = write(small_out, small_queue) => ended,
-            ended = write(bulk_out, bulk_queue) => ended,
+            Ok(ended) = write_end => ended,
         }
     }
 }

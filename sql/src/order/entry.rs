@@ -11,7 +11,8 @@
 
 use bytes::Bytes;
 use kruh_types::{Key, Scalar, limits};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use smallvec::SmallVec;
 
 use super::{Span, number};
 
@@ -25,20 +26,22 @@ const WHOLE: u8 = 1;
 const CUT: u8 = 2;
 const ZERO: u8 = 0xff;
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "Bytes")]
-pub struct Entry(Bytes);
+/// Entries are copied and compared by the thousand, so a short one lies in place.
+type EntryBytes = SmallVec<[u8; 32]>;
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry(EntryBytes);
 
 impl Entry {
     pub fn new(value: &Scalar, key: &Key) -> Self {
         let mut bytes = encode(value);
-        bytes.reserve_exact(key.bytes().len() + 2);
         escape(key.bytes(), &mut bytes);
         bytes.extend([0, WHOLE]);
-        Self(bytes.into())
+        Self(EntryBytes::from_slice(&bytes))
     }
 
-    pub fn bytes(&self) -> &Bytes {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
@@ -75,17 +78,40 @@ impl Entry {
     }
 }
 
-impl TryFrom<Bytes> for Entry {
+/// The derived one would copy byte by byte.
+impl Clone for Entry {
+    fn clone(&self) -> Self {
+        Self(EntryBytes::from_slice(&self.0))
+    }
+}
+
+impl Serialize for Entry {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Entry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer)?.try_into().map_err(de::Error::custom)
+    }
+}
+
+impl TryFrom<&[u8]> for Entry {
     type Error = &'static str;
 
-    fn try_from(bytes: Bytes) -> Result<Self, Self::Error> {
-        let key = value_length(&bytes).and_then(|length| bytes.get(length..));
+    fn try_from(bytes: &[u8]) -> Result<Self, Self::Error> {
+        let key = value_length(bytes).and_then(|length| bytes.get(length..));
         let is_key = |key: &[u8]| {
             key.len() > 2
                 && key.ends_with(&[WHOLE])
                 && escaped_length(key, limits::KEY_BYTES) == Some(key.len())
         };
-        if key.is_some_and(is_key) { Ok(Self(bytes)) } else { Err("not an index entry") }
+        if key.is_some_and(is_key) {
+            Ok(Self(EntryBytes::from_slice(bytes)))
+        } else {
+            Err("not an index entry")
+        }
     }
 }
 
@@ -128,20 +154,21 @@ impl Span {
 }
 
 fn encode(value: &Scalar) -> Vec<u8> {
+    // Most entries fit this, with their keys.
+    let mut bytes = Vec::with_capacity(64);
     match *value {
-        Scalar::Null => vec![NULL],
+        Scalar::Null => bytes.push(NULL),
         Scalar::Integer(_) | Scalar::BigInteger(_) | Scalar::Real(_) => {
-            let mut bytes = vec![NUMBER];
+            bytes.push(NUMBER);
             number::push_number(value, &mut bytes);
-            bytes
         }
         Scalar::Text(ref text) => {
-            let mut bytes = vec![TEXT];
+            bytes.push(TEXT);
             escape(&text[..text.len().min(TEXT_BYTES)], &mut bytes);
             bytes.extend([0, if text.len() > TEXT_BYTES { CUT } else { WHOLE }]);
-            bytes
         }
     }
+    bytes
 }
 
 fn escape(text: &[u8], bytes: &mut Vec<u8>) {

@@ -45,8 +45,8 @@ impl Span {
         self.start >= self.end
     }
 
-    pub fn contains(&self, point: &Bytes) -> bool {
-        (&self.start..&self.end).contains(&point)
+    pub fn contains(&self, point: &[u8]) -> bool {
+        (&self.start[..]..&self.end[..]).contains(&point)
     }
 
     pub fn covers(&self, other: &Self) -> bool {

@@ -201,6 +201,10 @@ impl File for MemoryFile {
 
     fn evict(&self, _offset: u64, _length: u64) {}
 
+    fn bypass_cache(&self) -> usize {
+        SECTOR_BYTES
+    }
+
     fn write_at(&self, written: &[u8], offset: u64) -> io::Result<()> {
         self.directory.allow(Access::Write(written.len()))?;
         if (offset + written.len() as u64).saturating_sub(self.size()?)

@@ -34,6 +34,9 @@ pub trait File: Send + Sync {
     fn read_cached_at(&self, buffer: &mut [u8], offset: u64) -> bool;
     /// Makes the next read of these bytes come from the disk.
     fn evict(&self, offset: u64, length: u64);
+    /// Has writes go past the system's cache, if the file system can do that. Returns the number of which each
+    /// write's offset, length and address must then be multiples.
+    fn bypass_cache(&self) -> usize;
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }

@@ -77,6 +77,31 @@ impl File for fs::File {
     #[cfg(not(target_os = "linux"))]
     fn evict(&self, _offset: u64, _length: u64) {}
 
+    #[cfg(target_os = "linux")]
+    fn bypass_cache(&self) -> usize {
+        use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
+
+        // Most disks would have to read a smaller write's surroundings first.
+        const BLOCK_BYTES: u32 = 4 << 10;
+
+        // The alignments are zero unless the file system offers direct writes.
+        let is_offered =
+            statx(self, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).is_ok_and(|file| {
+                let alignments = [file.stx_dio_mem_align, file.stx_dio_offset_align];
+                alignments.into_iter().all(|alignment| BLOCK_BYTES.is_multiple_of(alignment))
+            });
+        if is_offered && fcntl_setfl(self, OFlags::DIRECT).is_ok() {
+            BLOCK_BYTES as usize
+        } else {
+            1
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn bypass_cache(&self) -> usize {
+        1
+    }
+
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.write_all_at(bytes, offset)
     }

@@ -16,8 +16,9 @@ impl KeyHash {
         Self(xxh3_64(key))
     }
 
+    /// An empty filter lets every key through.
     pub fn may_be_in(self, filter: &[u8]) -> bool {
-        self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
+        filter.is_empty() || self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
     }
 
     fn bits(self, filter_bytes: usize) -> impl Iterator<Item = (usize, u8)> {

@@ -68,6 +68,7 @@ struct Draft {
 struct SectionDraft {
     index: BlockWriter,
     index_buffer: Vec<u8>,
+    /// A table in memory has none, since its hash index does a filter's work.
     hashes: Vec<KeyHash>,
     /// What its entries take and hide. Garbage is known only by the section, so none may hide too much.
     weight: usize,
@@ -107,8 +108,9 @@ impl<'a> TableWriter<'a> {
         draft.block.push(&mut draft.buffer, entry);
         if draft.file.is_none() {
             draft.spans.push((seeded_hash(entry.key), start as u32..draft.buffer.len() as u32));
+        } else {
+            draft.section.hashes.push(KeyHash::of(entry.key));
         }
-        draft.section.hashes.push(KeyHash::of(entry.key));
         draft.section.weight += weight;
         draft.totals =
             draft.totals + Totals { bytes: entry.size() as u64, replaced: entry.replaced.into() };

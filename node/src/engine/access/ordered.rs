@@ -254,7 +254,7 @@ fn behind(entry: &Entry, order: Order) -> Vec<Span> {
     let all = Span::all();
     let ties = entry.ties();
     let tied = if order.keys_descend {
-        Span { start: ties.start.clone(), end: entry.bytes().clone() }
+        Span { start: ties.start.clone(), end: entry.bytes().to_vec().into() }
     } else {
         Span { start: entry.successor(), end: ties.end.clone() }
     };

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     platform::{Disk, Env},
-    storage::{Changes, History, Snapshot, Transaction},
+    storage::{Changes, History, Snapshot, StampCache, Transaction},
     sync::{Signal, unless},
 };
 
@@ -74,6 +74,7 @@ struct Committed {
     decisions: Vec<Refusals>,
     is_reshaped: bool,
     snapshot: Snapshot,
+    stamps: StampCache,
 }
 
 impl GroupCommit {
@@ -125,6 +126,7 @@ impl GroupCommit {
 
     /// Commits all waiting decisions together, over and over, until the disk fails.
     pub async fn run(&self) -> io::Error {
+        let mut cache = StampCache::default();
         loop {
             if self.queue.lock().is_empty() {
                 let queued = self.queued.until(|| !self.queue.lock().is_empty());
@@ -138,13 +140,15 @@ impl GroupCommit {
             let history = self.history.clone();
             let base = self.durable();
             let began = self.env.now();
-            let committing = self.env.committing(move || commit(group, base, &*disk, &history));
-            let Committed { decisions, is_reshaped, snapshot } =
+            let committing =
+                self.env.committing(move || commit(group, base, cache, &*disk, &history));
+            let Committed { decisions, is_reshaped, snapshot, stamps } =
                 match self.watch_for_stall(committing).await {
                     Ok(committed) => committed,
                     Err(error) => return error,
                 };
             self.env.metrics.commit_seconds.observe((self.env.now() - began).as_secs_f64());
+            cache = stamps;
             *self.durable.lock() = snapshot.clone();
             if is_reshaped {
                 self.changed.notify();
@@ -193,15 +197,15 @@ impl GroupCommit {
 fn commit(
     group: Group,
     base: Snapshot,
+    mut stamps: StampCache,
     disk: &dyn Disk,
     history: &History,
 ) -> io::Result<Committed> {
     let mut transaction = Transaction::new(base);
     transaction.reserve(group.records, group.bytes);
-    let mut decisions = Vec::new();
-    for rules in group.rules {
-        decisions.push(rules(&mut transaction));
-    }
+    let decisions = transaction.through(&mut stamps, |transaction| {
+        group.rules.into_iter().map(|rules| rules(transaction)).collect()
+    });
     let is_reshaped = transaction.is_reshaped();
     let has_changes = !transaction.is_empty();
     let progress = if has_changes { history.next_commit() } else { Changes::default() };
@@ -209,5 +213,5 @@ fn commit(
     if has_changes {
         history.count_commit();
     }
-    Ok(Committed { decisions, is_reshaped, snapshot })
+    Ok(Committed { decisions, is_reshaped, snapshot, stamps })
 }

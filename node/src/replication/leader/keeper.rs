@@ -18,9 +18,10 @@ use super::{
     Gate, Holds, KeyPin, LockGuard, Versions,
     drafts::Drafts,
     expiry_queue::ExpiryQueue,
-    in_flight::{InFlight, Learner},
+    in_flight::InFlight,
     issued::Issued,
     locks::Locks,
+    pipeline::{Pipeline, all_chosen},
     proposer::Proposer,
     read_index::ReadIndex,
     term::{Deposed, Term},
@@ -45,9 +46,6 @@ struct State {
     wants_generation: bool,
     /// The counter of the last write.
     counter: u64,
-    issued: Issued,
-    /// Whether a task [watches](Keeper::watch_batches) the batches in flight.
-    is_watched: bool,
 }
 
 /// Some of a shard's records at one moment, with the writes that were not chosen yet. None may be
@@ -91,6 +89,7 @@ pub(crate) struct Keeper {
     /// The values of the observers' shard records, as the takeover found them.
     inherited: BTreeMap<RecordKey, Bytes>,
     state: Mutex<State>,
+    pipeline: Arc<Pipeline>,
 }
 
 impl Keeper {
@@ -106,7 +105,9 @@ impl Keeper {
                 inherited.insert(key, live.value);
             }
         }
+        let pipeline = Pipeline::new(term.clone(), context.proposer.clone(), context.holds.clone());
         Ok(Self {
+            pipeline: pipeline.into(),
             term,
             context,
             expiries: ExpiryQueue::default(),
@@ -145,7 +146,7 @@ impl Keeper {
 
     /// This node's records, unless the keeper has stopped. They may not be chosen.
     pub fn snapshot(&self) -> Result<Snapshot, Deposed> {
-        self.serving_snapshot(&self.state.lock())
+        if self.state.lock().is_closed { Err(Deposed) } else { self.term.own_snapshot() }
     }
 
     /// Whether a write that an earlier keeper left in doubt can no longer be chosen.
@@ -166,17 +167,14 @@ impl Keeper {
     /// Has the records of `keys` accepted again in this epoch, so that no write in doubt can replace them
     /// later. The keys must be locked, and `snapshot` must have their latest records.
     pub async fn settle_keys(
-        self: &Arc<Self>,
+        &self,
         snapshot: &Snapshot,
         keys: Vec<RecordKey>,
     ) -> Result<(), Failure> {
         let mut batches = Batches::new(snapshot, keys);
         while let Some(records) = batches.next_accepted_in(&self.term).await? {
-            {
-                let mut state = self.state.lock();
-                self.check_serving(&state)?;
-                self.propose(&mut state, records);
-            }
+            self.check_serving(&self.state.lock())?;
+            self.pipeline.propose(records);
             self.until_chosen().await?;
         }
         Ok(())
@@ -190,40 +188,39 @@ impl Keeper {
         &self,
         keys: impl IntoIterator<Item = &'a RecordKey>,
     ) -> Result<Latest, Deposed> {
-        let state = self.state.lock();
-        let snapshot = self.serving_snapshot(&state)?;
+        let snapshot = self.snapshot()?;
         let mut issued = BTreeMap::new();
         for key in keys {
-            if let Some(record) = state.issued.record(key) {
-                issued.insert(key.clone(), record.clone());
+            if let Some(record) = self.issued(key) {
+                issued.insert(key.clone(), record);
             }
         }
         Ok(Latest { snapshot, issued })
     }
 
     pub fn pin(self: &Arc<Self>, keys: Vec<RecordKey>) -> Result<KeyPin, Deposed> {
-        let mut state = self.state.lock();
-        let snapshot = self.serving_snapshot(&state)?;
+        let snapshot = self.snapshot()?;
+        let mut issued = self.pipeline.issued.lock();
         for key in &keys {
-            state.issued.pin(key.clone());
+            issued.pin(key.clone());
         }
         Ok(KeyPin { snapshot, keeper: self.clone(), keys: keys.into() })
     }
 
     pub(super) fn unpin(&self, keys: &[RecordKey]) {
-        let mut state = self.state.lock();
+        let mut issued = self.pipeline.issued.lock();
         for key in keys {
-            state.issued.unpin(key);
+            issued.unpin(key);
         }
     }
 
     pub(super) fn issued(&self, key: &RecordKey) -> Option<Record> {
-        self.state.lock().issued.record(key).cloned()
+        self.pipeline.issued.lock().record(key).cloned()
     }
 
     /// The keys of the last few writes.
     pub fn recent_keys(&self) -> Vec<RecordKey> {
-        self.state.lock().issued.recent_keys()
+        self.pipeline.issued.lock().recent_keys()
     }
 
     /// Succeeds once all that has been issued is chosen, and a majority has confirmed this term.
@@ -273,14 +270,9 @@ impl Keeper {
         if let Some(draft) = self.drafts.get(key) {
             Box::pin(self.pass(vec![draft.gate])).await?;
         }
-        let (snapshot, record, batch) = {
-            let state = self.state.lock();
-            (
-                self.serving_snapshot(&state)?,
-                state.issued.record(key).cloned(),
-                state.issued.batch_of(key),
-            )
-        };
+        let snapshot = self.snapshot()?;
+        let record = self.issued(key);
+        let batch = self.pipeline.issued.lock().batch_of(key);
         self.confirm_after(batch).await?;
         if let Some(record) = record {
             if have.is_some() && record.stamp().live_version() == have {
@@ -302,17 +294,16 @@ impl Keeper {
         &self,
         snapshot: &Snapshot,
     ) -> impl Future<Output = Result<(), Deposed>> + use<> {
-        let state = self.state.lock();
-        let is_serving = self.check_serving(&state).and_then(|()| self.term.check(snapshot));
-        let in_flight: Vec<_> = state.issued.in_flight().cloned().collect();
-        let confirmed = is_serving.map(|()| self.confirm_after(in_flight));
+        let is_serving =
+            self.check_serving(&self.state.lock()).and_then(|()| self.term.check(snapshot));
+        let confirmed = is_serving.map(|()| self.confirm_after(self.pipeline.in_flight()));
         async { confirmed?.await }
     }
 
     /// Whether the key's record on this node's disk is chosen, and no write that could replace it has
     /// begun.
     pub fn is_at_rest(&self, key: &RecordKey) -> bool {
-        self.state.lock().issued.record(key).is_none() && self.drafts.get(key).is_none()
+        self.pipeline.issued.lock().record(key).is_none() && self.drafts.get(key).is_none()
     }
 
     /// Like [`Self::confirm_snapshot`], for only the keys that are [at rest](Self::is_at_rest) now.
@@ -359,23 +350,25 @@ impl Keeper {
         // A failed condition reveals an earlier write, so that write must be chosen before the
         // answer.
         let mut revealed = Vec::new();
+        let mut issued = self.pipeline.issued.lock();
         for write in writes {
-            if let Some(outcome) = self.reason_not_to_stamp(&state, versions, &write) {
+            if let Some(outcome) = self.reason_not_to_stamp(&issued, versions, &write) {
                 if let WriteOutcome::ConditionFailed(_) = outcome {
-                    revealed.extend(state.issued.batch_of(&write.key));
+                    revealed.extend(issued.batch_of(&write.key));
                 }
                 outcomes.push(outcome);
                 continue;
             }
             let record = self.stamp(&mut state, &write.key, write.content, write.expiry.zip(time));
-            state.issued.insert(write.key.clone(), record.clone());
+            issued.insert(write.key.clone(), record.clone());
             outcomes.push(WriteOutcome::Chosen(record.rank.version));
             records.push((write.key, record));
         }
+        drop(issued);
         let mut batch = None;
         if !records.is_empty() {
             self.announce(&state, &records);
-            batch = Some(self.propose(&mut state, records));
+            batch = Some(self.pipeline.propose(records));
         }
         Ok(self.clone().settle(outcomes, batch, revealed))
     }
@@ -396,7 +389,7 @@ impl Keeper {
     /// Stamps records that got their versions earlier, perhaps from another keeper. Their keys must have
     /// been locked ever since. The future succeeds once they are chosen.
     pub fn issue_drafts(
-        self: &Arc<Self>,
+        &self,
         drafts: Vec<(RecordKey, Record)>,
     ) -> Result<impl Future<Output = Result<(), Deposed>> + use<>, Deposed> {
         let mut state = self.state.lock();
@@ -415,10 +408,10 @@ impl Keeper {
                 if let Some(at_ms) = record.expires_ms {
                     self.expiries.note(at_ms, key);
                 }
-                state.issued.insert(key.clone(), record.clone());
+                self.pipeline.issued.lock().insert(key.clone(), record.clone());
             }
             self.announce(&state, &records);
-            batches.push(self.propose(&mut state, records));
+            batches.push(self.pipeline.propose(records));
         }
         Ok(all_chosen(batches))
     }
@@ -447,8 +440,7 @@ impl Keeper {
 
     /// Succeeds once all that has been issued is chosen, and so on this node's disk.
     pub async fn until_chosen(&self) -> Result<(), Deposed> {
-        let in_flight: Vec<_> = self.state.lock().issued.in_flight().cloned().collect();
-        all_chosen(in_flight).await
+        all_chosen(self.pipeline.in_flight()).await
     }
 
     /// Stops serving, and lets the writes in flight be chosen.
@@ -499,11 +491,6 @@ impl Keeper {
         self.state.lock().is_changing = is_changing;
     }
 
-    /// This node's records, unless the keeper is closed or its term is over.
-    fn serving_snapshot(&self, state: &State) -> Result<Snapshot, Deposed> {
-        if state.is_closed { Err(Deposed) } else { self.term.own_snapshot() }
-    }
-
     fn check_serving(&self, state: &State) -> Result<(), Deposed> {
         if state.is_closed { Err(Deposed) } else { self.term.check_own() }
     }
@@ -511,7 +498,7 @@ impl Keeper {
     /// Why `write` must not be stamped, if there is a reason.
     fn reason_not_to_stamp(
         &self,
-        state: &State,
+        issued: &Issued,
         versions: &Versions,
         write: &Write,
     ) -> Option<WriteOutcome> {
@@ -521,7 +508,7 @@ impl Keeper {
             return Some(WriteOutcome::NotStamped);
         }
         let condition = write.condition?;
-        let current = match (state.issued.record(&write.key), versions.stored.get(&write.key)) {
+        let current = match (issued.record(&write.key), versions.stored.get(&write.key)) {
             (Some(record), _) => record.stamp().live_version(),
             (None, Some(stored)) => *stored,
             (None, None) => return Some(WriteOutcome::NotStamped),
@@ -560,51 +547,6 @@ impl Keeper {
         }
     }
 
-    /// The batch goes on even if its client has gone.
-    fn propose(
-        self: &Arc<Self>,
-        state: &mut State,
-        records: Vec<(RecordKey, Record)>,
-    ) -> Arc<InFlight> {
-        if !std::mem::replace(&mut state.is_watched, true) {
-            self.term.env.spawn(self.clone().watch_batches());
-        }
-        let learner = Arc::downgrade(self);
-        state.issued.add_batch(|number| {
-            self.context.proposer.propose(&self.term, records, Some((learner, number)))
-        })
-    }
-
-    /// Ends the term if a batch stays open for too long, and abandons the open ones when it ends. So one timer
-    /// serves them all.
-    async fn watch_batches(self: Arc<Self>) {
-        let env = &self.term.env;
-        loop {
-            let deadline = {
-                let mut state = self.state.lock();
-                let oldest = state.issued.in_flight().find(|batch| batch.is_open());
-                let Some(deadline) = oldest.map(|batch| batch.deadline()) else {
-                    state.is_watched = false;
-                    return;
-                };
-                deadline
-            };
-            if deadline <= env.now() {
-                self.term.end();
-            }
-            if env.before(deadline, self.until_over()).await.is_some() {
-                // They stay in flight, so that all who wait for them later fail too. No new one can follow.
-                self.state.lock().issued.in_flight().for_each(|batch| batch.abandon());
-                return;
-            }
-        }
-    }
-
-    fn report_chosen(&self, number: u64, batch: &InFlight) {
-        self.state.lock().issued.forget_batch(number);
-        batch.report_chosen();
-    }
-
     /// Succeeds once `batches` are chosen and a majority has confirmed this term.
     fn confirm_after<B: IntoIterator<Item = Arc<InFlight>>>(
         &self,
@@ -612,24 +554,4 @@ impl Keeper {
     ) -> impl Future<Output = Result<(), Deposed>> + use<B> {
         try_join(self.context.read_index.confirm(&self.term), all_chosen(batches)).map_ok(drop)
     }
-}
-
-impl Learner for Keeper {
-    fn learn(self: Arc<Self>, number: u64, batch: Arc<InFlight>) {
-        if !self.context.holds.any_open() {
-            return self.report_chosen(number, &batch);
-        }
-        let keeper = self.clone();
-        self.term.env.spawn(async move {
-            keeper.context.holds.until_ended().await;
-            keeper.report_chosen(number, &batch);
-        });
-    }
-}
-
-async fn all_chosen(batches: impl IntoIterator<Item = Arc<InFlight>>) -> Result<(), Deposed> {
-    for batch in batches {
-        batch.outcome().await?;
-    }
-    Ok(())
 }

@@ -16,6 +16,7 @@ mod issued;
 mod keeper;
 mod locks;
 mod pin;
+mod pipeline;
 mod proposer;
 mod read_index;
 mod send_queues;
