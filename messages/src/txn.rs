@@ -110,7 +110,7 @@ pub struct LockedTable {
 }
 
 /// Has the receiver apply or drop a transaction's intents. The reply has the parts of `within` in
-/// which none is left.
+/// which none is left to apply.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Resolve {
     pub txn: TxnId,
@@ -128,6 +128,6 @@ pub enum Verdict {
     /// No commit has been stamped so far.
     Undecided,
     Committed,
-    /// The transaction can never commit, or else has no intent left.
+    /// The transaction can never commit, or else has nothing left to apply.
     Aborted,
 }

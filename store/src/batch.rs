@@ -89,8 +89,9 @@ impl Batch {
     pub fn reserve(&mut self, space: Space, more_changes: usize, more_bytes: usize) {
         let Changes { bytes, changes, places, .. } = &mut self.spaces[space];
         places.reserve(more_changes, |place| seeded_hash(changes[*place].key(bytes)));
-        changes.reserve(more_changes);
-        bytes.reserve(more_bytes);
+        // With few sizes, the allocator gives each batch the memory that the last one had.
+        changes.reserve(more_changes.next_power_of_two());
+        bytes.reserve(more_bytes.next_power_of_two());
     }
 
     /// What [`Self::set`] has given the key, if anything.

@@ -25,7 +25,7 @@ const FRAME_BYTES: usize = 32;
 /// Zeros are worth their writing only if they spare this many commits.
 const MIN_COMMITS_IN_FILL: usize = 8;
 /// The buffer of a larger commit is not kept for the next.
-const MAX_KEPT_BUFFER_BYTES: usize = 1 << 20;
+const MAX_KEPT_BUFFER_BYTES: usize = 2 << 20;
 const COUNT_FILE: &str = "commits";
 
 #[derive(Clone, Copy)]
@@ -104,7 +104,7 @@ impl LogWriter {
         // The buffer never grows from here on, so the write starts at an aligned address.
         let buffer = &mut self.buffer;
         buffer.clear();
-        buffer.reserve(self.block_bytes + write_bytes);
+        buffer.reserve_exact((self.block_bytes + write_bytes).next_power_of_two());
         let start = buffer.as_ptr().addr().wrapping_neg() % self.block_bytes;
         buffer.resize(start, 0);
         buffer.extend_from_slice(&self.last_block);

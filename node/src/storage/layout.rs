@@ -18,7 +18,7 @@
 //! | | `m` prefix | the mark: the last generation installed |
 //! | stamps | position key | the record's stamp |
 //! | rows | key | for a record with a value: its position (not encoded), a [`RowHeader`], and a small value as it is |
-//! | | `ff` key | for a tombstone: nothing |
+//! | | `ff` key | for the tombstone of a user's key: nothing |
 //! | values | number | a large value as it is |
 //!
 //! A prefix takes 9 bytes. A position is its leading 8. Rows serve gets and ranges, which meet no

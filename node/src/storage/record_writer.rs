@@ -73,7 +73,7 @@ impl RecordWriter {
         } else if old_row_bytes.is_some() {
             self.batch.set(ROWS, key.bytes(), None, old_row_bytes);
         }
-        if is_tombstone != was_tombstone {
+        if is_tombstone != was_tombstone && key.is_users() {
             let entry = is_tombstone.then_some(&[][..]);
             self.batch.set(
                 ROWS,

@@ -258,7 +258,7 @@ impl Snapshot {
             .parsed(|key, row| Ok((layout::split_position(row)?.0, layout::parse_key(key)?)))
     }
 
-    /// The keys of the tombstones, in all replicas.
+    /// The keys of users' tombstones, in all replicas.
     pub fn deleted_keys(
         &self,
         keys: Range<Vec<u8>>,
@@ -314,15 +314,17 @@ pub fn stored_keys(view: View) -> io::Result<Vec<RecordKey>> {
     };
     let counts = [count(ROWS), count(layout::VALUES)];
     let mut keys = Vec::new();
+    let mut rows = 0;
     let mut large_values = 0;
     for entry in Snapshot::load(view)?.stamps(Prefix::RING.span(), None) {
         let (_, key, stamp) = entry?;
         large_values += usize::from(
             stamp.value_bytes.is_some_and(|bytes| bytes as usize > layout::SMALL_VALUE_BYTES),
         );
+        rows += usize::from(stamp.value_bytes.is_some() || key.is_users());
         keys.push(key);
     }
-    if counts != [keys.len(), large_values] {
+    if counts != [rows, large_values] {
         return Err(layout::damaged("the rows or the large values differ from the stamps"));
     }
     Ok(keys)

@@ -12,7 +12,9 @@ use super::{
     home::{Attempt, Home},
     locking::{Contention, Locking, Stop},
     plan::Plan,
+    primary::Primary,
     receipt::{self, Answer, Receipt, StoredReceipt},
+    resolver::Resolver,
     shard::{TxnShard, TxnShards},
     single_key::SingleKeys,
 };
@@ -33,6 +35,7 @@ pub(crate) struct Coordinator {
     pub(super) routers: Routers,
     pub(super) shards: Arc<TxnShards>,
     pub(super) home: Arc<Home>,
+    pub(super) resolver: Arc<Resolver>,
     pub(super) single_keys: Arc<SingleKeys>,
 }
 
@@ -87,6 +90,10 @@ impl Coordinator {
         loop {
             self.until_served(&parts, deadline).await?;
             let attempt = Attempt::begin(shard, position);
+            let mut primary = None;
+            if transaction.id.is_none() && contention.is_unseen() {
+                primary = Primary::offer(&self.resolver, &attempt, &parts);
+            }
             let locking = Locking::new(self, plan, attempt.txn, deadline);
             let ending = match unless(shard.keeper.until_over(), locking.run(&mut contention)).await
             {
@@ -111,7 +118,7 @@ impl Coordinator {
                 }
                 None => Err(Deposed.into()),
             };
-            return self.end(attempt, locking.parts(), ending).await;
+            return self.end(attempt, primary, locking.parts(), ending).await;
         }
     }
 
@@ -161,12 +168,16 @@ impl Coordinator {
     async fn end(
         &self,
         attempt: Attempt,
+        primary: Option<Primary>,
         parts: Vec<Prefix>,
         ending: Result<Ending, Failure>,
     ) -> Result<Answer, Failure> {
         let outcome: Result<Result<_, Error>, _> = match ending {
             Ok(Ending::Commit(outcomes, receipts)) => {
-                self.home.commit(attempt, parts, receipts).await?;
+                match primary.and_then(Primary::take_row) {
+                    Some(row) => row.commit(&self.home, attempt, parts).await?,
+                    None => self.home.commit(attempt, parts, receipts).await?,
+                }
                 return Ok(Ok(outcomes));
             }
             Ok(Ending::Abort(answer)) => Ok(answer),

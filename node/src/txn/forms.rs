@@ -72,6 +72,18 @@ impl Stored for TxnId {
     }
 }
 
+impl Stored for Prefix {
+    type Form = (u64, u8);
+
+    fn to_form(&self) -> Self::Form {
+        (*self.span().start(), self.depth())
+    }
+
+    fn from_form(form: Self::Form) -> io::Result<Self> {
+        form.try_into().map_err(damaged)
+    }
+}
+
 impl Stored for TableName {
     type Form = String;
 
@@ -85,39 +97,37 @@ impl Stored for TableName {
 }
 
 impl Stored for Intent {
-    type Form = (Form<TxnId>, Option<(Form<Rank>, Option<Bytes>, Option<u64>)>);
+    type Form = (Form<TxnId>, Option<(Form<Rank>, Option<Bytes>, Option<u64>)>, Vec<Form<Prefix>>);
 
     fn to_form(&self) -> Self::Form {
         let draft = self.draft.as_ref();
         let form = |draft: &Record| {
             (draft.rank.to_form(), draft.content.value().cloned(), draft.expires_ms)
         };
-        (self.txn.to_form(), draft.map(form))
+        (self.txn.to_form(), draft.map(form), self.others.to_form())
     }
 
-    fn from_form((txn, form): Self::Form) -> io::Result<Self> {
+    fn from_form((txn, form, others): Self::Form) -> io::Result<Self> {
         let mut draft = None;
         if let Some((rank, value, expires_ms)) = form {
             let content = value.map_or(Content::Tombstone, Content::Value);
             draft = Some(Record { rank: Rank::from_form(rank)?, content, expires_ms });
         }
-        Ok(Self { txn: TxnId::from_form(txn)?, draft })
+        Ok(Self { txn: TxnId::from_form(txn)?, draft, others: Vec::from_form(others)? })
     }
 }
 
 impl Stored for Decision {
-    type Form = (Form<TxnId>, Vec<(u64, u8)>, Vec<Form<StoredReceipt>>);
+    type Form = (Form<TxnId>, Vec<Form<Prefix>>, Vec<Form<StoredReceipt>>);
 
     fn to_form(&self) -> Self::Form {
-        let parts = self.parts.iter().map(|part| (*part.span().start(), part.depth()));
-        (self.txn.to_form(), parts.collect(), self.receipts.to_form())
+        (self.txn.to_form(), self.parts.to_form(), self.receipts.to_form())
     }
 
     fn from_form((txn, parts, receipts): Self::Form) -> io::Result<Self> {
-        let parts: Result<_, _> = parts.into_iter().map(Prefix::try_from).collect();
         Ok(Self {
             txn: TxnId::from_form(txn)?,
-            parts: parts.map_err(damaged)?,
+            parts: Vec::from_form(parts)?,
             receipts: Vec::from_form(receipts)?,
         })
     }
@@ -248,7 +258,7 @@ mod tests {
         let receipt = Receipt::new(&Transaction::of_one(step, Some(id)), Ok(outcomes));
         let stored = StoredReceipt { key: row, value: "r".into(), expires_ms: 6 };
         let values = [
-            Intent { txn, draft: Some(draft) }.to_stored(),
+            Intent { txn, draft: Some(draft), others: vec![shard] }.to_stored(),
             Decision { txn, parts: vec![shard], receipts: vec![stored] }.to_stored(),
             receipt.to_stored(),
         ];
@@ -259,7 +269,7 @@ mod tests {
                 "05c5e4e62049a78f7074006b",
                 "06c5e4e62049a78f70020304",
                 "07c5e4e62049a78f70f66ec167970568006f7b67061522593d62e165dd9964ec894113511361ef27ad",
-                "fd708fa74920e6e4c50203040102030203040101760105",
+                "fd708fa74920e6e4c5020304010203020304010176010501fd00000000000000c406",
                 "fd708fa74920e6e4c502030401fd00000000000000c406010374006b017206",
                 "1f67c27cb4e7027ab2f66c51973e8fd80002030203040402030403302e35"
             ]

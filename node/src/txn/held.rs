@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kruh_messages::{Record, Write, txn::TxnId};
-use kruh_proto::{Content, RecordKey};
+use kruh_proto::{Content, Prefix, RecordKey};
 use parking_lot::Mutex;
 
 use super::{forms::intent_key, shard::TxnShard};
@@ -19,6 +19,8 @@ pub(crate) struct Intent {
     pub(super) txn: TxnId,
     /// What the row becomes if the transaction commits. A key that is only read has none.
     pub(super) draft: Option<Record>,
+    /// If this key is the [primary](super::primary): where the transaction's other keys are.
+    pub(super) others: Vec<Prefix>,
 }
 
 pub(super) struct Held {
@@ -33,7 +35,9 @@ pub(super) struct Held {
 /// How a transaction's time in a shard has ended.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum End {
-    /// The deletes of its intents were stamped after the verdict.
+    /// Its rows were stamped after the verdict, and are chosen.
+    AppliedRows,
+    /// It had no rows. The deletes of its intents were stamped after the verdict.
     DeletedIntents,
     /// It had no intents, or the term is over.
     Otherwise,
@@ -43,6 +47,9 @@ pub(super) struct Holdings {
     pub guard: LockGuard,
     /// Dropping these has the index entries collected that the verdict has left without a row.
     pub entries: Vec<Entered>,
+    /// If the one key here is to be the primary: where the transaction's other keys are.
+    pub others: Vec<Prefix>,
+    /// Each with the draft that is still to be applied, if any.
     intents: Vec<(RecordKey, Option<Record>)>,
 }
 
@@ -73,9 +80,14 @@ impl Held {
         holdings: &mut Holdings,
         drafts: Vec<(RecordKey, Option<Record>)>,
     ) -> Result<(), Deposed> {
+        // A takeover knows a primary's row by its version, which a delete gets only when it is applied.
+        if !matches!(&drafts[..], [(_, Some(draft))] if draft.content != Content::Tombstone) {
+            holdings.others.clear();
+        }
         let mut writes = Vec::new();
         for (key, draft) in &drafts {
-            let intent = Intent { txn: self.txn(), draft: draft.clone() };
+            let others = holdings.others.clone();
+            let intent = Intent { txn: self.txn(), draft: draft.clone(), others };
             writes.push(Write::new(intent_key(key), Content::Value(intent.to_stored())));
         }
         shard.store(writes)?;
@@ -141,6 +153,11 @@ impl Held {
                 rows.extend(draft.clone().map(|draft| (key.clone(), draft)));
             }
         }
+        let end = match (rows.is_empty(), holdings.intents.is_empty()) {
+            (false, _) => End::AppliedRows,
+            (true, false) => End::DeletedIntents,
+            (true, true) => End::Otherwise,
+        };
         let applied = keeper.issue_drafts(rows)?;
         self.gate.open();
         // A takeover settles key by key, so it could keep an intent's end and lose the row.
@@ -151,7 +168,6 @@ impl Held {
         for (key, _) in &holdings.intents {
             keeper.drafts.remove(key);
         }
-        let end = if holdings.intents.is_empty() { End::Otherwise } else { End::DeletedIntents };
         *holdings = Holdings::new(keeper);
         Ok(end)
     }
@@ -169,6 +185,17 @@ impl Held {
 
 impl Holdings {
     fn new(keeper: &Keeper) -> Self {
-        Self { guard: keeper.locks.guard(), entries: Vec::new(), intents: Vec::new() }
+        Self {
+            guard: keeper.locks.guard(),
+            entries: Vec::new(),
+            others: Vec::new(),
+            intents: Vec::new(),
+        }
+    }
+
+    /// The primary's key and draft, if its intent has made it one. Applying the draft is then up to the caller.
+    pub fn take_primary(&mut self) -> Option<(RecordKey, Record)> {
+        let (key, draft) = self.intents.first_mut().filter(|_| !self.others.is_empty())?;
+        Some((key.clone(), draft.take()?))
     }
 }

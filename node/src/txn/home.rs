@@ -1,7 +1,7 @@
 //! A transaction's home: the shard of its first key, whose keeper alone may commit it.
 //!
 //! A transaction has committed once its decision is chosen. An abort leaves no record. The decision is
-//! deleted when no intent is left that could ask for it.
+//! deleted when no intent is left that needs it. Many transactions have a [primary](super::primary) in its place.
 
 use std::{sync::Arc, time::Duration};
 
@@ -41,10 +41,20 @@ pub(crate) struct Decision {
     pub(super) receipts: Vec<StoredReceipt>,
 }
 
+impl Decision {
+    pub(super) fn to_write(&self) -> Write {
+        Write::new(decision_key(self.txn), Content::Value(self.to_stored()))
+    }
+}
+
+pub(super) fn commit_in_doubt() -> Failure {
+    Error::outcome_unknown("its coordinator stepped down before the commit was chosen").into()
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
     Locking,
-    /// The decision is stamped.
+    /// The decision is stamped, or the [primary](super::primary)'s row. No intent at the home may end yet.
     Deciding,
     /// The decision is chosen, and its receipts are stamped.
     Committed,
@@ -106,15 +116,14 @@ impl Home {
     ) -> Result<(), Failure> {
         let Attempt { shard, txn } = &attempt;
         let decision = Decision { txn: *txn, parts, receipts };
-        let write = Write::new(decision_key(*txn), Content::Value(decision.to_stored()));
-        let Ok(outcomes) = shard.keeper.issue(vec![write], &Versions::default()) else {
+        let Ok(outcomes) = shard.keeper.issue(vec![decision.to_write()], &Versions::default())
+        else {
             self.abort(attempt, decision.parts).await;
             return Err(Deposed.into());
         };
         shard.phases.lock().insert(*txn, Phase::Deciding);
         if !matches!(outcomes.await[..], [WriteOutcome::Chosen(_)]) {
-            let cause = "its coordinator stepped down before the commit was chosen";
-            return Err(Error::outcome_unknown(cause).into());
+            return Err(commit_in_doubt());
         }
         // If this keeper has stopped, the next one finds the decision.
         let _ = self.carry_out(shard, decision);
@@ -167,8 +176,8 @@ impl Home {
         self.tell(txn, false, parts, ABORT_TIMEOUT).await;
     }
 
-    /// Takes the verdict to the keepers of `parts`. Returns the parts that may still have intents.
-    async fn tell(
+    /// Takes the verdict to the keepers of `parts`. Returns the parts that may not have carried it out.
+    pub(super) async fn tell(
         &self,
         txn: TxnId,
         is_committed: bool,

@@ -36,6 +36,11 @@ impl Contention {
         let is_home_free = plan.programs.iter().all(|program| home.locks.is_free(&program.key));
         Self { attempts: 0, is_home_free, places: BTreeSet::new() }
     }
+
+    /// Whether there has been no sign of any.
+    pub fn is_unseen(&self) -> bool {
+        self.attempts == 0 && self.is_home_free
+    }
 }
 
 /// Why an attempt ends without all its locks.

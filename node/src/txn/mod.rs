@@ -12,6 +12,7 @@
 //! | `coordinator.rs`, `plan.rs`, `locking.rs` | take a transaction from its request to its answer |
 //! | `single_key.rs` | runs the waiting transactions of one key together |
 //! | `home.rs`, `receipt.rs` | decisions, and the answers that are kept for idempotency keys |
+//! | `primary.rs` | commits by writing the first key's row, in place of a decision |
 //! | `participant.rs`, `held.rs`, `resolver.rs` | a keeper's locks and intents, until the verdict |
 //! | `rows.rs`, `read_budget.rs`, `program.rs` | what the steps read, and what they make of it |
 //! | `shard.rs`, `takeover.rs`, `forms.rs` | one term's state, and the records from which it begins |
@@ -23,6 +24,7 @@ mod home;
 mod locking;
 mod participant;
 mod plan;
+mod primary;
 mod program;
 mod read_budget;
 mod receipt;
@@ -99,6 +101,7 @@ impl Transactions {
             routers: routers.clone(),
             shards: shards.clone(),
             home: home.clone(),
+            resolver: resolver.clone(),
             single_keys,
         });
         let takeover =

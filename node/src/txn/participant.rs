@@ -199,7 +199,7 @@ impl Participant {
         Ok(is_locked)
     }
 
-    /// Two-phase commit's second phase. Returns the parts in which the transaction has no intent left.
+    /// Two-phase commit's second phase. Returns the parts in which the transaction has nothing left to apply.
     pub async fn resolve(&self, Resolve { txn, is_committed, within }: Resolve) -> Vec<Prefix> {
         let mut resolutions = Vec::new();
         for (keeper, part) in self.replicas.keepers_within(&within) {
@@ -214,6 +214,7 @@ impl Participant {
                 // the commit, and is chosen, proves that there was none.
                 match end {
                     _ if !is_committed => {}
+                    End::AppliedRows => {}
                     End::DeletedIntents => keeper.until_chosen().await?,
                     End::Otherwise => keeper.confirm().await?,
                 }

@@ -30,9 +30,11 @@ impl ShardObserver for Takeover {
     fn took_over(self: Arc<Self>, keeper: Arc<Keeper>) -> BoxFuture<'static, Result<(), Failure>> {
         async move {
             let snapshot = keeper.snapshot()?;
-            let prefix = keeper.shard().id.prefix;
-            let found = self.env.blocking(move || Found::read(&snapshot, prefix)).await?;
-            self.take_up(TxnShard::new(keeper, self.shards.read_budget.clone()).into(), found)
+            let (read, prefix) = (snapshot.clone(), keeper.shard().id.prefix);
+            let mut found = self.env.blocking(move || Found::read(&read, prefix)).await?;
+            let shard = TxnShard::new(keeper, self.shards.read_budget.clone());
+            found.settle_primaries(&shard, &snapshot).await?;
+            self.take_up(shard.into(), found)
         }
         .boxed()
     }
@@ -69,7 +71,7 @@ impl Takeover {
             });
             shard.store_table_locks(locks)?;
         }
-        for (key, Intent { txn, draft }) in found.intents {
+        for (key, Intent { txn, draft, .. }) in found.intents {
             self.resolver.held(&shard, txn).inherit_intent(keeper, key, draft);
         }
         shard.store(
@@ -90,25 +92,48 @@ struct Found {
     /// The intents whose rows have been written since, by the transaction or after it.
     outdated: BTreeSet<RecordKey>,
     decisions: Vec<Decision>,
+    /// The commits of which a primary's row is the only record.
+    unrecorded: Vec<Decision>,
 }
 
 impl Found {
     fn read(snapshot: &Snapshot, shard: Prefix) -> io::Result<Self> {
         let mut found = Self::default();
+        for entry in records(snapshot, OwnRecord::Decision, shard) {
+            found.decisions.push(entry?.1);
+        }
+        let decided = BTreeSet::from_iter(found.decisions.iter().map(|decision| decision.txn));
         for entry in records::<Intent>(snapshot, OwnRecord::Intent, shard) {
             let (key, intent) = entry?;
             let row = row_of_intent(&key)?;
             let written = snapshot.stamp(&row)?.map(|stamp| stamp.rank.version);
-            if intent.draft.as_ref().is_some_and(|draft| written >= Some(draft.rank.version)) {
-                found.outdated.insert(key);
-            } else {
+            let drafted = intent.draft.as_ref().map(|draft| draft.rank.version);
+            if drafted.is_none() || written < drafted {
                 found.intents.push((row, intent));
+                continue;
+            }
+            found.outdated.insert(key);
+            let Intent { txn, others, .. } = intent;
+            if written == drafted && !others.is_empty() && !decided.contains(&txn) {
+                found.unrecorded.push(Decision { txn, parts: others, receipts: Vec::new() });
             }
         }
-        for entry in records(snapshot, OwnRecord::Decision, shard) {
-            found.decisions.push(entry?.1);
-        }
         Ok(found)
+    }
+
+    /// Makes the outcome final of each transaction that has a primary here. If its row is written, it gets a
+    /// decision. Otherwise the row may be in doubt, and is outranked.
+    async fn settle_primaries(
+        &mut self,
+        shard: &TxnShard,
+        snapshot: &Snapshot,
+    ) -> Result<(), Failure> {
+        let primaries = self.intents.iter().filter(|(_, intent)| !intent.others.is_empty());
+        shard.keeper.settle_keys(snapshot, primaries.map(|(key, _)| key.clone()).collect()).await?;
+        shard.store(self.unrecorded.iter().map(Decision::to_write).collect())?;
+        shard.keeper.until_chosen().await?;
+        self.decisions.append(&mut self.unrecorded);
+        Ok(())
     }
 }
 

@@ -35,6 +35,10 @@ pub fn put(name: &str, value: &str) -> Step {
     step(name, Action::Put(value.to_owned().into(), None))
 }
 
+fn delete(name: &str) -> Step {
+    step(name, Action::Delete)
+}
+
 pub fn add(name: &str, by: i64) -> Step {
     step(name, Action::Add(Add::new(Scalar::Integer(by)).into()))
 }

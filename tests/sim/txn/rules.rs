@@ -8,10 +8,14 @@ use kruh_messages::{
     cut::{self, PinId, PinShards},
     replication::{Proposal, Propose},
 };
-use kruh_proto::{Condition, ErrorKind, OwnRecord, Peer, Prefix, query::Isolation, txn::Outcome};
+use kruh_proto::{
+    Condition, ErrorKind, OwnRecord, Peer, Prefix, RecordKey,
+    query::Isolation,
+    txn::{Outcome, Step},
+};
 use tokio::time::{sleep, timeout};
 
-use super::{Placed, add, check, get, put};
+use super::{Placed, add, check, delete, get, put};
 use crate::{
     client::text,
     index::by,
@@ -79,6 +83,28 @@ impl World {
         self.script(move |_, to, sent| {
             delay.take_if(|_| (to, sent) == (host, kind)).map_or(Fate::Delivered, Fate::Late)
         })
+    }
+
+    /// Loses the proposals that have such a record, and such other requests.
+    fn lose_records(&self, is_lost: fn(&RecordKey) -> bool, others: fn(&Request) -> bool) {
+        let script = move |_, _, request: &Request| {
+            let has_record =
+                |proposal: &Arc<Proposal>| proposal.records.iter().any(|(key, _)| is_lost(key));
+            match request {
+                Request::Propose(Propose(List(proposals))) if proposals.iter().any(has_record) => {
+                    Fate::Lost
+                }
+                request if others(request) => Fate::Lost,
+                _ => Fate::Delivered,
+            }
+        };
+        self.weather(|weather| weather.script = Some(Box::new(script)));
+    }
+
+    fn lose_verdicts_and_records(&self, is_lost: fn(&RecordKey) -> bool) {
+        self.lose_records(is_lost, |request| {
+            matches!(request, Request::AskVerdict(_) | Request::Resolve(_))
+        });
     }
 
     /// Commits "1" to both keys. Only the first is applied, since no verdict reaches the other's keeper.
@@ -190,27 +216,25 @@ fn a_key_that_is_only_read_stays_locked_also_through_a_takeover() {
 }
 
 #[test]
-fn a_home_outranks_a_commit_in_doubt_before_it_says_aborted() {
+fn a_home_outranks_a_decision_in_doubt_before_it_says_aborted() {
+    // A key that is deleted is no primary.
+    abort_a_commit_in_doubt(delete, |key| key.is(OwnRecord::Decision));
+}
+
+#[test]
+fn a_takeover_outranks_the_row_of_a_primary_in_doubt() {
+    abort_a_commit_in_doubt(|name| put(name, "1"), RecordKey::is_users);
+}
+
+/// The record for which `commits` holds reaches only the disk of the home's keeper.
+fn abort_a_commit_in_doubt(first_step: fn(&str) -> Step, commits: fn(&RecordKey) -> bool) {
     with_two_keys(6, async |world, home, other, bystander| {
         let old_keeper = home.keeper();
-        let script = |_, _, request: &Request| {
-            let decides = |proposal: &Arc<Proposal>| {
-                proposal.records.iter().any(|(key, _)| key.is(OwnRecord::Decision))
-            };
-            match request {
-                Request::AskVerdict(_) => Fate::Lost,
-                Request::Propose(Propose(List(proposals))) if proposals.iter().any(decides) => {
-                    Fate::Lost
-                }
-                _ => Fate::Delivered,
-            }
-        };
-        world.weather(|weather| weather.script = Some(Box::new(script)));
-        assert!(
-            is_stuck(world.transact(old_keeper, vec![put(&home.name, "1"), put(&other.name, "1")]))
-                .await
-        );
-        assert!(world.stores(old_keeper, OwnRecord::Decision));
+        world.lose_verdicts_and_records(commits);
+        let steps = vec![first_step(&home.name), put(&other.name, "1")];
+        assert!(is_stuck(world.transact(old_keeper, steps)).await);
+        let has_row = world.stale(old_keeper, &home.name).await.unwrap() == "1";
+        assert_ne!(has_row, world.stores(old_keeper, OwnRecord::Decision));
         world.crash(old_keeper);
         world.lose(|_, _, kind| kind == AskVerdict);
         assert_eq!(world.served(bystander, &home.name).await.unwrap(), "0");
@@ -222,6 +246,39 @@ fn a_home_outranks_a_commit_in_doubt_before_it_says_aborted() {
         world.served(bystander, &home.name).await;
         world.heal();
         assert_eq!(world.both(bystander, &home, &other).await, ["0", "0"]);
+    });
+}
+
+#[test]
+fn a_primary_stays_locked_while_its_row_is_the_only_record_of_the_commit() {
+    with_two_keys(13, async |world, home, other, bystander| {
+        world.lose_verdicts_and_records(|key| key.is(OwnRecord::Decision));
+        let steps = vec![put(&home.name, "1"), put(&other.name, "1")];
+        world.transact(home.keeper(), steps).await.unwrap();
+        assert_eq!(world.get(bystander, &home.name).await.unwrap().unwrap(), "1");
+        assert!(is_stuck(world.put(bystander, &home.name, "2")).await);
+
+        // The next keeper makes a decision of the row, which outlasts both the row and that keeper.
+        world.crash(home.keeper());
+        world.lose(|_, _, kind| matches!(kind, Resolve | AskVerdict));
+        world.until(async || world.put(bystander, &home.name, "3").await).await;
+        let successor = world.members(&home.name).await[0];
+        world.restart(home.keeper());
+        world.crash(successor);
+        world.heal();
+        assert_eq!(world.both(bystander, &home, &other).await, ["3", "1"]);
+    });
+}
+
+#[test]
+fn a_transaction_that_meets_nobody_needs_no_decision() {
+    with_two_keys(14, async |world, home, other, bystander| {
+        world.lose_records(|key| key.is(OwnRecord::Decision), |_| false);
+        let steps = vec![put(&home.name, "1"), put(&other.name, "1")];
+        world.transact(bystander, steps).await.unwrap();
+        assert!(!is_stuck(world.put(bystander, &home.name, "2")).await);
+        assert_eq!(world.both(bystander, &home, &other).await, ["2", "1"]);
+        assert!(!world.stores(home.keeper(), OwnRecord::Decision));
     });
 }
 
