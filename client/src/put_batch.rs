@@ -57,7 +57,7 @@ pub(crate) fn put_bytes((key, value, _): &Put) -> usize {
 async fn put_part(
     session: &Session,
     table: &TableName,
-    keeper: Option<Node>,
+    mut keeper: Option<Node>,
     records: Vec<Put>,
 ) -> Result<(), Error> {
     let mut unsent = records.into_iter();
@@ -67,11 +67,23 @@ async fn put_part(
         let Some(records) = limits::batches(fitting, put_bytes).next() else { return Ok(()) };
         let count = records.len();
         let started = Instant::now();
-        let outcome = put_request(session, table, keeper.clone(), records).await;
+        let deadline = session.deadline();
+        keeper = if_answering(session, keeper).await;
+        let outcome = put_request(session, table, keeper.clone(), records, deadline).await;
         outcome.map_err(|error| if has_begun { error.after_some_writes() } else { error })?;
         session.batch_sizer.learn(count, started.elapsed(), session.timeout);
         has_begun = true;
     }
+}
+
+/// `None` leaves the records to the home node.
+async fn if_answering(session: &Session, keeper: Option<Node>) -> Option<Node> {
+    let keeper = keeper.filter(|keeper| !session.is_home(keeper))?;
+    if !session.live_keepers.has(keeper.id) && !answers(session, &keeper).await {
+        session.keeper_cache.forget(keeper.id);
+        return None;
+    }
+    Some(keeper)
 }
 
 async fn put_request(
@@ -79,16 +91,8 @@ async fn put_request(
     table: &TableName,
     keeper: Option<Node>,
     records: Vec<Put>,
+    deadline: Instant,
 ) -> Result<(), Error> {
-    let deadline = session.deadline();
-    let mut keeper = keeper.filter(|keeper| !session.is_home(keeper));
-    if let Some(node) = &keeper
-        && !session.live_keepers.has(node.id)
-        && !answers(session, node).await
-    {
-        session.keeper_cache.forget(node.id);
-        keeper = None;
-    }
     let (first_key, ..) = records[0].clone();
     let watched = keeper.clone();
     let operation = Operation::PutMany { table: table.clone(), records };

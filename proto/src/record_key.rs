@@ -62,6 +62,11 @@ impl RecordKey {
         keys.map(qualify).collect()
     }
 
+    /// A copy that shares no memory with the keys of its batch, and so may be kept for long.
+    pub fn detached(&self) -> Self {
+        Self(Bytes::copy_from_slice(&self.0))
+    }
+
     /// What the keys of `table` start with. No record has this key.
     pub fn start_of(table: &TableName) -> Self {
         Self(table.qualify(b"").into())
@@ -92,12 +97,9 @@ impl RecordKey {
 
     /// The table and key of a user's record.
     pub fn split(&self) -> Option<(TableName, Bytes)> {
-        if !self.is_users() {
-            return None;
-        }
-        let end = self.0.iter().position(|&byte| byte == 0)?;
-        let table = std::str::from_utf8(&self.0[..end]).ok()?.parse().ok()?;
-        Some((table, self.0.slice(end + 1..)))
+        let key = self.users_key()?;
+        let table = &self.0[..self.0.len() - key.len() - 1];
+        Some((std::str::from_utf8(table).ok()?.parse().ok()?, key))
     }
 
     /// What the keys of a user's table start with. Kruh's own records are in no table.

@@ -31,6 +31,13 @@ const STRETCH_BYTES: u64 = 2 << 20;
 /// each leaf is rewritten.
 const CHUNK_BYTES: usize = 24 << 20;
 const ENTRY_OVERHEAD_BYTES: usize = 48;
+/// A pass reads the whole table for some shards, and starts again if it fails. A table has a pass for so many
+/// stretches, so that a failure loses little, up to a limit that keeps the reading cheaper than the adding.
+const STRETCHES_A_PASS: usize = 64;
+const MAX_PASSES: usize = 16;
+/// The share of a shard that has all its rows in the index. No progress within a pass reaches it.
+const ALL_ADDED: f64 = 1.0;
+const NEARLY_ALL_ADDED: f64 = 0.99;
 /// How much of a stretch's progress the reading of its rows counts for.
 const READING_SHARE: f64 = 0.2;
 const CHUNK_TIMEOUT: Duration = Duration::from_secs(600);
@@ -130,84 +137,92 @@ impl Builder {
         outcome
     }
 
-    /// Adds the rows of all the shards that are due, in one pass over the table. A shard that loses its keeper
-    /// meanwhile is left for the next pass.
     async fn build(&self, index: &Index) -> Result<(), Failure> {
-        let (mut parts, mut entries) = self.begin(index).await;
-        let stretches = stretches_of(&self.replicas.own_snapshot(), index);
-        let share_of = |count: f64| count / (stretches.len() + 1) as f64;
+        let mut due = self.shards.all();
+        due.retain(|shard| self.is_due(shard, index.id));
+        if !due.is_empty() {
+            let stretches = stretches_of(&self.replicas.own_snapshot(), index);
+            let passes = stretches.len().div_ceil(STRETCHES_A_PASS).min(MAX_PASSES);
+            for shards in due.chunks(due.len().div_ceil(passes)) {
+                self.pass(index, shards, &stretches).await?;
+                self.mark_built(index.id);
+            }
+        }
+        self.mark_built(index.id);
+        Ok(())
+    }
+
+    /// Adds the rows of some shards. One that this node stops keeping meanwhile is left for another pass.
+    async fn pass(
+        &self,
+        index: &Index,
+        shards: &[Arc<IndexedShard>],
+        stretches: &[KeyRange],
+    ) -> Result<(), Failure> {
+        let (mut parts, mut entries) = begin_pass(index, shards).await;
         let mut done = 0;
         while done < stretches.len() && !parts.is_empty() {
             // A row that is not in the snapshot is written later, together with its entries.
             let snapshot;
             (snapshot, parts) =
                 self.replicas.current_snapshot(self.replicas.keepers_within(&parts)).await;
-            let mut read = 0;
-            let mut bytes = 0;
-            while bytes < CHUNK_BYTES
-                && let Some(keys) = stretches.get(done + read).cloned()
-            {
-                let (snapshot, covered, own_index) =
-                    (snapshot.clone(), parts.clone(), index.clone());
-                let more = self
-                    .env
-                    .blocking(move || read_entries(&snapshot, &own_index, &keys, &covered))
-                    .await?;
-                bytes += more
-                    .iter()
-                    .map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len())
-                    .sum::<usize>();
-                entries.extend(more);
-                read += 1;
-                self.note_share(
-                    index.id,
-                    &parts,
-                    share_of(done as f64 + READING_SHARE * read as f64),
-                );
-            }
-            drop(snapshot);
-            let progress = |inserted: f64| {
-                let of_chunk = READING_SHARE + (1.0 - READING_SHARE) * inserted;
-                self.note_share(index.id, &parts, share_of(done as f64 + of_chunk * read as f64));
+            let note = |more_stretches: f64| {
+                let share = (done as f64 + more_stretches) / stretches.len() as f64;
+                self.note_share(index.id, &parts, NEARLY_ALL_ADDED * share);
             };
-            self.insert(index.id, std::mem::take(&mut entries), progress).await?;
+            let note_read = |read| note(READING_SHARE * read as f64);
+            let read = self
+                .read_chunk(snapshot, index, &stretches[done..], &parts, &mut entries, note_read)
+                .await?;
+            let note_inserted =
+                |share| note((READING_SHARE + (1.0 - READING_SHARE) * share) * read as f64);
+            self.insert(index.id, std::mem::take(&mut entries), note_inserted).await?;
             done += read;
         }
-        self.note_share(index.id, &parts, 1.0);
-        // The shards may have split meanwhile, or be in another term.
-        for shard in self.shards.all() {
-            if self.share_added(index.id, shard.keeper.shard().id.prefix) == 1.0 {
-                let _ = shard.mark_built(index.id);
-            }
-        }
+        self.note_share(index.id, &parts, ALL_ADDED);
         Ok(())
     }
 
-    /// The shards whose rows are to be added now, and the entries of their drafts. A draft that becomes a
-    /// row after a snapshot may be from before the index.
-    async fn begin(&self, index: &Index) -> (Vec<Prefix>, Vec<Entry>) {
-        let mut due = self.shards.all();
-        due.retain(|shard| self.is_due(shard, index.id));
-        let mut entries = Vec::new();
-        for (key, draft) in due.iter().flat_map(|shard| shard.keeper.drafts.all()) {
-            let of_draft = entries_of([index], &key, draft.record.content.value());
-            entries.extend(of_draft.into_iter().map(|(_, entry)| entry));
+    /// Adds the entries of the first stretches to `entries`, and tells how many stretches those were.
+    async fn read_chunk(
+        &self,
+        snapshot: Snapshot,
+        index: &Index,
+        stretches: &[KeyRange],
+        parts: &[Prefix],
+        entries: &mut Vec<Entry>,
+        progress: impl Fn(usize),
+    ) -> io::Result<usize> {
+        let mut read = 0;
+        let mut bytes = 0;
+        while bytes < CHUNK_BYTES
+            && let Some(keys) = stretches.get(read).cloned()
+        {
+            let (snapshot, index, parts) = (snapshot.clone(), index.clone(), parts.to_vec());
+            let more =
+                self.env.blocking(move || read_entries(&snapshot, &index, &keys, &parts)).await?;
+            bytes +=
+                more.iter().map(|entry| ENTRY_OVERHEAD_BYTES + entry.bytes().len()).sum::<usize>();
+            entries.extend(more);
+            read += 1;
+            progress(read);
         }
-        // The writes that were stamped before the registration must be in the snapshots.
-        let confirms: Vec<_> = due.iter().map(|shard| shard.keeper.confirm()).collect();
-        let mut parts = Vec::new();
-        for (shard, confirmed) in due.iter().zip(join_all(confirms).await) {
-            if confirmed.is_ok() {
-                parts.push(shard.keeper.shard().id.prefix);
+        Ok(read)
+    }
+
+    fn mark_built(&self, index: IndexId) {
+        // The shards may have split meanwhile, or be in another term.
+        for shard in self.shards.all() {
+            if self.share_added(index, shard.keeper.shard().id.prefix) == ALL_ADDED {
+                let _ = shard.mark_built(index);
             }
         }
-        (parts, entries)
     }
 
     fn is_due(&self, shard: &IndexedShard, index: IndexId) -> bool {
         let keeper = &shard.keeper;
         let Some(&registered_in) = shard.registration().unbuilt.get(&index) else { return false };
-        if self.share_added(index, keeper.shard().id.prefix) == 1.0 {
+        if self.share_added(index, keeper.shard().id.prefix) == ALL_ADDED {
             return false;
         }
         // A write in doubt from before the index has no entry, so it must never be chosen.
@@ -245,6 +260,25 @@ impl Builder {
         let shares = part.ancestors().chain([part]).filter_map(|shard| added.get(&(index, shard)));
         shares.copied().fold(0.0, f64::max)
     }
+}
+
+/// Those of the shards that this node still keeps, and the entries of their drafts. A draft that becomes a
+/// row after a snapshot may be from before the index.
+async fn begin_pass(index: &Index, shards: &[Arc<IndexedShard>]) -> (Vec<Prefix>, Vec<Entry>) {
+    let mut entries = Vec::new();
+    for (key, draft) in shards.iter().flat_map(|shard| shard.keeper.drafts.all()) {
+        let of_draft = entries_of([index], &key, draft.record.content.value());
+        entries.extend(of_draft.into_iter().map(|(_, entry)| entry));
+    }
+    // The writes that were stamped before the registration must be in the snapshots.
+    let confirms: Vec<_> = shards.iter().map(|shard| shard.keeper.confirm()).collect();
+    let mut parts = Vec::new();
+    for (shard, confirmed) in shards.iter().zip(join_all(confirms).await) {
+        if confirmed.is_ok() {
+            parts.push(shard.keeper.shard().id.prefix);
+        }
+    }
+    (parts, entries)
 }
 
 /// Ranges that together have every key of the index's table.

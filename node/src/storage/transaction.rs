@@ -42,6 +42,7 @@ impl Transaction {
     pub fn through<T>(&mut self, cache: &mut StampCache, change: impl FnOnce(&mut Self) -> T) -> T {
         self.stamps = Some(std::mem::take(cache));
         let result = change(self);
+        // After staged changes there is no cache, and an empty one takes its place.
         *cache = self.stamps.take().unwrap_or_default();
         result
     }

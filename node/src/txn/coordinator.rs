@@ -92,7 +92,7 @@ impl Coordinator {
             let attempt = Attempt::begin(shard, position);
             let mut primary = None;
             if transaction.id.is_none() && contention.is_unseen() {
-                primary = Primary::offer(&self.resolver, &attempt, &parts);
+                primary = Primary::offer(&self.home, &self.resolver, &attempt, &parts);
             }
             let locking = Locking::new(self, plan, attempt.txn, deadline);
             let ending = match unless(shard.keeper.until_over(), locking.run(&mut contention)).await
@@ -174,8 +174,8 @@ impl Coordinator {
     ) -> Result<Answer, Failure> {
         let outcome: Result<Result<_, Error>, _> = match ending {
             Ok(Ending::Commit(outcomes, receipts)) => {
-                match primary.and_then(Primary::take_row) {
-                    Some(row) => row.commit(&self.home, attempt, parts).await?,
+                match primary {
+                    Some(primary) => primary.commit(attempt, parts).await?,
                     None => self.home.commit(attempt, parts, receipts).await?,
                 }
                 return Ok(Ok(outcomes));

@@ -97,14 +97,15 @@ impl Stored for TableName {
 }
 
 impl Stored for Intent {
-    type Form = (Form<TxnId>, Option<(Form<Rank>, Option<Bytes>, Option<u64>)>, Vec<Form<Prefix>>);
+    type Form =
+        (Form<TxnId>, Option<(Form<Rank>, Option<Bytes>, Option<u64>)>, Option<Vec<Form<Prefix>>>);
 
     fn to_form(&self) -> Self::Form {
         let draft = self.draft.as_ref();
         let form = |draft: &Record| {
             (draft.rank.to_form(), draft.content.value().cloned(), draft.expires_ms)
         };
-        (self.txn.to_form(), draft.map(form), self.others.to_form())
+        (self.txn.to_form(), draft.map(form), self.others.as_ref().map(Vec::to_form))
     }
 
     fn from_form((txn, form, others): Self::Form) -> io::Result<Self> {
@@ -113,7 +114,11 @@ impl Stored for Intent {
             let content = value.map_or(Content::Tombstone, Content::Value);
             draft = Some(Record { rank: Rank::from_form(rank)?, content, expires_ms });
         }
-        Ok(Self { txn: TxnId::from_form(txn)?, draft, others: Vec::from_form(others)? })
+        Ok(Self {
+            txn: TxnId::from_form(txn)?,
+            draft,
+            others: others.map(Vec::from_form).transpose()?,
+        })
     }
 }
 
@@ -258,7 +263,7 @@ mod tests {
         let receipt = Receipt::new(&Transaction::of_one(step, Some(id)), Ok(outcomes));
         let stored = StoredReceipt { key: row, value: "r".into(), expires_ms: 6 };
         let values = [
-            Intent { txn, draft: Some(draft), others: vec![shard] }.to_stored(),
+            Intent { txn, draft: Some(draft), others: Some(vec![shard]) }.to_stored(),
             Decision { txn, parts: vec![shard], receipts: vec![stored] }.to_stored(),
             receipt.to_stored(),
         ];
@@ -269,7 +274,7 @@ mod tests {
                 "05c5e4e62049a78f7074006b",
                 "06c5e4e62049a78f70020304",
                 "07c5e4e62049a78f70f66ec167970568006f7b67061522593d62e165dd9964ec894113511361ef27ad",
-                "fd708fa74920e6e4c5020304010203020304010176010501fd00000000000000c406",
+                "fd708fa74920e6e4c502030401020302030401017601050101fd00000000000000c406",
                 "fd708fa74920e6e4c502030401fd00000000000000c406010374006b017206",
                 "1f67c27cb4e7027ab2f66c51973e8fd80002030203040402030403302e35"
             ]

@@ -20,7 +20,7 @@ pub(crate) struct Intent {
     /// What the row becomes if the transaction commits. A key that is only read has none.
     pub(super) draft: Option<Record>,
     /// If this key is the [primary](super::primary): where the transaction's other keys are.
-    pub(super) others: Vec<Prefix>,
+    pub(super) others: Option<Vec<Prefix>>,
 }
 
 pub(super) struct Held {
@@ -48,7 +48,7 @@ pub(super) struct Holdings {
     /// Dropping these has the index entries collected that the verdict has left without a row.
     pub entries: Vec<Entered>,
     /// If the one key here is to be the primary: where the transaction's other keys are.
-    pub others: Vec<Prefix>,
+    pub others: Option<Vec<Prefix>>,
     /// Each with the draft that is still to be applied, if any.
     intents: Vec<(RecordKey, Option<Record>)>,
 }
@@ -82,7 +82,7 @@ impl Held {
     ) -> Result<(), Deposed> {
         // A takeover knows a primary's row by its version, which a delete gets only when it is applied.
         if !matches!(&drafts[..], [(_, Some(draft))] if draft.content != Content::Tombstone) {
-            holdings.others.clear();
+            holdings.others = None;
         }
         let mut writes = Vec::new();
         for (key, draft) in &drafts {
@@ -138,6 +138,11 @@ impl Held {
         *self.is_committed.lock() == Some(true)
     }
 
+    pub async fn has_rows_to_write(&self) -> bool {
+        self.is_committed()
+            && self.holdings.lock().await.intents.iter().any(|(_, draft)| draft.is_some())
+    }
+
     pub async fn until_decided(&self) {
         self.changed.until(|| self.is_decided()).await;
     }
@@ -185,17 +190,12 @@ impl Held {
 
 impl Holdings {
     fn new(keeper: &Keeper) -> Self {
-        Self {
-            guard: keeper.locks.guard(),
-            entries: Vec::new(),
-            others: Vec::new(),
-            intents: Vec::new(),
-        }
+        Self { guard: keeper.locks.guard(), entries: Vec::new(), others: None, intents: Vec::new() }
     }
 
     /// The primary's key and draft, if its intent has made it one. Applying the draft is then up to the caller.
-    pub fn take_primary(&mut self) -> Option<(RecordKey, Record)> {
-        let (key, draft) = self.intents.first_mut().filter(|_| !self.others.is_empty())?;
+    pub fn take_primary_row(&mut self) -> Option<(RecordKey, Record)> {
+        let (key, draft) = self.intents.first_mut().filter(|_| self.others.is_some())?;
         Some((key.clone(), draft.take()?))
     }
 }

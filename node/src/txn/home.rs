@@ -58,6 +58,8 @@ pub(super) enum Phase {
     Deciding,
     /// The decision is chosen, and its receipts are stamped.
     Committed,
+    /// An earlier keeper may have left the primary's row in doubt, and that is not outranked yet.
+    Doubted,
 }
 
 /// One try at a transaction. Dropping it aborts the transaction, unless that has been decided.
@@ -204,7 +206,8 @@ impl Home {
 async fn verdict_in(shard: Arc<TxnShard>, txn: TxnId) -> Result<Verdict, Failure> {
     let keeper = &shard.keeper;
     let phase = || shard.phases.lock().get(&txn).copied();
-    let decided = shard.phase_changed.until(|| phase() != Some(Phase::Deciding));
+    let decided =
+        shard.phase_changed.until(|| !matches!(phase(), Some(Phase::Deciding | Phase::Doubted)));
     unless(keeper.until_over(), decided).await.ok_or(Deposed)?;
     let (epoch, _) = txn.stamp.parts();
     match phase() {

@@ -211,7 +211,8 @@ impl Participant {
                     end = held.until_over().await;
                 }
                 // A later keeper may have intents that this one has never heard of. A write that was stamped after
-                // the commit, and is chosen, proves that there was none.
+                // the commit, and is chosen, proves that there was none. The intents' deletes need not be chosen
+                // once the rows are, since a takeover drops an intent whose row is written.
                 match end {
                     _ if !is_committed => {}
                     End::AppliedRows => {}

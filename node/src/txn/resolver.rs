@@ -19,9 +19,9 @@ use crate::{
 };
 
 /// Most transactions have ended after this long. One that keeps others waiting is then asked about.
-const PATIENCE: Duration = Duration::from_millis(50);
+pub(super) const PATIENCE: Duration = Duration::from_millis(50);
 /// One that keeps nobody waiting is asked about this often.
-const IDLE_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const IDLE_PATIENCE: Duration = Duration::from_secs(1);
 const ASK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Resolver {
@@ -46,7 +46,7 @@ impl Resolver {
         let work = async {
             unless(held.until_decided(), self.keep_asking(&shard, &held)).await;
             // A keeper whose own disk refuses a row stops, and would then serve no read either.
-            while held.is_committed() && self.env.disk.room(0) == Room::None {
+            while self.env.disk.room(0) == Room::None && held.has_rows_to_write().await {
                 self.env.sleep(IDLE_PATIENCE).await;
             }
             held.carry_out_verdict(&shard).await

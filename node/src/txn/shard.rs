@@ -87,7 +87,8 @@ impl TxnShards {
     pub fn commits(&self, keeper: &Keeper) -> Result<Vec<TxnId>, Deposed> {
         let shard = self.of(keeper)?;
         let phases = shard.phases.lock();
-        let stamped = phases.iter().filter(|(_, phase)| **phase != Phase::Locking);
+        let stamped =
+            phases.iter().filter(|(_, phase)| matches!(phase, Phase::Deciding | Phase::Committed));
         Ok(stamped.map(|(txn, _)| *txn).collect())
     }
 

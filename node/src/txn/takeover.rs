@@ -1,6 +1,6 @@
 //! A new keeper takes up the locks and the decisions that its shard's records hold, before it serves.
 
-use std::{collections::BTreeSet, io, sync::Arc};
+use std::{cmp::Ordering, collections::BTreeSet, io, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use kruh_messages::{TermId, Write, txn::TxnId};
@@ -10,6 +10,7 @@ use super::{
     forms::{keys_in, row_of_intent, table_locks_key},
     held::Intent,
     home::{Decision, Home},
+    primary::Primary,
     resolver::Resolver,
     shard::{TxnShard, TxnShards},
 };
@@ -30,11 +31,9 @@ impl ShardObserver for Takeover {
     fn took_over(self: Arc<Self>, keeper: Arc<Keeper>) -> BoxFuture<'static, Result<(), Failure>> {
         async move {
             let snapshot = keeper.snapshot()?;
-            let (read, prefix) = (snapshot.clone(), keeper.shard().id.prefix);
-            let mut found = self.env.blocking(move || Found::read(&read, prefix)).await?;
-            let shard = TxnShard::new(keeper, self.shards.read_budget.clone());
-            found.settle_primaries(&shard, &snapshot).await?;
-            self.take_up(shard.into(), found)
+            let prefix = keeper.shard().id.prefix;
+            let found = self.env.blocking(move || Found::read(&snapshot, prefix)).await?;
+            self.take_up(TxnShard::new(keeper, self.shards.read_budget.clone()).into(), found)
         }
         .boxed()
     }
@@ -71,8 +70,8 @@ impl Takeover {
             });
             shard.store_table_locks(locks)?;
         }
-        for (key, Intent { txn, draft, .. }) in found.intents {
-            self.resolver.held(&shard, txn).inherit_intent(keeper, key, draft);
+        for (key, intent) in found.intents {
+            self.inherit(&shard, key, intent, &found.committed_by_row);
         }
         shard.store(
             found.outdated.into_iter().map(|key| Write::new(key, Content::Tombstone)).collect(),
@@ -83,6 +82,26 @@ impl Takeover {
         self.shards.insert(shard);
         Ok(())
     }
+
+    fn inherit(
+        &self,
+        shard: &Arc<TxnShard>,
+        key: RecordKey,
+        intent: Intent,
+        committed_by_row: &BTreeSet<TxnId>,
+    ) {
+        let Intent { txn, draft, others } = intent;
+        let held = self.resolver.held(shard, txn);
+        let Some(others) = others else { return held.inherit_intent(&shard.keeper, key, draft) };
+        // A primary's draft is its row already, or else never will be.
+        held.inherit_intent(&shard.keeper, key.clone(), None);
+        let primary = Primary { home: self.home.clone(), shard: shard.clone(), held, others };
+        if committed_by_row.contains(&txn) {
+            primary.finish_commit();
+        } else {
+            primary.finish_abort(key);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -92,8 +111,8 @@ struct Found {
     /// The intents whose rows have been written since, by the transaction or after it.
     outdated: BTreeSet<RecordKey>,
     decisions: Vec<Decision>,
-    /// The commits of which a primary's row is the only record.
-    unrecorded: Vec<Decision>,
+    /// The transactions whose primary's row is the only record of their commit.
+    committed_by_row: BTreeSet<TxnId>,
 }
 
 impl Found {
@@ -104,36 +123,22 @@ impl Found {
         }
         let decided = BTreeSet::from_iter(found.decisions.iter().map(|decision| decision.txn));
         for entry in records::<Intent>(snapshot, OwnRecord::Intent, shard) {
-            let (key, intent) = entry?;
+            let (key, mut intent) = entry?;
+            // A decision takes the primary's place.
+            intent.others.take_if(|_| decided.contains(&intent.txn));
             let row = row_of_intent(&key)?;
             let written = snapshot.stamp(&row)?.map(|stamp| stamp.rank.version);
             let drafted = intent.draft.as_ref().map(|draft| draft.rank.version);
-            if drafted.is_none() || written < drafted {
-                found.intents.push((row, intent));
-                continue;
-            }
-            found.outdated.insert(key);
-            let Intent { txn, others, .. } = intent;
-            if written == drafted && !others.is_empty() && !decided.contains(&txn) {
-                found.unrecorded.push(Decision { txn, parts: others, receipts: Vec::new() });
+            match written.zip(drafted).map(|(written, drafted)| written.cmp(&drafted)) {
+                None | Some(Ordering::Less) => found.intents.push((row, intent)),
+                Some(Ordering::Equal) if intent.others.is_some() => {
+                    found.committed_by_row.insert(intent.txn);
+                    found.intents.push((row, intent));
+                }
+                Some(_) => drop(found.outdated.insert(key)),
             }
         }
         Ok(found)
-    }
-
-    /// Makes the outcome final of each transaction that has a primary here. If its row is written, it gets a
-    /// decision. Otherwise the row may be in doubt, and is outranked.
-    async fn settle_primaries(
-        &mut self,
-        shard: &TxnShard,
-        snapshot: &Snapshot,
-    ) -> Result<(), Failure> {
-        let primaries = self.intents.iter().filter(|(_, intent)| !intent.others.is_empty());
-        shard.keeper.settle_keys(snapshot, primaries.map(|(key, _)| key.clone()).collect()).await?;
-        shard.store(self.unrecorded.iter().map(Decision::to_write).collect())?;
-        shard.keeper.until_chosen().await?;
-        self.decisions.append(&mut self.unrecorded);
-        Ok(())
     }
 }
 

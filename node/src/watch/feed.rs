@@ -192,7 +192,7 @@ impl Feed {
     fn append(&mut self, key: &RecordKey) {
         let size = |key: &RecordKey| ENTRY_OVERHEAD_BYTES + key.bytes().len();
         self.bytes += size(key);
-        self.written.push_back((self.counter, key.clone()));
+        self.written.push_back((self.counter, key.detached()));
         while self.bytes > MAX_BYTES
             && let Some((counter, key)) = self.written.pop_front()
         {

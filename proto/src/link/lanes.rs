@@ -102,18 +102,19 @@ impl Link {
             read(small_in, PAYLOAD_BYTES[SMALL], &admit, &receive),
             read(bulk_in, PAYLOAD_BYTES[BULK], &admit, &receive),
         );
-        let write =
+        let writers =
             select(Box::pin(write(small_out, small_queue)), Box::pin(write(bulk_out, bulk_queue)));
+        // A failed write ends the link only after the lanes have given what they hold.
         let (written, write_end) = oneshot::channel();
-        let write = async {
-            let (ended, _) = write.await.factor_first();
+        let keep_writing = async {
+            let (ended, _) = writers.await.factor_first();
             let _ = written.send(ended);
             std::future::pending().await
         };
         // In this order one turn takes a frame from its queue to the socket, or from the socket to `receive`.
         tokio::select! {
             biased;
-            never = write => never,
+            never = keep_writing => never,
             error = self.driver => Err(error),
             ended = read => ended.map(drop),
             Ok(ended) = write_end => ended,

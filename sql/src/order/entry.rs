@@ -255,7 +255,7 @@ mod tests {
             for key in keys.map(|key| Key::new(key).unwrap()) {
                 let entry = Entry::new(&value, &key);
                 assert_eq!((entry.key(), entry.is_cut()), (key, value.size() > TEXT_BYTES));
-                assert_eq!(Entry::try_from(entry.bytes().clone()), Ok(entry.clone()));
+                assert_eq!(Entry::try_from(entry.bytes()), Ok(entry.clone()));
                 let encloses = |(floor, ceiling)| Real(floor) <= value && value <= Real(ceiling);
                 assert_eq!(entry.number().is_some_and(encloses), value.is_number());
                 entries.push(entry);
@@ -295,7 +295,7 @@ mod tests {
             &long_key,
         ];
         for bytes in damaged {
-            assert!(Entry::try_from(Bytes::copy_from_slice(bytes)).is_err(), "{bytes:?}");
+            assert!(Entry::try_from(bytes).is_err(), "{bytes:?}");
         }
     }
 }

@@ -116,13 +116,7 @@ impl BufferMerge {
 fn due_for_merge(runs: &[Run], options: &Options) -> Option<(Range<usize>, u64)> {
     // The largest tables are left to the flush, which merges them anyway.
     let max_bytes = options.buffer_bytes / 4;
-    let newest = runs.last()?.memory_table()?;
-    let newest_bytes = newest.size;
-    // A load in the order of its keys makes large tables that hardly overlap, so merging them helps no reader.
-    let earlier = runs[runs.len().saturating_sub(2 * FAN_IN)].0.last()?;
-    if newest_bytes >= options.buffer_bytes / 256 && earlier.keys.end <= newest.first_key {
-        return None;
-    }
+    let newest_bytes = runs.last()?.memory_table()?.size;
     let mut count = 0;
     let mut bytes = 0;
     for table in runs.iter().rev().map_while(Run::memory_table) {

@@ -32,7 +32,7 @@ pub(crate) enum Medium {
 }
 
 impl Medium {
-    /// Leaves room for the indexes and filters of entries of this size.
+    /// Leaves room for the indexes of entries of this size.
     pub fn memory_for(entry_bytes: usize) -> Self {
         Self::Memory { expected_bytes: entry_bytes + entry_bytes / 12 + 256 }
     }
@@ -68,7 +68,8 @@ struct Draft {
 struct SectionDraft {
     index: BlockWriter,
     index_buffer: Vec<u8>,
-    /// A table in memory has none, since its hash index does a filter's work.
+    /// For the filter. A table in memory has its hash index instead. It lacks both only after a start, until
+    /// the first flush, and once it is spilled for an old view.
     hashes: Vec<KeyHash>,
     /// What its entries take and hide. Garbage is known only by the section, so none may hide too much.
     weight: usize,

@@ -8,6 +8,7 @@ use kruh_messages::{
     cut::{self, PinId, PinShards},
     replication::{Proposal, Propose},
 };
+use kruh_node::platform::Room;
 use kruh_proto::{
     Condition, ErrorKind, OwnRecord, Peer, Prefix, RecordKey,
     query::Isolation,
@@ -268,6 +269,28 @@ fn a_primary_stays_locked_while_its_row_is_the_only_record_of_the_commit() {
         world.heal();
         assert_eq!(world.both(bystander, &home, &other).await, ["3", "1"]);
     });
+}
+
+#[test]
+fn a_keeper_with_a_full_disk_takes_up_a_primary_and_serves_reads() {
+    let lost_records: [fn(&RecordKey) -> bool; 2] =
+        [RecordKey::is_users, |key| key.is(OwnRecord::Decision)];
+    for (is_lost, value) in lost_records.into_iter().zip(["0", "1"]) {
+        with_two_keys(15, async |world, home, other, bystander| {
+            world.lose_verdicts_and_records(is_lost);
+            let steps = vec![put(&home.name, "1"), put(&other.name, "1")];
+            assert_eq!(is_stuck(world.transact(home.keeper(), steps)).await, value == "0");
+            let set_room =
+                |room| world.hosts().for_each(|host| *world.disk(host).faults.room.lock() = room);
+            set_room(Some(Room::None));
+            world.crash(home.keeper());
+            world.heal();
+            assert_eq!(world.served(bystander, &home.name).await.unwrap(), value);
+
+            set_room(None);
+            assert_eq!(world.both(bystander, &home, &other).await, [value; 2]);
+        });
+    }
 }
 
 #[test]

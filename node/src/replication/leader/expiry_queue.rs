@@ -59,7 +59,7 @@ impl ExpiryQueue {
     pub fn note(&self, at_ms: u64, key: &RecordKey) {
         let mut soonest = self.soonest.lock();
         let before = soonest.next_ms();
-        soonest.add((at_ms, key.clone()));
+        soonest.add((at_ms, key.detached()));
         if soonest.next_ms() != before {
             self.changed.notify();
         }
