@@ -282,6 +282,11 @@ fn a_keeper_with_a_full_disk_takes_up_a_primary_and_serves_reads() {
             assert_eq!(is_stuck(world.transact(home.keeper(), steps)).await, value == "0");
             let set_room =
                 |room| world.hosts().for_each(|host| *world.disk(host).faults.room.lock() = room);
+            // Members that differ would need room for the takeover itself.
+            for &member in &home.members[1..] {
+                let is_current = async || world.stale(member, &home.name).await.unwrap() == value;
+                world.until(async || is_current().await.then_some(()).ok_or("it lags")).await;
+            }
             set_room(Some(Room::None));
             world.crash(home.keeper());
             world.heal();
