@@ -13,11 +13,9 @@ use super::{
 use crate::router::Traffic;
 
 /// The leaves of a walk's first round.
-const FIRST_LABELS: usize = 3;
-/// After a round of only empty leaves, the next one reads so many for each of them. Every trie has a few
-/// empty leaves at its ends, so the first step is smaller.
-const FIRST_WIDENING: usize = 2;
-const WIDENING: usize = 4;
+const FIRST_LABELS: usize = 2;
+/// After a round of only empty leaves, the next one reads so many for each of them.
+const WIDENING: usize = 3;
 /// A sound trie has few sparse leaves in a row.
 const MANY_SPARSE_LEAVES: usize = 8;
 
@@ -54,15 +52,13 @@ impl<'a> Walk<'a> {
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
     pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
         let mut width = FIRST_LABELS;
-        let mut widening = FIRST_WIDENING;
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
             let had_entries = self.entries.len();
             self.read(width.max(expected).min(MAX_LABELS)).await?;
             let passed = self.advance();
-            if self.entries.len() == had_entries && passed > 0 {
-                width = width.max(widening * passed);
-                widening = WIDENING;
+            if self.entries.len() == had_entries {
+                width = width.max(WIDENING * passed);
             }
         }
         Ok(self.entries.drain(..).map(|(entry, _)| entry).collect())
