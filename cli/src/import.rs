@@ -1,7 +1,9 @@
 //! `import`: checks a whole file, and only then writes it, in pipelined batches.
 
+use std::time::Duration;
+
 use futures::{StreamExt, stream::FuturesUnordered};
-use kruh_client::Table;
+use kruh_client::{Bytes, Error, Table};
 use kruh_import::{FileError, Import, Plan, Source};
 use tokio::sync::mpsc;
 
@@ -9,6 +11,7 @@ use crate::{
     failure::{Exit, Failure},
     output::{Output, note, progress_bar},
     queries::has_records,
+    resend,
 };
 
 /// A batch gives each of 64 shards enough rows to be worth a message.
@@ -16,9 +19,14 @@ const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 2 << 20;
 const BATCHES_IN_FLIGHT: usize = 4;
 
-type Batch = Vec<(Vec<u8>, Vec<u8>)>;
+type Batch = Vec<(Vec<u8>, Bytes)>;
 
-pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(), Failure> {
+pub async fn run(
+    table: &Table,
+    timeout: Duration,
+    import: Import,
+    output: &mut Output,
+) -> Result<(), Failure> {
     let plan = Plan::check(Source::open(&import.file, import.encoding)?, &import)?;
     for line in plan.summary() {
         note(line);
@@ -42,8 +50,7 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
     loop {
         tokio::select! {
             Some(batch) = batches.recv(), if failure.is_none() && in_flight.len() < BATCHES_IN_FLIGHT => {
-                let rows = batch.len() as u64;
-                in_flight.push(async move { table.put_many(batch).await.map(|()| rows) });
+                in_flight.push(write(table, batch, timeout));
             }
             Some(outcome) = in_flight.next() => match outcome.map_err(Failure::from) {
                 Ok(rows) => {
@@ -66,11 +73,21 @@ pub async fn run(table: &Table, import: Import, output: &mut Output) -> Result<(
     match failure.or(read.err().map(Failure::from)) {
         None => output.rows_done("imported", written),
         Some(failure) if written == 0 && failure.exit != Exit::OutcomeUnknown => Err(failure),
-        Some(Failure { message, .. }) => Err(Failure::new(
-            Exit::OutcomeUnknown,
-            format!("{message}. At least {written} of {total} rows are written; {advice}"),
-        )),
+        Some(Failure { message, .. }) => {
+            let state = match written {
+                0 => format!("Some of the {total} rows may be written"),
+                _ => format!("At least {written} of {total} rows are written"),
+            };
+            Err(Failure::new(Exit::OutcomeUnknown, format!("{message}. {state}; {advice}")))
+        }
     }
+}
+
+/// Tells how many rows the batch has.
+async fn write(table: &Table, batch: Batch, timeout: Duration) -> Result<u64, Error> {
+    let put = async || table.put_many(batch.iter().map(|(key, value)| (key, value.clone()))).await;
+    resend::until_known(timeout, put).await?;
+    Ok(batch.len() as u64)
 }
 
 fn read_batches(plan: &Plan, batches: &mpsc::Sender<Batch>) -> Result<(), FileError> {
@@ -79,7 +96,7 @@ fn read_batches(plan: &Plan, batches: &mpsc::Sender<Batch>) -> Result<(), FileEr
     let mut bytes = 0;
     plan.for_each_record(|key, value| {
         bytes += key.len() + value.len();
-        batch.push((key, value));
+        batch.push((key, value.into()));
         if batch.len() < BATCH_ROWS && bytes < BATCH_BYTES {
             return Ok(());
         }

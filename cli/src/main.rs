@@ -18,6 +18,7 @@ mod output_file;
 mod queries;
 mod recover;
 mod remove;
+mod resend;
 mod select;
 mod txn;
 mod watch;
@@ -114,7 +115,7 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Restore(restore) => backup::restore(&client, args.timeout, restore, output).await,
         Command::Range(range) => queries::range(&table, keys, range, output).await,
         Command::Topk(top_k) => queries::top_k(&table, top_k, output).await,
-        Command::Import(import) => import::run(&table, import, output).await,
+        Command::Import(import) => import::run(&table, args.timeout, import, output).await,
         Command::Export(export) => export::run(&table, &args.table, export, output).await,
         Command::Query(select) => select::run(&client, select, output).await,
         Command::Index(command) => index::run(&client, &table, command, output).await,

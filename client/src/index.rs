@@ -65,15 +65,14 @@ impl Table {
         force: bool,
         mut progress: impl FnMut(&IndexStatus),
     ) -> Result<IndexStatus, Error> {
-        let mut operation =
+        let operation =
             IndexOperation::Create { table: self.name.clone(), column: column.to_owned(), force };
         let mut previous = Vec::new();
         let mut last_progress = Instant::now();
         let began = Instant::now();
         let table = self.name.to_string();
+        let mut all = ask(&self.session, operation).await?;
         loop {
-            let all = ask(&self.session, operation).await?;
-            operation = IndexOperation::List;
             let is_wanted = |index: &&IndexStatus| {
                 index.table == table && index.column.eq_ignore_ascii_case(column)
             };
@@ -98,6 +97,12 @@ impl Table {
             }
             // So the wait ends at most a sixteenth later than the work.
             sleep((began.elapsed() / 16).clamp(MIN_POLL_PAUSE, MAX_POLL_PAUSE)).await;
+            all = ask(&self.session, IndexOperation::List).await.map_err(|error| {
+                Error::new(
+                    error.kind(),
+                    format!("{error}. The index is begun, and the cluster will finish it"),
+                )
+            })?;
         }
     }
 }

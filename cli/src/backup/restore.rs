@@ -4,10 +4,10 @@ use std::{
     fs::File,
     io::{self, BufReader, Read, Seek},
     path::{Path, PathBuf},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
-use kruh_client::{Client, ErrorKind, Table};
+use kruh_client::{Client, Table};
 use kruh_proto::Expiry;
 use kruh_types::text::{format_time, time_at, unix_ms};
 
@@ -19,9 +19,8 @@ use crate::{
     failure::{Exit, Failure},
     output::{Output, note, progress_bar},
     queries::has_records,
+    resend,
 };
-
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, clap::Args)]
 pub struct Restore {
@@ -202,23 +201,9 @@ async fn refuse_nonempty_tables(
     )))
 }
 
-/// Writing the same values twice does no harm, so a change of keeper need not end a long restore.
 async fn put(table: &Table, entries: &[Entry], timeout: Duration) -> Result<(), Failure> {
-    let started = Instant::now();
-    // An earlier try's unknown outcome is reported in place of the last try's error.
-    let mut unknown_outcome = None;
     let record =
         |(key, value, at_ms): &Entry| (key.clone(), value.clone(), at_ms.map(Expiry::AtMs));
-    loop {
-        match table.put_each(entries.iter().map(record).collect()).await {
-            Err(error)
-                if error.kind() == ErrorKind::OutcomeUnknown && started.elapsed() < timeout =>
-            {
-                unknown_outcome = Some(error);
-                tokio::time::sleep(RETRY_PAUSE).await;
-            }
-            Err(error) => return Err(unknown_outcome.unwrap_or(error).into()),
-            Ok(()) => return Ok(()),
-        }
-    }
+    let write = async || table.put_each(entries.iter().map(record).collect()).await;
+    Ok(resend::until_known(timeout, write).await?)
 }

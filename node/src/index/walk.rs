@@ -1,6 +1,9 @@
 //! Reads the entries in some spans of an index, in order, several leaves at a time.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::RangeInclusive,
+};
 
 use kruh_messages::index::{FencingToken, Step, Stepped, TrieNode};
 use kruh_proto::Error;
@@ -12,8 +15,9 @@ use super::{
 };
 use crate::router::Traffic;
 
-/// The leaves of a walk's first round.
-const FIRST_LABELS: usize = 2;
+/// A walk's first round reads leaves with room for about so many entries, within these numbers of leaves.
+const FIRST_ENTRIES: usize = 256;
+const FIRST_LABELS: RangeInclusive<usize> = 2..=3;
 /// After a round of only empty leaves, the next one reads so many for each of them.
 const WIDENING: usize = 3;
 /// A sound trie has few sparse leaves in a row.
@@ -51,7 +55,8 @@ impl<'a> Walk<'a> {
 
     /// The next entries: at least `wanted` unless the walk ends, and all that came with them.
     pub async fn next(&mut self, wanted: usize) -> Result<Vec<Entry>, Error> {
-        let mut width = FIRST_LABELS;
+        let mut width = (FIRST_ENTRIES / self.trie.capacity())
+            .clamp(*FIRST_LABELS.start(), *FIRST_LABELS.end());
         while self.entries.len() < wanted && !self.spans.is_empty() {
             let expected = (wanted - self.entries.len()) / self.entries_a_leaf;
             let had_entries = self.entries.len();
