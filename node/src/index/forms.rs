@@ -4,13 +4,14 @@
 use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
-use kruh_messages::index::{Catalog, Index, IndexId, Inner, Leaf, Split, TrieNode};
+use kruh_messages::index::{Catalog, FencingToken, Index, IndexId, Inner, Leaf, Split, TrieNode};
 use kruh_proto::{OwnRecord, Prefix, RecordKey, codec};
-use kruh_sql::order::Span;
+use kruh_sql::order::{Entry, Span};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
+    leaf_runs::LeafRuns,
     packed_entries::{pack, unpack},
     shard::Registration,
 };
@@ -40,7 +41,7 @@ pub fn trie_node_key(index: IndexId, label: &Span) -> RecordKey {
 /// a look at their nodes.
 #[derive(Serialize, Deserialize)]
 enum TrieNodeForm {
-    Leaf(u64, Bytes),
+    Leaf(LeafRuns),
     Splitting(Bytes, Form<Inner>),
     Inner(Form<Inner>),
     Frozen(u64, Bytes, Bytes, Bytes),
@@ -48,7 +49,7 @@ enum TrieNodeForm {
 
 pub(crate) fn encode_trie_node(node: &TrieNode) -> Bytes {
     codec::encode(&match node {
-        TrieNode::Leaf(leaf) => TrieNodeForm::Leaf(leaf.generation, pack(&leaf.entries).into()),
+        TrieNode::Leaf(leaf) => TrieNodeForm::Leaf(LeafRuns::of(leaf)),
         TrieNode::Splitting(split) => {
             TrieNodeForm::Splitting(pack(&split.entries).into(), split.inner.to_form())
         }
@@ -62,11 +63,19 @@ pub(crate) fn encode_trie_node(node: &TrieNode) -> Bytes {
     })
 }
 
+/// The stored node with `entries` inserted, if it is a leaf that takes them as one more run.
+pub(super) fn with_run(
+    stored: &[u8],
+    entries: &[(Entry, FencingToken)],
+    capacity: usize,
+) -> Option<Bytes> {
+    let TrieNodeForm::Leaf(runs) = codec::decode(stored).ok()? else { return None };
+    Some(codec::encode(&TrieNodeForm::Leaf(runs.with(entries, capacity)?)))
+}
+
 pub(crate) fn decode_trie_node(stored: &[u8]) -> io::Result<TrieNode> {
     Ok(match codec::decode(stored).map_err(damaged)? {
-        TrieNodeForm::Leaf(generation, entries) => {
-            TrieNode::Leaf(Leaf { generation, entries: unpack(&entries)? })
-        }
+        TrieNodeForm::Leaf(runs) => TrieNode::Leaf(runs.to_leaf()?),
         TrieNodeForm::Splitting(entries, inner) => TrieNode::Splitting(Split {
             entries: unpack(&entries)?,
             inner: Inner::from_form(inner)?,

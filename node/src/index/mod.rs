@@ -11,6 +11,7 @@ mod collector;
 mod dropped;
 mod entries;
 mod forms;
+mod leaf_runs;
 mod merge;
 mod packed_entries;
 mod pht;

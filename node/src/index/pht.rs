@@ -78,12 +78,19 @@ fn freeze(label: &Span, leaf: Leaf, parent: Span) -> Result<(Stepped, Option<Tri
 
 fn checked_leaf(label: &Span, Leaf { generation, mut entries }: Leaf) -> Result<TrieNode, Error> {
     check_within(label, &entries)?;
-    // Of equal entries, the one with the highest token stays.
-    entries.sort_by(|(entry, token), (other, others_token)| {
-        (entry, others_token).cmp(&(other, token))
-    });
-    entries.dedup_by(|(entry, _), (earlier, _)| entry == earlier);
+    put_in_order(&mut entries);
     Ok(TrieNode::Leaf(Leaf { generation, entries }))
+}
+
+/// Of equal entries, the one with the highest token stays.
+pub(super) fn put_in_order(entries: &mut Vec<(Entry, FencingToken)>) {
+    entries.sort();
+    entries.dedup_by(|(entry, token), (kept, kept_token)| {
+        if entry == kept {
+            *kept_token = *token;
+        }
+        entry == kept
+    });
 }
 
 fn edit_leaf(
@@ -132,7 +139,7 @@ fn apply(
     is_changed.then_some(entries)
 }
 
-fn check_within(label: &Span, entries: &LeafEntries) -> Result<(), Error> {
+pub(super) fn check_within(label: &Span, entries: &LeafEntries) -> Result<(), Error> {
     if entries.iter().any(|(entry, _)| !label.contains(entry.bytes())) {
         return Err(Error::invalid("an index entry lies outside its leaf"));
     }
@@ -150,8 +157,16 @@ pub(crate) fn is_sparse(entries: &LeafEntries, capacity: usize) -> bool {
 
 /// The share of a leaf that the entries take.
 pub(crate) fn fill(entries: &LeafEntries, capacity: usize) -> f64 {
-    let bytes: usize = entries.iter().map(|(entry, _)| entry.bytes().len()).sum();
-    (entries.len() as f64 / capacity as f64).max(bytes as f64 / LEAF_BYTES as f64)
+    fill_by(entries.len(), bytes_of(entries), capacity)
+}
+
+/// The share of a leaf that so many entries take, with so many bytes.
+pub(super) fn fill_by(entries: usize, bytes: usize, capacity: usize) -> f64 {
+    (entries as f64 / capacity as f64).max(bytes as f64 / LEAF_BYTES as f64)
+}
+
+pub(super) fn bytes_of(entries: &LeafEntries) -> usize {
+    entries.iter().map(|(entry, _)| entry.bytes().len()).sum()
 }
 
 /// The points at which to cut `label`, so that each piece is empty, or is a prefix that fits a

@@ -159,7 +159,7 @@ impl IndexedShards {
 
 impl ShardObserver for IndexedShards {
     /// Both halves of a shard must go on maintaining its indexes, so a split copies the registration.
-    fn shard_record(&self, shard: Prefix) -> Option<RecordKey> {
-        Some(registration_key(shard))
+    fn shard_records(&self, shard: Prefix) -> Vec<RecordKey> {
+        vec![registration_key(shard)]
     }
 }

@@ -154,10 +154,7 @@ impl<'a> Trie<'a> {
             // the leaf where the rest will fall.
             let longest = group.iter().map(|(entry, _)| entry.bytes().len()).max().unwrap_or(1);
             let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
-            let mut sample = group;
-            let mut places = 0..;
-            let is_left = |_: &mut _| places.next().is_some_and(|place| place % stride != 0);
-            let rest = sample.extract_if(.., is_left).collect();
+            let (sample, rest) = take_sample(group, stride);
             bytes +=
                 label.size() + sample.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
             steps.push((label, Step::Edit(edit, sample)));
@@ -323,4 +320,16 @@ impl<'a> Trie<'a> {
         }
         Ok(())
     }
+}
+
+/// Every `stride`th item, and the others.
+fn take_sample<T>(items: Vec<T>, stride: usize) -> (Vec<T>, Vec<T>) {
+    if stride == 1 {
+        return (items, Vec::new());
+    }
+    let (mut sample, mut rest) = (Vec::new(), Vec::new());
+    for (place, item) in items.into_iter().enumerate() {
+        if place % stride == 0 { sample.push(item) } else { rest.push(item) }
+    }
+    (sample, rest)
 }

@@ -7,13 +7,13 @@ use kruh_messages::{
     Refusal, Write,
     index::{Edit, IndexId, Step, Stepped},
 };
-use kruh_proto::{Content, RecordKey, limits};
+use kruh_proto::{Content, Error, RecordKey, limits};
 use kruh_sql::order::Span;
 use parking_lot::Mutex;
 
 use super::{
     catalog::first_revision,
-    forms::{decode_trie_node, encode_trie_node, trie_node_key},
+    forms::{decode_trie_node, encode_trie_node, trie_node_key, with_run},
     pht,
     shard::IndexedShards,
 };
@@ -107,12 +107,7 @@ impl TrieStore {
                 Some(changed) => Some(changed.clone()),
                 None => pin.written(&key).map_or(stored, |record| record.content.value().cloned()),
             };
-            let node = match &stored {
-                Some(stored) => Some(decode_trie_node(stored).map_err(|_| pht::damaged())?),
-                None => None,
-            };
-            let (answer, next) = pht::take_step(&label, node, step, self.leaf_entries)?;
-            let next = next.as_ref().map(encode_trie_node);
+            let (answer, next) = self.take_step(&label, stored.as_deref(), step)?;
             bytes += next.as_ref().or(stored.as_ref()).map_or(0, Bytes::len);
             if let Some(next) = next {
                 Content::Value(next.clone()).check_size()?;
@@ -127,6 +122,24 @@ impl TrieStore {
             drop(keeper.issue(changes.into_iter().map(write).collect(), &Versions::default()));
         }
         Ok(answers)
+    }
+
+    /// The answer to `step`, and the node's next stored form if that differs.
+    fn take_step(
+        &self,
+        label: &Span,
+        stored: Option<&[u8]>,
+        step: Step,
+    ) -> Result<(Stepped, Option<Bytes>), Error> {
+        if let (Step::Edit(Edit::Insert, entries), Some(stored)) = (&step, stored)
+            && let Some(next) = with_run(stored, entries, self.leaf_entries)
+        {
+            pht::check_within(label, entries)?;
+            return Ok((Stepped::Done(None), Some(next)));
+        }
+        let node = stored.map(decode_trie_node).transpose().map_err(|_| pht::damaged())?;
+        let (answer, next) = pht::take_step(label, node, step, self.leaf_entries)?;
+        Ok((answer, next.as_ref().map(encode_trie_node)))
     }
 }
 

@@ -9,7 +9,7 @@ use futures::{
 use kruh_messages::{Record, TermId};
 use kruh_proto::{Prefix, RecordKey};
 
-use super::{Keeper, Latest};
+use super::{Deposed, Keeper, Latest};
 use crate::platform::Failure;
 
 /// Observers are called on the protocol's thread, so they must not wait.
@@ -26,11 +26,16 @@ pub(crate) trait ShardObserver: Send + Sync {
     /// The keeper has deleted `keys` at their expiry. `before` has their records as they were.
     fn expired(self: Arc<Self>, _keeper: &Arc<Keeper>, _keys: &[RecordKey], _before: &Latest) {}
 
+    /// The keeper is about to purge tombstones, or to stop. What the observer stamps now is chosen before that.
+    fn dropping_tombstones(&self, _keeper: &Keeper) -> Result<(), Deposed> {
+        Ok(())
+    }
+
     fn term_ended(&self, _term: TermId) {}
 
-    /// The key of a record that the observer keeps in each shard. The key must be the same for a
-    /// shard and its first half. A split copies the record to the second half.
-    fn shard_record(&self, _shard: Prefix) -> Option<RecordKey> {
-        None
+    /// The keys of the records that the observer keeps in each shard. They must be the same for a
+    /// shard and its first half. A split copies the records to the second half.
+    fn shard_records(&self, _shard: Prefix) -> Vec<RecordKey> {
+        Vec::new()
     }
 }

@@ -1,4 +1,4 @@
-//! The stamps of the users' keys that were overwritten lately. Each write first needs its key's old stamp, which
+//! The stamps of the keys that were overwritten lately. Each write first needs its key's old stamp, which
 //! takes a dozen misses of the processor's cache in the store, and one here.
 //!
 //! The cache is exact, and includes the changes that are not committed yet. So every transaction that
@@ -6,6 +6,7 @@
 
 use kruh_messages::Stamp;
 use kruh_proto::{Id, RecordKey};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Stored, layout};
 
@@ -14,11 +15,11 @@ const SLOT_BYTES: usize = 64;
 const LENGTHS_BYTES: usize = 2;
 /// The slots among which a key may lie.
 const WAYS: usize = 2;
-const MIN_SETS: usize = 1 << 4;
+const MIN_SETS: usize = 1 << 5;
 /// Growing forgets all, so the steps are few.
 const GROWTH: usize = 1 << 6;
-/// These take 8 MiB.
-const MAX_SETS: usize = 1 << 16;
+/// These take 16 MiB.
+const MAX_SETS: usize = 1 << 17;
 
 #[derive(Clone, Copy)]
 struct Slot([u8; SLOT_BYTES]);
@@ -38,8 +39,16 @@ pub(crate) struct StampCache {
 impl StampCache {
     /// `None` means only that the store must be asked.
     pub(super) fn get(&self, position: Id, key: &RecordKey) -> Option<Stamp> {
-        let Set(slots) = &self.sets[self.place(position)?];
+        let Set(slots) = &self.sets[self.place(position, key)?];
         Stamp::from_stored(slots.iter().find_map(|slot| slot.stamp_of(key))?).ok()
+    }
+
+    /// Has the processor fetch the sets of these keys side by side, which lookups would do one by one.
+    pub(super) fn warm<'a>(&self, keys: impl Iterator<Item = (Id, &'a RecordKey)>) {
+        for place in keys.filter_map(|(position, key)| self.place(position, key)) {
+            let Set(slots) = &self.sets[place];
+            std::hint::black_box(slots.each_ref().map(|slot| slot.0[0]));
+        }
     }
 
     /// Notes a change of a key's record. Most new keys are not written again soon, so those are left out.
@@ -50,14 +59,14 @@ impl StampCache {
         old: Option<Stamp>,
         new: Option<Stamp>,
     ) {
-        if old.is_none() || !key.is_users() {
+        if old.is_none() {
             return;
         }
         if self.admitted >= self.sets.len() && self.sets.len() < MAX_SETS {
             let sets = vec![Set([Slot::EMPTY; WAYS]); (GROWTH * self.sets.len()).max(MIN_SETS)];
             *self = Self { sets, admitted: 0 };
         }
-        let place = self.place(position).expect("the cache has a set by now");
+        let place = self.place(position, key).expect("the cache has a set by now");
         let Set(slots) = &mut self.sets[place];
         let filled = new.and_then(|stamp| Slot::new(key, stamp));
         if let Some(slot) = slots.iter_mut().find(|slot| slot.stamp_of(key).is_some()) {
@@ -69,9 +78,11 @@ impl StampCache {
         }
     }
 
-    /// A node's shards share their leading bits, so the trailing ones choose the set.
-    fn place(&self, position: Id) -> Option<usize> {
-        Some(position.top() as usize & self.sets.len().checked_sub(1)?)
+    /// A node's shards share their leading bits, so the trailing ones choose the set. Those are zeros in the records
+    /// that lie at the start of a shard, which are told apart by their keys.
+    fn place(&self, position: Id, key: &RecordKey) -> Option<usize> {
+        let hash = if key.is_users() { position.top() } else { xxh3_64(key.bytes()) };
+        Some(hash as usize & self.sets.len().checked_sub(1)?)
     }
 }
 

@@ -107,6 +107,13 @@ impl Transaction {
         self.records.base.mark(prefix)
     }
 
+    /// Makes the coming calls of [`Self::stamp`] for these keys quicker.
+    pub fn warm_stamps<'a>(&self, keys: impl Iterator<Item = (Id, &'a RecordKey)>) {
+        if let Some(cache) = &self.stamps {
+            cache.warm(keys);
+        }
+    }
+
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
         match self.stamps.as_ref().and_then(|cache| cache.get(position, key)) {
             Some(cached) => Ok(Some(cached)),

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{
-    held::Intent,
     home::Decision,
+    intents::{Intent, Purpose},
     receipt::{Receipt, StoredReceipt},
 };
 use crate::storage::{Form, Stored, damaged};
@@ -36,14 +36,18 @@ pub(super) fn keys_in(kind: OwnRecord, shard: Prefix) -> Range<Vec<u8>> {
     }
 }
 
-/// An intent lies at its row's position, so that the two always share a shard.
+/// An intent of its own lies at its row's position, so that the two always share a shard.
 pub(super) fn intent_key(row: &RecordKey) -> RecordKey {
     placed(OwnRecord::Intent, row.position(), row.bytes())
 }
 
-pub(super) fn row_of_intent(intent: &RecordKey) -> io::Result<RecordKey> {
-    let row = intent.bytes().get(PLACE_BYTES..).unwrap_or_default();
-    Bytes::copy_from_slice(row).try_into().map_err(damaged)
+/// The shard's first half has the same key. No row's key is as short as the slot's number.
+pub(super) fn slot_key(shard: Prefix, slot: u8) -> RecordKey {
+    placed(OwnRecord::Intent, shard.start(), &[slot])
+}
+
+pub(super) fn is_slot(intent: &RecordKey) -> bool {
+    intent.bytes().len() == PLACE_BYTES + 1
 }
 
 pub(super) fn decision_key(txn: TxnId) -> RecordKey {
@@ -96,29 +100,42 @@ impl Stored for TableName {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) enum PurposeForm {
+    Read,
+    Write(Form<Rank>, Option<Bytes>, Option<u64>),
+    Primary(Form<Version>, Vec<Form<Prefix>>),
+}
+
 impl Stored for Intent {
-    type Form =
-        (Form<TxnId>, Option<(Form<Rank>, Option<Bytes>, Option<u64>)>, Option<Vec<Form<Prefix>>>);
+    type Form = (Form<TxnId>, Bytes, PurposeForm);
 
     fn to_form(&self) -> Self::Form {
-        let draft = self.draft.as_ref();
-        let form = |draft: &Record| {
-            (draft.rank.to_form(), draft.content.value().cloned(), draft.expires_ms)
+        let purpose = match &self.purpose {
+            Purpose::Read => PurposeForm::Read,
+            Purpose::Write(Record { rank, content, expires_ms }) => {
+                PurposeForm::Write(rank.to_form(), content.value().cloned(), *expires_ms)
+            }
+            Purpose::Primary { version, others } => {
+                PurposeForm::Primary(version.to_form(), others.to_form())
+            }
         };
-        (self.txn.to_form(), draft.map(form), self.others.as_ref().map(Vec::to_form))
+        (self.txn.to_form(), self.row.bytes().clone(), purpose)
     }
 
-    fn from_form((txn, form, others): Self::Form) -> io::Result<Self> {
-        let mut draft = None;
-        if let Some((rank, value, expires_ms)) = form {
-            let content = value.map_or(Content::Tombstone, Content::Value);
-            draft = Some(Record { rank: Rank::from_form(rank)?, content, expires_ms });
-        }
-        Ok(Self {
-            txn: TxnId::from_form(txn)?,
-            draft,
-            others: others.map(Vec::from_form).transpose()?,
-        })
+    fn from_form((txn, row, purpose): Self::Form) -> io::Result<Self> {
+        let purpose = match purpose {
+            PurposeForm::Read => Purpose::Read,
+            PurposeForm::Write(rank, value, expires_ms) => {
+                let content = value.map_or(Content::Tombstone, Content::Value);
+                Purpose::Write(Record { rank: Rank::from_form(rank)?, content, expires_ms })
+            }
+            PurposeForm::Primary(version, others) => Purpose::Primary {
+                version: Version::from_form(version)?,
+                others: Vec::from_form(others)?,
+            },
+        };
+        Ok(Self { txn: TxnId::from_form(txn)?, row: row.try_into().map_err(damaged)?, purpose })
     }
 }
 
@@ -254,16 +271,21 @@ mod tests {
         let shard = Prefix::around(row.position(), 6);
         assert!(keys.iter().all(|key| key.position().top() == txn.home));
         assert!(keys_in(OwnRecord::Intent, shard).contains(&keys[0].bytes().to_vec()));
-        assert_eq!(row_of_intent(&keys[0]).unwrap(), row);
+        let slot = slot_key(shard, 7);
+        assert!(is_slot(&slot) && !is_slot(&keys[0]));
+        assert_eq!(format!("{:x}", slot.bytes()), "05c40000000000000007");
 
         let rank = Rank { accepted: epoch, version };
         let draft = Record { rank, content: Content::Value("v".into()), expires_ms: Some(5) };
         let step = Step { table, key, condition: None, action: Action::Put("v".into(), None) };
         let outcomes = vec![Outcome::Written(version), Outcome::Added(version, Scalar::Real(0.5))];
         let receipt = Receipt::new(&Transaction::of_one(step, Some(id)), Ok(outcomes));
-        let stored = StoredReceipt { key: row, value: "r".into(), expires_ms: 6 };
+        let intent = |purpose| Intent { txn, row: row.clone(), purpose }.to_stored();
+        let stored = StoredReceipt { key: row.clone(), value: "r".into(), expires_ms: 6 };
         let values = [
-            Intent { txn, draft: Some(draft), others: Some(vec![shard]) }.to_stored(),
+            intent(Purpose::Read),
+            intent(Purpose::Write(draft)),
+            intent(Purpose::Primary { version, others: vec![shard] }),
             Decision { txn, parts: vec![shard], receipts: vec![stored] }.to_stored(),
             receipt.to_stored(),
         ];
@@ -274,7 +296,9 @@ mod tests {
                 "05c5e4e62049a78f7074006b",
                 "06c5e4e62049a78f70020304",
                 "07c5e4e62049a78f70f66ec167970568006f7b67061522593d62e165dd9964ec894113511361ef27ad",
-                "fd708fa74920e6e4c502030401020302030401017601050101fd00000000000000c406",
+                "fd708fa74920e6e4c50203040374006b00",
+                "fd708fa74920e6e4c50203040374006b0102030203040101760105",
+                "fd708fa74920e6e4c50203040374006b0202030401fd00000000000000c406",
                 "fd708fa74920e6e4c502030401fd00000000000000c406010374006b017206",
                 "1f67c27cb4e7027ab2f66c51973e8fd80002030203040402030403302e35"
             ]

@@ -2,26 +2,19 @@
 
 use std::sync::Arc;
 
-use kruh_messages::{Record, Write, txn::TxnId};
+use kruh_messages::{Record, txn::TxnId};
 use kruh_proto::{Content, Prefix, RecordKey};
 use parking_lot::Mutex;
 
-use super::{forms::intent_key, shard::TxnShard};
+use super::{
+    intents::{Intent, Purpose},
+    shard::TxnShard,
+};
 use crate::{
     index::Entered,
     replication::{Deposed, Draft, Gate, Keeper, LockGuard},
-    storage::Stored,
     sync::Signal,
 };
-
-/// The record of a locked key, by which the lock outlasts its keeper.
-pub(crate) struct Intent {
-    pub(super) txn: TxnId,
-    /// What the row becomes if the transaction commits. A key that is only read has none.
-    pub(super) draft: Option<Record>,
-    /// If this key is the [primary](super::primary): where the transaction's other keys are.
-    pub(super) others: Option<Vec<Prefix>>,
-}
 
 pub(super) struct Held {
     pub gate: Arc<Gate>,
@@ -39,7 +32,7 @@ pub(super) enum End {
     AppliedRows,
     /// It had no rows. The deletes of its intents were stamped after the verdict.
     DeletedIntents,
-    /// It had no intents, or the term is over.
+    /// It has had nothing stamped here since the verdict, or the term is over.
     Otherwise,
 }
 
@@ -49,8 +42,15 @@ pub(super) struct Holdings {
     pub entries: Vec<Entered>,
     /// If the one key here is to be the primary: where the transaction's other keys are.
     pub others: Option<Vec<Prefix>>,
-    /// Each with the draft that is still to be applied, if any.
-    intents: Vec<(RecordKey, Option<Record>)>,
+    rows: Vec<HeldRow>,
+}
+
+struct HeldRow {
+    key: RecordKey,
+    /// The key of its intent.
+    intent: RecordKey,
+    /// What is still to be applied, if anything.
+    draft: Option<Record>,
 }
 
 impl Held {
@@ -84,38 +84,43 @@ impl Held {
         if !matches!(&drafts[..], [(_, Some(draft))] if draft.content != Content::Tombstone) {
             holdings.others = None;
         }
-        let mut writes = Vec::new();
-        for (key, draft) in &drafts {
-            let others = holdings.others.clone();
-            let intent = Intent { txn: self.txn(), draft: draft.clone(), others };
-            writes.push(Write::new(intent_key(key), Content::Value(intent.to_stored())));
-        }
-        shard.store(writes)?;
-        for (key, draft) in drafts {
-            self.note_intent(&shard.keeper, holdings, key, draft);
+        let intent = |(row, draft): &(RecordKey, Option<Record>)| {
+            let purpose = match (draft, holdings.others.clone()) {
+                (None, _) => Purpose::Read,
+                (Some(draft), None) => Purpose::Write(draft.clone()),
+                (Some(draft), Some(others)) => {
+                    Purpose::Primary { version: draft.rank.version, others }
+                }
+            };
+            Intent { txn: self.txn(), row: row.clone(), purpose }
+        };
+        let intents = shard.store_intents(drafts.iter().map(intent))?;
+        for ((key, draft), intent) in drafts.into_iter().zip(intents) {
+            self.hold(&shard.keeper, holdings, HeldRow { key, intent, draft });
         }
         Ok(())
     }
 
     /// Takes up an intent that the takeover has found.
-    pub fn inherit_intent(&self, keeper: &Keeper, key: RecordKey, draft: Option<Record>) {
-        let mut holdings = self.unused_holdings();
-        // A key has one intent, and the takeover drops any table lock that would be in its way.
-        holdings.guard.try_lock_keys([&key].into_iter());
-        self.note_intent(keeper, &mut holdings, key, draft);
-    }
-
-    fn note_intent(
+    pub fn inherit(
         &self,
-        keeper: &Keeper,
-        holdings: &mut Holdings,
+        shard: &TxnShard,
+        intent: RecordKey,
         key: RecordKey,
         draft: Option<Record>,
     ) {
-        if let Some(record) = draft.clone() {
-            keeper.drafts.insert(key.clone(), Draft { record, gate: self.gate.clone() });
+        let mut holdings = self.unused_holdings();
+        // The takeover keeps one intent of a key, and drops any table lock that would be in its way.
+        holdings.guard.try_lock_keys([&key].into_iter());
+        shard.slots.lock().note_inherited(&intent);
+        self.hold(&shard.keeper, &mut holdings, HeldRow { key, intent, draft });
+    }
+
+    fn hold(&self, keeper: &Keeper, holdings: &mut Holdings, row: HeldRow) {
+        if let Some(record) = row.draft.clone() {
+            keeper.drafts.insert(row.key.clone(), Draft { record, gate: self.gate.clone() });
         }
-        holdings.intents.push((key, draft));
+        holdings.rows.push(row);
     }
 
     /// Whether a reader or a writer waits for this transaction.
@@ -139,39 +144,47 @@ impl Held {
     }
 
     pub async fn has_rows_to_write(&self) -> bool {
-        self.is_committed()
-            && self.holdings.lock().await.intents.iter().any(|(_, draft)| draft.is_some())
+        self.is_committed() && self.holdings.lock().await.rows.iter().any(|row| row.draft.is_some())
     }
 
     pub async fn until_decided(&self) {
         self.changed.until(|| self.is_decided()).await;
     }
 
-    /// Applies the drafts if the transaction has committed, and then deletes the intents and frees the
+    /// Applies the drafts if the transaction has committed, and then ends the intents and frees the
     /// keys. After an error the keeper has stopped, and the next one finds the intents.
-    pub async fn carry_out_verdict(&self, shard: &TxnShard) -> Result<End, Deposed> {
+    pub async fn carry_out_verdict(&self, shard: &Arc<TxnShard>) -> Result<End, Deposed> {
         let keeper = &shard.keeper;
         let mut holdings = self.holdings.lock().await;
-        let mut rows = Vec::new();
-        if self.is_committed() {
-            for (key, draft) in &holdings.intents {
-                rows.extend(draft.clone().map(|draft| (key.clone(), draft)));
+        let is_committed = self.is_committed();
+        let mut drafts = Vec::new();
+        let mut spent = Vec::new();
+        let mut unneeded = Vec::new();
+        for HeldRow { key, intent, draft } in &holdings.rows {
+            let draft = draft.as_ref().filter(|_| is_committed);
+            drafts.extend(draft.map(|draft| (key.clone(), draft.clone())));
+            let has_written_value = draft.is_some_and(|draft| draft.content != Content::Tombstone)
+                || (is_committed && holdings.others.is_some());
+            if has_written_value {
+                spent.push(intent.clone());
+            } else {
+                unneeded.push(intent.clone());
             }
         }
-        let end = match (rows.is_empty(), holdings.intents.is_empty()) {
+        let end = match (drafts.is_empty(), unneeded.is_empty()) {
             (false, _) => End::AppliedRows,
             (true, false) => End::DeletedIntents,
             (true, true) => End::Otherwise,
         };
-        let applied = keeper.issue_drafts(rows)?;
+        let applied = keeper.issue_drafts(drafts)?;
         self.gate.open();
         // A takeover settles key by key, so it could keep an intent's end and lose the row.
         applied.await?;
-        let delete = |(key, _): &(RecordKey, _)| Write::new(intent_key(key), Content::Tombstone);
-        shard.store(holdings.intents.iter().map(delete).collect())?;
+        unneeded.extend(shard.keep_spent(spent));
+        shard.delete_intents(unneeded)?;
         shard.delete_table_locks(self.txn())?;
-        for (key, _) in &holdings.intents {
-            keeper.drafts.remove(key);
+        for row in &holdings.rows {
+            keeper.drafts.remove(&row.key);
         }
         *holdings = Holdings::new(keeper);
         Ok(end)
@@ -190,12 +203,12 @@ impl Held {
 
 impl Holdings {
     fn new(keeper: &Keeper) -> Self {
-        Self { guard: keeper.locks.guard(), entries: Vec::new(), others: None, intents: Vec::new() }
+        Self { guard: keeper.locks.guard(), entries: Vec::new(), others: None, rows: Vec::new() }
     }
 
     /// The primary's key and draft, if its intent has made it one. Applying the draft is then up to the caller.
     pub fn take_primary_row(&mut self) -> Option<(RecordKey, Record)> {
-        let (key, draft) = self.intents.first_mut().filter(|_| self.others.is_some())?;
-        Some((key.clone(), draft.take()?))
+        let row = self.rows.first_mut().filter(|_| self.others.is_some())?;
+        Some((row.key.clone(), row.draft.take()?))
     }
 }

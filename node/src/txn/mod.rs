@@ -21,6 +21,7 @@ mod coordinator;
 mod forms;
 mod held;
 mod home;
+mod intents;
 mod locking;
 mod participant;
 mod plan;

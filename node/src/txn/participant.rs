@@ -11,7 +11,7 @@ use kruh_proto::{Error, Id, Key, KeyRange, Prefix, RecordKey, TableName, limits}
 
 use super::{
     held::{End, Held},
-    program::{ReadsTooMuch, Row, Runner, needs_time, reads_value},
+    program::{ReadsTooMuch, Row, Runner, needs_time},
     resolver::Resolver,
     rows::Rows,
     shard::{TxnShard, TxnShards},
@@ -85,14 +85,9 @@ impl Participant {
         }
 
         let allowed = limits::TXN_BYTES.min(*read_bytes as usize);
-        let wanted: Vec<_> = programs
-            .iter()
-            .map(|program| (program.key.clone(), reads_value(&program.steps)))
-            .collect();
-        let Some(rows) = Rows::read(shard, &wanted, allowed).await? else {
+        let Some(found) = Rows::read_settled(shard, programs, allowed).await? else {
             return Ok(Locked::ReadsTooMuch);
         };
-        rows.doubts.settle(keeper).await?;
         let mut time = None;
         if programs.iter().any(|program| needs_time(&program.steps)) {
             time = Some(self.clock.time_before(deadline).await?);
@@ -101,7 +96,7 @@ impl Participant {
             Runner { next_version: || keeper.next_version(), time, read_bytes_left: allowed };
         let mut results = Vec::new();
         let mut drafts = Vec::new();
-        for (program, found) in programs.iter().zip(rows.found) {
+        for (program, found) in programs.iter().zip(found) {
             let mut row = Row::new(found);
             match runner.run(&program.steps, &mut row) {
                 Ok(result) => results.push(result),

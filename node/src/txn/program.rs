@@ -56,6 +56,12 @@ pub(super) fn reads_value(steps: &[KeyStep]) -> bool {
     steps.iter().any(|step| step.action.reads_value())
 }
 
+/// Whether the steps come to the same whatever the row was.
+pub(super) fn is_blind(steps: &[KeyStep]) -> bool {
+    let overwrites = |step: &KeyStep| matches!(step.action, Action::Put(..) | Action::Delete);
+    steps.iter().all(|step| step.condition.is_none() && overwrites(step))
+}
+
 pub(super) fn needs_time(steps: &[KeyStep]) -> bool {
     steps.iter().any(|step| step.action.expiry().is_some())
 }

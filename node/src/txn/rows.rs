@@ -2,17 +2,20 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use kruh_messages::Stamp;
+use kruh_messages::{Stamp, txn::Program};
 use kruh_proto::{Live, RecordKey};
 
-use super::shard::TxnShard;
+use super::{
+    program::{is_blind, reads_value},
+    shard::TxnShard,
+};
 use crate::{platform::Failure, replication::Keeper, storage::Snapshot};
 
 /// The records may not be chosen yet.
 pub(super) struct Rows {
     /// One for each key. A value that was not asked for is empty.
-    pub found: Vec<Option<Live>>,
-    pub doubts: Doubts,
+    found: Vec<Option<Live>>,
+    doubts: Doubts,
 }
 
 /// The keys for which an earlier keeper may have left a write in doubt.
@@ -23,7 +26,7 @@ pub(super) struct Doubts {
 
 impl Rows {
     /// Each key comes with whether its value is wanted. `None` if those values exceed `max_bytes`.
-    pub async fn read(
+    async fn read(
         shard: &TxnShard,
         keys: &[(RecordKey, bool)],
         max_bytes: usize,
@@ -67,6 +70,26 @@ impl Rows {
             }
         }
         Ok(Some(Self { found, doubts: Doubts { snapshot: pin.snapshot.clone(), keys: doubted } }))
+    }
+
+    /// The rows that `programs` begin with, which no write in doubt can replace any more. `None` if the values that
+    /// they read exceed `max_bytes`.
+    pub async fn read_settled(
+        shard: &TxnShard,
+        programs: &[Program],
+        max_bytes: usize,
+    ) -> Result<Option<Vec<Option<Live>>>, Failure> {
+        let keeper = &shard.keeper;
+        if programs.iter().all(|program| is_blind(&program.steps)) && keeper.has_settled_doubts() {
+            return Ok(Some(vec![None; programs.len()]));
+        }
+        let wanted = |program: &Program| (program.key.clone(), reads_value(&program.steps));
+        let keys: Vec<_> = programs.iter().map(wanted).collect();
+        let Some(Self { found, doubts }) = Self::read(shard, &keys, max_bytes).await? else {
+            return Ok(None);
+        };
+        doubts.settle(keeper).await?;
+        Ok(Some(found))
     }
 
     pub async fn read_one(

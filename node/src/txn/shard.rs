@@ -2,7 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use kruh_messages::{Refusal, TermId, Write, txn::TxnId};
@@ -10,7 +14,12 @@ use kruh_proto::{Content, Id, RecordKey, TableName};
 use parking_lot::Mutex;
 
 use super::{
-    forms::table_locks_key, held::Held, home::Phase, read_budget::ReadBudget, single_key::Queue,
+    forms::table_locks_key,
+    held::Held,
+    home::Phase,
+    intents::{Intent, Slots},
+    read_budget::ReadBudget,
+    single_key::Queue,
 };
 use crate::{
     platform::{Env, Failure},
@@ -19,7 +28,11 @@ use crate::{
     sync::Signal,
 };
 
+/// A spent intent that nothing has overwritten is deleted after at most this long.
+const SPENT_LIFE: Duration = Duration::from_secs(1);
+
 pub(super) struct TxnShard {
+    env: Env,
     pub keeper: Arc<Keeper>,
     pub read_budget: ReadBudget,
     /// The transactions that have locks here, or wait for some.
@@ -28,12 +41,18 @@ pub(super) struct TxnShard {
     pub phases: Mutex<BTreeMap<TxnId, Phase>>,
     pub phase_changed: Signal,
     pub queues: Mutex<BTreeMap<RecordKey, Queue>>,
+    pub slots: Mutex<Slots>,
+    /// Whether a task is going to delete the spent intents.
+    is_sweep_due: AtomicBool,
     table_locks: Mutex<BTreeSet<(TxnId, TableName)>>,
 }
 
 impl TxnShard {
-    pub fn new(keeper: Arc<Keeper>, read_budget: ReadBudget) -> Self {
+    pub fn new(env: Env, keeper: Arc<Keeper>, read_budget: ReadBudget) -> Self {
         Self {
+            env,
+            slots: Slots::new(keeper.shard().id.prefix).into(),
+            is_sweep_due: false.into(),
             keeper,
             read_budget,
             held: Mutex::default(),
@@ -44,8 +63,52 @@ impl TxnShard {
         }
     }
 
+    /// Stamps the intents, and returns their keys.
+    pub fn store_intents(
+        &self,
+        intents: impl Iterator<Item = Intent>,
+    ) -> Result<Vec<RecordKey>, Deposed> {
+        let mut writes = Vec::new();
+        for intent in intents {
+            let stored = intent.to_stored();
+            let key = self.slots.lock().take(&intent.row, stored.len());
+            writes.push(Write::new(key, Content::Value(stored)));
+        }
+        let keys = writes.iter().map(|write| write.key.clone()).collect();
+        self.store(writes)?;
+        Ok(keys)
+    }
+
+    /// Leaves those of the spent intents that are in slots to be overwritten, and returns the others.
+    pub fn keep_spent(self: &Arc<Self>, mut intents: Vec<RecordKey>) -> Vec<RecordKey> {
+        let count = intents.len();
+        intents.retain(|intent| !self.slots.lock().note_spent(intent));
+        if intents.len() < count && !self.is_sweep_due.swap(true, Relaxed) {
+            let shard = self.clone();
+            self.env.spawn(async move {
+                shard.env.before(shard.env.after(SPENT_LIFE), shard.keeper.until_over()).await;
+                shard.is_sweep_due.store(false, Relaxed);
+                // If this keeper has stopped, the next one deletes them.
+                let _ = shard.delete_spent_intents();
+            });
+        }
+        intents
+    }
+
+    pub fn delete_spent_intents(&self) -> Result<(), Deposed> {
+        let spent = self.slots.lock().spent();
+        self.delete_intents(spent)
+    }
+
+    pub fn delete_intents(&self, intents: Vec<RecordKey>) -> Result<(), Deposed> {
+        intents.iter().for_each(|intent| self.slots.lock().note_deleted(intent));
+        self.store(intents.into_iter().map(|key| Write::new(key, Content::Tombstone)).collect())
+    }
+
     /// Stamps the shard's record of table locks, with these added.
     pub fn store_table_locks(&self, added: Vec<(TxnId, TableName)>) -> Result<(), Deposed> {
+        // A takeover drops a table lock that meets another transaction's intent.
+        self.delete_spent_intents()?;
         let mut locks = self.table_locks.lock();
         locks.extend(added);
         let content = if locks.is_empty() {

@@ -1,23 +1,27 @@
 //! A new keeper takes up the locks and the decisions that its shard's records hold, before it serves.
 
-use std::{cmp::Ordering, collections::BTreeSet, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+};
 
 use futures::{FutureExt, future::BoxFuture};
-use kruh_messages::{TermId, Write, txn::TxnId};
-use kruh_proto::{Content, OwnRecord, Prefix, RecordKey, TableName};
+use kruh_messages::{TermId, txn::TxnId};
+use kruh_proto::{OwnRecord, Prefix, RecordKey, TableName, Version};
 
 use super::{
-    forms::{keys_in, row_of_intent, table_locks_key},
-    held::Intent,
+    forms::{is_slot, keys_in, slot_key, table_locks_key},
     home::{Decision, Home},
+    intents::{Intent, Purpose, SLOTS},
     primary::Primary,
     resolver::Resolver,
     shard::{TxnShard, TxnShards},
 };
 use crate::{
     platform::{Env, Failure},
-    replication::{Keeper, ShardObserver},
-    storage::{Snapshot, Stored},
+    replication::{Deposed, Keeper, ShardObserver},
+    storage::{Snapshot, Stored, damaged},
 };
 
 pub(crate) struct Takeover {
@@ -33,18 +37,24 @@ impl ShardObserver for Takeover {
             let snapshot = keeper.snapshot()?;
             let prefix = keeper.shard().id.prefix;
             let found = self.env.blocking(move || Found::read(&snapshot, prefix)).await?;
-            self.take_up(TxnShard::new(keeper, self.shards.read_budget.clone()).into(), found)
+            let shard = TxnShard::new(self.env.clone(), keeper, self.shards.read_budget.clone());
+            self.take_up(shard.into(), found)
         }
         .boxed()
+    }
+
+    fn dropping_tombstones(&self, keeper: &Keeper) -> Result<(), Deposed> {
+        self.shards.of(keeper)?.delete_spent_intents()
     }
 
     fn term_ended(&self, term: TermId) {
         self.shards.remove(term);
     }
 
-    /// A table stays locked in both halves of a shard.
-    fn shard_record(&self, shard: Prefix) -> Option<RecordKey> {
-        Some(table_locks_key(shard))
+    /// A table stays locked in both halves of a shard. Each half drops the slots of the other's rows.
+    fn shard_records(&self, shard: Prefix) -> Vec<RecordKey> {
+        let slots = (0..SLOTS).map(|slot| slot_key(shard, slot));
+        slots.chain([table_locks_key(shard)]).collect()
     }
 }
 
@@ -57,8 +67,8 @@ impl Takeover {
             // one that meets such an intent was never granted, or has been given up.
             locks.retain(|(txn, table)| {
                 let start = RecordKey::start_of(table);
-                let is_in_the_way = |(key, intent): &(RecordKey, Intent)| {
-                    intent.txn != *txn && key.bytes().starts_with(start.bytes())
+                let is_in_the_way = |(_, intent): &(RecordKey, Intent)| {
+                    intent.txn != *txn && intent.row.bytes().starts_with(start.bytes())
                 };
                 !found.intents.iter().any(is_in_the_way)
                     && self
@@ -73,9 +83,7 @@ impl Takeover {
         for (key, intent) in found.intents {
             self.inherit(&shard, key, intent, &found.committed_by_row);
         }
-        shard.store(
-            found.outdated.into_iter().map(|key| Write::new(key, Content::Tombstone)).collect(),
-        )?;
+        shard.delete_intents(found.outdated)?;
         for decision in found.decisions {
             self.home.carry_out(&shard, decision)?;
         }
@@ -90,26 +98,30 @@ impl Takeover {
         intent: Intent,
         committed_by_row: &BTreeSet<TxnId>,
     ) {
-        let Intent { txn, draft, others } = intent;
+        let Intent { txn, row, purpose } = intent;
         let held = self.resolver.held(shard, txn);
-        let Some(others) = others else { return held.inherit_intent(&shard.keeper, key, draft) };
-        // A primary's draft is its row already, or else never will be.
-        held.inherit_intent(&shard.keeper, key.clone(), None);
+        let others = match purpose {
+            Purpose::Read => return held.inherit(shard, key, row, None),
+            Purpose::Write(draft) => return held.inherit(shard, key, row, Some(draft)),
+            Purpose::Primary { others, .. } => others,
+        };
+        // A primary's row is written already, or else never will be.
+        held.inherit(shard, key, row.clone(), None);
         let primary = Primary { home: self.home.clone(), shard: shard.clone(), held, others };
         if committed_by_row.contains(&txn) {
             primary.finish_commit();
         } else {
-            primary.finish_abort(key);
+            primary.finish_abort(row);
         }
     }
 }
 
 #[derive(Default)]
 struct Found {
-    /// Each with the key of its row.
+    /// Each with its own key.
     intents: Vec<(RecordKey, Intent)>,
-    /// The intents whose rows have been written since, by the transaction or after it.
-    outdated: BTreeSet<RecordKey>,
+    /// The keys of the intents that are no longer needed.
+    outdated: Vec<RecordKey>,
     decisions: Vec<Decision>,
     /// The transactions whose primary's row is the only record of their commit.
     committed_by_row: BTreeSet<TxnId>,
@@ -119,26 +131,58 @@ impl Found {
     fn read(snapshot: &Snapshot, shard: Prefix) -> io::Result<Self> {
         let mut found = Self::default();
         for entry in records(snapshot, OwnRecord::Decision, shard) {
-            found.decisions.push(entry?.1);
+            let (_, _, decision) = entry?;
+            found.decisions.push(decision);
         }
         let decided = BTreeSet::from_iter(found.decisions.iter().map(|decision| decision.txn));
-        for entry in records::<Intent>(snapshot, OwnRecord::Intent, shard) {
-            let (key, mut intent) = entry?;
-            // A decision takes the primary's place.
-            intent.others.take_if(|_| decided.contains(&intent.txn));
-            let row = row_of_intent(&key)?;
-            let written = snapshot.stamp(&row)?.map(|stamp| stamp.rank.version);
-            let drafted = intent.draft.as_ref().map(|draft| draft.rank.version);
-            match written.zip(drafted).map(|(written, drafted)| written.cmp(&drafted)) {
-                None | Some(Ordering::Less) => found.intents.push((row, intent)),
-                Some(Ordering::Equal) if intent.others.is_some() => {
-                    found.committed_by_row.insert(intent.txn);
-                    found.intents.push((row, intent));
+        for (key, intent) in found.latest_intents(snapshot, shard)? {
+            let written = snapshot.stamp(&intent.row)?.map(|stamp| stamp.rank.version);
+            let is_needed = match intent.purpose {
+                Purpose::Read => true,
+                Purpose::Write(ref draft) => written < Some(draft.rank.version),
+                // A decision takes the primary's place.
+                Purpose::Primary { .. } if decided.contains(&intent.txn) => false,
+                Purpose::Primary { version, .. } => {
+                    if written == Some(version) {
+                        found.committed_by_row.insert(intent.txn);
+                    }
+                    written <= Some(version)
                 }
-                Some(_) => drop(found.outdated.insert(key)),
+            };
+            if is_needed {
+                found.intents.push((key, intent));
+            } else {
+                found.outdated.push(key);
             }
         }
         Ok(found)
+    }
+
+    /// The last intent of each of the shard's rows. An earlier one had ended before that got the row's lock.
+    fn latest_intents(
+        &mut self,
+        snapshot: &Snapshot,
+        shard: Prefix,
+    ) -> io::Result<Vec<(RecordKey, Intent)>> {
+        let mut all = Vec::new();
+        for entry in records::<Intent>(snapshot, OwnRecord::Intent, shard) {
+            let (key, version, intent) = entry?;
+            // A split that was cut short leaves copies of the slots in the middle of the shard.
+            let is_copy = is_slot(&key) && key.position() != shard.start();
+            if is_copy || !shard.contains(intent.row.position()) {
+                self.outdated.push(key);
+            } else {
+                all.push((version, key, intent));
+            }
+        }
+        all.sort_by_key(|(version, ..)| *version);
+        let mut latest = BTreeMap::new();
+        for (_, key, intent) in all {
+            if let Some((earlier, _)) = latest.insert(intent.row.clone(), (key, intent)) {
+                self.outdated.push(earlier);
+            }
+        }
+        Ok(latest.into_values().collect())
     }
 }
 
@@ -146,10 +190,10 @@ fn records<T: Stored>(
     snapshot: &Snapshot,
     kind: OwnRecord,
     shard: Prefix,
-) -> impl Iterator<Item = io::Result<(RecordKey, T)>> {
+) -> impl Iterator<Item = io::Result<(RecordKey, Version, T)>> {
     snapshot.live_keys(keys_in(kind, shard)).map(|entry| {
         let (_, key) = entry?;
-        let value = snapshot.live(&key)?.map(|live| live.value).unwrap_or_default();
-        Ok((key, T::from_stored(&value)?))
+        let live = snapshot.live(&key)?.ok_or_else(|| damaged("a listed record is missing"))?;
+        Ok((key, live.version, T::from_stored(&live.value)?))
     })
 }

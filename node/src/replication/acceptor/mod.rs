@@ -18,7 +18,7 @@ use kruh_proto::{Live, RecordKey, Version, limits};
 use self::{
     group_commit::{GroupCommit, Share},
     read_pool::ReadPool,
-    rules::{Decision, Install, Reshaping},
+    rules::{Decision, Install, Placed, Reshaping},
 };
 use super::repair::Batches;
 use crate::{
@@ -102,13 +102,16 @@ impl Acceptor {
             stored_bytes += admission::stored_bytes(key, record);
         }
         let disk = self.env.disk.clone();
+        let proposals: Vec<_> = proposals.into_iter().map(Placed::new).collect();
         let accept_each = move |transaction: &mut Transaction| {
+            let all = proposals.iter().flat_map(Placed::records);
+            transaction.warm_stamps(all.map(|(position, key, _)| (position, key)));
             let room = disk.room(transaction.value_bytes() + stored_bytes);
-            let mut accept = |proposal: &Proposal| {
-                admission::admit(room, disk.store(), transaction, proposal)?;
-                rules::accept(transaction, proposal)
+            let mut accept = |placed: &Placed| {
+                admission::admit(room, disk.store(), transaction, &placed.proposal)?;
+                rules::accept(transaction, placed)
             };
-            proposals.iter().map(|proposal| accept(proposal).err()).collect()
+            proposals.iter().map(|placed| accept(placed).err()).collect()
         };
         let (refusals, _) =
             self.commits.submit(Share::Room { records, bytes }, accept_each).await?;

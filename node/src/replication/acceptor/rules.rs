@@ -1,7 +1,10 @@
 //! The decisions of an acceptor on which safety rests. Each takes effect in one synchronous step, so an
 //! epoch is checked in the same atomic commit as the write that it guards.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use kruh_messages::{
     Digest, Record, Refusal, Shard, ShardId, TermId,
@@ -9,6 +12,7 @@ use kruh_messages::{
 };
 use kruh_proto::{Error, Id, Prefix, RecordKey};
 use kruh_store::{Staged, Store};
+use smallvec::SmallVec;
 
 use crate::{
     platform::disk_refusal,
@@ -63,17 +67,38 @@ fn raise_promise(
     Ok(())
 }
 
+/// A proposal whose keys are hashed already, since the commits of a node run one at a time.
+pub(crate) struct Placed {
+    pub proposal: Arc<Proposal>,
+    positions: SmallVec<[Id; 2]>,
+}
+
+impl Placed {
+    pub fn new(proposal: Arc<Proposal>) -> Self {
+        Self {
+            positions: proposal.records.iter().map(|(key, _)| key.position()).collect(),
+            proposal,
+        }
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = (Id, &RecordKey, &Record)> {
+        let pairs = self.positions.iter().zip(&self.proposal.records);
+        pairs.map(|(&position, (key, record))| (position, key, record))
+    }
+}
+
 /// Stores each record that outranks this member's own. A refusal may follow some of them, which is
 /// no different from a lost answer.
-pub(crate) fn accept(transaction: &mut Transaction, proposal: &Proposal) -> Decision {
+pub(crate) fn accept(transaction: &mut Transaction, placed: &Placed) -> Decision {
+    let proposal = &placed.proposal;
     let TermId { shard, round } = proposal.term;
     fence(transaction, shard, round)?;
     // The tombstone that would outrank one of its records may be gone.
     if proposal.purges < purge_floor(transaction, shard) {
         return Err(Refusal::Failed(Error::unavailable("the proposal is older than a purge")));
     }
-    for (key, record) in &proposal.records {
-        let position = position_in(shard.prefix, key)?;
+    for (position, key, record) in placed.records() {
+        check_within(shard.prefix, position)?;
         let own = transaction.stamp(position, key).map_err(disk_refusal)?;
         if own.is_none_or(|own| own.rank < record.rank) {
             transaction
@@ -93,7 +118,8 @@ pub(crate) fn purge(transaction: &mut Transaction, purge: &Purge) -> Decision {
         transaction.set_purge_floor(shard.prefix, purge.number);
     }
     for (key, tombstone) in &purge.tombstones {
-        let position = position_in(shard.prefix, key)?;
+        let position = key.position();
+        check_within(shard.prefix, position)?;
         let own = transaction.stamp(position, key).map_err(disk_refusal)?;
         if tombstone.value_bytes.is_none() && own == Some(*tombstone) {
             transaction.replace(shard.prefix, position, key, own, None).map_err(disk_refusal)?;
@@ -223,12 +249,11 @@ fn has_changed() -> Refusal {
     Refusal::Failed(Error::unavailable("its replica changed during the transfer"))
 }
 
-fn position_in(prefix: Prefix, key: &RecordKey) -> Result<Id, Refusal> {
-    let position = key.position();
+fn check_within(prefix: Prefix, position: Id) -> Decision {
     if !prefix.contains(position) {
         return Err(Refusal::Failed(Error::invalid("a record lies outside its shard")));
     }
-    Ok(position)
+    Ok(())
 }
 
 #[cfg(test)]

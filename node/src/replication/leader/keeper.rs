@@ -99,7 +99,7 @@ impl Keeper {
         for key in context
             .observers
             .iter()
-            .filter_map(|observer| observer.shard_record(term.shard.id.prefix))
+            .flat_map(|observer| observer.shard_records(term.shard.id.prefix))
         {
             if let Some(live) = term.acceptor.read_live(snapshot.clone(), &key).await? {
                 inherited.insert(key, live.value);
@@ -443,8 +443,17 @@ impl Keeper {
         all_chosen(self.pipeline.in_flight()).await
     }
 
+    /// Lets the observers stamp what must be chosen before any tombstone is dropped.
+    pub fn prepare_to_drop_tombstones(&self) -> Result<(), Deposed> {
+        self.context.observers.iter().try_for_each(|observer| observer.dropping_tombstones(self))
+    }
+
     /// Stops serving, and lets the writes in flight be chosen.
     pub async fn close(&self) -> Result<(), Deposed> {
+        // The next generation may begin without the tombstones.
+        if !self.state.lock().is_closed {
+            self.prepare_to_drop_tombstones()?;
+        }
         self.state.lock().is_closed = true;
         self.until_chosen().await?;
         self.term.check_own()

@@ -91,12 +91,12 @@ impl Reconfigurer {
             && let Some([first, second]) = prefix.children()
         {
             for observer in &keeper.context.observers {
-                if let Some((original, copy)) =
-                    observer.shard_record(first).zip(observer.shard_record(second))
-                    && let Some(live) =
-                        self.acceptor.read_live(keeper.term.own_snapshot()?, &original).await?
-                {
-                    keeper.close_with(copy, Content::Value(live.value)).await?;
+                let copies = observer.shard_records(second);
+                for (original, copy) in observer.shard_records(first).into_iter().zip(copies) {
+                    let snapshot = keeper.term.own_snapshot()?;
+                    if let Some(live) = self.acceptor.read_live(snapshot, &original).await? {
+                        keeper.close_with(copy, Content::Value(live.value)).await?;
+                    }
                 }
             }
         }

@@ -33,6 +33,10 @@ fn value(round: u64, counter: u64) -> Record {
     record(round, counter, Content::Value("v".into()))
 }
 
+fn accept(transaction: &mut Transaction, proposal: &Proposal) -> Decision {
+    super::accept(transaction, &Placed::new(proposal.clone().into()))
+}
+
 fn proposal(round: u64, name: &str, record: Record) -> Proposal {
     Proposal {
         term: TermId { shard: FIRST, round },
