@@ -6,14 +6,7 @@
 //! | has many | joined with them, so that they share a message and the keeper's confirmation |
 //! | must wait, or has no known keeper | alone, to any node |
 
-use std::{
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::future::maybe_done;
 use kruh_proto::{
@@ -40,7 +33,7 @@ pub(crate) async fn get(
 ) -> Result<Option<Live>, Error> {
     let deadline = session.deadline();
     let position = RecordKey::new(table, key).position();
-    let (_open, others) = OpenGet::begin(&session.open_gets);
+    let (_open, others) = session.open_gets.begin();
     let mut way = Witnessed::NotTried;
     if others < FEW_GETS {
         way = Box::pin(witnessed(session, table, key, position, deadline)).await?;
@@ -106,21 +99,5 @@ async fn witnessed(
             cache.note_late_witness();
             Ok(Witnessed::Declined)
         }
-    }
-}
-
-/// Counts a get for as long as it is under way.
-struct OpenGet<'a>(&'a AtomicUsize);
-
-impl<'a> OpenGet<'a> {
-    /// Also tells how many others there are.
-    fn begin(count: &'a AtomicUsize) -> (Self, usize) {
-        (Self(count), count.fetch_add(1, Relaxed))
-    }
-}
-
-impl Drop for OpenGet<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -1,7 +1,8 @@
 //! Joins the gets, or the puts, that wait for the same keeper into one request.
 //!
 //! The requests that are made before the runtime next gets round to sending travel together, and so do those
-//! that come while the keeper is busy with earlier ones. One that the keeper declines costs a second round trip.
+//! that come while the keeper is busy with earlier ones. One that finds no other under way leaves at once.
+//! One that the keeper declines costs a second round trip.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -24,6 +25,7 @@ use tokio::{
 
 use crate::{
     Error, Version,
+    open_requests::OpenRequests,
     session::{Node, Session, unexpected_answer},
 };
 
@@ -61,7 +63,10 @@ pub(crate) trait Joinable: Sized + Send + 'static {
     fn unanswered() -> Error;
 }
 
-pub(crate) struct Joiner<R: Joinable>(Mutex<State<R>>);
+pub(crate) struct Joiner<R: Joinable> {
+    state: Mutex<State<R>>,
+    open: OpenRequests,
+}
 
 struct State<R: Joinable> {
     /// The requests that are about to be sent. Each list has a task that will send it.
@@ -73,23 +78,25 @@ struct State<R: Joinable> {
 
 impl<R: Joinable> Default for Joiner<R> {
     fn default() -> Self {
-        Self(Mutex::new(State {
-            lists: HashMap::new(),
-            declined: BTreeMap::new(),
-            turns: HashMap::new(),
-        }))
+        let state =
+            State { lists: HashMap::new(), declined: BTreeMap::new(), turns: HashMap::new() };
+        Self { state: state.into(), open: OpenRequests::default() }
     }
 }
 
 impl<R: Joinable> Joiner<R> {
     fn turns_at(&self, keeper: Id) -> Arc<Semaphore> {
-        let turns = &mut self.0.lock().turns;
+        let turns = &mut self.state.lock().turns;
         turns.retain(|_, turns| Arc::strong_count(turns) > 1);
         turns.entry(keeper).or_insert_with(|| Semaphore::new(LISTS_IN_FLIGHT).into()).clone()
     }
 
+    fn has_declined(&self, table: &TableName) -> bool {
+        self.state.lock().declined.get(table).is_some_and(|until| Instant::now() < *until)
+    }
+
     fn note_declined(&self, table: &TableName) {
-        let (declined, now) = (&mut self.0.lock().declined, Instant::now());
+        let (declined, now) = (&mut self.state.lock().declined, Instant::now());
         declined.retain(|_, until| now < *until);
         declined.insert(table.clone(), now + DECLINED_PAUSE);
     }
@@ -107,13 +114,21 @@ pub(crate) async fn send_joined<R: Joinable>(
         return None;
     }
     let keeper = session.keeper_of(position)?;
+    let joiner = R::joiner(session);
+    if joiner.has_declined(table) {
+        return None;
+    }
+    let (_open, others) = joiner.open.begin();
+    if others == 0 {
+        return match Box::pin(exchange(session, &keeper, table, vec![request], deadline)).await {
+            Ok(mut outcomes) => outcomes.remove(0),
+            Err(error) => Some(Err(error)),
+        };
+    }
     let (reply, outcome) = oneshot::channel();
     let runtime = Handle::current().id();
     let is_first = {
-        let mut state = R::joiner(session).0.lock();
-        if state.declined.get(table).is_some_and(|until| Instant::now() < *until) {
-            return None;
-        }
+        let mut state = joiner.state.lock();
         let list = state.lists.entry((runtime, keeper.id, table.clone())).or_default();
         list.push((request, deadline, reply));
         list.len() == 1
@@ -173,7 +188,7 @@ impl<R: Joinable> Sender<R> {
 
     fn close_list(&mut self) -> &mut Vec<Waiting<R>> {
         let take = || {
-            R::joiner(&self.session).0.lock().lists.remove(&(
+            R::joiner(&self.session).state.lock().lists.remove(&(
                 self.runtime,
                 self.keeper.id,
                 self.table.clone(),
@@ -201,19 +216,8 @@ async fn send<R: Joinable>(
     let deadline = part[0].1;
     let (requests, replies): (Vec<_>, Vec<_>) =
         part.into_iter().map(|(request, _, reply)| (request, reply)).unzip();
-    let answer = session
-        .request_until(R::operation(table.clone(), requests), Some(keeper.clone()), deadline)
-        .await;
-    let outcomes = answer.and_then(|answer| {
-        R::outcomes(answer)
-            .filter(|outcomes| outcomes.len() == replies.len())
-            .ok_or_else(R::unanswered)
-    });
-    match outcomes {
+    match exchange(session, keeper, table, requests, deadline).await {
         Ok(outcomes) => {
-            if outcomes.iter().all(Option::is_none) {
-                R::joiner(session).note_declined(table);
-            }
             for (reply, outcome) in replies.into_iter().zip(outcomes) {
                 let _ = reply.send(outcome);
             }
@@ -224,6 +228,25 @@ async fn send<R: Joinable>(
             }
         }
     }
+}
+
+/// Gives an outcome for each request.
+async fn exchange<R: Joinable>(
+    session: &Session,
+    keeper: &Node,
+    table: &TableName,
+    requests: Vec<R>,
+    deadline: Instant,
+) -> Result<Vec<Outcome<R>>, Error> {
+    let count = requests.len();
+    let operation = R::operation(table.clone(), requests);
+    let answer = session.request_until(operation, Some(keeper.clone()), deadline).await?;
+    let outcomes =
+        R::outcomes(answer).filter(|outcomes| outcomes.len() == count).ok_or_else(R::unanswered)?;
+    if outcomes.iter().all(Option::is_none) {
+        R::joiner(session).note_declined(table);
+    }
+    Ok(outcomes)
 }
 
 pub(crate) type Get = Key;

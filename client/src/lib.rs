@@ -26,6 +26,7 @@ mod index;
 mod joiner;
 mod keeper_cache;
 mod number;
+mod open_requests;
 mod put_batch;
 mod query;
 mod scrub;

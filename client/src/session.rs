@@ -3,7 +3,7 @@
 use std::{
     fmt,
     pin::pin,
-    sync::{Arc, OnceLock, atomic::AtomicUsize},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -26,6 +26,7 @@ use crate::{
     batch_sizer::BatchSizer,
     joiner::{Get, Joiner},
     keeper_cache::KeeperCache,
+    open_requests::OpenRequests,
     put_batch::LiveKeepers,
 };
 
@@ -122,8 +123,8 @@ pub(crate) struct Session {
     pub batch_sizer: BatchSizer,
     pub live_keepers: LiveKeepers,
     pub gets: Joiner<Get>,
-    /// How many gets are under way.
-    pub open_gets: AtomicUsize,
+    /// All the gets, also those that are not joined.
+    pub open_gets: OpenRequests,
     pub puts: Joiner<Put>,
     dialer: Arc<Dialer>,
     /// The node that takes requests for which no keeper is known. The lock is held while a home
@@ -154,7 +155,7 @@ impl Session {
             batch_sizer: BatchSizer::default(),
             live_keepers: LiveKeepers::default(),
             gets: Joiner::default(),
-            open_gets: 0.into(),
+            open_gets: OpenRequests::default(),
             puts: Joiner::default(),
             dialer: dialer.clone(),
             home: tokio::sync::Mutex::new(None),

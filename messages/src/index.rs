@@ -96,6 +96,8 @@ pub enum Step {
     Merge(TrieGeneration, Split),
     /// Empties a frozen leaf that a merge of this generation has replaced.
     Clear(TrieGeneration),
+    /// Splits a leaf at these points, however few entries it has.
+    Cut(#[serde(deserialize_with = "list")] Vec<Bytes>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -107,11 +109,11 @@ pub enum Edit {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Stepped {
-    /// The step was taken. An edit or a merge may have begun a split.
+    /// The step was taken. An edit, a cut or a merge may have begun a split.
     Done(Option<Split>),
     /// A removal was done, and has left the leaf with few entries.
     Sparse,
-    /// The answer to a read, a freeze, a merge that has made a leaf, or an edit that came to no leaf.
+    /// The answer to a read, a freeze, a merge that has made a leaf, or an edit or a cut that came to no leaf.
     Found(Option<TrieNode>),
     /// The index no longer exists.
     Dropped,

@@ -232,6 +232,7 @@ fn index_and_watch_calls() -> Vec<Exchange> {
         Step::Clear(3),
         Step::Freeze(Span::all()),
         Step::Merge(1, split.clone()),
+        Step::Cut(inner.cuts.clone()),
     ];
     let stepped = [
         Stepped::Done(Some(split)),

@@ -91,8 +91,7 @@ impl RecordKey {
 
     /// The key of a user's record within its table.
     pub fn users_key(&self) -> Option<Bytes> {
-        let end = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
-        Some(self.0.slice(end + 1..))
+        Some(self.0.slice(self.table_end()?..))
     }
 
     /// The table and key of a user's record.
@@ -104,8 +103,7 @@ impl RecordKey {
 
     /// What the keys of a user's table start with. Kruh's own records are in no table.
     pub fn table_start(&self) -> Option<Self> {
-        let end = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
-        Some(Self(self.0.slice(..=end)))
+        Some(Self(self.0.slice(..self.table_end()?)))
     }
 
     /// The SHA-1 of the table and key, unless the key names its own position.
@@ -119,6 +117,12 @@ impl RecordKey {
 
     pub fn bytes(&self) -> &Bytes {
         &self.0
+    }
+
+    /// Where the user's key begins.
+    fn table_end(&self) -> Option<usize> {
+        let zero = self.0.iter().position(|&byte| byte == 0).filter(|_| self.is_users())?;
+        Some(zero + 1)
     }
 }
 

@@ -11,10 +11,11 @@ use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
 use super::{
+    carver::carve,
     catalog::check_size,
     entries::{entries_of, push_entries},
     shard::{IndexedShard, IndexedShards},
-    trie::Trie,
+    trie::{Trie, TrieError},
     tries::Tries,
 };
 use crate::{
@@ -138,6 +139,8 @@ impl Builder {
     }
 
     async fn build(&self, index: &Index) -> Result<(), Failure> {
+        // A shard may have changed its term since its rows were added.
+        self.mark_built(index.id);
         let mut due = self.shards.all();
         due.retain(|shard| self.is_due(shard, index.id));
         if !due.is_empty() {
@@ -148,7 +151,6 @@ impl Builder {
                 self.mark_built(index.id);
             }
         }
-        self.mark_built(index.id);
         Ok(())
     }
 
@@ -176,7 +178,7 @@ impl Builder {
                 .await?;
             let note_inserted =
                 |share| note((READING_SHARE + (1.0 - READING_SHARE) * share) * read as f64);
-            self.insert(index.id, std::mem::take(&mut entries), note_inserted).await?;
+            self.insert(index.id, std::mem::take(&mut entries), &parts, note_inserted).await?;
             done += read;
         }
         self.note_share(index.id, &parts, ALL_ADDED);
@@ -233,22 +235,28 @@ impl Builder {
         true
     }
 
-    /// Tells `progress` the share of the entries that are in the index.
+    /// Tells `progress` the share of the entries, which come from `parts`, that are in the index.
     async fn insert(
         &self,
         index: IndexId,
         mut entries: Vec<Entry>,
+        parts: &[Prefix],
         progress: impl Fn(f64),
     ) -> Result<(), Failure> {
         let sort = move || {
             entries.sort_unstable();
+            entries.dedup();
             // A write that brings one of these entries back has a token of its own.
             entries.into_iter().map(|entry| (entry, FencingToken::ZERO)).collect::<Vec<_>>()
         };
         let entries = self.env.blocking(sort).await;
-        let trie = Trie::new(&*self.tries, index, self.env.after(CHUNK_TIMEOUT));
+        let trie = || Trie::new(&*self.tries, index, self.env.after(CHUNK_TIMEOUT));
+        match carve(trie(), &entries, parts.iter().map(|part| part.share()).sum()).await {
+            Ok(()) | Err(TrieError::Dropped) => {}
+            Err(TrieError::Failed(error)) => return Err(error.into()),
+        }
         let total = entries.len() as f64;
-        Ok(trie.edit(Edit::Insert, entries, |done| progress(done as f64 / total)).await?)
+        Ok(trie().edit(Edit::Insert, entries, |done| progress(done as f64 / total)).await?)
     }
 
     fn note_share(&self, index: IndexId, parts: &[Prefix], share: f64) {

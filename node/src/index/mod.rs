@@ -6,6 +6,7 @@
 //! whose nodes are replicated records like any other.
 
 mod builder;
+mod carver;
 mod catalog;
 mod collector;
 mod dropped;

@@ -30,7 +30,11 @@ pub fn take_step(
         }
         (Step::Freeze(parent), None) => freeze(label, Leaf::default(), parent)?,
         (Step::Freeze(parent), Some(TrieNode::Leaf(leaf))) => freeze(label, leaf, parent)?,
-        (Step::Read | Step::Edit(..) | Step::Freeze(_), node) => (Stepped::Found(node), None),
+        (Step::Cut(cuts), None) => split(label, Leaf::default(), cuts)?,
+        (Step::Cut(cuts), Some(TrieNode::Leaf(leaf))) => split(label, leaf, cuts)?,
+        (Step::Read | Step::Edit(..) | Step::Freeze(_) | Step::Cut(_), node) => {
+            (Stepped::Found(node), None)
+        }
         (Step::Create(leaf), None) => (Stepped::Done(None), Some(checked_leaf(label, leaf)?)),
         (Step::Create(leaf), Some(TrieNode::Frozen(old, _)))
             if old.generation < leaf.generation =>
@@ -109,8 +113,17 @@ fn edit_leaf(
         return Ok((answer, Some(TrieNode::Leaf(Leaf { generation, entries }))));
     }
     let cuts = cut(label, &entries, capacity);
-    let split =
-        Split { inner: Inner { generations: vec![generation; cuts.len() + 1], cuts }, entries };
+    split(label, Leaf { generation, entries }, cuts)
+}
+
+fn split(
+    label: &Span,
+    Leaf { generation, entries }: Leaf,
+    cuts: Vec<Bytes>,
+) -> Result<(Stepped, Option<TrieNode>), Error> {
+    let inner = Inner { generations: vec![generation; cuts.len() + 1], cuts };
+    children(label, &inner)?;
+    let split = Split { inner, entries };
     Ok((Stepped::Done(Some(split.clone())), Some(TrieNode::Splitting(split))))
 }
 
@@ -171,7 +184,7 @@ pub(super) fn bytes_of(entries: &LeafEntries) -> usize {
 
 /// The points at which to cut `label`, so that each piece is empty, or is a prefix that fits a
 /// leaf.
-fn cut(label: &Span, mut entries: &LeafEntries, capacity: usize) -> Vec<Bytes> {
+pub(super) fn cut(label: &Span, mut entries: &LeafEntries, capacity: usize) -> Vec<Bytes> {
     let mut cuts = Vec::new();
     let mut pieces = Vec::new();
     let below = |entries: &LeafEntries, end: &Bytes| {

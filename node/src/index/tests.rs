@@ -19,7 +19,7 @@ use kruh_sql::order::{Entry, Span};
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{Trie, TrieCache, TrieHome, Walk, merge::Merger, take_step};
+use super::{Trie, TrieCache, TrieHome, Walk, carver::carve, merge::Merger, take_step};
 use crate::router::Traffic;
 
 /// One node's way to a trie. Each step lets other tasks run first.
@@ -113,6 +113,40 @@ fn entry_of(value: Scalar, number: i64) -> Entry {
 
 fn entry(number: i64) -> Entry {
     entry_of(Scalar::Integer(number), number)
+}
+
+#[test]
+fn five_nodes_carve_a_trie_that_their_entries_then_fill() {
+    let shapes: [fn(i64) -> Scalar; 3] = [
+        Scalar::Integer,
+        |_| Scalar::Integer(7),
+        |number| Scalar::Text("x".repeat(if number == 9 { 600 } else { 1 }).into()),
+    ];
+    for shape in shapes {
+        let mut rng = StdRng::seed_from_u64(1);
+        let mut all: Vec<_> = (0..30_000).map(|number| entry_of(shape(number), number)).collect();
+        all.sort();
+        let mut parts = vec![Vec::new(); 5];
+        for entry in &all {
+            parts[rng.random_range(0..5)].push((entry.clone(), FencingToken::ZERO));
+        }
+        let home = Home::new(128);
+        let nodes: Vec<_> = parts.iter().map(|_| home.other()).collect();
+        let carvings = nodes.iter().zip(&parts).map(|(node, part)| carve(node.trie(), part, 0.2));
+        assert!(block_on(futures::future::join_all(carvings)).iter().all(Result::is_ok));
+        let inner_nodes =
+            || home.nodes.lock().values().filter(|node| matches!(node, TrieNode::Inner(_))).count();
+        let carved = inner_nodes();
+        for (node, part) in nodes.iter().zip(parts) {
+            block_on(node.trie().edit(Edit::Insert, part, |_| {})).unwrap();
+        }
+        assert_eq!(block_on(home.other().walk(1 << 20, false)).0, all);
+        // Without carving, every second leaf or so comes from a split of its own.
+        let leaves = home.nodes.lock().len() - inner_nodes();
+        let splits = inner_nodes() - carved;
+        assert!(splits < leaves / 4, "{splits} splits for {leaves} leaves");
+        assert!(all.len() / leaves > 128 / 4, "{leaves} leaves are sparse");
+    }
 }
 
 #[test]

@@ -146,14 +146,14 @@ impl<'a> Trie<'a> {
         let mut bytes = 0;
         while steps.len() < MAX_LABELS && bytes < limits::BATCH_BYTES {
             let Some(mut run) = runs.pop() else { break };
-            let Some((last, _)) = run.last() else { continue };
-            let label = self.label_at(last.bytes());
-            let below = run.partition_point(|(entry, _)| *entry.bytes() < label.start);
-            let group = run.split_off(below.min(run.len() - 1));
+            if run.is_empty() {
+                continue;
+            }
+            let (label, start) = self.last_group(&run);
+            let group = run.split_off(start);
             // If the group is too large for one edit, an even sample goes first. The sample splits
             // the leaf where the rest will fall.
-            let longest = group.iter().map(|(entry, _)| entry.bytes().len()).max().unwrap_or(1);
-            let stride = group.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest));
+            let stride = sampling_stride(&group);
             let (sample, rest) = take_sample(group, stride);
             bytes +=
                 label.size() + sample.iter().map(|(entry, _)| entry.bytes().len()).sum::<usize>();
@@ -163,6 +163,14 @@ impl<'a> Trie<'a> {
         }
         runs.extend(later);
         steps
+    }
+
+    /// The label that the cache has for the last entry of `run`, and where that label's entries start.
+    pub(super) fn last_group(&self, run: &[(Entry, FencingToken)]) -> (Span, usize) {
+        let (last, _) = &run[run.len() - 1];
+        let label = self.label_at(last.bytes());
+        let below = run.partition_point(|(entry, _)| *entry.bytes() < label.start);
+        (label, below.min(run.len() - 1))
     }
 
     /// One round of `steps`, of which the first is on the way to `point`. The cache learns what
@@ -320,6 +328,12 @@ impl<'a> Trie<'a> {
         }
         Ok(())
     }
+}
+
+/// One in so many of the entries fit one edit.
+pub(super) fn sampling_stride(entries: &[(Entry, FencingToken)]) -> usize {
+    let longest = entries.iter().map(|(entry, _)| entry.bytes().len()).max().unwrap_or(1);
+    entries.len().div_ceil(EDIT_ENTRIES.min(EDIT_BYTES / longest))
 }
 
 /// Every `stride`th item, and the others.

@@ -91,7 +91,10 @@ impl Coordinator {
             self.until_served(&parts, deadline).await?;
             let attempt = Attempt::begin(shard, position);
             let mut primary = None;
-            if transaction.id.is_none() && contention.is_unseen() {
+            if transaction.id.is_none()
+                && plan.prefixes.is_empty()
+                && contention.is_first_and_uncontended()
+            {
                 primary = Primary::offer(&self.home, &self.resolver, &attempt, &parts);
             }
             let locking = Locking::new(self, plan, attempt.txn, deadline);

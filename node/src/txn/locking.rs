@@ -37,8 +37,7 @@ impl Contention {
         Self { attempts: 0, is_home_free, places: BTreeSet::new() }
     }
 
-    /// Whether there has been no sign of any.
-    pub fn is_unseen(&self) -> bool {
+    pub fn is_first_and_uncontended(&self) -> bool {
         self.attempts == 0 && self.is_home_free
     }
 }

@@ -4,6 +4,7 @@ mod history;
 mod joined;
 mod neighbours;
 mod rules;
+mod slots;
 mod snapshots;
 mod stories;
 mod traders;

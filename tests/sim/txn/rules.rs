@@ -282,11 +282,6 @@ fn a_keeper_with_a_full_disk_takes_up_a_primary_and_serves_reads() {
             assert_eq!(is_stuck(world.transact(home.keeper(), steps)).await, value == "0");
             let set_room =
                 |room| world.hosts().for_each(|host| *world.disk(host).faults.room.lock() = room);
-            // Members that differ would need room for the takeover itself.
-            for &member in &home.members[1..] {
-                let is_current = async || world.stale(member, &home.name).await.unwrap() == value;
-                world.until(async || is_current().await.then_some(()).ok_or("it lags")).await;
-            }
             set_room(Some(Room::None));
             world.crash(home.keeper());
             world.heal();
@@ -296,6 +291,20 @@ fn a_keeper_with_a_full_disk_takes_up_a_primary_and_serves_reads() {
             assert_eq!(world.both(bystander, &home, &other).await, [value; 2]);
         });
     }
+}
+
+#[test]
+fn a_takeover_settles_a_write_in_doubt_in_the_last_of_the_space() {
+    with_two_keys(16, async |world, key, _, bystander| {
+        let lagging = key.members[2];
+        world.lose(move |_, to, kind| to == lagging && kind == crate::script::Kind::Propose);
+        world.put(bystander, &key.name, "1").await.unwrap();
+        world.hosts().for_each(|host| *world.disk(host).faults.room.lock() = Some(Room::None));
+        world.crash(key.keeper());
+        world.heal();
+        assert_eq!(world.stale(lagging, &key.name).await.unwrap(), "0");
+        assert_eq!(world.served(bystander, &key.name).await.unwrap(), "1");
+    });
 }
 
 #[test]

@@ -18,6 +18,10 @@ const OVERHEAD_BYTES: usize = 64;
 const NUMEROUS: [OwnRecord; 4] =
     [OwnRecord::TrieNode, OwnRecord::Intent, OwnRecord::Decision, OwnRecord::Receipt];
 
+/// In the last of its space, a member still takes so much for a takeover. That is a few writes in doubt, and far
+/// below the space that is kept for merges.
+const TAKEOVER_BYTES: usize = 32 << 10;
+
 pub(super) fn stored_bytes(key: &RecordKey, record: &Record) -> usize {
     OVERHEAD_BYTES + 3 * key.bytes().len() + record.content.size()
 }
@@ -29,7 +33,7 @@ pub(super) fn admit(
     transaction: &Transaction,
     proposal: &Proposal,
 ) -> Decision {
-    if room == Room::Enough {
+    if room == Room::Enough || is_needed_for_takeover(proposal) {
         return Ok(());
     }
     for (key, record) in &proposal.records {
@@ -50,4 +54,13 @@ pub(super) fn admit(
         }
     }
     Ok(())
+}
+
+/// Until the earlier keeper's last writes are accepted again, the shard serves no read, and takes no delete.
+fn is_needed_for_takeover(Proposal { is_needed, records, .. }: &Proposal) -> bool {
+    let is_inherited = |record: &Record| record.rank.version.parts().0 < record.rank.accepted;
+    *is_needed
+        && records.iter().all(|(_, record)| is_inherited(record))
+        && records.iter().map(|(key, record)| stored_bytes(key, record)).sum::<usize>()
+            <= TAKEOVER_BYTES
 }

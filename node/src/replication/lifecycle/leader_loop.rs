@@ -112,12 +112,12 @@ impl Leader {
         };
         let expiry_job = self.background.job("deleting expired keys", Some(shard.id.prefix));
         let change = tokio::select! {
-                    biased;
-                    () = peers.changed.until(|| peers.mode(peers.me.id) == Mode::Stopping) => None,
-        () = until_fitter_member => None,
-                    change = Maintenance::new(self, &keeper).run() => Some(change),
-                    never = expirer.keep_expiring(expiry_job) => never,
-                };
+            biased;
+            () = peers.changed.until(|| peers.mode(peers.me.id) == Mode::Stopping) => None,
+            () = until_fitter_member => None,
+            change = Maintenance::new(self, &keeper).run() => Some(change),
+            never = expirer.keep_expiring(expiry_job) => never,
+        };
         keeper.close().await?;
         let Some(change) = change else { return Ok(()) };
         tracing::debug!(shard = ?shard.id, "changing by {:?}", change.plan);
