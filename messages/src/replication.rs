@@ -63,6 +63,8 @@ pub struct Proposal {
     pub purges: u64,
     /// No majority has come without this member, so it should accept even if it has little room.
     pub is_needed: bool,
+    /// The shard has no keeper until these records are chosen.
+    pub is_for_takeover: bool,
     #[serde(deserialize_with = "records_in_one_buffer")]
     pub records: Vec<(RecordKey, Record)>,
 }

@@ -132,8 +132,13 @@ fn overlay_calls() -> Vec<Exchange> {
 }
 
 fn replication_calls() -> Vec<Exchange> {
-    let proposal =
-        Proposal { term: TERM, purges: 4, is_needed: true, records: vec![(key(), record())] };
+    let proposal = Proposal {
+        term: TERM,
+        purges: 4,
+        is_needed: true,
+        is_for_takeover: false,
+        records: vec![(key(), record())],
+    };
     let refusals = [
         Refusal::Promised(EPOCH),
         Refusal::Mark(1),

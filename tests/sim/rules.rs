@@ -191,6 +191,7 @@ fn a_keeper_that_has_promised_a_rival_steps_down() {
             term: TermId { shard: shard.id, round: 9 },
             purges: 0,
             is_needed: false,
+            is_for_takeover: false,
             records,
         };
         let accept = Propose(List(vec![proposal.into()]));

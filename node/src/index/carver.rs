@@ -29,22 +29,22 @@ pub(super) async fn carve(
     let capacity = trie.capacity();
     // How many of these entries stand for a full leaf.
     let own_capacity = ((capacity as f64 * share) as usize).max(MIN_SAMPLE_A_LEAF.min(capacity));
-    let is_crowded = |run: &Entries| run.len() > CROWDED_FILL * own_capacity;
-    let mut runs = vec![entries];
+    let is_crowded = |stretch: &Entries| stretch.len() > CROWDED_FILL * own_capacity;
+    let mut stretches = vec![entries];
     loop {
         let mut steps = Vec::new();
         let mut groups = Vec::new();
         let mut bytes = 0;
         while steps.len() < MAX_LABELS
             && bytes < limits::BATCH_BYTES
-            && let Some(run) = runs.pop()
+            && let Some(stretch) = stretches.pop()
         {
-            if !is_crowded(run) {
+            if !is_crowded(stretch) {
                 continue;
             }
-            let (label, start) = trie.last_group(run);
-            let (rest, group) = run.split_at(start);
-            runs.push(rest);
+            let (label, start) = trie.last_group(stretch);
+            let (rest, group) = stretch.split_at(start);
+            stretches.push(rest);
             if is_crowded(group) {
                 let cuts = cuts_for(&label, group, capacity, own_capacity);
                 bytes += label.size() + cuts.iter().map(|cut| cut.len()).sum::<usize>();
@@ -54,7 +54,7 @@ pub(super) async fn carve(
         }
         let Some([(first, _), ..]) = groups.first() else { return Ok(()) };
         trie.visit(first.bytes(), &steps).await?;
-        runs.extend(groups);
+        stretches.extend(groups);
     }
 }
 

@@ -142,7 +142,8 @@ fn five_nodes_carve_a_trie_that_their_entries_then_fill() {
         }
         assert_eq!(block_on(home.other().walk(1 << 20, false)).0, all);
         // Without carving, every second leaf or so comes from a split of its own.
-        let leaves = home.nodes.lock().len() - inner_nodes();
+        let all_nodes = home.nodes.lock().len();
+        let leaves = all_nodes - inner_nodes();
         let splits = inner_nodes() - carved;
         assert!(splits < leaves / 4, "{splits} splits for {leaves} leaves");
         assert!(all.len() / leaves > 128 / 4, "{leaves} leaves are sparse");

@@ -94,7 +94,7 @@ impl TrieStore {
                 answers.push(Some(Stepped::Dropped));
                 continue;
             }
-            if matches!(step, Step::Edit(Edit::Insert, _)) {
+            if matches!(step, Step::Edit(Edit::Insert, _) | Step::Cut(_)) {
                 match keeper.check_room(0) {
                     Err(Failure::Refused(Refusal::NotKeeper(_))) => {
                         answers.push(None);

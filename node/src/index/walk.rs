@@ -5,7 +5,7 @@ use std::{
     ops::RangeInclusive,
 };
 
-use kruh_messages::index::{FencingToken, Step, Stepped, TrieNode};
+use kruh_messages::index::{FencingToken, Leaf, Step, Stepped, TrieNode};
 use kruh_proto::Error;
 use kruh_sql::order::{Entry, Span};
 
@@ -30,8 +30,8 @@ pub struct Walk<'a> {
     entries_a_leaf: usize,
     /// What is left to read, in the order of the walk.
     spans: VecDeque<Span>,
-    /// Leaves that were read before their turn.
-    leaves: BTreeMap<Span, Vec<(Entry, FencingToken)>>,
+    /// Leaves that were read before their turn. One that has never had an entry has no record.
+    leaves: BTreeMap<Span, Option<Leaf>>,
     entries: VecDeque<(Entry, FencingToken)>,
 }
 
@@ -109,16 +109,17 @@ impl<'a> Walk<'a> {
         })?;
         let mut sparse = Vec::new();
         for ((label, _), answer) in steps.into_iter().zip(answers) {
-            let entries = match answer {
-                Some(Stepped::Found(Some(TrieNode::Leaf(leaf)))) => leaf.entries,
-                Some(Stepped::Found(None)) => Vec::new(),
+            let leaf = match answer {
+                Some(Stepped::Found(Some(TrieNode::Leaf(leaf)))) => Some(leaf),
+                Some(Stepped::Found(None)) => None,
                 _ => continue,
             };
+            let entries = leaf.as_ref().map_or(&[][..], |leaf| &leaf.entries);
             self.trie.traffic.rows += entries.len() as u64;
-            if pht::is_sparse(&entries, self.trie.capacity()) {
+            if pht::is_sparse(entries, self.trie.capacity()) {
                 sparse.push(label.start.clone());
             }
-            self.leaves.insert(label, entries);
+            self.leaves.insert(label, leaf);
         }
         // Removals report the leaves that they thin out, but a crash can lose that.
         if sparse.len() >= MANY_SPARSE_LEAVES && 2 * sparse.len() > width {
@@ -128,6 +129,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Takes the entries of the leaves whose turn has come, and tells how many leaves those were.
+    /// Those without a record do not count: every split leaves some at its edges, so they are no sign of more.
     fn advance(&mut self) -> usize {
         let mut passed = 0;
         while let Some(mut span) = self.spans.pop_front() {
@@ -156,9 +158,11 @@ impl<'a> Walk<'a> {
                 self.spans.push_front(span);
                 break;
             };
-            passed += 1;
-            let within = self.leaves[&label]
+            let leaf = &self.leaves[&label];
+            passed += usize::from(leaf.is_some());
+            let within = leaf
                 .iter()
+                .flat_map(|leaf| &leaf.entries)
                 .filter(|(entry, _)| span.contains(entry.bytes()))
                 .cloned();
             if self.is_backward {

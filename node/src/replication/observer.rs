@@ -27,7 +27,7 @@ pub(crate) trait ShardObserver: Send + Sync {
     fn expired(self: Arc<Self>, _keeper: &Arc<Keeper>, _keys: &[RecordKey], _before: &Latest) {}
 
     /// The keeper is about to purge tombstones, or to stop. What the observer stamps now is chosen before that.
-    fn dropping_tombstones(&self, _keeper: &Keeper) -> Result<(), Deposed> {
+    fn stamp_deferred_deletes(&self, _keeper: &Keeper) -> Result<(), Deposed> {
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use kruh_proto::{Content, Prefix, RecordKey};
 use parking_lot::Mutex;
 
 use super::{
+    forms::is_slot,
     intents::{Intent, Purpose},
     shard::TxnShard,
 };
@@ -46,9 +47,8 @@ pub(super) struct Holdings {
 }
 
 struct HeldRow {
-    key: RecordKey,
-    /// The key of its intent.
-    intent: RecordKey,
+    row: RecordKey,
+    intent_key: RecordKey,
     /// What is still to be applied, if anything.
     draft: Option<Record>,
 }
@@ -95,8 +95,8 @@ impl Held {
             Intent { txn: self.txn(), row: row.clone(), purpose }
         };
         let intents = shard.store_intents(drafts.iter().map(intent))?;
-        for ((key, draft), intent) in drafts.into_iter().zip(intents) {
-            self.hold(&shard.keeper, holdings, HeldRow { key, intent, draft });
+        for ((row, draft), intent_key) in drafts.into_iter().zip(intents) {
+            self.hold(&shard.keeper, holdings, HeldRow { row, intent_key, draft });
         }
         Ok(())
     }
@@ -105,22 +105,22 @@ impl Held {
     pub fn inherit(
         &self,
         shard: &TxnShard,
-        intent: RecordKey,
-        key: RecordKey,
+        intent_key: RecordKey,
+        row: RecordKey,
         draft: Option<Record>,
     ) {
         let mut holdings = self.unused_holdings();
         // The takeover keeps one intent of a key, and drops any table lock that would be in its way.
-        holdings.guard.try_lock_keys([&key].into_iter());
-        shard.slots.lock().note_inherited(&intent);
-        self.hold(&shard.keeper, &mut holdings, HeldRow { key, intent, draft });
+        holdings.guard.try_lock_keys([&row].into_iter());
+        shard.slots.lock().note_inherited(&intent_key);
+        self.hold(&shard.keeper, &mut holdings, HeldRow { row, intent_key, draft });
     }
 
-    fn hold(&self, keeper: &Keeper, holdings: &mut Holdings, row: HeldRow) {
-        if let Some(record) = row.draft.clone() {
-            keeper.drafts.insert(row.key.clone(), Draft { record, gate: self.gate.clone() });
+    fn hold(&self, keeper: &Keeper, holdings: &mut Holdings, held: HeldRow) {
+        if let Some(record) = held.draft.clone() {
+            keeper.drafts.insert(held.row.clone(), Draft { record, gate: self.gate.clone() });
         }
-        holdings.rows.push(row);
+        holdings.rows.push(held);
     }
 
     /// Whether a reader or a writer waits for this transaction.
@@ -144,7 +144,8 @@ impl Held {
     }
 
     pub async fn has_rows_to_write(&self) -> bool {
-        self.is_committed() && self.holdings.lock().await.rows.iter().any(|row| row.draft.is_some())
+        self.is_committed()
+            && self.holdings.lock().await.rows.iter().any(|held| held.draft.is_some())
     }
 
     pub async fn until_decided(&self) {
@@ -157,18 +158,19 @@ impl Held {
         let keeper = &shard.keeper;
         let mut holdings = self.holdings.lock().await;
         let is_committed = self.is_committed();
+        let is_committed_primary = is_committed && holdings.others.is_some();
         let mut drafts = Vec::new();
         let mut spent = Vec::new();
         let mut unneeded = Vec::new();
-        for HeldRow { key, intent, draft } in &holdings.rows {
+        for HeldRow { row, intent_key, draft } in &holdings.rows {
             let draft = draft.as_ref().filter(|_| is_committed);
-            drafts.extend(draft.map(|draft| (key.clone(), draft.clone())));
+            drafts.extend(draft.map(|draft| (row.clone(), draft.clone())));
             let has_written_value = draft.is_some_and(|draft| draft.content != Content::Tombstone)
-                || (is_committed && holdings.others.is_some());
-            if has_written_value {
-                spent.push(intent.clone());
+                || is_committed_primary;
+            if has_written_value && is_slot(intent_key) {
+                spent.push(intent_key.clone());
             } else {
-                unneeded.push(intent.clone());
+                unneeded.push(intent_key.clone());
             }
         }
         let end = match (drafts.is_empty(), unneeded.is_empty()) {
@@ -180,11 +182,11 @@ impl Held {
         self.gate.open();
         // A takeover settles key by key, so it could keep an intent's end and lose the row.
         applied.await?;
-        unneeded.extend(shard.keep_spent(spent));
+        shard.note_spent(&spent);
         shard.delete_intents(unneeded)?;
         shard.delete_table_locks(self.txn())?;
-        for row in &holdings.rows {
-            keeper.drafts.remove(&row.key);
+        for held in &holdings.rows {
+            keeper.drafts.remove(&held.row);
         }
         *holdings = Holdings::new(keeper);
         Ok(end)
@@ -208,7 +210,7 @@ impl Holdings {
 
     /// The primary's key and draft, if its intent has made it one. Applying the draft is then up to the caller.
     pub fn take_primary_row(&mut self) -> Option<(RecordKey, Record)> {
-        let row = self.rows.first_mut().filter(|_| self.others.is_some())?;
-        Some((row.key.clone(), row.draft.take()?))
+        let held = self.rows.first_mut().filter(|_| self.others.is_some())?;
+        Some((held.row.clone(), held.draft.take()?))
     }
 }

@@ -4,8 +4,8 @@
 //! row is chosen, such an intent is **spent**. The next one overwrites it, which saves a delete and a purge. Any other
 //! intent is a record of its own.
 //!
-//! A takeover knows a spent intent by its row's version. So the spent ones are deleted before the shard drops any
-//! tombstone.
+//! A takeover goes by the row's version, and never applies a spent intent again. So the spent ones are deleted before
+//! any tombstone is purged.
 
 use kruh_messages::{Record, txn::TxnId};
 use kruh_proto::{Prefix, RecordKey, Version};
@@ -13,7 +13,7 @@ use kruh_proto::{Prefix, RecordKey, Version};
 use super::forms::{intent_key, slot_key};
 
 pub(super) const SLOTS: u8 = 8;
-/// A keeper holds the slots that it inherits in memory.
+/// A split copies all the slots in one proposal, and a large intent would gain little from one.
 const SLOT_BYTES: usize = 4 << 10;
 
 /// The record of a locked key, by which the lock outlasts its keeper.
@@ -70,9 +70,8 @@ impl Slots {
         self.set(key, Use::Empty);
     }
 
-    /// Tells whether the intent may stay, as only one in a slot may.
-    pub fn note_spent(&mut self, key: &RecordKey) -> bool {
-        self.set(key, Use::Spent)
+    pub fn note_spent(&mut self, key: &RecordKey) {
+        self.set(key, Use::Spent);
     }
 
     pub fn spent(&self) -> Vec<RecordKey> {
@@ -80,11 +79,10 @@ impl Slots {
         spent.map(|(key, _)| key.clone()).collect()
     }
 
-    /// Tells whether `key` is a slot's.
-    fn set(&mut self, key: &RecordKey, next: Use) -> bool {
-        let Some((_, used)) = self.0.iter_mut().find(|(slot, _)| slot == key) else { return false };
-        *used = next;
-        true
+    fn set(&mut self, key: &RecordKey, next: Use) {
+        if let Some((_, used)) = self.0.iter_mut().find(|(slot, _)| slot == key) {
+            *used = next;
+        }
     }
 }
 
@@ -101,7 +99,7 @@ fn a_spent_slot_is_used_first_and_a_taken_one_never() {
     assert_eq!(slots.take(&row, 1), intent_key(&row));
 
     slots.note_deleted(&slot(2));
-    assert!(slots.note_spent(&slot(5)) && !slots.note_spent(&intent_key(&row)));
+    slots.note_spent(&slot(5));
     assert_eq!(slots.spent(), [slot(5)]);
     assert_eq!([slots.take(&row, 1), slots.take(&row, 1)], [slot(5), slot(2)]);
     assert_eq!(slots.spent(), []);

@@ -79,11 +79,10 @@ impl TxnShard {
         Ok(keys)
     }
 
-    /// Leaves those of the spent intents that are in slots to be overwritten, and returns the others.
-    pub fn keep_spent(self: &Arc<Self>, mut intents: Vec<RecordKey>) -> Vec<RecordKey> {
-        let count = intents.len();
-        intents.retain(|intent| !self.slots.lock().note_spent(intent));
-        if intents.len() < count && !self.is_sweep_due.swap(true, Relaxed) {
+    /// Leaves the intents in these slots to be overwritten.
+    pub fn note_spent(self: &Arc<Self>, slots: &[RecordKey]) {
+        slots.iter().for_each(|slot| self.slots.lock().note_spent(slot));
+        if !slots.is_empty() && !self.is_sweep_due.swap(true, Relaxed) {
             let shard = self.clone();
             self.env.spawn(async move {
                 shard.env.before(shard.env.after(SPENT_LIFE), shard.keeper.until_over()).await;
@@ -92,7 +91,6 @@ impl TxnShard {
                 let _ = shard.delete_spent_intents();
             });
         }
-        intents
     }
 
     pub fn delete_spent_intents(&self) -> Result<(), Deposed> {

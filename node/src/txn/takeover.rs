@@ -43,7 +43,7 @@ impl ShardObserver for Takeover {
         .boxed()
     }
 
-    fn dropping_tombstones(&self, keeper: &Keeper) -> Result<(), Deposed> {
+    fn stamp_deferred_deletes(&self, keeper: &Keeper) -> Result<(), Deposed> {
         self.shards.of(keeper)?.delete_spent_intents()
     }
 

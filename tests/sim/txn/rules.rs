@@ -297,7 +297,7 @@ fn a_keeper_with_a_full_disk_takes_up_a_primary_and_serves_reads() {
 fn a_takeover_settles_a_write_in_doubt_in_the_last_of_the_space() {
     with_two_keys(16, async |world, key, _, bystander| {
         let lagging = key.members[2];
-        world.lose(move |_, to, kind| to == lagging && kind == crate::script::Kind::Propose);
+        world.lose(move |_, to, kind| to == lagging && kind == Accept);
         world.put(bystander, &key.name, "1").await.unwrap();
         world.hosts().for_each(|host| *world.disk(host).faults.room.lock() = Some(Room::None));
         world.crash(key.keeper());

@@ -18,7 +18,7 @@ const OVERHEAD_BYTES: usize = 64;
 const NUMEROUS: [OwnRecord; 4] =
     [OwnRecord::TrieNode, OwnRecord::Intent, OwnRecord::Decision, OwnRecord::Receipt];
 
-/// In the last of its space, a member still takes so much for a takeover. That is a few writes in doubt, and far
+/// In the last of its space, a member still takes a proposal of this size for a takeover. That is a few writes in doubt, and far
 /// below the space that is kept for merges.
 const TAKEOVER_BYTES: usize = 32 << 10;
 
@@ -57,10 +57,7 @@ pub(super) fn admit(
 }
 
 /// Until the earlier keeper's last writes are accepted again, the shard serves no read, and takes no delete.
-fn is_needed_for_takeover(Proposal { is_needed, records, .. }: &Proposal) -> bool {
-    let is_inherited = |record: &Record| record.rank.version.parts().0 < record.rank.accepted;
-    *is_needed
-        && records.iter().all(|(_, record)| is_inherited(record))
-        && records.iter().map(|(key, record)| stored_bytes(key, record)).sum::<usize>()
-            <= TAKEOVER_BYTES
+fn is_needed_for_takeover(proposal: &Proposal) -> bool {
+    let sizes = proposal.records.iter().map(|(key, record)| stored_bytes(key, record));
+    proposal.is_for_takeover && proposal.is_needed && sizes.sum::<usize>() <= TAKEOVER_BYTES
 }

@@ -443,27 +443,31 @@ impl Keeper {
         all_chosen(self.pipeline.in_flight()).await
     }
 
-    /// Lets the observers stamp what must be chosen before any tombstone is dropped.
-    pub fn prepare_to_drop_tombstones(&self) -> Result<(), Deposed> {
-        self.context.observers.iter().try_for_each(|observer| observer.dropping_tombstones(self))
+    /// Has the observers stamp the deletes that they have put off.
+    pub fn stamp_deferred_deletes(&self) -> Result<(), Deposed> {
+        self.context.observers.iter().try_for_each(|observer| observer.stamp_deferred_deletes(self))
     }
 
     /// Stops serving, and lets the writes in flight be chosen.
     pub async fn close(&self) -> Result<(), Deposed> {
-        // The next generation may begin without the tombstones.
+        // A split gives the copies of the observers' records new versions, so it must copy no outdated one.
         if !self.state.lock().is_closed {
-            self.prepare_to_drop_tombstones()?;
+            self.stamp_deferred_deletes()?;
         }
         self.state.lock().is_closed = true;
         self.until_chosen().await?;
         self.term.check_own()
     }
 
-    /// Closes, and then has a record chosen.
-    pub async fn close_with(&self, key: RecordKey, content: Content) -> Result<(), Deposed> {
+    /// Closes, and then has some records chosen.
+    pub async fn close_with(&self, contents: Vec<(RecordKey, Content)>) -> Result<(), Deposed> {
         self.close().await?;
-        let record = self.stamp(&mut self.state.lock(), &key, content, None);
-        self.context.proposer.choose(&self.term, vec![(key, record)]).await
+        let mut records = Vec::new();
+        for (key, content) in contents {
+            let record = self.stamp(&mut self.state.lock(), &key, content, None);
+            records.push((key, record));
+        }
+        self.context.proposer.choose(&self.term, self.term.proposal(records)).await
     }
 
     /// Fails if too few members have room for new values. Reads and deletes then go on.

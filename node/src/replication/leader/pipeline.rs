@@ -38,8 +38,10 @@ impl Pipeline {
             self.term.env.spawn(self.clone().watch());
         }
         let learner = Arc::downgrade(self);
-        issued
-            .add_batch(|number| self.proposer.propose(&self.term, records, Some((learner, number))))
+        let proposal = self.term.proposal(records);
+        issued.add_batch(|number| {
+            self.proposer.propose(&self.term, proposal, Some((learner, number)))
+        })
     }
 
     /// The batches that have not been reported as chosen.

@@ -12,8 +12,11 @@ use std::{
     },
 };
 
-use kruh_messages::{List, Record, Refusal, replication::Propose};
-use kruh_proto::{Peer, RecordKey, limits};
+use kruh_messages::{
+    List, Refusal,
+    replication::{Proposal, Propose},
+};
+use kruh_proto::{Peer, limits};
 
 use super::{
     in_flight::{InFlight, Learner},
@@ -44,14 +47,14 @@ impl Proposer {
         self.bytes_in_flight.load(Relaxed)
     }
 
-    /// Sends `records` to all members, and returns when they are chosen. Otherwise the term ends,
+    /// Sends a proposal to all members, and returns when its records are chosen. Otherwise the term ends,
     /// and the records may or may not be chosen later.
     pub async fn choose(
         self: &Arc<Self>,
         term: &Arc<Term>,
-        records: Vec<(RecordKey, Record)>,
+        proposal: Proposal,
     ) -> Result<(), Deposed> {
-        let open = AbandonOnDrop(self.propose(term, records, None));
+        let open = AbandonOnDrop(self.propose(term, proposal, None));
         let outcome = self.env.before(open.0.deadline(), open.0.outcome());
         if let Some(Some(Ok(()))) = unless(term.until_over(), outcome).await {
             return Ok(());
@@ -60,16 +63,15 @@ impl Proposer {
         Err(Deposed)
     }
 
-    /// Sends `records` to all members. The caller must abandon the proposal if the term ends, and end the
+    /// Sends a proposal to all members. The caller must abandon it if the term ends, and end the
     /// term at the proposal's deadline.
     pub(super) fn propose(
         self: &Arc<Self>,
         term: &Arc<Term>,
-        records: Vec<(RecordKey, Record)>,
+        proposal: Proposal,
         learner: Option<(Weak<dyn Learner>, u64)>,
     ) -> Arc<InFlight> {
-        let in_flight =
-            Arc::new(InFlight::new(term, term.proposal(records), learner, &self.bytes_in_flight));
+        let in_flight = Arc::new(InFlight::new(term, proposal, learner, &self.bytes_in_flight));
         for member in term.shard.members.iter() {
             let is_urgent = in_flight.bytes > LARGE_BYTES
                 || term.thrifty.is_urgent(member.id, in_flight.opened);

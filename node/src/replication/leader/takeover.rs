@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use futures::{StreamExt, stream::FuturesUnordered};
 use kruh_messages::{
     Digest, List, Rank, ShardPlan,
-    replication::{GetRecords, Promise},
+    replication::{GetRecords, Promise, Proposal},
 };
 use kruh_proto::{Id, Peer, RecordKey, limits};
 
@@ -133,7 +133,7 @@ async fn accept_again(
             return Err(vanished());
         }
         keys = &keys[records.len()..];
-        proposer.choose(term, records).await?;
+        proposer.choose(term, Proposal { is_for_takeover: true, ..term.proposal(records) }).await?;
     }
     Ok(())
 }

@@ -168,7 +168,8 @@ impl Term {
     }
 
     pub fn proposal(&self, records: Vec<(RecordKey, Record)>) -> Proposal {
-        Proposal { term: self.id(), purges: self.state.lock().purges, is_needed: false, records }
+        let purges = self.state.lock().purges;
+        Proposal { term: self.id(), purges, is_needed: false, is_for_takeover: false, records }
     }
 
     /// Returns the number of a new purge, which all later proposals carry.

@@ -90,17 +90,22 @@ impl Reconfigurer {
         if let ShardPlan::Split = plan
             && let Some([first, second]) = prefix.children()
         {
+            let snapshot = keeper.term.own_snapshot()?;
+            let mut copies = Vec::new();
             for observer in &keeper.context.observers {
-                let copies = observer.shard_records(second);
-                for (original, copy) in observer.shard_records(first).into_iter().zip(copies) {
-                    let snapshot = keeper.term.own_snapshot()?;
-                    if let Some(live) = self.acceptor.read_live(snapshot, &original).await? {
-                        keeper.close_with(copy, Content::Value(live.value)).await?;
-                    }
+                let originals = observer.shard_records(first);
+                for (original, copy) in originals.iter().zip(observer.shard_records(second)) {
+                    // A tombstone outranks any copy from an earlier split that was cut short.
+                    let live = self.acceptor.read_live(snapshot.clone(), original).await?;
+                    copies.push((
+                        copy,
+                        live.map_or(Content::Tombstone, |live| Content::Value(live.value)),
+                    ));
                 }
             }
+            keeper.close_with(copies).await?;
         }
-        Ok(keeper.close_with(plan_key(prefix), Content::Value(plan.to_stored())).await?)
+        Ok(keeper.close_with(vec![(plan_key(prefix), Content::Value(plan.to_stored()))]).await?)
     }
 
     /// Installs the next generation from this keeper's records. `plan` is chosen.

@@ -98,7 +98,7 @@ async fn outrank(
     let term = &keeper.term;
     let mut batches = Batches::new(snapshot, keys);
     while let Some(records) = batches.next_accepted_in(term).await? {
-        keeper.context.proposer.choose(term, records).await?;
+        keeper.context.proposer.choose(term, term.proposal(records)).await?;
     }
     Ok(())
 }

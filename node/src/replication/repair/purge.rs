@@ -20,7 +20,7 @@ pub(crate) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
     let term = &keeper.term;
     // Each value that one of the snapshot's tombstones deleted was proposed before the purge begins.
     let snapshot = keeper.chosen_snapshot().await?;
-    keeper.prepare_to_drop_tombstones()?;
+    keeper.stamp_deferred_deletes()?;
     let number = term.begin_purge();
     // Members are about to refuse all earlier proposals, so none may still need their votes.
     keeper.until_chosen().await?;

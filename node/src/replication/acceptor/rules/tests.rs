@@ -42,6 +42,7 @@ fn proposal(round: u64, name: &str, record: Record) -> Proposal {
         term: TermId { shard: FIRST, round },
         purges: 0,
         is_needed: false,
+        is_for_takeover: false,
         records: vec![(key(name), record)],
     }
 }
