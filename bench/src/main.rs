@@ -17,7 +17,11 @@ use kruh_types::text::parse_duration;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{compare::Compare, growth::Growth, tables::Tables};
+use self::{
+    compare::Compare,
+    growth::Growth,
+    tables::{Tables, tpch::Tpch},
+};
 
 /// The clients share the cores with the servers, so the less they take the better, for all alike.
 #[global_allocator]
@@ -38,6 +42,8 @@ enum Command {
     Growth(Growth),
     /// Measure queries beside SQLite, an import, and what indexes cost
     Tables(Tables),
+    /// Measure the queries of TPC-H beside SQLite
+    Tpch(Tpch),
     #[command(hide = true)]
     KademliaNode { port: u16 },
 }
@@ -99,6 +105,7 @@ async fn main() -> Result<()> {
             Command::Compare(compare) => compare.run().await,
             Command::Growth(growth) => growth.run().await,
             Command::Tables(tables) => tables.run().await,
+            Command::Tpch(tpch) => tpch.run().await,
             Command::KademliaNode { port } => peers::kademlia::serve(port).await,
         }
     };

@@ -173,8 +173,11 @@ pub enum Command {
     /// List the records with the highest scores
     Topk(TopK),
 
-    /// Run a SQL SELECT
+    /// Run a SQL statement
     Query(Select),
+
+    /// Run SQL at a prompt, with history and completion
+    Shell,
 
     /// Load a CSV, TSV, JSON or JSON Lines file into the table; it may be gzipped
     Import(Import),

@@ -43,8 +43,8 @@ fn groups_used_by(command: &str) -> Option<&'static [Group]> {
         }
         "txn" | "topk" | "import" | "export" | "drop" | "index create" | "index drop"
         | "index list" => Some(&[Connection, Table, Output]),
-        "query" | "tables" | "backup" | "restore" | "status" | "bench" | "recover" | "scrub"
-        | "token create" | "token list" | "token revoke" => Some(&[Connection, Output]),
+        "query" | "shell" | "tables" | "backup" | "restore" | "status" | "bench" | "recover"
+        | "scrub" | "token create" | "token list" | "token revoke" => Some(&[Connection, Output]),
         "wait" | "leave" => Some(&[Connection]),
         "secret create" | "completions" | "man-pages" => Some(&[]),
         _ => None,
@@ -61,7 +61,7 @@ fn why_unused(command: &str, group: Option<Group>) -> &'static str {
         (Some(Group::Table), "token create" | "token list" | "token revoke") => {
             "a token holds for every table"
         }
-        (Some(Group::Table), "query") => "a statement names its tables behind FROM",
+        (Some(Group::Table), "query" | "shell") => "a statement names its tables behind FROM",
         (Some(Group::Table), "backup" | "restore") => {
             "a backup has every table; `export` and `import` move one"
         }
@@ -248,6 +248,7 @@ mod tests {
         ("index create", "c", &["--key-base64"]),
         ("index drop", "c", &["--key-base64"]),
         ("index list", "", &["--key-base64"]),
+        ("shell", "", &["--table", "--key-base64"]),
         ("tables", "", &["--table", "--key-base64"]),
         ("drop", "default", &["--key-base64"]),
         ("backup", "file", &["--table", "--key-base64"]),

@@ -20,6 +20,7 @@ mod recover;
 mod remove;
 mod resend;
 mod select;
+mod shell;
 mod txn;
 mod watch;
 
@@ -109,7 +110,7 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         }
         Command::Drop { name, yes } => {
             let name = name.unwrap_or(args.table);
-            remove::drop_table(&client.table(&name)?, &name, yes, output).await
+            remove::drop_table(&client, &name, yes, output).await
         }
         Command::Backup(backup) => backup::backup(&client, &backup, output).await,
         Command::Restore(restore) => backup::restore(&client, args.timeout, restore, output).await,
@@ -118,6 +119,7 @@ async fn run_with_cluster(args: Args, output: &mut Output) -> Result<(), Failure
         Command::Import(import) => import::run(&table, args.timeout, import, output).await,
         Command::Export(export) => export::run(&table, &args.table, export, output).await,
         Command::Query(select) => select::run(&client, select, output).await,
+        Command::Shell => shell::run(&client, output).await,
         Command::Index(command) => index::run(&client, &table, command, output).await,
         Command::Tables => cluster::tables(&client, output).await,
         Command::Status => cluster::status(&client, output).await,

@@ -2,13 +2,14 @@
 
 use std::io::{self, IsTerminal};
 
-use kruh_client::{Range, Table};
+use kruh_client::{Client, Range, Table};
 use serde_json::Map;
 
 use crate::{
     failure::Failure,
     input::confirm,
     output::{Output, count, note, printable, progress_count},
+    queries::has_records,
 };
 
 /// The question names this many keys, so that a wrong prefix or table shows.
@@ -40,21 +41,24 @@ pub async fn delete_prefix(
 }
 
 pub async fn drop_table(
-    table: &Table,
+    client: &Client,
     name: &str,
     yes: bool,
     output: &mut Output,
 ) -> Result<(), Failure> {
+    let table = &client.table(name)?;
     if !yes {
         show_first_keys(table, b"").await?;
         confirm(&format!("Drop table {name}, with all its records and indexes?"), "yes")?;
     }
-    let had_indexes = !table.indexes().await?.is_empty();
+    let exists = has_records(table).await?
+        || !table.indexes().await?.is_empty()
+        || client.tables().await?.iter().any(|size| size.table.eq_ignore_ascii_case(name));
     let progress = progress_count("keys deleted");
     let deleted = table.drop_table(|keys| progress.set_position(keys)).await?;
     drop(progress);
     let line = match deleted {
-        0 if !had_indexes => format!("there is no table {name}"),
+        0 if !exists => format!("there is no table {name}"),
         _ => format!("dropped table {name} with {}", keys(deleted)),
     };
     report(deleted, line, output)

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
-use kruh_client::{Bytes, Client, Selection, Value};
-use kruh_proto::{Scalar, limits};
-use kruh_types::text::{parse_duration, parse_size, row_json, sql_text};
+use kruh_client::{Client, Parameter, Selection};
+use kruh_proto::limits;
+use kruh_types::text::{parse_duration, parse_size, sql_text};
 
 use crate::{
     failure::Failure,
@@ -18,6 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   kruh query 'SELECT name, metres FROM summits ORDER BY metres DESC LIMIT 3'
   kruh query 'SELECT range, count(*), avg(metres) FROM summits GROUP BY range' -o csv
+  kruh query 'UPDATE summits SET metres = ? WHERE name = ?' --param 4806 --param 'Mont Blanc'
   kruh query - --explain < report.sql";
 
 #[derive(Debug, clap::Args)]
@@ -25,6 +26,9 @@ Examples:
 pub struct Select {
     /// The statement; `-` reads it from stdin
     sql: String,
+    /// The value of the next `?`, or NAME=VALUE for `:NAME`; it is JSON if it reads as such, and else text
+    #[arg(long = "param", value_name = "VALUE", allow_hyphen_values = true)]
+    parameters: Vec<String>,
     /// After the results, tell on stderr how the statement ran
     #[arg(long)]
     explain: bool,
@@ -61,11 +65,21 @@ pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(
     } else {
         args.sql
     };
-    let mut select = kruh_client::Select::new(sql).join(match args.join {
+    let mut select = kruh_client::Select::new(&sql).join(match args.join {
         Join::Auto => kruh_client::Join::Auto,
         Join::Broadcast => kruh_client::Join::Broadcast,
         Join::Rehash => kruh_client::Join::Rehash,
     });
+    for given in &args.parameters {
+        let value = |text: &str| Parameter::json(text).unwrap_or_else(|_| text.into());
+        select = match given
+            .split_once('=')
+            .filter(|(name, _)| has_parameter(&sql, name) || !sql.contains(['?', '$']))
+        {
+            Some((name, text)) => select.named_parameter(name, value(text)),
+            None => select.parameter(value(given)),
+        };
+    }
     if let Some(bytes) = args.memory {
         select = select.memory_bytes(bytes);
     }
@@ -79,7 +93,7 @@ pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(
         select = select.allow_partial();
     }
     let mut selection = client.query(select);
-    let rows = match print(&mut selection, output).await {
+    let rows = match print_rows(&mut selection, output).await {
         Ok(rows) => rows,
         Err(failure) => {
             selection.close().await;
@@ -94,13 +108,24 @@ pub async fn run(client: &Client, args: Select, output: &mut Output) -> Result<(
     Failure::if_incomplete(selection.missing())
 }
 
+/// Whether the statement has a parameter of this name. Otherwise an `=` is a part of a value.
+fn has_parameter(sql: &str, name: &str) -> bool {
+    let is_in_name = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let name = name.trim_start_matches([':', '@', '$']);
+    let mut names = sql
+        .split([':', '@', '$'])
+        .skip(1)
+        .filter_map(|rest| rest.split(|letter| !is_in_name(letter)).next());
+    !name.is_empty() && names.any(|own| own == name)
+}
+
 /// Returns the number of rows.
-async fn print(selection: &mut Selection, output: &mut Output) -> Result<u64, Failure> {
+pub async fn print_rows(selection: &mut Selection, output: &mut Output) -> Result<u64, Failure> {
     let columns = selection.columns().await?.to_vec();
     let mut rows = 0;
     if output.format == Format::Json {
         while let Some(row) = selection.next().await? {
-            output.json_text(row_json(&columns, row.values().iter().map(scalar)))?;
+            output.json_text(row.to_json())?;
             rows += 1;
         }
         return Ok(rows);
@@ -108,27 +133,11 @@ async fn print(selection: &mut Selection, output: &mut Output) -> Result<u64, Fa
     let null = if output.format == Format::Table { "NULL" } else { "" };
     let mut grid = output.grid(&columns);
     while let Some(row) = selection.next().await? {
-        grid.push(&row.values().iter().map(|value| cell(value, null)).collect::<Vec<_>>())?;
+        grid.push(
+            &row.to_cells().into_iter().map(|cell| cell.unwrap_or(null.into())).collect::<Vec<_>>(),
+        )?;
         rows += 1;
     }
     grid.finish()?;
     Ok(rows)
-}
-
-fn scalar(value: &Value) -> Scalar {
-    match value {
-        Value::Null => Scalar::Null,
-        Value::Integer(integer) => Scalar::Integer(*integer),
-        Value::BigInteger(digits) => Scalar::number_or_text(digits.clone().into()),
-        Value::Real(real) => Scalar::Real(*real),
-        Value::Text(text) => Scalar::Text(text.clone()),
-        other => unreachable!("the client is built with this command, and has no {other:?}"),
-    }
-}
-
-fn cell(value: &Value, null: &'static str) -> Bytes {
-    match scalar(value) {
-        Scalar::Text(text) => text,
-        other => other.number_text().map_or(null.into(), Bytes::from),
-    }
 }

@@ -27,6 +27,7 @@ mod joiner;
 mod keeper_cache;
 mod number;
 mod open_requests;
+mod parameter;
 mod put_batch;
 mod query;
 mod scrub;
@@ -50,6 +51,7 @@ pub use kruh_proto::{
     },
 };
 pub use number::Number;
+pub use parameter::Parameter;
 pub use query::{Algorithm, Range, Rows, Score, TopK};
 pub use select::{Join, Row, Select, Selection, Value};
 pub use snapshot::Snapshot;

@@ -236,7 +236,7 @@ impl Score {
                 Err(_) => Some(Self::Real(score.nearest_real())),
             },
             Scalar::Real(score) => Some(Self::Real(*score)),
-            Scalar::Null | Scalar::Text(_) => None,
+            Scalar::Null | Scalar::Text(_) | Scalar::Boolean(_) | Scalar::Json(_) => None,
         }
     }
 }

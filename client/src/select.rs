@@ -9,13 +9,22 @@ use kruh_proto::{
     select::{self, Page, Request, Tuple},
 };
 
+use kruh_types::{
+    limits,
+    text::{cell_text, row_json},
+};
+use tokio::time::Instant;
+
 use crate::{
-    Bytes, Client, Error, Explain,
+    Bytes, Client, Error, Explain, Parameter,
     server_cursor::ServerCursor,
     session::{Session, unexpected_answer},
 };
 
-/// A SQL `SELECT` with its settings, for [`Client::query`].
+/// Longer than any node lets a transaction wait, and short enough to add to a clock.
+const LONGEST_CHANGE: Duration = Duration::from_secs(600);
+
+/// A SQL statement with its settings, for [`Client::query`].
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Select(select::Select);
@@ -39,6 +48,18 @@ impl Select {
         Self(select::Select { sql: sql.into(), ..Default::default() })
     }
 
+    /// Gives the next parameter by number its value: the first call is for the first `?`, or for `?1`.
+    pub fn parameter(mut self, value: impl Into<Parameter>) -> Self {
+        self.0.parameters.push((None, value.into().0));
+        self
+    }
+
+    /// Gives the parameter `:name` its value.
+    pub fn named_parameter(mut self, name: impl Into<String>, value: impl Into<Parameter>) -> Self {
+        self.0.parameters.push((Some(name.into()), value.into().0));
+        self
+    }
+
     /// Joins in this way.
     pub fn join(mut self, join: Join) -> Self {
         self.0.join = match join {
@@ -55,7 +76,8 @@ impl Select {
         self
     }
 
-    /// Fails once it has kept its reader waiting for this long in all. The default is 10 minutes.
+    /// Fails once it has kept its reader waiting for this long in all. The default is 10 minutes, and
+    /// the client's timeout for a statement that changes rows.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.0.deadline_ms = Some(deadline.as_millis().try_into().unwrap_or(u64::MAX));
         self
@@ -103,10 +125,22 @@ pub enum Value {
 pub struct Row {
     columns: Arc<[String]>,
     values: Vec<Value>,
+    /// The same values, with booleans and JSON told apart from numbers and text.
+    scalars: Vec<Scalar>,
 }
 
 impl Row {
-    /// The row's values, in the order selected.
+    /// The row as a JSON object, in which objects, arrays and booleans are as they were stored.
+    pub fn to_json(&self) -> String {
+        row_json(&self.columns, self.scalars.iter().cloned())
+    }
+
+    /// Each value as text, as the command line shows it. `None` stands for null.
+    pub fn to_cells(&self) -> Vec<Option<Bytes>> {
+        self.scalars.iter().cloned().map(cell_text).collect()
+    }
+
+    /// The row's values, in the order selected. A boolean is 1 or 0, and an object or array is text.
     pub fn values(&self) -> &[Value] {
         &self.values
     }
@@ -139,7 +173,8 @@ pub struct Selection {
 }
 
 impl Client {
-    /// Runs a SQL `SELECT`, given as text or as a [`Select`].
+    /// Runs a SQL statement, given as text or as a [`Select`]. Even one that changes rows runs only when its
+    /// answer is read.
     ///
     /// ```no_run
     /// # async fn example(client: kruh_client::Client) -> Result<(), kruh_client::Error> {
@@ -173,11 +208,12 @@ impl Selection {
     pub async fn next(&mut self) -> Result<Option<Row>, Error> {
         while self.page.is_empty() && self.fetch().await? {}
         let Some(Tuple(packed)) = self.page.pop_front() else { return Ok(None) };
-        let values: Vec<_> = Tuple::unpack(&packed)?.into_iter().map(value).collect();
+        let scalars = Tuple::unpack(&packed)?;
+        let values: Vec<_> = scalars.iter().cloned().map(value).collect();
         if values.len() != self.columns.len() {
             return Err(unexpected_answer());
         }
-        Ok(Some(Row { columns: self.columns.clone(), values }))
+        Ok(Some(Row { columns: self.columns.clone(), values, scalars }))
     }
 
     /// All the rows that are left.
@@ -209,19 +245,42 @@ impl Selection {
     async fn fetch(&mut self) -> Result<bool, Error> {
         let Some(request) = self.next.clone() else { return Ok(false) };
         if let Request::Start(select) = &request {
-            kruh_types::limits::check_sql_length(select.sql.as_bytes())?;
+            limits::check_sql_length(select.sql.as_bytes())?;
+            limits::check_parameters(
+                select.parameters.len(),
+                select.parameters.iter().map(|(_, value)| value.size()).sum(),
+            )?;
         }
         let (answer, node) =
             self.session.request_at(self.server_cursor.node(), Operation::Select(request)).await?;
-        let Answer::Selected(page) = answer else { return Err(unexpected_answer()) };
+        let Answer::Selected(mut page) = answer else { return Err(unexpected_answer()) };
+        // A change is never sent twice, even if this is called again after an error.
+        if page.changes_rows
+            && let Some(Request::Start(select)) = self.next.take()
+        {
+            page = self.change(select).await?;
+        }
         self.server_cursor.update(node, page.next);
-        let Page { columns, rows, next, missing, explain } = page;
+        let Page { columns, rows, next, missing, explain, .. } = page;
         self.page.extend(rows);
         self.columns = columns.into();
         self.next = next.map(Request::Next);
         self.explain = explain.0;
         self.missing = missing.iter().map(ToString::to_string).collect();
         Ok(true)
+    }
+
+    async fn change(&self, select: select::Select) -> Result<Page, Error> {
+        let allowed = select.deadline_ms.map_or(self.session.timeout, Duration::from_millis);
+        let deadline = Instant::now() + allowed.min(LONGEST_CHANGE);
+        match self
+            .session
+            .exchange(Operation::Select(Request::Change(select)), None, None, deadline)
+            .await?
+        {
+            (Answer::Selected(page), _) => Ok(page),
+            _ => Err(Error::outcome_unknown(unexpected_answer())),
+        }
     }
 }
 
@@ -231,6 +290,7 @@ fn value(scalar: Scalar) -> Value {
         Scalar::Integer(integer) => Value::Integer(integer),
         Scalar::BigInteger(integer) => Value::BigInteger(integer.to_string()),
         Scalar::Real(real) => Value::Real(real),
-        Scalar::Text(text) => Value::Text(text),
+        Scalar::Boolean(truth) => Value::Integer(truth.into()),
+        Scalar::Text(text) | Scalar::Json(text) => Value::Text(text),
     }
 }

@@ -114,12 +114,17 @@ calls! {
     Release -> ();
     IsRunning -> bool;
     CountTables -> TableSizes;
+    FindTableMark -> TableMarkFound;
+    UnmarkTable -> List<Prefix>;
+    RunSearch -> kruh_proto::select::Page;
 }
 
 impl Served for Request {
     fn writes(&self) -> bool {
         match self {
-            Self::WriteBatch(_) | Self::Transact(_) | Self::LockKeys(_) => true,
+            Self::WriteBatch(_) | Self::Transact(_) | Self::LockKeys(_) | Self::RunSearch(_) => {
+                true
+            }
             Self::HoldRows(_) | Self::Append(_) | Self::ReadRun(_) => true,
             Self::RunTask(RunTask(task)) => matches!(task.output, Output::Rehash(_)),
             _ => false,
@@ -129,7 +134,7 @@ impl Served for Request {
     fn writes_and_reads(&self) -> bool {
         match self {
             Self::Transact(request) => request.transaction.has_gets(),
-            request => matches!(request, Self::LockKeys(_)),
+            request => matches!(request, Self::LockKeys(_) | Self::RunSearch(_)),
         }
     }
 }

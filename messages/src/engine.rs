@@ -276,6 +276,29 @@ pub struct CountTables {
     pub after: Option<TableName>,
 }
 
+/// Asks whether a table that has no rows has had some, in those parts of `within` that the receiver keeps.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FindTableMark {
+    #[serde(deserialize_with = "list")]
+    pub within: Vec<Prefix>,
+    pub table: TableName,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TableMarkFound {
+    #[serde(deserialize_with = "list")]
+    pub covered: Vec<Prefix>,
+    pub is_marked: bool,
+}
+
+/// Has the receiver forget that a table has had rows. The answer is the parts of `within` in which it has.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct UnmarkTable {
+    #[serde(deserialize_with = "list")]
+    pub within: Vec<Prefix>,
+    pub table: TableName,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct TableSizes {
     #[serde(deserialize_with = "list")]

@@ -3,6 +3,7 @@
 use kruh_proto::{
     Condition, Error, Id, Key, Prefix, RecordKey, TableName, Version,
     codec::list,
+    select::Select,
     txn::{Action, Outcome, Transaction},
 };
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,14 @@ impl TxnId {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Transact {
     pub transaction: Transaction,
+    /// How long the keeper may take before it decides.
+    pub timeout_ms: u64,
+}
+
+/// A statement that searches for the rows that it changes. It goes to the keeper of its table's name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunSearch {
+    pub select: Select,
     /// How long the keeper may take before it decides.
     pub timeout_ms: u64,
 }

@@ -1,4 +1,4 @@
-//! The bytes of the messages between nodes in protocol version 5. If one changes, the version in
+//! The bytes of the messages between nodes in protocol version 6. If one changes, the version in
 //! `proto/src/link/handshake.rs` must be raised, so that old and new nodes refuse each other.
 
 use kruh_messages::{
@@ -11,7 +11,9 @@ use kruh_proto::{
 };
 use kruh_sql::{
     order::{Entry, Span},
-    plan::{By, Columns, PlanSpec, RecordQuery},
+    plan::{
+        Argument, Bindings, By, Columns, PlanSpec, RecordQuery, StageSpec, Strategy, TableColumns,
+    },
 };
 use proptest::{
     prelude::*,
@@ -271,8 +273,25 @@ fn index_and_watch_calls() -> Vec<Exchange> {
 fn engine_calls() -> Vec<Exchange> {
     let owner = Owner { attempt: 1, coordinator: peer(), memory_bytes: 2 };
     let columns = Columns(vec!["c".into()]);
-    let statement =
-        PlanSpec::Statement { sql: "S".into(), columns: vec![columns.clone()], order: vec![0] };
+    let statement = PlanSpec::Stage(Box::new(StageSpec {
+        sql: "S".into(),
+        bindings: Bindings {
+            parameters: vec![Scalar::Null],
+            now_ms: 3,
+            columns: vec![(
+                table(),
+                TableColumns { own: Columns(vec!["c".into()]), nested: Columns::default() },
+            )],
+            strategy: Strategy::Central,
+        },
+        stage: 1,
+        arguments: vec![
+            Argument::Value(Scalar::Null),
+            Argument::Values(vec![Scalar::Null]),
+            Argument::TooMany,
+        ],
+        order: vec![0],
+    }));
     let probe = PlanSpec::Probe { table: table(), names: columns };
     let query = Box::new(RecordQuery {
         by: Some(By::Expression("e".into())),
@@ -368,6 +387,18 @@ fn engine_calls() -> Vec<Exchange> {
         (
             CountTables { pin: None, within: ring(), after: Some(table()) }.into(),
             Response::CountTables(TableSizes { covered: ring(), sizes: vec![(table(), 1, 2)] }),
+        ),
+        (
+            FindTableMark { within: ring(), table: table() }.into(),
+            Response::FindTableMark(TableMarkFound { covered: ring(), is_marked: true }),
+        ),
+        (
+            UnmarkTable { within: ring(), table: table() }.into(),
+            Response::UnmarkTable(List(ring())),
+        ),
+        (
+            RunSearch { select: Default::default(), timeout_ms: 2 }.into(),
+            Response::RunSearch(Default::default()),
         ),
     ]
 }

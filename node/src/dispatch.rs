@@ -146,6 +146,9 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         Release(Release(attempt)) => worker.workspaces.release(attempt),
         IsRunning(IsRunning(attempt)) => worker.workspaces.is_coordinating(attempt),
         CountTables(count) => worker.count_tables(count).await?,
+        FindTableMark(find) => worker.find_table_mark(find).await?,
+        UnmarkTable(unmark) => List(worker.unmark_table(unmark).await),
+        RunSearch(search) => api.changer.search(search).await?,
     }
 }
 
@@ -165,6 +168,7 @@ fn is_for_client(request: &Request) -> bool {
             | HoldRows(_)
             | Append(_)
             | CountTables(_)
+            | RunSearch(_)
     )
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    api::{Api, Departure, Joined, Locator, Mender, Reporter, Tokens, Witness},
+    api::{Api, Changer, Departure, Joined, Locator, Mender, Reporter, Tokens, Witness},
     background::Background,
     cut::{Cutter, Pins, Records, keep_sweeping},
     engine::{Engine, Leases, Services, Views, Worker},
@@ -88,7 +88,7 @@ impl Rooms {
         };
         let records = Arc::new(Records { pins: pins.clone(), replicas: replicas.clone() });
         let worker = Worker::new(env.clone(), peers.clone(), overlay.clone(), records.clone());
-        let engine = Engine::new(Services {
+        let engine = Arc::new(Engine::new(Services {
             env: env.clone(),
             peers: peers.clone(),
             overlay: overlay.clone(),
@@ -101,7 +101,7 @@ impl Rooms {
             worker: worker.into(),
             readers: Arc::default(),
             stripe_bytes: tuning.stripe_bytes,
-        });
+        }));
 
         let health = Arc::new(DiskHealth::new(env.clone(), peers.clone()));
         let reporter = Arc::new(Reporter {
@@ -119,7 +119,13 @@ impl Rooms {
             env: env.clone(),
             clock: clock.clone(),
             catalog: indexes.catalog.clone(),
-            engine: engine.into(),
+            changer: Changer::new(
+                env.clone(),
+                engine.clone(),
+                routers.writer.clone(),
+                transactions.coordinator.clone(),
+            ),
+            engine,
             polls: Polls::new(env.clone(), peers.clone(), router.clone()).into(),
             tokens: Tokens::new(env.clone(), clock.clone(), routers.clone(), config.secret.clone())
                 .into(),

@@ -74,6 +74,7 @@ impl WritePath {
         writes: Vec<Write>,
         deadline: Duration,
     ) -> Result<Vec<WriteOutcome>, Failure> {
+        keeper.table_marks.before_deleting(keeper, &writes).await?;
         let versions = Versions::read(keeper, &writes).await?;
         let mut guard = None;
         let outcomes = loop {

@@ -163,6 +163,7 @@ impl Served for Request {
                 | PutMany { .. }
                 | JoinedPuts { .. }
                 | DeletePrefix { .. }
+                | Select(select::Request::Change(_))
                 | Recover(_)
                 | Index(IndexOperation::Drop { .. })
                 | Token(TokenOperation::Create { .. } | TokenOperation::Revoke(_))
@@ -170,7 +171,10 @@ impl Served for Request {
     }
 
     fn writes_and_reads(&self) -> bool {
-        matches!(&self.operation, Operation::Transact(transaction) if transaction.has_gets())
+        match &self.operation {
+            Operation::Transact(transaction) => transaction.has_gets(),
+            operation => matches!(operation, Operation::Select(select::Request::Change(_))),
+        }
     }
 
     fn waits(&self) -> bool {

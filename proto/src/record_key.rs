@@ -20,17 +20,19 @@ pub enum OwnRecord {
     Decision = 6,
     Receipt = 7,
     TableLocks = 8,
+    TableMark = 9,
 }
 
 impl OwnRecord {
     /// The kinds whose names begin with their position, so that each lies in a chosen shard.
-    const PLACED: [Self; 6] = [
+    const PLACED: [Self; 7] = [
         Self::ShardPlan,
         Self::Registration,
         Self::Intent,
         Self::Decision,
         Self::Receipt,
         Self::TableLocks,
+        Self::TableMark,
     ];
 }
 

@@ -10,18 +10,23 @@ use crate::{
     report::{Explain, Json},
 };
 
-/// A statement runs at the node that is sent `Start`, so the other two must go there too.
+/// A statement runs at the node that is sent `Start`, so `Next` and `Close` must go there too.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Start(Select),
     /// Asking for the last page again gives the same one.
     Next(Cursor),
     Close(Cursor),
+    /// Runs a statement that [changes rows](Page::changes_rows). Its answer is one page.
+    Change(Select),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Select {
     pub sql: String,
+    /// A value without a name goes to the next parameter by number.
+    #[serde(deserialize_with = "list")]
+    pub parameters: Vec<(Option<String>, Scalar)>,
     /// Answer without the shards that cannot be reached, and name them.
     pub allow_partial: bool,
     pub isolation: Isolation,
@@ -30,6 +35,12 @@ pub struct Select {
     pub memory_bytes: Option<u64>,
     /// How long the statement may keep its client waiting, in all.
     pub deadline_ms: Option<u64>,
+}
+
+impl Select {
+    pub fn reads_own_snapshot(&self) -> bool {
+        self.isolation == Isolation::Snapshot && !self.allow_partial
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +72,9 @@ pub struct Page {
     pub missing: Vec<Prefix>,
     /// The work so far.
     pub explain: Json<Explain>,
+    /// The statement has not run, and must be sent as a `Change`. So a client need not know SQL to know that a
+    /// request writes.
+    pub changes_rows: bool,
 }
 
 /// A row's values, encoded. That takes a fraction of the memory, and most nodes only pass it on.

@@ -2,13 +2,19 @@
 
 use std::cmp::Ordering;
 
-use kruh_types::Scalar::{self, BigInteger, Integer, Null, Real, Text};
+use kruh_types::{
+    Error,
+    Scalar::{self, BigInteger, Integer, Null, Real, Text},
+    limits,
+};
 use serde::{Deserialize, Serialize};
 
-use self::Accumulator::{Count, Empty, Greatest, Least, Sum};
+use self::Accumulator::{Count, Empty, Greatest, Least, Moments, Sum};
 use crate::{
     Aggregate, arithmetic,
-    convert::{from_real, real},
+    convert::{from_real, real, text},
+    plan::AggregateCall,
+    text_too_long,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -25,6 +31,12 @@ pub enum Accumulator {
     },
     Least(Scalar),
     Greatest(Scalar),
+    /// The sum of the squared distances from the mean, which Chan's formula merges without cancellation.
+    Moments {
+        count: u64,
+        mean: f64,
+        squares: f64,
+    },
 }
 
 impl Accumulator {
@@ -32,7 +44,9 @@ impl Accumulator {
     pub fn of(function: Aggregate, value: Scalar) -> Self {
         match function {
             _ if value == Null => Empty,
-            Aggregate::Count | Aggregate::Concat => Count(1),
+            Aggregate::Spread { .. } => {
+                Moments { count: 1, mean: real(&value).unwrap_or(0.0), squares: 0.0 }
+            }
             Aggregate::Min => Least(value),
             Aggregate::Max => Greatest(value),
             Aggregate::Sum | Aggregate::Total | Aggregate::Avg => {
@@ -47,6 +61,7 @@ impl Accumulator {
                     }
                 }
             }
+            _ => Count(1),
         }
     }
 
@@ -73,6 +88,16 @@ impl Accumulator {
                     (own, more) => own.or(more),
                 };
             }
+            (
+                Moments { count, mean, squares },
+                Moments { count: more_count, mean: more_mean, squares: more_squares },
+            ) => {
+                let distance = more_mean - *mean;
+                let share = more_count as f64 / (*count as f64 + more_count as f64);
+                *squares += more_squares + distance * distance * *count as f64 * share;
+                *mean += distance * share;
+                *count = count.saturating_add(more_count);
+            }
             (total, more) if more.rank(total).is_lt() => *total = more,
             _ => {}
         }
@@ -84,6 +109,11 @@ impl Accumulator {
             (Aggregate::Total, Empty) => Real(0.0),
             (_, Empty) => Null,
             (_, Count(count)) => Integer(count as i64),
+            (Aggregate::Spread { is_of_sample, is_deviation }, Moments { count, squares, .. }) => {
+                let variance = squares / (count as f64 - f64::from(u8::from(is_of_sample)));
+                from_real(if is_deviation { variance.sqrt() } else { variance })
+            }
+            (_, Moments { .. }) => Null,
             (_, Least(value) | Greatest(value)) => value,
             (Aggregate::Sum, Sum { integers, reals: None, .. }) => integers,
             (_, Sum { count, integers, reals }) => {
@@ -100,6 +130,89 @@ impl Accumulator {
         match self {
             Least(value) | Greatest(value) | Sum { integers: value, .. } => value.size(),
             _ => 0,
+        }
+    }
+}
+
+/// The state of an aggregate that must see each value. A quantile must get them in ascending order.
+pub(crate) struct Collector<'a> {
+    call: &'a AggregateCall,
+    accumulator: Accumulator,
+    joined: Option<Vec<u8>>,
+    /// Where a quantile lies among the values, counted from 0, and the values on both sides of that.
+    place: f64,
+    around: [Scalar; 2],
+    seen: u64,
+}
+
+impl<'a> Collector<'a> {
+    /// `count` is how many values there will be.
+    pub fn new(call: &'a AggregateCall, count: u64) -> Self {
+        let fraction = call.fraction().unwrap_or(0.5);
+        let place = match call.function {
+            Aggregate::DiscreteQuantile => ((count as f64 * fraction).ceil() - 1.0).max(0.0),
+            _ => count.saturating_sub(1) as f64 * fraction,
+        };
+        Self { call, accumulator: Empty, joined: None, place, around: [Null, Null], seen: 0 }
+    }
+
+    /// Takes a value that is not null, and that so many rows have.
+    pub fn add(&mut self, value: Scalar, rows: u64) {
+        let rows = if self.call.is_distinct { 1 } else { rows };
+        let places = self.seen..self.seen.saturating_add(rows);
+        self.seen = places.end;
+        match self.call.function {
+            Aggregate::Concat => self.concatenate(&value, rows),
+            function if function.is_quantile() => {
+                for (place, side) in
+                    [self.place.floor(), self.place.ceil()].into_iter().zip(&mut self.around)
+                {
+                    if places.contains(&(place as u64)) {
+                        *side = value.clone();
+                    }
+                }
+            }
+            function => self.accumulator.merge(Accumulator::of(function, value)),
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.joined.as_ref().map_or(0, Vec::len)
+    }
+
+    pub fn finish(self) -> Result<Scalar, Error> {
+        let [below, above] = self.around;
+        Ok(match (self.call.function, self.joined) {
+            (_, Some(joined)) if joined.len() > limits::VALUE_BYTES => return Err(text_too_long()),
+            (_, Some(joined)) => Text(joined.into()),
+            (Aggregate::DiscreteQuantile, _) => below,
+            (function, _) if function.is_quantile() => {
+                match (below.nearest_real(), above.nearest_real()) {
+                    (Some(low), Some(high)) if low == high => Real(low),
+                    (Some(low), Some(high)) => from_real(low + (high - low) * self.place.fract()),
+                    // Nothing lies between two texts.
+                    _ => below,
+                }
+            }
+            (function, _) => self.accumulator.result(function),
+        })
+    }
+
+    /// Appends `value` so many times, and stops once the text is longer than a value may be.
+    fn concatenate(&mut self, value: &Scalar, times: u64) {
+        let separator =
+            self.call.argument.as_ref().map_or(Some(",".into()), text).unwrap_or_default();
+        let value = text(value).unwrap_or_default();
+        let is_first = self.joined.is_none();
+        let joined = self.joined.get_or_insert_default();
+        for time in 0..times.min(limits::VALUE_BYTES as u64 + 2) {
+            if joined.len() > limits::VALUE_BYTES {
+                break;
+            }
+            if !(is_first && time == 0) {
+                joined.extend(&separator);
+            }
+            joined.extend(&value);
         }
     }
 }

@@ -31,15 +31,18 @@ pub fn add_to(
     let place = object::find(members.iter().map(|member| &*member.name), field);
     let Some(member) = place.map(|place| &members[place]) else {
         let (sum, text) = exact_sum(&Scalar::Integer(0), by)?;
-        return Ok((object::with_member(row, !members.is_empty(), field, &text).into(), sum));
+        return Ok((
+            object::with_member(row, !members.is_empty(), field, text.as_bytes()).into(),
+            sum,
+        ));
     };
     let current = match member.value(|text| row.slice_ref(text)) {
         Scalar::Null => Scalar::Integer(0),
-        number if number.is_number() && !member.is_boolean() => number,
+        number if number.is_number() => number,
         _ => return Err(Error::invalid(format!("the field {} is not a number", quote(field)))),
     };
     let (sum, text) = exact_sum(&current, by)?;
-    Ok((member.replaced_in(row, &text).into(), sum))
+    Ok((member.replaced_in(row, text.as_bytes()).into(), sum))
 }
 
 /// The sum and its text. A sum of integers is never rounded.

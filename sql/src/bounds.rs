@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use kruh_types::{Key, Scalar};
 
-use crate::{Expr, Fields, Function, Operator, order::Span};
+use crate::{Expr, Fields, Function, Operator, order::Span, parse::Precedence};
 
 /// A condition that names more is left to a scan.
 const MAX_SPANS: usize = 4096;
@@ -43,7 +43,7 @@ pub(crate) fn constant(expr: &Expr) -> Option<Scalar> {
     // Planning is done on the protocol's thread, so nothing that can make text is evaluated.
     let is_cheap = |expr: &Expr| match expr {
         Expr::Chain(_, links) => {
-            links.iter().all(|(operator, _)| *operator != Operator::Concatenate)
+            links.iter().all(|(operator, _)| operator.precedence() != Precedence::Concatenation)
         }
         expr => matches!(
             expr,

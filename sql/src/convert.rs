@@ -3,10 +3,10 @@
 use bytes::Bytes;
 use kruh_types::{
     IBig,
-    Scalar::{self, BigInteger, Integer, Null, Real, Text},
+    Scalar::{self, BigInteger, Boolean, Integer, Json, Null, Real, Text},
 };
 
-use crate::Type;
+use crate::{Type, calendar};
 
 /// The digits of a real that its text shows.
 const SIGNIFICANT_DIGITS: usize = 15;
@@ -91,6 +91,7 @@ pub fn real(value: &Scalar) -> Option<f64> {
 pub(crate) fn whole(value: &Scalar) -> Scalar {
     match value {
         Null | Integer(_) | BigInteger(_) => value.clone(),
+        Boolean(_) | Json(_) => whole(&value.clone().into_plain()),
         Real(real) => match IBig::try_from(real.trunc()).map(Scalar::integer) {
             Ok(integer @ (Integer(_) | BigInteger(_))) => integer,
             // No integer is that large. SQLite gives the nearest of 64 bits.
@@ -120,7 +121,8 @@ pub fn text(value: &Scalar) -> Option<Bytes> {
         Real(f64::INFINITY) => Some("Inf".into()),
         Real(f64::NEG_INFINITY) => Some("-Inf".into()),
         Real(real) => Some(real_text(*real).into()),
-        Text(text) => Some(text.clone()),
+        Text(text) | Json(text) => Some(text.clone()),
+        Boolean(truth) => Some(u8::from(*truth).to_string().into()),
     }
 }
 
@@ -142,6 +144,7 @@ pub(crate) fn cast(value: &Scalar, to: Type) -> Scalar {
         Type::Integer => whole(value),
         Type::Real => real(value).map_or(Null, Real),
         Type::Text => text(value).map_or(Null, Text),
+        Type::Date | Type::Timestamp => calendar::cast(value, to).unwrap_or(Null),
         Type::Numeric => match (value, number(value)) {
             (Text(_), Real(real)) if real.fract() == 0.0 && real.abs() < SURELY_EXACT => {
                 Integer(real as i64)

@@ -5,16 +5,22 @@ use std::cmp::Ordering;
 use kruh_types::Scalar::{self, BigInteger, Integer, Null, Real, Text};
 
 use crate::{
-    Expr, Function, Operator, arithmetic,
+    Expr, Function, Operator, arithmetic, calendar,
     convert::{boolean, cast, from_real, integer, real, strict_number, text, truth},
     functions::Math,
-    pattern,
+    json, pattern,
+    printf::printf,
     row::Row,
     strings,
 };
 
-/// Once the row's allowance of work is spent, every value is null, and the row's meter fails.
+#[inline]
 pub(crate) fn evaluate(expr: &Expr, row: &dyn Row) -> Scalar {
+    output(expr, row).into_plain()
+}
+
+/// Once the row's allowance of work is spent, every value is null, and the row's meter fails.
+pub(crate) fn output(expr: &Expr, row: &dyn Row) -> Scalar {
     let meter = row.meter();
     if !meter.spend(1) {
         return Null;
@@ -26,10 +32,15 @@ pub(crate) fn evaluate(expr: &Expr, row: &dyn Row) -> Scalar {
             let mut left = evaluate(first, row);
             for (operator, right) in links {
                 let may_go_on = meter.spend_on(&left);
+                left = left.into_plain();
                 left = match operator {
                     _ if !may_go_on => Null,
                     Operator::And if truth(&left) == Some(false) => Integer(0),
                     Operator::Or if truth(&left) == Some(true) => Integer(1),
+                    Operator::JsonAt | Operator::ValueAt => {
+                        let gives_json = *operator == Operator::JsonAt;
+                        json::arrow(&left, &evaluate(right, row), gives_json, meter).unwrap_or(Null)
+                    }
                     _ => apply(*operator, &left, &evaluate(right, row)),
                 };
             }
@@ -40,7 +51,10 @@ pub(crate) fn evaluate(expr: &Expr, row: &dyn Row) -> Scalar {
             let branch = branches
                 .iter()
                 .find(|(condition, _)| truth(&evaluate(condition, row)) == Some(true));
-            evaluate(branch.map_or(otherwise, |(_, result)| result), row)
+            output(branch.map_or(otherwise, |(_, result)| result), row)
+        }
+        Expr::Subplan(number, operands) => {
+            row.subplan(*number, operands.iter().map(|operand| output(operand, row)).collect())
         }
         leaf => row.get(leaf),
     };
@@ -81,6 +95,7 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
         Operator::GreaterOrEqual => compare(Ordering::is_ge),
         Operator::And => connect(false),
         Operator::Or => connect(true),
+        Operator::JsonAt | Operator::ValueAt => Null,
     }
 }
 
@@ -88,6 +103,21 @@ fn apply(operator: Operator, left: &Scalar, right: &Scalar) -> Scalar {
 fn call(function: Function, operands: &[Expr], row: &dyn Row) -> Option<Scalar> {
     let value = |at: usize| operands.get(at).map_or(Null, |operand| evaluate(operand, row));
     let rest = || (1..operands.len()).map(value);
+    let passed = |at: usize| operands.get(at).map_or(Null, |operand| output(operand, row));
+    match function {
+        Function::Coalesce => return (0..operands.len()).map(passed).find(|value| *value != Null),
+        Function::Json(function) => {
+            return json::call(
+                function,
+                &Vec::from_iter((0..operands.len()).map(passed)),
+                row.meter(),
+            );
+        }
+        Function::Date(function) => {
+            return calendar::call(function, &Vec::from_iter((0..operands.len()).map(value)));
+        }
+        _ => {}
+    }
     let first = value(0);
     Some(match function {
         Function::Negate => arithmetic::subtract(&Integer(0), &first),
@@ -106,9 +136,9 @@ fn call(function: Function, operands: &[Expr], row: &dyn Row) -> Option<Scalar> 
         Function::Switch => {
             let otherwise = operands.len() - 1;
             let branch = (1..otherwise).step_by(2).find(|&at| first != Null && value(at) == first);
-            value(branch.map_or(otherwise, |at| at + 1))
+            passed(branch.map_or(otherwise, |at| at + 1))
         }
-        Function::If => value(if truth(&first) == Some(true) { 1 } else { 2 }),
+        Function::If => passed(if truth(&first) == Some(true) { 1 } else { 2 }),
         Function::NullIf => {
             if first == value(1) {
                 Null
@@ -116,7 +146,6 @@ fn call(function: Function, operands: &[Expr], row: &dyn Row) -> Option<Scalar> 
                 first
             }
         }
-        Function::Coalesce => std::iter::once(first).chain(rest()).find(|value| *value != Null)?,
         Function::Max => {
             rest().fold(
                 first,
@@ -155,6 +184,8 @@ fn call(function: Function, operands: &[Expr], row: &dyn Row) -> Option<Scalar> 
         Function::ConcatWith => {
             strings::join(rest().filter_map(|part| text(&part)), &text(&first)?)
         }
+        Function::Printf => printf(&String::from_utf8_lossy(&text(&first)?), rest())?,
+        Function::Quote => Text(Expr::Literal(first).to_string().into()),
         Function::Hex => strings::hex(&text(&first).unwrap_or_default()),
         _ => call_on_text(function, &first, &mut rest(), row)?,
     })
@@ -199,6 +230,12 @@ fn call_on_text(
             let at_end = function != Function::TrimStart;
             Text(strings::trim(&first, &set, at_start, at_end))
         }
+        Function::Left => Text(strings::left(&first, integer(&second?)?)),
+        Function::Right => Text(strings::right(&first, integer(&second?)?)),
+        Function::SplitPart => {
+            Text(strings::split_part(&first, &text_of(&second)?, integer(&third?)?))
+        }
+        Function::StartsWith => boolean(Some(first.starts_with(&text_of(&second)?))),
         Function::Unicode => Integer(strings::code_point(&first)?),
         _ => Null,
     })
@@ -221,9 +258,9 @@ fn membership(value: &Scalar, list: &[Expr], row: &dyn Row) -> Scalar {
 fn type_name(value: &Scalar) -> &'static str {
     match value {
         Null => "null",
-        Integer(_) | BigInteger(_) => "integer",
+        Integer(_) | BigInteger(_) | Scalar::Boolean(_) => "integer",
         Real(_) => "real",
-        Text(_) => "text",
+        Text(_) | Scalar::Json(_) => "text",
     }
 }
 
@@ -247,6 +284,12 @@ fn math(function: Math, first: &Scalar, second: Option<Scalar>) -> Option<Scalar
     Some(from_real(match function {
         Math::Ln | Math::Log | Math::Log2 if x <= 0.0 => return None,
         Math::Acos => x.acos(),
+        Math::Acosh => x.acosh(),
+        Math::Asinh => x.asinh(),
+        Math::Atanh => x.atanh(),
+        Math::Cosh => x.cosh(),
+        Math::Sinh => x.sinh(),
+        Math::Tanh => x.tanh(),
         Math::Asin => x.asin(),
         Math::Atan => x.atan(),
         Math::Atan2 => x.atan2(y()?),

@@ -1,8 +1,16 @@
 //! The tree of an expression.
 
+use std::sync::Arc;
+
 use kruh_types::Scalar;
 
-use crate::functions::{Aggregate, Math};
+use crate::{
+    Direction,
+    calendar::DateFunction,
+    functions::{Aggregate, Math},
+    json::JsonFunction,
+    statement::Query,
+};
 
 /// A parsed expression nests no deeper than the limit, so it is safe to walk recursively.
 #[derive(Debug, Clone, PartialEq)]
@@ -18,7 +26,7 @@ pub enum Expr {
     Call(Function, Vec<Expr>),
     /// The branches, and what to give if none applies.
     Case(Vec<(Expr, Expr)>, Box<Expr>),
-    /// A table's name and its column's. Binding turns it into a slot.
+    /// A name with dots, cut at the first. That is a table's label, or else a column with nested fields.
     Qualified(String, String),
     /// Binding turns an aggregate into a slot of a group's row.
     Aggregate {
@@ -28,6 +36,76 @@ pub enum Expr {
     },
     /// A value that an earlier step of a plan has computed.
     Slot(usize),
+    /// Binding puts its value in its place. Parameters are counted from 0.
+    Parameter(usize),
+    /// The only operand is the left side of an `IN`. Binding turns a subquery into a subplan.
+    Subquery(SubqueryKind, Arc<Query>, Vec<Expr>),
+    /// A subquery by its number. The operands are the left side of an `IN`, and then the values of outer queries
+    /// that it reads.
+    Subplan(usize, Vec<Expr>),
+    /// Binding turns it into a slot.
+    Window(Box<Window>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum SubqueryKind {
+    Value,
+    Exists,
+    In,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Window {
+    pub(crate) function: WindowFunction,
+    pub(crate) arguments: Vec<Expr>,
+    pub(crate) clause: WindowClause,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum WindowFunction {
+    Aggregate { function: Aggregate, is_distinct: bool },
+    RowNumber,
+    Rank,
+    DenseRank,
+    PercentRank,
+    CumeDist,
+    Ntile,
+    Lag,
+    Lead,
+    FirstValue,
+    LastValue,
+    NthValue,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct WindowClause {
+    /// The named window that this one adds to.
+    pub base: Option<String>,
+    pub partition: Vec<Expr>,
+    pub order: Vec<(Expr, Direction)>,
+    pub frame: Option<Frame>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Frame {
+    pub unit: FrameUnit,
+    pub start: Bound,
+    pub end: Bound,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum FrameUnit {
+    Rows,
+    Range,
+    Groups,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Bound {
+    Unbounded,
+    Preceding(Scalar),
+    Current,
+    Following(Scalar),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -38,6 +116,10 @@ pub enum Operator {
     Divide,
     Remainder,
     Concatenate,
+    /// `->`
+    JsonAt,
+    /// `->>`
+    ValueAt,
     Equal,
     NotEqual,
     Less,
@@ -76,16 +158,24 @@ pub enum Function {
     Switch,
     Cast(Type),
     Math(Math),
+    Date(DateFunction),
+    Json(JsonFunction),
     Char,
     Concat,
     ConcatWith,
     Hex,
     If,
     Instr,
+    Left,
     NullIf,
     OctetLength,
+    Printf,
+    Quote,
     Replace,
+    Right,
     Sign,
+    SplitPart,
+    StartsWith,
     Substr,
     Trim,
     TrimEnd,
@@ -100,4 +190,6 @@ pub enum Type {
     Real,
     Numeric,
     Text,
+    Date,
+    Timestamp,
 }

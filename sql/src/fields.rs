@@ -58,6 +58,11 @@ impl<'a> Fields<'a> {
         matches!(self.members.get(), Some(Members::Parsed(_)))
     }
 
+    /// Whether the value has the shape that it was likely to have.
+    pub fn has_shape(&self) -> bool {
+        matches!(self.members(), Members::Shaped(..))
+    }
+
     /// The bytes that expressions have looked at. After an error, their results are void.
     pub fn work(&self) -> Result<usize, Error> {
         self.meter.total()
@@ -70,17 +75,52 @@ impl<'a> Fields<'a> {
 
     /// Whether the record has this field, even if its value is null.
     pub fn has(&self, name: &str) -> bool {
-        self.place(name).is_some()
+        self.place(name).is_some() || !self.nested(name).is_empty()
     }
 
     /// The values of all the fields whose names differ from this one at most in ASCII case.
     pub fn spellings(&self, name: &str) -> impl Iterator<Item = Scalar> {
         let spellings = self.names().enumerate().filter(|(_, own)| own.eq_ignore_ascii_case(name));
-        spellings.map(|(place, _)| self.value_at(place))
+        let own = spellings.map(|(place, _)| self.value_at(place));
+        own.chain(self.nested(name).into_iter().map(|(value, _)| value)).map(Scalar::into_plain)
+    }
+
+    /// The names, with dots, of the fields of the object that `outer` leads to.
+    pub fn paths_within(&self, outer: &str) -> Vec<String> {
+        let Scalar::Json(json) = self.column(outer) else { return Vec::new() };
+        let members = object::members(&json).unwrap_or_default();
+        members.iter().map(|member| format!("{outer}.{}", member.name)).collect()
     }
 
     pub(crate) fn column(&self, name: &str) -> Scalar {
-        self.place(name).map_or(Scalar::Null, |place| self.value_at(place))
+        if let Some(place) = self.place(name) {
+            return self.value_at(place);
+        }
+        let best = self.nested(name).into_iter().max_by_key(|(_, is_exact)| *is_exact);
+        best.map_or(Scalar::Null, |(value, _)| value)
+    }
+
+    /// The values that a name with dots leads to in nested objects, each with whether it is spelt exactly so.
+    fn nested(&self, path: &str) -> Vec<(Scalar, bool)> {
+        let Some((first, rest)) = path.split_once('.') else { return Vec::new() };
+        let outer = self.names().enumerate().filter(|(_, own)| own.eq_ignore_ascii_case(first));
+        let mut found: Vec<_> =
+            outer.map(|(place, own)| (self.value_at(place), own == first)).collect();
+        for name in rest.split('.') {
+            for (outer, is_exact) in std::mem::take(&mut found) {
+                let Scalar::Json(json) = outer else { continue };
+                self.meter.spend(json.len());
+                let members = object::members(&json).unwrap_or_default();
+                for member in members.iter().filter(|member| member.name.eq_ignore_ascii_case(name))
+                {
+                    found.push((
+                        member.value(|part| json.slice_ref(part)),
+                        is_exact && member.name == name,
+                    ));
+                }
+            }
+        }
+        found
     }
 
     fn place(&self, name: &str) -> Option<usize> {

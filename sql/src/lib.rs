@@ -5,32 +5,40 @@
 //!
 //! | Stage | Modules |
 //! |---|---|
-//! | text to tree | `tokens`, `parse`, `statement`, and `functions` for their names |
-//! | tree to plan | [`plan`] |
-//! | evaluation | `eval`, with `arithmetic`, `strings`, `pattern` and `convert`; [`accumulate`] for aggregates |
+//! | text to tree | `parse`, `statement`, and `functions` for their names |
+//! | tree to stages | [`plan`] |
+//! | the stages that one node computes | [`run`] |
+//! | an expression's value | `eval`, with `arithmetic`, `strings`, `pattern`, `convert`, `calendar` and `json` |
+//! | aggregates | `accumulate` and [`groups`] |
+//! | what `INSERT`, `UPDATE` and `DELETE` write | [`change`] |
 //! | what an index can do for a condition or a score | `bounds`, `monotone`, and [`order`] for its entries |
 //!
 //! This crate is internal to Kruh: its Rust API is not stable.
 
-pub mod accumulate;
+pub mod change;
+pub mod groups;
 pub mod order;
 pub mod plan;
+pub mod run;
 
+mod accumulate;
 mod add;
 mod arithmetic;
 mod bounds;
+mod calendar;
 mod convert;
-mod dates;
 mod eval;
 mod expr;
 mod fields;
 mod functions;
+mod json;
 mod key_range;
 mod monotone;
 mod object;
 mod parse;
 mod pattern;
 mod print;
+mod printf;
 mod row;
 mod shape;
 mod statement;
@@ -38,7 +46,6 @@ mod strings;
 mod suggest;
 #[cfg(test)]
 mod tests;
-mod tokens;
 mod tree;
 
 pub use self::{
@@ -48,8 +55,9 @@ pub use self::{
     fields::Fields,
     functions::Aggregate,
     monotone::Monotone,
-    row::{Slots, text_too_long},
+    parse::place_in,
+    row::{Slots, check_row_size, text_too_long},
     shape::Shape,
     statement::{Direction, Statement},
-    suggest::{QUOTING_ADVICE, quote, suggestion, unknown_column},
+    suggest::{QUOTING_ADVICE, is_near, quote, suggestion, unknown_column},
 };

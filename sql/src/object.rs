@@ -33,22 +33,39 @@ pub(crate) fn members(text: &[u8]) -> Option<Vec<Member<'_>>> {
         let after_colon = after_name.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start();
         let (json, after_value) = after_colon.split_at(value_length(after_colon)?);
         members.push(Member { name: decode_name(name), json: json.trim_ascii_end() });
-        rest = match after_value.trim_ascii_start() {
-            [] => &[],
-            [b',', more @ ..] => more.trim_ascii_start(),
-            _ => return None,
-        };
+        rest = after_comma(after_value)?;
     }
     Some(members)
 }
 
+/// The elements as they are written, or `None` if `text` is not one whole array.
+pub(crate) fn elements(text: &[u8]) -> Option<Vec<&[u8]>> {
+    let mut rest = text.trim_ascii().strip_prefix(b"[")?.strip_suffix(b"]")?.trim_ascii_start();
+    let mut elements = Vec::new();
+    while !rest.is_empty() {
+        let (json, after_value) = rest.split_at(value_length(rest)?);
+        elements.push(json.trim_ascii_end());
+        rest = after_comma(after_value)?;
+    }
+    Some(elements)
+}
+
+/// What follows a member or an element.
+fn after_comma(text: &[u8]) -> Option<&[u8]> {
+    match text.trim_ascii_start() {
+        [] => Some(&[]),
+        [b',', more @ ..] => Some(more.trim_ascii_start()),
+        _ => None,
+    }
+}
+
 /// The object with one more member. `has_members` tells whether it has any yet.
-pub(crate) fn with_member(object: &[u8], has_members: bool, name: &str, json: &str) -> Vec<u8> {
+pub(crate) fn with_member(object: &[u8], has_members: bool, name: &str, json: &[u8]) -> Vec<u8> {
     let closing = object.trim_ascii_end().len() - 1;
     let (before, after) = object.split_at(object[..closing].trim_ascii_end().len());
     let comma = if has_members && !before.ends_with(b",") { "," } else { "" };
-    let member = format!("{comma}{}:{json}", serde_json::Value::from(name));
-    [before, member.as_bytes(), after].concat()
+    let member = format!("{comma}{}:", serde_json::Value::from(name));
+    [before, member.as_bytes(), json, after].concat()
 }
 
 /// The place of the last member of exactly this name, or else the last that differs only in ASCII case.
@@ -62,14 +79,9 @@ pub(crate) fn find<'a>(
 
 impl Member<'_> {
     /// `object`, which the member must be from, with `json` as the member's value.
-    pub fn replaced_in(&self, object: &[u8], json: &str) -> Vec<u8> {
+    pub fn replaced_in(&self, object: &[u8], json: &[u8]) -> Vec<u8> {
         let start = self.json.as_ptr().addr() - object.as_ptr().addr();
-        [&object[..start], json.as_bytes(), &object[start + self.json.len()..]].concat()
-    }
-
-    /// Queries take a boolean for 1 or 0.
-    pub fn is_boolean(&self) -> bool {
-        self.json.eq_ignore_ascii_case(b"true") || self.json.eq_ignore_ascii_case(b"false")
+        [&object[..start], json, &object[start + self.json.len()..]].concat()
     }
 
     /// `keep` makes a text of a part of the object.
@@ -80,7 +92,7 @@ impl Member<'_> {
                 Cow::Borrowed(text) => Scalar::Text(keep(text)),
                 Cow::Owned(text) => Scalar::Text(text.into()),
             },
-            Some(b'[' | b'{') => Scalar::Text(keep(self.json)),
+            Some(b'[' | b'{') => Scalar::Json(keep(self.json)),
             Some(_) => decode_word(self.json).unwrap_or_else(|| Scalar::Text(keep(self.json))),
         }
     }
@@ -174,7 +186,7 @@ fn decode_string(quoted: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// A value without quotes or brackets. As in SQLite, booleans are 1 and 0, and `NaN` is null.
+/// A value without quotes or brackets. As in SQLite, `NaN` is null.
 fn decode_word(word: &[u8]) -> Option<Scalar> {
     if word == b"null" {
         return Some(Scalar::Null);
@@ -183,8 +195,8 @@ fn decode_word(word: &[u8]) -> Option<Scalar> {
         return Some(number);
     }
     match &word.to_ascii_lowercase()[..] {
-        b"true" => Some(Scalar::Integer(1)),
-        b"false" => Some(Scalar::Integer(0)),
+        b"true" => Some(Scalar::Boolean(true)),
+        b"false" => Some(Scalar::Boolean(false)),
         b"null" | b"nan" | b"+nan" | b"-nan" => Some(Scalar::Null),
         b"infinity" | b"+infinity" | b"inf" | b"+inf" => Some(Scalar::Real(f64::INFINITY)),
         b"-infinity" | b"-inf" => Some(Scalar::Real(f64::NEG_INFINITY)),

@@ -4,7 +4,11 @@ use std::fmt::{self, Display, Formatter};
 
 use kruh_types::Scalar;
 
-use crate::{Expr, Function, Operator, parse::Precedence, tokens::is_reserved};
+use crate::{
+    Expr, Function, Operator,
+    expr::SubqueryKind,
+    parse::{Precedence, is_reserved},
+};
 
 /// An expression, printed in brackets if it binds less tightly than the given precedence.
 struct Bracketed<'a>(&'a Expr, Precedence);
@@ -33,6 +37,9 @@ impl Display for Expr {
             Self::Literal(Scalar::Text(text)) => {
                 write!(f, "'{}'", String::from_utf8_lossy(text).replace('\'', "''"))
             }
+            Self::Literal(stored @ (Scalar::Boolean(_) | Scalar::Json(_))) => {
+                Self::Literal(stored.clone().into_plain()).fmt(f)
+            }
             Self::Literal(value) => f.write_str(value.number_text().as_deref().unwrap_or("NULL")),
             Self::Boolean(truth) => f.write_str(if *truth { "TRUE" } else { "FALSE" }),
             Self::Key => f.write_str("_key"),
@@ -40,6 +47,15 @@ impl Display for Expr {
             Self::Column(name) => Name(name).fmt(f),
             Self::Qualified(table, name) => write!(f, "{}.{}", Name(table), Name(name)),
             Self::Slot(slot) => write!(f, "#{slot}"),
+            Self::Parameter(number) => write!(f, "?{}", number + 1),
+            Self::Subquery(SubqueryKind::In, _, left) => write!(f, "{} IN (SELECT …)", List(left)),
+            Self::Subquery(..) => f.write_str("(SELECT …)"),
+            Self::Subplan(number, operands) => {
+                write!(f, "subquery_{}({})", number + 1, List(operands))
+            }
+            Self::Window(window) => {
+                write!(f, "{}({}) OVER (…)", window.function.name(), List(&window.arguments))
+            }
             Self::Chain(first, links) => write_chain(f, first, links),
             Self::Call(function, operands) => write_call(f, *function, operands),
             Self::Case(branches, otherwise) => {
@@ -117,6 +133,8 @@ fn symbol(operator: Operator) -> &'static str {
         Operator::Divide => "/",
         Operator::Remainder => "%",
         Operator::Concatenate => "||",
+        Operator::JsonAt => "->",
+        Operator::ValueAt => "->>",
         Operator::Equal => "=",
         Operator::NotEqual => "<>",
         Operator::Less => "<",

@@ -11,6 +11,11 @@ pub trait Row {
     fn get(&self, leaf: &Expr) -> Scalar;
 
     fn meter(&self) -> &Meter;
+
+    /// The value of a subquery for these operands. Only a stage that is computed has subqueries.
+    fn subplan(&self, _number: usize, _operands: Vec<Scalar>) -> Scalar {
+        Scalar::Null
+    }
 }
 
 /// Counts the bytes that expressions look at in one row, and notes a limit that they pass.
@@ -22,6 +27,16 @@ pub struct Meter {
 
 pub fn text_too_long() -> Error {
     Error::invalid(format!("a computed text has at most {} MiB", limits::VALUE_BYTES >> 20))
+}
+
+pub fn check_row_size(row_bytes: usize) -> Result<(), Error> {
+    if row_bytes > limits::SELECT_ROW_BYTES {
+        return Err(Error::invalid(format!(
+            "a row has at most {} MiB, with what it is joined, grouped or sorted by",
+            limits::SELECT_ROW_BYTES >> 20
+        )));
+    }
+    Ok(())
 }
 
 impl Meter {

@@ -53,6 +53,27 @@ pub(crate) fn substr(text: &Bytes, start: i64, count: Option<i64>) -> Bytes {
     text.slice(offset(start.min(end))..offset(start.max(end)))
 }
 
+/// The first characters. A negative `count` leaves out so many at the end.
+pub(crate) fn left(text: &Bytes, count: i64) -> Bytes {
+    substr(text, 1, Some(if count < 0 { (length(text) + count).max(0) } else { count }))
+}
+
+/// The last characters. A negative `count` leaves out so many at the start.
+pub(crate) fn right(text: &Bytes, count: i64) -> Bytes {
+    let skipped = if count < 0 { count.saturating_neg() } else { (length(text) - count).max(0) };
+    substr(text, skipped.saturating_add(1), None)
+}
+
+/// Counts from 1, or from the end if `number` is negative. A part that is not there is empty.
+pub(crate) fn split_part(text: &Bytes, separator: &[u8], number: i64) -> Bytes {
+    let cuts = || memmem::find_iter(text, separator).filter(|_| !separator.is_empty());
+    let place = if number < 0 { cuts().count() as i64 + 1 + number } else { number - 1 };
+    let starts = std::iter::once(0).chain(cuts().map(|cut| cut + separator.len()));
+    let mut parts = starts.zip(cuts().chain([text.len()]));
+    let part = usize::try_from(place).ok().and_then(|place| parts.nth(place));
+    part.map(|(start, end)| text.slice(start..end)).unwrap_or_default()
+}
+
 pub(crate) fn trim(text: &Bytes, set: &[u8], at_start: bool, at_end: bool) -> Bytes {
     let mut members = BTreeSet::new();
     members.extend(chars(set));

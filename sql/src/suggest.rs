@@ -22,6 +22,20 @@ pub fn unknown_column(name: &str, known: &[String], advice: &str) -> Error {
     }
 }
 
+/// Whether `name` looks like a slip for one of `known`. A longer name, such as `done_at` beside `done`, does not.
+pub fn is_near(name: &str, known: &[String]) -> bool {
+    let name = truncate(name).to_lowercase();
+    let slips = match name.chars().count() {
+        ..=2 => 0,
+        3..=7 => 1,
+        _ => 2,
+    };
+    let letters = |name: &str| name.replace(|letter: char| !letter.is_alphanumeric(), "");
+    known.iter().map(|other| truncate(other).to_lowercase()).any(|other| {
+        strsim::osa_distance(&name, &other) <= slips || letters(&name) == letters(&other)
+    })
+}
+
 pub fn quote(text: impl ToString) -> String {
     format!("`{}`", truncate(&text.to_string()))
 }

@@ -197,7 +197,7 @@ fn a_value_that_is_no_object_has_no_columns() {
 fn errors_name_what_is_wrong() {
     assert!(error_of("n +").contains("cannot parse `n +`"));
     assert!(error_of("n x").contains("an operator or the end"));
-    assert!(error_of("median(n)").contains("no function `median`"));
+    assert!(error_of("kurtosis(n)").contains("no function `kurtosis`"));
     assert!(error_of("abs(n, 1)").contains("arguments to abs()"));
     assert!(error_of("lenght(n)").contains("did you mean `length`?"));
     assert!(error_of("max(n)").contains("`max(n)` works only in a SELECT"));

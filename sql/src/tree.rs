@@ -5,7 +5,14 @@ use std::collections::BTreeSet;
 use kruh_types::{Error, Scalar, limits};
 
 use crate::{
-    Expr, Function, Operator, convert::truth, eval, row::Row, suggest::quote, tokens::Tokens,
+    Expr, Function, Operator,
+    calendar::DateFunction,
+    convert::truth,
+    eval,
+    expr::{Window, WindowClause},
+    parse::Tokens,
+    row::Row,
+    suggest::quote,
 };
 
 impl Expr {
@@ -14,16 +21,31 @@ impl Expr {
         let mut tokens = Tokens::new(text)?;
         let root = tokens.expression()?;
         tokens.expect_end("an operator or the end (a name with spaces needs \"quotes\")", &[])?;
-        for part in root.descendants() {
-            if let Self::Qualified(..) | Self::Aggregate { .. } = part {
-                return Err(Error::invalid(format!("{} works only in a SELECT", quote(part))));
-            }
-        }
+        let root = root.over_record(None)?;
         if root.columns().len() > limits::SQL_COLUMNS {
             let max = limits::SQL_COLUMNS;
             return Err(Error::invalid(format!("an expression names at most {max} columns")));
         }
         Ok(root)
+    }
+
+    /// The same expression over one record, whose table may have this `label`.
+    pub(crate) fn over_record(&self, label: Option<&str>) -> Result<Self, Error> {
+        self.rewrite(&mut |part| match part {
+            Self::Qualified(first, rest)
+                if label.is_some_and(|label| label.eq_ignore_ascii_case(first)) =>
+            {
+                Ok(Some(Self::named(rest)))
+            }
+            Self::Qualified(first, rest) => Ok(Some(Self::Column(format!("{first}.{rest}")))),
+            Self::Aggregate { .. } | Self::Parameter(_) | Self::Subquery(..) | Self::Window(_) => {
+                Err(Error::invalid(format!("{} works only in a SELECT", quote(part))))
+            }
+            Self::Call(Function::Date(DateFunction::Now), _) => {
+                Err(Error::invalid("only a statement knows the present time; give a date"))
+            }
+            _ => Ok(None),
+        })
     }
 
     /// The names of the fields that the expression reads, each once, in their written order.
@@ -61,10 +83,13 @@ impl Expr {
 
     /// The conditions joined by `AND`, or `None` if there are none.
     pub fn all(conditions: impl IntoIterator<Item = Expr>) -> Option<Self> {
-        let mut conditions = conditions.into_iter();
-        let first = conditions.next()?;
-        let links: Vec<_> = conditions.map(|condition| (Operator::And, condition)).collect();
-        Some(Self::chain(first, links))
+        Self::join(Operator::And, conditions)
+    }
+
+    pub(crate) fn join(joint: Operator, parts: impl IntoIterator<Item = Expr>) -> Option<Self> {
+        let mut parts = parts.into_iter();
+        let first = parts.next()?;
+        Some(Self::chain(first, parts.map(|part| (joint, part)).collect()))
     }
 
     pub fn equality(left: Expr, right: Expr) -> Self {
@@ -81,6 +106,11 @@ impl Expr {
 
     pub fn evaluate(&self, row: &impl Row) -> Scalar {
         eval::evaluate(self, row)
+    }
+
+    /// Like [`Self::evaluate`], but a boolean, an array or an object that is only passed on stays one.
+    pub fn output(&self, row: &impl Row) -> Scalar {
+        eval::output(self, row)
     }
 
     /// Whether the condition is true, and so neither false nor null.
@@ -134,15 +164,22 @@ impl Expr {
 
     /// The conditions that must all hold for this one to.
     pub fn into_conjuncts(self) -> Vec<Expr> {
+        self.split_at(Operator::And)
+    }
+
+    /// The operands that `AND` or `OR` joins at the top.
+    pub(crate) fn split_at(self, joint: Operator) -> Vec<Expr> {
         match self {
-            Self::Chain(first, mut links) if matches!(links.last(), Some((Operator::And, _))) => {
-                let last_other = links.iter().rposition(|(operator, _)| *operator != Operator::And);
-                let ands = links.split_off(last_other.map_or(0, |at| at + 1));
-                let mut conjuncts = Self::chain(*first, links).into_conjuncts();
-                for (_, operand) in ands {
-                    conjuncts.extend(operand.into_conjuncts());
+            Self::Chain(first, mut links)
+                if links.last().is_some_and(|(last, _)| *last == joint) =>
+            {
+                let last_other = links.iter().rposition(|(operator, _)| *operator != joint);
+                let joined = links.split_off(last_other.map_or(0, |at| at + 1));
+                let mut parts = Self::chain(*first, links).split_at(joint);
+                for (_, operand) in joined {
+                    parts.extend(operand.split_at(joint));
                 }
-                conjuncts
+                parts
             }
             other => vec![other],
         }
@@ -186,6 +223,18 @@ impl Expr {
         })
     }
 
+    pub(crate) fn slots(&self) -> impl Iterator<Item = usize> {
+        self.descendants().filter_map(|expr| match expr {
+            Self::Slot(slot) => Some(*slot),
+            _ => None,
+        })
+    }
+
+    /// Like [`Self::rewrite`], where no replacement can fail.
+    pub(crate) fn replace(&self, mut replace: impl FnMut(&Expr) -> Option<Expr>) -> Expr {
+        self.rewrite(&mut |expr| Ok(replace(expr))).expect("no replacement fails")
+    }
+
     pub(crate) fn height(&self) -> usize {
         1 + self.children().into_iter().map(Self::height).max().unwrap_or(0)
     }
@@ -210,7 +259,11 @@ impl Expr {
             Self::Chain(first, links) => {
                 std::iter::once(&**first).chain(links.iter().map(|(_, operand)| operand)).collect()
             }
-            Self::Call(_, operands) | Self::Aggregate { operands, .. } => operands.iter().collect(),
+            Self::Call(_, operands)
+            | Self::Aggregate { operands, .. }
+            | Self::Subquery(_, _, operands)
+            | Self::Subplan(_, operands) => operands.iter().collect(),
+            Self::Window(window) => window.exprs().collect(),
             Self::Case(branches, otherwise) => {
                 let parts = branches.iter().flat_map(|(condition, result)| [condition, result]);
                 parts.chain([&**otherwise]).collect()
@@ -244,7 +297,29 @@ impl Expr {
             &Self::Aggregate { function, is_distinct, .. } => {
                 Self::Aggregate { function, is_distinct, operands: children.collect() }
             }
+            Self::Subquery(kind, query, _) => {
+                Self::Subquery(*kind, query.clone(), children.collect())
+            }
+            Self::Subplan(number, _) => Self::Subplan(*number, children.collect()),
+            Self::Window(window) => {
+                let Window { function, arguments, clause } = &**window;
+                let arguments = arguments.iter().map(|_| next()).collect();
+                let clause = WindowClause {
+                    partition: clause.partition.iter().map(|_| next()).collect(),
+                    order: clause.order.iter().map(|(_, direction)| (next(), *direction)).collect(),
+                    base: clause.base.clone(),
+                    frame: clause.frame.clone(),
+                };
+                Self::Window(Window { function: *function, arguments, clause }.into())
+            }
             leaf => leaf.clone(),
         }
+    }
+}
+
+impl Window {
+    pub(crate) fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        let order = self.clause.order.iter().map(|(term, _)| term);
+        self.arguments.iter().chain(&self.clause.partition).chain(order)
     }
 }

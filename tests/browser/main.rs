@@ -197,6 +197,9 @@ fn a_query_shows_its_rows_and_plan() {
     );
     assert_eq!(browser.texts("#rows th"), ["error", "2", "1"]);
     assert_eq!(browser.texts("#rows td"), ["9007199254740993", r#"a\":1,}\"#, "null"]);
+    let nested = r#"SELECT json('{"message":["},"]}') AS error, 1 AS n"#;
+    assert!(browser.query(nested).starts_with("1 row in "));
+    assert_eq!(browser.texts("#rows td"), [r#"{"message":["},"]}"#, "1"]);
     browser.query(r#"SELECT '{' AS "explain" FROM default LIMIT 2"#);
     assert_eq!(browser.texts("#rows td"), ["{", "{"]);
 

@@ -72,6 +72,8 @@ fn each_role_may_do_its_own_and_no_more() {
         (0, "status"),
         (0, "index list"),
         (0, "backup /dev/null"),
+        (0, "query SELECT(1)"),
+        (1, "query REPLACE/**/INTO/**/t(_key)VALUES(1)"),
         (1, "put k 2"),
         (1, "import - -t other"),
         (1, "delete gone"),

@@ -77,11 +77,13 @@ fn the_command_prints_columns_in_the_order_selected_and_text_as_text() {
     ] {
         assert!(warnings(mismatch).contains(warning), "{mismatch}: {}", warnings(mismatch));
     }
-    node.kruh(&["query", "SELECT 1 FROM numbers JOIN patient USING (ward)"])
-        .refused(2, "\"ward\" in `numbers`");
+    assert!(
+        warnings("SELECT 1 FROM numbers JOIN patient USING (ward)")
+            .contains("\"ward\" in `numbers`")
+    );
     node.kruh(&["query", "SELECT wieght FROM patient"]).refused(2, "did you mean \"weight\"?");
-    node.kruh(&["query", "SELECT DISTINCT id FROM numbers", "--memory", "1KiB"])
-        .refused(2, "memory budget");
+    let spilt = "SELECT count(*) AS n FROM (SELECT DISTINCT a.id, b.id FROM numbers a, numbers b)";
+    assert_eq!(node.json(&["query", spilt, "--memory", "1KiB"]), [json!({"n": 10_000})]);
     let endless = "SELECT count(*) FROM numbers a, numbers b, numbers c, numbers d, numbers e";
     node.kruh(&["query", endless, "--deadline", "200ms"]).refused(4, "deadline of 200ms");
     node.kruh_with_input(&["query", "-"], " ".repeat(65_537)).refused(2, "64 KiB");

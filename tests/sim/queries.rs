@@ -193,8 +193,8 @@ fn top_k_moves_scores_and_winners_but_not_the_table() {
         let page = world.page(0, &top_k(3, "n", false), None).await.unwrap();
         assert_eq!(keys(&page.rows), ["key1999", "key1998", "key1997"]);
         let explain = page.explain.0;
-        // Two of the rounds take the snapshot.
-        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 5, 2000));
+        // Two of the rounds take the snapshot, and none asks the catalog's shard.
+        assert_eq!((explain.nodes, explain.rounds, explain.rows_read), (5, 4, 2000));
         assert!((1500..3000).contains(&explain.bytes), "{explain:?}");
     });
 }

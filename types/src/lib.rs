@@ -5,6 +5,7 @@
 
 pub mod codec;
 pub mod limits;
+pub mod spreadsheet;
 pub mod text;
 
 mod error;

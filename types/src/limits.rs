@@ -26,6 +26,12 @@ pub const SQL_BYTES: usize = 64 << 10;
 pub const SQL_DEPTH: usize = 64;
 /// Different columns in the filter or the order of a range or top-k query.
 pub const SQL_COLUMNS: usize = 256;
+/// The parameters of a statement, and the bytes of their values.
+pub const SQL_PARAMETERS: usize = 10_000;
+pub const SQL_PARAMETER_BYTES: usize = 8 << 20;
+/// The rounds of a recursive table of `WITH`, and its rows.
+pub const RECURSION_ROUNDS: usize = 1_000_000;
+pub const RECURSION_ROWS: usize = 10_000_000;
 /// Columns in a statement's answer, and also the terms, aggregates and columns that the statement
 /// uses.
 pub const SELECT_COLUMNS: usize = 2000;
@@ -67,6 +73,17 @@ pub const JOINED_REQUESTS: usize = 128;
 /// The error for a value of more than [`VALUE_BYTES`].
 pub fn value_too_large() -> Error {
     Error::new(ErrorKind::TooLarge, format!("a value has at most {} MiB", VALUE_BYTES >> 20))
+}
+
+/// Refuses more than [`SQL_PARAMETERS`] or [`SQL_PARAMETER_BYTES`].
+pub fn check_parameters(count: usize, bytes: usize) -> Result<(), Error> {
+    if count > SQL_PARAMETERS || bytes > SQL_PARAMETER_BYTES {
+        let most = SQL_PARAMETER_BYTES >> 20;
+        return Err(Error::invalid(format!(
+            "a statement has at most {SQL_PARAMETERS} parameters, with {most} MiB in all"
+        )));
+    }
+    Ok(())
 }
 
 /// The error for SQL of more than [`SQL_BYTES`].

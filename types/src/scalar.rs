@@ -20,9 +20,23 @@ pub enum Scalar {
     /// Compared byte by byte. Keys and values are text even where they are not UTF-8.
     Text(Bytes),
     BigInteger(BigInteger),
+    /// A field's `true` or `false` on its way to the output. Everywhere else it is 1 or 0.
+    Boolean(bool),
+    /// An array, an object or other JSON on its way to the output. Everywhere else it is text.
+    Json(Bytes),
 }
 
 impl Scalar {
+    /// The value as expressions see it: null, a number or text.
+    #[inline]
+    pub fn into_plain(self) -> Self {
+        match self {
+            Self::Boolean(truth) => Self::Integer(truth.into()),
+            Self::Json(json) => Self::Text(json),
+            plain => plain,
+        }
+    }
+
     /// An integer, or the nearest real if `value` has more than [`BigInteger::MAX_DIGITS`] digits.
     pub fn integer(value: IBig) -> Self {
         if let Ok(small) = i64::try_from(&value) {
@@ -123,7 +137,7 @@ impl Scalar {
     /// The bytes that the value holds beyond its fixed size.
     pub fn size(&self) -> usize {
         match self {
-            Self::Text(text) => text.len(),
+            Self::Text(text) | Self::Json(text) => text.len(),
             Self::BigInteger(integer) => size_of_val(integer.value().as_sign_words().1),
             _ => 0,
         }
@@ -133,8 +147,8 @@ impl Scalar {
     fn type_rank(&self) -> u8 {
         match self {
             Self::Null => 0,
-            Self::Integer(_) | Self::BigInteger(_) | Self::Real(_) => 1,
-            Self::Text(_) => 2,
+            Self::Integer(_) | Self::BigInteger(_) | Self::Real(_) | Self::Boolean(_) => 1,
+            Self::Text(_) | Self::Json(_) => 2,
         }
     }
 }
@@ -176,6 +190,9 @@ impl Ord for Scalar {
             (Self::BigInteger(left), Self::Integer(right)) => left.value().cmp(&IBig::from(*right)),
             (Self::BigInteger(left), Self::Real(right)) => left.compare_with_real(*right),
             (Self::Integer(_) | Self::Real(_), Self::BigInteger(_)) => other.cmp(self).reverse(),
+            (Self::Boolean(_) | Self::Json(_), _) | (_, Self::Boolean(_) | Self::Json(_)) => {
+                self.clone().into_plain().cmp(&other.clone().into_plain())
+            }
             _ => self.type_rank().cmp(&other.type_rank()),
         }
     }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Map, Value};
+use bytes::Bytes;
+use serde_json::{Map, Value, value::RawValue};
 
 use crate::{Error, Scalar, limits};
 
@@ -102,15 +103,53 @@ pub fn sql_text(sql: &[u8]) -> Result<&str, Error> {
 pub fn row_json(columns: &[String], values: impl IntoIterator<Item = Scalar>) -> String {
     let mut members = Vec::new();
     for (name, value) in columns.iter().zip(values) {
-        if let Scalar::Text(text) = &value {
+        if let Some(json) = json_on_one_line(&value) {
+            members.push(member_json(name, json));
+        } else if let Scalar::Text(text) | Scalar::Json(text) = &value {
             let mut object = Map::new();
             insert_bytes(&mut object, name, text);
             members.extend(object.into_iter().map(|(name, text)| member_json(&name, text)));
-        } else {
-            members.push(member_json(name, value.number_text().as_deref().unwrap_or("null")));
         }
     }
     format!("{{{}}}", members.join(","))
+}
+
+/// `None` for text, and for a stored object or array that is not strictly JSON.
+fn json_on_one_line(value: &Scalar) -> Option<String> {
+    match value {
+        Scalar::Text(_) => None,
+        Scalar::Null => Some("null".to_owned()),
+        Scalar::Boolean(truth) => Some(truth.to_string()),
+        Scalar::Json(json) => {
+            Some(serde_json::from_slice::<&RawValue>(json).ok()?.get().replace(['\n', '\r'], ""))
+        }
+        number => number.number_text(),
+    }
+}
+
+/// A value as a table or CSV shows it. `None` stands for null.
+pub fn cell_text(value: Scalar) -> Option<Bytes> {
+    match value {
+        Scalar::Text(text) | Scalar::Json(text) => Some(text),
+        Scalar::Boolean(truth) => Some(truth.to_string().into()),
+        other => other.number_text().map(Bytes::from),
+    }
+}
+
+/// The SQL value that some JSON spells.
+pub fn parse_json_value(json: &str) -> Result<Scalar, Error> {
+    let unreadable = |error| Error::invalid(format!("a value is not JSON: {error}"));
+    let json = serde_json::from_str::<&RawValue>(json).map_err(unreadable)?.get();
+    Ok(match json {
+        "null" => Scalar::Null,
+        "true" | "false" => Scalar::Boolean(json == "true"),
+        _ if json.starts_with('"') => {
+            Scalar::Text(serde_json::from_str::<String>(json).map_err(unreadable)?.into())
+        }
+        _ => {
+            Scalar::number(json.as_bytes()).unwrap_or_else(|| Scalar::Json(json.to_owned().into()))
+        }
+    })
 }
 
 fn member_json(name: &str, json: impl Display) -> String {

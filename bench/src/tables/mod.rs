@@ -3,6 +3,7 @@
 mod flights;
 mod indexes;
 mod queries;
+pub mod tpch;
 
 use anyhow::Result;
 use clap::ValueEnum;

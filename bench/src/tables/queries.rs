@@ -104,7 +104,7 @@ fn import(settings: &Settings, cluster: &Cluster, path: &Path) -> Result<f64> {
     Ok(started.elapsed().as_secs_f64())
 }
 
-async fn ask_kruh(client: &Client, sql: &str) -> Result<Vec<Vec<Value>>> {
+pub async fn ask_kruh(client: &Client, sql: &str) -> Result<Vec<Vec<Value>>> {
     let value = |value: &kruh_client::Value| match value {
         kruh_client::Value::Integer(number) => Value::Integer(*number),
         kruh_client::Value::Real(number) => Value::Real(*number),
@@ -115,7 +115,7 @@ async fn ask_kruh(client: &Client, sql: &str) -> Result<Vec<Vec<Value>>> {
     Ok(rows.iter().map(|row| row.values().iter().map(value).collect()).collect())
 }
 
-fn ask_sqlite(sqlite: &Connection, sql: &str) -> Result<Vec<Vec<Value>>> {
+pub fn ask_sqlite(sqlite: &Connection, sql: &str) -> Result<Vec<Vec<Value>>> {
     let mut statement = sqlite.prepare(sql)?;
     let columns = statement.column_count();
     let rows =

@@ -27,7 +27,6 @@ use crate::{
 const BATCH_KEYS: usize = 1024;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_IN_FLIGHT: usize = 4;
-const DELETES_IN_FLIGHT: usize = 256;
 /// A client that cannot connect fails at once, so without a pause the workers would spin.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -164,15 +163,5 @@ async fn mix(
 
 async fn clear(requests: &Requests, keys: usize) -> Result<(), Failure> {
     let bar = progress_bar(keys as u64, "keys deleted");
-    let next = Cell::new(0);
-    let worker = async || {
-        while next.get() < keys {
-            let key = next.get();
-            next.set(key + 1);
-            requests.delete(key).await?;
-            bar.inc(1);
-        }
-        Ok(())
-    };
-    in_parallel(DELETES_IN_FLIGHT, worker).await
+    requests.drop_table(|deleted| bar.set_position(deleted)).await
 }

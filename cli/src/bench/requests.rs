@@ -74,8 +74,9 @@ impl Requests {
         Ok(self.table.put_many(keys.map(|key| (key_name(key), self.checker.value(key, 0)))).await?)
     }
 
-    pub async fn delete(&self, key: usize) -> Result<(), Failure> {
-        Ok(self.table.delete(key_name(key)).await?)
+    pub async fn drop_table(&self, progress: impl FnMut(u64)) -> Result<(), Failure> {
+        self.table.drop_table(progress).await?;
+        Ok(())
     }
 
     /// Runs the request on a random key, and tells which operation it counts as.

@@ -1,6 +1,7 @@
 //! Rows under a header, streamed as CSV or as aligned columns.
 
 use console::{Term, measure_text_width, truncate_str};
+use kruh_types::spreadsheet::csv_line;
 use serde_json::Value;
 
 use super::{Format, Output, escape};
@@ -80,11 +81,7 @@ impl<'a> Grid<'a> {
     }
 
     fn write_csv(&mut self, cells: &[impl AsRef<[u8]>]) -> Result<(), Failure> {
-        let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
-        writer
-            .write_record(cells.iter().map(|cell| escape::spreadsheet_cell(cell.as_ref())))
-            .expect("memory takes any write");
-        self.output.value(&writer.into_inner().expect("memory takes any write"))
+        self.output.value(&csv_line(cells))
     }
 
     fn write_buffered(&mut self) -> Result<(), Failure> {

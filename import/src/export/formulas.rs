@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-/// In many locales a spreadsheet starts a cell behind these, whatever the quotes.
-pub const CELL_ENDS: [char; 3] = [';', '\n', '\r'];
+use kruh_types::spreadsheet::CELL_ENDS;
 
 /// Puts an apostrophe before text that starts like a formula. Text that looks guarded gets one
 /// more.

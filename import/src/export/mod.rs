@@ -6,6 +6,6 @@ pub mod json_lines;
 mod sheet;
 
 pub use self::{
-    formulas::{CELL_ENDS, guard_formulas, unguard_formulas},
+    formulas::{guard_formulas, unguard_formulas},
     sheet::Sheet,
 };

@@ -13,7 +13,7 @@ use self::{scanner::Scanner, shape::Shape};
 use super::{
     Import, keys,
     left_out::{Omission, Reason},
-    names::named_columns,
+    names::{find_column, named_columns},
     plan::Entry,
     source::Source,
     summary::{count, excerpt},
@@ -240,11 +240,28 @@ fn is_whole_value((name, json): &Field) -> bool {
 }
 
 fn chosen_key(fields: &[Field], key: &str) -> Result<Vec<u8>, String> {
+    let mut fields = fields.to_vec();
+    for path in key.split(',').filter(|path| path.contains('.')) {
+        fields.extend(nested(&fields, path).map(|json| (path.to_owned(), json)));
+    }
     let names = fields.iter().map(|(name, _)| name.as_str());
     let columns = named_columns(names, "--key", key).map_err(|error| error.to_string())?;
     let cells: Result<Vec<_>, _> =
         columns.into_iter().map(|column| text(&fields[column])).collect();
     Ok(keys::join(&cells?))
+}
+
+/// The value that a name with dots leads to, unless a field has that very name.
+fn nested<'a>(fields: &[Field<'a>], path: &str) -> Option<&'a RawValue> {
+    let find = |fields: &[Field<'a>], name| {
+        Some(fields[find_column(fields.iter().map(|(own, _)| own.as_str()), name)?].1)
+    };
+    if find(fields, path).is_some() {
+        return None;
+    }
+    let mut names = path.split('.');
+    let outermost = find(fields, names.next()?)?;
+    names.try_fold(outermost, |outer, name| find(&form::fields(outer.get()).ok()?, name))
 }
 
 fn bytes(field: &Field) -> Result<Vec<u8>, String> {

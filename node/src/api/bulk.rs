@@ -53,7 +53,7 @@ pub(crate) async fn put_many(
 }
 
 /// A key is deleted only at the version that the scan found, so a late or repeated request
-/// does nothing that an earlier one could not have done.
+/// does nothing that an earlier one could not have done. With no prefix, the table itself ends.
 pub(crate) async fn delete_prefix(
     engine: &Engine,
     writer: &Writer,
@@ -62,6 +62,7 @@ pub(crate) async fn delete_prefix(
     cursor: Option<Bytes>,
     deadline: Duration,
 ) -> Result<Answer, Error> {
+    let is_drop = prefix.is_empty();
     let range =
         Range { prefix: Some(prefix).filter(|prefix| !prefix.is_empty()), ..Range::default() };
     let query = Query {
@@ -82,5 +83,8 @@ pub(crate) async fn delete_prefix(
         |outcome| !matches!(outcome, Err(error) if error.kind() == ErrorKind::ConditionFailed),
     );
     Error::of_batch(&outcomes)?;
+    if is_drop && page.cursor.is_none() {
+        engine.forget_table(&query.table, deadline).await.map_err(Error::outcome_unknown)?;
+    }
     Ok(Answer::Deleted { keys: outcomes.len() as u64, cursor: page.cursor })
 }

@@ -5,6 +5,7 @@
 
 mod bulk;
 mod census;
+mod changes;
 mod grants;
 mod indexes;
 mod joined;
@@ -28,11 +29,13 @@ use kruh_proto::{
     client::{Answer, Operation, Request, Response},
     link::Served,
     report::{Json, Ring},
+    select,
     txn::{Outcome, Transaction},
 };
 
 pub(crate) use self::{
     census::Reporter,
+    changes::Changer,
     joined::Joined,
     leave::{Departure, Reason},
     locate::Locator,
@@ -56,6 +59,7 @@ pub(crate) struct Api {
     pub routers: Routers,
     pub catalog: Arc<IndexCatalog>,
     pub engine: Arc<Engine>,
+    pub changer: Changer,
     pub polls: Arc<Polls>,
     pub tokens: Arc<Tokens>,
     pub reporter: Arc<Reporter>,
@@ -168,7 +172,7 @@ impl Api {
                 self.locator.locate(&RecordKey::new(&table, &key), deadline).boxed().await?,
             )),
             Operation::Select(request) => {
-                Answer::Selected(self.engine.statement_page(request, deadline).boxed().await?)
+                Answer::Selected(self.statement_page(request, deadline).boxed().await?)
             }
             Operation::OpenSnapshot => {
                 Answer::Snapshot(self.engine.open_snapshot(deadline).boxed().await?)
@@ -204,6 +208,22 @@ impl Api {
                 Answer::Done
             }
         })
+    }
+
+    async fn statement_page(
+        &self,
+        request: select::Request,
+        deadline: Duration,
+    ) -> Result<select::Page, Error> {
+        match request {
+            select::Request::Start(select) => self.engine.first_page(select, deadline).await,
+            select::Request::Next(cursor) => self.engine.next_page(cursor, deadline).await,
+            select::Request::Change(select) => self.changer.run(select, deadline).boxed().await,
+            select::Request::Close(cursor) => {
+                self.engine.close(cursor);
+                Ok(select::Page::default())
+            }
+        }
     }
 
     async fn transact(

@@ -5,6 +5,7 @@ use kruh_proto::{
     access::Role,
     client::{IndexOperation, Operation},
     query::QueryKind,
+    select,
     txn::{Action, Step},
 };
 
@@ -33,6 +34,7 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
             QueryKind::Range(_) => ("range", Role::Read),
             QueryKind::TopK(_) => ("topk", Role::Read),
         },
+        Operation::Select(select::Request::Change(_)) => ("change", Role::Write),
         Operation::Select(_) => ("query", Role::Read),
         Operation::OpenSnapshot => ("snapshot", Role::Read),
         Operation::Watch(_) => ("watch", Role::Read),

@@ -14,6 +14,7 @@ use std::{
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Read, Write},
     os::unix::fs::DirBuilderExt,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -21,7 +22,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use kruh_node::{
     Fatal,
-    platform::{Disk, Room},
+    platform::{Disk, Room, UnnamedFile},
 };
 use kruh_store::{Batch, OsDirectory, Store, View, Workers};
 
@@ -170,6 +171,17 @@ impl Disk for DataDir {
         self.gauge.room(bytes)
     }
 
+    fn unnamed_file(&self) -> io::Result<Box<dyn UnnamedFile>> {
+        Ok(Box::new(TemporaryFile(tempfile::tempfile_in(&self.path)?)))
+    }
+
+    fn room_for_unnamed(&self, bytes: usize) -> Room {
+        if self.gauge.is_stale_after(bytes) {
+            self.gauge.measure(self.store.unflushed_bytes());
+        }
+        self.gauge.room(bytes)
+    }
+
     fn merge_failure(&self) -> Option<String> {
         self.workers.merge_failure()
     }
@@ -190,6 +202,18 @@ impl Disk for DataDir {
 
     fn delete_damaged(&self) -> io::Result<()> {
         Shelf::Damaged.delete_newest(&self.path)
+    }
+}
+
+struct TemporaryFile(File);
+
+impl UnnamedFile for TemporaryFile {
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset)
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.0.read_exact_at(buffer, offset)
     }
 }
 

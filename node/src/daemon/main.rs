@@ -55,6 +55,9 @@ use crate::{lifeline::Lifeline, set_aside::Shelf};
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const DEFAULT_REPLICAS: u8 = 3;
 
+/// The most deeply nested statements take much of the usual 2 MiB. Only the pages that are used take memory.
+const STACK_BYTES: usize = 16 << 20;
+
 fn main() -> ExitCode {
     let args = Args::read();
     if let Some(written) = args.write_shell_help() {
@@ -119,9 +122,13 @@ fn start_logging(args: &Args) {
 /// Commits, merges and scans have threads besides these.
 fn run_on_threads(args: &Args, shared: Arc<Shared>) -> Result<()> {
     let runtime = match args.threads() {
-        1 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+        1 => tokio::runtime::Builder::new_current_thread()
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build()?,
         threads => tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads)
+            .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()?,
     };

@@ -36,7 +36,7 @@ use kruh_proto::{
     report::TableSize,
     select,
 };
-use kruh_sql::{Expr, unknown_column};
+use kruh_sql::{Expr, Statement, unknown_column};
 
 pub use self::coordinator::readers::Reading;
 pub(crate) use self::{
@@ -46,13 +46,13 @@ pub(crate) use self::{
 };
 use self::{
     coordinator::{Execution, Sessions, Subject, pages},
-    planning::{describe, list_tables},
+    planning::{Schema, describe, tables},
 };
 use crate::{
     index::{Collector, IndexCatalog},
     overlay::Overlay,
     peers::Peers,
-    platform::Env,
+    platform::{Env, Failure},
     replication::Replicas,
     router::Router,
 };
@@ -105,33 +105,92 @@ impl Engine {
         pages::page(execution, &self.sessions, query, cursor).await
     }
 
-    pub async fn statement_page(
+    /// The first page of a statement's answer. A statement that changes rows is not run, and its page says so.
+    pub async fn first_page(
         &self,
-        request: select::Request,
+        select: select::Select,
         deadline: Duration,
     ) -> Result<select::Page, Error> {
-        let cursor = match request {
-            select::Request::Start(select) => {
-                let mut execution = Execution::new(
-                    &self.services,
-                    deadline,
-                    select.isolation,
-                    select.allow_partial,
-                )?;
-                execution.limit_memory(select.memory_bytes)?;
-                let allowed = select.deadline_ms.map_or(DEFAULT_DEADLINE, Duration::from_millis);
-                let subject =
-                    Subject::Statement { sql: select.sql, join: select.join, schema: None };
-                self.sessions.open(execution, subject, allowed).await?
-            }
-            select::Request::Next(cursor) => cursor,
-            select::Request::Close(cursor) => {
-                self.sessions.close(cursor);
-                self.services.leases.close(cursor.session);
-                return Ok(select::Page::default());
-            }
-        };
+        let now_ms = self.services.env.unix_ms();
+        match self.start(select, now_ms, false, deadline).await? {
+            Some(cursor) => self.sessions.page(cursor, deadline).await,
+            None => Ok(select::Page { changes_rows: true, ..select::Page::default() }),
+        }
+    }
+
+    pub async fn next_page(
+        &self,
+        cursor: select::Cursor,
+        deadline: Duration,
+    ) -> Result<select::Page, Error> {
         self.sessions.page(cursor, deadline).await
+    }
+
+    pub fn close(&self, cursor: select::Cursor) {
+        self.sessions.close(cursor);
+        self.services.leases.close(cursor.session);
+    }
+
+    /// All the rows that a statement reads, as one page. `None` as soon as their number and bytes no longer `fit`.
+    pub async fn whole_answer(
+        &self,
+        select: select::Select,
+        now_ms: u64,
+        fit: impl Fn(usize, usize) -> bool,
+        deadline: Duration,
+    ) -> Result<Option<select::Page>, Error> {
+        let time_left = deadline.saturating_sub(self.services.env.now());
+        let select = select::Select { deadline_ms: Some(time_left.as_millis() as u64), ..select };
+        let mut whole = select::Page {
+            next: self.start(select, now_ms, true, deadline).await?,
+            ..select::Page::default()
+        };
+        let mut bytes = 0;
+        while let Some(cursor) = whole.next {
+            let mut page = self.sessions.page(cursor, Duration::MAX).await?;
+            bytes += page.rows.iter().map(|row| row.0.len()).sum::<usize>();
+            whole.rows.append(&mut page.rows);
+            whole = select::Page { rows: whole.rows, ..page };
+            let fits = fit(whole.rows.len(), bytes);
+            if !fits || whole.next.is_none() {
+                self.sessions.close(cursor);
+                return Ok(fits.then_some(whole));
+            }
+        }
+        Ok(Some(whole))
+    }
+
+    /// Opens a session for the statement's query. `None` if the statement changes rows, unless that is expected.
+    async fn start(
+        &self,
+        select: select::Select,
+        now_ms: u64,
+        expects_change: bool,
+        deadline: Duration,
+    ) -> Result<Option<select::Cursor>, Error> {
+        let mut execution =
+            Execution::new(&self.services, deadline, select.isolation, select.allow_partial)?;
+        execution.limit_memory(select.memory_bytes)?;
+        let allowed = select.deadline_ms.map_or(DEFAULT_DEADLINE, Duration::from_millis);
+        let join = select.join;
+        let own = self.services.replicas.own_snapshot();
+        let sample = move || {
+            let statement = Statement::parse(&select.sql)?;
+            if statement.target().is_some() && !expects_change {
+                return Ok::<_, Failure>(None);
+            }
+            Schema::sample(select, statement, now_ms, &own).map(Some)
+        };
+        let Some(schema) = self.services.worker.compute(sample).await? else { return Ok(None) };
+        self.sessions
+            .open(execution, Subject::Statement(schema.into(), join), allowed)
+            .await
+            .map(Some)
+    }
+
+    /// Ends a table that has no rows left.
+    pub async fn forget_table(&self, table: &TableName, deadline: Duration) -> Result<(), Error> {
+        tables::unmark(&self.services, table, deadline).await
     }
 
     /// The records of some keys at one moment. Each key comes with whether its value is wanted.
@@ -169,7 +228,7 @@ impl Engine {
         loop {
             execution.open_view().await;
             let tables =
-                list_tables(&self.services, &execution.view, after.clone(), deadline).await;
+                tables::list(&self.services, &execution.view, after.clone(), deadline).await;
             if !execution.replace_spoilt_view().await? {
                 return tables;
             }

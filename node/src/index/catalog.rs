@@ -12,6 +12,7 @@ use kruh_proto::{Error, Prefix, TableName, report::IndexStatus};
 
 use super::{
     forms::catalog_key,
+    shard::IndexedShards,
     upgrade::{decode_catalog, encode_catalog, replace_indexes},
 };
 use crate::{
@@ -36,11 +37,22 @@ pub(crate) struct IndexCatalog {
     peers: Arc<Peers>,
     routers: Routers,
     replicas: Arc<Replicas>,
+    shards: Arc<IndexedShards>,
 }
 
 impl IndexCatalog {
-    pub fn new(env: Env, peers: Arc<Peers>, routers: Routers, replicas: Arc<Replicas>) -> Self {
-        Self { env, peers, routers, replicas }
+    pub fn new(env: Env, peers: Arc<Peers>, routers: Routers, shards: Arc<IndexedShards>) -> Self {
+        Self { env, peers, routers, replicas: shards.replicas.clone(), shards }
+    }
+
+    /// False if a shard that this node keeps knows of no index on `table`. An index is ready only once every
+    /// shard knows of it, so the catalog's one shard need not be asked then.
+    pub fn may_index(&self, table: &TableName) -> bool {
+        let keepers = self.replicas.keepers_within(&[Prefix::RING]);
+        let shard = keepers.iter().find_map(|(keeper, _)| self.shards.of(keeper).ok());
+        shard.is_none_or(|shard| {
+            shard.registration().indexes.iter().any(|index| index.table == *table)
+        })
     }
 
     /// The indexes that queries of `table` can use, given the catalog's record.

@@ -83,7 +83,7 @@ impl Indexes {
             background.clone(),
         ));
         let catalog =
-            IndexCatalog::new(env.clone(), peers.clone(), routers.clone(), replicas.clone());
+            IndexCatalog::new(env.clone(), peers.clone(), routers.clone(), shards.clone());
         let store = TrieStore::new(peers.clone(), replicas.clone(), shards.clone(), leaf_entries);
         let builder = Builder::new(env.clone(), replicas.clone(), shards.clone(), tries.clone());
         let writer = IndexWriter::new(shards.clone(), tries.clone(), collector.clone());

@@ -62,6 +62,16 @@ pub trait Disk: Send + Sync {
         Room::Enough
     }
 
+    /// An empty file, which is gone once it is dropped or the process ends. Without a file system, it is memory.
+    fn unnamed_file(&self) -> io::Result<Box<dyn UnnamedFile>> {
+        Ok(Box::new(memory::MemoryFile::default()))
+    }
+
+    /// Counts `bytes` that are about to go into such a file, and tells the room that they leave.
+    fn room_for_unnamed(&self, bytes: usize) -> Room {
+        self.room(bytes)
+    }
+
     /// Why the store's last merge failed, if it did.
     fn merge_failure(&self) -> Option<String> {
         None
@@ -80,6 +90,12 @@ pub trait Disk: Send + Sync {
     fn delete_damaged(&self) -> io::Result<()> {
         Ok(())
     }
+}
+
+pub trait UnnamedFile: Send + Sync {
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
 }
 
 /// How much free space a disk has.

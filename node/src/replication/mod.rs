@@ -46,7 +46,7 @@ pub(crate) use self::{
     directory::Directory,
     leader::{
         Deposed, Draft, Gate, Hold, Holds, Keeper, KeyPin, Latest, LockGuard, MAX_BATCH_DELAY,
-        MAX_LOCK_WAIT, MAX_REST, Versions, lock_order,
+        MAX_LOCK_WAIT, MAX_REST, Versions, lock_order, mark_key, marked_table,
     },
     lifecycle::{KeptRecords, Replicas},
     observer::ShardObserver,

@@ -26,7 +26,7 @@ use crate::{
     sync::{Backoff, unless},
 };
 
-const RETRY: Backoff = Backoff::millis(1, 100);
+pub(super) const RETRY: Backoff = Backoff::millis(1, 100);
 
 pub(crate) struct Coordinator {
     pub(super) env: Env,
@@ -40,7 +40,7 @@ pub(crate) struct Coordinator {
 }
 
 /// What is to become of an attempt that has all its locks.
-enum Ending {
+pub(super) enum Ending {
     Commit(Vec<Outcome>, Vec<StoredReceipt>),
     Abort(Answer),
 }
@@ -126,7 +126,11 @@ impl Coordinator {
     }
 
     /// A transaction waits for a shard's keeper without locks, or it would hold up the keys of healthy shards.
-    async fn until_served(&self, parts: &[Prefix], deadline: Duration) -> Result<(), Error> {
+    pub(super) async fn until_served(
+        &self,
+        parts: &[Prefix],
+        deadline: Duration,
+    ) -> Result<(), Error> {
         let router = &self.routers.router;
         let down = router.down_among(parts);
         let Some(first) = down.first().copied() else { return Ok(()) };
@@ -168,7 +172,7 @@ impl Coordinator {
         }
     }
 
-    async fn end(
+    pub(super) async fn end(
         &self,
         attempt: Attempt,
         primary: Option<Primary>,

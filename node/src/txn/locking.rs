@@ -110,14 +110,37 @@ impl<'a> Locking<'a> {
 
     /// Locks everything, and tells what the steps came to.
     pub async fn run(&self, contention: &mut Contention) -> Result<Answer, Stop> {
+        self.unless_down(|| self.parts_left(), self.lock_all(contention)).await
+    }
+
+    /// Locks these tables in every shard. It `waits` for them in order, or else asks all shards at once.
+    pub async fn run_tables(&self, tables: &BTreeSet<TableName>, waits: bool) -> Result<(), Stop> {
+        let lock = async {
+            for table in tables {
+                if waits {
+                    self.lock_table_in_order(table).await?;
+                } else {
+                    self.lock_table_at_once(table).await?;
+                }
+            }
+            Ok(())
+        };
+        self.unless_down(|| vec![Prefix::RING], lock).await
+    }
+
+    async fn unless_down<T>(
+        &self,
+        needed: impl Fn() -> Vec<Prefix>,
+        lock: impl Future<Output = Result<T, Stop>>,
+    ) -> Result<T, Stop> {
         let Coordinator { env, routers, .. } = self.coordinator;
         let some_shard_is_down = async {
             env.sleep(DOWN_INTERVAL).await;
-            while routers.router.down_among(&self.parts_left()).is_empty() {
+            while routers.router.down_among(&needed()).is_empty() {
                 env.sleep(DOWN_INTERVAL).await;
             }
         };
-        unless(some_shard_is_down, self.lock_all(contention)).await.unwrap_or(Err(Stop::Retry))
+        unless(some_shard_is_down, lock).await.unwrap_or(Err(Stop::Retry))
     }
 
     async fn lock_all(&self, contention: &mut Contention) -> Result<Answer, Stop> {

@@ -11,6 +11,7 @@
 //! |---|---|
 //! | `coordinator.rs`, `plan.rs`, `locking.rs` | take a transaction from its request to its answer |
 //! | `single_key.rs` | runs the waiting transactions of one key together |
+//! | `search.rs` | locks whole tables for a statement, and only then learns its steps |
 //! | `home.rs`, `receipt.rs` | decisions, and the answers that are kept for idempotency keys |
 //! | `primary.rs` | commits by writing the first key's row, in place of a decision |
 //! | `participant.rs`, `held.rs`, `resolver.rs` | a keeper's locks and intents, until the verdict |
@@ -31,17 +32,23 @@ mod read_budget;
 mod receipt;
 mod resolver;
 mod rows;
+mod search;
 mod shard;
 mod single_key;
 mod takeover;
 
 use std::sync::Arc;
 
-use self::{
-    coordinator::Coordinator, home::Home, participant::Participant, resolver::Resolver,
-    single_key::SingleKeys, takeover::Takeover,
+pub(crate) use self::{
+    coordinator::Coordinator,
+    plan::Plan,
+    search::{Search, run_search},
+    shard::TxnShards,
 };
-pub(crate) use self::{plan::Plan, shard::TxnShards};
+use self::{
+    home::Home, participant::Participant, resolver::Resolver, single_key::SingleKeys,
+    takeover::Takeover,
+};
 use crate::{
     background::Background, index::IndexWriter, overlay::RingMember, platform::Env,
     replication::Replicas, router::Routers,

@@ -234,6 +234,7 @@ pub(super) async fn admit(
     let writes: Vec<_> = drafts.iter().filter_map(write).collect();
     // Every intent takes room, and a value is on disk twice: in its intent and in its row.
     keeper.check_room(2 * writes.iter().map(|write| write.content.size()).sum::<usize>())?;
+    keeper.table_marks.before_deleting(keeper, &writes).await?;
     let mut entered = indexes.enter(keeper, &writes, deadline).await?;
     entered.note_drafted(&writes);
     Ok(entered)

@@ -16,6 +16,10 @@ fn client_requests_keep_their_bytes() {
         let (memory_bytes, deadline_ms) = (Some(4), Some(5));
         Request::Start(Select {
             sql: "S".into(),
+            parameters: vec![
+                (None, Scalar::Boolean(true)),
+                (Some("n".into()), Scalar::Json("[]".into())),
+            ],
             allow_partial: true,
             isolation: kruh_proto::query::Isolation::Current,
             join,
@@ -24,7 +28,11 @@ fn client_requests_keep_their_bytes() {
         })
     };
     let mut requests = Vec::from([Join::Auto, Join::Broadcast, Join::Rehash].map(start));
-    requests.extend([Request::Next(CURSOR), Request::Close(CURSOR)]);
+    requests.extend([
+        Request::Next(CURSOR),
+        Request::Close(CURSOR),
+        Request::Change(Select::default()),
+    ]);
     assert_pinned(
         "statements",
         &Vec::from_iter(requests.into_iter().map(client::Operation::Select)),
@@ -39,6 +47,7 @@ fn pages_keep_their_bytes() {
         next: Some(CURSOR),
         missing: vec![Prefix::RING],
         explain: Json::default(),
+        changes_rows: true,
     };
     assert_pinned("pages of statements", &[client::Answer::Selected(page)]);
 }

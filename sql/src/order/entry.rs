@@ -162,7 +162,8 @@ fn encode(value: &Scalar) -> Vec<u8> {
             bytes.push(NUMBER);
             number::push_number(value, &mut bytes);
         }
-        Scalar::Text(ref text) => {
+        Scalar::Boolean(truth) => return encode(&Scalar::Integer(truth.into())),
+        Scalar::Text(ref text) | Scalar::Json(ref text) => {
             bytes.push(TEXT);
             escape(&text[..text.len().min(TEXT_BYTES)], &mut bytes);
             bytes.extend([0, if text.len() > TEXT_BYTES { CUT } else { WHOLE }]);

@@ -12,6 +12,12 @@ const NUMBER: u8 = 1;
 const TEXT: u8 = 2;
 const NULL_LAST: u8 = 3;
 
+pub fn of(values: &[Scalar]) -> Vec<u8> {
+    let mut key = Vec::with_capacity(16 * values.len());
+    values.iter().for_each(|value| push(&mut key, value));
+    key
+}
+
 pub fn push(key: &mut Vec<u8>, value: &Scalar) {
     push_directed(key, value, Direction::default());
 }
@@ -24,7 +30,10 @@ pub fn push_directed(key: &mut Vec<u8>, value: &Scalar, direction: Direction) {
             key.push(NUMBER);
             push_number(value, key);
         }
-        Scalar::Text(ref text) => {
+        Scalar::Boolean(truth) => {
+            return push_directed(key, &Scalar::Integer(truth.into()), direction);
+        }
+        Scalar::Text(ref text) | Scalar::Json(ref text) => {
             key.push(TEXT);
             for part in text.split(|&byte| byte == 0) {
                 key.extend(part);

@@ -2,14 +2,22 @@
 //! wrong answer. The check goes by a sample of the rows, so it may miss some.
 
 use bytes::Bytes;
-use kruh_types::{Error, Scalar};
+use kruh_types::{Error, Scalar, TableName};
 
 use super::records::RecordQuery;
-use crate::{Expr, Fields, Statement, statement::Link};
+use crate::{
+    Expr, Fields, Statement,
+    expr::SubqueryKind,
+    statement::{Core, Item, Rows, Table},
+};
 
 const MAX_COMPARISONS: usize = 64;
 const MAX_WARNINGS: usize = 4;
+const CAST_ADVICE: &str = "CAST converts either";
 const SHOWN_CHARS: usize = 200;
+
+/// The tables of a `FROM`, each with its label.
+type Labels = [(String, TableName)];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -19,7 +27,10 @@ enum Kind {
 }
 
 #[derive(Default)]
-pub struct Comparisons(Vec<Comparison>);
+pub struct Comparisons {
+    all: Vec<Comparison>,
+    outer_labels: Vec<(String, TableName)>,
+}
 
 struct Comparison {
     sides: [Side; 2],
@@ -30,8 +41,8 @@ struct Side {
     text: String,
     /// The operand without the names of tables, so that it can be evaluated for one row.
     expr: Expr,
-    /// The place in `FROM` of the table that the operand names.
-    table: Option<usize>,
+    /// The tables whose rows the operand may be about.
+    tables: Vec<TableName>,
     /// What the operand has been for the rows so far.
     kind: Option<Kind>,
 }
@@ -39,53 +50,94 @@ struct Side {
 impl Comparisons {
     pub fn of_records(query: &RecordQuery) -> Result<Self, Error> {
         let mut comparisons = Self::default();
+        let labels = [(String::new(), query.table.clone())];
         if let Some(filter) = &query.filter {
-            comparisons.add_condition(&Expr::parse(filter)?, &[]);
+            comparisons.add_condition(&Expr::parse(filter)?, &labels);
         }
         if let Some(by) = &query.by {
             let by = by.expr()?;
             for bound in query.from.iter().chain(&query.to) {
                 let advice = "a bound that spells a number is one, unless `text` is given";
-                comparisons.add([&by, &Expr::Literal(bound.clone())], &[], advice);
+                comparisons.add([&by, &Expr::Literal(bound.clone())], &labels, advice);
             }
         }
         Ok(comparisons)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.all.is_empty()
     }
 
-    pub fn of_statement(statement: &Statement) -> Self {
-        let labels: Vec<_> = statement.tables.iter().map(|table| table.label.as_str()).collect();
-        let mut comparisons = Self::default();
-        for table in &statement.tables {
-            if let Link::On(condition) = &table.link {
-                comparisons.add_condition(condition, &labels);
-            }
-        }
-        if let Some(filter) = &statement.filter {
-            comparisons.add_condition(filter, &labels);
+    pub fn of_statement(statement: &Statement, parameters: &[Scalar]) -> Self {
+        // A subquery can name the tables of the queries around it.
+        let labels = statement.mentions.conditions.iter().flat_map(|(_, labels)| labels);
+        let mut comparisons =
+            Self { outer_labels: labels.take(MAX_COMPARISONS).cloned().collect(), all: Vec::new() };
+        for (condition, labels) in &statement.mentions.conditions {
+            let condition = condition.replace(|expr| match expr {
+                Expr::Parameter(number) => parameters.get(*number).cloned().map(Expr::Literal),
+                _ => None,
+            });
+            comparisons.add_condition(&condition, labels);
+            comparisons.add_memberships(&condition, labels);
         }
         comparisons
     }
 
-    fn add_condition(&mut self, condition: &Expr, labels: &[&str]) {
-        let room = MAX_COMPARISONS.saturating_sub(self.0.len());
+    fn add_condition(&mut self, condition: &Expr, labels: &Labels) {
+        let room = MAX_COMPARISONS.saturating_sub(self.all.len());
         for sides in condition.descendants().flat_map(Expr::compared).take(room) {
-            self.add(sides, labels, "CAST converts either");
+            self.add(sides, labels, CAST_ADVICE);
         }
     }
 
-    fn add(&mut self, [left, right]: [&Expr; 2], labels: &[&str], advice: &'static str) {
-        if let (Some(left), Some(right)) = (Side::new(left, labels), Side::new(right, labels)) {
-            self.0.push(Comparison { sides: [left, right], advice });
+    /// `x IN (SELECT y FROM …)` compares `x` with `y`.
+    fn add_memberships(&mut self, condition: &Expr, labels: &Labels) {
+        for part in condition.descendants() {
+            if let Expr::Subquery(SubqueryKind::In, query, operands) = part
+                && let (Core::Select(select), [sought]) = (&query.first, &operands[..])
+                && let [Item::One { expr, .. }] = &select.items[..]
+                && self.all.len() < MAX_COMPARISONS
+            {
+                let label = |table: &Table| match &table.rows {
+                    Rows::Named(name) => Some((table.label.clone(), name.parse().ok()?)),
+                    _ => None,
+                };
+                let inner = Vec::from_iter(select.tables.iter().filter_map(label));
+                self.add_sides([(sought, labels), (expr, &inner)], CAST_ADVICE);
+            }
         }
     }
 
-    /// Looks at a row of the table at this place in `FROM`.
-    pub fn take(&mut self, table: usize, row: &Fields) {
-        for side in self.0.iter_mut().flat_map(|comparison| &mut comparison.sides) {
+    fn add(&mut self, sides: [&Expr; 2], labels: &Labels, advice: &'static str) {
+        self.add_sides(sides.map(|side| (side, labels)), advice);
+    }
+
+    fn add_sides(&mut self, sides: [(&Expr, &Labels); 2], advice: &'static str) {
+        if let [Some(left), Some(right)] =
+            sides.map(|(side, labels)| Side::new(side, labels, &self.outer_labels))
+        {
+            self.all.push(Comparison { sides: [left, right], advice });
+        }
+    }
+
+    /// Fails if `_key` is compared with numbers. No key equals one, so `NOT IN` would choose every row.
+    pub fn check_keys(&self) -> Result<(), Error> {
+        for Comparison { sides: [left, right], .. } in &self.all {
+            for (key, other) in [(left, right), (right, left)] {
+                if key.expr == Expr::Key && other.kind == Some(Kind::Number) {
+                    let (key, number) = (&key.text, &other.text);
+                    return Err(Error::invalid(format!(
+                        "{key} is always text, and {number} is a number; write CAST({number} AS TEXT)"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn take(&mut self, table: &TableName, row: &Fields) {
+        for side in self.all.iter_mut().flat_map(|comparison| &mut comparison.sides) {
             if !side.expr.is_constant() && side.is_about(table, row) {
                 side.note(&side.expr.evaluate(row));
             }
@@ -94,7 +146,7 @@ impl Comparisons {
 
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for Comparison { sides: [left, right], advice } in &self.0 {
+        for Comparison { sides: [left, right], advice } in &self.all {
             let (number, text) = match (left.kind, right.kind) {
                 _ if left.expr.is_constant() && right.expr.is_constant() => continue,
                 (Some(Kind::Number), Some(Kind::Text)) => (&left.text, &right.text),
@@ -113,37 +165,28 @@ impl Comparisons {
 
 impl Side {
     /// `None` if no single row gives the operand's value.
-    fn new(written: &Expr, labels: &[&str]) -> Option<Self> {
-        let mut table = None;
-        for expr in written.descendants() {
-            match expr {
-                Expr::Aggregate { .. } => return None,
-                Expr::Qualified(label, _) => {
-                    let place =
-                        labels.iter().position(|known| known.eq_ignore_ascii_case(label))?;
-                    if table.is_some_and(|earlier| earlier != place) {
-                        return None;
-                    }
-                    table = Some(place);
-                }
-                _ => {}
-            }
-        }
-        let expr = written.rewrite(&mut |expr| match expr {
-            Expr::Qualified(_, name) => Ok(Some(Expr::named(name))),
-            _ => Ok(None),
+    fn new(written: &Expr, labels: &Labels, outer_labels: &Labels) -> Option<Self> {
+        let mut tables: Vec<_> = labels.iter().map(|(_, table)| table.clone()).collect();
+        let unqualified = written.replace(|expr| {
+            let Expr::Qualified(first, rest) = expr else { return None };
+            let (_, named) = labels
+                .iter()
+                .chain(outer_labels)
+                .find(|(label, _)| label.eq_ignore_ascii_case(first))?;
+            tables = vec![named.clone()];
+            Some(Expr::named(rest))
         });
         let text = format!("{:.SHOWN_CHARS$}", written.to_string());
-        let mut side = Self { text, expr: expr.ok()?, table, kind: None };
+        let mut side = Self { text, expr: unqualified.over_record(None).ok()?, tables, kind: None };
         if side.expr.is_constant() {
             side.note(&side.expr.evaluate(&Fields::new(&Bytes::new(), &Bytes::new())));
         }
         Some(side)
     }
 
-    fn is_about(&self, table: usize, row: &Fields) -> bool {
+    fn is_about(&self, table: &TableName, row: &Fields) -> bool {
         let has_column = |expr: &Expr| !matches!(expr, Expr::Column(name) if !row.has(name));
-        self.table.is_none_or(|own| own == table) && self.expr.descendants().all(has_column)
+        self.tables.contains(table) && self.expr.descendants().all(has_column)
     }
 
     fn note(&mut self, value: &Scalar) {

@@ -1,27 +1,42 @@
-//! Plans. A statement, a range and a top-k query all become one [`Plan`]: tables with their filters,
-//! then joins, groups, an order and a limit. A [`PhysicalPlan`] adds the order of the joins.
+//! Plans. What the keepers do is a [`Plan`]: tables with their filters, then joins, groups, an order and a limit.
+//! A [`PhysicalPlan`] adds the order of the joins. A range or a top-k query is one plan, and so are most statements.
+//!
+//! In general, a statement is a [`Program`] of stages. Each stage is a plan, or is computed from the rows of earlier
+//! ones by the node that was asked.
+//!
+//! | Step | Module |
+//! |---|---|
+//! | names become slots, and the statement a tree of blocks | `bind/`, `logical.rs` |
+//! | the tree is cut into stages | `lower.rs`, `program.rs` |
+//! | a stage gets the values that it needs from earlier ones | `fetch.rs` |
 //!
 //! No tree travels between nodes. Each node builds the same plan from a [`PlanSpec`].
 
 mod bind;
+mod disjunctions;
+mod fetch;
+pub(crate) mod logical;
+mod lower;
 mod mismatch;
 mod physical;
+mod program;
 mod records;
-mod scope;
 
-use std::{collections::BTreeSet, ops::Range};
+use std::collections::BTreeSet;
 
 use kruh_types::{Error, KeyRange, Scalar, TableName, codec::list};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::bind::unique;
 pub use self::{
-    bind::bind,
+    bind::Unknown,
+    fetch::{Argument, Fetch, Need},
     mismatch::Comparisons,
-    physical::{Leading, PhysicalPlan, PlanSpec, Step, misfit},
+    physical::{Leading, PhysicalPlan, PlanSpec, StageSpec, Step, misfit},
+    program::{Bindings, Computation, Program, Stage, Strategy, TableColumns},
     records::{By, Order, RecordQuery},
-    scope::Column,
 };
-use crate::{Aggregate, Direction, Expr, order::Span, quote};
+use crate::{Aggregate, Direction, Expr, order::Span};
 
 /// A set of tables, each as the bit of its place in `FROM`.
 type Tables = u64;
@@ -38,8 +53,6 @@ pub struct Plan {
     /// The conditions of `WHERE` and of inner joins that concern more than one table.
     pub conditions: Vec<Expr>,
     pub grouping: Option<Grouping>,
-    /// The names of the answer's columns.
-    pub names: Vec<String>,
     /// The answer has whole records. The only output, if there is one, is what they are sorted by.
     pub returns_records: bool,
     /// If there is a grouping, the outputs and the order read a group's row.
@@ -50,8 +63,13 @@ pub struct Plan {
     pub is_distinct: bool,
     pub offset: u64,
     pub limit: Option<u64>,
-    /// Names that stand for nothing, each with the tables that might have it.
-    pub unknown: Vec<(String, Range<usize>)>,
+}
+
+/// A column of the table at this place in `FROM`.
+#[derive(Debug, Clone)]
+pub struct Column {
+    pub table: usize,
+    pub leaf: Expr,
 }
 
 /// A table in `FROM`.
@@ -102,7 +120,7 @@ impl Source {
 }
 
 /// A group's row is the results of its calls, and then its values.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Grouping {
     /// What the rows are grouped by, then the columns that are used outside aggregates.
     pub values: Vec<Expr>,
@@ -112,12 +130,52 @@ pub struct Grouping {
     pub having: Option<Expr>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct AggregateCall {
     pub function: Aggregate,
     pub is_distinct: bool,
     pub operand: Expr,
-    pub separator: Option<Scalar>,
+    /// A separator, or a quantile's place.
+    pub argument: Option<Scalar>,
+}
+
+impl AggregateCall {
+    /// The operands must be bound.
+    pub(crate) fn new(
+        function: Aggregate,
+        is_distinct: bool,
+        operands: &[Expr],
+    ) -> Result<Self, Error> {
+        let name = function.name();
+        let argument =
+            operands.get(1).map(|second| second.literal().cloned().map(Scalar::into_plain));
+        if argument == Some(None) {
+            return Err(Error::invalid(format!(
+                "the second argument of {name}() must be a literal"
+            )));
+        }
+        let call = Self {
+            function,
+            is_distinct: is_distinct && !matches!(function, Aggregate::Min | Aggregate::Max),
+            operand: operands.first().cloned().unwrap_or(Expr::Literal(Scalar::Integer(1))),
+            argument: argument.flatten(),
+        };
+        let is_fraction = call.fraction().is_some_and(|fraction| (0.0..=1.0).contains(&fraction));
+        if function.is_quantile() && call.argument.is_some() && !is_fraction {
+            let most = if function == Aggregate::Percentile { 100 } else { 1 };
+            return Err(Error::invalid(format!("{name}() takes a number from 0 to {most}")));
+        }
+        Ok(call)
+    }
+
+    pub(crate) fn needs_each_value(&self) -> bool {
+        self.is_distinct || self.function == Aggregate::Concat || self.function.is_quantile()
+    }
+
+    pub(crate) fn fraction(&self) -> Option<f64> {
+        let scale = if self.function == Aggregate::Percentile { 100.0 } else { 1.0 };
+        Some(self.argument.as_ref()?.nearest_real()? / scale)
+    }
 }
 
 /// Only those rows of a table matter whose `column` equals `value` in some row of another.
@@ -130,26 +188,23 @@ pub struct Lookup {
 
 impl Plan {
     fn tables_of(&self, expr: &Expr) -> Tables {
-        slots_in(expr).fold(0, |tables, slot| tables | 1 << self.slots[slot].table)
+        expr.slots().fold(0, |tables, slot| tables | 1 << self.slots[slot].table)
     }
 
     /// Moves the conditions that concern one table to its filter.
-    fn push_filters_down(&mut self) -> Result<(), Error> {
+    fn push_filters_down(&mut self) {
         for table in 0..self.sources.len() {
             // A left join's rows are filtered by its own ON before the join, and by WHERE after it.
             let is_optional = self.sources[table].is_optional;
             let conditions =
                 if is_optional { &mut self.sources[table].on } else { &mut self.conditions };
-            let (own, rest): (Vec<_>, Vec<_>) = std::mem::take(conditions)
+            let (mut own, rest): (Vec<_>, Vec<_>) = std::mem::take(conditions)
                 .into_iter()
                 .partition(|condition| self.tables_of(condition) & !(1 << table) == 0);
-            let names_later_table = |condition: &Expr| self.tables_of(condition) >> table > 1;
-            if is_optional && rest.iter().any(names_later_table) {
-                let label = quote(&self.sources[table].label);
-                return Err(Error::invalid(format!(
-                    "the ON of {label} names a table that comes after it"
-                )));
-            }
+            let is_own = |part: &Expr| self.tables_of(part) == 1 << table;
+            own.extend(
+                rest.iter().filter_map(|condition| disjunctions::implied(condition, is_own)),
+            );
             if let Some(filter) = Expr::all(own) {
                 let filter = self.over_columns(&filter);
                 self.sources[table].keys = filter.key_range();
@@ -161,7 +216,6 @@ impl Plan {
                 self.conditions = rest;
             }
         }
-        Ok(())
     }
 
     /// The same expression with its one table's columns in place of slots.
@@ -179,11 +233,10 @@ impl Plan {
     }
 
     fn replace_slots(&self, expr: &Expr, with: impl Fn(&Column) -> Expr) -> Expr {
-        let replaced = expr.rewrite(&mut |expr| match expr {
-            Expr::Slot(slot) => Ok(Some(with(&self.slots[*slot]))),
-            _ => Ok(None),
-        });
-        replaced.expect("no replacement fails")
+        expr.replace(|expr| match expr {
+            Expr::Slot(slot) => Some(with(&self.slots[*slot])),
+            _ => None,
+        })
     }
 
     /// The table's slots that are needed after its filter.
@@ -198,7 +251,7 @@ impl Plan {
                 exprs.extend(self.outputs.iter().chain(self.order.iter().map(|(term, _)| term)))
             }
         }
-        let slots = exprs.into_iter().flat_map(slots_in);
+        let slots = exprs.into_iter().flat_map(Expr::slots);
         let own: BTreeSet<_> = slots.filter(|&slot| self.slots[slot].table == table).collect();
         own.into_iter().collect()
     }
@@ -220,16 +273,13 @@ impl Plan {
         }
     }
 
-    /// For each table, the sets of tables to which an equality of an inner join ties it.
-    pub fn ties(&self) -> Vec<Vec<Tables>> {
-        let ties = |table: usize| {
-            let keys = self
-                .conditions
-                .iter()
-                .filter_map(|condition| self.join_keys(condition, table, !(1 << table)));
-            keys.map(|[_, other]| self.tables_of(&other)).collect()
-        };
-        (0..self.sources.len()).map(ties).collect()
+    /// What the equalities of inner joins tie `table` to: its own side of each, and the other side's set of tables.
+    pub fn ties(&self, table: usize) -> Vec<(Expr, Tables)> {
+        let keys = self
+            .conditions
+            .iter()
+            .filter_map(|condition| self.join_keys(condition, table, !(1 << table)));
+        keys.map(|[own, other]| (own, self.tables_of(&other))).collect()
     }
 
     pub fn lookups(&self) -> Vec<Lookup> {
@@ -258,11 +308,4 @@ impl Plan {
     pub fn rows_wanted(&self) -> Option<u64> {
         self.limit.map(|limit| limit.saturating_add(self.offset))
     }
-}
-
-fn slots_in(expr: &Expr) -> impl Iterator<Item = usize> {
-    expr.descendants().filter_map(|expr| match expr {
-        Expr::Slot(slot) => Some(*slot),
-        _ => None,
-    })
 }

@@ -6,7 +6,7 @@ use kruh_types::{Error, TableName, codec::list};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Columns, Plan, Source, bind,
+    Argument, Bindings, Columns, Plan, Program, Source, Stage,
     records::{Order, RecordQuery},
 };
 use crate::{expr::Expr, statement::Statement};
@@ -14,21 +14,27 @@ use crate::{expr::Expr, statement::Statement};
 /// What every node builds the same plan from.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum PlanSpec {
-    Statement {
-        sql: String,
-        /// For each table in `FROM`, the columns that it is known to have.
-        #[serde(deserialize_with = "list")]
-        columns: Vec<Columns>,
-        /// For each step, the place of its table in `FROM`.
-        #[serde(deserialize_with = "list")]
-        order: Vec<u8>,
-    },
+    Stage(Box<StageSpec>),
     Records(Box<RecordQuery>),
     /// Reads a table only to see which of these columns it has.
     Probe {
         table: TableName,
         names: Columns,
     },
+}
+
+/// One stage of a statement.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StageSpec {
+    pub sql: String,
+    pub bindings: Bindings,
+    pub stage: u32,
+    /// One for each of the stage's needs.
+    #[serde(deserialize_with = "list")]
+    pub arguments: Vec<Argument>,
+    /// For each step, the place of its table in the plan.
+    #[serde(deserialize_with = "list")]
+    pub order: Vec<u8>,
 }
 
 /// Brings in one table. The first step only reads its table; each later one joins its own.
@@ -63,8 +69,12 @@ pub struct Leading {
 impl PhysicalPlan {
     pub fn from_spec(spec: &PlanSpec) -> Result<Self, Error> {
         match spec {
-            PlanSpec::Statement { sql, columns, order } => {
-                Self::new(bind(&Statement::parse(sql)?, columns)?, order)
+            PlanSpec::Stage(spec) => {
+                let program = Program::new(&Statement::parse(&spec.sql)?, &spec.bindings)?;
+                let Some(Stage::Fetch(fetch)) = program.stages.get(spec.stage as usize) else {
+                    return Err(misfit());
+                };
+                Self::new(fetch.plan(&program, &spec.arguments)?, &spec.order)
             }
             PlanSpec::Records(query) => Self::new(query.plan()?, &[0]),
             PlanSpec::Probe { table, names } => {

@@ -9,13 +9,13 @@ use bytes::Bytes;
 use kruh_types::{Error, KeyRange, Place, Scalar, TableName};
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, Source, scope::Column};
+use super::{Column, Plan, Source};
 use crate::{
     Operator::{And, Equal, Greater, GreaterOrEqual, Less, Or},
     expr::{Expr, Function},
     order::sort_key,
+    parse::check_limits,
     statement::Direction,
-    tokens::check_limits,
 };
 
 /// A query that returns whole records, in the order of their keys or of an expression.

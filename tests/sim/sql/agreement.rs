@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeSet};
 
 use kruh_proto::select::{Join, Select};
 
-use super::{Twins, generate::Generator, joined, select};
+use super::{Twins, compose::Composer, generate::Generator, joined, select};
 use crate::world::{Settings, simulate};
 
 const TABLES: [(&str, u64); 3] = [("a", 150), ("b", 40), ("c", 12)];
@@ -47,8 +47,7 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
                 let answered = match answered {
                     Ok(answered) => answered,
                     Err(error) => {
-                        let causes = ["memory budget", "too large: a broadcast"];
-                        let is_short = causes.iter().any(|it| error.to_string().contains(it));
+                        let is_short = error.to_string().contains("too large: a broadcast");
                         assert!(is_short && memory_bytes.is_some(), "{sql}: {error}");
                         continue;
                     }
@@ -64,6 +63,46 @@ fn generated_statements_agree_with_sqlite_while_nodes_come_and_go() {
         });
     }
     assert_eq!(unreached.into_inner(), [""; 0], "no statement had these");
+}
+
+#[test]
+fn nested_statements_and_changes_agree_with_sqlite_while_nodes_come_and_go() {
+    let seeds = std::env::var("KRUH_SQL_SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
+    for seed in 0..seeds {
+        simulate(seed, 3, Settings::default(), async |world| {
+            let twins = Twins::new(world, &TABLES).await;
+            if seed % 2 == 1 {
+                world.index_table("a", &["id", "n", "m"]).await;
+                world.index_table("b", &["id", "n", "s", "m"]).await;
+            }
+            let composer = Composer::new(world);
+            let mut with_rows = 0;
+            for turn in 0..400 {
+                match turn {
+                    100 | 150 => _ = world.join(),
+                    250 => world.crash(1),
+                    _ => {}
+                }
+                let host = world.pick(&[0, 2]);
+                let is_change = turn % 4 == 1;
+                let sql = if is_change { composer.change() } else { composer.query() };
+                let memory_bytes = Some(world.random(4000..30_000)).filter(|_| turn % 3 == 0);
+                let answered = match world.sql(host, Select { memory_bytes, ..select(&sql) }).await
+                {
+                    Err(error) if is_change && error.to_string().contains("is always text") => {
+                        continue;
+                    }
+                    answered => answered.unwrap_or_else(|error| panic!("{sql}: {error}")),
+                };
+                twins.check(&sql, &answered);
+                with_rows += usize::from(!answered.rows.is_empty());
+                if is_change {
+                    twins.agree(host, select("SELECT _key, id, n, x, s, m, ref FROM b")).await;
+                }
+            }
+            assert!(with_rows > 200, "only {with_rows} answers of seed {seed} have rows");
+        });
+    }
 }
 
 #[test]

@@ -10,8 +10,12 @@ pub(super) struct Generator<'a> {
 }
 
 impl<'a> Generator<'a> {
+    pub fn over(world: &'a World, tables: u64) -> Self {
+        Self { world, tables }
+    }
+
     pub fn statement(world: &'a World) -> String {
-        let mut it = Self { world, tables: 1 };
+        let mut it = Self::over(world, 1);
         let (from, mut conditions) = it.tables();
         conditions.extend((0..it.below(3)).map(|_| it.condition(2)));
         let is_grouped = it.below(3) == 0;
@@ -173,7 +177,7 @@ impl<'a> Generator<'a> {
 
     /// All its values are infinite or small multiples of a power of two, so no sum depends on its
     /// order.
-    fn number(&self, depth: u64) -> String {
+    pub fn number(&self, depth: u64) -> String {
         let inner = || self.number(depth - 1);
         match self.below(if depth == 0 { 3 } else { 10 }) {
             0 if self.below(4) == 0 => {
@@ -194,7 +198,7 @@ impl<'a> Generator<'a> {
         }
     }
 
-    fn text(&self, depth: u64) -> String {
+    pub fn text(&self, depth: u64) -> String {
         let inner = || self.text(depth - 1);
         let small = || self.below(7) as i64 - 3;
         match self.below(if depth == 0 { 3 } else { 9 }) {
@@ -211,7 +215,7 @@ impl<'a> Generator<'a> {
         }
     }
 
-    fn condition(&self, depth: u64) -> String {
+    pub fn condition(&self, depth: u64) -> String {
         let (not, value) = (self.pick(&["", "", "NOT "]), || self.value(depth.min(1)));
         let inner = || self.condition(depth - 1);
         match self.below(if depth == 0 { 9 } else { 13 }) {

@@ -1,7 +1,9 @@
 //! SQL on simulated clusters, with SQLite as the source of right answers.
 
 mod agreement;
+mod changes;
 mod columns;
+mod compose;
 mod corners;
 mod faults;
 mod generate;
@@ -88,7 +90,11 @@ impl World {
     }
 
     pub async fn sql(&self, host: usize, select: Select) -> Result<Answered, Error> {
-        self.sql_rest(host, self.sql_page(host, Request::Start(select)).await?).await
+        let mut page = self.sql_page(host, Request::Start(select.clone())).await?;
+        if page.changes_rows {
+            page = self.sql_page(host, Request::Change(select)).await?;
+        }
+        self.sql_rest(host, page).await
     }
 
     /// The first page that has rows.
@@ -173,12 +179,18 @@ impl<'a> Twins<'a> {
         rows.unwrap().collect::<Result<_, _>>().unwrap()
     }
 
-    /// Whether SQLite refuses the statement, in which case Kruh must have refused it too.
+    /// Whether SQLite refuses the statement, in which case Kruh must have refused it too. Of a column
+    /// that no row has, it may warn instead.
     #[track_caller]
     fn both_refuse(&self, sql: &str, answered: &Result<Answered, Error>) -> bool {
         let Err(cause) = self.sqlite.prepare(sql) else { return false };
         let is_refused = answered.as_ref().is_err_and(|error| error.kind() == ErrorKind::Invalid);
-        assert!(is_refused, "{sql}\nSQLite says {cause}, and Kruh {answered:?}");
+        let warns = |answered: &Answered| {
+            answered.explain.warnings.concat().contains("no row has a column")
+        };
+        let is_warned_of =
+            cause.to_string().contains("no such column") && answered.as_ref().is_ok_and(warns);
+        assert!(is_refused || is_warned_of, "{sql}\nSQLite says {cause}, and Kruh {answered:?}");
         true
     }
 

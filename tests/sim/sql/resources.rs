@@ -54,19 +54,19 @@ fn what_outgrows_its_budget_takes_another_way_or_fails_clearly() {
             twins.agree(0, within(256, select("SELECT id FROM a ORDER BY m DESC, id"))).await;
         assert!(sorted.explain.rows_read >= 3 * 3000, "{:?}", sorted.explain);
 
-        for (select, cause) in [
-            (select(join), "memory budget of 16 KiB at a node, for the rows of a join"),
-            (joined(join, Join::Broadcast), "is too large: a broadcast"),
-            (
-                select("SELECT id FROM a GROUP BY id"),
-                "memory budget of 16 KiB at a node, for its groups",
-            ),
-            (select("SELECT DISTINCT id FROM a"), "for its distinct rows"),
-        ] {
-            let error = world.sql(1, within(16, select)).await.map(drop).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
-            assert!(error.to_string().contains(cause), "{error}");
+        // Only one of the two stages sorts, and the other must still give all its rows.
+        let both = "SELECT count(*) FROM (SELECT id FROM a ORDER BY m, id LIMIT 2900) WHERE id IN (SELECT id FROM a)";
+        twins.agree(0, within(256, select(both))).await;
+        for sql in [join, "SELECT id, count(*) FROM a GROUP BY id", "SELECT DISTINCT id FROM a"] {
+            twins.agree(1, within(16, select(sql))).await;
         }
+        let error =
+            world.sql(1, within(16, joined(join, Join::Broadcast))).await.map(drop).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Invalid
+                && error.to_string().contains("is too large: a broadcast"),
+            "{error}"
+        );
         let greedy = world.sql(1, within(1 << 20, select("SELECT 1"))).await.unwrap_err();
         assert!(greedy.to_string().contains("at most 256 MiB"), "{greedy}");
     });

@@ -13,6 +13,7 @@ mod query;
 mod range;
 mod reports;
 mod socket;
+mod statement;
 mod streams;
 mod target;
 pub mod tls;
@@ -147,7 +148,7 @@ fn routes() -> OpenApiRouter<Arc<Shared>> {
         )
         .routes(routes!(range::get))
         .routes(routes!(watch::get))
-        .routes(routes!(query::post))
+        .routes(routes!(query::get, query::post))
         .routes(routes!(txn::post))
         .routes(routes!(reports::status))
         .routes(routes!(reports::ring))

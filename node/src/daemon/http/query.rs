@@ -1,11 +1,11 @@
-//! `POST /v1/query`.
+//! `/v1/query`.
 
 use std::time::Duration;
 
 use axum::{
     Extension,
     body::Body,
-    http::{HeaderMap, Uri},
+    http::{HeaderMap, Uri, header::ACCEPT},
     response::Response,
 };
 use bytes::Bytes;
@@ -18,13 +18,15 @@ use kruh_proto::{
 };
 use kruh_types::{
     limits::sql_too_long,
-    text::{parse_duration, parse_size, row_json, sql_text},
+    spreadsheet::csv_line,
+    text::{cell_text, parse_duration, parse_size, row_json, sql_text},
 };
 use serde_json::json;
 
 use super::{
     Parameters, Problem, Visitor,
     body::{check_is_plain, read_body},
+    statement,
     streams::{self, error_line},
 };
 
@@ -36,15 +38,43 @@ struct Lines {
     visitor: Visitor,
     timeout: Duration,
     explains: bool,
+    is_csv: bool,
+    /// No line has gone out yet.
+    is_at_start: bool,
     page: Page,
     /// How many of the page's rows have been written.
     written: usize,
     has_ended: bool,
+    has_changed_rows: bool,
 }
 
-/// Run a SQL SELECT
+/// Run a SQL SELECT that is in the URL
 ///
-/// A failure after the first rows sends a line that is an `Error`, and breaks the connection.
+/// This is for programs that can only fetch a URL. It takes the options of `POST`, and changes no rows.
+#[utoipa::path(get, path = "/v1/query", operation_id = "query_by_url", tag = "records",
+    params(
+        ("sql" = String, Query, description = "The statement", example = "SELECT 1"),
+        ("parameters" = Option<String>, Query, description = "Its parameters, as a JSON array or object", example = "[]"),
+        ("format" = Option<String>, Query, description = "`json` or `csv`, in place of `Accept`", example = "csv"),
+    ),
+    responses((status = 200, description = "One row a line", content((Object = "application/x-ndjson"), (String = "text/csv")))))]
+pub async fn get(
+    Extension(visitor): Extension<Visitor>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    let mut parameters = Parameters::parse(&uri)?;
+    let sql = parameters
+        .take("sql")
+        .ok_or_else(|| Error::invalid("the statement goes into the parameter \"sql\""))?;
+    let mut select = Select { sql: sql_text(&sql)?.to_owned(), ..Select::default() };
+    parameters.take_parsed("parameters", |json| statement::add_parameters(&mut select, json))?;
+    answer(visitor, select, parameters, &headers, false).await
+}
+
+/// Run a SQL statement
+///
+/// As `application/json`, the body is `{"sql": "…", "parameters": […]}`. With `Accept: text/csv`, the answer is CSV. A failure after the first rows sends a line that is an `Error`, and breaks the connection.
 #[utoipa::path(post, path = "/v1/query", operation_id = "query", tag = "records",
     params(
         ("explain" = Option<bool>, Query, description = "End with a line `{\"explain\": …}` that tells how it ran"),
@@ -53,8 +83,9 @@ struct Lines {
         ("join" = Option<String>, Query, description = "`auto`, `broadcast` or `rehash`", example = "auto"),
         ("memory" = Option<String>, Query, description = "The most that it may take at each node", example = "64MiB"),
         ("deadline" = Option<String>, Query, description = "The longest that it may run", example = "1m"),
+        ("format" = Option<String>, Query, description = "`json` or `csv`, in place of `Accept`", example = "json"),
     ),
-    request_body(content = String, content_type = "text/plain", example = "SELECT count(*) FROM default"),
+    request_body(content((String = "text/plain", example = "SELECT count(*) FROM default"), (Object = "application/json"))),
     responses((status = 200, description = "One row a line", content_type = "application/x-ndjson", body = Object, headers(("Kruh-Warning" = String, description = "A likely mistake in a condition, percent-encoded; one header for each")))))]
 pub async fn post(
     Extension(visitor): Extension<Visitor>,
@@ -62,11 +93,26 @@ pub async fn post(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let (body, _) = read_body(&visitor, &headers, body, limits::VALUE_BYTES, sql_too_long).await?;
+    let is_json = statement::is_json(&headers);
+    let (body, _share) = if is_json {
+        read_body(&visitor, &headers, body, statement::MAX_JSON_BYTES, statement::json_too_large)
+            .await?
+    } else {
+        read_body(&visitor, &headers, body, limits::VALUE_BYTES, sql_too_long).await?
+    };
     check_is_plain(&headers)?;
-    let mut parameters = Parameters::parse(&uri)?;
+    answer(visitor, statement::read(&body, is_json)?, Parameters::parse(&uri)?, &headers, true)
+        .await
+}
+
+async fn answer(
+    visitor: Visitor,
+    select: Select,
+    mut parameters: Parameters,
+    headers: &HeaderMap,
+    may_change: bool,
+) -> Result<Response, Problem> {
     let select = Select {
-        sql: sql_text(&body)?.to_owned(),
         allow_partial: parameters.take_flag("allow_partial")?,
         isolation: parameters.take_isolation()?,
         join: parameters.take_parsed("join", parse_join)?.unwrap_or_default(),
@@ -74,12 +120,38 @@ pub async fn post(
         deadline_ms: parameters
             .take_parsed("deadline", parse_duration)?
             .map(|deadline| deadline.as_millis() as u64),
+        ..select
     };
     let explains = parameters.take_flag("explain")?;
+    let is_csv =
+        parameters.take_parsed("format", parse_is_csv)?.unwrap_or_else(|| prefers_csv(headers));
+    if is_csv && (explains || select.allow_partial) {
+        return Err(
+            Error::invalid("CSV has no place for what explain and allow_partial tell").into()
+        );
+    }
     let timeout = parameters.finish()?;
-    let mut lines =
-        Lines { visitor, timeout, explains, page: Page::default(), written: 0, has_ended: false };
-    lines.fetch(Request::Start(select)).await?;
+    let page = Page::default();
+    let mut lines = Lines {
+        visitor,
+        timeout,
+        explains,
+        is_csv,
+        is_at_start: true,
+        page,
+        written: 0,
+        has_ended: false,
+        has_changed_rows: false,
+    };
+    lines.fetch(Request::Start(select.clone())).await?;
+    if lines.page.changes_rows {
+        if !may_change {
+            return Err(Error::invalid("a statement that changes rows needs POST").into());
+        }
+        lines.timeout = select.deadline_ms.map_or(timeout, Duration::from_millis);
+        lines.fetch(Request::Change(select)).await?;
+        lines.has_changed_rows = true;
+    }
     let first = lines.chunk().await?;
     let warnings = lines.page.explain.0.warnings.clone();
     let rest = stream::try_unfold(lines, async |mut lines| {
@@ -89,7 +161,26 @@ pub async fn post(
         let chunk = lines.chunk().await?;
         Ok(Some((chunk, lines)))
     });
-    Ok(streams::json_lines(stream::iter([Ok(first)]).chain(rest), &warnings))
+    let chunks = stream::iter([Ok(first)]).chain(rest);
+    Ok(if is_csv {
+        streams::csv(chunks, &warnings)
+    } else {
+        streams::json_lines(chunks, &warnings)
+    })
+}
+
+/// Whether CSV is the first type that the client accepts.
+fn prefers_csv(headers: &HeaderMap) -> bool {
+    let first = headers.get(ACCEPT).and_then(|types| types.to_str().ok()?.split([',', ';']).next());
+    first.is_some_and(|first| first.trim().eq_ignore_ascii_case("text/csv"))
+}
+
+fn parse_is_csv(format: &str) -> Result<bool, &'static str> {
+    match format {
+        "csv" => Ok(true),
+        "json" => Ok(false),
+        _ => Err("it is json or csv"),
+    }
 }
 
 fn parse_join(text: &str) -> Result<Join, &'static str> {
@@ -118,18 +209,29 @@ impl Lines {
         {
             self.fetch(Request::Next(cursor)).await?;
         }
-        let mut chunk = String::new();
+        let mut chunk = Vec::new();
+        if std::mem::take(&mut self.is_at_start) && self.is_csv {
+            chunk = csv_line(&self.page.columns);
+        }
         while chunk.len() < CHUNK_BYTES
             && let Some(Tuple(row)) = self.page.rows.get(self.written)
         {
-            chunk += &format!("{}\n", row_json(&self.page.columns, Tuple::unpack(row)?));
+            let values = Tuple::unpack(row)?.into_iter();
+            if self.is_csv {
+                chunk.extend(csv_line(&Vec::from_iter(
+                    values.map(|value| cell_text(value).unwrap_or_default()),
+                )));
+            } else {
+                chunk.extend(format!("{}\n", row_json(&self.page.columns, values)).as_bytes());
+            }
             self.written += 1;
         }
         if self.page.next.is_none() && self.written == self.page.rows.len() {
-            chunk += &self.last_lines();
+            chunk.extend(self.last_lines().as_bytes());
             self.has_ended = true;
         }
-        self.visitor.charged(chunk.into())
+        // A change has taken effect by now, so its answer is not refused for lack of room.
+        if self.has_changed_rows { Ok(chunk.into()) } else { self.visitor.charged(chunk.into()) }
     }
 
     fn last_lines(&self) -> String {

@@ -36,12 +36,24 @@ pub fn respond(
     ([(CONTENT_TYPE, content_type), (BUFFERING, "no")], Body::from_stream(body)).into_response()
 }
 
-/// The answer to a query. Warnings go into headers, where no reader takes them for rows.
+/// The answer to a query as JSON Lines.
 pub fn json_lines(
     chunks: impl Stream<Item = Result<Bytes, Error>> + Send + 'static,
     warnings: &[String],
 ) -> Response {
-    let mut response = respond("application/x-ndjson", chunks, error_line);
+    with_warnings(respond("application/x-ndjson", chunks, error_line), warnings)
+}
+
+/// The same as CSV. That has no place for an error, which only breaks the connection.
+pub fn csv(
+    chunks: impl Stream<Item = Result<Bytes, Error>> + Send + 'static,
+    warnings: &[String],
+) -> Response {
+    with_warnings(respond("text/csv; charset=utf-8", chunks, |_| String::new()), warnings)
+}
+
+/// Warnings go into headers, where no reader takes them for rows.
+fn with_warnings(mut response: Response, warnings: &[String]) -> Response {
     let mut bytes = 0;
     for warning in warnings {
         let escaped = utf8_percent_encode(warning, ESCAPED).to_string();

@@ -82,9 +82,9 @@ impl<'a> Attempt<'a> {
         let owner = Owner {
             attempt: env.random(),
             coordinator: peers.me.clone(),
-            memory_bytes: execution.memory_bytes,
+            memory_bytes: execution.budget.max_bytes as u64,
         };
-        let workspace = worker.workspaces.create(&owner);
+        let workspace = worker.workspaces.create(&owner, execution.budget.clone());
         Self {
             broadcast_memory: workspace.budget.charge("the rows of a join"),
             view: execution.view.clone(),

@@ -8,7 +8,11 @@ use kruh_proto::{Error, Peer, Prefix, TableName, limits, link::CallError, query:
 use super::{report::Report, session::Session};
 use crate::{
     cut::Cut,
-    engine::{Reading, Services, operators::size_text, view::View},
+    engine::{
+        Reading, Services,
+        operators::{Budget, size_text},
+        view::View,
+    },
     index::catalog_key,
     platform::Failure,
     router::Traffic,
@@ -23,8 +27,8 @@ pub(crate) struct Execution {
     pub services: Arc<Services>,
     pub view: Arc<View>,
     pub allow_partial: bool,
-    /// The most that the query may hold at any one node.
-    pub memory_bytes: u64,
+    /// What the query may hold here. Each other node gives it as much.
+    pub budget: Arc<Budget>,
     /// The client's timeout: how long a node may take to answer, or a shard to get a keeper.
     pub timeout: Duration,
     /// When the client stops waiting. A query that has a session outlives its requests, and has none.
@@ -52,7 +56,7 @@ impl Execution {
             view,
             services: services.clone(),
             allow_partial,
-            memory_bytes: limits::SELECT_MEMORY_BYTES as u64,
+            budget: services.worker.workspaces.memory.budget(limits::SELECT_MEMORY_BYTES as u64),
             timeout: deadline.saturating_sub(services.env.now()),
             deadline,
             report: Report::default(),
@@ -98,11 +102,12 @@ impl Execution {
     }
 
     pub fn limit_memory(&mut self, bytes: Option<u64>) -> Result<(), Error> {
-        if bytes.is_some_and(|bytes| bytes > self.memory_bytes) {
+        let Some(bytes) = bytes else { return Ok(()) };
+        if bytes > self.budget.max_bytes as u64 {
             let most = size_text(limits::SELECT_MEMORY_BYTES);
             return Err(Error::invalid(format!("a statement's memory budget is at most {most}")));
         }
-        self.memory_bytes = bytes.unwrap_or(self.memory_bytes);
+        self.budget = self.services.worker.workspaces.memory.budget(bytes);
         Ok(())
     }
 
@@ -155,7 +160,7 @@ impl Execution {
         table: &TableName,
         deadline: Duration,
     ) -> Result<Vec<Index>, Error> {
-        if self.view.is_current() {
+        if self.view.is_current() || !self.services.catalog.may_index(table) {
             return Ok(Vec::new());
         }
         let mut traffic = Traffic::default();

@@ -10,21 +10,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::join_all;
 use kruh_messages::engine::{IsRunning, KeyedRow, Output, Relation};
 use kruh_proto::{Error, Peer, Prefix, select::Join};
-use kruh_sql::{Slots, plan::Lookup, quote};
+use kruh_sql::{plan::Lookup, quote};
 
 use super::{
     attempt::{Abort, Attempt},
     lookups::{fetch_matches, is_worth_fetching, look_up},
     scan::{Origin, Scan},
 };
-use crate::engine::{
-    operators::{JoinPacker, size_text},
-    planning::Estimate,
-};
+use crate::engine::{operators::size_text, planning::Estimate};
 
 /// A broadcast is one message to each keeper.
 pub(crate) const BROADCAST_BYTES: usize = 8 << 20;
-const BROADCAST_ROWS: usize = 100_000;
+pub(crate) const BROADCAST_ROWS: usize = 100_000;
 /// What a row takes at the coordinator besides its bytes.
 const ROW_BYTES: usize = 128;
 /// Every keeper sends to each meeting node, so more would make the messages small and many.
@@ -44,17 +41,6 @@ pub(crate) async fn prepare(
     let physical = attempt.physical.clone();
     let me = attempt.owner.coordinator.clone();
     let steps = physical.steps.len();
-    if steps == 0 {
-        let only_row = move || {
-            let row = Slots::new(&[]);
-            let holds = physical.plan.conditions.iter().all(|condition| condition.holds(&row));
-            let packed = JoinPacker::new(&physical, Relation::Joined(0)).pack(&row)?;
-            row.work().map(|_| packed.filter(|_| holds))
-        };
-        let row = attempt.execution.services.worker.compute(only_row).await?;
-        attempt.workspace.hold(Relation::Joined(0), row.as_slice())?;
-        return Ok(Origin::Held { relation: Relation::Joined(0), nodes: vec![me] });
-    }
     let fetched = gather_small_tables(attempt, join, estimates).await?;
     let mut origin = match attempt.gathered.remove(&table_of(0)) {
         Some(rows) => {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kruh_proto::{Id, codec, report::Explain};
-use kruh_sql::{Expr, plan::PhysicalPlan};
+use kruh_sql::{Expr, plan::PhysicalPlan, run::Operator};
 use serde::Serialize;
 
 use crate::router::Traffic;
@@ -17,6 +17,8 @@ pub(crate) enum Stage {
     Step(usize, Part),
     Group,
     Sort,
+    /// An operator of a stage that this node computes.
+    Computed(usize),
     Answer,
 }
 
@@ -30,8 +32,10 @@ pub(crate) enum Part {
 pub(crate) struct Report {
     /// The name of the method of a range or top-k query, which is shown in place of stages.
     pub method: Option<&'static str>,
+    /// The number of the statement's stage that is running.
+    number: usize,
     /// Each stage with its method in a word, what it works on, and its rows.
-    stages: BTreeMap<Stage, (&'static str, String, u64)>,
+    stages: BTreeMap<(usize, Stage), (&'static str, String, u64)>,
     pub nodes: BTreeSet<Id>,
     pub totals: Explain,
 }
@@ -43,7 +47,33 @@ impl Report {
     }
 
     pub fn begin(&mut self, stage: Stage, method: &'static str, subject: String) {
-        self.stages.insert(stage, (method, subject, 0));
+        self.stages.insert((self.number, stage), (method, subject, 0));
+    }
+
+    pub fn begin_program_stage(&mut self, number: usize) {
+        self.number = number;
+    }
+
+    /// Begins the last line of a statement's stage.
+    pub fn begin_result(&mut self, is_answer: bool, how: &str) {
+        if is_answer {
+            self.begin(Stage::Answer, "answer", how.to_owned());
+        } else {
+            self.begin(
+                Stage::Answer,
+                "stage",
+                format!("{} {how}", self.number + 1).trim_end().to_owned(),
+            );
+        }
+    }
+
+    pub fn computed(&mut self, operators: Vec<Operator>, rows: u64, is_answer: bool) {
+        for (place, Operator { method, subject, rows }) in operators.into_iter().enumerate() {
+            self.stages
+                .insert((self.number, Stage::Computed(place)), (method, shorten(subject), rows));
+        }
+        self.begin_result(is_answer, "");
+        self.set(Stage::Answer, rows);
     }
 
     pub fn begin_read(
@@ -84,13 +114,13 @@ impl Report {
     }
 
     pub fn count(&mut self, stage: Stage, rows: u64) {
-        if let Some((_, _, total)) = self.stages.get_mut(&stage) {
+        if let Some((_, _, total)) = self.stages.get_mut(&(self.number, stage)) {
             *total = total.saturating_add(rows);
         }
     }
 
     pub fn set(&mut self, stage: Stage, rows: u64) {
-        self.stages.entry(stage).and_modify(|(_, _, total)| *total = rows);
+        self.stages.entry((self.number, stage)).and_modify(|(_, _, total)| *total = rows);
     }
 
     /// Counts requests that went on side by side.
@@ -119,7 +149,7 @@ impl Report {
             explain.plan = method.to_owned();
             return explain;
         }
-        let planned = self.stages.iter().filter(|(stage, _)| **stage != Stage::Answer);
+        let planned = self.stages.iter().filter(|((_, stage), _)| *stage != Stage::Answer);
         explain.plan = planned.map(|(_, (method, ..))| *method).collect::<Vec<_>>().join(", ");
 
         let line = |(method, subject, rows): &(&str, String, u64)| {

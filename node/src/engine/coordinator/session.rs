@@ -237,6 +237,7 @@ impl State {
             next: (!is_last).then_some(Cursor { page: self.pages, ..cursor }),
             missing: self.missing.clone(),
             explain: Json(self.explain.clone()),
+            changes_rows: false,
         };
         self.last_page = Some(page.clone());
         Ok(page)

@@ -65,7 +65,7 @@ impl Sessions {
         subject: Subject,
         allowed: Duration,
     ) -> Result<Cursor, Error> {
-        let is_statement = matches!(subject, Subject::Statement { .. });
+        let is_statement = matches!(subject, Subject::Statement(..));
         let turns = self.turns(is_statement);
         let Some(turn) = self.env.before(execution.deadline, self.take_turn(turns)).await else {
             let Turns { count, kind, .. } = turns;

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use kruh_messages::engine::{KeyedRow, Output, Owner, Window};
 use kruh_proto::{Error, Scalar, select::Tuple};
 use kruh_sql::{
-    Slots,
+    Slots, groups,
     order::sort_key,
     plan::{Grouping, PhysicalPlan},
 };
@@ -13,7 +13,6 @@ use sha2::{Digest, Sha256};
 
 use super::{
     budget::{Budget, Charge},
-    groups,
     pass::MAX_WORK_BYTES,
     sink::{offer, output_values, pack},
     sorter::{SortedBuffer, Sorter},
@@ -136,7 +135,11 @@ impl Answer {
         let is_blocking = self.is_blocking();
         for keyed in rows {
             if let Some(grouping) = &physical.plan.grouping {
-                groups::merge_into(grouping, &mut self.groups, &keyed)?;
+                let total = self
+                    .groups
+                    .get(&keyed.key)
+                    .map(|total| groups::merge_encoded(grouping, total, &keyed.row));
+                self.groups.insert(&keyed.key, &total.transpose()?.unwrap_or(keyed.row));
             } else if !is_blocking {
                 self.emit(keyed);
             } else if self.sorter.wants(&keyed.key) {
@@ -180,7 +183,7 @@ impl Answer {
 
     /// Moves the next group's row, if it passes `HAVING`, to the sorter. False if there is none.
     fn finish_group(&mut self, grouping: &Grouping, work_bytes: &mut usize) -> Result<bool, Error> {
-        let values = match groups::pop_row(grouping, &mut self.groups)? {
+        let values = match self.pop_group(grouping)? {
             Some(values) => values,
             None if grouping.terms == 0 && self.counts.grouped == 0 => groups::empty_row(grouping),
             None => return Ok(false),
@@ -194,6 +197,16 @@ impl Answer {
         }
         *work_bytes += row.work()? + values.iter().map(Scalar::size).sum::<usize>();
         Ok(true)
+    }
+
+    /// Takes out the first group, with the partials that follow under its key.
+    fn pop_group(&mut self, grouping: &Grouping) -> Result<Option<Vec<Scalar>>, Error> {
+        let Some(group) = self.groups.pop_first() else { return Ok(None) };
+        let next_member = || {
+            let is_member = self.groups.first_key().is_some_and(|key| key.starts_with(&group.key));
+            Ok(if is_member { self.groups.pop_first().map(|member| member.row) } else { None })
+        };
+        groups::row_of(grouping, &group.row, next_member).map(Some)
     }
 
     fn emit(&mut self, keyed: KeyedRow) {

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use kruh_proto::{Error, limits};
+use kruh_proto::{Error, ErrorKind, limits};
 
 /// What all the queries at a node may hold together.
 const POOL_BYTES: usize = 2 * limits::SELECT_MEMORY_BYTES;
@@ -13,11 +13,11 @@ const POOL_BYTES: usize = 2 * limits::SELECT_MEMORY_BYTES;
 #[derive(Default)]
 pub(crate) struct Pool(AtomicUsize);
 
-/// What one attempt may hold at this node.
+/// What one query may hold at this node.
 pub(crate) struct Budget {
     pool: Arc<Pool>,
     used: AtomicUsize,
-    max_bytes: usize,
+    pub max_bytes: usize,
 }
 
 /// Part of a budget. Dropping a charge gives the bytes back.
@@ -52,6 +52,23 @@ impl Budget {
         Charge { budget: self.clone(), bytes: 0, purpose }
     }
 
+    /// Takes so many bytes if there is room for them. What asks in this way can use a file instead, so it leaves
+    /// half of the pool to others.
+    pub fn reserve(&self, bytes: usize) -> bool {
+        let own = self.used.fetch_add(bytes, Relaxed) + bytes;
+        self.pool.0.fetch_add(bytes, Relaxed);
+        let has_room = own <= self.max_bytes && !self.pool.is_crowded();
+        if !has_room {
+            self.release(bytes);
+        }
+        has_room
+    }
+
+    pub fn release(&self, bytes: usize) {
+        self.used.fetch_sub(bytes, Relaxed);
+        self.pool.0.fetch_sub(bytes, Relaxed);
+    }
+
     pub fn is_pool_crowded(&self) -> bool {
         self.pool.is_crowded()
     }
@@ -62,7 +79,8 @@ impl Budget {
 }
 
 impl Charge {
-    /// Changes the charge to this many bytes. They are counted even if that fails.
+    /// Changes the charge to this many bytes. They are counted even if that fails. Past the query's own
+    /// budget, the error is of the kind `TooLarge`.
     pub fn set(&mut self, bytes: usize) -> Result<(), Error> {
         // Wrapping makes one addition do for growing and for shrinking.
         let change = bytes.wrapping_sub(self.bytes);
@@ -72,12 +90,15 @@ impl Charge {
         let all = add(&self.budget.pool.0);
         self.bytes = bytes;
         if has_grown && own > self.budget.max_bytes {
-            return Err(Error::invalid(format!(
-                "the statement is past its memory budget of {} at a node, for {}; have it take \
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format!(
+                    "the statement is past its memory budget of {} at a node, for {}; have it take \
                  fewer rows or columns",
-                size_text(self.budget.max_bytes),
-                self.purpose
-            )));
+                    size_text(self.budget.max_bytes),
+                    self.purpose
+                ),
+            ));
         }
         if has_grown && all > POOL_BYTES {
             let most = size_text(POOL_BYTES);

@@ -2,11 +2,11 @@
 
 mod answer;
 mod budget;
-mod groups;
 mod join_table;
 mod pass;
 mod reader;
 pub(crate) mod record;
+mod scratch;
 mod sink;
 mod sorter;
 
@@ -16,6 +16,7 @@ pub(crate) use self::{
     join_table::JoinTable,
     pass::{MAX_WORK_BYTES, Pass, load},
     reader::{ColumnList, MAX_SAMPLED, MAX_SAMPLED_BYTES, TableReader},
+    scratch::Scratch,
     sink::{JoinPacker, Sink},
     sorter::Sorter,
 };

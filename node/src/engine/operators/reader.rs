@@ -33,6 +33,8 @@ pub(crate) struct TableReader<'a> {
     /// The bytes that the reader has looked at.
     pub work: usize,
     shape: Rc<Shape>,
+    /// A row of the shape has been searched for the unseen columns. Others have the same, but for nested ones.
+    is_shape_searched: bool,
     /// The rows that did not have the shape.
     parsed_rows: usize,
 }
@@ -55,6 +57,7 @@ impl<'a> TableReader<'a> {
             examined: Examined::default(),
             work: 0,
             shape: Rc::default(),
+            is_shape_searched: false,
             parsed_rows: 0,
         })
     }
@@ -62,9 +65,9 @@ impl<'a> TableReader<'a> {
     /// Takes note of a record's columns, and tells whether it passes the filter.
     pub fn admits(&mut self, key: &[u8], row: &Fields) -> bool {
         self.examined.rows += 1;
-        for name in self.unseen.extract_if(.., |name| row.has(name)) {
-            let spellings = row.names().filter(|own| own.eq_ignore_ascii_case(name));
-            self.examined.columns.extend(spellings.take(MAX_SAMPLED).map(str::to_owned));
+        let has_no_news = self.unseen.is_empty() || (self.is_shape_searched && row.has_shape());
+        if !has_no_news {
+            self.search_for_unseen(row);
         }
         let may_need_suggestion =
             self.is_probing || (self.plan.returns_records && !self.unseen.is_empty());
@@ -76,6 +79,18 @@ impl<'a> TableReader<'a> {
             && self.source.filter.as_ref().is_none_or(|filter| filter.holds(row))
     }
 
+    fn search_for_unseen(&mut self, row: &Fields) {
+        for name in self.unseen.extract_if(.., |name| row.has(name)) {
+            let spellings = row.names().filter(|own| own.eq_ignore_ascii_case(name));
+            let spellings: Vec<_> = spellings.take(MAX_SAMPLED).collect();
+            // A nested field is none of the row's own names.
+            let spellings = if spellings.is_empty() { vec![name] } else { spellings };
+            self.examined.columns.extend(spellings.into_iter().map(str::to_owned));
+        }
+        self.is_shape_searched |=
+            row.has_shape() && !self.unseen.iter().any(|name| name.contains('.'));
+    }
+
     /// Like [`Self::admits`]. If the record passes, its slots of `values` are set.
     pub fn read(&mut self, key: &[u8], value: &[u8], values: &mut [Scalar]) -> Result<bool, Error> {
         let shape = self.shape.clone();
@@ -83,7 +98,7 @@ impl<'a> TableReader<'a> {
         let passes = self.admits(key, &row);
         if passes {
             for &slot in self.slots {
-                values[slot] = self.plan.slots[slot].leaf.evaluate(&row);
+                values[slot] = self.plan.slots[slot].leaf.output(&row);
             }
             if self.source.listed.is_some() {
                 let known = self.listed.names.len();
@@ -96,6 +111,7 @@ impl<'a> TableReader<'a> {
             self.parsed_rows += 1;
             if self.parsed_rows % PARSED_ROWS_FOR_A_SHAPE == 2 {
                 self.shape = Shape::of(value).into();
+                self.is_shape_searched = false;
             }
         }
         Ok(passes)

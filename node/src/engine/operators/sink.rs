@@ -4,12 +4,13 @@ use bytes::{Bytes, BytesMut};
 use kruh_messages::engine::{KeyedRow, Output, Quota, Relation};
 use kruh_proto::{Error, Scalar, limits, select::Tuple};
 use kruh_sql::{
-    Expr, Slots,
+    Expr, Slots, check_row_size,
+    groups::Partials,
     order::sort_key,
     plan::{PhysicalPlan, Plan, misfit},
 };
 
-use super::{groups::Partials, record, sorter::Sorter};
+use super::{record, sorter::Sorter};
 use crate::storage::LiveInPlace;
 
 /// Packed records share buffers of this size, which saves an allocation for each.
@@ -144,12 +145,15 @@ impl<'a> Sink<'a> {
     pub fn finish(self) -> Result<Vec<KeyedRow>, Error> {
         let rows = match self.kind {
             Kind::Sorted(mut sorter) => std::iter::from_fn(|| sorter.buffer.pop_first()).collect(),
-            Kind::Groups(partials) => partials.into_rows(),
+            Kind::Groups(partials) => partials
+                .into_entries()
+                .map(|(key, row)| KeyedRow { key: key.into(), row })
+                .collect(),
             _ => self.rows,
         };
         // Only the last row can have taken the batch past its quota.
         let bytes: usize = rows.iter().map(KeyedRow::size).sum();
-        check_size(bytes.saturating_sub(limits::BATCH_BYTES))?;
+        check_row_size(bytes.saturating_sub(limits::BATCH_BYTES))?;
         Ok(rows)
     }
 }
@@ -166,7 +170,7 @@ pub(crate) fn offer(
     let mut key = Vec::with_capacity(64);
     for (term, direction) in &plan.order {
         sort_key::push_directed(&mut key, &term.evaluate(row), *direction);
-        check_size(key.len())?;
+        check_row_size(key.len())?;
         if sorter.is_past(&key) {
             return Ok(());
         }
@@ -176,18 +180,18 @@ pub(crate) fn offer(
     if !plan.is_distinct {
         identity.extend_from_slice(rank);
     }
-    check_size(identity.iter().map(Scalar::size).sum())?;
+    check_row_size(identity.iter().map(Scalar::size).sum())?;
     sort_key::push_identity(&mut key, &identity);
     if sorter.wants(&key) {
         let output = output()?;
-        check_size(key.len() + output.len())?;
+        check_row_size(key.len() + output.len())?;
         sorter.insert(&key, &output);
     }
     Ok(())
 }
 
 pub(crate) fn output_values(plan: &Plan, row: &Slots) -> Vec<Scalar> {
-    plan.outputs.iter().map(|output| output.evaluate(row)).collect()
+    plan.outputs.iter().map(|output| output.output(row)).collect()
 }
 
 /// Makes the rows of one side of a join, each under the key that it is joined on.
@@ -226,10 +230,9 @@ impl<'a> JoinPacker<'a> {
             }
             None => return Ok(None),
         };
-        let values: Vec<_> =
-            self.slots.iter().map(|&slot| Expr::Slot(slot).evaluate(row)).collect();
+        let values: Vec<_> = self.slots.iter().map(|&slot| Expr::Slot(slot).output(row)).collect();
         let keyed = KeyedRow { key: key.into(), row: pack(&values)? };
-        check_size(keyed.size())?;
+        check_row_size(keyed.size())?;
         Ok(Some(keyed))
     }
 }
@@ -248,16 +251,6 @@ pub(crate) fn join_key(parts: &[Expr], row: &Slots) -> Option<Vec<u8>> {
 }
 
 pub(crate) fn pack(values: &[Scalar]) -> Result<Bytes, Error> {
-    check_size(values.iter().map(Scalar::size).sum())?;
+    check_row_size(values.iter().map(Scalar::size).sum())?;
     Ok(Tuple::pack(values).0)
-}
-
-pub(crate) fn check_size(row_bytes: usize) -> Result<(), Error> {
-    if row_bytes > limits::SELECT_ROW_BYTES {
-        return Err(Error::invalid(format!(
-            "a row has at most {} MiB, with what it is joined, grouped or sorted by",
-            limits::SELECT_ROW_BYTES >> 20
-        )));
-    }
-    Ok(())
 }

@@ -1,19 +1,16 @@
-//! Which tables there are, and which columns they have.
+//! Which columns a table has.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
-use kruh_messages::engine::{CountTables, Examined, Output, TableSizes};
-use kruh_proto::{Error, Prefix, TableName, limits, report::TableSize};
+use kruh_messages::engine::{Examined, Output};
+use kruh_proto::{Error, TableName};
 use kruh_sql::plan::{Columns, PhysicalPlan, PlanSpec};
 
 use super::sample_rows;
 use crate::{
-    cut::Preference,
     engine::{
-        Services,
-        coordinator::{Attempt, Execution, Origin, Scan, incomplete},
+        coordinator::{Attempt, Execution, Origin, Scan},
         operators::{ColumnList, TableReader},
-        view::View,
     },
     platform::Failure,
 };
@@ -98,34 +95,4 @@ pub(crate) async fn describe(
         scan.round(&mut attempt).await?;
     }
     Ok(std::mem::take(&mut attempt.observed))
-}
-
-/// The next tables by name.
-pub(crate) async fn list_tables(
-    services: &Services,
-    view: &View,
-    after: Option<TableName>,
-    deadline: Duration,
-) -> Result<Vec<TableSize>, Error> {
-    let ask = |keeper, pin, within| {
-        let count = CountTables { pin, within, after: after.clone() };
-        async move {
-            let TableSizes { covered, sizes } =
-                services.peers.call_until(deadline, &keeper, count).await?;
-            Ok((covered, sizes))
-        }
-    };
-    let coverage = view.cover(vec![Prefix::RING], Preference::Keeper, deadline, ask).await?;
-    if let Some(gap) = coverage.missing.first() {
-        return Err(incomplete(services.router.unavailable(gap.start())));
-    }
-    let mut totals = BTreeMap::<_, TableSize>::new();
-    for (table, rows, bytes) in coverage.answers.into_iter().flat_map(|(_, sizes)| sizes) {
-        let total = totals.entry(table.clone()).or_default();
-        total.table = table.to_string();
-        total.rows = total.rows.saturating_add(rows);
-        total.bytes = total.bytes.saturating_add(bytes);
-    }
-    // No keeper has left out any of the first ones.
-    Ok(totals.into_values().take(limits::TABLES_IN_PAGE).collect())
 }

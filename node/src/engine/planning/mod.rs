@@ -5,13 +5,14 @@ mod describe;
 mod estimate;
 mod records;
 mod schema;
+pub(crate) mod tables;
 
 use bytes::BytesMut;
 use kruh_proto::{Error, KeyRange, Prefix, TableName};
 use kruh_sql::Fields;
 
 pub(crate) use self::{
-    describe::{Observed, describe, list_tables},
+    describe::{Observed, describe},
     estimate::{Estimate, estimate, estimate_rows, join_order},
     records::{Verdict, check_columns, lower, warnings},
     schema::Schema,

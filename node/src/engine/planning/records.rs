@@ -97,7 +97,7 @@ pub(crate) async fn warnings(
     let table = query.table.clone();
     let sample = move || {
         sample_rows(&own, &table, |_, row| {
-            comparisons.take(0, row);
+            comparisons.take(&table, row);
             Ok(())
         })?;
         Ok(comparisons.warnings())

@@ -10,9 +10,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::join_all;
 use kruh_messages::Refusal;
 use kruh_messages::engine::{
-    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, HoldRows, Input, KeyedRow,
-    Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableSizes, Task,
-    TaskOutcome,
+    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, FindTableMark, HoldRows, Input,
+    KeyedRow, Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableMarkFound,
+    TableSizes, Task, TaskOutcome, UnmarkTable,
 };
 use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits};
 use kruh_sql::plan::{PhysicalPlan, misfit};
@@ -31,6 +31,7 @@ use crate::{
     overlay::Overlay,
     peers::Peers,
     platform::{Env, Failure},
+    replication::{mark_key, marked_table},
 };
 
 /// Each piece of work takes a thread, as a commit does.
@@ -210,6 +211,31 @@ impl Worker {
         self.env.blocking(move || workspace.append(relation, &rows)).await
     }
 
+    pub async fn find_table_mark(
+        &self,
+        FindTableMark { within, table }: FindTableMark,
+    ) -> Result<TableMarkFound, Failure> {
+        let (snapshot, covered) = self.records.within(None, &within, Some(&table)).await?;
+        let find = move || {
+            let mut is_marked = false;
+            for replica in covered.iter().flat_map(|&part| snapshot.overlapping(part)) {
+                is_marked |= snapshot.live(&mark_key(replica.shard.id.prefix, &table))?.is_some();
+            }
+            Ok(TableMarkFound { covered, is_marked })
+        };
+        self.env.blocking(find).await
+    }
+
+    /// Returns the parts of the ring in which the table now has no mark.
+    pub async fn unmark_table(&self, UnmarkTable { within, table }: UnmarkTable) -> Vec<Prefix> {
+        let table = &table;
+        let keepers = self.records.replicas.keepers_within(&within).into_iter();
+        let removals = keepers.map(|(keeper, part)| async move {
+            keeper.table_marks.remove(&keeper, table).await.map(|()| part)
+        });
+        join_all(removals.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
     pub async fn count_tables(
         &self,
         CountTables { pin, within, after }: CountTables,
@@ -219,12 +245,16 @@ impl Worker {
             let mut sizes = BTreeMap::<TableName, (u64, u64)>::new();
             for entry in covered.iter().flat_map(|part| snapshot.stamps(part.span(), None)) {
                 let (_, key, stamp) = entry?;
-                if let (Some((table, key)), Some(value_bytes)) = (key.split(), stamp.value_bytes)
+                let Some(value_bytes) = stamp.value_bytes else { continue };
+                let row = key
+                    .split()
+                    .map(|(table, key)| (table, 1, key.len() as u64 + u64::from(value_bytes)));
+                if let Some((table, rows, bytes)) =
+                    row.or_else(|| Some((marked_table(&key)?, 0, 0)))
                     && after.as_ref().is_none_or(|after| table > *after)
                 {
-                    let (rows, bytes) = sizes.entry(table).or_default();
-                    *rows += 1;
-                    *bytes += key.len() as u64 + u64::from(value_bytes);
+                    let total = sizes.entry(table).or_default();
+                    *total = (total.0 + rows, total.1 + bytes);
                     if sizes.len() > limits::TABLES_IN_PAGE {
                         sizes.pop_last();
                     }

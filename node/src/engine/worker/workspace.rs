@@ -74,8 +74,7 @@ impl Workspaces {
     }
 
     /// Begins the workspace of an attempt. If this node coordinates that, it must also release it.
-    pub fn create(&self, owner: &Owner) -> Arc<Workspace> {
-        let budget = self.memory.budget(owner.memory_bytes);
+    pub fn create(&self, owner: &Owner, budget: Arc<Budget>) -> Arc<Workspace> {
         let workspace = Arc::new(Workspace {
             budget,
             coordinator: owner.coordinator.id,
@@ -91,7 +90,7 @@ impl Workspaces {
         if let Some(workspace) = self.find(owner.attempt) {
             return workspace;
         }
-        let workspace = self.create(&owner);
+        let workspace = self.create(&owner, self.budget_for(&owner));
         self.env.spawn(self.clone().release_when_orphaned(owner));
         workspace
     }

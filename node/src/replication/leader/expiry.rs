@@ -117,6 +117,7 @@ impl Expirer<'_> {
         // No await comes between the look at the stamps and the deletes, so no write does either.
         let keys: Vec<_> = deletes.iter().map(|delete| delete.key.clone()).collect();
         let before = self.keeper.latest(&keys)?;
+        self.keeper.table_marks.mark(self.keeper, &keys)?;
         let outcomes = self.keeper.issue(deletes, &Versions::default())?;
         drop(pin);
         let outcomes = outcomes.await;

@@ -24,6 +24,7 @@ use super::{
     pipeline::{Pipeline, all_chosen},
     proposer::Proposer,
     read_index::ReadIndex,
+    table_marks::TableMarks,
     term::{Deposed, Term},
 };
 use crate::{
@@ -86,6 +87,7 @@ pub(crate) struct Keeper {
     /// Whoever stamps a user's record must hold its lock, or find that free in the same step.
     pub locks: Locks,
     pub drafts: Drafts,
+    pub table_marks: TableMarks,
     /// The values of the observers' shard records, as the takeover found them.
     inherited: BTreeMap<RecordKey, Bytes>,
     state: Mutex<State>,
@@ -113,6 +115,7 @@ impl Keeper {
             expiries: ExpiryQueue::default(),
             locks: Locks::default(),
             drafts: Drafts::default(),
+            table_marks: TableMarks::default(),
             inherited,
             state: Mutex::default(),
         })

@@ -20,6 +20,7 @@ mod pipeline;
 mod proposer;
 mod read_index;
 mod send_queues;
+mod table_marks;
 mod takeover;
 mod term;
 mod thrifty;
@@ -34,6 +35,7 @@ pub(crate) use self::{
     proposer::Proposer,
     read_index::ReadIndex,
     send_queues::MAX_BATCH_DELAY,
+    table_marks::{mark_key, marked_table},
     takeover::take_over,
     term::{Deposed, Term},
 };

@@ -20,10 +20,9 @@ async function* linesOf(response) {
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   while (reader) {
-    const chunk = await reader.read().catch((cause) => {
-      throw new Error("the answer broke off", { cause });
-    });
-    if (chunk.done) return;
+    // An answer that breaks off lacks its last line, which is how that is noticed.
+    const chunk = await reader.read().catch(() => null);
+    if (!chunk || chunk.done) return;
     const lines = chunk.value.split("\n");
     lines[0] = unfinished + lines[0];
     unfinished = lines.pop() ?? "";
@@ -36,17 +35,28 @@ async function* linesOf(response) {
  * @type {(line: string) => Row}
  */
 function parseRow(line) {
-  // With these escapes spelled out, every quote that is left begins or ends a string.
-  const plain = line.replace(/\\["\\]/g, (escape) => escape === '\\"' ? "\\u0022" : "\\u005c");
-  const members = plain.matchAll(/("[^"]*"):("[^"]*"|[^,}]*)/g);
-  return new Map([...members].map(([, name, value]) => [JSON.parse(name), value]));
+  // With the escapes masked, every quote that is left begins or ends a string.
+  const masked = line.replace(/\\./g, "__");
+  /** @type {Row} */
+  const row = new Map();
+  let [depth, nameStart, valueStart] = [0, 1, 1];
+  for (const { 0: token, index } of masked.matchAll(/"[^"]*"|[[\]{},:]/g)) {
+    if (depth === 1 && token === ":") valueStart = index + 1;
+    if (depth === 1 && (token === "," || token === "}")) {
+      row.set(JSON.parse(line.slice(nameStart, valueStart - 1)), line.slice(valueStart, index));
+      nameStart = index + 1;
+    }
+    if (token === "[" || token === "{") depth += 1;
+    if (token === "]" || token === "}") depth -= 1;
+  }
+  return row;
 }
 
 /** @param {string} [json] */
 function cell(json) {
   if (json === undefined) return null;
   if (json === "null") return html("i", { class: "quiet" }, "null");
-  return json.startsWith('"') ? shortened(JSON.parse(json), CELL_CHARACTERS) : json;
+  return shortened(json.startsWith('"') ? JSON.parse(json) : json, CELL_CHARACTERS);
 }
 
 /** @param {Row[]} rows */
@@ -54,7 +64,7 @@ function resultGrid(rows) {
   // Rows can differ: bytes that are not UTF-8 come under another name.
   const names = [...new Set(rows.flatMap((row) => [...row.keys()]))];
   const columns = names.map((title) => (
-    { title, isNumeric: !rows.some((row) => row.get(title)?.startsWith('"')) }
+    { title, isNumeric: !rows.some((row) => /^["[{]/.test(row.get(title) ?? "")) }
   ));
   return grid("Results", columns, rows.map((row) => names.map((name) => cell(row.get(name)))));
 }
@@ -84,22 +94,23 @@ function showPlan({ plan, steps = [], warnings = [], nodes, rounds, rows_read, b
 async function readAnswer(rows, signal) {
   const [began, body] = [performance.now(), field("sql").value];
   const response = await request("query?explain=true", { method: "POST", body, signal });
-  let [characters, isComplete] = [0, false];
+  // A row can look like a plan or an error, so only the last line is taken for one.
+  let [characters, last] = [0, ""];
   for await (const line of linesOf(response)) {
-    // A column may be named `error` or `explain` too, but its value is never an object.
-    if (line.startsWith('{"error":{')) throw new Error(JSON.parse(line).error.message);
-    if (line.startsWith('{"explain":{')) {
-      showPlan(JSON.parse(line).explain);
-      isComplete = true;
-    } else if (rows.length === MOST_ROWS || characters > MOST_CHARACTERS) {
+    if (last && (rows.length === MOST_ROWS || characters > MOST_CHARACTERS)) {
       return `Stopped after the first ${counted(rows.length, "row")}. ` +
         "A shorter answer comes with its plan, and kruh query gives all rows.";
-    } else {
-      rows.push(parseRow(line));
-      characters += line.length;
     }
+    if (last) rows.push(parseRow(last));
+    characters += last.length;
+    last = line;
   }
-  if (!isComplete) throw new Error("the answer broke off");
+  if (last.startsWith('{"error":{')) throw new Error(JSON.parse(last).error.message);
+  if (!last.startsWith('{"explain":{')) {
+    if (last) rows.push(parseRow(last));
+    throw new Error("the answer broke off");
+  }
+  showPlan(JSON.parse(last).explain);
   return `${counted(rows.length, "row")} in ${grouped(Math.round(performance.now() - began))} ms`;
 }
 

@@ -1,12 +1,22 @@
-//! From tokens to the tree of an expression, by precedence climbing.
+//! From text to trees. This file has expressions, which it parses by precedence climbing.
+
+mod bare_dates;
+mod calls;
+mod query;
+mod statements;
+mod times;
+mod tokens;
 
 use kruh_types::{BigInteger, Error, Scalar, limits};
 use sqlparser::tokenizer::Token;
 
-use crate::{
-    Expr, Function, Operator, Type, dates, functions, quote,
-    tokens::{Tokens, too_deep},
+pub use self::tokens::place_in;
+use self::tokens::too_deep;
+pub(crate) use self::{
+    query::stored_table,
+    tokens::{Tokens, check_limits, is_reserved},
 };
+use crate::{Expr, Function, Operator, calendar::Times, expr::SubqueryKind, quote};
 
 /// Predicates such as `IS NULL` stack up without any bracket, so the tree below one has its own limit.
 const MAX_OPERAND_HEIGHT: usize = 4 * limits::SQL_DEPTH;
@@ -36,7 +46,7 @@ impl Operator {
             }
             Self::Add | Self::Subtract => Precedence::Sum,
             Self::Multiply | Self::Divide | Self::Remainder => Precedence::Product,
-            Self::Concatenate => Precedence::Concatenation,
+            Self::Concatenate | Self::JsonAt | Self::ValueAt => Precedence::Concatenation,
         }
     }
 
@@ -63,16 +73,29 @@ impl Tokens<'_> {
     /// An expression whose operators have this precedence or a higher one.
     fn subexpression(&mut self, lowest: Precedence) -> Result<Expr, Error> {
         let mut first = self.operand()?;
+        while self.take(&Token::DoubleColon) {
+            first =
+                Expr::call(Function::Cast(self.type_name()?), vec![self.checked_height(first)?]);
+        }
         let mut links = Vec::new();
         loop {
             if let Some(operator) = self.operator()
                 && operator.precedence() >= lowest
             {
                 self.skip(1);
-                links.push((operator, self.subexpression(operator.right_precedence())?));
+                let right = self.subexpression(operator.right_precedence())?;
+                if Times::AS_WRITTEN.makes_operation(&right, operator)
+                    || (links.is_empty() && Times::AS_WRITTEN.makes_operation(&first, operator))
+                {
+                    let left =
+                        self.checked_height(Expr::chain(first, std::mem::take(&mut links)))?;
+                    first = self.time_operation(left, operator, right);
+                } else {
+                    links.push((operator, right));
+                }
             } else if lowest <= Precedence::Equality && self.is_at_predicate() {
                 let subject = Expr::chain(first, std::mem::take(&mut links));
-                first = self.predicate(subject)?;
+                first = self.predicate(self.checked_height(subject)?)?;
             } else {
                 return Ok(Expr::chain(first, links));
             }
@@ -87,6 +110,8 @@ impl Tokens<'_> {
             Token::Div => Operator::Divide,
             Token::Mod => Operator::Remainder,
             Token::StringConcat => Operator::Concatenate,
+            Token::Arrow => Operator::JsonAt,
+            Token::LongArrow => Operator::ValueAt,
             Token::Eq | Token::DoubleEq => Operator::Equal,
             Token::Neq => Operator::NotEqual,
             Token::Lt => Operator::Less,
@@ -100,14 +125,11 @@ impl Tokens<'_> {
     }
 
     fn is_at_predicate(&self) -> bool {
-        let words = ["IS", "ISNULL", "NOTNULL", "NOT", "BETWEEN", "IN", "LIKE", "GLOB"];
+        let words = ["IS", "ISNULL", "NOTNULL", "NOT", "BETWEEN", "IN", "LIKE", "ILIKE", "GLOB"];
         words.iter().any(|word| self.has_words(word))
     }
 
     fn predicate(&mut self, subject: Expr) -> Result<Expr, Error> {
-        if subject.height() > MAX_OPERAND_HEIGHT {
-            return Err(too_deep());
-        }
         if self.take_words("IS") {
             return self.predicate_after_is(subject);
         }
@@ -120,15 +142,21 @@ impl Tokens<'_> {
                 operands.push(self.subexpression(Precedence::Comparison)?);
                 self.expect_words("AND")?;
                 operands.push(self.subexpression(Precedence::Comparison)?);
+                Times::AS_WRITTEN.align(&mut operands);
                 Function::Between
             } else if self.take_words("IN") {
                 self.expect(&Token::LParen)?;
+                if self.is_at_query(0) {
+                    let membership =
+                        Expr::Subquery(SubqueryKind::In, self.subquery()?.into(), operands);
+                    return Ok(negated_if(is_negated, membership));
+                }
                 operands.extend(self.arguments()?);
                 Function::In
             } else if self.take_words("GLOB") {
                 operands.push(self.subexpression(Precedence::Comparison)?);
                 Function::Glob
-            } else if self.take_words("LIKE") {
+            } else if self.take_words("LIKE") || self.take_words("ILIKE") {
                 operands.push(self.subexpression(Precedence::Comparison)?);
                 operands.extend(self.escape()?);
                 Function::Like
@@ -165,8 +193,30 @@ impl Tokens<'_> {
         if let Some(literal) = self.literal()? {
             return Ok(literal);
         }
+        if let Some(operand) = self.time_operand()? {
+            return Ok(operand);
+        }
+        if let Some(parameter) = self.parameter()? {
+            return Ok(parameter);
+        }
+        if self.take_words("EXISTS") {
+            self.expect(&Token::LParen)?;
+            return Ok(Expr::Subquery(SubqueryKind::Exists, self.subquery()?.into(), Vec::new()));
+        }
         if self.take(&Token::LParen) {
+            if self.is_at_query(0) {
+                return Ok(Expr::Subquery(
+                    SubqueryKind::Value,
+                    self.subquery()?.into(),
+                    Vec::new(),
+                ));
+            }
             let inner = self.nested(Self::expression)?;
+            if *self.peek(0) == Token::Comma {
+                return Err(self.error_here(
+                    "a row of several values is not supported; compare them one by one",
+                ));
+            }
             self.expect(&Token::RParen)?;
             return Ok(inner);
         }
@@ -210,7 +260,7 @@ impl Tokens<'_> {
     }
 
     fn number(&mut self, sign: &str) -> Result<Expr, Error> {
-        dates::refuse_date(self.text_ahead(), self.follows_comparison())?;
+        bare_dates::refuse_date(self.text_ahead(), self.follows_comparison())?;
         let mut digits = format!("{sign}{}", self.peek(0));
         self.skip(1);
         if self.is_attached()
@@ -229,38 +279,59 @@ impl Tokens<'_> {
         Err(Error::invalid(format!("{} {cause}", quote(digits))))
     }
 
+    /// Parameters are numbered as in SQLite: a new one gets the number after the highest so far.
+    fn parameter(&mut self) -> Result<Option<Expr>, Error> {
+        let (name, tokens) = match (self.peek(0), self.peek(1)) {
+            (Token::Placeholder(text), _) => (text[1..].to_owned(), 1),
+            (Token::Colon | Token::AtSign, Token::Word(word)) => (word.value.clone(), 2),
+            _ => return Ok(None),
+        };
+        let known = &self.mentions.parameters;
+        let is_number = name.bytes().all(|byte| byte.is_ascii_digit());
+        let place = match name.parse::<usize>() {
+            _ if name.is_empty() => known.len(),
+            Ok(number) => number.wrapping_sub(1),
+            Err(_) if is_number => usize::MAX,
+            Err(_) => {
+                known.iter().position(|own| own.as_ref() == Some(&name)).unwrap_or(known.len())
+            }
+        };
+        if place >= limits::SQL_PARAMETERS {
+            return Err(self.error_here(&format!(
+                "parameters are numbered from 1 to {}",
+                limits::SQL_PARAMETERS
+            )));
+        }
+        if place >= known.len() {
+            self.mentions.parameters.resize(place, None);
+            self.mentions.parameters.push((!is_number).then_some(name));
+        }
+        self.skip(tokens);
+        Ok(Some(Expr::Parameter(place)))
+    }
+
     fn column_or_call(&mut self) -> Result<Expr, Error> {
-        let name = self.take_name().ok_or_else(|| self.unexpected("an expression", &[]))?;
-        if self.take(&Token::Period) {
-            let Token::Word(column) = self.peek(0).clone() else {
+        let start = self.offset();
+        let name = self.name("an expression")?;
+        if self.take(&Token::LParen) {
+            return self.call(&name.to_ascii_lowercase());
+        }
+        let mut path = Vec::new();
+        while self.take(&Token::Period) {
+            let Token::Word(field) = self.peek(0).clone() else {
                 return Err(self.unexpected("a column", &[]));
             };
             self.skip(1);
-            return Ok(Expr::Qualified(name, column.value));
+            path.push(field.value);
         }
-        if !self.take(&Token::LParen) {
+        if path.is_empty() {
+            self.mention_name(&name, start);
             return Ok(Expr::named(&name));
         }
-        let name = name.to_ascii_lowercase();
-        if name == "cast" {
-            return self.nested(Self::cast);
-        }
-        functions::check_name(&name)?;
-        let is_distinct = self.take_distinct();
-        if name == "count" && *self.peek(1) == Token::RParen {
-            self.take(&Token::Mul);
-        }
-        functions::call(&name, is_distinct, self.arguments()?)
-    }
-
-    /// A list of expressions, and the bracket that closes it.
-    fn arguments(&mut self) -> Result<Vec<Expr>, Error> {
-        if self.take(&Token::RParen) {
-            return Ok(Vec::new());
-        }
-        let arguments = self.nested(|tokens| tokens.list(Self::expression))?;
-        self.expect(&Token::RParen)?;
-        Ok(arguments)
+        let rest = path.join(".");
+        self.mention_name(&rest, start);
+        self.mention_name(&format!("{name}.{rest}"), start);
+        Ok(Expr::Qualified(name, rest))
     }
 
     fn case(&mut self) -> Result<Expr, Error> {
@@ -284,31 +355,10 @@ impl Tokens<'_> {
         Ok(Expr::call(Function::Switch, operands))
     }
 
-    fn cast(&mut self) -> Result<Expr, Error> {
-        let operand = self.expression()?;
-        self.expect_words("AS")?;
-        let name = self.word(0).unwrap_or_default().to_ascii_uppercase();
-        let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-        let to = if has(&["INT"]) {
-            Type::Integer
-        } else if has(&["CHAR", "CLOB", "TEXT"]) {
-            Type::Text
-        } else if has(&["REAL", "FLOA", "DOUB"]) {
-            Type::Real
-        } else if has(&["NUMERIC", "DECIMAL", "BOOL"]) {
-            Type::Numeric
-        } else {
-            let types = ["INTEGER", "REAL", "NUMERIC", "TEXT"];
-            return Err(self.unexpected("INTEGER, REAL, NUMERIC or TEXT", &types));
-        };
-        self.skip(1);
-        // As in SQLite, the rest of `DOUBLE PRECISION` or `DECIMAL(5, 2)` has no effect.
-        self.take_words("PRECISION");
-        if self.take(&Token::LParen) {
-            self.arguments()?;
-        }
-        self.expect(&Token::RParen)?;
-        Ok(Expr::call(Function::Cast(to), vec![operand]))
+    /// The heights of nested subqueries add up, so each may have less than the one around it.
+    fn checked_height(&self, operand: Expr) -> Result<Expr, Error> {
+        let most = MAX_OPERAND_HEIGHT / (1 + self.subqueries);
+        if operand.height() > most { Err(too_deep()) } else { Ok(operand) }
     }
 }
 

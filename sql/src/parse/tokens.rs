@@ -11,20 +11,46 @@ use sqlparser::{
     tokenizer::{Location, Token, TokenWithSpan, Tokenizer},
 };
 
-use crate::{quote, suggestion};
+use crate::{quote, statement::Mentions, suggestion};
 
 /// The words that are names only in quotes, besides those of [`UNSUPPORTED`].
-const RESERVED: [&str; 27] = [
-    "ALL", "AND", "AS", "BETWEEN", "CASE", "DISTINCT", "ELSE", "ESCAPE", "FROM", "GROUP", "HAVING",
-    "IN", "IS", "ISNULL", "JOIN", "LIMIT", "NOT", "NOTNULL", "NULL", "ON", "OR", "ORDER", "SELECT",
-    "THEN", "USING", "WHEN", "WHERE",
+const RESERVED: [&str; 32] = [
+    "ALL",
+    "AND",
+    "AS",
+    "BETWEEN",
+    "CASE",
+    "DISTINCT",
+    "ELSE",
+    "ESCAPE",
+    "FROM",
+    "GROUP",
+    "HAVING",
+    "IN",
+    "IS",
+    "ISNULL",
+    "JOIN",
+    "LIMIT",
+    "NOT",
+    "NOTNULL",
+    "NULL",
+    "ON",
+    "OR",
+    "ORDER",
+    "SELECT",
+    "THEN",
+    "USING",
+    "WHEN",
+    "WHERE",
+    "EXCEPT",
+    "EXISTS",
+    "INTERSECT",
+    "INTO",
+    "UNION",
 ];
-const UNSUPPORTED: [&str; 6] = ["COLLATE", "EXCEPT", "EXISTS", "INTERSECT", "INTO", "UNION"];
+const UNSUPPORTED: [&str; 1] = ["COLLATE"];
 /// Words that can be names, and start unsupported syntax where no name can stand.
-const ALSO_UNSUPPORTED: [&str; 13] = [
-    "FETCH", "FILTER", "FULL", "ILIKE", "MATCH", "NATURAL", "OVER", "REGEXP", "RIGHT", "TOP",
-    "VALUES", "WINDOW", "WITH",
-];
+const ALSO_UNSUPPORTED: [&str; 6] = ["FETCH", "MATCH", "NATURAL", "QUALIFY", "REGEXP", "TOP"];
 
 /// How much of the text before an unexpected token an error repeats.
 const CONTEXT_CHARS: usize = 25;
@@ -35,6 +61,11 @@ pub(crate) struct Tokens<'a> {
     tokens: Vec<(Token, Range<usize>)>,
     at: usize,
     depth: usize,
+    /// How many subqueries are open.
+    pub(super) subqueries: usize,
+    pub(super) mentions: Mentions,
+    /// The intervals that have not been added to anything.
+    pub(super) loose_intervals: usize,
 }
 
 /// Refuses text that is too long or has too many open brackets, whether or not it parses.
@@ -55,6 +86,13 @@ pub fn check_limits(text: &str) -> Result<(), Error> {
 
 pub(crate) fn too_deep() -> Error {
     Error::invalid(format!("an expression nests at most {} deep", limits::SQL_DEPTH))
+}
+
+/// The end of a message that points at a place in a statement.
+pub fn place_in(text: &str, offset: usize) -> String {
+    let before = text.get(..offset).unwrap_or(text);
+    let line = before.rsplit('\n').next().unwrap_or_default();
+    format!(" (line {}, column {})", before.matches('\n').count() + 1, line.chars().count() + 1)
 }
 
 fn is_among(word: &str, words: &[&str]) -> bool {
@@ -102,7 +140,15 @@ impl<'a> Tokens<'a> {
                 tokens.push((token, start..end));
             }
         }
-        Ok(Self { text, tokens, at: 0, depth: 0 })
+        Ok(Self {
+            text,
+            tokens,
+            at: 0,
+            depth: 0,
+            subqueries: 0,
+            mentions: Mentions::default(),
+            loose_intervals: 0,
+        })
     }
 
     pub fn peek(&self, ahead: usize) -> &Token {
@@ -191,7 +237,15 @@ impl<'a> Tokens<'a> {
     }
 
     pub fn expect_end(&self, wanted: &str, keywords: &[&str]) -> Result<(), Error> {
-        if self.at < self.tokens.len() { Err(self.unexpected(wanted, keywords)) } else { Ok(()) }
+        if self.at < self.tokens.len() {
+            return Err(self.unexpected(wanted, keywords));
+        }
+        if self.loose_intervals > 0 {
+            return Err(Error::invalid(
+                "an INTERVAL can only be added to a time, or taken from one",
+            ));
+        }
+        Ok(())
     }
 
     /// A name in quotes, or a word that is not reserved.
@@ -203,6 +257,14 @@ impl<'a> Tokens<'a> {
         let name = word.value.clone();
         self.at += 1;
         Some(name)
+    }
+
+    pub fn name(&mut self, wanted: &str) -> Result<String, Error> {
+        self.take_name().ok_or_else(|| self.unexpected(wanted, &[]))
+    }
+
+    pub fn mention_name(&mut self, name: &str, offset: usize) {
+        self.mentions.names.entry(name.to_owned()).or_insert(offset);
     }
 
     pub fn is_at_unsupported_word(&self) -> bool {
@@ -241,9 +303,7 @@ impl<'a> Tokens<'a> {
     pub fn unexpected(&self, wanted: &str, keywords: &[&str]) -> Error {
         let cause = match self.tokens.get(self.at) {
             None => format!("it ends where {wanted} should follow"),
-            Some(_) if self.has_words("SELECT") => {
-                "a subquery or second SELECT is not supported".to_owned()
-            }
+            Some(_) if self.has_words("SELECT") => "a subquery needs brackets".to_owned(),
             Some((token, bytes)) => {
                 let found = quote(&self.text[bytes.clone()]);
                 if self.is_at_unsupported_word() || !is_supported(token) {
@@ -254,7 +314,18 @@ impl<'a> Tokens<'a> {
                 }
             }
         };
-        Error::invalid(format!("cannot parse {}: {cause}", quote(self.text)))
+        self.error_here(&cause)
+    }
+
+    pub fn error_here(&self, cause: &str) -> Error {
+        self.placed(Error::invalid(format!("cannot parse {}: {cause}", quote(self.text))), 0)
+    }
+
+    /// Has the error point at the token that lies so many back.
+    pub fn placed(&self, error: Error, back: usize) -> Error {
+        let token = self.tokens.get(self.at.saturating_sub(back));
+        let offset = token.map_or(self.text.trim_end().len(), |(_, bytes)| bytes.start);
+        Error::invalid(format!("{error}{}", place_in(self.text, offset)))
     }
 
     /// Names a place in the text by what comes just before it.
@@ -299,6 +370,7 @@ fn is_unreserved_word(token: &Token) -> bool {
 fn is_supported(token: &Token) -> bool {
     use Token::*;
     matches!(token, Word(_) | Number(..) | SingleQuotedString(_) | Period | SemiColon)
+        || matches!(token, Arrow | LongArrow | DoubleColon | Placeholder(_))
         || matches!(token, Plus | Minus | Mul | Div | Mod | StringConcat | Comma | LParen | RParen)
         || matches!(token, Eq | DoubleEq | Neq | Lt | LtEq | Gt | GtEq)
 }

@@ -1,4 +1,4 @@
-//! `GROUP BY`: keepers make partial groups, and the coordinator merges them.
+//! `GROUP BY`: rows become partial groups, wherever they are, and those with the same key are merged.
 //!
 //! An aggregate that must see each value gets a row for each. Their keys start with the group's,
 //! so in order they come right behind it, without repeats.
@@ -8,24 +8,24 @@ use std::{
     collections::{BTreeMap, btree_map},
 };
 
-use kruh_messages::engine::KeyedRow;
-use kruh_proto::{Error, Scalar, codec, codec::list, limits};
-use kruh_sql::{
-    Aggregate, Slots,
-    accumulate::Accumulator,
-    order::sort_key,
-    plan::{AggregateCall, Grouping, misfit},
-    text, text_too_long,
-};
+use bytes::Bytes;
+use kruh_types::{Error, Scalar, codec, codec::list};
 use serde::{Deserialize, Serialize};
 
-use super::{sink::check_size, sorter::SortedBuffer};
+use crate::{
+    Aggregate,
+    accumulate::{Accumulator, Collector},
+    check_row_size,
+    order::sort_key,
+    plan::{AggregateCall, Grouping, misfit},
+    row::Row,
+};
 
 /// The most that a value or an accumulator takes in a message, besides its text.
 const VALUE_BYTES: usize = 48;
 
 /// The groups of the rows of one pass.
-pub(crate) struct Partials<'a> {
+pub struct Partials<'a> {
     grouping: &'a Grouping,
     partials: BTreeMap<Vec<u8>, Partial>,
     bytes: usize,
@@ -50,10 +50,10 @@ impl<'a> Partials<'a> {
         Self { grouping, partials: BTreeMap::new(), bytes: 0 }
     }
 
-    pub fn take(&mut self, row: &Slots) -> Result<(), Error> {
+    pub fn take(&mut self, row: &impl Row) -> Result<(), Error> {
         let Grouping { values, terms, calls, .. } = self.grouping;
-        let values: Vec<_> = values.iter().map(|value| value.evaluate(row)).collect();
-        check_size(values.iter().map(Scalar::size).sum())?;
+        let values: Vec<_> = values.iter().map(|value| value.output(row)).collect();
+        check_row_size(values.iter().map(Scalar::size).sum())?;
         let mut key = Vec::new();
         for value in &values[..*terms] {
             sort_key::push(&mut key, value);
@@ -62,11 +62,11 @@ impl<'a> Partials<'a> {
         let mut member_bytes = 0;
         for (aggregate, call) in (0_u16..).zip(calls) {
             let value = call.operand.evaluate(row);
-            if !(call.is_distinct || call.function == Aggregate::Concat) || value == Scalar::Null {
+            if !call.needs_each_value() || value == Scalar::Null {
                 accumulators.push(Accumulator::of(call.function, value));
                 continue;
             }
-            accumulators.push(Accumulator::Empty);
+            accumulators.push(Accumulator::Count(1));
             let mut key = [&key[..], &aggregate.to_be_bytes()].concat();
             sort_key::push(&mut key, &value);
             // 1 and 1.0 are equal, and yet read differently.
@@ -74,7 +74,7 @@ impl<'a> Partials<'a> {
                 key.push(matches!(value, Scalar::Real(_)).into());
             }
             member_bytes += key.len();
-            check_size(member_bytes)?;
+            check_row_size(member_bytes)?;
             self.add(key, Partial::Member { aggregate, value, rows: 1 });
         }
         self.add(key, Partial::Group { values, accumulators });
@@ -100,12 +100,9 @@ impl<'a> Partials<'a> {
         (self.partials.len(), self.bytes)
     }
 
-    pub fn into_rows(self) -> Vec<KeyedRow> {
-        let entry = |(key, partial): (Vec<u8>, _)| KeyedRow {
-            key: key.into(),
-            row: codec::encode(&partial),
-        };
-        self.partials.into_iter().map(entry).collect()
+    /// Each partial group with its key, in order.
+    pub fn into_entries(self) -> impl Iterator<Item = (Vec<u8>, Bytes)> + use<> {
+        self.partials.into_iter().map(|(key, partial)| (key, codec::encode(&partial)))
     }
 }
 
@@ -150,80 +147,45 @@ fn merge(grouping: &Grouping, total: &mut Partial, more: Partial) {
     }
 }
 
-/// Merges a keeper's partial into those on `buffer`.
-pub fn merge_into(
-    grouping: &Grouping,
-    buffer: &mut SortedBuffer,
-    partial: &KeyedRow,
-) -> Result<(), Error> {
-    match buffer.get(&partial.key).map(decode).transpose()? {
-        None => buffer.insert(&partial.key, &partial.row),
-        Some(mut total) => {
-            merge(grouping, &mut total, decode(&partial.row)?);
-            buffer.insert(&partial.key, &codec::encode(&total));
-        }
-    }
-    Ok(())
+/// Merges two partial groups that have the same key.
+pub fn merge_encoded(grouping: &Grouping, total: &[u8], more: &[u8]) -> Result<Bytes, Error> {
+    let mut total = decode(total)?;
+    merge(grouping, &mut total, decode(more)?);
+    Ok(codec::encode(&total))
 }
 
 /// The row of the one group that there is without `GROUP BY`, if it has no rows.
 pub fn empty_row(grouping: &Grouping) -> Vec<Scalar> {
-    grouping.calls.iter().map(|call| Accumulator::Empty.result(call.function)).collect()
+    let results = grouping.calls.iter().map(|call| Accumulator::Empty.result(call.function));
+    results.chain(grouping.values.iter().map(|_| Scalar::Null)).collect()
 }
 
-/// Takes the first group off `buffer`, and gives its row.
-pub fn pop_row(
+/// The row of a group, given its partial and then, in order, those whose keys start with its own.
+pub fn row_of(
     grouping: &Grouping,
-    buffer: &mut SortedBuffer,
-) -> Result<Option<Vec<Scalar>>, Error> {
-    let Some(group) = buffer.pop_first() else { return Ok(None) };
-    let Partial::Group { values, mut accumulators } = decode(&group.row)? else {
-        return Err(misfit());
-    };
+    group: &[u8],
+    mut next_member: impl FnMut() -> Result<Option<Bytes>, Error>,
+) -> Result<Vec<Scalar>, Error> {
+    let Partial::Group { values, mut accumulators } = decode(group)? else { return Err(misfit()) };
     accumulators.resize(grouping.calls.len(), Accumulator::Empty);
-    let mut texts = BTreeMap::<usize, Vec<u8>>::new();
-    while buffer.first_key().is_some_and(|key| key.starts_with(&group.key)) {
-        let member = decode(&buffer.pop_first().ok_or_else(misfit)?.row)?;
-        let Partial::Member { aggregate, value, rows } = member else { return Err(misfit()) };
-        let at = aggregate.into();
-        let call = grouping.calls.get(usize::from(aggregate)).ok_or_else(misfit)?;
+    let mut collectors = BTreeMap::new();
+    while let Some(member) = next_member()? {
+        let Partial::Member { aggregate, value, rows } = decode(&member)? else {
+            return Err(misfit());
+        };
+        let at = usize::from(aggregate);
+        let call = grouping.calls.get(at).ok_or_else(misfit)?;
+        let Accumulator::Count(count) = accumulators[at] else { return Err(misfit()) };
+        collectors.entry(at).or_insert_with(|| Collector::new(call, count)).add(value, rows);
         if call.function == Aggregate::Concat {
-            concatenate(texts.entry(at), call, &value, if call.is_distinct { 1 } else { rows });
-            check_size(texts.values().map(Vec::len).sum())?;
-        } else {
-            accumulators[at].merge(Accumulator::of(call.function, value));
+            check_row_size(collectors.values().map(Collector::size).sum())?;
         }
     }
     let results = grouping.calls.iter().zip(accumulators);
-    let mut row: Vec<_> = results.map(|(call, it)| it.result(call.function)).collect();
-    for (at, text) in texts {
-        if text.len() > limits::VALUE_BYTES {
-            return Err(text_too_long());
-        }
-        row[at] = Scalar::Text(text.into());
+    let mut row: Vec<_> = results.map(|(call, state)| state.result(call.function)).collect();
+    for (at, collector) in collectors {
+        row[at] = collector.finish()?;
     }
     row.extend(values);
-    Ok(Some(row))
-}
-
-/// Appends `value` so many times, and stops once the text is longer than a value may be.
-fn concatenate(
-    place: btree_map::Entry<usize, Vec<u8>>,
-    call: &AggregateCall,
-    value: &Scalar,
-    times: u64,
-) {
-    let separator = call.separator.as_ref().map_or(Some(",".into()), text).unwrap_or_default();
-    let value = text(value).unwrap_or_default();
-    let is_first = matches!(place, btree_map::Entry::Vacant(_));
-    let joined = place.or_default();
-    for time in 0..times.min(limits::VALUE_BYTES as u64 + 2) {
-        if joined.len() > limits::VALUE_BYTES {
-            break;
-        }
-        if !(is_first && time == 0) {
-            joined.extend(&separator);
-        }
-        joined.extend(&value);
-    }
+    Ok(row)
 }

@@ -1,0 +1,111 @@
+//! A transaction that searches for the rows that it changes. It locks whole tables first, so that no row can come
+//! to match meanwhile, and only then learns its steps.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use kruh_proto::{
+    Error, Id, Prefix, TableName,
+    txn::{Step, Transaction},
+};
+
+use super::{
+    coordinator::{Coordinator, Ending, RETRY},
+    home::Attempt,
+    locking::{Contention, Locking, Stop},
+    plan::Plan,
+    shard::TxnShard,
+};
+use crate::{
+    platform::Failure,
+    replication::{Deposed, MAX_LOCK_WAIT},
+    sync::unless,
+};
+
+pub(crate) trait Search: Send + Sync + 'static {
+    /// What the client is told if the steps take effect.
+    type Answer: Send + 'static;
+
+    /// The tables that it reads or writes.
+    fn tables(&self) -> &BTreeSet<TableName>;
+
+    /// Reads the tables as they are now.
+    fn steps(
+        &self,
+        deadline: Duration,
+    ) -> impl Future<Output = Result<(Vec<Step>, Self::Answer), Error>> + Send;
+}
+
+/// Runs `search` if this node keeps `home`. After any error but an unknown outcome, it has had no effect.
+pub(crate) async fn run_search<S: Search>(
+    coordinator: &Arc<Coordinator>,
+    home: Id,
+    search: S,
+    timeout: Duration,
+) -> Result<S::Answer, Failure> {
+    let deadline = coordinator.env.after(timeout.min(MAX_LOCK_WAIT));
+    let owned = coordinator.clone();
+    // A transaction that has locks must end properly even if its client has gone.
+    let run = |shard| {
+        coordinator.env.detach(async move { run_in(&owned, &shard, home, &search, deadline).await })
+    };
+    coordinator.shards.at(home, run).await
+}
+
+async fn run_in<S: Search>(
+    coordinator: &Coordinator,
+    shard: &Arc<TxnShard>,
+    home: Id,
+    search: &S,
+    deadline: Duration,
+) -> Result<S::Answer, Failure> {
+    let env = &coordinator.env;
+    let mut backoff = RETRY;
+    loop {
+        coordinator.until_served(&[Prefix::RING], deadline).await?;
+        let attempt = Attempt::begin(shard, home);
+        let prepared = prepare(coordinator, &attempt, search, backoff.tries() > 0, deadline);
+        let failure = match unless(shard.keeper.until_over(), prepared).await {
+            Some(Ok((ending, answer))) => {
+                coordinator.end(attempt, None, vec![Prefix::RING], Ok(ending)).await??;
+                return Ok(answer);
+            }
+            Some(Err(Stop::Retry)) if env.now() < deadline => None,
+            Some(Err(Stop::Retry)) => {
+                Some(Failure::unavailable("the statement did not get its tables' locks in time"))
+            }
+            Some(Err(Stop::Failed(error))) => Some(error.into()),
+            None => Some(Deposed.into()),
+        };
+        coordinator.home.abort(attempt, vec![Prefix::RING]).await;
+        failure.map_or(Ok(()), Err)?;
+        env.metrics.retried_transactions.inc();
+        backoff.pause(env).await;
+    }
+}
+
+/// Takes all the locks, and has the intents chosen.
+async fn prepare<S: Search>(
+    coordinator: &Coordinator,
+    attempt: &Attempt,
+    search: &S,
+    waits: bool,
+    deadline: Duration,
+) -> Result<(Ending, S::Answer), Stop> {
+    let no_steps = Plan::new(&Transaction::default());
+    Locking::new(coordinator, &no_steps, attempt.txn, deadline)
+        .run_tables(search.tables(), waits)
+        .await?;
+    let (steps, answer) = search.steps(deadline).await.map_err(Stop::Failed)?;
+    if steps.is_empty() {
+        return Ok((Ending::Abort(Ok(Vec::new())), answer));
+    }
+    let transaction = Transaction { steps, id: None };
+    transaction.check().map_err(Stop::Failed)?;
+    let plan = Plan::new(&transaction);
+    let mut contention = Contention::new(&plan, &attempt.shard.keeper);
+    let locked =
+        Locking::new(coordinator, &plan, attempt.txn, deadline).run(&mut contention).await?;
+    // Under the tables' locks, a step's condition fails only if its row has expired.
+    let outcomes = locked.map_err(|_| Stop::Retry)?;
+    Ok((Ending::Commit(outcomes, Vec::new()), answer))
+}
