@@ -39,7 +39,7 @@ impl<'a> Composer<'a> {
                 self.tie(),
                 self.two.condition(0)
             ),
-            7 | 8 => format!("SELECT t0.id, {} FROM {} t0 WHERE {} ORDER BY t0.id", self.window(), self.table(), self.one.condition(0)),
+            7 | 8 => format!("SELECT t0.id, {} FROM {} t0 WHERE {} ORDER BY t0._key", self.window(), self.table(), self.one.condition(0)),
             _ => format!(
                 "WITH RECURSIVE r(id) AS (SELECT t0.id FROM c t0 WHERE {} UNION SELECT t1.n FROM r JOIN {} t1 ON t1.id = r.id)
                  SELECT id, date(id * 86400 * 11, 'unixepoch'), json_array(id) ->> 0 FROM r",
@@ -155,7 +155,7 @@ impl<'a> Composer<'a> {
                 "ntile(3)",
                 "nth_value(t0.id, 2)",
             ]);
-            return format!("{call} OVER ({partition} ORDER BY {order}, t0.id)");
+            return format!("{call} OVER ({partition} ORDER BY {order}, t0._key)");
         }
         let call = self.pick(&[
             "rank()",
