@@ -111,6 +111,7 @@ calls! {
     FetchRows -> FetchedRows;
     HoldRows -> ();
     Append -> ();
+    FilterKeys -> bytes::Bytes;
     Release -> ();
     IsRunning -> bool;
     CountTables -> TableSizes;
@@ -126,7 +127,7 @@ impl Served for Request {
                 true
             }
             Self::HoldRows(_) | Self::Append(_) | Self::ReadRun(_) => true,
-            Self::RunTask(RunTask(task)) => matches!(task.output, Output::Rehash(_)),
+            Self::RunTask(RunTask(task)) => matches!(task.output, Output::Rehash { .. }),
             _ => false,
         }
     }

@@ -61,6 +61,8 @@ pub enum Relation {
     Table(u8),
     /// Rows that have been through the steps before this one.
     Joined(u8),
+    /// For each node at which this step's two sides meet, a Bloom filter of the keys of its [`Self::Table`].
+    Filters(u8),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -70,7 +72,12 @@ pub enum Output {
     /// The rows of a relation, in the batch.
     Relation,
     /// The rows of a relation, each appended at the one of these nodes that its key hashes to.
-    Rehash(#[serde(deserialize_with = "list")] Vec<Peer>),
+    Rehash {
+        #[serde(deserialize_with = "list")]
+        nodes: Vec<Peer>,
+        /// Rows that the step's [filters](Relation::Filters) rule out are dropped.
+        is_filtered: bool,
+    },
     /// Rows of the answer, each under the key of the record that it started from.
     Rows,
     /// The first rows of the answer that sort within a window.
@@ -257,6 +264,14 @@ pub struct Append {
     pub relation: Relation,
     #[serde(deserialize_with = "list")]
     pub rows: Vec<KeyedRow>,
+}
+
+/// Asks for a Bloom filter of the keys under which the receiver holds the rows of a step's table.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FilterKeys {
+    pub attempt: AttemptId,
+    pub step: u8,
+    pub max_bytes: u32,
 }
 
 /// Drops all that the receiver holds for an attempt.

@@ -21,7 +21,7 @@ pub struct Index {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Catalog {
-    /// The revision grows whenever an index is added or dropped.
+    /// The revision grows with each change that the shards must hear of.
     pub revision: u64,
     #[serde(deserialize_with = "list")]
     pub indexes: Vec<Index>,
@@ -30,6 +30,9 @@ pub struct Catalog {
     pub building: Vec<IndexId>,
     /// The last revision that every shard has.
     pub spread: u64,
+    /// Dropped indexes that writes still maintain, since some shard may still call them ready.
+    #[serde(deserialize_with = "list")]
+    pub dropping: Vec<Index>,
 }
 
 /// Tells apart the lives of a label that is merged away and later used again. A merge gives a higher

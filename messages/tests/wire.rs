@@ -250,7 +250,7 @@ fn index_and_watch_calls() -> Vec<Exchange> {
         Stepped::Dropped,
     ];
     let catalog =
-        Catalog { revision: 6, indexes: vec![index.clone()], building: vec![5], spread: 4 };
+        Catalog { revision: 6, indexes: vec![index.clone()], building: vec![5], spread: 4, dropping: vec![index.clone()] };
     let poll = Poll { watch: 1, topic: Topic::new(table(), b"k").unwrap(), cursors: Vec::new() };
     vec![
         (
@@ -349,7 +349,7 @@ fn engine_calls() -> Vec<Exchange> {
             Response::RunTask(TaskOutcome::Ran(batch.clone())),
         ),
         (
-            task(probe.clone(), Input::Held(Relation::Joined(1)), Output::Rehash(vec![peer()])),
+            task(probe.clone(), Input::Held(Relation::Joined(1)), Output::Rehash { nodes: vec![peer()], is_filtered: true }),
             Response::RunTask(TaskOutcome::Lacks(Relation::Table(1))),
         ),
         (
@@ -381,6 +381,7 @@ fn engine_calls() -> Vec<Exchange> {
             HoldRows { owner, relation: Relation::Table(1), rows: rows.clone() }.into(),
             Response::HoldRows(()),
         ),
+        (FilterKeys { attempt: 1, step: 2, max_bytes: 64 }.into(), Response::FilterKeys("bits".into())),
         (Append { attempt: 1, relation: Relation::Joined(1), rows }.into(), Response::Append(())),
         (Release(1).into(), Response::Release(())),
         (IsRunning(1).into(), Response::IsRunning(true)),

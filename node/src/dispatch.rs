@@ -143,6 +143,7 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         FetchRows(fetch) => worker.fetch_rows(fetch).await?,
         HoldRows(hold) => worker.hold(hold).await?,
         Append(append) => worker.append(append).await?,
+        FilterKeys(filter) => worker.filter_keys(filter).await?,
         Release(Release(attempt)) => worker.workspaces.release(attempt),
         IsRunning(IsRunning(attempt)) => worker.workspaces.is_coordinating(attempt),
         CountTables(count) => worker.count_tables(count).await?,
@@ -167,6 +168,7 @@ fn is_for_client(request: &Request) -> bool {
             | FetchRows(_)
             | HoldRows(_)
             | Append(_)
+            | FilterKeys(_)
             | CountTables(_)
             | RunSearch(_)
     )

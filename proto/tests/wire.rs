@@ -1,4 +1,4 @@
-//! The bytes of clients' messages in protocol version 6, and what the decoder makes of damaged ones.
+//! The bytes of clients' messages in protocol version 7, and what the decoder makes of damaged ones.
 
 #[path = "wire/access.rs"]
 mod access_control;

@@ -34,6 +34,7 @@ pub use self::{
     maintenance::{Scrub, Workers},
     read::{Cursor, View},
     store::{Options, Store},
+    table::{KeyHash, build_filter},
 };
 
 /// The number of one of a store's maps. Each has tables of its own, so merging one rewrites no other.

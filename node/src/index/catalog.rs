@@ -8,12 +8,12 @@ use kruh_messages::{
     ShardId,
     index::{Catalog, Index, IndexId, Register, Registered},
 };
-use kruh_proto::{Error, Prefix, TableName, report::IndexStatus};
+use kruh_proto::{Error, Prefix, RecordKey, TableName, report::IndexStatus};
 
 use super::{
-    forms::catalog_key,
+    forms::{catalog_key, registration_key},
     shard::IndexedShards,
-    upgrade::{decode_catalog, encode_catalog, replace_indexes},
+    upgrade::{decode_catalog, decode_registration, encode_catalog, replace_indexes},
 };
 use crate::{
     background::Job,
@@ -30,7 +30,17 @@ const MAX_IN_TABLE: usize = 16;
 const COLUMN_BYTES: usize = 256;
 
 const SPREADING_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a drop waits for the shards to hear of it.
+const DROP_WAIT: Duration = Duration::from_secs(2);
 const SPREADING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The record that a query reads to learn of a table's indexes.
+pub(crate) enum IndexSource {
+    /// The table has no index.
+    None,
+    Registration(RecordKey),
+    Catalog,
+}
 
 pub(crate) struct IndexCatalog {
     env: Env,
@@ -45,14 +55,30 @@ impl IndexCatalog {
         Self { env, peers, routers, replicas: shards.replicas.clone(), shards }
     }
 
-    /// False if a shard that this node keeps knows of no index on `table`. An index is ready only once every
-    /// shard knows of it, so the catalog's one shard need not be asked then.
-    pub fn may_index(&self, table: &TableName) -> bool {
+    /// Where a query learns of the indexes on `table`. A shard that this node keeps tells, if it can, so that the
+    /// catalog's one shard is no hot spot.
+    pub fn source_for(&self, table: &TableName) -> IndexSource {
         let keepers = self.replicas.keepers_within(&[Prefix::RING]);
-        let shard = keepers.iter().find_map(|(keeper, _)| self.shards.of(keeper).ok());
-        shard.is_none_or(|shard| {
-            shard.registration().indexes.iter().any(|index| index.table == *table)
-        })
+        let Some(shard) = keepers.iter().find_map(|(keeper, _)| self.shards.of(keeper).ok()) else {
+            return IndexSource::Catalog;
+        };
+        match shard.registration().all_ready(table) {
+            // An index is ready only once every shard knows of it.
+            Some(indexes) if indexes.is_empty() => IndexSource::None,
+            Some(_) => IndexSource::Registration(registration_key(shard.keeper.shard().id.prefix)),
+            None => IndexSource::Catalog,
+        }
+    }
+
+    /// The indexes that queries of `table` can use, if a shard's registration tells.
+    pub fn ready_in_registration(
+        &self,
+        stored: &[u8],
+        table: &TableName,
+    ) -> Result<Option<Vec<Index>>, Error> {
+        let registration = decode_registration(stored).map_err(Error::unavailable)?;
+        let is_recovered = registration.revision < first_revision(&self.peers);
+        Ok(registration.all_ready(table).filter(|_| !is_recovered))
     }
 
     /// The indexes that queries of `table` can use, given the catalog's record.
@@ -93,12 +119,17 @@ impl IndexCatalog {
     pub async fn remove(&self, index: IndexId, deadline: Duration) -> Result<(), Error> {
         let remove = |catalog: &mut Catalog| {
             if let Some(place) = catalog.indexes.iter().position(|other| other.id == index) {
-                catalog.indexes.remove(place);
+                let removed = catalog.indexes.remove(place);
                 catalog.revision = catalog.revision.saturating_add(1);
+                if !catalog.building.contains(&index) {
+                    catalog.dropping.push(removed);
+                }
                 catalog.building.retain(|&other| other != index);
             }
         };
         self.change_catalog(deadline, remove).await?;
+        // Queries stop using the index as their shards hear of this. The catalog's keeper tells those that miss it.
+        let _ = self.advance(deadline.min(self.env.after(DROP_WAIT))).await;
         Ok(())
     }
 
@@ -124,12 +155,9 @@ impl IndexCatalog {
                 shares_left.extend(catalog.building.iter().map(|&id| (id, gap.share())));
             }
             if coverage.missing.is_empty() {
-                let revision = catalog.revision;
+                let told = catalog;
                 let is_left = |id| shares_left.iter().any(|&(left, _)| left == id);
-                let note = |catalog: &mut Catalog| {
-                    catalog.building.retain(|&id| id > revision || is_left(id));
-                    catalog.spread = catalog.spread.max(revision);
-                };
+                let note = |catalog: &mut Catalog| note_spread(catalog, &told, is_left);
                 catalog = self.change_catalog(deadline, note).await?;
             }
         }
@@ -181,7 +209,7 @@ impl IndexCatalog {
         let next = |stored: Option<&Bytes>| {
             let mut catalog = self.catalog_in(stored)?;
             change(&mut catalog);
-            let (as_stored, _) = decode_catalog(stored)?;
+            let (as_stored, _) = decode_catalog(stored).map_err(Error::unavailable)?;
             if catalog == as_stored {
                 return Ok((None, catalog));
             }
@@ -208,7 +236,7 @@ impl IndexCatalog {
     /// The catalog that a stored record stands for. Indexes that cannot be trusted are replaced
     /// with new ones: after an upgrade that changed rows' entries, and after a recovery.
     fn catalog_in(&self, stored: Option<&Bytes>) -> Result<Catalog, Error> {
-        let (mut catalog, is_outdated) = decode_catalog(stored)?;
+        let (mut catalog, is_outdated) = decode_catalog(stored).map_err(Error::unavailable)?;
         // A recovery may lose entries, bring back rows, and lose revisions that must not come
         // again.
         let is_recovered = catalog.revision < first_revision(&self.peers);
@@ -225,6 +253,19 @@ pub(crate) fn first_revision(peers: &Peers) -> u64 {
     ShardId::rebuilt(Prefix::RING, peers.recovery()).map_or(0, |shard| shard.generation)
 }
 
+/// Notes that every shard has the catalog `told`. The shards must hear in turn of an index that this makes ready,
+/// and of one that they may now forget.
+fn note_spread(catalog: &mut Catalog, told: &Catalog, is_unbuilt: impl Fn(IndexId) -> bool) {
+    let unfinished = |catalog: &Catalog| catalog.building.len() + catalog.dropping.len();
+    let unfinished_before = unfinished(catalog);
+    catalog.building.retain(|&id| id > told.revision || is_unbuilt(id));
+    catalog.dropping.retain(|index| !told.dropping.contains(index));
+    catalog.spread = catalog.spread.max(told.revision);
+    if unfinished(catalog) < unfinished_before {
+        catalog.revision = catalog.revision.saturating_add(1);
+    }
+}
+
 fn is_settled(catalog: &Catalog) -> bool {
     catalog.spread == catalog.revision && catalog.building.is_empty()
 }
@@ -235,12 +276,13 @@ fn find(catalog: &Catalog, table: &TableName, column: &str) -> Option<IndexId> {
     catalog.indexes.iter().find(matches).map(|index| index.id)
 }
 
-pub(crate) fn check_size(Catalog { indexes, .. }: &Catalog) -> Result<(), Error> {
+pub(crate) fn check_size(catalog: &Catalog) -> Result<(), Error> {
+    let indexes = [&catalog.indexes[..], &catalog.dropping].concat();
     let in_table =
         |index: &Index| indexes.iter().filter(|other| other.table == index.table).count();
     if indexes.len() > MAX_INDEXES || indexes.iter().any(|index| in_table(index) > MAX_IN_TABLE) {
         return Err(Error::invalid(format!(
-            "a table has at most {MAX_IN_TABLE} indexes, and a cluster {MAX_INDEXES}"
+            "a table has at most {MAX_IN_TABLE} indexes, and a cluster {MAX_INDEXES}, with those that are being dropped"
         )));
     }
     if indexes.iter().any(|index| index.column.len() > COLUMN_BYTES) {

@@ -119,7 +119,7 @@ impl Stored for Catalog {
     }
 
     fn from_form((revision, indexes, building, spread): Self::Form) -> io::Result<Self> {
-        Ok(Self { revision, indexes: Vec::from_form(indexes)?, building, spread })
+        Ok(Self { revision, indexes: Vec::from_form(indexes)?, building, spread, ..Self::default() })
     }
 }
 
@@ -131,7 +131,7 @@ impl Stored for Registration {
     }
 
     fn from_form((revision, indexes, unbuilt): Self::Form) -> io::Result<Self> {
-        Ok(Self { revision, indexes: Vec::from_form(indexes)?, unbuilt })
+        Ok(Self { revision, indexes: Vec::from_form(indexes)?, unbuilt, ready: Vec::new() })
     }
 }
 

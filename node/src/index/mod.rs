@@ -31,7 +31,7 @@ use std::sync::Arc;
 
 use self::{builder::Builder, trie_store::TrieStore};
 pub(crate) use self::{
-    catalog::IndexCatalog,
+    catalog::{IndexCatalog, IndexSource},
     collector::Collector,
     forms::{catalog_key, decode_trie_node},
     pht::damaged,

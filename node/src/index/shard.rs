@@ -9,15 +9,18 @@ use kruh_messages::{
     Write,
     index::{Catalog, FencingToken, Index, IndexId},
 };
-use kruh_proto::{Content, Prefix, RecordKey};
+use kruh_proto::{Content, Prefix, RecordKey, TableName};
 use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
-use super::{entries::Entries, forms::registration_key};
+use super::{
+    entries::Entries,
+    forms::registration_key,
+    upgrade::{decode_registration, encode_registration},
+};
 use crate::{
     platform::Failure,
     replication::{Keeper, Replicas, ShardObserver, Versions},
-    storage::Stored,
 };
 
 /// A shard's copy of the catalog. The copy is stored among the shard's records, so that each keeper
@@ -29,11 +32,19 @@ pub(crate) struct Registration {
     /// The indexes that lack older rows of this shard, each with the shard's generation at its
     /// registration.
     pub unbuilt: BTreeMap<IndexId, u64>,
+    /// The indexes that every shard has built. Each shard maintains them for as long as any lists them here.
+    pub ready: Vec<IndexId>,
 }
 
 impl Registration {
     pub fn find(&self, id: IndexId) -> Option<&Index> {
         self.indexes.iter().find(|index| index.id == id)
+    }
+
+    /// The indexes of `table`, unless one is being built or dropped. Only the catalog knows how far that is.
+    pub fn all_ready(&self, table: &TableName) -> Option<Vec<Index>> {
+        let indexes = self.indexes.iter().filter(|index| index.table == *table);
+        indexes.map(|index| self.ready.contains(&index.id).then(|| index.clone())).collect()
     }
 
     pub fn has_dropped(&self, id: IndexId) -> bool {
@@ -63,7 +74,7 @@ impl IndexedShard {
     pub fn load(keeper: Arc<Keeper>) -> Result<Self, Failure> {
         let key = registration_key(keeper.shard().id.prefix);
         let registration =
-            keeper.inherited(&key)?.map(|stored| Registration::from_stored(stored)).transpose()?;
+            keeper.inherited(&key)?.map(|stored| decode_registration(stored)).transpose()?;
         let state =
             State { registration: Arc::new(registration.unwrap_or_default()), ..State::default() };
         Ok(Self { keeper, state: Mutex::new(state) })
@@ -89,15 +100,17 @@ impl IndexedShard {
             return Ok(false);
         }
         let mut unbuilt = BTreeMap::new();
-        for index in &catalog.indexes {
+        let indexes = [&catalog.indexes[..], &catalog.dropping].concat();
+        for index in &indexes {
             if old.find(index.id).is_none() {
                 unbuilt.insert(index.id, generation);
             } else if let Some(&registered_in) = old.unbuilt.get(&index.id) {
                 unbuilt.insert(index.id, registered_in);
             }
         }
-        let next =
-            Registration { revision: catalog.revision, indexes: catalog.indexes.clone(), unbuilt };
+        let mut ready: Vec<_> = catalog.indexes.iter().map(|index| index.id).collect();
+        ready.retain(|id| !catalog.building.contains(id));
+        let next = Registration { revision: catalog.revision, indexes, unbuilt, ready };
         self.store(&mut state, next)?;
         Ok(true)
     }
@@ -113,7 +126,7 @@ impl IndexedShard {
 
     fn store(&self, state: &mut State, registration: Registration) -> Result<(), Failure> {
         let key = registration_key(self.keeper.shard().id.prefix);
-        let content = Content::Value(registration.to_stored());
+        let content = Content::Value(encode_registration(&registration));
         // Unless the record is chosen the term ends, and this state with it.
         drop(self.keeper.issue(vec![Write::new(key, content)], &Versions::default())?);
         state.registration = Arc::new(registration);

@@ -9,16 +9,16 @@ const BITS_A_KEY: usize = 10;
 const PROBES: u32 = 6;
 
 #[derive(Clone, Copy)]
-pub(crate) struct KeyHash(pub u64);
+pub struct KeyHash(pub(crate) u64);
 
 impl KeyHash {
     pub fn of(key: &[u8]) -> Self {
         Self(xxh3_64(key))
     }
 
-    /// An empty filter lets every key through.
+    /// A filter without a whole line lets every key through.
     pub fn may_be_in(self, filter: &[u8]) -> bool {
-        filter.is_empty() || self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
+        filter.len() < LINE_BYTES || self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
     }
 
     fn bits(self, filter_bytes: usize) -> impl Iterator<Item = (usize, u8)> {
@@ -32,7 +32,7 @@ impl KeyHash {
     }
 }
 
-pub(crate) fn build(hashes: &[KeyHash]) -> Vec<u8> {
+pub fn build_filter(hashes: &[KeyHash]) -> Vec<u8> {
     let mut filter = vec![0; (hashes.len() * BITS_A_KEY).div_ceil(8 * LINE_BYTES) * LINE_BYTES];
     for hash in hashes {
         for (byte, mask) in hash.bits(filter.len()) {

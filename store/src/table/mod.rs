@@ -28,9 +28,9 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use self::hash_index::HashIndex;
+pub use self::filter::{KeyHash, build_filter};
 pub(crate) use self::{
     block::{Block, Entry, Place},
-    filter::KeyHash,
     hash_index::seeded_hash,
     shared::Shared,
     writer::{Medium, TableWriter},

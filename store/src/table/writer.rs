@@ -194,7 +194,7 @@ impl Draft {
         let blocks_end = self.offset();
         let SectionDraft { index, index_buffer, hashes, weight } = &mut self.section;
         let last_key = Bytes::copy_from_slice(index.last_key(index_buffer));
-        index.push(index_buffer, Entry::plain(&last_key, &filter::build(hashes)));
+        index.push(index_buffer, Entry::plain(&last_key, &filter::build_filter(hashes)));
         index.finish(index_buffer);
         page::seal(index_buffer, 0, page::seed(self.outline.id, blocks_end), false);
         self.buffer.append(index_buffer);

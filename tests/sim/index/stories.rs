@@ -1,15 +1,15 @@
 //! One story for each rule in `docs/internals/indexes.md`, and for an index's life.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::future::join;
 use kruh_messages::{
     List, Request, Response, Write,
-    index::{Catalog, Edit, Index, Step, Stepped, TrieNode, TrieSteps},
+    index::{Edit, Step, Stepped, TrieNode, TrieSteps},
     replication::WriteBatch,
 };
 use kruh_proto::{
-    Content, ErrorKind, OwnRecord, RecordKey, Scalar,
+    Content, ErrorKind, Id, OwnRecord, RecordKey, Scalar,
     client::{IndexOperation, Operation},
     codec,
     query::{Algorithm, QueryKind, TopK},
@@ -57,19 +57,28 @@ impl World {
     /// A key whose keeper does not keep the root of the first index, so that its edits are sent.
     async fn key_away_from_root(&self) -> String {
         let root = kruh_node::parts::trie_node_key(1, &Span::all()).position();
+        let at_root = self.keeper_at(root).await;
+        for name in (0..100).map(|n| format!("k{n}")) {
+            if self.keeper_at(RecordKey::new(&table(), &key(&name)).position()).await != at_root {
+                return name;
+            }
+        }
+        panic!("one node keeps all keys");
+    }
+
+    fn host_with_id(&self, id: Id) -> usize {
+        self.hosts().find(|&host| self.id(host) == id).unwrap()
+    }
+
+    async fn keeper_at(&self, position: Id) -> usize {
         let pointers = self.pointers().await;
-        let keeper = |position| {
-            pointers
-                .iter()
-                .find(|pointer| pointer.shard.id.prefix.contains(position))
-                .unwrap()
-                .keeper
-                .unwrap()
-                .1
-        };
-        let is_away =
-            |name: &String| keeper(RecordKey::new(&table(), &key(name)).position()) != keeper(root);
-        (0..100).map(|n| format!("k{n}")).find(is_away).unwrap()
+        let pointer = pointers.iter().find(|pointer| pointer.shard.id.prefix.contains(position));
+        self.host_with_id(pointer.unwrap().keeper.unwrap().1)
+    }
+
+    async fn keeping_hosts(&self) -> BTreeSet<usize> {
+        let pointers = self.pointers().await;
+        pointers.iter().map(|pointer| self.host_with_id(pointer.keeper.unwrap().1)).collect()
     }
 
     fn decide(&self, mut fate: impl FnMut(&Request) -> Fate + Send + 'static) {
@@ -109,8 +118,8 @@ impl World {
         }
         assert_eq!(self.rows_by_index("n").await, rows - 1);
 
-        let indexes = vec![Index { id: 1, table: table(), column: "n".to_owned() }];
-        let catalog = Catalog { revision: 1, indexes, building: Vec::new(), spread: 1 };
+        let indexes = vec![(1_u64, table().to_string(), "n")];
+        let catalog = (1_u64, indexes, Vec::<u64>::new(), 1_u64);
         let write = Write::new(
             RecordKey::own(OwnRecord::Catalog, &[]),
             Content::Value(codec::encode(&catalog)),
@@ -125,6 +134,56 @@ impl World {
     fn trie_nodes(&self) -> usize {
         self.running().into_iter().map(|host| self.disk(host).stored_trie_nodes()).sum()
     }
+}
+
+#[test]
+fn a_query_learns_of_an_index_without_the_catalogs_shard() {
+    simulate(21, 6, Settings::default(), async |world| {
+        world.create_index("n").await;
+        world.put(0, "a", r#"{"n": 1}"#).await.unwrap();
+        let catalog = RecordKey::own(OwnRecord::Catalog, &[]);
+        let asks_catalog = |request: &Request| match request {
+            Request::ReadKeys(read) => read.keys.iter().any(|(key, _)| *key == catalog),
+            _ => false,
+        };
+        let ask_all = async || {
+            let log = world.lose(|_, _, _| false);
+            for host in world.keeping_hosts().await {
+                assert_eq!(world.page(host, &by("n"), None).await.unwrap().explain.0.plan, "index");
+            }
+            log.requests(|_, _, _| true).iter().filter(|request| asks_catalog(request)).count()
+        };
+        // The shards have yet to hear that the index is ready.
+        assert!(ask_all().await > 0);
+        world.until(async || (ask_all().await == 0).then_some(()).ok_or("it is asked")).await;
+    });
+}
+
+#[test]
+fn a_dropped_index_is_maintained_while_a_shard_calls_it_ready() {
+    simulate(22, 4, Settings::default(), async |world| {
+        world.create_index("n").await;
+        let has_heard = async || {
+            let log = world.lose(|_, _, _| false);
+            world.index(IndexOperation::List).await.unwrap();
+            (log.count(Kind::Register) == 0).then_some(()).ok_or("the catalog is spreading")
+        };
+        world.until(has_heard).await;
+        // A node takes the catalog to its own shards without a message, so the deaf one must not keep it.
+        let position = RecordKey::own(OwnRecord::Catalog, &[]).position();
+        let teller = world.keeper_at(position).await;
+        let deaf = world.keeping_hosts().await.into_iter().find(|&host| host != teller).unwrap();
+        world.lose(move |_, to, kind| kind == Kind::Register && to == deaf);
+        let drop = IndexOperation::Drop { table: table(), column: "n".to_owned() };
+        world.ask(teller, Operation::Index(drop)).await.unwrap();
+
+        let rows: Vec<_> = (0..50).map(|n| (format!("k{n}"), format!(r#"{{"n": {n}}}"#))).collect();
+        world.load(teller, &rows).await;
+        let page = world.page(deaf, &by("n"), None).await.unwrap();
+        assert_eq!((&*page.explain.0.plan, page.rows.len()), ("index", 50));
+        world.heal();
+        world.until(async || (world.trie_nodes() == 0).then_some(()).ok_or("nodes are left")).await;
+    });
 }
 
 #[test]

@@ -73,6 +73,28 @@ fn what_outgrows_its_budget_takes_another_way_or_fails_clearly() {
 }
 
 #[test]
+fn a_rehash_leaves_most_rows_without_a_match_where_they_are() {
+    simulate(7, 5, Settings::default(), async |world| {
+        let twins = Twins::new(world, &[("a", 3000), ("few", 100)]).await;
+        let rehashed = async |sql| {
+            let log = world.lose(|_, _, _| false);
+            twins.agree(0, joined(sql, Join::Rehash)).await;
+            let rows = |request| match request {
+                PeerRequest::Append(append) => append.rows.len(),
+                _ => 0,
+            };
+            sent(&log).into_iter().map(rows).sum::<usize>()
+        };
+        // Each side has 100 rows with a match, and a filter lets about one in a hundred of the others through.
+        let rows = rehashed("SELECT a.id, few.n FROM a JOIN few USING (id)").await;
+        assert!(rows <= 2 * 100 + 2900 / 50, "{rows}");
+        // Four fifths of the rows meet at another node than their keeper.
+        let rows = rehashed("SELECT a.id, few.n FROM a LEFT JOIN few USING (id)").await;
+        assert!(rows > 3000 / 2, "{rows}");
+    });
+}
+
+#[test]
 fn a_long_statement_reports_progress_until_its_deadline() {
     simulate(2, 3, Settings::default(), async |world| {
         let twins = Twins::new(world, &[("a", 20)]).await;

@@ -2,8 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use kruh_messages::{Call, index::Index};
-use kruh_proto::{Error, Peer, Prefix, TableName, limits, link::CallError, query::Isolation};
+use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits, link::CallError, query::Isolation};
 
 use super::{report::Report, session::Session};
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
         operators::{Budget, size_text},
         view::View,
     },
-    index::catalog_key,
+    index::{IndexSource, catalog_key},
     platform::Failure,
     router::Traffic,
     sync::Backoff,
@@ -160,14 +161,33 @@ impl Execution {
         table: &TableName,
         deadline: Duration,
     ) -> Result<Vec<Index>, Error> {
-        if self.view.is_current() || !self.services.catalog.may_index(table) {
+        if self.view.is_current() {
             return Ok(Vec::new());
         }
+        let catalog = self.services.catalog.clone();
+        match catalog.source_for(table) {
+            IndexSource::None => return Ok(Vec::new()),
+            IndexSource::Registration(key) => {
+                if let Some(stored) = self.read_in_view(key, deadline).await?
+                    && let Some(indexes) = catalog.ready_in_registration(&stored, table)?
+                {
+                    return Ok(indexes);
+                }
+            }
+            IndexSource::Catalog => {}
+        }
+        catalog.ready_in(self.read_in_view(catalog_key(), deadline).await?.as_ref(), table)
+    }
+
+    async fn read_in_view(
+        &mut self,
+        key: RecordKey,
+        deadline: Duration,
+    ) -> Result<Option<Bytes>, Error> {
         let mut traffic = Traffic::default();
-        let found = self.view.read_all(&[(catalog_key(), true)], deadline, &mut traffic).await;
+        let found = self.view.read_all(&[(key, true)], deadline, &mut traffic).await;
         self.report.spent([traffic]);
-        let found = found.map_err(incomplete)?.pop().flatten();
-        self.services.catalog.ready_in(found.as_ref().map(|live| &live.value), table)
+        Ok(found.map_err(incomplete)?.pop().flatten().map(|live| live.value))
     }
 
     /// Returns when more work is of use to the client.

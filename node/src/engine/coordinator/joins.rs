@@ -3,12 +3,14 @@
 //! - **Fetch matches**: if another table has few rows, only their matches are fetched, by key or
 //!   through an index.
 //! - **Broadcast**: a small table goes to every node that has rows to join with it.
-//! - **Rehash**: both sides are sent across the nodes by the hash of what they are joined on.
+//! - **Rehash**: both sides are sent across the nodes by the hash of what they are joined on. The table goes
+//!   first, and a Bloom filter of its keys then stops most of the other side's rows that have no match.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bytes::Bytes;
 use futures::future::join_all;
-use kruh_messages::engine::{IsRunning, KeyedRow, Output, Relation};
+use kruh_messages::engine::{FilterKeys, IsRunning, KeyedRow, Output, Relation};
 use kruh_proto::{Error, Peer, Prefix, select::Join};
 use kruh_sql::{plan::Lookup, quote};
 
@@ -65,14 +67,53 @@ pub(crate) async fn prepare(
         let nodes = open_meeting(attempt, step).await?;
         attempt.execution.report.begin_read(&physical, step, "scan", "");
         attempt.execution.report.begin_join(&physical, step, "rehash");
-        let rehash = Output::Rehash(nodes.clone());
-        Scan::new(attempt, Origin::Table { step, reverse: false }, step, rehash.clone())
-            .finish(attempt)
-            .await?;
-        Scan::new(attempt, origin, step, rehash).finish(attempt).await?;
+        rehash(attempt, Origin::Table { step, reverse: false }, step, &nodes, false).await?;
+        // A left join needs the rows without a match too.
+        let is_filtered = !physical.source(step).is_optional;
+        if is_filtered {
+            gather_filters(attempt, step, &nodes).await?;
+        }
+        rehash(attempt, origin, step, &nodes, is_filtered).await?;
         origin = Origin::Held { relation: Relation::Joined(step as u8), nodes };
     }
     Ok(origin)
+}
+
+async fn rehash(
+    attempt: &mut Attempt<'_>,
+    origin: Origin,
+    step: usize,
+    nodes: &[Peer],
+    is_filtered: bool,
+) -> Result<(), Abort> {
+    let output = Output::Rehash { nodes: nodes.to_vec(), is_filtered };
+    let mut scan = Scan::new(attempt, origin, step, output);
+    scan.start_in_stripes(attempt).await;
+    scan.finish(attempt).await
+}
+
+/// Brings here the meeting nodes' filters of a step's table, which then travel as a broadcast does.
+async fn gather_filters(
+    attempt: &mut Attempt<'_>,
+    step: usize,
+    nodes: &[Peer],
+) -> Result<(), Abort> {
+    let execution = &*attempt.execution;
+    let max_bytes = (broadcast_bytes(attempt) / nodes.len()) as u32;
+    let request = FilterKeys { attempt: attempt.owner.attempt, step: step as u8, max_bytes };
+    let mut calls = Vec::new();
+    for node in nodes {
+        calls.push(execution.call(node, || request.clone()));
+    }
+    let mut filters = Vec::new();
+    for (node, filter) in nodes.iter().zip(join_all(calls).await) {
+        let filter = filter.map_err(|failure| Abort::lost(failure.at(node)))?;
+        filters.push(KeyedRow { key: Bytes::new(), row: filter });
+    }
+    attempt.execution.report.totals.rounds += 1;
+    attempt.broadcast_memory.add(footprint(&filters))?;
+    attempt.gathered.insert(Relation::Filters(step as u8), filters);
+    Ok(())
 }
 
 /// Brings here the tables that are small, or of which little is needed, the smallest first.
@@ -150,6 +191,7 @@ pub(crate) fn fits_broadcast(attempt: &Attempt<'_>, rows: &[KeyedRow]) -> bool {
 async fn gather(attempt: &mut Attempt<'_>, step: usize) -> Result<Option<Vec<KeyedRow>>, Abort> {
     attempt.execution.report.begin_read(&attempt.physical, step, "scan", "");
     let mut scan = Scan::new(attempt, Origin::Table { step, reverse: false }, 1, Output::Relation);
+    scan.start_in_stripes(attempt).await;
     let mut rows = Vec::new();
     while !scan.is_done() {
         rows.extend(scan.round(attempt).await?);

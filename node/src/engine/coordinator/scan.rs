@@ -422,7 +422,7 @@ async fn ask_keepers(
     let ask = |keeper: Peer, pin, within| {
         let task = task(pin, within);
         async move {
-            let rehashes = matches!(task.output, Output::Rehash(_));
+            let rehashes = matches!(task.output, Output::Rehash { .. });
             match attempt.run_at(&keeper, task).await {
                 Ok(batch) => Ok((batch.covered.clone(), (keeper, batch))),
                 Err(failure @ Failure::Refused(Refusal::Unpinned)) => Err(failure),

@@ -54,6 +54,14 @@ impl JoinTable {
         Ok(())
     }
 
+    pub fn rows(&self) -> usize {
+        self.spans.len()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        (0..).map_while(|number| Some(self.get(number)?.0))
+    }
+
     /// The key and the bytes of the row with this number.
     pub fn get(&self, number: usize) -> Option<(&[u8], &[u8])> {
         let Span { chunk, start, key_end, end } = *self.spans.get(number)?;
@@ -64,10 +72,8 @@ impl JoinTable {
     /// The rows whose keys hash as this one does, in the order in which they were added.
     pub fn candidates(&self, key: &[u8]) -> &[(u64, u32)] {
         let table = self.table.get_or_init(|| {
-            let keys =
-                (0..).map_while(|number| Some((xxh3_64(self.get(number)?.0), number as u32)));
-            let mut table = Vec::with_capacity(self.spans.len());
-            table.extend(keys);
+            let mut table = Vec::with_capacity(self.rows());
+            table.extend(self.keys().map(xxh3_64).zip(0..));
             table.sort_unstable();
             table
         });

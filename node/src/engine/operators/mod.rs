@@ -3,6 +3,7 @@
 mod answer;
 mod budget;
 mod join_table;
+mod key_filters;
 mod pass;
 mod reader;
 pub(crate) mod record;
@@ -14,6 +15,7 @@ pub(crate) use self::{
     answer::{Answer, Arrival, MODEST_SORT_BYTES},
     budget::{Budget, Charge, Pool, size_text},
     join_table::JoinTable,
+    key_filters::{KeyFilters, filter_of, meeting_node},
     pass::{MAX_WORK_BYTES, Pass, load},
     reader::{ColumnList, MAX_SAMPLED, MAX_SAMPLED_BYTES, TableReader},
     scratch::Scratch,

@@ -10,7 +10,7 @@ use kruh_sql::{
     plan::{PhysicalPlan, Plan, misfit},
 };
 
-use super::{record, sorter::Sorter};
+use super::{key_filters::KeyFilters, record, sorter::Sorter};
 use crate::storage::LiveInPlace;
 
 /// Packed records share buffers of this size, which saves an allocation for each.
@@ -43,13 +43,14 @@ impl<'a> Sink<'a> {
         physical: &'a PhysicalPlan,
         output: &Output,
         relation: Relation,
+        filters: Option<KeyFilters<'a>>,
         quota: Quota,
     ) -> Result<Self, Error> {
         let plan = &physical.plan;
         let kind = match output {
             Output::Nothing => Kind::Nothing,
-            Output::Relation | Output::Rehash(_) => {
-                Kind::Relation(JoinPacker::new(physical, relation))
+            Output::Relation | Output::Rehash { .. } => {
+                Kind::Relation(JoinPacker { filters, ..JoinPacker::new(physical, relation) })
             }
             Output::Rows => Kind::Rows,
             Output::Sorted(window) => Kind::Sorted(Sorter::new(window.clone(), usize::MAX)),
@@ -201,13 +202,14 @@ pub(crate) struct JoinPacker<'a> {
     /// The rows are the left side of a left join, so even one that can match nothing is needed.
     keeps_all: bool,
     unmatched: u32,
+    filters: Option<KeyFilters<'a>>,
 }
 
 impl<'a> JoinPacker<'a> {
     pub fn new(physical: &'a PhysicalPlan, relation: Relation) -> Self {
         // The first table is joined to nothing, so its rows are ready for the second step.
         let relation = if relation == Relation::Table(0) { Relation::Joined(1) } else { relation };
-        let (Relation::Table(number) | Relation::Joined(number)) = relation;
+        let (Relation::Table(number) | Relation::Joined(number) | Relation::Filters(number)) = relation;
         let (keys, slots, keeps_all) = match (relation, physical.steps.get(usize::from(number))) {
             (Relation::Table(_), Some(step)) => (&step.own_keys[..], step.slots.clone(), false),
             (_, step) => (
@@ -216,12 +218,15 @@ impl<'a> JoinPacker<'a> {
                 step.is_some_and(|step| physical.plan.sources[step.table].is_optional),
             ),
         };
-        Self { keys, slots, keeps_all, unmatched: 0 }
+        Self { keys, slots, keeps_all, unmatched: 0, filters: None }
     }
 
     /// `None` if the row can have no part in the join.
     pub fn pack(&mut self, row: &Slots) -> Result<Option<KeyedRow>, Error> {
         let key = match join_key(self.keys, row) {
+            Some(key) if self.filters.is_some_and(|filters| !filters.may_match(&key)) => {
+                return Ok(None);
+            }
             Some(key) => key,
             None if self.keeps_all => {
                 // Any node will do for these, so they get keys that spread them.

@@ -7,17 +7,17 @@ mod workspace;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::future::join_all;
 use kruh_messages::Refusal;
 use kruh_messages::engine::{
-    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, FindTableMark, HoldRows, Input,
+    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, FilterKeys, FindTableMark, HoldRows, Input,
     KeyedRow, Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableMarkFound,
     TableSizes, Task, TaskOutcome, UnmarkTable,
 };
 use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits};
 use kruh_sql::plan::{PhysicalPlan, misfit};
 use tokio::sync::Semaphore;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::workspace::Workspace;
 use self::{
@@ -25,7 +25,7 @@ use self::{
     task::{InputRows, ReadyTask, first_join},
     workspace::Workspaces,
 };
-use super::{fd, planning::Observed};
+use super::{fd, operators::{filter_of, meeting_node}, planning::Observed};
 use crate::{
     cut::Records,
     overlay::Overlay,
@@ -81,6 +81,13 @@ impl Worker {
                 None => return Ok(TaskOutcome::Lacks(Relation::Table(step))),
             }
         }
+        let mut filters = None;
+        if let Output::Rehash { is_filtered: true, .. } = task.output {
+            filters = held(Relation::Filters(task.end_step));
+            if filters.is_none() {
+                return Ok(TaskOutcome::Lacks(Relation::Filters(task.end_step)));
+            }
+        }
         let rows = match &task.input {
             Input::Table { pin, table, within, .. } => {
                 let (snapshot, covered) = self.records.within(*pin, within, Some(table)).await?;
@@ -88,7 +95,7 @@ impl Worker {
             }
             Input::Held(relation) => InputRows::Held(held(*relation).ok_or_else(lost_rows)?),
         };
-        let ready = ReadyTask { task, rows, joins };
+        let ready = ReadyTask { task, rows, joins, filters };
         let batch = match ready.task.output.clone() {
             // A node that keeps none of the shards opens no run.
             Output::Run { .. } if matches!(&ready.rows, InputRows::Stored(_, covered) if covered.is_empty()) => {
@@ -102,7 +109,7 @@ impl Worker {
                 let run = Some(workspace.add_run(run));
                 Batch { covered, run, next: Some(Position::default()), ..Batch::default() }
             }
-            Output::Rehash(nodes) => {
+            Output::Rehash { nodes, .. } => {
                 let attempt = ready.task.attempt;
                 let relation = ready.output_relation();
                 let mut batch = self.run_once(ready).await?;
@@ -129,8 +136,8 @@ impl Worker {
     ) -> Result<(), Error> {
         let mut shares = vec![Vec::new(); nodes.len()];
         for keyed in rows {
-            let node = xxh3_64_with_seed(&keyed.key, attempt).checked_rem(nodes.len() as u64);
-            shares[node.ok_or_else(misfit)? as usize].push(keyed);
+            let node = meeting_node(&keyed.key, attempt, nodes.len()).ok_or_else(misfit)?;
+            shares[node].push(keyed);
         }
         let mut sends = Vec::new();
         for (node, rows) in nodes.iter().zip(shares).filter(|(_, rows)| !rows.is_empty()) {
@@ -209,6 +216,16 @@ impl Worker {
     pub async fn append(&self, Append { attempt, relation, rows }: Append) -> Result<(), Error> {
         let workspace = self.workspaces.find(attempt).ok_or_else(lost_rows)?;
         self.env.blocking(move || workspace.append(relation, &rows)).await
+    }
+
+    pub async fn filter_keys(
+        &self,
+        FilterKeys { attempt, step, max_bytes }: FilterKeys,
+    ) -> Result<Bytes, Error> {
+        let workspace = self.workspaces.find(attempt).ok_or_else(lost_rows)?;
+        let table = workspace.relation(Relation::Table(step)).ok_or_else(lost_rows)?;
+        let max_bytes = limits::BATCH_BYTES.min(max_bytes as usize);
+        Ok(self.compute(move || filter_of(&table, max_bytes)).await)
     }
 
     pub async fn find_table_mark(

@@ -7,7 +7,7 @@ use kruh_proto::Prefix;
 use kruh_sql::plan::{PhysicalPlan, PlanSpec, misfit};
 
 use crate::{
-    engine::operators::{JoinTable, Pass, Sink},
+    engine::operators::{JoinTable, KeyFilters, Pass, Sink},
     platform::{Env, Failure},
     storage::Snapshot,
 };
@@ -17,6 +17,8 @@ pub(crate) struct ReadyTask {
     pub rows: InputRows,
     /// The steps to take, each with its table's rows.
     pub joins: Vec<(usize, Arc<JoinTable>)>,
+    /// The filters that the rows of a rehash must pass.
+    pub filters: Option<Arc<JoinTable>>,
 }
 
 pub(crate) enum InputRows {
@@ -44,7 +46,7 @@ impl ReadyTask {
             start: Position::default(),
             quota: Quota { rows: u32::MAX, bytes: u32::MAX, slice_ms: rank.timeout_ms / 8 },
         };
-        Self { task, rows: InputRows::Stored(snapshot, covered), joins: Vec::new() }
+        Self { task, rows: InputRows::Stored(snapshot, covered), joins: Vec::new(), filters: None }
     }
 
     pub fn covered(&self) -> &[Prefix] {
@@ -66,7 +68,9 @@ impl ReadyTask {
     pub fn run_once(&self, env: &Env) -> Result<Batch, Failure> {
         let quota = self.task.quota;
         let physical = PhysicalPlan::from_spec(&self.task.plan)?;
-        let sink = Sink::new(&physical, &self.task.output, self.output_relation(), quota)?;
+        let attempt = self.task.attempt;
+        let filters = self.filters.as_deref().map(|filters| KeyFilters { attempt, filters });
+        let sink = Sink::new(&physical, &self.task.output, self.output_relation(), filters, quota)?;
         self.pass(env, &physical, sink, &self.task.start, quota)
     }
 
@@ -105,7 +109,7 @@ impl ReadyTask {
 /// The first step whose table the task joins to its input.
 pub(crate) fn first_join(task: &Task) -> u8 {
     match task.input {
-        Input::Table { step: 0, .. } | Input::Held(Relation::Table(_)) => 1,
+        Input::Table { step: 0, .. } | Input::Held(Relation::Table(_) | Relation::Filters(_)) => 1,
         Input::Table { .. } => task.end_step,
         Input::Held(Relation::Joined(step)) => step,
     }
