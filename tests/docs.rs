@@ -5,8 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-const SOURCE_FOLDERS: [&str; 11] = [
+const SOURCE_FOLDERS: [&str; 13] = [
     "types", "sql", "import", "proto", "messages", "node", "client", "cli", "lab", "tests", "demo",
+    "redis", "python",
 ];
 
 fn root() -> &'static Path {

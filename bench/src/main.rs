@@ -6,6 +6,7 @@ mod compare;
 mod driver;
 mod growth;
 mod peers;
+mod redis;
 mod servers;
 mod tables;
 
@@ -20,6 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::{
     compare::Compare,
     growth::Growth,
+    redis::Redis,
     tables::{Tables, tpch::Tpch},
 };
 
@@ -44,6 +46,8 @@ enum Command {
     Tables(Tables),
     /// Measure the queries of TPC-H beside SQLite
     Tpch(Tpch),
+    /// Measure the Redis door beside Valkey and the Rust client; Valkey's programs come from PATH
+    Redis(Redis),
     #[command(hide = true)]
     KademliaNode { port: u16 },
 }
@@ -106,6 +110,7 @@ async fn main() -> Result<()> {
             Command::Growth(growth) => growth.run().await,
             Command::Tables(tables) => tables.run().await,
             Command::Tpch(tpch) => tpch.run().await,
+            Command::Redis(redis) => redis.run().await,
             Command::KademliaNode { port } => peers::kademlia::serve(port).await,
         }
     };

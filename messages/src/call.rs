@@ -90,6 +90,8 @@ calls! {
     LockTable -> Option<LockedTable>;
     Resolve -> List<Prefix>;
     AskVerdict -> Verdict;
+    ReadInTurn -> Option<Live>;
+    EndTurn -> ();
 
     PinShards -> PinnedShards;
     EndHold -> HoldEnded;
@@ -115,6 +117,7 @@ calls! {
     Release -> ();
     IsRunning -> bool;
     CountTables -> TableSizes;
+    ListKeys -> kruh_proto::client::KeyPage;
     FindTableMark -> TableMarkFound;
     UnmarkTable -> List<Prefix>;
     RunSearch -> kruh_proto::select::Page;

@@ -291,6 +291,14 @@ pub struct CountTables {
     pub after: Option<TableName>,
 }
 
+/// Asks the keeper of the position `from` for about `count` of a table's keys in that shard, from there on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ListKeys {
+    pub table: TableName,
+    pub from: u64,
+    pub count: u32,
+}
+
 /// Asks whether a table that has no rows has had some, in those parts of `within` that the receiver keeps.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FindTableMark {

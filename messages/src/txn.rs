@@ -128,6 +128,18 @@ pub struct Resolve {
     pub within: Vec<Prefix>,
 }
 
+/// Has a key's keeper read it, once the turns that were asked for earlier have ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ReadInTurn {
+    pub key: RecordKey,
+    pub ticket: u64,
+    pub timeout_ms: u64,
+}
+
+/// Ends the turn with this ticket.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EndTurn(pub u64);
+
 /// Goes to the keeper of the transaction's home.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AskVerdict(pub TxnId);

@@ -249,8 +249,13 @@ fn index_and_watch_calls() -> Vec<Exchange> {
         Stepped::Found(Some(TrieNode::Frozen(leaf, Span::all()))),
         Stepped::Dropped,
     ];
-    let catalog =
-        Catalog { revision: 6, indexes: vec![index.clone()], building: vec![5], spread: 4, dropping: vec![index.clone()] };
+    let catalog = Catalog {
+        revision: 6,
+        indexes: vec![index.clone()],
+        building: vec![5],
+        spread: 4,
+        dropping: vec![index.clone()],
+    };
     let poll = Poll { watch: 1, topic: Topic::new(table(), b"k").unwrap(), cursors: Vec::new() };
     vec![
         (
@@ -349,7 +354,11 @@ fn engine_calls() -> Vec<Exchange> {
             Response::RunTask(TaskOutcome::Ran(batch.clone())),
         ),
         (
-            task(probe.clone(), Input::Held(Relation::Joined(1)), Output::Rehash { nodes: vec![peer()], is_filtered: true }),
+            task(
+                probe.clone(),
+                Input::Held(Relation::Joined(1)),
+                Output::Rehash { nodes: vec![peer()], is_filtered: true },
+            ),
             Response::RunTask(TaskOutcome::Lacks(Relation::Table(1))),
         ),
         (
@@ -381,7 +390,17 @@ fn engine_calls() -> Vec<Exchange> {
             HoldRows { owner, relation: Relation::Table(1), rows: rows.clone() }.into(),
             Response::HoldRows(()),
         ),
-        (FilterKeys { attempt: 1, step: 2, max_bytes: 64 }.into(), Response::FilterKeys("bits".into())),
+        (
+            ListKeys { table: "t".parse().unwrap(), from: 7, count: 3 }.into(),
+            Response::ListKeys(kruh_proto::client::KeyPage {
+                keys: vec!["k".into()],
+                next: Some(8),
+            }),
+        ),
+        (
+            FilterKeys { attempt: 1, step: 2, max_bytes: 64 }.into(),
+            Response::FilterKeys("bits".into()),
+        ),
         (Append { attempt: 1, relation: Relation::Joined(1), rows }.into(), Response::Append(())),
         (Release(1).into(), Response::Release(())),
         (IsRunning(1).into(), Response::IsRunning(true)),

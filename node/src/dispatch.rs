@@ -13,7 +13,7 @@ use kruh_messages::{
         AbandonTransfer, Announce, Confirm, FindPointer, GetBuckets, GetDigest, GetRecords,
         GetStamps, ListStamps, Nudge, PreVote, Promise, Propose, Read, ReadStale, Rebuild, Retire,
     },
-    txn::AskVerdict,
+    txn::{AskVerdict, EndTurn},
 };
 use kruh_proto::{Error, Id};
 
@@ -147,9 +147,12 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         Release(Release(attempt)) => worker.workspaces.release(attempt),
         IsRunning(IsRunning(attempt)) => worker.workspaces.is_coordinating(attempt),
         CountTables(count) => worker.count_tables(count).await?,
+        ListKeys(list) => api.lister.list_shard(list).await?,
         FindTableMark(find) => worker.find_table_mark(find).await?,
         UnmarkTable(unmark) => List(worker.unmark_table(unmark).await),
         RunSearch(search) => api.changer.search(search).await?,
+        ReadInTurn(read) => api.turns.read_as_keeper(read).await?,
+        EndTurn(EndTurn(ticket)) => api.turns.end_as_keeper(ticket),
     }
 }
 
@@ -162,6 +165,8 @@ fn is_for_client(request: &Request) -> bool {
             | Transact(_)
             | LockKeys(_)
             | Read(_)
+            | ReadInTurn(_)
+            | ListKeys(_)
             | ReadKeys(_)
             | RunTask(_)
             | ReadRun(_)

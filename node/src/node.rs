@@ -360,6 +360,11 @@ impl Node {
         self.rooms.api.serve(request, token).boxed()
     }
 
+    /// The time of day from which a time to live is counted. It is this node's own until peers' clocks are read.
+    pub fn unix_ms(&self) -> u64 {
+        self.rooms.api.clock.time().map_or_else(|| self.env.unix_ms(), |time| time.latest_ms)
+    }
+
     /// Fails with `Denied` if the token is no longer valid.
     pub fn role_of(&self, token: TokenId, timeout: Duration) -> BoxFuture<'_, Result<Role, Error>> {
         self.rooms.api.tokens.role_of(token, self.env.after(timeout)).boxed()

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    api::{Api, Changer, Departure, Joined, Locator, Mender, Reporter, Tokens, Witness},
+    api::{
+        Api, Changer, Departure, Joined, Lister, Locator, Mender, Reporter, Tokens, Turns, Witness,
+    },
     background::Background,
     cut::{Cutter, Pins, Records, keep_sweeping},
     engine::{Engine, Leases, Services, Views, Worker},
@@ -148,6 +150,13 @@ impl Rooms {
                 replicas: replicas.clone(),
                 write_path: write_path.clone(),
             },
+            lister: Lister {
+                env: env.clone(),
+                peers: peers.clone(),
+                router: router.clone(),
+                records: records.clone(),
+            },
+            turns: Turns::new(env.clone(), routers.clone(), replicas.clone()).into(),
             reporter,
             routers,
             first_depth: tuning.first_depth,

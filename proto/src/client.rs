@@ -105,6 +105,34 @@ pub enum Operation {
     },
     /// Asks a member which term it has promised for the shard of a position.
     Witness(Id),
+    /// The records of some keys at one moment. Each key comes with whether its value is wanted.
+    ReadKeys(#[serde(deserialize_with = "list")] Vec<(TableName, Key, bool)>),
+    /// A get that first waits until the key's earlier turns have ended. Writers that read a key in turns, and write
+    /// it on a condition, seldom conflict. Nothing else heeds a turn, and one that is not ended soon lapses.
+    GetInTurn(Turn),
+    EndTurn(Turn),
+    /// About `count` of a table's keys, in the order of the ring from the position `from` on.
+    ListKeys {
+        table: TableName,
+        from: u64,
+        count: u32,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    pub table: TableName,
+    pub key: Key,
+    /// The client makes the number up.
+    pub ticket: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct KeyPage {
+    #[serde(deserialize_with = "list")]
+    pub keys: Vec<Bytes>,
+    /// The position from which to go on. `None` at the end of the ring.
+    pub next: Option<u64>,
 }
 
 fn puts_in_one_buffer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Put>, D::Error> {
@@ -144,7 +172,7 @@ impl Operation {
     pub fn requests(&self) -> usize {
         match self {
             Self::JoinedGets { keys, .. } => keys.len(),
-            Self::Witness(_) => 0,
+            Self::Witness(_) | Self::EndTurn(_) => 0,
             Self::JoinedPuts { records, .. } => records.len(),
             _ => 1,
         }
@@ -246,4 +274,7 @@ pub enum Answer {
     Witnessed(Option<Term>),
     /// The answer to many puts, with the keepers of those that this node could not stamp at once.
     AllWritten(#[serde(deserialize_with = "list")] Vec<Shortcut>),
+    /// One for each key.
+    Records(#[serde(deserialize_with = "list")] Vec<Option<Live>>),
+    Keys(KeyPage),
 }

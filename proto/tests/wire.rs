@@ -64,7 +64,8 @@ fn row() -> Row {
 fn transaction() -> Transaction {
     let expiry = Some(Expiry::AfterMs(8));
     let [min, max] = [0, 9].map(|bound| Some(Scalar::Integer(bound)));
-    let add = Add { by: Scalar::Real(0.5), field: Some("f".into()), min, max, expiry };
+    let add =
+        Add { by: Scalar::Real(0.5), field: Some("f".into()), min, max, expiry, is_strict: true };
     let actions = [
         Action::Get,
         Action::Check,
@@ -73,6 +74,7 @@ fn transaction() -> Transaction {
         Action::Delete,
         Action::Add(add.into()),
         Action::Expire(expiry),
+        Action::CheckNoOtherKeys,
     ];
     let step =
         |action| Step { table: table(), key: key(), condition: Some(Condition::Present), action };
@@ -132,6 +134,10 @@ fn client_requests() -> Vec<client::Request> {
         Operation::Time,
         Operation::Scrub(7),
         Operation::OpenSnapshot,
+        Operation::ReadKeys(vec![(table(), key(), true)]),
+        Operation::GetInTurn(client::Turn { table: table(), key: key(), ticket: 7 }),
+        Operation::EndTurn(client::Turn { table: table(), key: key(), ticket: 7 }),
+        Operation::ListKeys { table: table(), from: 7, count: 3 },
         Operation::JoinedGets { table: table(), keys: vec![key()] },
         Operation::JoinedPuts { table: table(), records: vec![(key(), "v".into(), None)] },
         Operation::UnconfirmedGet { table: table(), key: key() },

@@ -45,6 +45,23 @@ pub fn add_to(
     Ok((member.replaced_in(row, text.as_bytes()).into(), sum))
 }
 
+/// Whether what [`add_to`] would find is absent, or is a 64-bit integer in its shortest form under exactly this name.
+pub fn holds_plain_integer(value: Option<&Bytes>, field: Option<&str>) -> bool {
+    let Some(value) = value else { return true };
+    let Some(field) = field else { return plain_integer(value).is_some() };
+    let Some(members) = object::members(value) else { return false };
+    let place = object::find(members.iter().map(|member| &*member.name), field);
+    place.is_none_or(|place| {
+        members[place].name == field && plain_integer(members[place].json).is_some()
+    })
+}
+
+/// The 64-bit integer of which `text` is the shortest form.
+pub fn plain_integer(text: &[u8]) -> Option<i64> {
+    let integer: i64 = std::str::from_utf8(text).ok()?.parse().ok()?;
+    (integer.to_string().as_bytes() == text).then_some(integer)
+}
+
 /// The sum and its text. A sum of integers is never rounded.
 fn exact_sum(left: &Scalar, right: &Scalar) -> Result<(Scalar, String), Error> {
     // Many languages write 1 as 1.0, and that must not round a large counter.

@@ -49,12 +49,13 @@ mod tests;
 mod tree;
 
 pub use self::{
-    add::add_to,
+    add::{add_to, holds_plain_integer, plain_integer},
     convert::text,
     expr::{Expr, Function, Operator, Type},
     fields::Fields,
     functions::Aggregate,
     monotone::Monotone,
+    object::{decode_string, written_members},
     parse::place_in,
     row::{Slots, check_row_size, text_too_long},
     shape::Shape,

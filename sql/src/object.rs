@@ -25,6 +25,15 @@ pub(crate) fn without_byte_order_mark(text: &[u8]) -> &[u8] {
 
 /// The members in their order, or `None` if `text` is not one whole object.
 pub(crate) fn members(text: &[u8]) -> Option<Vec<Member<'_>>> {
+    split(text, |name, json| Member { name: decode_name(name), json })
+}
+
+/// Each member's quoted name and its value as they are written, or `None` if `text` is not one whole object.
+pub fn written_members(text: &[u8]) -> Option<Vec<(&[u8], &[u8])>> {
+    split(text, |name, json| (name, json))
+}
+
+fn split<'a, T>(text: &'a [u8], member: impl Fn(&'a [u8], &'a [u8]) -> T) -> Option<Vec<T>> {
     let object = without_byte_order_mark(text).trim_ascii();
     let mut rest = object.strip_prefix(b"{")?.strip_suffix(b"}")?.trim_ascii_start();
     let mut members = Vec::new();
@@ -32,7 +41,7 @@ pub(crate) fn members(text: &[u8]) -> Option<Vec<Member<'_>>> {
         let (name, after_name) = rest.split_at(string_length(rest)?);
         let after_colon = after_name.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start();
         let (json, after_value) = after_colon.split_at(value_length(after_colon)?);
-        members.push(Member { name: decode_name(name), json: json.trim_ascii_end() });
+        members.push(member(name, json.trim_ascii_end()));
         rest = after_comma(after_value)?;
     }
     Some(members)
@@ -173,8 +182,9 @@ fn decode_name(quoted: &[u8]) -> Cow<'_, str> {
     }
 }
 
-/// A string with an escape that JSON lacks, as in `"C:\data"`, is taken as it is written.
-fn decode_string(quoted: &[u8]) -> Cow<'_, [u8]> {
+/// The text of a member's name or string, which comes with its quotes. One with an escape that JSON lacks, as
+/// in `"C:\data"`, is taken as it is written.
+pub fn decode_string(quoted: &[u8]) -> Cow<'_, [u8]> {
     let written = &quoted[1..quoted.len() - 1];
     if !written.contains(&b'\\') {
         return Cow::Borrowed(written);

@@ -29,6 +29,7 @@ mod monitoring;
 mod openapi;
 mod overload;
 mod queries;
+mod redis;
 mod removal;
 mod rollback;
 mod shell;

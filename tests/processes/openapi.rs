@@ -125,7 +125,7 @@ fn every_operation_and_parameter_answers_as_it_is_described() {
             count += 1;
         }
     }
-    assert_eq!(count, 18);
+    assert_eq!(count, 20);
     let key = "/v1/tables/{table}/keys/{key}";
     assert_eq!(api.call((key, "put"), "", &[allowed[0], ("If-Match", "\"9.9.9\"")]), 412);
     assert_eq!(api.call((key, "get"), "", &[allowed[0], ("If-Match", "\"9.9.9\"")]), 412);

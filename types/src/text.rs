@@ -114,6 +114,27 @@ pub fn row_json(columns: &[String], values: impl IntoIterator<Item = Scalar>) ->
     format!("{{{}}}", members.join(","))
 }
 
+/// A row as a JSON array, in which text is always a [string](json_string).
+pub fn row_array_json(values: impl IntoIterator<Item = Scalar>) -> String {
+    let json = |value| {
+        json_on_one_line(&value)
+            .unwrap_or_else(|| json_string(&cell_text(value).unwrap_or_default()))
+    };
+    format!("[{}]", Vec::from_iter(values.into_iter().map(json)).join(","))
+}
+
+/// Any bytes as a JSON string. One that is not UTF-8 becomes a lone surrogate, as in Python's `surrogateescape`.
+pub fn json_string(bytes: &[u8]) -> String {
+    let mut json = String::from('"');
+    for chunk in bytes.utf8_chunks() {
+        let valid = Value::from(chunk.valid()).to_string();
+        json += &valid[1..valid.len() - 1];
+        json.extend(chunk.invalid().iter().map(|byte| format!("\\udc{byte:02x}")));
+    }
+    json.push('"');
+    json
+}
+
 /// `None` for text, and for a stored object or array that is not strictly JSON.
 fn json_on_one_line(value: &Scalar) -> Option<String> {
     match value {

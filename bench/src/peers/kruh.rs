@@ -48,10 +48,14 @@ impl Cluster {
 
     /// Returns when the new node answers.
     pub async fn add(&mut self) -> Result<()> {
+        self.add_with(&[]).await
+    }
+
+    pub async fn add_with(&mut self, flags: &[String]) -> Result<()> {
         let address = format!("127.0.0.1:{}", free_ports::<1>()?[0]);
         let mut command = Command::new(&self.command_line[0]);
         command.args(&self.command_line[1..]).arg("--data-dir").arg(self.servers.next_data_dir());
-        command.args(["--listen", &address, "--http", "off"]);
+        command.args(["--listen", &address, "--http", "off"]).args(flags);
         command.args(self.addresses.first().map(|first| format!("--join={first}")));
         self.servers.start(command)?;
         self.servers.until(async || Ok(Client::connect(&address).await?)).await?;

@@ -10,6 +10,7 @@ mod grants;
 mod indexes;
 mod joined;
 mod leave;
+mod listing;
 mod locate;
 mod mend;
 mod policy;
@@ -17,6 +18,7 @@ mod recover;
 mod scrub;
 mod status;
 mod tokens;
+mod turns;
 mod witness;
 
 use std::{sync::Arc, time::Duration};
@@ -24,9 +26,10 @@ use std::{sync::Arc, time::Duration};
 use futures::FutureExt;
 use kruh_messages::Write;
 use kruh_proto::{
-    Error, ErrorKind, RecordKey,
+    Error, ErrorKind, Key, Live, RecordKey, TableName,
     access::TokenId,
     client::{Answer, Operation, Request, Response},
+    limits,
     link::Served,
     report::{Json, Ring},
     select,
@@ -38,9 +41,11 @@ pub(crate) use self::{
     changes::Changer,
     joined::Joined,
     leave::{Departure, Reason},
+    listing::Lister,
     locate::Locator,
     mend::Mender,
     tokens::Tokens,
+    turns::Turns,
     witness::Witness,
 };
 use crate::{
@@ -65,6 +70,8 @@ pub(crate) struct Api {
     pub reporter: Arc<Reporter>,
     pub locator: Locator,
     pub joined: Joined,
+    pub lister: Lister,
+    pub turns: Arc<Turns>,
     pub witness: Witness,
     pub departure: Arc<Departure>,
     /// The depth at which `recover` cuts a part of the ring of which nothing is left.
@@ -157,6 +164,19 @@ impl Api {
             Operation::JoinedPuts { table, records } => {
                 Answer::Versions(self.joined.put(&table, records, deadline).boxed().await?)
             }
+            Operation::ReadKeys(keys) => {
+                Answer::Records(self.read_keys(&keys, deadline).boxed().await?)
+            }
+            Operation::GetInTurn(turn) => {
+                Answer::Value(self.turns.get(turn, deadline).boxed().await?)
+            }
+            Operation::EndTurn(turn) => {
+                self.turns.end(turn).boxed().await;
+                Answer::Done
+            }
+            Operation::ListKeys { table, from, count } => {
+                Answer::Keys(self.lister.list(&table, from, count, deadline).boxed().await?)
+            }
             Operation::Transact(transaction) => {
                 Answer::Outcomes(self.transact(transaction, deadline).boxed().await?)
             }
@@ -224,6 +244,20 @@ impl Api {
                 Ok(select::Page::default())
             }
         }
+    }
+
+    async fn read_keys(
+        &self,
+        keys: &[(TableName, Key, bool)],
+        deadline: Duration,
+    ) -> Result<Vec<Option<Live>>, Error> {
+        if keys.len() > limits::TXN_STEPS {
+            let cause = format!("at most {} keys are read at one moment", limits::TXN_STEPS);
+            return Err(Error::new(ErrorKind::TooLarge, cause));
+        }
+        let keys =
+            keys.iter().map(|(table, key, has_value)| (RecordKey::new(table, key), *has_value));
+        self.engine.read_keys(&Vec::from_iter(keys), deadline).await
     }
 
     async fn transact(

@@ -15,6 +15,11 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
         Operation::Get { .. } | Operation::JoinedGets { .. } | Operation::UnconfirmedGet { .. } => {
             ("get", Role::Read)
         }
+        Operation::ReadKeys(_) => ("txn", Role::Read),
+        // A turn holds up other writers.
+        Operation::GetInTurn(_) => ("get", Role::Write),
+        Operation::EndTurn(_) => ("end_turn", Role::Write),
+        Operation::ListKeys { .. } => ("scan", Role::Read),
         Operation::Witness(_) => ("witness", Role::Read),
         Operation::Write { content: Content::Value(_), .. } | Operation::JoinedPuts { .. } => {
             ("put", Role::Write)

@@ -47,7 +47,15 @@ pub struct Args {
     #[arg(long, env = "KRUH_HTTP_HOST", value_name = "NAME", value_delimiter = ',')]
     pub http_host: Vec<String>,
 
-    /// Serve HTTPS with this chain of certificates, in PEM
+    /// Where clients of Redis connect [default: nowhere]
+    #[arg(long, env = "KRUH_REDIS", value_name = "HOST:PORT")]
+    pub redis: Option<Address>,
+
+    /// How long a Redis command may take; keep it below the clients' own timeouts, after which some send it again
+    #[arg(long, env = "KRUH_REDIS_TIMEOUT", value_name = "DURATION", default_value = "2500ms", value_parser = parse_duration)]
+    pub redis_timeout: Duration,
+
+    /// Serve HTTP and Redis over TLS, with this chain of certificates in PEM
     #[arg(long, env = "KRUH_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
 

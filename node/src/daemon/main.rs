@@ -13,12 +13,15 @@ mod listener;
 mod network;
 mod open_cursors;
 mod protocol;
+mod redis;
 mod set_aside;
 mod shared;
 mod sockets;
 mod space;
 mod system;
+mod tls;
 mod upgrade;
+mod visitor;
 
 use std::{
     io::{IsTerminal, Write},
@@ -190,20 +193,18 @@ async fn run(args: &Args, shared: Arc<Shared>) -> Result<()> {
     args.warn_of_a_low_expect();
     let links = bind(&args.listen, "--listen", args).await?;
     let advertised = args.advertised(links.local_addr()?);
-    let http_listener = match &args.http.0 {
-        Some(address) => Some(bind(address, "--http", args).await?),
-        None => None,
-    };
+    let http_listener = bind_door(args.http.0.as_ref(), "--http", args).await?;
+    let redis_listener = bind_door(args.redis.as_ref(), "--redis", args).await?;
     let http_address = http_listener.as_ref().map(TcpListener::local_addr).transpose()?;
-    if tls.is_none() && shared.secret.is_some() && http_address.as_ref().is_some_and(is_exposed) {
-        tracing::warn!(
-            "without --tls-cert, tokens and data cross the network in the clear by HTTP"
-        );
-    }
     let http_address = http_address.map_or("off".to_owned(), |address| address.to_string());
     tracing::info!("listening at {}, HTTP {http_address}", links.local_addr()?);
     let guard = http::Guard::new(shared.clone(), &advertised, &args.http_host);
     let mut servers = vec![tokio::spawn(listener::serve(links, shared.clone()))];
+    if let Some(listener) = redis_listener {
+        tracing::info!("Redis at {}", listener.local_addr()?);
+        let serve = redis::serve(listener, tls.clone(), args.redis_timeout, shared.clone());
+        servers.push(tokio::spawn(serve));
+    }
     if let Some(http_listener) = http_listener {
         servers.push(tokio::spawn(http::serve(http_listener, tls, guard, shared.clone())));
     }
@@ -263,7 +264,7 @@ fn read_secret(args: &Args) -> Option<Secret> {
 
 /// Exits if the certificate and its key are given and unusable.
 fn load_tls(args: &Args) -> Option<TlsAcceptor> {
-    let loaded = http::tls::load(args.tls_cert.as_ref()?, args.tls_key.as_ref()?);
+    let loaded = tls::load(args.tls_cert.as_ref()?, args.tls_key.as_ref()?);
     Some(loaded.unwrap_or_else(|error| args::usage_error(format!("{error:#}"))))
 }
 
@@ -331,6 +332,23 @@ async fn bind(address: &Address, flag: &str, args: &Args) -> Result<TcpListener>
         ));
     }
     TcpListener::bind(&resolved[..]).await.with_context(cannot_listen)
+}
+
+/// Listens for HTTP or Redis, if that has an address. Unlike links, those are not encrypted by themselves.
+async fn bind_door(
+    address: Option<&Address>,
+    flag: &str,
+    args: &Args,
+) -> Result<Option<TcpListener>> {
+    let Some(address) = address else { return Ok(None) };
+    let listener = bind(address, flag, args).await?;
+    if args.tls_cert.is_none() && args.secret_file.is_some() && is_exposed(&listener.local_addr()?)
+    {
+        tracing::warn!(
+            "without --tls-cert, tokens and data cross the network in the clear at {flag}"
+        );
+    }
+    Ok(Some(listener))
 }
 
 fn is_exposed(socket: &SocketAddr) -> bool {

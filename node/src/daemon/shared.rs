@@ -14,15 +14,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::protocol::{NodeHandle, Protocol};
 
-/// The size of each budget for clients' requests and unsent answers. Links have one, HTTP has one,
-/// and watches by HTTP have their own, since they hold their share for long.
+/// The size of each budget for clients' requests and unsent answers. Links have one, HTTP and the Redis
+/// door share one, and watches by HTTP have their own, since they hold their share for long.
 const CLIENT_BYTES: usize = 192 << 20;
 
 pub struct Shared {
     pub secret: Option<Secret>,
     pub metrics: Arc<Metrics>,
     pub link_budget: Budget,
-    pub http_budget: Budget,
+    pub door_budget: Budget,
     pub watch_budget: Budget,
     /// Cancelled when no more requests are to be taken.
     pub closing: CancellationToken,
@@ -41,7 +41,7 @@ impl Shared {
             secret,
             metrics: Arc::default(),
             link_budget: Budget::new(CLIENT_BYTES),
-            http_budget: Budget::new(CLIENT_BYTES),
+            door_budget: Budget::new(CLIENT_BYTES),
             watch_budget: Budget::new(CLIENT_BYTES),
             closing: CancellationToken::new(),
             identity: OnceLock::new(),

@@ -119,7 +119,13 @@ impl Stored for Catalog {
     }
 
     fn from_form((revision, indexes, building, spread): Self::Form) -> io::Result<Self> {
-        Ok(Self { revision, indexes: Vec::from_form(indexes)?, building, spread, ..Self::default() })
+        Ok(Self {
+            revision,
+            indexes: Vec::from_form(indexes)?,
+            building,
+            spread,
+            ..Self::default()
+        })
     }
 }
 

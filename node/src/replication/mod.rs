@@ -45,8 +45,8 @@ pub(crate) use self::{
     acceptor::Acceptor,
     directory::Directory,
     leader::{
-        Deposed, Draft, Gate, Hold, Holds, Keeper, KeyPin, Latest, LockGuard, MAX_BATCH_DELAY,
-        MAX_LOCK_WAIT, MAX_REST, Versions, lock_order, mark_key, marked_table,
+        Deposed, Draft, Gate, Hold, Holds, Keeper, KeyPin, Latest, LockGuard, Locks,
+        MAX_BATCH_DELAY, MAX_LOCK_WAIT, MAX_REST, Versions, lock_order, mark_key, marked_table,
     },
     lifecycle::{KeptRecords, Replicas},
     observer::ShardObserver,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kruh_messages::txn::{KeyStep, Program, ProgramResult};
 use kruh_proto::{
     Error, Key, Live, Prefix, RecordKey, TableName, Version, limits,
-    txn::{Action, Outcome, Transaction, reads_too_much},
+    txn::{Outcome, Transaction, reads_too_much},
 };
 
 use super::{
@@ -43,7 +43,7 @@ impl Plan {
         let mut prefixes = Vec::new();
         for ((number, step), key) in (0..).zip(&transaction.steps).zip(&keys) {
             let mut concerned = vec![places[key]];
-            if step.action == Action::CheckPrefixAbsent {
+            if step.action.checks_prefix() {
                 let later = places.range(key..);
                 let named = later.take_while(|(other, _)| other.bytes().starts_with(key.bytes()));
                 concerned = named.map(|(_, place)| *place).collect();

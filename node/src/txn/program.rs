@@ -98,7 +98,7 @@ impl<V: Fn() -> Version> Runner<V> {
             Action::Get => Outcome::Found(row.live.clone()),
             Action::Check => Outcome::Done,
             Action::CheckPrefixAbsent if current.is_some() => return Err(prefix_is_taken()),
-            Action::CheckPrefixAbsent => Outcome::Done,
+            Action::CheckPrefixAbsent | Action::CheckNoOtherKeys => Outcome::Done,
             Action::Put(value, expiry) => {
                 Outcome::Written(self.put(row, value.clone(), *expiry)?)
             }
@@ -130,6 +130,9 @@ impl<V: Fn() -> Version> Runner<V> {
     fn add(&self, row: &mut Row, add: &Add) -> Result<Outcome, Error> {
         let before = row.live.take();
         let value = before.as_ref().map(|live| &live.value);
+        if add.is_strict && !kruh_sql::holds_plain_integer(value, add.field.as_deref()) {
+            return Err(Error::invalid("the number is not an integer in its shortest form"));
+        }
         let (value, sum) = kruh_sql::add_to(value, add.field.as_deref(), &add.by)?;
         check_bounds(&sum, add)?;
         let version = self.put(row, value, add.expiry.filter(|_| before.is_none()))?;

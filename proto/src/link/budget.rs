@@ -34,7 +34,7 @@ impl Budget {
         self.take(bytes).or_else(|| Share::of(&self.reserve, bytes))
     }
 
-    pub(super) fn take(&self, bytes: usize) -> Option<Share> {
+    pub fn take(&self, bytes: usize) -> Option<Share> {
         Share::of(&self.common, bytes)
     }
 }

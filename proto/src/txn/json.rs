@@ -12,7 +12,7 @@ use serde::{
 use serde_json::{Map, Value, value::RawValue};
 
 use super::{Action, Add, Outcome, Step, too_many_steps};
-use crate::{Condition, Error, ErrorKind, Expiry, Key, Scalar, TableName, limits};
+use crate::{Condition, Error, ErrorKind, Expiry, Key, Scalar, TableName, client::Put, limits};
 
 /// More than any kind of step takes.
 const MAX_FIELDS: usize = 32;
@@ -49,8 +49,44 @@ pub fn parse_steps(text: &[u8], default_table: &TableName) -> Result<Vec<Step>, 
     Ok(steps)
 }
 
+/// Reads `{"records": […]}`, in which each has the fields of a `put` but for its table and condition.
+pub fn parse_records(text: &[u8]) -> Result<Vec<Put>, Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, expecting = r#"{"records": […]}"#)]
+    struct Document<'a> {
+        #[serde(borrow)]
+        records: StepTexts<'a>,
+    }
+
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let Document { records: StepTexts(texts) } = serde_json::from_slice(text)
+        .map_err(|error| Error::invalid(format!("cannot read the records: {error}")))?;
+    if texts.len() > limits::BATCH_RECORDS {
+        let cause = format!("a request has at most {} records", limits::BATCH_RECORDS);
+        return Err(Error::new(ErrorKind::TooLarge, cause));
+    }
+    let mut records = Vec::new();
+    for (number, text) in texts.into_iter().enumerate() {
+        let in_record =
+            |error: Error| Error::new(error.kind(), format!("record {number}: {error}"));
+        records.push(parse_record(text).map_err(in_record)?);
+    }
+    Ok(records)
+}
+
+fn parse_record(text: &RawValue) -> Result<Put, Error> {
+    let mut fields: Fields = serde_json::from_str(text.get()).map_err(without_place)?;
+    let key = fields.take_key("key")?.ok_or_else(|| missing("a record", "key"))?;
+    let value = fields.take_bytes("value")?.ok_or_else(|| missing("a record", "value"))?;
+    let expiry = fields.take_ttl()?;
+    match fields.0.keys().next() {
+        Some(name) => Err(Error::invalid(format!("a record takes no field {name:.64?}"))),
+        None => Ok((key.try_into()?, value, expiry)),
+    }
+}
+
 pub fn text_too_large() -> Error {
-    let cause = format!("a transaction's JSON has at most {} MiB", limits::TXN_JSON_BYTES >> 20);
+    let cause = format!("a request's JSON has at most {} MiB", limits::TXN_JSON_BYTES >> 20);
     Error::new(ErrorKind::TooLarge, cause)
 }
 
@@ -119,6 +155,7 @@ fn parse_step(text: &RawValue, default_table: &TableName) -> Result<Step, Error>
             min: fields.take_number("min")?,
             max: fields.take_number("max")?,
             expiry: fields.take_ttl()?,
+            is_strict: false,
         })),
         _ => return Err(unknown_op()),
     };

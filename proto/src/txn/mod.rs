@@ -38,6 +38,8 @@ pub enum Action {
     Add(Box<Add>),
     /// Sets or clears the expiry, and keeps the value.
     Expire(Option<Expiry>),
+    /// Like [`Self::CheckPrefixAbsent`], but for the keys that the transaction names.
+    CheckNoOtherKeys,
 }
 
 /// Adds to a number. One that is absent counts as 0.
@@ -50,6 +52,9 @@ pub struct Add {
     pub max: Option<Scalar>,
     /// For a key that the step creates. Any other keeps its expiry.
     pub expiry: Option<Expiry>,
+    /// The step fails unless the number is absent, or an integer in its shortest form. A field's name must
+    /// match in its case too.
+    pub is_strict: bool,
 }
 
 /// What one step gave.
@@ -106,7 +111,7 @@ impl Transaction {
             );
             return Err(Error::new(ErrorKind::TooLarge, cause));
         }
-        let prefixes = self.steps.iter().filter(|step| step.action == Action::CheckPrefixAbsent);
+        let prefixes = self.steps.iter().filter(|step| step.action.checks_prefix());
         if prefixes.count() > limits::TXN_PREFIXES {
             let cause = format!("a transaction checks at most {} prefixes", limits::TXN_PREFIXES);
             return Err(Error::new(ErrorKind::TooLarge, cause));
@@ -143,7 +148,7 @@ impl Step {
             Action::Check if self.condition.is_none() => {
                 Err(Error::invalid("a check needs a condition"))
             }
-            Action::CheckPrefixAbsent if self.condition.is_some() => {
+            action if action.checks_prefix() && self.condition.is_some() => {
                 Err(Error::invalid("a prefix can only be checked for absence"))
             }
             Action::Put(value, _) if value.len() > limits::VALUE_BYTES => {
@@ -175,7 +180,11 @@ impl Action {
     }
 
     pub fn writes(&self) -> bool {
-        !matches!(self, Self::Get | Self::Check | Self::CheckPrefixAbsent)
+        !matches!(self, Self::Get | Self::Check) && !self.checks_prefix()
+    }
+
+    pub fn checks_prefix(&self) -> bool {
+        matches!(self, Self::CheckPrefixAbsent | Self::CheckNoOtherKeys)
     }
 
     pub fn reads_value(&self) -> bool {
@@ -193,7 +202,7 @@ impl Action {
 
 impl Add {
     pub fn new(by: Scalar) -> Self {
-        Self { by, field: None, min: None, max: None, expiry: None }
+        Self { by, field: None, min: None, max: None, expiry: None, is_strict: false }
     }
 
     fn check(&self) -> Result<(), Error> {

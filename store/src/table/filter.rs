@@ -18,7 +18,8 @@ impl KeyHash {
 
     /// A filter without a whole line lets every key through.
     pub fn may_be_in(self, filter: &[u8]) -> bool {
-        filter.len() < LINE_BYTES || self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
+        filter.len() < LINE_BYTES
+            || self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
     }
 
     fn bits(self, filter_bytes: usize) -> impl Iterator<Item = (usize, u8)> {

@@ -27,8 +27,8 @@ use kruh_types::codec;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
-use self::hash_index::HashIndex;
 pub use self::filter::{KeyHash, build_filter};
+use self::hash_index::HashIndex;
 pub(crate) use self::{
     block::{Block, Entry, Place},
     hash_index::seeded_hash,

@@ -18,15 +18,9 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use kruh_proto::{
-    Address, Error, ErrorKind,
-    access::TokenId,
-    link::{Secret, Token},
-};
+use kruh_proto::{Address, Error, ErrorKind, link::Secret};
 
-use super::{
-    Problem, Visitor, dashboard, parameters::DEFAULT_TIMEOUT, probes::PROBES, visitor::node,
-};
+use super::{Problem, Visitor, dashboard, parameters::DEFAULT_TIMEOUT, probes::PROBES};
 use crate::shared::Shared;
 
 pub struct Guard {
@@ -70,19 +64,13 @@ impl Guard {
         Self { shared, names, origins }
     }
 
-    async fn check_token(&self, secret: &Secret, headers: &HeaderMap) -> Result<TokenId, Error> {
+    async fn check_token(&self, secret: &Secret, headers: &HeaderMap) -> Result<Visitor, Error> {
         let Some(text) = bearer_token(headers) else {
             return Err(Error::denied(
                 "this needs `Authorization: Bearer TOKEN`; `kruh token create` makes a token",
             ));
         };
-        let token: Token = text.parse().map_err(Error::denied)?;
-        if !secret.has_made(&token) {
-            return Err(Error::denied("the token was not made with this cluster's secret"));
-        }
-        let id = token.id();
-        node(&self.shared)?.spawn(move |node| node.role_of(id, DEFAULT_TIMEOUT)).await?;
-        Ok(id)
+        Visitor::new(self.shared.clone()).with_token(secret, text, DEFAULT_TIMEOUT).await
     }
 
     fn check_browser(&self, headers: &HeaderMap) -> Result<(), Problem> {
@@ -129,17 +117,13 @@ pub async fn check(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let mut visitor = Visitor {
-        shared: guard.shared.clone(),
-        token: None,
-        budget: guard.shared.http_budget.clone(),
-    };
+    let mut visitor = Visitor::new(guard.shared.clone());
     match &guard.shared.secret {
         None => guard.check_browser(request.headers())?,
         // Probes get no visitor, so their handlers can ask the node nothing.
         Some(_) if PROBES.contains(&request.uri().path()) => return Ok(next.run(request).await),
         Some(secret) => match guard.check_token(secret, request.headers()).await {
-            Ok(token) => visitor.token = Some(token),
+            Ok(admitted) => visitor = admitted,
             Err(error) if error.kind() == ErrorKind::Denied => {
                 let refusal = Problem::new(StatusCode::UNAUTHORIZED, error).into_response();
                 return Ok(dashboard::as_login(&request, refusal));

@@ -1,6 +1,7 @@
 //! The HTTP API, which translates to and from the requests that any client sends.
 
 mod body;
+mod bulk;
 mod dashboard;
 mod guard;
 mod keys;
@@ -16,9 +17,7 @@ mod socket;
 mod statement;
 mod streams;
 mod target;
-pub mod tls;
 mod txn;
-mod visitor;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
@@ -38,7 +37,6 @@ use hyper_util::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectWriter;
@@ -50,18 +48,18 @@ use self::{
     parameters::Parameters,
     problem::Problem,
     socket::{Ending, Socket},
-    visitor::Visitor,
 };
 use crate::{
     connection_limit::{ConnectionLimit, Slot},
     shared::Shared,
     sockets::accept_all,
+    tls,
+    visitor::{self, Visitor},
 };
 
 const MAX_CONNECTIONS: usize = 4096;
 /// How long a connection may wait before or between requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Room for a longest expression, percent-encoded, in a request's head.
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -93,11 +91,11 @@ impl Server {
         let serve = async {
             match &self.tls {
                 None => self.serve_requests(&mut socket, &slot, ending).await,
-                Some(tls) => match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(&mut socket)).await {
-                    Ok(Ok(secured)) => self.serve_requests(secured, &slot, ending).await,
-                    Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
-                    Err(_) => {}
-                },
+                Some(acceptor) => {
+                    if let Some(secured) = tls::accept(acceptor, &mut socket).await {
+                        self.serve_requests(secured, &slot, ending).await;
+                    }
+                }
             }
             let _ = socket.close().await;
         };
@@ -146,7 +144,8 @@ fn routes() -> OpenApiRouter<Arc<Shared>> {
             "/v1/tables/{table}/keys",
             routing::put(keys::put).patch(keys::patch).delete(keys::delete),
         )
-        .routes(routes!(range::get))
+        .routes(routes!(range::get, bulk::post))
+        .routes(routes!(range::top_k))
         .routes(routes!(watch::get))
         .routes(routes!(query::get, query::post))
         .routes(routes!(txn::post))

@@ -123,6 +123,31 @@ pub struct Record {
     expires: Option<String>,
     /// With `by`: its place in that order, behind which the parameter `cursor` starts.
     cursor: Option<String>,
+    /// In a top-k answer.
+    score: Option<f64>,
+}
+
+#[derive(ToSchema)]
+pub struct Records {
+    /// At most 8,192, with 16 MiB of keys and values.
+    records: Vec<NewRecord>,
+}
+
+/// A key or value that is not UTF-8 goes in base64.
+#[derive(ToSchema)]
+struct NewRecord {
+    key: Option<String>,
+    key_base64: Option<String>,
+    /// JSON other than a string is stored as it is written.
+    value: Option<Value>,
+    value_base64: Option<String>,
+    /// A duration such as `30s`.
+    ttl: Option<String>,
+}
+
+#[derive(ToSchema)]
+pub struct RowCount {
+    rows: u64,
 }
 
 #[derive(ToSchema)]

@@ -19,7 +19,7 @@ use kruh_proto::{
 use kruh_types::{
     limits::sql_too_long,
     spreadsheet::csv_line,
-    text::{cell_text, parse_duration, parse_size, row_json, sql_text},
+    text::{cell_text, parse_duration, parse_size, row_array_json, row_json, sql_text},
 };
 use serde_json::json;
 
@@ -33,12 +33,21 @@ use super::{
 /// Every line repeats the columns' names, so a page is written out a little at a time.
 const CHUNK_BYTES: usize = 64 << 10;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    /// An object for each row.
+    Json,
+    /// An array of the columns' names, and then one for each row. So no row looks like an error.
+    Arrays,
+    Csv,
+}
+
 /// A statement's answer as lines. Dropping it, as when the client hangs up, stops the work.
 struct Lines {
     visitor: Visitor,
     timeout: Duration,
     explains: bool,
-    is_csv: bool,
+    format: Format,
     /// No line has gone out yet.
     is_at_start: bool,
     page: Page,
@@ -55,7 +64,7 @@ struct Lines {
     params(
         ("sql" = String, Query, description = "The statement", example = "SELECT 1"),
         ("parameters" = Option<String>, Query, description = "Its parameters, as a JSON array or object", example = "[]"),
-        ("format" = Option<String>, Query, description = "`json` or `csv`, in place of `Accept`", example = "csv"),
+        ("format" = Option<String>, Query, description = "`json`, `arrays` or `csv`, in place of `Accept`", example = "csv"),
     ),
     responses((status = 200, description = "One row a line", content((Object = "application/x-ndjson"), (String = "text/csv")))))]
 pub async fn get(
@@ -83,7 +92,8 @@ pub async fn get(
         ("join" = Option<String>, Query, description = "`auto`, `broadcast` or `rehash`", example = "auto"),
         ("memory" = Option<String>, Query, description = "The most that it may take at each node", example = "64MiB"),
         ("deadline" = Option<String>, Query, description = "The longest that it may run", example = "1m"),
-        ("format" = Option<String>, Query, description = "`json` or `csv`, in place of `Accept`", example = "json"),
+        ("format" = Option<String>, Query, description = "`json`, `csv`, or `arrays` for an array of the columns and then one for each row, in place of `Accept`", example = "json"),
+        ("read_only" = Option<bool>, Query, description = "Refuse a statement that changes rows"),
     ),
     request_body(content((String = "text/plain", example = "SELECT count(*) FROM default"), (Object = "application/json"))),
     responses((status = 200, description = "One row a line", content_type = "application/x-ndjson", body = Object, headers(("Kruh-Warning" = String, description = "A likely mistake in a condition, percent-encoded; one header for each")))))]
@@ -123,9 +133,10 @@ async fn answer(
         ..select
     };
     let explains = parameters.take_flag("explain")?;
-    let is_csv =
-        parameters.take_parsed("format", parse_is_csv)?.unwrap_or_else(|| prefers_csv(headers));
-    if is_csv && (explains || select.allow_partial) {
+    let may_change = may_change & !parameters.take_flag("read_only")?;
+    let accepted = if prefers_csv(headers) { Format::Csv } else { Format::Json };
+    let format = parameters.take_parsed("format", parse_format)?.unwrap_or(accepted);
+    if format == Format::Csv && (explains || select.allow_partial) {
         return Err(
             Error::invalid("CSV has no place for what explain and allow_partial tell").into()
         );
@@ -136,7 +147,7 @@ async fn answer(
         visitor,
         timeout,
         explains,
-        is_csv,
+        format,
         is_at_start: true,
         page,
         written: 0,
@@ -146,7 +157,10 @@ async fn answer(
     lines.fetch(Request::Start(select.clone())).await?;
     if lines.page.changes_rows {
         if !may_change {
-            return Err(Error::invalid("a statement that changes rows needs POST").into());
+            return Err(Error::invalid(
+                "a statement that changes rows needs POST, without read_only",
+            )
+            .into());
         }
         lines.timeout = select.deadline_ms.map_or(timeout, Duration::from_millis);
         lines.fetch(Request::Change(select)).await?;
@@ -162,7 +176,7 @@ async fn answer(
         Ok(Some((chunk, lines)))
     });
     let chunks = stream::iter([Ok(first)]).chain(rest);
-    Ok(if is_csv {
+    Ok(if format == Format::Csv {
         streams::csv(chunks, &warnings)
     } else {
         streams::json_lines(chunks, &warnings)
@@ -175,11 +189,12 @@ fn prefers_csv(headers: &HeaderMap) -> bool {
     first.is_some_and(|first| first.trim().eq_ignore_ascii_case("text/csv"))
 }
 
-fn parse_is_csv(format: &str) -> Result<bool, &'static str> {
+fn parse_format(format: &str) -> Result<Format, &'static str> {
     match format {
-        "csv" => Ok(true),
-        "json" => Ok(false),
-        _ => Err("it is json or csv"),
+        "json" => Ok(Format::Json),
+        "arrays" => Ok(Format::Arrays),
+        "csv" => Ok(Format::Csv),
+        _ => Err("it is json, arrays or csv"),
     }
 }
 
@@ -210,20 +225,24 @@ impl Lines {
             self.fetch(Request::Next(cursor)).await?;
         }
         let mut chunk = Vec::new();
-        if std::mem::take(&mut self.is_at_start) && self.is_csv {
-            chunk = csv_line(&self.page.columns);
+        if std::mem::take(&mut self.is_at_start) {
+            chunk = match self.format {
+                Format::Json => Vec::new(),
+                Format::Arrays => format!("{}\n", json!(self.page.columns)).into(),
+                Format::Csv => csv_line(&self.page.columns),
+            };
         }
         while chunk.len() < CHUNK_BYTES
             && let Some(Tuple(row)) = self.page.rows.get(self.written)
         {
             let values = Tuple::unpack(row)?.into_iter();
-            if self.is_csv {
-                chunk.extend(csv_line(&Vec::from_iter(
+            chunk.extend(match self.format {
+                Format::Json => (row_json(&self.page.columns, values) + "\n").into(),
+                Format::Arrays => (row_array_json(values) + "\n").into(),
+                Format::Csv => csv_line(&Vec::from_iter(
                     values.map(|value| cell_text(value).unwrap_or_default()),
-                )));
-            } else {
-                chunk.extend(format!("{}\n", row_json(&self.page.columns, values)).as_bytes());
-            }
+                )),
+            });
             self.written += 1;
         }
         if self.page.next.is_none() && self.written == self.page.rows.len() {

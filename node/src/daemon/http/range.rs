@@ -1,4 +1,4 @@
-//! A range of records, streamed as JSON Lines.
+//! A range or the best of the records, streamed as JSON Lines.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -10,10 +10,10 @@ use kruh_proto::{
     Error, Key, TableName,
     client::{Answer, Operation},
     cursor::format_cursor,
-    query::{Page, Query, QueryKind, Range, Row},
+    query::{Algorithm, Page, Query, QueryKind, Range, Row, TopK},
     select,
 };
-use kruh_types::text::{record_json, time_at};
+use kruh_types::text::{json_with_number, record_json, time_at};
 use serde_json::Value;
 
 use super::{
@@ -58,13 +58,42 @@ pub async fn get(visitor: Extension<Visitor>, target: Target) -> Result<Response
     range(visitor.0, target.table, target.parameters).await
 }
 
-/// The first page decides the status. Each later one is fetched when the client has room for it.
+/// List the records with the best scores
+///
+/// The highest come first, and ties go by key. Records whose score is no number are left out.
+#[utoipa::path(get, path = "/v1/tables/{table}/topk", operation_id = "topk", tag = "records",
+    params(
+        ("table" = String, Path),
+        ("k" = u32, Query, description = "How many records, up to 100,000"),
+        ("by" = Option<String>, Query, description = "A column or SQL expression that is the score; by default `_value`", example = "_value"),
+        ("asc" = Option<bool>, Query, description = "The lowest scores are the best"),
+        ("snapshot" = Option<bool>, Query, description = "With `false`, read each record as it is at its turn, and go on through crashes"),
+        ("where" = Option<String>, Query, description = "A SQL condition", example = "_value > 1"),
+    ),
+    responses((status = 200, description = "One record a line", content_type = "application/x-ndjson", body = Record)))]
+pub async fn top_k(visitor: Extension<Visitor>, target: Target) -> Result<Response, Problem> {
+    let (table, mut parameters) = target.without_key()?;
+    let k = parameters.take_parsed("k", str::parse)?;
+    let top_k = TopK {
+        k: k.ok_or_else(|| {
+            Error::invalid("the parameter \"k\" tells how many records are wanted")
+        })?,
+        by: parameters.take_parsed("by", text)?.unwrap_or_else(|| "_value".to_owned()),
+        ascending: parameters.take_flag("asc")?,
+        algorithm: Algorithm::Auto,
+    };
+    answer(visitor.0, table, QueryKind::TopK(top_k), parameters).await
+}
+
+fn text(text: &str) -> Result<String, Infallible> {
+    Ok(text.to_owned())
+}
+
 async fn range(
     visitor: Visitor,
     table: TableName,
     mut parameters: Parameters,
 ) -> Result<Response, Problem> {
-    let text = |text: &str| Ok::<_, Infallible>(text.to_owned());
     let range = Range {
         by: parameters.take_parsed("by", text)?,
         from: parameters.take_non_empty("from"),
@@ -76,10 +105,19 @@ async fn range(
         limit: parameters.take_parsed("limit", str::parse)?,
         reverse: parameters.take_flag("reverse")?,
     };
+    answer(visitor, table, QueryKind::Range(range), parameters).await
+}
+
+/// The first page decides the status. Each later one is fetched when the client has room for it.
+async fn answer(
+    visitor: Visitor,
+    table: TableName,
+    kind: QueryKind,
+    mut parameters: Parameters,
+) -> Result<Response, Problem> {
     let filter = parameters.take_parsed("where", text)?;
     let isolation = parameters.take_isolation()?;
-    let query =
-        Query { table, filter, allow_partial: false, isolation, kind: QueryKind::Range(range) };
+    let query = Query { table, filter, allow_partial: false, isolation, kind };
     let timeout = parameters.finish()?;
     let reading = node(&visitor.shared)?.with(|node| node.count_reader());
     let mut pages = Pages { visitor, query, timeout, session: None, _reading: reading };
@@ -122,7 +160,10 @@ impl Pages {
             if let QueryKind::Range(Range { by: Some(by), .. }) = &self.query.kind {
                 record.insert("cursor".to_owned(), format_cursor(by, &row.place).into());
             }
-            lines += &Value::from(record).to_string();
+            lines += &match (&self.query.kind, row.place.value.number_text()) {
+                (QueryKind::TopK(_), Some(score)) => json_with_number(record, "score", &score),
+                _ => Value::from(record).to_string(),
+            };
             lines.push('\n');
         }
         lines.shrink_to_fit();

@@ -4,7 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_messages::{Call, index::Index};
-use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits, link::CallError, query::Isolation};
+use kruh_proto::{
+    Error, Peer, Prefix, RecordKey, TableName, limits, link::CallError, query::Isolation,
+};
 
 use super::{report::Report, session::Session};
 use crate::{

@@ -209,7 +209,8 @@ impl<'a> JoinPacker<'a> {
     pub fn new(physical: &'a PhysicalPlan, relation: Relation) -> Self {
         // The first table is joined to nothing, so its rows are ready for the second step.
         let relation = if relation == Relation::Table(0) { Relation::Joined(1) } else { relation };
-        let (Relation::Table(number) | Relation::Joined(number) | Relation::Filters(number)) = relation;
+        let (Relation::Table(number) | Relation::Joined(number) | Relation::Filters(number)) =
+            relation;
         let (keys, slots, keeps_all) = match (relation, physical.steps.get(usize::from(number))) {
             (Relation::Table(_), Some(step)) => (&step.own_keys[..], step.slots.clone(), false),
             (_, step) => (

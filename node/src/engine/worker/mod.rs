@@ -11,9 +11,9 @@ use bytes::Bytes;
 use futures::future::join_all;
 use kruh_messages::Refusal;
 use kruh_messages::engine::{
-    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, FilterKeys, FindTableMark, HoldRows, Input,
-    KeyedRow, Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation, TableMarkFound,
-    TableSizes, Task, TaskOutcome, UnmarkTable,
+    Append, AttemptId, Batch, CountTables, FetchRows, FetchedRows, FilterKeys, FindTableMark,
+    HoldRows, Input, KeyedRow, Output, Position, RankArc, RankedRun, Ranking, ReadRun, Relation,
+    TableMarkFound, TableSizes, Task, TaskOutcome, UnmarkTable,
 };
 use kruh_proto::{Error, Peer, Prefix, RecordKey, TableName, limits};
 use kruh_sql::plan::{PhysicalPlan, misfit};
@@ -25,7 +25,11 @@ use self::{
     task::{InputRows, ReadyTask, first_join},
     workspace::Workspaces,
 };
-use super::{fd, operators::{filter_of, meeting_node}, planning::Observed};
+use super::{
+    fd,
+    operators::{filter_of, meeting_node},
+    planning::Observed,
+};
 use crate::{
     cut::Records,
     overlay::Overlay,

@@ -30,7 +30,7 @@ pub(crate) use self::{
     expiry::Expirer,
     holds::{Hold, Holds, MAX_REST},
     keeper::{Keeper, KeeperContext, Latest},
-    locks::{LockGuard, MAX_LOCK_WAIT, lock_order},
+    locks::{LockGuard, Locks, MAX_LOCK_WAIT, lock_order},
     pin::{KeyPin, Versions},
     proposer::Proposer,
     read_index::ReadIndex,

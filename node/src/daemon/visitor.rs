@@ -1,4 +1,4 @@
-//! Whoever the guard has let in, and what a handler does on their behalf.
+//! Whoever HTTP or the Redis door has let in, and what is done on their behalf.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use kruh_proto::{
     Error,
     access::TokenId,
     client::{Answer, Operation, Request},
-    link::{Budget, Share},
+    link::{Budget, Secret, Share, Token},
 };
 
 use crate::{protocol::NodeHandle, shared::Shared};
@@ -26,6 +26,33 @@ pub fn node(shared: &Shared) -> Result<&NodeHandle, Error> {
 }
 
 impl Visitor {
+    /// A visitor without a token, whose requests count against the budget that HTTP and the Redis door share.
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { budget: shared.door_budget.clone(), shared, token: None }
+    }
+
+    /// The same visitor with the token in `text`, if that is valid.
+    pub async fn with_token(
+        &self,
+        secret: &Secret,
+        text: &str,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let token: Token = text.parse().map_err(Error::denied)?;
+        if !secret.has_made(&token) {
+            return Err(Error::denied("the token was not made with this cluster's secret"));
+        }
+        let visitor = Self { token: Some(token.id()), ..self.clone() };
+        visitor.check_token(timeout).await?;
+        Ok(visitor)
+    }
+
+    /// Fails if the visitor's token is no longer valid.
+    pub async fn check_token(&self, timeout: Duration) -> Result<(), Error> {
+        let Some(id) = self.token else { return Ok(()) };
+        node(&self.shared)?.spawn(move |node| node.role_of(id, timeout)).await.map(drop)
+    }
+
     /// Ends a query whose answer nobody reads any more.
     pub fn close_session(&self, cursor: kruh_proto::select::Cursor, timeout: Duration) {
         let visitor = self.clone();

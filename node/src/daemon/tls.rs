@@ -1,8 +1,12 @@
-//! HTTPS.
+//! The certificate that HTTP and the Redis door serve.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::timeout,
+};
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
@@ -10,7 +14,19 @@ use tokio_rustls::{
         crypto::ring,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     },
+    server::TlsStream,
 };
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// `None` if the handshake fails, or takes too long.
+pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
+    tls: &TlsAcceptor,
+    socket: S,
+) -> Option<TlsStream<S>> {
+    let accepted = timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await.ok()?;
+    accepted.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()
+}
 
 #[allow(
     deprecated,

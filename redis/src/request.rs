@@ -1,0 +1,303 @@
+//! Cuts a client's bytes into commands.
+//!
+//! A command is an array of strings, or one line as a person types it. Nothing else is taken, so nothing nests. A size
+//! is refused when it is announced, and the parser never reads a byte twice but within one line.
+
+use bytes::{Buf, Bytes, BytesMut};
+use kruh_proto::limits;
+
+/// A command's name and its arguments. It is never empty.
+pub type Request = Vec<Bytes>;
+
+/// What an argument takes in memory besides its bytes.
+const ARGUMENT_BYTES: usize = 48;
+/// A sign, 19 digits and the line's end, after the type's byte.
+const HEADER_BYTES: usize = 23;
+const LINE_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub arguments: usize,
+    pub argument_bytes: usize,
+    /// The arguments together, with what each takes besides its bytes.
+    pub command_bytes: usize,
+}
+
+impl Limits {
+    pub const CLIENT: Self = Self {
+        arguments: 1 << 17,
+        argument_bytes: limits::VALUE_BYTES,
+        command_bytes: limits::TXN_BYTES + (8 << 20),
+    };
+    /// Enough to log in, and to be told that an ordinary command needs that.
+    pub const STRANGER: Self =
+        Self { arguments: 64, argument_bytes: 16 << 10, command_bytes: 32 << 10 };
+}
+
+/// Why nothing more can be read from a connection.
+#[derive(Debug, PartialEq)]
+pub struct Malformed(pub String);
+
+#[derive(Default)]
+pub struct Parser {
+    /// The command that has begun, and how many arguments it lacks.
+    begun: Request,
+    lacking: usize,
+    begun_bytes: usize,
+    /// How much of a typed line has been searched for its end.
+    searched: usize,
+}
+
+pub fn footprint(request: &[Bytes]) -> usize {
+    request.iter().map(|argument| ARGUMENT_BYTES + argument.len()).sum()
+}
+
+impl Parser {
+    /// The memory that the unfinished command takes.
+    pub fn held_bytes(&self) -> usize {
+        self.begun_bytes
+    }
+
+    /// Takes the next command off `input`. `None` means that more bytes are needed.
+    pub fn next(
+        &mut self,
+        input: &mut BytesMut,
+        limits: Limits,
+    ) -> Result<Option<Request>, Malformed> {
+        while self.lacking == 0 {
+            match input.first() {
+                None => return Ok(None),
+                Some(b'*') => {
+                    let Some((count, length)) = header(input)? else { return Ok(None) };
+                    // As in Redis, an array without elements is skipped.
+                    self.lacking = usize::try_from(count).unwrap_or(0);
+                    if self.lacking > limits.arguments {
+                        return Err(too_many(limits));
+                    }
+                    input.advance(length);
+                }
+                Some(_) => match self.typed_line(input, limits)? {
+                    Some(words) if words.is_empty() => {}
+                    other => return Ok(other),
+                },
+            }
+        }
+        while self.lacking > 0 {
+            let Some(argument) = self.argument(input, limits)? else { return Ok(None) };
+            self.begun_bytes += ARGUMENT_BYTES + argument.len();
+            self.begun.push(argument);
+            self.lacking -= 1;
+        }
+        self.begun_bytes = 0;
+        Ok(Some(std::mem::take(&mut self.begun)))
+    }
+
+    fn argument(&self, input: &mut BytesMut, limits: Limits) -> Result<Option<Bytes>, Malformed> {
+        match input.first() {
+            None => return Ok(None),
+            Some(b'$') => {}
+            Some(other) => {
+                return Err(Malformed(format!("expected '$', got '{}'", other.escape_ascii())));
+            }
+        }
+        let Some((size, start)) = header(input)? else { return Ok(None) };
+        let size = usize::try_from(size).map_err(|_| malformed("invalid bulk length"))?;
+        if size > limits.argument_bytes {
+            let most = limits.argument_bytes;
+            return Err(Malformed(format!("an argument has at most {most} bytes")));
+        }
+        if self.begun_bytes + ARGUMENT_BYTES + size > limits.command_bytes {
+            let most = limits.command_bytes;
+            return Err(Malformed(format!("a command has at most {most} bytes")));
+        }
+        let Some(framed) = input.get(start..start + size + 2) else { return Ok(None) };
+        let argument = framed.strip_suffix(b"\r\n");
+        let argument = argument.ok_or_else(|| malformed("a string is longer than announced"))?;
+        // A copy, so that a short argument does not keep the whole buffer in memory.
+        let argument = Bytes::copy_from_slice(argument);
+        input.advance(start + size + 2);
+        Ok(Some(argument))
+    }
+
+    fn typed_line(
+        &mut self,
+        input: &mut BytesMut,
+        limits: Limits,
+    ) -> Result<Option<Request>, Malformed> {
+        // A browser can be made to send a handshake of TLS or WebRTC with a page's own bytes in it.
+        if !input[0].is_ascii_alphabetic() && !input[0].is_ascii_whitespace() {
+            return Err(malformed("a command starts with '*' or a letter"));
+        }
+        let most = LINE_BYTES.min(limits.argument_bytes);
+        let end = memchr::memchr(b'\n', &input[self.searched..]).map(|at| self.searched + at);
+        if end.unwrap_or(input.len()) > most {
+            return Err(malformed("too big inline request"));
+        }
+        let Some(end) = end else {
+            self.searched = input.len();
+            return Ok(None);
+        };
+        self.searched = 0;
+        let line = input.split_to(end + 1);
+        if is_http(&line) {
+            return Err(malformed("this is Redis's port, and takes no HTTP"));
+        }
+        let words = words(&line).ok_or_else(|| malformed("unbalanced quotes in request"))?;
+        if words.len() > limits.arguments {
+            return Err(too_many(limits));
+        }
+        Ok(Some(words))
+    }
+}
+
+fn malformed(cause: &str) -> Malformed {
+    Malformed(cause.to_owned())
+}
+
+fn too_many(limits: Limits) -> Malformed {
+    Malformed(format!("a command has at most {} arguments", limits.arguments))
+}
+
+/// The number after the first byte, and the length of its line.
+fn header(input: &[u8]) -> Result<Option<(i64, usize)>, Malformed> {
+    let invalid = || malformed("invalid length");
+    let Some(end) = input.iter().take(HEADER_BYTES).position(|&byte| byte == b'\n') else {
+        return if input.len() < HEADER_BYTES { Ok(None) } else { Err(invalid()) };
+    };
+    let digits = input[1..end].strip_suffix(b"\r").ok_or_else(invalid)?;
+    let number = std::str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
+    Ok(Some((number.ok_or_else(invalid)?, end + 1)))
+}
+
+/// Any page can have a browser send a request here, whose body would then be taken for commands.
+fn is_http(line: &[u8]) -> bool {
+    let mut words = line.trim_ascii().split(u8::is_ascii_whitespace);
+    let (first, last) = (words.next().unwrap_or_default(), words.next_back().unwrap_or_default());
+    last.starts_with(b"HTTP/")
+        || first.eq_ignore_ascii_case(b"POST")
+        || first.eq_ignore_ascii_case(b"Host:")
+}
+
+/// The words of a typed line. `None` if a quote is not closed at the end of a word.
+fn words(line: &[u8]) -> Option<Request> {
+    let mut words = Vec::new();
+    let mut rest = line.trim_ascii();
+    while let Some(&first) = rest.first() {
+        let (word, after) = if matches!(first, b'"' | b'\'') {
+            quoted_word(&rest[1..], first)?
+        } else {
+            let length = rest.iter().position(u8::is_ascii_whitespace).unwrap_or(rest.len());
+            (rest[..length].to_vec(), &rest[length..])
+        };
+        if after.first().is_some_and(|byte| !byte.is_ascii_whitespace()) {
+            return None;
+        }
+        words.push(word.into());
+        rest = after.trim_ascii_start();
+    }
+    Some(words)
+}
+
+/// The word up to the closing `quote`, and what follows that. Only double quotes have escapes other than the quote's own.
+fn quoted_word(mut rest: &[u8], quote: u8) -> Option<(Vec<u8>, &[u8])> {
+    let digit = |byte: u8| char::from(byte).to_digit(16);
+    let mut word = Vec::new();
+    loop {
+        let (byte, length) = match *rest {
+            [] => return None,
+            [first, ..] if first == quote => return Some((word, &rest[1..])),
+            [b'\\', next, ..] if next == quote => (quote, 2),
+            [first, ..] if quote == b'\'' => (first, 1),
+            [b'\\', b'x', high, low, ..] if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() => {
+                ((16 * digit(high)? + digit(low)?) as u8, 4)
+            }
+            [b'\\', b'n', ..] => (b'\n', 2),
+            [b'\\', b'r', ..] => (b'\r', 2),
+            [b'\\', b't', ..] => (b'\t', 2),
+            [b'\\', next, ..] => (next, 2),
+            [first, ..] => (first, 1),
+        };
+        word.push(byte);
+        rest = &rest[length..];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// The commands in `bytes`, which come in pieces of this size, and why they end early.
+    fn parse(bytes: &[u8], piece: usize, limits: Limits) -> (Vec<Request>, Option<String>) {
+        let (mut parser, mut input) = (Parser::default(), BytesMut::new());
+        let mut requests = Vec::new();
+        for piece in bytes.chunks(piece) {
+            input.extend_from_slice(piece);
+            loop {
+                match parser.next(&mut input, limits) {
+                    Ok(Some(request)) => requests.push(request),
+                    Ok(None) => break,
+                    Err(Malformed(cause)) => return (requests, Some(cause)),
+                }
+            }
+        }
+        (requests, None)
+    }
+
+    #[test]
+    fn typed_lines_have_quotes_and_escapes() {
+        let (requests, end) =
+            parse(b"\r\n*0\r\nset \"a\\x41\\n\\\"\" 'b\\n\\'' \"\"\nping\r\n", 3, Limits::CLIENT);
+        assert_eq!(requests, [vec!["set", "aA\n\"", "b\\n'", ""], vec!["ping"]]);
+        assert_eq!(end, None);
+    }
+
+    #[test]
+    fn what_is_too_large_or_nested_or_from_a_browser_is_refused_by_its_start() {
+        let long_line = [b'a'; LINE_BYTES + 1];
+        let cases: [(&[u8], &str); 12] = [
+            (b"*2\r\n$3\r\nGET\r\n$4194305\r\n", "at most 4194304 bytes"),
+            (b"*131073\r\n", "at most 131072 arguments"),
+            (b"*1\r\n*1\r\n", "expected '$', got '*'"),
+            (b"*1\r\n$-1\r\n", "invalid bulk length"),
+            (b"*99999999999999999999999", "invalid length"),
+            (b"*1\r\n$1\r\nab\r\n", "longer than announced"),
+            (&long_line, "too big"),
+            (b"get \"a\"b\n", "unbalanced"),
+            (b"GET /k HTTP/1.1\r\nflushall\r\n", "no HTTP"),
+            (b"post /\r\nflushall\r\n", "no HTTP"),
+            (b"\x16\x03\x01\nflushall\r\n", "starts with"),
+            (b"\0\x01\nflushall\r\n", "starts with"),
+        ];
+        for (bytes, cause) in cases {
+            let (requests, end) = parse(bytes, 7, Limits::CLIENT);
+            assert!(requests.is_empty() && end.as_ref().unwrap().contains(cause), "{end:?}");
+        }
+        let argument = format!("$16000\r\n{}\r\n", "a".repeat(16_000));
+        let (_, end) =
+            parse(format!("*3\r\n{argument}{argument}$16000\r\n").as_bytes(), 99, Limits::STRANGER);
+        assert_eq!(end.unwrap(), "a command has at most 32768 bytes");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn commands_come_back_however_their_bytes_are_cut(
+            commands in prop::collection::vec(prop::collection::vec(any::<Vec<u8>>(), 1..4), 0..4),
+            piece in 1..40_usize,
+        ) {
+            let mut bytes = Vec::new();
+            for command in &commands {
+                bytes.extend(format!("*{}\r\n", command.len()).bytes());
+                for argument in command {
+                    bytes.extend([format!("${}\r\n", argument.len()).as_bytes(), argument, b"\r\n"].concat());
+                }
+            }
+            let (requests, end) = parse(&bytes, piece, Limits::CLIENT);
+            prop_assert_eq!(requests, commands);
+            prop_assert_eq!(end, None);
+        }
+    }
+}
