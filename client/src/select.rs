@@ -166,6 +166,8 @@ pub struct Selection {
     server_cursor: ServerCursor,
     /// What to send for the next page.
     next: Option<Request>,
+    /// Why the statement's change has failed, which each later call tells again.
+    failure: Option<Error>,
     columns: Arc<[String]>,
     page: VecDeque<Tuple>,
     missing: Vec<String>,
@@ -189,6 +191,7 @@ impl Client {
             session: self.session.clone(),
             server_cursor: ServerCursor::new(self.session.clone()),
             next: Some(Request::Start(select.into().0)),
+            failure: None,
             columns: Arc::default(),
             page: VecDeque::new(),
             missing: Vec::new(),
@@ -243,7 +246,9 @@ impl Selection {
 
     /// Fetches the next page. Returns `false` if there is none.
     async fn fetch(&mut self) -> Result<bool, Error> {
-        let Some(request) = self.next.clone() else { return Ok(false) };
+        let Some(request) = self.next.clone() else {
+            return self.failure.clone().map_or(Ok(false), Err);
+        };
         if let Request::Start(select) = &request {
             limits::check_sql_length(select.sql.as_bytes())?;
             limits::check_parameters(
@@ -258,7 +263,10 @@ impl Selection {
         if page.changes_rows
             && let Some(Request::Start(select)) = self.next.take()
         {
-            page = self.change(select).await?;
+            page = self
+                .change(select)
+                .await
+                .inspect_err(|error| self.failure = Some(error.clone()))?;
         }
         self.server_cursor.update(node, page.next);
         let Page { columns, rows, next, missing, explain, .. } = page;

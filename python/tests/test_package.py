@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
+import pandas
 import pytest
 from daemons import TIMEOUT, Cluster, eventually
 
@@ -45,12 +46,12 @@ def test_each_outcome_has_its_exception(db: kruh.Client) -> None:
     for refused, cause in [
         (lambda: table.put("", "v"), "a key has 1 to"),
         (lambda: table.put("k", bytes(5 << 20)), "at most 4 MiB"),
-        (lambda: table.put("k", "c", ttl=0), "at least 1ms"),
+        (lambda: table.put("k", "c", ttl=0), "seconds above 0"),
         (lambda: table.put("k", "c", idempotency_key="a\nb"), "cannot be sent"),
         (lambda: table.add("k"), "not a number"),
         (lambda: db.table("../x"), "a table's name"),
         (lambda: db.query("SELECT * FROM tt"), "tt"),
-        (lambda: db.query("DELETE FROM t"), "changes rows"),
+        (lambda: db.query("DELETE FROM t"), "needs `execute`"),
     ]:
         with pytest.raises(kruh.Invalid, match=cause):
             refused()
@@ -72,7 +73,9 @@ def test_adds_from_threads_are_exact_and_a_repeat_has_no_effect(db: kruh.Client)
     table = db.table("t")
     with ThreadPoolExecutor(8) as threads:
         assert sorted(threads.map(table.add, ["n"] * 100)) == list(range(1, 101))
-    assert [table.add("n", 2**64, idempotency_key="once") for _ in "ab"] == [2**64 + 100] * 2
+    assert [table.add("n", 2**64, idempotency_key="právě jednou") for _ in "ab"] == [
+        2**64 + 100
+    ] * 2
 
 
 def test_keys_expire(db: kruh.Client) -> None:
@@ -101,8 +104,22 @@ def test_bulk_writes_ranges_and_top_k(db: kruh.Client) -> None:
 
     assert table.put_many({n: bytes(4 << 20) for n in range(6)}, ttl=60) == 6
     assert table.get(5).expires is not None
-    with pytest.raises(kruh.OutcomeUnknown, match="the first 4096 records are written"):
+    with pytest.raises(kruh.Invalid, match="4096 records are written") as refused:
         table.put_many([*((n, "v") for n in range(4096)), ("", "v")])
+    assert refused.value.written == 4096
+
+
+def test_a_frame_goes_in_as_json_with_nulls_for_what_it_lacks(db: kruh.Client) -> None:
+    columns = {
+        "n": pandas.array([2**53 + 1, None]),
+        "x": [0.5, float("nan")],
+        "day": pandas.to_datetime(["2024-02-29", None]),
+    }
+    assert db.table().put_many(pandas.DataFrame(columns, index=[7, 8])) == 2
+    assert [(record.key, record.text) for record in db.table().range()] == [
+        ("7", '{"n":9007199254740993,"x":0.5,"day":"2024-02-29T00:00:00"}'),
+        ("8", '{"n":null,"x":null,"day":null}'),
+    ]
 
 
 def test_sql_takes_parameters_and_gives_rows_and_frames(db: kruh.Client) -> None:
@@ -121,8 +138,9 @@ def test_sql_takes_parameters_and_gives_rows_and_frames(db: kruh.Client) -> None
     assert db.execute("DELETE FROM t WHERE n IS NULL RETURNING name") == [{"name": "x"}]
     db.table("bytes").put("k", b"\xff")
     assert list(db.query("SELECT _value FROM bytes")) == [{"_value": "\udcff"}]
-    with pytest.warns(kruh.QueryWarning, match="colour"):
+    with pytest.warns(kruh.QueryWarning, match="colour") as warned:
         assert list(db.query("SELECT colour FROM t")) == [{"colour": None}]
+    assert warned[0].filename == __file__
     with pytest.raises(TypeError):
         db.query("SELECT ?", "a")
 

@@ -159,7 +159,9 @@ async fn evaluate(draft: Draft, calls: &Arc<[Call]>) -> Result<Evaluated, Error>
     }
     let (server, calls) = (draft.access.server.clone(), calls.clone());
     let time_left = draft.access.time_left();
-    server.scripts.on_thread(time_left, move || run_calls(draft, &calls)).await?
+    let has_script = calls.iter().any(Call::is_script);
+    let threads = if has_script { &server.scripts.threads } else { &server.threads };
+    threads.run(time_left, move || run_calls(draft, &calls)).await?
 }
 
 fn run_calls(mut draft: Draft, calls: &[Call]) -> Result<Evaluated, Error> {
@@ -169,9 +171,7 @@ fn run_calls(mut draft: Draft, calls: &[Call]) -> Result<Evaluated, Error> {
         let reply = call.run(&mut draft)?;
         reply_bytes += reply.footprint();
         replies.push(reply);
-        if reply_bytes > MAX_BYTES {
-            return Err(too_large(format!("answers with at most {} MiB", MAX_BYTES >> 20)));
-        }
+        check_reply_bytes(reply_bytes)?;
         draft.check_size()?;
         if replies.len() < calls.len() && draft.access.time_left().is_zero() {
             return Err(out_of_time());
@@ -181,6 +181,13 @@ fn run_calls(mut draft: Draft, calls: &[Call]) -> Result<Evaluated, Error> {
     drop(draft.access.take_share(reply_bytes)?);
     let steps = draft.steps();
     Ok((draft, replies, steps))
+}
+
+pub(crate) fn check_reply_bytes(bytes: usize) -> Result<(), Error> {
+    if bytes > MAX_BYTES {
+        return Err(too_large(format!("answers with at most {} MiB", MAX_BYTES >> 20)));
+    }
+    Ok(())
 }
 
 fn out_of_time() -> Error {

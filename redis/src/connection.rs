@@ -7,7 +7,10 @@ use std::{collections::VecDeque, io, time::Duration};
 
 use bytes::{Buf, BytesMut};
 use futures::FutureExt;
-use kruh_proto::{Error, link::Share};
+use kruh_proto::{
+    Error,
+    link::{Budget, Share},
+};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf},
     time::{Instant, sleep, timeout},
@@ -15,7 +18,7 @@ use tokio::{
 
 use crate::{
     reply::{Fault, Reply},
-    request::{Limits, Malformed, Parser, Request, footprint},
+    request::{Limits, Parser, Refused, Request, footprint},
     session::Session,
 };
 
@@ -38,7 +41,7 @@ pub(crate) struct Connection<S> {
     session: Session,
     input: BytesMut,
     parser: Parser,
-    waiting: VecDeque<Request>,
+    waiting: VecDeque<Result<Request, Fault>>,
     /// The last reply, once it is known that no more commands will come.
     ending: Option<Option<Fault>>,
     /// One for each step beyond the free bytes.
@@ -99,12 +102,16 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
         let limits = if is_stranger { Limits::STRANGER } else { Limits::CLIENT };
         while !is_stranger || self.waiting.is_empty() {
             match self.parser.next(&mut self.input, limits) {
-                Ok(Some(request)) => self.waiting.push_back(request),
+                Ok(Some(request)) => self.waiting.push_back(Ok(request)),
                 Ok(None) => return,
-                Err(Malformed(cause)) => {
-                    let advice = if is_stranger { ", before AUTH" } else { "" };
-                    return self
-                        .refuse(Fault::new(format_args!("Protocol error: {cause}{advice}")));
+                Err(Refused::TooLarge(_)) if is_stranger => {
+                    self.waiting.push_back(Err(Fault::no_token()))
+                }
+                Err(Refused::TooLarge(cause)) => self.waiting.push_back(Err(Fault::new(cause))),
+                Err(Refused::Malformed(cause)) => {
+                    self.ending = Some(Some(Fault::new(format_args!("Protocol error: {cause}"))));
+                    (self.input, self.parser) = Default::default();
+                    return;
                 }
             }
         }
@@ -113,7 +120,9 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
     async fn serve_some(&mut self) -> io::Result<()> {
         let output = &mut self.sender.output;
         self.session.serve_some(&mut self.waiting, output).await;
-        if output.len() > MAX_UNSENT_BYTES || !self.charge() {
+        if output.len() > MAX_UNSENT_BYTES || !self.charge(Budget::take) {
+            // The budget's reserve is for single requests. It pays for this one's reply, and no more are served meanwhile.
+            self.charge(Budget::take_alone);
             self.sender.send().await
         } else if self.waiting.is_empty() || self.sender.tried_at.elapsed() >= SEND_INTERVAL {
             self.sender.send().now_or_never().unwrap_or(Ok(()))
@@ -124,11 +133,15 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
 
     /// Waits for more input, and sends the replies meanwhile.
     async fn receive(&mut self) -> io::Result<()> {
-        if !self.charge() {
+        if !self.charge(Budget::take_alone) {
             self.sender.send().await?;
-            if !self.charge() {
-                self.refuse(Error::unavailable("this node is overloaded").into());
-                return Ok(());
+            if !self.charge(Budget::take_alone) {
+                let overloaded = Fault::from(Error::unavailable("this node is overloaded"));
+                self.session.give_up_multi(&overloaded);
+                if self.parser.skip_command() {
+                    self.waiting.push_back(Err(overloaded));
+                    return Ok(());
+                }
             }
         }
         if self.input.is_empty() && self.input.try_reclaim(FREE_BYTES) {
@@ -152,17 +165,10 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
         Ok(())
     }
 
-    /// Reads no further, and ends with this reply after those of the commands that wait.
-    fn refuse(&mut self, fault: Fault) {
-        self.ending = Some(Some(fault));
-        self.input = BytesMut::new();
-        self.parser = Parser::default();
-    }
-
     /// Fits the shares to the memory that the connection holds. False if the budget has no room for that.
-    fn charge(&mut self) -> bool {
+    fn charge(&mut self, take: fn(&Budget, usize) -> Option<Share>) -> bool {
         // Only the first command that waits can be larger than one read.
-        let first = self.waiting.front().map_or(0, |request| footprint(request));
+        let first = self.waiting.iter().flatten().next().map_or(0, |request| footprint(request));
         let bytes = self.input.len()
             + self.parser.held_bytes()
             + first
@@ -170,8 +176,12 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
             + self.sender.output.len();
         let steps = bytes / FREE_BYTES;
         self.shares.truncate(steps);
+        // Whoever can connect must not be able to use up the budget of those who have a token.
+        if steps > 0 && self.session.needs_token() {
+            return false;
+        }
         while self.shares.len() < steps {
-            let Some(share) = self.session.budget().take_alone(FREE_BYTES) else { return false };
+            let Some(share) = take(self.session.budget(), FREE_BYTES) else { return false };
             self.shares.push(share);
         }
         true

@@ -32,6 +32,8 @@ pub(crate) struct Access {
     pub server: Arc<Server>,
     pub backend: Arc<dyn Backend>,
     pub deadline: Instant,
+    /// The most that one draft may read.
+    pub max_read_bytes: usize,
 }
 
 /// What must be read before some commands can run.
@@ -77,11 +79,8 @@ pub(crate) enum Miss {
 
 impl Access {
     pub fn new(server: Arc<Server>, backend: Arc<dyn Backend>) -> Self {
-        Self {
-            deadline: Instant::now() + server.timeout.min(Duration::from_secs(3600)),
-            server,
-            backend,
-        }
+        let deadline = Instant::now() + server.timeout;
+        Self { server, backend, deadline, max_read_bytes: MAX_BYTES }
     }
 
     pub fn time_left(&self) -> Duration {
@@ -141,14 +140,14 @@ impl Draft {
     /// Reads what is needed and has not been read yet.
     pub async fn load(&mut self, needs: &Needs) -> Result<(), Error> {
         for prefix in &needs.prefixes {
-            if self.prefixes.insert(prefix.clone()) {
+            if !self.is_listed(prefix) {
                 self.load_prefix(prefix).await?;
+                self.prefixes.insert(prefix.clone());
             }
         }
         let mut keys = Vec::new();
         for (name, &needs_value) in &needs.keys {
-            let is_read = self.read.get(name).is_some_and(|read| read.has_value >= needs_value);
-            if !is_read && !self.written.entries.contains_key(name) {
+            if !self.knows(name, needs_value) {
                 keys.push((name.0.clone(), name.1.clone(), needs_value));
             }
         }
@@ -166,6 +165,25 @@ impl Draft {
         };
         let found = keys.into_iter().zip(records);
         self.note_load(found.map(|((table, key, has_value), live)| ((table, key), has_value, live)))
+    }
+
+    pub fn has_loaded(&self, needs: &Needs) -> bool {
+        needs.prefixes.iter().all(|prefix| self.is_listed(prefix))
+            && needs.keys.iter().all(|(name, &needs_value)| self.knows(name, needs_value))
+    }
+
+    fn knows(&self, name: &Name, needs_value: bool) -> bool {
+        let is_read = self.read.get(name).is_some_and(|read| read.has_value || !needs_value);
+        is_read || self.written.entries.contains_key(name) || self.is_listed(name)
+    }
+
+    /// Whether all keys under a prefix of `name` have been read. If it was not among them, it was read as absent.
+    fn is_listed(&self, name: &Name) -> bool {
+        self.prefixes.iter().any(|prefix| is_under(name, prefix))
+    }
+
+    fn has_read(&self, name: &Name) -> bool {
+        self.read.contains_key(name) || self.is_listed(name)
     }
 
     async fn load_prefix(&mut self, (table, prefix): &Name) -> Result<(), Error> {
@@ -191,9 +209,7 @@ impl Draft {
             bytes += live.as_ref().map_or(0, |live| live.value.len());
             let mut found = live.map(|live| (live.version, Entry::stored(&live)));
             // Commands may have seen an earlier read. If this one differs, the commit must fail.
-            if self.read.contains_key(&name)
-                && self.version(&name) != found.as_ref().map(|found| found.0)
-            {
+            if self.has_read(&name) && self.version(&name) != found.as_ref().map(|found| found.0) {
                 found = Some((Version::ZERO, Entry::string(Bytes::new(), None)));
             }
             self.read.insert(name, Read { found, has_value });
@@ -210,7 +226,13 @@ impl Draft {
         if self.read.len().max(self.written.entries.len()) > limits::TXN_STEPS {
             return Err(too_large(format!("has at most {} keys", limits::TXN_STEPS)));
         }
-        if self.read_bytes.max(self.written.bytes) > MAX_BYTES {
+        if self.prefixes.len() > limits::TXN_PREFIXES {
+            return Err(too_large(format!(
+                "has at most {} patterns of KEYS",
+                limits::TXN_PREFIXES
+            )));
+        }
+        if self.read_bytes > self.access.max_read_bytes || self.written.bytes > MAX_BYTES {
             return Err(too_large(format!("holds at most {} MiB of values", MAX_BYTES >> 20)));
         }
         Ok(())
@@ -248,11 +270,10 @@ impl Draft {
 
     /// The keys that start with a prefix that has been loaded.
     pub fn keys_under<'a>(&'a self, prefix: &'a Name) -> impl Iterator<Item = &'a Key> {
-        let is_under =
-            |(table, key): &&Name| *table == prefix.0 && key.bytes().starts_with(prefix.1.bytes());
-        let read = self.read.range(prefix..).map(|(name, _)| name).take_while(is_under);
+        let is_wanted = |name: &&Name| is_under(name, prefix);
+        let read = self.read.range(prefix..).map(|(name, _)| name).take_while(is_wanted);
         let written =
-            self.written.entries.range(prefix..).map(|(name, _)| name).take_while(is_under);
+            self.written.entries.range(prefix..).map(|(name, _)| name).take_while(is_wanted);
         let names = BTreeSet::from_iter(read.chain(written));
         names.into_iter().filter(|name| self.get(name).is_some()).map(|(_, key)| key)
     }
@@ -302,7 +323,7 @@ impl Draft {
         };
         let is_unchanged = |name: &Name| {
             let condition = self.version(name).map_or(Condition::Absent, Condition::Version);
-            self.read.contains_key(name).then_some(condition)
+            self.has_read(name).then_some(condition)
         };
         let mut steps = Vec::new();
         for (name, (entry, _)) in &self.written.entries {
@@ -312,7 +333,9 @@ impl Draft {
             };
             steps.push(step(name, is_unchanged(name), action));
         }
-        for name in self.read.keys().filter(|name| !self.written.entries.contains_key(name)) {
+        // The check of a prefix names the key that is just that prefix, and so does not cover it.
+        let read = BTreeSet::from_iter(self.read.keys().chain(&self.prefixes));
+        for name in read.into_iter().filter(|name| !self.written.entries.contains_key(name)) {
             steps.push(step(name, is_unchanged(name), Action::Check));
         }
         steps.extend(self.prefixes.iter().map(|name| step(name, None, Action::CheckNoOtherKeys)));
@@ -346,6 +369,10 @@ impl Drop for Draft {
             self.access.tell(Operation::EndTurn(turn));
         }
     }
+}
+
+fn is_under((table, key): &Name, prefix: &Name) -> bool {
+    *table == prefix.0 && key.bytes().starts_with(prefix.1.bytes())
 }
 
 fn write(step: &Step, content: Content, expiry: Option<Expiry>) -> Operation {

@@ -8,7 +8,12 @@ use crate::reply::Fault;
 /// A match takes at most the pattern's length times the text's. This leaves room to escape each byte of a key.
 const PATTERN_BYTES: usize = 2 * limits::KEY_BYTES;
 
-pub(crate) struct Glob(Vec<Part>);
+const MAX_STEPS: usize = 1 << 29;
+
+pub(crate) struct Glob {
+    parts: Vec<Part>,
+    pattern_bytes: usize,
+}
 
 enum Part {
     Byte(u8),
@@ -29,7 +34,7 @@ impl Glob {
         let mut rest = &pattern[..];
         loop {
             let (part, after) = match rest {
-                [] => return Ok(Self(parts)),
+                [] => return Ok(Self { parts, pattern_bytes: pattern.len() }),
                 [b'*', after @ ..] => (Part::Star, after),
                 [b'?', after @ ..] => (Part::Class { ranges: Vec::new(), is_negated: true }, after),
                 [b'[', b'^', after @ ..] => class(after, true),
@@ -41,10 +46,19 @@ impl Glob {
         }
     }
 
+    /// Refuses to match texts of so many bytes in all, if that could take more than about a second.
+    pub fn check_work(&self, text_bytes: usize) -> Result<(), Fault> {
+        let has_star = self.parts.iter().any(|part| matches!(part, Part::Star));
+        if has_star && self.pattern_bytes.saturating_mul(text_bytes) > MAX_STEPS {
+            return Err(Fault::new("the pattern is too long for so many names"));
+        }
+        Ok(())
+    }
+
     /// What every match starts with.
     pub fn prefix(&self) -> Bytes {
         let literal = |part: &Part| if let Part::Byte(byte) = part { Some(*byte) } else { None };
-        self.0.iter().map_while(literal).collect()
+        self.parts.iter().map_while(literal).collect()
     }
 
     pub fn matches(&self, text: &[u8]) -> bool {
@@ -52,7 +66,7 @@ impl Glob {
         // Only the last star ever needs to take more. This has the part after it, and where that was last tried.
         let mut last_star = None;
         while let Some(&byte) = text.get(at) {
-            match self.0.get(part) {
+            match self.parts.get(part) {
                 Some(Part::Star) => {
                     part += 1;
                     last_star = Some((part, at));
@@ -65,7 +79,7 @@ impl Glob {
                 }
             }
         }
-        self.0[part..].iter().all(|part| matches!(part, Part::Star))
+        self.parts[part..].iter().all(|part| matches!(part, Part::Star))
     }
 }
 

@@ -11,8 +11,9 @@ use crate::{
 };
 
 /// The release of Redis whose commands these are. Clients choose among commands by it.
-const REDIS_VERSION: &str = "7.2.0";
+pub(crate) const REDIS_VERSION: &str = "7.2.0";
 const NAME_BYTES: usize = 256;
+const MAX_PATTERNS: usize = 64;
 
 /// Redis's settings that come nearest to how Kruh behaves.
 const SETTINGS: [(&str, &str); 7] = [
@@ -102,6 +103,9 @@ pub(crate) fn role() -> Reply {
 pub(crate) fn config(subcommand: &[u8], patterns: &[Bytes]) -> Outcome {
     if !is(subcommand, "get") || patterns.is_empty() {
         return Err(Fault::new("only CONFIG GET is supported; kruhd's flags are its settings"));
+    }
+    if patterns.len() > MAX_PATTERNS {
+        return Err(Fault::new(format_args!("CONFIG GET takes at most {MAX_PATTERNS} patterns")));
     }
     let globs: Vec<_> = patterns.iter().map(Glob::new).collect::<Result<_, _>>()?;
     let is_wanted = |(name, _): &(&str, _)| globs.iter().any(|glob| glob.matches(name.as_bytes()));

@@ -19,7 +19,7 @@ use crate::{
 };
 
 const DEFAULT_COUNT: i64 = 10;
-/// These commands do no harm if a client sends them again, so each of their steps may take longer than others do.
+/// A step that passes over a whole table may take so many times as long as a command.
 const PATIENCE: u32 = 4;
 
 pub(crate) fn table_of_database(number: u32) -> TableName {
@@ -32,6 +32,8 @@ pub(crate) fn table_named(name: &[u8]) -> Result<TableName, Fault> {
     match integer(name).map(u32::try_from) {
         Ok(Ok(number)) => Ok(table_of_database(number)),
         Ok(Err(_)) => Err(Fault::new("DB index is out of range")),
+        // Whoever writes `01` means a number.
+        Err(fault) if name.iter().all(u8::is_ascii_digit) => Err(fault),
         Err(_) => Ok(String::from_utf8_lossy(name).parse::<TableName>()?),
     }
 }
@@ -209,6 +211,7 @@ pub(crate) async fn flush(
         [mode] if is(mode, "sync") || is(mode, "async") => {}
         _ => return Err(Fault::syntax()),
     }
+    let _flushing = access.server.flushing.lock().await;
     let mut emptied = Vec::from_iter(table.cloned());
     if table.is_none() {
         // Database 0 is always among them, so that a client that may not write is always told.

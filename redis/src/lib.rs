@@ -12,13 +12,13 @@
 //! | `batch`, `draft` | run commands as one transaction |
 //! | `commands`, `keyspace` | what each command means |
 //! | `hash` | a hash as a row of JSON |
-//! | `script` | `EVAL` in a sandbox |
+//! | `script` | `EVAL`, in a sandbox with a process of its own |
 //!
 //! This crate knows nothing of the ring, and is internal to Kruh: its Rust API is not stable.
 
 #[cfg(panic = "abort")]
 compile_error!(
-    "a script's errors unwind through Rust's frames, so with `panic = \"abort\"` any would end the node"
+    "a script's errors unwind through Rust's frames, so with `panic = \"abort\"` any would end its sandbox"
 );
 
 mod batch;
@@ -34,6 +34,7 @@ mod reply;
 mod request;
 mod script;
 mod session;
+mod threads;
 
 use std::{
     io,
@@ -50,7 +51,11 @@ use kruh_proto::{
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
-use self::{connection::Connection, script::Scripts, session::Session};
+pub use self::script::{WORKER_FLAG, run_worker};
+use self::{connection::Connection, script::Scripts, session::Session, threads::Threads};
+
+/// Each may take a draft's memory.
+const VALUE_THREADS: usize = 4;
 
 /// A node, as one client may use it.
 pub trait Backend: Send + Sync {
@@ -83,14 +88,26 @@ pub struct Server {
     /// How long one command, or one batch of them, may take.
     timeout: Duration,
     closing: CancellationToken,
-    scripts: Scripts,
+    scripts: Arc<Scripts>,
+    /// For commands on large values.
+    threads: Threads,
+    /// A client that repeats a slow flush must not be answered while the first still deletes keys.
+    flushing: tokio::sync::Mutex<()>,
     /// How many connections have further commands waiting.
     pipelines: AtomicUsize,
 }
 
 impl Server {
     pub fn new(stranger: Arc<dyn Backend>, timeout: Duration, closing: CancellationToken) -> Self {
-        Self { stranger, timeout, closing, scripts: Scripts::default(), pipelines: 0.into() }
+        Self {
+            stranger,
+            timeout,
+            closing,
+            scripts: Arc::default(),
+            threads: Threads::new(VALUE_THREADS, "large values"),
+            flushing: tokio::sync::Mutex::default(),
+            pipelines: 0.into(),
+        }
     }
 
     /// Serves one connection until its client leaves, or the server is closing and has answered what has come.

@@ -4,13 +4,15 @@ use std::fmt::{Display, Write};
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kruh_proto::{Error, ErrorKind};
+use serde::{Deserialize, Serialize};
 
 /// What a reply takes in memory besides its bytes.
 pub(crate) const REPLY_BYTES: usize = 48;
 /// An error quotes no more than this of what a client has sent.
 const QUOTED_BYTES: usize = 128;
 
-#[derive(Debug, Clone, PartialEq)]
+/// A script's reply is the only one that nests deeply, and its depth is bounded where it is made.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Status(Bytes),
     Error(Fault),
@@ -25,7 +27,7 @@ pub(crate) enum Reply {
 }
 
 /// An error as clients see it: a code in capitals, and a message.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Fault(pub String);
 
 pub(crate) type Outcome = Result<Reply, Fault>;
@@ -118,6 +120,10 @@ fn put_number(kind: char, number: impl Display, output: &mut BytesMut) {
 impl Fault {
     pub fn new(message: impl Display) -> Self {
         Self(format!("ERR {message}"))
+    }
+
+    pub fn no_token() -> Self {
+        Self("NOAUTH Authentication required.".to_owned())
     }
 
     pub fn syntax() -> Self {

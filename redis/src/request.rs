@@ -1,7 +1,8 @@
 //! Cuts a client's bytes into commands.
 //!
 //! A command is an array of strings, or one line as a person types it. Nothing else is taken, so nothing nests. A size
-//! is refused when it is announced, and the parser never reads a byte twice but within one line.
+//! is refused when it is announced, and the rest of that command is skipped. Ending the connection instead would have
+//! some clients send the whole pipeline again.
 
 use bytes::{Buf, Bytes, BytesMut};
 use kruh_proto::limits;
@@ -13,6 +14,8 @@ pub type Request = Vec<Bytes>;
 const ARGUMENT_BYTES: usize = 48;
 /// A sign, 19 digits and the line's end, after the type's byte.
 const HEADER_BYTES: usize = 23;
+/// As in Redis, a larger count or size is taken for garbage.
+const MAX_ANNOUNCED: i64 = 512 << 20;
 const LINE_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
@@ -34,9 +37,13 @@ impl Limits {
         Self { arguments: 64, argument_bytes: 16 << 10, command_bytes: 32 << 10 };
 }
 
-/// Why nothing more can be read from a connection.
 #[derive(Debug, PartialEq)]
-pub struct Malformed(pub String);
+pub enum Refused {
+    /// The command is past a limit, and the next one can be read.
+    TooLarge(String),
+    /// Nothing more can be read.
+    Malformed(String),
+}
 
 #[derive(Default)]
 pub struct Parser {
@@ -44,6 +51,8 @@ pub struct Parser {
     begun: Request,
     lacking: usize,
     begun_bytes: usize,
+    /// The command has been refused, and so many bytes are left of its present argument.
+    skipping: Option<usize>,
     /// How much of a typed line has been searched for its end.
     searched: usize,
 }
@@ -58,12 +67,24 @@ impl Parser {
         self.begun_bytes
     }
 
+    /// Drops the command that has begun, and skips its rest. False if there is none.
+    pub fn skip_command(&mut self) -> bool {
+        let has_begun = self.lacking > 0 && self.skipping.is_none();
+        if has_begun {
+            *self = Self { lacking: self.lacking, skipping: Some(0), ..Self::default() };
+        }
+        has_begun
+    }
+
     /// Takes the next command off `input`. `None` means that more bytes are needed.
     pub fn next(
         &mut self,
         input: &mut BytesMut,
         limits: Limits,
-    ) -> Result<Option<Request>, Malformed> {
+    ) -> Result<Option<Request>, Refused> {
+        if !self.skip(input)? {
+            return Ok(None);
+        }
         while self.lacking == 0 {
             match input.first() {
                 None => return Ok(None),
@@ -71,10 +92,11 @@ impl Parser {
                     let Some((count, length)) = header(input)? else { return Ok(None) };
                     // As in Redis, an array without elements is skipped.
                     self.lacking = usize::try_from(count).unwrap_or(0);
+                    input.advance(length);
                     if self.lacking > limits.arguments {
+                        self.skip_command();
                         return Err(too_many(limits));
                     }
-                    input.advance(length);
                 }
                 Some(_) => match self.typed_line(input, limits)? {
                     Some(words) if words.is_empty() => {}
@@ -92,23 +114,35 @@ impl Parser {
         Ok(Some(std::mem::take(&mut self.begun)))
     }
 
-    fn argument(&self, input: &mut BytesMut, limits: Limits) -> Result<Option<Bytes>, Malformed> {
-        match input.first() {
-            None => return Ok(None),
-            Some(b'$') => {}
-            Some(other) => {
-                return Err(Malformed(format!("expected '$', got '{}'", other.escape_ascii())));
+    /// Drops what has come of a refused command, and tells whether that was all of it.
+    fn skip(&mut self, input: &mut BytesMut) -> Result<bool, Refused> {
+        while let Some(left) = &mut self.skipping {
+            let dropped = input.len().min(*left);
+            input.advance(dropped);
+            *left -= dropped;
+            if *left > 0 {
+                return Ok(false);
+            }
+            if self.lacking == 0 {
+                self.skipping = None;
+            } else if let Some((size, start)) = string_header(input)? {
+                *left = start + size + 2;
+                self.lacking -= 1;
+            } else {
+                return Ok(false);
             }
         }
-        let Some((size, start)) = header(input)? else { return Ok(None) };
-        let size = usize::try_from(size).map_err(|_| malformed("invalid bulk length"))?;
-        if size > limits.argument_bytes {
-            let most = limits.argument_bytes;
-            return Err(Malformed(format!("an argument has at most {most} bytes")));
-        }
-        if self.begun_bytes + ARGUMENT_BYTES + size > limits.command_bytes {
-            let most = limits.command_bytes;
-            return Err(Malformed(format!("a command has at most {most} bytes")));
+        Ok(true)
+    }
+
+    fn argument(&mut self, input: &mut BytesMut, limits: Limits) -> Result<Option<Bytes>, Refused> {
+        let Some((size, start)) = string_header(input)? else { return Ok(None) };
+        let Limits { argument_bytes, command_bytes, .. } = limits;
+        if size > argument_bytes || self.begun_bytes + ARGUMENT_BYTES + size > command_bytes {
+            self.skip_command();
+            return Err(Refused::TooLarge(format!(
+                "an argument has at most {argument_bytes} bytes, and a command {command_bytes}"
+            )));
         }
         let Some(framed) = input.get(start..start + size + 2) else { return Ok(None) };
         let argument = framed.strip_suffix(b"\r\n");
@@ -123,7 +157,7 @@ impl Parser {
         &mut self,
         input: &mut BytesMut,
         limits: Limits,
-    ) -> Result<Option<Request>, Malformed> {
+    ) -> Result<Option<Request>, Refused> {
         // A browser can be made to send a handshake of TLS or WebRTC with a page's own bytes in it.
         if !input[0].is_ascii_alphabetic() && !input[0].is_ascii_whitespace() {
             return Err(malformed("a command starts with '*' or a letter"));
@@ -150,23 +184,36 @@ impl Parser {
     }
 }
 
-fn malformed(cause: &str) -> Malformed {
-    Malformed(cause.to_owned())
+fn malformed(cause: &str) -> Refused {
+    Refused::Malformed(cause.to_owned())
 }
 
-fn too_many(limits: Limits) -> Malformed {
-    Malformed(format!("a command has at most {} arguments", limits.arguments))
+fn too_many(limits: Limits) -> Refused {
+    Refused::TooLarge(format!("a command has at most {} arguments", limits.arguments))
+}
+
+/// The size of the string that `input` starts with, and where its bytes start.
+fn string_header(input: &[u8]) -> Result<Option<(usize, usize)>, Refused> {
+    match input.first() {
+        None => return Ok(None),
+        Some(b'$') => {}
+        Some(other) => {
+            return Err(malformed(&format!("expected '$', got '{}'", other.escape_ascii())));
+        }
+    }
+    let Some((size, start)) = header(input)? else { return Ok(None) };
+    Ok(Some((usize::try_from(size).map_err(|_| malformed("invalid bulk length"))?, start)))
 }
 
 /// The number after the first byte, and the length of its line.
-fn header(input: &[u8]) -> Result<Option<(i64, usize)>, Malformed> {
+fn header(input: &[u8]) -> Result<Option<(i64, usize)>, Refused> {
     let invalid = || malformed("invalid length");
     let Some(end) = input.iter().take(HEADER_BYTES).position(|&byte| byte == b'\n') else {
         return if input.len() < HEADER_BYTES { Ok(None) } else { Err(invalid()) };
     };
     let digits = input[1..end].strip_suffix(b"\r").ok_or_else(invalid)?;
     let number = std::str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok());
-    Ok(Some((number.ok_or_else(invalid)?, end + 1)))
+    Ok(Some((number.filter(|&number| number <= MAX_ANNOUNCED).ok_or_else(invalid)?, end + 1)))
 }
 
 /// Any page can have a browser send a request here, whose body would then be taken for commands.
@@ -238,7 +285,10 @@ mod tests {
                 match parser.next(&mut input, limits) {
                     Ok(Some(request)) => requests.push(request),
                     Ok(None) => break,
-                    Err(Malformed(cause)) => return (requests, Some(cause)),
+                    Err(Refused::TooLarge(cause)) => {
+                        requests.push(vec!["refused".into(), cause.into()])
+                    }
+                    Err(Refused::Malformed(cause)) => return (requests, Some(cause)),
                 }
             }
         }
@@ -254,11 +304,10 @@ mod tests {
     }
 
     #[test]
-    fn what_is_too_large_or_nested_or_from_a_browser_is_refused_by_its_start() {
+    fn what_is_nested_or_from_a_browser_is_refused_by_its_start() {
         let long_line = [b'a'; LINE_BYTES + 1];
-        let cases: [(&[u8], &str); 12] = [
-            (b"*2\r\n$3\r\nGET\r\n$4194305\r\n", "at most 4194304 bytes"),
-            (b"*131073\r\n", "at most 131072 arguments"),
+        let cases: [(&[u8], &str); 11] = [
+            (b"*1\r\n$536870913\r\n", "invalid length"),
             (b"*1\r\n*1\r\n", "expected '$', got '*'"),
             (b"*1\r\n$-1\r\n", "invalid bulk length"),
             (b"*99999999999999999999999", "invalid length"),
@@ -274,10 +323,21 @@ mod tests {
             let (requests, end) = parse(bytes, 7, Limits::CLIENT);
             assert!(requests.is_empty() && end.as_ref().unwrap().contains(cause), "{end:?}");
         }
-        let argument = format!("$16000\r\n{}\r\n", "a".repeat(16_000));
-        let (_, end) =
-            parse(format!("*3\r\n{argument}{argument}$16000\r\n").as_bytes(), 99, Limits::STRANGER);
-        assert_eq!(end.unwrap(), "a command has at most 32768 bytes");
+    }
+
+    #[test]
+    fn a_command_past_a_limit_is_refused_by_its_start_and_then_skipped() {
+        let string = |bytes| format!("${bytes}\r\n{}\r\n", "\n".repeat(bytes));
+        for (start, rest) in [
+            ("*2\r\n$20000\r\n".to_owned(), "\n".repeat(20_002) + &string(1)),
+            (format!("*3\r\n{0}{0}$16000\r\n", string(16_000)), "\n".repeat(16_002)),
+            ("*65\r\n".to_owned(), string(2).repeat(65)),
+        ] {
+            let (refused, _) = parse(start.as_bytes(), 7, Limits::STRANGER);
+            assert!(matches!(&refused[..], [request] if request[0] == "refused"), "{refused:?}");
+            let (all, end) = parse(format!("{start}{rest}ping\n").as_bytes(), 7, Limits::STRANGER);
+            assert_eq!((&all[1..], end), (&[vec![Bytes::from("ping")]][..], None));
+        }
     }
 
     proptest! {

@@ -22,6 +22,8 @@ use crate::{
 /// The commands of a pipeline share a draft until they have this much, so that a batch is far from any limit.
 const BATCH_COMMANDS: usize = 1024;
 const BATCH_BYTES: usize = 256 << 10;
+/// A batch that reads more is tried again smaller, since a client that is slow to read holds a whole batch's replies.
+const BATCH_READ_BYTES: usize = 2 << 20;
 /// Fewer commands than this, if one of them writes, cost less one after another than as a transaction.
 const MIN_WRITING_BATCH: usize = 8;
 /// So do any number while so many pipelines are being served, since their writes then share the disks' syncs.
@@ -44,16 +46,18 @@ pub(crate) struct Session {
     multi: Option<Multi>,
     /// So many of the next commands are to run one at a time.
     unbatched: usize,
+    /// How many commands the next batch may have.
+    batch_commands: usize,
     has_quit: bool,
 }
 
 /// What has been queued since `MULTI`.
 struct Multi {
-    calls: Vec<Call>,
+    /// The commands, or why none will run.
+    calls: Result<Vec<Call>, Fault>,
     bytes: usize,
     /// The table that the queued commands have selected.
     table: TableName,
-    is_spoilt: bool,
 }
 
 /// Counts among the server's pipelines for as long as it lives.
@@ -83,6 +87,7 @@ impl Session {
             watched: Watched::new(),
             multi: None,
             unbatched: 0,
+            batch_commands: BATCH_COMMANDS,
             has_quit: false,
         }
     }
@@ -112,21 +117,46 @@ impl Session {
     }
 
     /// Serves at least the first of the commands that wait.
-    pub async fn serve_some(&mut self, waiting: &mut VecDeque<Request>, output: &mut BytesMut) {
+    pub async fn serve_some(
+        &mut self,
+        waiting: &mut VecDeque<Result<Request, Fault>>,
+        output: &mut BytesMut,
+    ) {
         let _pipeline = (waiting.len() > 1).then(|| Pipeline::begin(self.server.clone()));
+        let start = output.len();
         if let Some(replies) = self.serve_batch(waiting).await {
             waiting.drain(..replies.len());
             replies.iter().for_each(|reply| reply.encode(self.protocol, output));
         } else if let Some(request) = waiting.pop_front() {
             self.unbatched = self.unbatched.saturating_sub(1);
-            let reply = Reply::from(self.serve(request).await);
-            reply.encode(self.protocol, output);
+            let outcome = match request {
+                Ok(request) => self.serve(request).await,
+                Err(refusal) => {
+                    self.give_up_multi(&aborted());
+                    Err(refusal)
+                }
+            };
+            Reply::from(outcome).encode(self.protocol, output);
+        }
+        if self.batch_commands < BATCH_COMMANDS && output.len() - start < BATCH_READ_BYTES / 4 {
+            self.batch_commands += self.batch_commands.div_ceil(2);
+        }
+    }
+
+    /// Drops what a `MULTI` has queued, if one has begun. Its `EXEC` then fails for this reason.
+    pub fn give_up_multi(&mut self, reason: &Fault) {
+        if let Some(multi) = self.multi.as_mut().filter(|multi| multi.calls.is_ok()) {
+            multi.calls = Err(reason.clone());
+            multi.bytes = 0;
         }
     }
 
     /// Runs the first commands of a pipeline as one transaction, which keeps their order and saves their round trips.
     /// `None` if that does not pay, or has failed in a way that need not concern them all.
-    async fn serve_batch(&mut self, waiting: &VecDeque<Request>) -> Option<Vec<Reply>> {
+    async fn serve_batch(
+        &mut self,
+        waiting: &VecDeque<Result<Request, Fault>>,
+    ) -> Option<Vec<Reply>> {
         if waiting.len() < 2 || self.unbatched > 0 || self.multi.is_some() || self.needs_token() {
             return None;
         }
@@ -134,7 +164,9 @@ impl Session {
         let mut bytes = 0;
         let may_write = waiting.len() >= MIN_WRITING_BATCH
             && self.server.pipelines.load(Relaxed) < MANY_PIPELINES;
-        for request in waiting.iter().take(BATCH_COMMANDS) {
+        for request in
+            waiting.iter().take(self.batch_commands).map_while(|request| request.as_ref().ok())
+        {
             bytes += footprint(request);
             match Call::new(&self.table, request.clone()) {
                 Ok(call) if call.command.writes && !may_write => break,
@@ -150,8 +182,13 @@ impl Session {
         if count < 2 {
             return None;
         }
-        match batch::run(self.access(), calls, &Watched::new()).await {
+        let access = Access { max_read_bytes: BATCH_READ_BYTES, ..self.access() };
+        match batch::run(access, calls, &Watched::new()).await {
             Ok(replies) => replies,
+            Err(error) if error.kind() == ErrorKind::TooLarge => {
+                self.batch_commands = count.div_ceil(8);
+                None
+            }
             Err(error)
                 if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::OutcomeUnknown) =>
             {
@@ -168,7 +205,7 @@ impl Session {
         let name = commands::name_of(&request);
         let arguments = &request[1..];
         if self.needs_token() && !matches!(&*name, "auth" | "hello" | "quit" | "reset") {
-            return Err(Fault("NOAUTH Authentication required.".to_owned()));
+            return Err(Fault::no_token());
         }
         match (&*name, arguments) {
             ("quit", _) => {
@@ -284,7 +321,7 @@ impl Session {
             return Err(Fault::new("MULTI calls can not be nested"));
         }
         let table = self.table.clone();
-        self.multi = Some(Multi { calls: Vec::new(), bytes: 0, table, is_spoilt: false });
+        self.multi = Some(Multi { calls: Ok(Vec::new()), bytes: 0, table });
         Ok(Reply::OK)
     }
 
@@ -292,7 +329,7 @@ impl Session {
         let multi = self.multi.as_mut().expect("the caller has found one");
         let queued = multi.enqueue(name, request);
         if queued.is_err() {
-            multi.is_spoilt = true;
+            self.give_up_multi(&aborted());
         }
         queued.map(|()| Reply::status("QUEUED"))
     }
@@ -300,11 +337,7 @@ impl Session {
     async fn exec(&mut self) -> Outcome {
         let multi = self.multi.take().ok_or_else(|| Fault::new("EXEC without MULTI"))?;
         let watched = std::mem::replace(&mut self.watched, Watched::new());
-        if multi.is_spoilt {
-            let cause = "EXECABORT Transaction discarded because of previous errors.";
-            return Err(Fault(cause.to_owned()));
-        }
-        let Some(replies) = batch::run(self.access(), multi.calls, &watched).await? else {
+        let Some(replies) = batch::run(self.access(), multi.calls?, &watched).await? else {
             return Ok(Reply::NullArray);
         };
         self.table = multi.table;
@@ -331,10 +364,16 @@ impl Multi {
             _ if is_sessions_own(name) => return Err(Fault::arity(name)),
             _ => Call::new(&self.table, request)?,
         };
-        self.bytes = bytes;
-        self.calls.push(call);
+        if let Ok(calls) = &mut self.calls {
+            self.bytes = bytes;
+            calls.push(call);
+        }
         Ok(())
     }
+}
+
+fn aborted() -> Fault {
+    Fault("EXECABORT Transaction discarded because of previous errors.".to_owned())
 }
 
 /// Whether a session serves this command itself, and not through a draft.

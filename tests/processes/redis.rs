@@ -73,7 +73,9 @@ fn a_pipelines_writes_take_effect_in_order() {
             // A short pipeline is written one key after another, and a long one as a transaction.
             for round in 1..=150_u64 {
                 let mut sets = pipe();
-                (0..[4, 40][round as usize % 2]).for_each(|key| drop(sets.set(key, round)));
+                for key in 0..[4, 40][round as usize % 2] {
+                    sets.set(key, round);
+                }
                 sets.exec(&mut writer).unwrap();
             }
         });
@@ -122,19 +124,20 @@ impl Histories {
         let first = rng.random_range(0..KEYS.len());
         let (key, other) = (KEYS[first], KEYS[(first + 1) % KEYS.len()]);
         let seen = self.read(connection, [key, other])?;
-        let new = Some(self.last_value.fetch_add(1, Relaxed).to_string());
+        let number = self.last_value.fetch_add(1, Relaxed);
+        let new = Some(number.to_string());
         let start = self.began.elapsed();
         let (keys, expected, outcome) = match rng.random_range(0..4) {
-            0 => (vec![key], None, connection.set(key, &new).map(|()| None)),
-            1 => (vec![key], None, connection.getset(key, &new).map(Some)),
+            0 => (vec![key], None, connection.set(key, number).map(|()| None::<Option<String>>)),
+            1 => (vec![key], None, connection.getset(key, number).map(Some)),
             2 => {
-                let both = pipe().atomic().set(key, &new).set(other, &new).exec(connection);
+                let both = pipe().atomic().set(key, number).set(other, number).exec(connection);
                 (vec![key, other], None, both.map(|()| None))
             }
             _ => {
                 let swap = Script::new(SWAP);
                 let found =
-                    swap.key(key).arg(seen.as_deref().unwrap_or("")).arg(&new).invoke(connection);
+                    swap.key(key).arg(seen.as_deref().unwrap_or("")).arg(number).invoke(connection);
                 (vec![key], Some(seen), found.map(Some))
             }
         };

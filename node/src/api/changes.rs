@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use kruh_messages::txn::RunSearch;
 use kruh_proto::{
     Condition, Error, ErrorKind, Expiry, Id, Key, Live, RecordKey, TableName, limits,
@@ -46,6 +47,7 @@ pub(crate) struct Changer {
 
 /// A statement that changes rows.
 struct Change {
+    env: Env,
     engine: Arc<Engine>,
     select: Select,
     statement: Statement,
@@ -53,8 +55,6 @@ struct Change {
     table: TableName,
     reach: Reach,
 }
-
-struct Searching(Arc<Change>, BTreeSet<TableName>);
 
 type Records = BTreeMap<Key, Option<Live>>;
 
@@ -100,21 +100,18 @@ impl Changer {
             Reach::Tables(tables) => tables.clone(),
             Reach::Keys(_) | Reach::NewRows => BTreeSet::from([change.table.clone()]),
         };
-        run_search(
-            &self.coordinator,
-            change.home(),
-            Searching(change, tables),
-            Duration::from_millis(timeout_ms),
-        )
-        .await
+        let home = change.home();
+        let steps = Box::new(move |deadline| change.clone().steps(deadline).boxed());
+        let search = Search { tables, steps };
+        run_search(&self.coordinator, home, search, Duration::from_millis(timeout_ms)).await
     }
 
     async fn parse(&self, select: Select) -> Result<Arc<Change>, Error> {
-        let engine = self.engine.clone();
+        let (env, engine) = (self.env.clone(), self.engine.clone());
         let now_ms = self.env.unix_ms();
         self.engine
             .worker()
-            .compute(move || Change::new(engine, select, now_ms).map(Arc::new))
+            .compute(move || Change::new(env, engine, select, now_ms).map(Arc::new))
             .await
     }
 
@@ -128,7 +125,7 @@ impl Changer {
         let mut backoff = RETRY;
         let mut turn = None;
         loop {
-            let (steps, answer) = change.steps(deadline).await?;
+            let (steps, answer) = change.clone().steps(deadline).await?;
             let transaction = Transaction { steps, id: None };
             let Some(first_key) = transaction.first_key() else { return Ok(Some(answer)) };
             transaction.check()?;
@@ -150,20 +147,8 @@ impl Changer {
     }
 }
 
-impl Search for Searching {
-    type Answer = Page;
-
-    fn tables(&self) -> &BTreeSet<TableName> {
-        &self.1
-    }
-
-    async fn steps(&self, deadline: Duration) -> Result<(Vec<Step>, Page), Error> {
-        self.0.steps(deadline).await
-    }
-}
-
 impl Change {
-    fn new(engine: Arc<Engine>, select: Select, now_ms: u64) -> Result<Self, Error> {
+    fn new(env: Env, engine: Arc<Engine>, select: Select, now_ms: u64) -> Result<Self, Error> {
         let statement = Statement::parse(&select.sql)?;
         let parameters = statement.parameters_from(&select.parameters)?;
         let bindings = Bindings { parameters, now_ms, ..Bindings::default() };
@@ -177,7 +162,7 @@ impl Change {
             ));
         }
         let reach = statement.reach(&bindings);
-        Ok(Self { engine, select, statement, bindings, table, reach })
+        Ok(Self { env, engine, select, statement, bindings, table, reach })
     }
 
     /// All searches of one table have the same coordinator, so they queue for its first lock.
@@ -186,7 +171,8 @@ impl Change {
     }
 
     /// What to write, on the condition that the records are still as they were read, and the answer if they are.
-    async fn steps(self: &Arc<Self>, deadline: Duration) -> Result<(Vec<Step>, Page), Error> {
+    async fn steps(self: Arc<Self>, deadline: Duration) -> Result<(Vec<Step>, Page), Error> {
+        let mut backoff = RETRY;
         loop {
             // The query sees named keys after this read and before the commit, so it sees these very versions.
             let mut records = match &self.reach {
@@ -206,6 +192,7 @@ impl Change {
                 let change = self.clone();
                 return self.engine.worker().compute(move || change.apply(query, &records)).await;
             }
+            backoff.pause(&self.env).await;
         }
     }
 

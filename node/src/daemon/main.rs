@@ -62,6 +62,9 @@ const DEFAULT_REPLICAS: u8 = 3;
 const STACK_BYTES: usize = 16 << 20;
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|flag| flag == kruh_redis::WORKER_FLAG) {
+        return kruh_redis::run_worker().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let args = Args::read();
     if let Some(written) = args.write_shell_help() {
         written.unwrap_or_else(|error| args::usage_error(error));

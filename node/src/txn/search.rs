@@ -3,8 +3,10 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use futures::future::BoxFuture;
 use kruh_proto::{
     Error, Id, Prefix, TableName,
+    select::Page,
     txn::{Step, Transaction},
 };
 
@@ -21,27 +23,23 @@ use crate::{
     sync::unless,
 };
 
-pub(crate) trait Search: Send + Sync + 'static {
-    /// What the client is told if the steps take effect.
-    type Answer: Send + 'static;
+/// Some steps, and what the client is told if they take effect.
+type Found = BoxFuture<'static, Result<(Vec<Step>, Page), Error>>;
 
+pub(crate) struct Search {
     /// The tables that it reads or writes.
-    fn tables(&self) -> &BTreeSet<TableName>;
-
-    /// Reads the tables as they are now.
-    fn steps(
-        &self,
-        deadline: Duration,
-    ) -> impl Future<Output = Result<(Vec<Step>, Self::Answer), Error>> + Send;
+    pub tables: BTreeSet<TableName>,
+    /// Reads the tables as they are now, before a deadline.
+    pub steps: Box<dyn Fn(Duration) -> Found + Send + Sync>,
 }
 
 /// Runs `search` if this node keeps `home`. After any error but an unknown outcome, it has had no effect.
-pub(crate) async fn run_search<S: Search>(
+pub(crate) async fn run_search(
     coordinator: &Arc<Coordinator>,
     home: Id,
-    search: S,
+    search: Search,
     timeout: Duration,
-) -> Result<S::Answer, Failure> {
+) -> Result<Page, Failure> {
     let deadline = coordinator.env.after(timeout.min(MAX_LOCK_WAIT));
     let owned = coordinator.clone();
     // A transaction that has locks must end properly even if its client has gone.
@@ -51,13 +49,13 @@ pub(crate) async fn run_search<S: Search>(
     coordinator.shards.at(home, run).await
 }
 
-async fn run_in<S: Search>(
+async fn run_in(
     coordinator: &Coordinator,
     shard: &Arc<TxnShard>,
     home: Id,
-    search: &S,
+    search: &Search,
     deadline: Duration,
-) -> Result<S::Answer, Failure> {
+) -> Result<Page, Failure> {
     let env = &coordinator.env;
     let mut backoff = RETRY;
     loop {
@@ -84,18 +82,18 @@ async fn run_in<S: Search>(
 }
 
 /// Takes all the locks, and has the intents chosen.
-async fn prepare<S: Search>(
+async fn prepare(
     coordinator: &Coordinator,
     attempt: &Attempt,
-    search: &S,
+    search: &Search,
     waits: bool,
     deadline: Duration,
-) -> Result<(Ending, S::Answer), Stop> {
+) -> Result<(Ending, Page), Stop> {
     let no_steps = Plan::new(&Transaction::default());
     Locking::new(coordinator, &no_steps, attempt.txn, deadline)
-        .run_tables(search.tables(), waits)
+        .run_tables(&search.tables, waits)
         .await?;
-    let (steps, answer) = search.steps(deadline).await.map_err(Stop::Failed)?;
+    let (steps, answer) = (search.steps)(deadline).await.map_err(Stop::Failed)?;
     if steps.is_empty() {
         return Ok((Ending::Abort(Ok(Vec::new())), answer));
     }

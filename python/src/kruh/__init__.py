@@ -1,5 +1,7 @@
 """The client of Kruh, a self-organising key-value and table store."""
 
+from importlib.metadata import version as _version
+
 from ._client import Client
 from ._errors import (
     ConditionFailed,
@@ -15,6 +17,8 @@ from ._rows import Rows
 from ._table import Table
 from ._transaction import Transaction
 from ._watch import CaughtUp, Deleted
+
+__version__ = _version("kruh")
 
 __all__ = [
     "Added",

@@ -4,6 +4,7 @@ import ssl
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from ._errors import Invalid
 from ._records import Duration, duration_text, seconds, to_json
 from ._rows import Rows
 from ._table import QUERY_SECONDS, Table
@@ -44,7 +45,12 @@ class Client:
         self, sql: str, parameters: Parameters = (), *, deadline: Duration = QUERY_SECONDS
     ) -> Rows:
         """Runs a statement that only reads. It has `?` or `:name` where its parameters go."""
-        return self._run(sql, parameters, deadline, writes=False)
+        try:
+            return self._run(sql, parameters, deadline, writes=False)
+        except Invalid as error:
+            if "without read_only" in str(error):
+                raise Invalid("a statement that changes rows needs `execute`") from None
+            raise
 
     def execute(
         self, sql: str, parameters: Parameters = (), *, deadline: Duration | None = None

@@ -6,6 +6,9 @@ from typing import Any
 class Error(Exception):
     """A request has not succeeded. `step` is the step of a transaction that failed, from 0."""
 
+    written = 0
+    """How many of the first records `put_many` had written before."""
+
     def __init__(self, message: str, step: int | None = None) -> None:
         super().__init__(message)
         self.step = step

@@ -2,11 +2,14 @@
 
 import base64
 import json
+import math
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsIndex
 
-Key = str | bytes | int
+from ._errors import Invalid
+
+Key = str | bytes | SupportsIndex
 Duration = float | timedelta
 
 
@@ -50,7 +53,8 @@ class Record:
 class Added:
     """The sum after an add, and the version that has it."""
 
-    number: float
+    number: Any
+    """An `int`, unless a fraction has been added."""
     version: Version
 
 
@@ -76,7 +80,7 @@ def _bytes_from(fields: dict[str, Any], name: str) -> bytes:
 
 
 def key_bytes(key: Key) -> bytes:
-    if isinstance(key, bool) or not isinstance(key, str | bytes | int):
+    if isinstance(key, bool) or not isinstance(key, str | bytes | SupportsIndex):
         raise TypeError(f"a key is a str, bytes or an int, and not {type(key).__name__}")
     return value_bytes(key)
 
@@ -98,22 +102,36 @@ def as_field(name: str, content: bytes) -> dict[str, str]:
 
 
 def to_json(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
+    text = json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     # A lone surrogate becomes its escape in JSON.
     return text.encode(errors="backslashreplace")
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> Any:
+    """The value in JSON's own types. Pandas marks what is missing by NaN, `NaT` or `NA`."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return {name: _plain(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return None if math.isnan(value) else value
+    if type(value).__name__ in ("NaTType", "NAType"):
+        return None
     if isinstance(value, date):
         return value.isoformat()
     # NumPy's numbers and arrays have this.
-    if to_list := getattr(value, "tolist", None):
-        return to_list()
-    raise TypeError(f"{type(value).__name__} has no form in JSON")
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    raise TypeError(f"{type(value).__name__} has no form in JSON; convert it to text or a number")
 
 
 def seconds(duration: Duration) -> float:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+    number = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+    if not 0 < number < math.inf:
+        raise Invalid(f"a time is a number of seconds above 0, and not {duration!r}")
+    return number
 
 
 def duration_text(duration: Duration) -> str:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from ._errors import Error, Invalid, OutcomeUnknown
+from ._errors import Error, Invalid
 from ._records import (
     Added,
     Duration,
@@ -20,6 +20,9 @@ from ._records import (
 from ._transaction import Transaction, ttl_field
 from ._transport import Request, Transport
 from ._watch import Event, watch
+
+if TYPE_CHECKING:
+    import pandas
 
 # A batch is closed at either of these, so with a largest value it is still within a node's limits.
 _BATCH_RECORDS = 4096
@@ -95,8 +98,8 @@ class Table:
         max: float | None = None,
         ttl: Duration | None = None,
         idempotency_key: str | None = None,
-    ) -> float:
-        """Adds to the value or to one of its fields, and gives the sum. Integers are exact."""
+    ) -> Any:
+        """Adds to the value or to one of its fields. The sum of integers is an exact `int`."""
         step = self._transaction().add(self.name, key, by, field=field, min=min, max=max, ttl=ttl)
         return cast(Added, step.commit(idempotency_key=idempotency_key)[0]).number
 
@@ -109,21 +112,25 @@ class Table:
 
     def put_many(
         self,
-        records: Mapping[Any, Any] | Iterable[tuple[Key, Any]],
+        records: "Mapping[Any, Any] | Iterable[tuple[Key, Any]] | pandas.DataFrame",
         *,
         ttl: Duration | None = None,
     ) -> int:
-        """Writes the records in batches, and tells how many. The whole is not atomic."""
+        """Writes the records in batches, and tells how many. The whole is not atomic.
+
+        A data frame's index gives the keys. An error has in `written` how many came before it.
+        """
         written = 0
-        for batch in _batches(records.items() if isinstance(records, Mapping) else records, ttl):
+        for batch in _batches(_pairs(records), ttl):
             body = to_json({"records": batch})
             try:
                 self._transport.json(Request("POST", f"{self._path}/keys", body=body, writes=True))
             except Error as error:
-                if written == 0:
-                    raise
-                cause = f"the first {written} records are written, and then: {error}"
-                raise OutcomeUnknown(cause) from error
+                if written > 0:
+                    error.written = written
+                    rest = "the others were to follow, counted from 0 again"
+                    error.args = (f"{written} records are written, and {rest}: {error}",)
+                raise
             written += len(batch)
         return written
 
@@ -180,6 +187,14 @@ class Table:
 
 def _flag(is_set: bool) -> str | None:
     return "true" if is_set else None
+
+
+def _pairs(records: Any) -> Iterable[tuple[Key, Any]]:
+    if hasattr(records, "itertuples"):
+        columns = list(records.columns)
+        rows = records.itertuples(name=None)
+        return ((key, dict(zip(columns, row, strict=True))) for key, *row in rows)
+    return cast(Iterable[Any], records.items() if hasattr(records, "items") else records)
 
 
 def _batches(

@@ -18,8 +18,6 @@ from ._records import (
 )
 from ._transport import Request, Transport
 
-Result = Record | Added | Version | None
-
 
 class Transaction:
     """Steps that run in order when they are committed, each seeing the earlier ones.
@@ -88,11 +86,13 @@ class Transaction:
         """Sets or clears the expiry. Its result is the new `Version`, or `None` without a value."""
         return self._step("expire", table, key, ttl_field(ttl))
 
-    def commit(self, *, idempotency_key: str | None = None) -> list[Result]:
+    def commit(self, *, idempotency_key: str | None = None) -> list[Any]:
         """Runs the steps, and gives a result for each."""
         writes = any(step["op"] not in ("get", "check") for step in self._steps)
         if idempotency_key is None and writes and self._makes_idempotency_keys:
             idempotency_key = uuid.uuid4().hex
+        if not isinstance(idempotency_key, str | None):
+            raise TypeError("an idempotency key is a str")
         body = to_json({"steps": self._steps})
         request = Request(
             "POST", "/v1/txn", body=body, writes=writes, idempotency_key=idempotency_key
@@ -114,7 +114,7 @@ def _condition(if_version: Version | None, if_absent: bool, if_present: bool) ->
     return {name: value for name, value in given.items() if value not in (None, False)}
 
 
-def _result_from(fields: dict[str, Any] | None) -> Result:
+def _result_from(fields: dict[str, Any] | None) -> Record | Added | Version | None:
     if fields is None or "version" not in fields:
         return None
     if "value" in fields or "value_base64" in fields:

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import sys
 import time
 import warnings
 from collections.abc import Generator, Mapping, Sequence
@@ -48,8 +49,8 @@ class Transport:
     def __init__(
         self, nodes: Sequence[str], token: str | None, timeout: float, tls: ssl.SSLContext | None
     ) -> None:
-        if not nodes or timeout <= 0:
-            raise ValueError("a client needs at least one node, and a timeout above 0")
+        if not nodes:
+            raise Invalid("a client needs at least one node")
         scheme = "https" if tls else "http"
         self._nodes = [
             node.rstrip("/") if "://" in node else f"{scheme}://{node}" for node in nodes
@@ -76,7 +77,7 @@ class Transport:
         response = self._send(request, is_streamed=not request.writes)
         try:
             for warning in response.headers.get_list("Kruh-Warning"):
-                warnings.warn(unquote(warning), QueryWarning, stacklevel=4)
+                warnings.warn(unquote(warning), QueryWarning, stacklevel=_callers_level())
             # `iter_lines` would also cut at Unicode's separators, which JSON does not escape.
             begun = bytearray()
             for chunk in response.iter_bytes():
@@ -138,9 +139,13 @@ class Transport:
         attempt_seconds = min(seconds_left, self.timeout * _ATTEMPT_SHARE)
         # These cannot leave a frozen node half-way, so they go only to one that has just answered.
         is_long = request.work_seconds is not None or not request.is_repeatable
-        if is_long and time.monotonic() > self._heard_at.get(node, 0) + _FRESH_SECONDS:
+        heard_at = self._heard_at.get(node)
+        if heard_at is None or (is_long and time.monotonic() > heard_at + _FRESH_SECONDS):
             try:
                 self._http.get(f"{node}/healthz", timeout=attempt_seconds)
+            except httpx.RemoteProtocolError as cause:
+                advice = "is that the node's HTTP port, and does it need `tls`?"
+                raise Unavailable(f"{node}: {cause}; {advice}") from cause
             except httpx.TransportError as cause:
                 raise Unavailable(f"{node}: {cause}") from cause
 
@@ -149,9 +154,9 @@ class Transport:
             name: value for name, value in request.parameters.items() if value is not None
         }
         query = urlencode({**parameters, "timeout": duration_text(node_seconds)}, quote_via=quote)
-        headers = {"Content-Type": "application/json"} if request.body else {}
+        headers = {b"Content-Type": b"application/json"} if request.body else {}
         if request.idempotency_key is not None:
-            headers["Idempotency-Key"] = request.idempotency_key
+            headers[b"Idempotency-Key"] = request.idempotency_key.encode()
         silence = (request.work_seconds or node_seconds) + _GRACE_SECONDS
         try:
             built = self._http.build_request(
@@ -174,6 +179,14 @@ class Transport:
         if not response.is_success:
             raise _failure_in(response)
         return response
+
+
+def _callers_level() -> int:
+    """How far up the stack the first function outside this package is."""
+    level = 1
+    while sys._getframe(level).f_globals.get("__package__") == __package__:
+        level += 1
+    return level
 
 
 def _with_key(error: Error, request: Request) -> Error:

@@ -36,6 +36,8 @@ SCRIPTS = [
     "return cjson.encode({cjson.decode('{\"a\": [1, 2.5, null, true]}'), 'x'})",
     "return {redis.sha1hex(ARGV[1]), string.format('%.2f', 1 / 3), tostring(10 / 2), 1 / 4 .. ''}",
     "return {bit.band(-1, 255), bit.lshift(1, 31), bit.bnot(0), bit.tohex(255), bit.bxor(1, 2, 4)}",
+    "return {cjson.encode({1, 2, nil, 'a/b'}), {map = {a = 1}}, redis.error_reply('boom').err}",
+    "#!lua flags=no-writes\nreturn redis.call('set', KEYS[1], 1)",
     "local keys = redis.call('keys', 's*') table.sort(keys) return keys",
 ]
 

@@ -90,6 +90,26 @@ def test_a_script_that_lists_keys_keeps_new_ones_out(cluster: Cluster) -> None:
     assert len(clients[0].keys("seat:*")) == 5
 
 
+@pytest.mark.parametrize(
+    "pairs",
+    [[("k*", "k1"), ("k*", "k1")], [("p*", "q"), ("q*", "p")]],
+    ids=["one key that is not read", "keys that are the prefixes"],
+)
+def test_of_two_scripts_that_find_no_key_only_one_writes(
+    pairs: list[tuple[str, str]], cluster: Cluster
+) -> None:
+    # The loop gives the other script the time to list its keys too.
+    claim = """if #redis.call('keys', ARGV[1]) > 0 then return 0 end
+        for _ = 1, 3e6 do end
+        redis.call('set', ARGV[2], 'x') return 1"""
+    clients = [node.redis() for node in cluster.nodes]
+    for _ in range(5):
+        clients[0].flushdb()
+        with ThreadPoolExecutor(2) as threads:
+            claims = threads.map(lambda client, pair: client.eval(claim, 0, *pair), clients, pairs)
+            assert sum(claims) == 1
+
+
 def test_a_hash_is_a_row_and_a_row_is_a_hash(cluster: Cluster) -> None:
     node = cluster.nodes[0]
     node.kruh("put", "old", '{"N": 1.50, "tags": ["a"], "n": "41"}', "-t", "people")

@@ -16,6 +16,9 @@ TOO_MUCH = [
     ("local function f() while true do pcall(f) end end f()", "stopped"),
     ("string.find(('a'):rep(3000), ('.-'):rep(12) .. 'b')", "stopped"),
     ("string.find(('a'):rep(300000), ('a?'):rep(300000))", "too complex"),
+    ("string.find(('a'):rep(2e7), ('a'):rep(1e7) .. 'b', 1, true)", "stopped"),
+    ("while true do redis.call('incr', 'n') end", "stopped"),
+    ("return " + "(" * 200 + "ARGV" + (".a" * 500 + ")") * 200, "nested too deeply"),
     ("local s = 'x' while true do s = s .. s end", "memory"),
     ("local function f() return 1 + f() end f()", "overflow"),
     ("local t = {} t[1] = t return t", "128 levels"),
@@ -58,11 +61,10 @@ def test_scripts_share_nothing_and_take_no_bytecode(cluster: Cluster) -> None:
     ("sent", "cause"),
     [
         (b"POST / HTTP/1.1\r\nHost: x\r\n\r\nSET k v\r\n", "no HTTP"),
-        (b"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$999999999999\r\n", "at most 4194304 bytes"),
-        (encode(["set", "k", bytes(5 << 20)]), "at most 4194304 bytes"),
+        (b"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$999999999999\r\n", "invalid length"),
         (b"*1\r\n" * 100_000, "expected '$'"),
     ],
-    ids=["browser", "announced", "sent", "nested"],
+    ids=["browser", "announced", "nested"],
 )
 def test_what_is_refused_ends_the_connection(sent: bytes, cause: str, cluster: Cluster) -> None:
     wire = Wire(cluster.nodes[0].redis_address)
@@ -71,6 +73,30 @@ def test_what_is_refused_ends_the_connection(sent: bytes, cause: str, cluster: C
     assert cause in wire.reply()
     assert wire.input.read() == b""
     assert cluster.nodes[0].redis().dbsize() == 0
+
+
+def test_a_large_argument_fails_only_its_own_command(cluster: Cluster) -> None:
+    wire = Wire(cluster.nodes[0].redis_address)
+    large = ["set", "k", bytes(5 << 20)]
+    first, refusal, second = wire.pipeline([["incr", "n"], large, ["incr", "n"]])
+    assert (first, second) == (":1", ":2") and "at most 4194304 bytes" in refusal
+    assert wire.pipeline([["multi"], ["incr", "n"], large, ["exec"]])[-1].startswith("-EXECABORT")
+    wire.socket.sendall(encode(large)[:100])
+    assert "at most 4194304 bytes" in wire.reply()
+
+
+def test_slow_readers_are_held_back_and_shut_nobody_out(cluster: Cluster) -> None:
+    client = cluster.nodes[0].redis()
+    value = bytes(1 << 20)
+    client.set("k", value)
+    readers = [Wire(cluster.nodes[0].redis_address) for _ in range(6)]
+    for number, reader in enumerate(readers):
+        reader.socket.sendall(encode(["get", "k"]) * 50 + encode(["incr", number]))
+    # Their replies are more than the budget, so those that are read last have had to wait.
+    for reader in readers:
+        assert client.get("k") == value and client.set("other", value)
+        assert [reader.reply() == value for _ in range(50)] == [True] * 50
+        assert reader.reply() == ":1"
 
 
 def test_the_door_stays_on_loopback_without_a_secret(tmp_path: Path) -> None:
@@ -110,6 +136,21 @@ def test_a_token_has_its_role_until_it_is_revoked(
         node.kruh("token", "revoke", token["id"])
     for command in [["get", "k"], ["scan", 0], ["eval_ro", "return 1", 0]]:
         assert "revoked" in wire.call(*command)
+
+
+def test_strangers_that_read_no_reply_take_no_memory_from_others(
+    start_cluster: Callable[..., Cluster], secret_flag: str
+) -> None:
+    node = start_cluster(1, secret_flag).nodes[0]
+    token = node.kruh("token", "create", "--role", "write").strip()
+    strangers = [Wire(node.redis_address) for _ in range(5)]
+    for stranger in strangers:
+        # The node stops reading once the sockets are full of its replies.
+        stranger.socket.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            while True:
+                stranger.socket.sendall(b"a\n" * 10_000)
+    assert node.redis(password=token).set("k", bytes(3 << 20))
 
 
 def test_tls(start_cluster: Callable[..., Cluster], tls_flags: list[str], tmp_path: Path) -> None:

@@ -104,6 +104,9 @@ pub(super) fn hscan(draft: &mut Draft, call: &Call) -> Outcome {
     let ScanOptions { glob, kind: None, .. } = ScanOptions::parse(options)? else {
         return Err(Fault::syntax());
     };
+    if let Some(glob) = &glob {
+        glob.check_work(fields(draft, call)?.map(|(name, _)| name.len()).sum())?;
+    }
     let mut found = Vec::new();
     for (name, value) in fields(draft, call)? {
         if glob.as_ref().is_none_or(|glob| glob.matches(&name)) {

@@ -96,6 +96,7 @@ pub(super) fn prefix(call: &Call) -> Result<Name, Fault> {
 /// `KEYS` as part of a transaction.
 pub(super) fn keys(draft: &mut Draft, call: &Call) -> Outcome {
     let (glob, prefix) = (Glob::new(&call.arguments[0])?, prefix(call)?);
+    glob.check_work(draft.keys_under(&prefix).map(|key| key.bytes().len()).sum())?;
     let keys = draft.keys_under(&prefix).map(|key| key.bytes().clone());
     Ok(Reply::strings(keys.filter(|key| glob.matches(key))))
 }

@@ -256,7 +256,7 @@ impl Call {
     pub fn run(&self, draft: &mut Draft) -> Result<Reply, Error> {
         match self.command.run {
             Run::Plain(run) => Ok(run(draft, self).into()),
-            Run::Script => script::eval(draft, self),
+            Run::Script => draft.access.server.scripts.clone().eval(draft, self),
         }
     }
 }

@@ -59,9 +59,6 @@ pub(super) fn to_request(arguments: &[Value]) -> Result<Request, Fault> {
         }
         request.push(argument);
     }
-    if request.is_empty() {
-        return Err(Fault::new("Please specify at least one argument for this redis lib call"));
-    }
     Ok(request)
 }
 
@@ -99,7 +96,7 @@ fn reply_within(value: Value, walk: &mut Walk, depth: usize) -> mlua::Result<Rep
     })
 }
 
-/// A table is an error, a status, or an array up to its first `nil`.
+/// A table is an error, a status, one of RESP3's types, or else an array up to its first `nil`.
 fn table_reply(table: &Table, walk: &mut Walk, depth: usize) -> mlua::Result<Reply> {
     if let Some(text) = message_in(table, "err") {
         walk.count(text.len(), depth)?;
@@ -108,6 +105,21 @@ fn table_reply(table: &Table, walk: &mut Walk, depth: usize) -> mlua::Result<Rep
     if let Some(text) = message_in(table, "ok") {
         walk.count(text.len(), depth)?;
         return Ok(Reply::Status(text.into()));
+    }
+    if let Some(number) = table.raw_get::<Option<f64>>("double").ok().flatten() {
+        return Ok(Reply::text(number.to_string()));
+    }
+    for field in ["map", "set"] {
+        let Value::Table(members) = table.raw_get(field)? else { continue };
+        let mut items = Vec::new();
+        members.for_each(|name, value| {
+            items.push(reply_within(name, walk, depth + 1)?);
+            if field == "map" {
+                items.push(reply_within(value, walk, depth + 1)?);
+            }
+            Ok(())
+        })?;
+        return Ok(if field == "map" { Reply::Map(items) } else { Reply::Array(items) });
     }
     let items = table.sequence_values().map(|item| reply_within(item?, walk, depth + 1));
     items.collect::<mlua::Result<_>>().map(Reply::Array)

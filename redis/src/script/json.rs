@@ -1,19 +1,27 @@
 //! The `cjson` that Redis gives scripts.
 
-use kruh_proto::limits;
-use mlua::{Lua, LuaString, Table, Value};
+use mlua::{
+    Lua, LuaString, Table, Value,
+    serde::{SerializeOptions, Serializer},
+};
 use serde_json::Value as Json;
 
 use super::convert::Walk;
 
+/// An array that is longer than this may be at most half gaps.
+const SPARSE_LENGTH: usize = 10;
+
 pub(super) fn library(lua: &Lua) -> mlua::Result<Table> {
-    let encode = |_: &Lua, value| Ok(to_json(value, &mut Walk::new(), 0)?.to_string());
+    let encode =
+        |_: &Lua, value| Ok(to_json(value, &mut Walk::new(), 0)?.to_string().replace('/', "\\/"));
     let decode = |lua: &Lua, text: LuaString| {
-        // The tree is built outside the script's own memory.
-        if text.as_bytes().len() > limits::VALUE_BYTES {
-            return Err(mlua::Error::runtime(limits::value_too_large()));
-        }
-        to_lua(lua, serde_json::from_slice(&text.as_bytes()).map_err(mlua::Error::runtime)?)
+        let text = text.as_bytes();
+        let mut json = serde_json::Deserializer::from_slice(&text);
+        let options = SerializeOptions::new().set_array_metatable(false);
+        let value =
+            serde_transcode::transcode(&mut json, Serializer::new_with_options(lua, options))?;
+        json.end().map_err(mlua::Error::runtime)?;
+        Ok(value)
     };
     let library = lua.create_table()?;
     library.set("encode", lua.create_function(encode)?)?;
@@ -22,31 +30,8 @@ pub(super) fn library(lua: &Lua) -> mlua::Result<Table> {
     Ok(library)
 }
 
-fn to_lua(lua: &Lua, json: Json) -> mlua::Result<Value> {
-    Ok(match json {
-        Json::Null => Value::NULL,
-        Json::Bool(truth) => Value::Boolean(truth),
-        Json::Number(number) => number.as_f64().map_or(Value::NULL, Value::Number),
-        Json::String(text) => Value::String(lua.create_string(text)?),
-        Json::Array(items) => {
-            let table = lua.create_table()?;
-            for item in items {
-                table.raw_push(to_lua(lua, item)?)?;
-            }
-            Value::Table(table)
-        }
-        Json::Object(members) => {
-            let table = lua.create_table()?;
-            for (name, member) in members {
-                table.raw_set(name, to_lua(lua, member)?)?;
-            }
-            Value::Table(table)
-        }
-    })
-}
-
 fn to_json(value: Value, walk: &mut Walk, depth: usize) -> mlua::Result<Json> {
-    walk.count(value.as_string().map_or(0, |text| text.as_bytes().len()), depth)?;
+    walk.count(value.as_string().map_or(0, |text| most_bytes(&text.as_bytes())), depth)?;
     Ok(match value {
         Value::Nil | Value::LightUserData(_) => Json::Null,
         Value::Boolean(truth) => truth.into(),
@@ -60,12 +45,29 @@ fn to_json(value: Value, walk: &mut Walk, depth: usize) -> mlua::Result<Json> {
     })
 }
 
-/// A table whose keys are 1 to n is an array. Any other is an object, also an empty one.
+/// The most that a text takes here and with its escapes in the output.
+fn most_bytes(text: &[u8]) -> usize {
+    2 * text.len() + 5 * text.iter().filter(|byte| byte.is_ascii_control()).count()
+}
+
+/// A table whose keys are all positive integers is an array, with null in its gaps. Any other is an object, also an
+/// empty one.
 fn table_to_json(table: &Table, walk: &mut Walk, depth: usize) -> mlua::Result<Json> {
+    let (mut count, mut last_place) = (0, Some(0));
+    table.for_each(|key: Value, _: Value| {
+        count += 1;
+        let place = key.as_usize().filter(|&place| place > 0);
+        last_place = last_place.zip(place).map(|(last, place)| last.max(place));
+        Ok(())
+    })?;
+    if let Some(length @ 1..) = last_place {
+        if length > SPARSE_LENGTH.max(2 * count) {
+            return Err(mlua::Error::runtime("Cannot serialise table: excessively sparse array"));
+        }
+        return (1..=length).map(|place| to_json(table.raw_get(place)?, walk, depth)).collect();
+    }
     let mut members = serde_json::Map::new();
-    let mut is_array = true;
     table.for_each(|key: Value, value| {
-        is_array &= key.as_usize() == Some(members.len() + 1);
         let name = match to_json(key, walk, depth)? {
             Json::String(name) => name,
             Json::Number(number) => number.to_string(),
@@ -74,8 +76,5 @@ fn table_to_json(table: &Table, walk: &mut Walk, depth: usize) -> mlua::Result<J
         members.insert(name, to_json(value, walk, depth)?);
         Ok(())
     })?;
-    if is_array && !members.is_empty() {
-        return Ok(members.into_values().collect());
-    }
     Ok(members.into())
 }

@@ -42,7 +42,7 @@ pub(crate) async fn run(
 ) -> Result<(), Error> {
     let env = execution.services.env.clone();
     let mut backoff = RETRY;
-    let mut this = Try::default();
+    let mut current_try = Try::default();
     // Each table can ask for one more plan. Only one that keeps gaining columns comes to the last.
     let mut plans_left = match &subject {
         Subject::Statement(schema, _) => {
@@ -53,33 +53,38 @@ pub(crate) async fn run(
     loop {
         execution.report.restart();
         execution.until_wanted().await;
-        this.is_final = plans_left == 1;
+        current_try.is_final = plans_left == 1;
         let outcome = match &mut subject {
             Subject::Statement(schema, join) => {
-                run_statement(&mut execution, schema, *join, &mut this, session).await
+                run_statement(&mut execution, schema, *join, &mut current_try, session).await
             }
             Subject::Records(query) => {
                 let attempt = Attempt::for_records(&mut execution, query)?;
                 let destination = Destination::Client { session, names: &[] };
-                PlanRun { attempt, purpose: Purpose::Records(query), destination, this: &mut this }
-                    .run()
-                    .await
+                PlanRun {
+                    attempt,
+                    purpose: Purpose::Records(query),
+                    destination,
+                    current_try: &mut current_try,
+                }
+                .run()
+                .await
             }
         };
         let is_last = backoff.tries() + 1 == MAX_TRIES;
         let may_spill = matches!(subject, Subject::Statement(..))
-            && this.strategy == Strategy::Distributed
-            && !this.is_final;
+            && current_try.strategy == Strategy::Distributed
+            && !current_try.is_final;
         match outcome {
             Ok(()) => break,
-            Err(Abort::Lost(cause)) if this.is_final || is_last => {
+            Err(Abort::Lost(cause)) if current_try.is_final || is_last => {
                 return Err(Error::unavailable(format!(
                     "the query lost a node half-way ({cause}); run it again"
                 )));
             }
             Err(Abort::Lost(_)) => backoff.pause(&env).await,
             Err(Abort::Failed(error)) if error.kind() == ErrorKind::TooLarge && may_spill => {
-                this = Try { strategy: Strategy::Central, ..Try::default() };
+                current_try = Try { strategy: Strategy::Central, ..Try::default() };
             }
             Err(Abort::Failed(error)) if error.kind() == ErrorKind::TooLarge => {
                 return Err(Error::invalid(error));
@@ -93,7 +98,7 @@ pub(crate) async fn run(
             }
             Err(Abort::Failed(_)) => {}
             Err(Abort::Replan) => plans_left -= 1,
-            Err(Abort::Overflow) => this.sorts_in_runs = true,
+            Err(Abort::Overflow) => current_try.sorts_in_runs = true,
         }
         execution.replace_spoilt_view().await?;
     }

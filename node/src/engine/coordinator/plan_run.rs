@@ -34,7 +34,7 @@ pub(super) struct PlanRun<'a> {
     pub attempt: Attempt<'a>,
     pub purpose: Purpose<'a>,
     pub destination: Destination<'a>,
-    pub this: &'a mut Try,
+    pub current_try: &'a mut Try,
 }
 
 pub(super) enum Purpose<'a> {
@@ -136,7 +136,7 @@ impl PlanRun<'_> {
     /// Only rows that have an order have the distinct sort keys that a run needs.
     fn sorts_in_runs(&self) -> bool {
         let plan = &self.attempt.physical.plan;
-        self.this.sorts_in_runs && !plan.order.is_empty() && plan.grouping.is_none()
+        self.current_try.sorts_in_runs && !plan.order.is_empty() && plan.grouping.is_none()
     }
 
     fn start_answer(&mut self, origin: &Origin) -> Answer {
@@ -182,7 +182,7 @@ impl PlanRun<'_> {
         let may_gain_columns = matches!(origin, Origin::Table { .. })
             && self.attempt.physical.source(0).listed.is_some()
             && matches!(self.destination, Destination::Client { .. })
-            && !self.this.is_final
+            && !self.current_try.is_final
             && !self.sorts_in_runs();
         if ready_bytes == 0 || (may_gain_columns && ready_bytes < HELD_BACK_BYTES) {
             return Ok(());
@@ -200,7 +200,7 @@ impl PlanRun<'_> {
             self.attempt.view.check()?;
             self.check_plan().await?;
             self.attempt.view.deliver()?;
-            self.this.is_final = true;
+            self.current_try.is_final = true;
         }
         let rows = {
             let mut answer = answer.lock();
@@ -229,7 +229,7 @@ impl PlanRun<'_> {
     async fn check_plan(&mut self) -> Result<(), Abort> {
         let Attempt { execution, physical, observed, .. } = &mut self.attempt;
         if let Purpose::Records(query) = &mut self.purpose {
-            if self.this.is_final {
+            if self.current_try.is_final {
                 return Ok(());
             }
             let has_read_all = query.limit != Some(0) && !query.is_by_key()?;
@@ -242,7 +242,7 @@ impl PlanRun<'_> {
                 }
             };
         }
-        if !self.this.is_final && !observed.columns.is_empty() {
+        if !self.current_try.is_final && !observed.columns.is_empty() {
             return Err(Abort::Replan);
         }
         for (table, columns) in &observed.columns {

@@ -33,7 +33,7 @@ struct ProgramRun<'a> {
     execution: &'a mut Execution,
     schema: &'a mut Schema,
     join: Join,
-    this: &'a mut Try,
+    current_try: &'a mut Try,
     session: &'a Session,
     program: Arc<Program>,
     scratch: Scratch,
@@ -54,16 +54,16 @@ pub(super) async fn run_statement(
     execution: &mut Execution,
     schema: &mut Schema,
     join: Join,
-    this: &mut Try,
+    current_try: &mut Try,
     session: &Session,
 ) -> Result<(), Abort> {
-    let program = schema.program(execution, this.strategy).await?;
+    let program = schema.program(execution, current_try.strategy).await?;
     let scratch = Scratch::new(execution.budget.clone(), execution.services.env.disk.clone());
     let mut run = ProgramRun {
         execution,
         schema,
         join,
-        this,
+        current_try,
         session,
         program: program.clone(),
         scratch,
@@ -115,7 +115,7 @@ impl ProgramRun<'_> {
         let physical = Arc::new(physical);
         let attempt = Attempt::new(self.execution, PlanSpec::Stage(spec.into()), physical.clone());
         let purpose = Purpose::Statement { join: self.join, estimates: &estimates };
-        let mut run = PlanRun { attempt, purpose, destination, this: self.this };
+        let mut run = PlanRun { attempt, purpose, destination, current_try: self.current_try };
         let outcome = run.run().await;
         for (table, columns) in &run.attempt.observed.columns {
             for name in &columns.names {
@@ -147,7 +147,7 @@ impl ProgramRun<'_> {
         let answer = self.stages.pop().ok_or_else(misfit)?;
         self.stages.clear();
         self.execution.view.deliver()?;
-        self.this.is_final = true;
+        self.current_try.is_final = true;
         let services = self.execution.services.clone();
         let mut offset = 0;
         loop {
