@@ -1,4 +1,4 @@
-//! The bytes of the messages between nodes in protocol version 6. If one changes, the version in
+//! The bytes of the messages between nodes in protocol version 7. If one changes, the version in
 //! `proto/src/link/handshake.rs` must be raised, so that old and new nodes refuse each other.
 
 use kruh_messages::{
@@ -220,6 +220,11 @@ fn replication_calls() -> Vec<Exchange> {
             Read { key: key(), have: Some(VERSION) }.into(),
             Response::Read(Current::Value(record().into_live())),
         ),
+        (
+            ReadInTurn { key: key(), ticket: 7, timeout_ms: 2 }.into(),
+            Response::ReadInTurn(record().into_live()),
+        ),
+        (EndTurn(7).into(), Response::EndTurn(())),
         (ReadStale(key()).into(), Response::ReadStale(record().into_live())),
     ]
 }

@@ -178,6 +178,8 @@ fn client_responses() -> Vec<client::Response> {
         Answer::Unconfirmed(Some((term, Some(live())))),
         Answer::Witnessed(Some(term)),
         Answer::AllWritten(vec![shortcut.clone()]),
+        Answer::Records(vec![None, Some(live())]),
+        Answer::Keys(client::KeyPage { keys: vec!["k".into()], next: Some(8) }),
     ];
     let errors = [Invalid, TooLarge, ConditionFailed, Unavailable, OutcomeUnknown, Denied]
         .map(|kind| Err(Error::new(kind, "m")));

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::{
     commands::{self, Call},
-    draft::{Access, Draft, MAX_BYTES, Miss, Name, Needs, too_large},
+    draft::{Access, Draft, Miss, Name, Needs},
     misfit,
     reply::{Fault, Outcome, Reply},
 };
@@ -171,7 +171,7 @@ fn run_calls(mut draft: Draft, calls: &[Call]) -> Result<Evaluated, Error> {
         let reply = call.run(&mut draft)?;
         reply_bytes += reply.footprint();
         replies.push(reply);
-        check_reply_bytes(reply_bytes)?;
+        draft.access.check_reply_bytes(reply_bytes)?;
         draft.check_size()?;
         if replies.len() < calls.len() && draft.access.time_left().is_zero() {
             return Err(out_of_time());
@@ -181,13 +181,6 @@ fn run_calls(mut draft: Draft, calls: &[Call]) -> Result<Evaluated, Error> {
     drop(draft.access.take_share(reply_bytes)?);
     let steps = draft.steps();
     Ok((draft, replies, steps))
-}
-
-pub(crate) fn check_reply_bytes(bytes: usize) -> Result<(), Error> {
-    if bytes > MAX_BYTES {
-        return Err(too_large(format!("answers with at most {} MiB", MAX_BYTES >> 20)));
-    }
-    Ok(())
 }
 
 fn out_of_time() -> Error {

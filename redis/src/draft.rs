@@ -32,8 +32,8 @@ pub(crate) struct Access {
     pub server: Arc<Server>,
     pub backend: Arc<dyn Backend>,
     pub deadline: Instant,
-    /// The most that one draft may read.
-    pub max_read_bytes: usize,
+    /// The most that one draft may read, and the most that its replies may hold.
+    pub max_bytes: usize,
 }
 
 /// What must be read before some commands can run.
@@ -80,7 +80,7 @@ pub(crate) enum Miss {
 impl Access {
     pub fn new(server: Arc<Server>, backend: Arc<dyn Backend>) -> Self {
         let deadline = Instant::now() + server.timeout;
-        Self { server, backend, deadline, max_read_bytes: MAX_BYTES }
+        Self { server, backend, deadline, max_bytes: MAX_BYTES }
     }
 
     pub fn time_left(&self) -> Duration {
@@ -95,6 +95,13 @@ impl Access {
     pub fn tell(&self, operation: Operation) {
         let (backend, timeout) = (self.backend.clone(), self.server.timeout);
         tokio::spawn(async move { backend.ask(operation, timeout).await });
+    }
+
+    pub fn check_reply_bytes(&self, bytes: usize) -> Result<(), Error> {
+        if bytes > self.max_bytes {
+            return Err(too_large(format!("answers with at most {} MiB", self.max_bytes >> 20)));
+        }
+        Ok(())
     }
 
     pub fn take_share(&self, bytes: usize) -> Result<Share, Error> {
@@ -232,7 +239,7 @@ impl Draft {
                 limits::TXN_PREFIXES
             )));
         }
-        if self.read_bytes > self.access.max_read_bytes || self.written.bytes > MAX_BYTES {
+        if self.read_bytes > self.access.max_bytes || self.written.bytes > MAX_BYTES {
             return Err(too_large(format!("holds at most {} MiB of values", MAX_BYTES >> 20)));
         }
         Ok(())
@@ -380,6 +387,6 @@ fn write(step: &Step, content: Content, expiry: Option<Expiry>) -> Operation {
     Operation::Write { table, key, content, condition, expiry }
 }
 
-pub(crate) fn too_large(limit: String) -> Error {
+fn too_large(limit: String) -> Error {
     Error::new(ErrorKind::TooLarge, format!("a command, a MULTI or a script {limit}"))
 }

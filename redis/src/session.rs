@@ -22,8 +22,8 @@ use crate::{
 /// The commands of a pipeline share a draft until they have this much, so that a batch is far from any limit.
 const BATCH_COMMANDS: usize = 1024;
 const BATCH_BYTES: usize = 256 << 10;
-/// A batch that reads more is tried again smaller, since a client that is slow to read holds a whole batch's replies.
-const BATCH_READ_BYTES: usize = 2 << 20;
+/// A batch that reads or answers more is tried again smaller, since a client that is slow to read holds a whole batch's replies.
+const BATCH_VALUE_BYTES: usize = 2 << 20;
 /// Fewer commands than this, if one of them writes, cost less one after another than as a transaction.
 const MIN_WRITING_BATCH: usize = 8;
 /// So do any number while so many pipelines are being served, since their writes then share the disks' syncs.
@@ -138,7 +138,7 @@ impl Session {
             };
             Reply::from(outcome).encode(self.protocol, output);
         }
-        if self.batch_commands < BATCH_COMMANDS && output.len() - start < BATCH_READ_BYTES / 4 {
+        if self.batch_commands < BATCH_COMMANDS && output.len() - start < BATCH_VALUE_BYTES / 4 {
             self.batch_commands += self.batch_commands.div_ceil(2);
         }
     }
@@ -182,7 +182,7 @@ impl Session {
         if count < 2 {
             return None;
         }
-        let access = Access { max_read_bytes: BATCH_READ_BYTES, ..self.access() };
+        let access = Access { max_bytes: BATCH_VALUE_BYTES, ..self.access() };
         match batch::run(access, calls, &Watched::new()).await {
             Ok(replies) => replies,
             Err(error) if error.kind() == ErrorKind::TooLarge => {

@@ -28,7 +28,6 @@ use tokio::runtime::Handle;
 use self::worker::{FromWorker, ToWorker, Worker};
 pub use self::worker::{WORKER_FLAG, run_worker};
 use crate::{
-    batch::check_reply_bytes,
     commands::{Call, integer, is, name_of},
     draft::{Draft, Needs},
     misfit,
@@ -205,7 +204,7 @@ impl Scripts {
                 Err(fault) => Reply::Error(fault),
             };
             draft.check_size()?;
-            check_reply_bytes(reply.footprint())?;
+            draft.access.check_reply_bytes(reply.footprint())?;
             next = ToWorker::Reply(reply);
         }
     }

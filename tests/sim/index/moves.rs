@@ -70,7 +70,7 @@ fn a_row_whose_write_was_under_way_does_not_come_twice() {
         // The new entries are in the first index before the query starts, and the rows wait for
         // those in the second.
         let delay = |_, _, request: &Request| match request {
-            Request::TrieSteps(TrieSteps { index: 2, .. }) => {
+            Request::TrieSteps(TrieSteps { index: 2.., .. }) => {
                 Fate::Late(Duration::from_millis(800))
             }
             _ => Fate::Delivered,

@@ -5,11 +5,11 @@ use std::{collections::BTreeSet, time::Duration};
 use futures::future::join;
 use kruh_messages::{
     List, Request, Response, Write,
-    index::{Edit, Step, Stepped, TrieNode, TrieSteps},
+    index::{Catalog, Edit, Index, Register, Step, Stepped, TrieNode, TrieSteps},
     replication::WriteBatch,
 };
 use kruh_proto::{
-    Content, ErrorKind, Id, OwnRecord, RecordKey, Scalar,
+    Content, ErrorKind, Id, OwnRecord, Prefix, RecordKey, Scalar,
     client::{IndexOperation, Operation},
     codec,
     query::{Algorithm, QueryKind, TopK},
@@ -118,14 +118,22 @@ impl World {
         }
         assert_eq!(self.rows_by_index("n").await, rows - 1);
 
+        // By the first rules, no shard's copy of the catalog calls an index ready.
+        let index = Index { id: 1, table: table(), column: "n".to_owned() };
+        let catalog =
+            Catalog { revision: 3, indexes: vec![index], building: vec![1], ..Catalog::default() };
+        let register = Request::from(Register { catalog, within: vec![Prefix::RING] });
+        for host in self.running() {
+            self.inspect(host, register.clone()).await;
+        }
+
         let indexes = vec![(1_u64, table().to_string(), "n")];
-        let catalog = (1_u64, indexes, Vec::<u64>::new(), 1_u64);
+        let catalog = (3_u64, indexes, Vec::<u64>::new(), 3_u64);
         let write = Write::new(
             RecordKey::own(OwnRecord::Catalog, &[]),
             Content::Value(codec::encode(&catalog)),
         );
-        let write =
-            kruh_messages::Request::from(WriteBatch { writes: vec![write], timeout_ms: 1000 });
+        let write = Request::from(WriteBatch { writes: vec![write], timeout_ms: 1000 });
         for host in self.running() {
             self.inspect(host, write.clone()).await;
         }
@@ -468,6 +476,8 @@ fn a_merge_that_a_query_makes_on_its_own_copies_never_reaches_the_index() {
         let values = ["1", "5", "6", "7"];
         world.load(0, &values.map(|value| (value.to_owned(), value.to_owned()))).await;
         world.create_index("_value").await;
+        // A query scouts again if its shard hears meanwhile that the index is ready.
+        sleep(A_WHILE).await;
         let step_at_keeper = async |label: &Span, step: Step| {
             for host in world.hosts() {
                 let steps = TrieSteps { index: 1, steps: vec![(label.clone(), step.clone())] };
