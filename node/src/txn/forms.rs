@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     home::Decision,
-    intents::{Intent, Purpose},
+    intents::{Intent, Intents, Purpose},
     receipt::{Receipt, StoredReceipt},
 };
 use crate::storage::{Form, Stored, damaged};
@@ -107,8 +107,24 @@ pub(crate) enum PurposeForm {
     Primary(Form<Version>, Vec<Form<Prefix>>),
 }
 
+pub(super) fn stored_bytes(intent: &Intent) -> usize {
+    codec::encoded_len(&intent.to_form())
+}
+
+impl Stored for Intents {
+    type Form = (Form<TxnId>, Vec<Form<Intent>>);
+
+    fn to_form(&self) -> Self::Form {
+        (self.txn.to_form(), self.rows.to_form())
+    }
+
+    fn from_form((txn, rows): Self::Form) -> io::Result<Self> {
+        Ok(Self { txn: TxnId::from_form(txn)?, rows: Vec::from_form(rows)? })
+    }
+}
+
 impl Stored for Intent {
-    type Form = (Form<TxnId>, Bytes, PurposeForm);
+    type Form = (Bytes, PurposeForm);
 
     fn to_form(&self) -> Self::Form {
         let purpose = match &self.purpose {
@@ -120,10 +136,10 @@ impl Stored for Intent {
                 PurposeForm::Primary(version.to_form(), others.to_form())
             }
         };
-        (self.txn.to_form(), self.row.bytes().clone(), purpose)
+        (self.row.bytes().clone(), purpose)
     }
 
-    fn from_form((txn, row, purpose): Self::Form) -> io::Result<Self> {
+    fn from_form((row, purpose): Self::Form) -> io::Result<Self> {
         let purpose = match purpose {
             PurposeForm::Read => Purpose::Read,
             PurposeForm::Write(rank, value, expires_ms) => {
@@ -135,7 +151,7 @@ impl Stored for Intent {
                 others: Vec::from_form(others)?,
             },
         };
-        Ok(Self { txn: TxnId::from_form(txn)?, row: row.try_into().map_err(damaged)?, purpose })
+        Ok(Self { row: row.try_into().map_err(damaged)?, purpose })
     }
 }
 
@@ -280,7 +296,8 @@ mod tests {
         let step = Step { table, key, condition: None, action: Action::Put("v".into(), None) };
         let outcomes = vec![Outcome::Written(version), Outcome::Added(version, Scalar::Real(0.5))];
         let receipt = Receipt::new(&Transaction::of_one(step, Some(id)), Ok(outcomes));
-        let intent = |purpose| Intent { txn, row: row.clone(), purpose }.to_stored();
+        let intent =
+            |purpose| Intents { txn, rows: vec![Intent { row: row.clone(), purpose }] }.to_stored();
         let stored = StoredReceipt { key: row.clone(), value: "r".into(), expires_ms: 6 };
         let values = [
             intent(Purpose::Read),
@@ -296,9 +313,9 @@ mod tests {
                 "05c5e4e62049a78f7074006b",
                 "06c5e4e62049a78f70020304",
                 "07c5e4e62049a78f70f66ec167970568006f7b67061522593d62e165dd9964ec894113511361ef27ad",
-                "fd708fa74920e6e4c50203040374006b00",
-                "fd708fa74920e6e4c50203040374006b0102030203040101760105",
-                "fd708fa74920e6e4c50203040374006b0202030401fd00000000000000c406",
+                "fd708fa74920e6e4c5020304010374006b00",
+                "fd708fa74920e6e4c5020304010374006b0102030203040101760105",
+                "fd708fa74920e6e4c5020304010374006b0202030401fd00000000000000c406",
                 "fd708fa74920e6e4c502030401fd00000000000000c406010374006b017206",
                 "1f67c27cb4e7027ab2f66c51973e8fd80002030203040402030403302e35"
             ]

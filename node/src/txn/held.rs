@@ -48,6 +48,7 @@ pub(super) struct Holdings {
 
 struct HeldRow {
     row: RecordKey,
+    /// Rows whose intents share a record follow each other.
     intent_key: RecordKey,
     /// What is still to be applied, if anything.
     draft: Option<Record>,
@@ -92,9 +93,9 @@ impl Held {
                     Purpose::Primary { version: draft.rank.version, others }
                 }
             };
-            Intent { txn: self.txn(), row: row.clone(), purpose }
+            Intent { row: row.clone(), purpose }
         };
-        let intents = shard.store_intents(drafts.iter().map(intent))?;
+        let intents = shard.store_intents(self.txn(), drafts.iter().map(intent).collect())?;
         for ((row, draft), intent_key) in drafts.into_iter().zip(intents) {
             self.hold(&shard.keeper, holdings, HeldRow { row, intent_key, draft });
         }
@@ -162,16 +163,16 @@ impl Held {
         let mut drafts = Vec::new();
         let mut spent = Vec::new();
         let mut unneeded = Vec::new();
-        for HeldRow { row, intent_key, draft } in &holdings.rows {
-            let draft = draft.as_ref().filter(|_| is_committed);
-            drafts.extend(draft.map(|draft| (row.clone(), draft.clone())));
-            let has_written_value = draft.is_some_and(|draft| draft.content != Content::Tombstone)
-                || is_committed_primary;
-            if has_written_value && is_slot(intent_key) {
-                spent.push(intent_key.clone());
-            } else {
-                unneeded.push(intent_key.clone());
+        for sharing in holdings.rows.chunk_by(|held, next| held.intent_key == next.intent_key) {
+            let mut is_spent = is_slot(&sharing[0].intent_key);
+            for HeldRow { row, draft, .. } in sharing {
+                let draft = draft.as_ref().filter(|_| is_committed);
+                drafts.extend(draft.map(|draft| (row.clone(), draft.clone())));
+                is_spent &= is_committed_primary
+                    || draft.is_some_and(|draft| draft.content != Content::Tombstone);
             }
+            let ended = if is_spent { &mut spent } else { &mut unneeded };
+            ended.push(sharing[0].intent_key.clone());
         }
         let end = match (drafts.is_empty(), unneeded.is_empty()) {
             (false, _) => End::AppliedRows,

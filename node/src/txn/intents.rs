@@ -1,8 +1,8 @@
 //! Where a shard keeps its intents.
 //!
-//! A small intent takes one of the shard's few **slots**, which are records that are used again and again. Once its
-//! row is chosen, such an intent is **spent**. The next one overwrites it, which saves a delete and a purge. Any other
-//! intent is a record of its own.
+//! Small intents take one of the shard's few **slots**, which are records that are used again and again. Those of one
+//! request share a slot. Once all their rows are chosen, the slot is **spent**. The next intents overwrite it, which saves
+//! a delete and a purge. Any other intent is a record of its own.
 //!
 //! A takeover goes by the row's version, and never applies a spent intent again. So the spent ones are deleted before
 //! any tombstone is purged.
@@ -10,15 +10,19 @@
 use kruh_messages::{Record, txn::TxnId};
 use kruh_proto::{Prefix, RecordKey, Version};
 
-use super::forms::{intent_key, slot_key};
+use super::forms::{intent_key, slot_key, stored_bytes};
 
 pub(super) const SLOTS: u8 = 8;
 /// A split copies all the slots in one proposal, and a large intent would gain little from one.
-const SLOT_BYTES: usize = 4 << 10;
+const SLOT_BYTES: usize = 8 << 10;
 
-/// The record of a locked key, by which the lock outlasts its keeper.
-pub(crate) struct Intent {
+/// The record of some locked keys, by which their locks outlast their keeper. They are all freed together.
+pub(crate) struct Intents {
     pub(super) txn: TxnId,
+    pub(super) rows: Vec<Intent>,
+}
+
+pub(crate) struct Intent {
     pub(super) row: RecordKey,
     pub(super) purpose: Purpose,
 }
@@ -49,17 +53,29 @@ impl Slots {
         Self(std::array::from_fn(|slot| (slot_key(shard, slot as u8), Use::Empty)))
     }
 
-    /// The key for a new intent of this size.
-    pub fn take(&mut self, row: &RecordKey, bytes: usize) -> RecordKey {
-        let first = |wanted| self.0.iter().position(|(_, used)| *used == wanted);
-        match first(Use::Spent).or_else(|| first(Use::Empty)) {
-            Some(slot) if bytes <= SLOT_BYTES => {
-                let (key, used) = &mut self.0[slot];
-                *used = Use::Taken;
-                key.clone()
+    /// Shares `intents` out among records, in order. Each comes with its key.
+    pub fn place(&mut self, intents: Vec<Intent>) -> Vec<(RecordKey, Vec<Intent>)> {
+        let mut records: Vec<(RecordKey, Vec<Intent>)> = Vec::new();
+        // What is left of the last record, if that is a slot.
+        let mut free_bytes = 0;
+        for intent in intents {
+            let bytes = stored_bytes(&intent);
+            if bytes <= free_bytes
+                && let Some((_, sharing)) = records.last_mut()
+            {
+                free_bytes -= bytes;
+                sharing.push(intent);
+            } else if bytes <= SLOT_BYTES
+                && let Some(slot) = self.take()
+            {
+                free_bytes = SLOT_BYTES - bytes;
+                records.push((slot, vec![intent]));
+            } else {
+                free_bytes = 0;
+                records.push((intent_key(&intent.row), vec![intent]));
             }
-            _ => intent_key(row),
         }
+        records
     }
 
     pub fn note_inherited(&mut self, key: &RecordKey) {
@@ -79,6 +95,14 @@ impl Slots {
         spent.map(|(key, _)| key.clone()).collect()
     }
 
+    fn take(&mut self) -> Option<RecordKey> {
+        let first = |wanted| self.0.iter().position(|(_, used)| *used == wanted);
+        let slot = first(Use::Spent).or_else(|| first(Use::Empty))?;
+        let (key, used) = &mut self.0[slot];
+        *used = Use::Taken;
+        Some(key.clone())
+    }
+
     fn set(&mut self, key: &RecordKey, next: Use) {
         if let Some((_, used)) = self.0.iter_mut().find(|(slot, _)| slot == key) {
             *used = next;
@@ -86,21 +110,59 @@ impl Slots {
     }
 }
 
-#[test]
-fn a_spent_slot_is_used_first_and_a_taken_one_never() {
-    let row = RecordKey::new(&"t".parse().unwrap(), &kruh_proto::Key::new(b"k").unwrap());
-    let slot = |number| slot_key(Prefix::RING, number);
-    let mut slots = Slots::new(Prefix::RING);
-    assert_eq!(slots.take(&row, SLOT_BYTES + 1), intent_key(&row));
-    slots.note_inherited(&slot(0));
-    for number in 1..SLOTS {
-        assert_eq!(slots.take(&row, SLOT_BYTES), slot(number));
-    }
-    assert_eq!(slots.take(&row, 1), intent_key(&row));
+#[cfg(test)]
+mod tests {
+    use kruh_messages::Rank;
+    use kruh_proto::{Content, Epoch, Key};
 
-    slots.note_deleted(&slot(2));
-    slots.note_spent(&slot(5));
-    assert_eq!(slots.spent(), [slot(5)]);
-    assert_eq!([slots.take(&row, 1), slots.take(&row, 1)], [slot(5), slot(2)]);
-    assert_eq!(slots.spent(), []);
+    use super::*;
+
+    fn row() -> RecordKey {
+        RecordKey::new(&"t".parse().unwrap(), &Key::new(b"k").unwrap())
+    }
+
+    fn slot(number: u8) -> RecordKey {
+        slot_key(Prefix::RING, number)
+    }
+
+    /// The key of each record, and how many intents it has, for values of these sizes.
+    fn place(slots: &mut Slots, sizes: &[usize]) -> Vec<(RecordKey, usize)> {
+        let intent = |&bytes: &usize| {
+            let accepted = Epoch { generation: 1, round: 1 };
+            let rank = Rank { accepted, version: Version::ZERO };
+            let content = Content::Value(vec![0; bytes].into());
+            Intent {
+                row: row(),
+                purpose: Purpose::Write(Record { rank, content, expires_ms: None }),
+            }
+        };
+        let records = slots.place(sizes.iter().map(intent).collect());
+        records.into_iter().map(|(key, intents)| (key, intents.len())).collect()
+    }
+
+    #[test]
+    fn a_spent_slot_is_used_first_and_a_taken_one_never() {
+        let mut slots = Slots::new(Prefix::RING);
+        slots.note_inherited(&slot(0));
+        for number in 1..SLOTS {
+            assert_eq!(place(&mut slots, &[1]), [(slot(number), 1)]);
+        }
+        assert_eq!(place(&mut slots, &[1, 1]), [(intent_key(&row()), 1), (intent_key(&row()), 1)]);
+
+        slots.note_deleted(&slot(2));
+        slots.note_spent(&slot(5));
+        assert_eq!(slots.spent(), [slot(5)]);
+        assert_eq!(place(&mut slots, &[1]), [(slot(5), 1)]);
+        assert_eq!(place(&mut slots, &[1]), [(slot(2), 1)]);
+        assert_eq!(slots.spent(), []);
+    }
+
+    #[test]
+    fn intents_share_a_slot_while_they_fit_and_never_a_record_at_a_rows_position() {
+        let third = SLOT_BYTES / 3;
+        assert_eq!(
+            place(&mut Slots::new(Prefix::RING), &[third, third, third, SLOT_BYTES, 1, 1]),
+            [(slot(0), 2), (slot(1), 1), (intent_key(&row()), 1), (slot(2), 2)]
+        );
+    }
 }

@@ -12,7 +12,7 @@ use kruh_proto::{Error, Id, Key, KeyRange, Prefix, RecordKey, TableName, limits}
 use super::{
     held::{End, Held},
     program::{ReadsTooMuch, Row, Runner, needs_time},
-    resolver::Resolver,
+    resolver::{PATIENCE, Resolver},
     rows::Rows,
     shard::{TxnShard, TxnShards},
 };
@@ -80,8 +80,15 @@ impl Participant {
         let keys = programs.iter().map(|program| &program.key);
         if *waits {
             keeper.wait_for_locks(holdings.guard.lock_keys(keys), deadline).await?;
-        } else if !holdings.guard.try_lock_keys(keys) {
-            return Ok(Locked::Conflict);
+        } else {
+            // A transaction that has had its verdict waits for no lock, so waiting for it cannot deadlock.
+            let give_up = deadline.min(self.env.after(PATIENCE));
+            for ending in shard.ending_with(keys.clone()) {
+                self.env.before(give_up, ending.until_over()).await;
+            }
+            if !holdings.guard.try_lock_keys(keys) {
+                return Ok(Locked::Conflict);
+            }
         }
 
         let allowed = limits::TXN_BYTES.min(*read_bytes as usize);

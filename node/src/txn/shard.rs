@@ -17,7 +17,7 @@ use super::{
     forms::table_locks_key,
     held::Held,
     home::Phase,
-    intents::{Intent, Slots},
+    intents::{Intent, Intents, Slots},
     read_budget::ReadBudget,
     single_key::Queue,
 };
@@ -63,20 +63,28 @@ impl TxnShard {
         }
     }
 
-    /// Stamps the intents, and returns their keys.
+    /// Stamps the intents, and returns the key of each one's record.
     pub fn store_intents(
         &self,
-        intents: impl Iterator<Item = Intent>,
+        txn: TxnId,
+        intents: Vec<Intent>,
     ) -> Result<Vec<RecordKey>, Deposed> {
+        let mut keys = Vec::with_capacity(intents.len());
         let mut writes = Vec::new();
-        for intent in intents {
-            let stored = intent.to_stored();
-            let key = self.slots.lock().take(&intent.row, stored.len());
-            writes.push(Write::new(key, Content::Value(stored)));
+        for (key, rows) in self.slots.lock().place(intents) {
+            keys.extend(rows.iter().map(|_| key.clone()));
+            writes.push(Write::new(key, Content::Value(Intents { txn, rows }.to_stored())));
         }
-        let keys = writes.iter().map(|write| write.key.clone()).collect();
         self.store(writes)?;
         Ok(keys)
+    }
+
+    /// The transactions that have had their verdict, and have yet to free the drafts of some of these keys.
+    pub fn ending_with<'a>(&self, keys: impl Iterator<Item = &'a RecordKey>) -> Vec<Arc<Held>> {
+        let held = self.held.lock();
+        let drafts = keys.filter_map(|key| self.keeper.drafts.get(key));
+        let holders = drafts.filter_map(|draft| held.get(&draft.gate.txn));
+        holders.filter(|holder| holder.is_decided()).cloned().collect()
     }
 
     /// Leaves the intents in these slots to be overwritten.

@@ -1,10 +1,6 @@
 //! A new keeper takes up the locks and the decisions that its shard's records hold, before it serves.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    sync::Arc,
-};
+use std::{cmp::Reverse, collections::BTreeSet, io, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use kruh_messages::{TermId, txn::TxnId};
@@ -13,7 +9,7 @@ use kruh_proto::{OwnRecord, Prefix, RecordKey, TableName, Version};
 use super::{
     forms::{is_slot, keys_in, slot_key, table_locks_key},
     home::{Decision, Home},
-    intents::{Intent, Purpose, SLOTS},
+    intents::{Intent, Intents, Purpose, SLOTS},
     primary::Primary,
     resolver::Resolver,
     shard::{TxnShard, TxnShards},
@@ -66,9 +62,9 @@ impl Takeover {
             // A table lock that was granted is chosen after the end of every other intent in its table. So
             // one that meets such an intent was never granted, or has been given up.
             locks.retain(|(txn, table)| {
-                let start = RecordKey::start_of(table);
-                let is_in_the_way = |(_, intent): &(RecordKey, Intent)| {
-                    intent.txn != *txn && intent.row.bytes().starts_with(start.bytes())
+                let is_in_the_way = |(_, intents): &(RecordKey, Intents)| {
+                    let is_in_table = |intent: &Intent| intent.row.is_in(table);
+                    intents.txn != *txn && intents.rows.iter().any(is_in_table)
                 };
                 !found.intents.iter().any(is_in_the_way)
                     && self
@@ -80,8 +76,10 @@ impl Takeover {
             });
             shard.store_table_locks(locks)?;
         }
-        for (key, intent) in found.intents {
-            self.inherit(&shard, key, intent, &found.committed_by_row);
+        for (key, Intents { txn, rows }) in found.intents {
+            for intent in rows {
+                self.inherit(&shard, txn, key.clone(), intent, &found.committed_by_row);
+            }
         }
         shard.delete_intents(found.outdated)?;
         for decision in found.decisions {
@@ -94,11 +92,11 @@ impl Takeover {
     fn inherit(
         &self,
         shard: &Arc<TxnShard>,
+        txn: TxnId,
         key: RecordKey,
-        intent: Intent,
+        Intent { row, purpose }: Intent,
         committed_by_row: &BTreeSet<TxnId>,
     ) {
-        let Intent { txn, row, purpose } = intent;
         let held = self.resolver.held(shard, txn);
         let others = match purpose {
             Purpose::Read => return held.inherit(shard, key, row, None),
@@ -119,7 +117,7 @@ impl Takeover {
 #[derive(Default)]
 struct Found {
     /// Each with its own key.
-    intents: Vec<(RecordKey, Intent)>,
+    intents: Vec<(RecordKey, Intents)>,
     /// The keys of the intents that are no longer needed.
     outdated: Vec<RecordKey>,
     decisions: Vec<Decision>,
@@ -135,22 +133,30 @@ impl Found {
             found.decisions.push(decision);
         }
         let decided = BTreeSet::from_iter(found.decisions.iter().map(|decision| decision.txn));
-        for (key, intent) in found.latest_intents(snapshot, shard)? {
-            let written = snapshot.stamp(&intent.row)?.map(|stamp| stamp.rank.version);
-            let is_needed = match intent.purpose {
-                Purpose::Read => true,
-                Purpose::Write(ref draft) => written < Some(draft.rank.version),
-                // A decision takes the primary's place.
-                Purpose::Primary { .. } if decided.contains(&intent.txn) => false,
-                Purpose::Primary { version, .. } => {
-                    if written == Some(version) {
-                        found.committed_by_row.insert(intent.txn);
+        for (key, mut intents) in found.latest_intents(snapshot, shard)? {
+            let mut is_needed = false;
+            for Intent { row, purpose } in &mut intents.rows {
+                let written = snapshot.stamp(row)?.map(|stamp| stamp.rank.version);
+                match *purpose {
+                    Purpose::Read => is_needed = true,
+                    // While the record is needed for another row, this one stays locked. Otherwise it could be
+                    // deleted and purged, and then the next takeover would apply its draft again.
+                    Purpose::Write(ref draft) if written >= Some(draft.rank.version) => {
+                        *purpose = Purpose::Read
                     }
-                    written <= Some(version)
+                    Purpose::Write(_) => is_needed = true,
+                    // A decision takes the primary's place.
+                    Purpose::Primary { .. } if decided.contains(&intents.txn) => {}
+                    Purpose::Primary { version, .. } => {
+                        if written == Some(version) {
+                            found.committed_by_row.insert(intents.txn);
+                        }
+                        is_needed |= written <= Some(version);
+                    }
                 }
-            };
+            }
             if is_needed {
-                found.intents.push((key, intent));
+                found.intents.push((key, intents));
             } else {
                 found.outdated.push(key);
             }
@@ -158,31 +164,40 @@ impl Found {
         Ok(found)
     }
 
-    /// The last intent of each of the shard's rows. An earlier one had ended before that got the row's lock.
+    /// The records that have the last intent of each of their rows in the shard. Any other had ended, for all its
+    /// rows, before a later one got the lock on one of them.
     fn latest_intents(
         &mut self,
         snapshot: &Snapshot,
         shard: Prefix,
-    ) -> io::Result<Vec<(RecordKey, Intent)>> {
+    ) -> io::Result<Vec<(RecordKey, Intents)>> {
         let mut all = Vec::new();
-        for entry in records::<Intent>(snapshot, OwnRecord::Intent, shard) {
-            let (key, version, intent) = entry?;
+        for entry in records::<Intents>(snapshot, OwnRecord::Intent, shard) {
+            let (key, version, mut intents) = entry?;
+            intents.rows.retain(|intent| shard.contains(intent.row.position()));
             // A split that was cut short leaves copies of the slots in the middle of the shard.
             let is_copy = is_slot(&key) && key.position() != shard.start();
-            if is_copy || !shard.contains(intent.row.position()) {
+            if is_copy || intents.rows.is_empty() {
                 self.outdated.push(key);
             } else {
-                all.push((version, key, intent));
+                all.push((version, key, intents));
             }
         }
-        all.sort_by_key(|(version, ..)| *version);
-        let mut latest = BTreeMap::new();
-        for (_, key, intent) in all {
-            if let Some((earlier, _)) = latest.insert(intent.row.clone(), (key, intent)) {
-                self.outdated.push(earlier);
+        all.sort_by_key(|(version, ..)| Reverse(*version));
+        let mut seen = BTreeSet::new();
+        let mut latest = Vec::new();
+        for (_, key, intents) in all {
+            let mut is_latest = true;
+            for intent in &intents.rows {
+                is_latest &= seen.insert(intent.row.clone());
+            }
+            if is_latest {
+                latest.push((key, intents));
+            } else {
+                self.outdated.push(key);
             }
         }
-        Ok(latest.into_values().collect())
+        Ok(latest)
     }
 }
 

@@ -87,7 +87,11 @@ impl World {
     }
 
     /// Loses the proposals that have such a record, and such other requests.
-    fn lose_records(&self, is_lost: fn(&RecordKey) -> bool, others: fn(&Request) -> bool) {
+    pub(super) fn lose_records(
+        &self,
+        is_lost: fn(&RecordKey) -> bool,
+        others: fn(&Request) -> bool,
+    ) {
         let script = move |_, _, request: &Request| {
             let has_record =
                 |proposal: &Arc<Proposal>| proposal.records.iter().any(|(key, _)| is_lost(key));

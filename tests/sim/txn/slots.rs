@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use kruh_proto::RecordKey;
+use kruh_messages::Request;
+use kruh_proto::{OwnRecord, RecordKey};
 use tokio::time::sleep;
 
 use super::{
@@ -84,33 +85,58 @@ fn a_takeover_keeps_only_the_last_intent_of_a_row() {
     });
 }
 
+/// A key whose position has exactly this many leading bits in common with that of `name`.
+fn neighbour(name: &str, common_bits: u32) -> String {
+    let mut names = (0..).map(|number| format!("n{number}"));
+    names.find(|new| (position(new) ^ position(name)).leading_zeros() == common_bits).unwrap()
+}
+
 #[test]
-fn an_intent_in_a_slot_follows_its_row_into_the_second_half_of_a_shard() {
+fn a_written_row_stays_locked_while_its_slot_is_needed_for_another() {
+    with_two_keys(4, async |world, first, written, bystander| {
+        let read = neighbour(&written.name, 8);
+        world.lose(|_, _, kind| matches!(kind, Resolve | AskVerdict));
+        let steps = vec![put(&first.name, "1"), put(&written.name, "1"), get(&read)];
+        world.transact(bystander, steps).await.unwrap();
+        // The row is chosen, and the slot's delete reaches only the keeper's disk.
+        world.lose_records(|key| key.is(OwnRecord::Intent), |_: &Request| false);
+        assert_eq!(world.served(written.keeper(), &written.name).await.unwrap(), "1");
+
+        world.crash(written.keeper());
+        world.lose(|_, _, kind| matches!(kind, Resolve | AskVerdict));
+        assert_eq!(world.served(bystander, &written.name).await.unwrap(), "1");
+        let mut delete = Box::pin(world.write(bystander, &written.name, None, None));
+        assert!(is_stuck(&mut delete).await);
+        world.heal();
+        delete.await.unwrap();
+    });
+}
+
+#[test]
+fn intents_that_share_a_slot_follow_their_rows_into_both_halves_of_a_shard() {
     let mut settings = Settings { timeout: Duration::from_secs(25), ..Settings::default() };
     settings.tuning.shard_bytes = 2000;
     simulate(9, 7, settings.never_replacing(), async |world| {
         let [first, second] = world.two_keys_apart().await;
-        let start_of_shard = async || {
-            let starts = world
-                .pointers()
-                .await
-                .into_iter()
-                .map(|pointer| pointer.shard.id.prefix.start().top());
-            starts.filter(|&start| start <= position(&second.name)).max()
+        let shard_of = async |name: &str| {
+            let row = RecordKey::new(&table(), &key(name)).position();
+            let shards = world.pointers().await.into_iter().map(|pointer| pointer.shard.id.prefix);
+            shards.filter(|shard| shard.contains(row)).max_by_key(|shard| shard.depth())
         };
-        let start = start_of_shard().await;
-        world.commit_half_applied(&first, &second).await;
+        let whole = shard_of(&second.name).await.unwrap();
+        let third = neighbour(&second.name, whole.depth().into());
+        world.lose(|_, _, kind| matches!(kind, Resolve | AskVerdict));
+        let steps = vec![put(&first.name, "1"), put(&second.name, "1"), put(&third, "1")];
+        world.transact(first.keeper(), steps).await.unwrap();
 
         let mut filling = records(2000);
         filling.retain(|(name, _)| (position(name) ^ position(&second.name)).leading_zeros() >= 3);
         world.load(0, &filling).await;
-        world
-            .until(async || {
-                (start_of_shard().await > start).then_some(()).ok_or("no such split yet")
-            })
-            .await;
+        let is_split = async || shard_of(&second.name).await.filter(|&shard| shard != whole);
+        world.until(async || is_split().await.ok_or("no such split yet")).await;
         world.heal();
         assert_eq!(world.both(0, &first, &second).await, ["1", "1"]);
+        assert_eq!(world.served(0, &third).await.unwrap(), "1");
         world.until_no_transaction_is_left().await;
     });
 }
