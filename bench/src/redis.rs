@@ -15,10 +15,12 @@ const RUNS: usize = 3;
 const IN_FLIGHT: usize = 256;
 
 /// Each is a command, its connections and the depth of their pipelines, and how many are sent.
-const WORKLOADS: [(&str, usize, usize, usize); 8] = [
+const WORKLOADS: [(&str, usize, usize, usize); 10] = [
     ("set", 256, 16, 200_000),
     ("get", 256, 16, 800_000),
-    ("set", 16, 16, 60_000),
+    ("set", 50, 16, 160_000),
+    ("get", 50, 16, 800_000),
+    ("set", 16, 16, 80_000),
     ("get", 16, 16, 500_000),
     ("set", 50, 1, 60_000),
     ("get", 50, 1, 150_000),

@@ -358,7 +358,10 @@ impl Draft {
                 write(only, Content::Value(value.clone()), *expiry)
             }
             [only @ Step { action: Action::Delete, .. }] => write(only, Content::Tombstone, None),
-            _ => Operation::Transact(Transaction { steps, id: None }),
+            _ => match self.access.server.blind_writes.commit(&self.access, &steps).await {
+                Some(outcome) => return outcome.map_err(Miss::Failed),
+                None => Operation::Transact(Transaction { steps, id: None }),
+            },
         };
         match self.access.ask(operation).await {
             Ok(_) => Ok(()),

@@ -10,6 +10,7 @@
 //! | `request`, `reply`, `connection` | bytes to commands, and replies to bytes |
 //! | `session`, `introspection` | a connection's state, and what clients ask as they connect |
 //! | `batch`, `draft` | run commands as one transaction |
+//! | `blind_writes` | commits the drafts of several connections together, if they only write |
 //! | `commands`, `keyspace` | what each command means |
 //! | `hash` | a hash as a row of JSON |
 //! | `script` | `EVAL`, in a sandbox with a process of its own |
@@ -22,6 +23,7 @@ compile_error!(
 );
 
 mod batch;
+mod blind_writes;
 mod commands;
 mod connection;
 mod draft;
@@ -45,6 +47,7 @@ use std::{
 use futures::future::BoxFuture;
 use kruh_proto::{
     Error,
+    access::TokenId,
     client::{Answer, Operation},
     link::Budget,
 };
@@ -52,7 +55,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 pub use self::script::{WORKER_FLAG, run_worker};
-use self::{connection::Connection, script::Scripts, session::Session, threads::Threads};
+use self::{
+    blind_writes::BlindWrites, connection::Connection, script::Scripts, session::Session,
+    threads::Threads,
+};
 
 /// Each may take a draft's memory.
 const VALUE_THREADS: usize = 4;
@@ -60,6 +66,9 @@ const VALUE_THREADS: usize = 4;
 /// A node, as one client may use it.
 pub trait Backend: Send + Sync {
     fn ask(&self, operation: Operation, timeout: Duration) -> BoxFuture<'_, Result<Answer, Error>>;
+
+    /// The token that the client has logged in with.
+    fn token(&self) -> Option<TokenId>;
 
     /// Whether the client may do nothing before it has logged in.
     fn needs_token(&self) -> bool;
@@ -89,6 +98,7 @@ pub struct Server {
     timeout: Duration,
     closing: CancellationToken,
     scripts: Arc<Scripts>,
+    blind_writes: Arc<BlindWrites>,
     /// For commands on large values.
     threads: Threads,
     /// A client that repeats a slow flush must not be answered while the first still deletes keys.
@@ -104,6 +114,7 @@ impl Server {
             timeout,
             closing,
             scripts: Arc::default(),
+            blind_writes: Arc::default(),
             threads: Threads::new(VALUE_THREADS, "large values"),
             flushing: tokio::sync::Mutex::default(),
             pipelines: 0.into(),

@@ -24,8 +24,8 @@ const BATCH_COMMANDS: usize = 1024;
 const BATCH_BYTES: usize = 256 << 10;
 /// A batch that reads or answers more is tried again smaller, since a client that is slow to read holds a whole batch's replies.
 const BATCH_VALUE_BYTES: usize = 2 << 20;
-/// Fewer commands than this, if one of them writes, cost less one after another than as a transaction.
-const MIN_WRITING_BATCH: usize = 8;
+/// Fewer commands than this, unless they [are alike](are_alike), cost less one after another than as a transaction.
+const MIN_MIXED_BATCH: usize = 8;
 /// So do any number while so many pipelines are being served, since their writes then share the disks' syncs.
 const MANY_PIPELINES: usize = 64;
 const MAX_QUEUED_BYTES: usize = 2 * limits::TXN_BYTES;
@@ -162,21 +162,22 @@ impl Session {
         }
         let mut calls = Vec::new();
         let mut bytes = 0;
-        let may_write = waiting.len() >= MIN_WRITING_BATCH
+        let may_mix = waiting.len() >= MIN_MIXED_BATCH
             && self.server.pipelines.load(Relaxed) < MANY_PIPELINES;
         for request in
             waiting.iter().take(self.batch_commands).map_while(|request| request.as_ref().ok())
         {
             bytes += footprint(request);
-            match Call::new(&self.table, request.clone()) {
-                Ok(call) if call.command.writes && !may_write => break,
-                Ok(call) if bytes <= BATCH_BYTES && call.may_share_draft() => calls.push(call),
-                _ => break,
+            let Ok(call) = Call::new(&self.table, request.clone()) else { break };
+            let fits = may_mix || calls.first().is_none_or(|first| are_alike(first, &call));
+            if !fits || bytes > BATCH_BYTES || !call.may_share_draft() {
+                break;
             }
+            calls.push(call);
         }
-        if calls.len() < MIN_WRITING_BATCH {
-            let reads = calls.iter().take_while(|call| !call.command.writes).count();
-            calls.truncate(reads);
+        if calls.len() < MIN_MIXED_BATCH {
+            let alike = calls.iter().take_while(|call| are_alike(&calls[0], call)).count();
+            calls.truncate(alike);
         }
         let count = calls.len();
         if count < 2 {
@@ -370,6 +371,12 @@ impl Multi {
         }
         Ok(())
     }
+}
+
+/// Reads share a snapshot, and blind writes share a transaction even with those of other connections.
+fn are_alike(first: &Call, next: &Call) -> bool {
+    let only_read = !first.command.writes && !next.command.writes;
+    only_read || (first.is_blind_write() && next.is_blind_write())
 }
 
 fn aborted() -> Fault {

@@ -70,11 +70,14 @@ fn a_pipelines_writes_take_effect_in_order() {
         [0, 1].map(|node| connect(&door(&cluster.nodes[node]), TIMEOUT).unwrap());
     thread::scope(|scope| {
         let writing = scope.spawn(move || {
-            // A short pipeline is written one key after another, and a long one as a transaction.
+            // A short pipeline that also reads runs one command after another, and the others as transactions.
             for round in 1..=150_u64 {
                 let mut sets = pipe();
                 for key in 0..[4, 40][round as usize % 2] {
                     sets.set(key, round);
+                    if round % 3 == 0 {
+                        sets.exists(key);
+                    }
                 }
                 sets.exec(&mut writer).unwrap();
             }

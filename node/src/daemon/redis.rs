@@ -6,6 +6,7 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_node::Node;
 use kruh_proto::{
     Error,
+    access::TokenId,
     client::{Answer, Operation},
     link::Budget,
 };
@@ -67,6 +68,10 @@ impl Door {
 impl Backend for Visitor {
     fn ask(&self, operation: Operation, timeout: Duration) -> BoxFuture<'_, Result<Answer, Error>> {
         Visitor::ask(self, operation, timeout).boxed()
+    }
+
+    fn token(&self) -> Option<TokenId> {
+        self.token
     }
 
     fn needs_token(&self) -> bool {

@@ -207,6 +207,11 @@ impl Call {
         !self.is_script() && self.command.keys != Keys::Matching
     }
 
+    /// Whether it writes, and reads nothing.
+    pub fn is_blind_write(&self) -> bool {
+        self.command.writes && self.needs_value().is_none()
+    }
+
     /// The most that the call may look at, in a draft that has read `read_bytes`.
     pub fn work_bytes(&self, read_bytes: usize) -> usize {
         match self.command.name {
@@ -238,17 +243,22 @@ impl Call {
 
     /// A call whose keys are malformed needs nothing, since it fails before it reads any.
     pub fn add_needs(&self, needs: &mut Needs) {
-        let needs_value = match self.command.reads {
-            Reads::Nothing => return,
-            Reads::ValuesForOptions if strings::is_blind_set(self) => return,
-            Reads::Presence => false,
-            Reads::Values | Reads::ValuesForOptions => true,
-        };
+        let Some(needs_value) = self.needs_value() else { return };
         if self.command.keys == Keys::Matching {
             needs.prefixes.extend(keys::prefix(self).ok());
         }
         for name in self.keys().unwrap_or_default() {
             needs.add(name, needs_value);
+        }
+    }
+
+    /// Whether the keys' values are needed, or only their versions and expiries. `None` if nothing is.
+    fn needs_value(&self) -> Option<bool> {
+        match self.command.reads {
+            Reads::Nothing => None,
+            Reads::ValuesForOptions if strings::is_blind_set(self) => None,
+            Reads::Presence => Some(false),
+            Reads::Values | Reads::ValuesForOptions => Some(true),
         }
     }
 
