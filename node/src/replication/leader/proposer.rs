@@ -5,7 +5,7 @@
 //! proposal in the message is fenced, and answered, by itself.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -16,7 +16,8 @@ use kruh_messages::{
     List, Refusal,
     replication::{Proposal, Propose},
 };
-use kruh_proto::{Peer, limits};
+use kruh_proto::{Id, Peer, limits};
+use parking_lot::Mutex;
 
 use super::{
     in_flight::{InFlight, Learner},
@@ -29,17 +30,27 @@ use crate::{peers::Peers, platform::Env, sync::unless};
 const LARGE_BYTES: usize = 16 << 10;
 /// A message up to this size takes the link's lane for small frames, where no transfer delays it.
 const MESSAGE_BYTES: usize = limits::SMALL_FRAME_BYTES - 64;
+/// With fewer unanswered messages, a member's disk would idle while its answer and the next message travel.
+const MESSAGES_IN_FLIGHT: usize = 3;
 
 pub(crate) struct Proposer {
     env: Env,
     peers: Arc<Peers>,
     queues: SendQueues<Arc<InFlight>>,
+    /// How many messages each member has yet to answer, if any.
+    unanswered: Mutex<BTreeMap<Id, usize>>,
     bytes_in_flight: Arc<AtomicUsize>,
 }
 
 impl Proposer {
     pub fn new(env: Env, peers: Arc<Peers>) -> Self {
-        Self { env, peers, queues: SendQueues::default(), bytes_in_flight: Arc::default() }
+        Self {
+            env,
+            peers,
+            queues: SendQueues::default(),
+            unanswered: Mutex::default(),
+            bytes_in_flight: Arc::default(),
+        }
     }
 
     /// The size of the proposals that are not chosen yet, in all shards.
@@ -86,10 +97,28 @@ impl Proposer {
             self.queues.next(&self.env, member.id, take_message).await
         {
             let delivery = self.clone().deliver(member.clone(), message);
-            if is_full {
+            let unanswered = self.note_sent(member.id);
+            if is_full || unanswered < MESSAGES_IN_FLIGHT {
                 self.env.spawn(delivery);
             } else {
                 send_batch(&self.env, delivery).await;
+            }
+        }
+    }
+
+    /// Returns how many messages `member` now has to answer.
+    fn note_sent(&self, member: Id) -> usize {
+        let mut unanswered = self.unanswered.lock();
+        let count = unanswered.entry(member).or_default();
+        *count += 1;
+        *count
+    }
+
+    fn note_answered(&self, member: Id) {
+        if let Entry::Occupied(mut count) = self.unanswered.lock().entry(member) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
             }
         }
     }
@@ -100,6 +129,7 @@ impl Proposer {
             Ok(List(refusals)) => refusals.into_iter(),
             Err(_) => Vec::new().into_iter(),
         };
+        self.note_answered(member.id);
         for in_flight in message {
             match refusals.next() {
                 Some(None) => in_flight.count_vote(member.id),
