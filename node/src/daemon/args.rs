@@ -107,6 +107,10 @@ pub struct Args {
     #[arg(long, env = "KRUH_THREADS", value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     threads: Option<u8>,
 
+    /// Always sleep between requests, which saves CPU time and slows a client that writes one key after another
+    #[arg(long, env = "KRUH_NO_POLLING", value_parser = clap::builder::FalseyValueParser::new())]
+    no_polling: bool,
+
     /// What to log: a level such as `debug`, or directives such as `warn,kruh_node=debug`
     #[arg(
         long,
@@ -176,12 +180,20 @@ impl From<RoutingName> for Routing {
     }
 }
 
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 impl Args {
     /// The other half of the cores is for commits, merges and scans. A thread without a core of its own
     /// only costs wake-ups.
     pub fn threads(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.threads.map_or((cores / 2).clamp(1, 8), usize::from)
+        self.threads.map_or((cores() / 2).clamp(1, 8), usize::from)
+    }
+
+    /// With one core, or a container's quota of less than two, polling would take the time that the work needs.
+    pub fn may_poll(&self) -> bool {
+        !self.no_polling && cores() > 1
     }
 
     /// Reads the flags and the environment, and exits if they are wrong.

@@ -12,6 +12,7 @@ mod lifeline;
 mod listener;
 mod network;
 mod open_cursors;
+mod poller;
 mod protocol;
 mod redis;
 mod set_aside;
@@ -279,7 +280,7 @@ async fn open_node(
 ) -> Result<NodeHandle> {
     let protocol = shared.protocol.clone();
     tokio::spawn(protocol.clone().run());
-    let system = Arc::new(System::new(protocol.clone())?);
+    let system = Arc::new(System::new(protocol.clone(), args.may_poll())?);
     let (own_disk, entropy) = (disk.clone(), system.clone());
     let identity =
         tokio::task::spawn_blocking(move || kruh_node::identity(&*own_disk, &*entropy)).await?;

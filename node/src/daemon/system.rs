@@ -11,7 +11,7 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_node::platform::{Entropy, Job, Scheduler};
 use tokio::{runtime::Handle, time::Instant};
 
-use crate::{allocator, protocol::Protocol};
+use crate::{allocator, poller::Poller, protocol::Protocol};
 
 pub struct System {
     runtime: Handle,
@@ -20,10 +20,11 @@ pub struct System {
     cores: usize,
     /// The queue of a thread that only commits, and so keeps its memory warm.
     commits: mpsc::Sender<Job>,
+    poller: Option<Arc<Poller>>,
 }
 
 impl System {
-    pub fn new(protocol: Arc<Protocol>) -> io::Result<Self> {
+    pub fn new(protocol: Arc<Protocol>, may_poll: bool) -> io::Result<Self> {
         let (commits, jobs) = mpsc::channel::<Job>();
         thread::Builder::new().name("commits".into()).spawn(|| {
             for job in jobs {
@@ -37,6 +38,7 @@ impl System {
             started: Instant::now(),
             cores: thread::available_parallelism()?.get(),
             commits,
+            poller: may_poll.then(Arc::default),
         })
     }
 }
@@ -68,6 +70,12 @@ impl Scheduler for System {
 
     fn spawn_computation(&self, job: Job) {
         self.runtime.spawn(async { job() });
+    }
+
+    fn stay_awake(&self, period: Duration) {
+        if let Some(poller) = &self.poller {
+            poller.poll_for(period);
+        }
     }
 
     fn cores(&self) -> usize {

@@ -136,6 +136,9 @@ pub trait Scheduler: Send + Sync {
         self.spawn(async { job() }.boxed());
     }
 
+    /// Says that work is likely to come within `period`, so soon that a sleep would slow it down.
+    fn stay_awake(&self, _period: Duration) {}
+
     /// How many jobs can make progress at once.
     fn cores(&self) -> usize {
         2

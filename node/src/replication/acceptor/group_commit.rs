@@ -7,6 +7,7 @@ use kruh_proto::Error;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::lone_writer::{self, LoneWriter};
 use crate::{
     platform::{Disk, Env},
     storage::{Changes, History, Snapshot, StampCache, Transaction},
@@ -127,6 +128,7 @@ impl GroupCommit {
     /// Commits all waiting decisions together, over and over, until the disk fails.
     pub async fn run(&self) -> io::Error {
         let mut cache = StampCache::default();
+        let mut lone_writer = LoneWriter::default();
         loop {
             if self.queue.lock().is_empty() {
                 let queued = self.queued.until(|| !self.queue.lock().is_empty());
@@ -149,6 +151,9 @@ impl GroupCommit {
                 };
             self.env.metrics.commit_seconds.observe((self.env.now() - began).as_secs_f64());
             cache = stamps;
+            if lone_writer.note_commit(self.env.now(), !self.queue.lock().is_empty()) {
+                self.env.scheduler.stay_awake(lone_writer::MAX_GAP);
+            }
             *self.durable.lock() = snapshot.clone();
             if is_reshaped {
                 self.changed.notify();

@@ -3,6 +3,7 @@
 
 mod admission;
 mod group_commit;
+mod lone_writer;
 mod read_pool;
 pub(crate) mod rules;
 
