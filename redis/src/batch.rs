@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::{
     commands::{self, Call},
-    draft::{Access, Draft, Miss, Name, Needs},
+    draft::{Access, Draft, Miss, Name, Needs, out_of_time},
     misfit,
     reply::{Fault, Outcome, Reply},
 };
@@ -23,8 +23,6 @@ use crate::{
 const INLINE_BYTES: usize = 256 << 10;
 /// The longest pause after a conflict. Most need none, since drafts take turns.
 const MAX_PAUSE: Duration = Duration::from_millis(20);
-/// A commit is not begun in the last of so many parts of the time, since one that runs out of time has an unknown outcome.
-const TIME_PARTS: u32 = 10;
 
 /// The versions that keys had at their `WATCH`.
 pub(crate) struct Watched {
@@ -135,9 +133,6 @@ pub(crate) async fn run(
             return Ok(None);
         }
         let (draft, replies, steps) = evaluate(draft, &calls).await?;
-        if !steps.is_empty() && access.time_left() < access.server.timeout / TIME_PARTS {
-            return Err(out_of_time());
-        }
         match draft.commit(steps).await {
             Ok(()) => return Ok(Some(replies)),
             Err(Miss::Conflict(name)) => contested = name,
@@ -181,8 +176,4 @@ fn run_calls(mut draft: Draft, calls: &[Call]) -> Result<Evaluated, Error> {
     drop(draft.access.take_share(reply_bytes)?);
     let steps = draft.steps();
     Ok((draft, replies, steps))
-}
-
-fn out_of_time() -> Error {
-    Error::unavailable("it did not get to commit in time, as when others keep changing its keys")
 }

@@ -6,12 +6,13 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
 use kruh_proto::{
-    Error, ErrorKind,
+    Error, ErrorKind, TableName,
     access::TokenId,
     client::Operation,
     txn::{Action, Step, Transaction},
@@ -24,182 +25,134 @@ use crate::draft::Access;
 /// A larger group would gain little, and its intents would outgrow the shards' slots.
 const GROUP_STEPS: usize = 1536;
 const GROUP_BYTES: usize = 640 << 10;
-/// The next group grows while the last is under way, but no longer than this, since that may be waiting for a lock.
-const MAX_GROUP_DELAY: Duration = Duration::from_millis(250);
+/// A group that takes longer may be waiting for a lock or a shard. Until it ends, drafts commit alone, so that only those
+/// with such a key wait.
+const STALL: Duration = Duration::from_millis(250);
 
-/// A group runs with one token's rights. A token has a queue while a task is sending its groups.
+/// A group runs with one token's rights, and in one table, so that no other table's lock holds it up.
+type Scope = (Option<TokenId>, TableName);
+
+/// A scope has a queue while a task is sending its groups.
 #[derive(Default)]
-pub(crate) struct BlindWrites(Mutex<BTreeMap<Option<TokenId>, VecDeque<Waiting>>>);
+pub(crate) struct BlindWrites(Mutex<BTreeMap<Scope, Queue>>);
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Waiting>,
+    is_stalled: bool,
+}
 
 struct Waiting {
     access: Access,
     steps: Vec<Step>,
     bytes: usize,
-    /// Dropping this says that the steps have had no effect.
-    outcome: oneshot::Sender<Result<(), Error>>,
+    fate: oneshot::Sender<Fate>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Fate {
+    Ended(Result<(), Error>),
+    /// The steps have had no effect.
+    CommitAlone,
 }
 
 impl BlindWrites {
-    /// `None` if the steps have had no effect, and are to be committed alone.
-    pub async fn commit(
-        self: &Arc<Self>,
-        access: &Access,
-        steps: &[Step],
-    ) -> Option<Result<(), Error>> {
-        let is_blind =
-            |step: &Step| step.condition.is_none() && matches!(step.action, Action::Put(..));
-        let bytes = steps.iter().map(Step::size).sum();
-        if !steps.iter().all(is_blind) || steps.len() > GROUP_STEPS || bytes > GROUP_BYTES {
-            return None;
-        }
-        let (outcome, decided) = oneshot::channel();
-        let waiting = Waiting { access: access.clone(), steps: steps.to_vec(), bytes, outcome };
-        let token = access.backend.token();
-        let start_sending = || {
-            tokio::spawn(self.clone().send_groups(token));
-            VecDeque::new()
+    /// There must be at least one step.
+    pub async fn commit(self: &Arc<Self>, access: &Access, steps: &[Step]) -> Fate {
+        let table = &steps[0].table;
+        let fits = |step: &Step| {
+            step.condition.is_none()
+                && matches!(step.action, Action::Put(..))
+                && step.table == *table
         };
-        self.0.lock().entry(token).or_insert_with(start_sending).push_back(waiting);
-        decided.await.ok()
+        let bytes = steps.iter().map(Step::size).sum();
+        if !steps.iter().all(fits) || steps.len() > GROUP_STEPS || bytes > GROUP_BYTES {
+            return Fate::CommitAlone;
+        }
+        let (fate, decided) = oneshot::channel();
+        let waiting = Waiting { access: access.clone(), steps: steps.to_vec(), bytes, fate };
+        self.enqueue((access.backend.token(), table.clone()), waiting);
+        let in_doubt = |_| Fate::Ended(Err(Error::outcome_unknown("the node is stopping")));
+        decided.await.unwrap_or_else(in_doubt)
     }
 
-    async fn send_groups(self: Arc<Self>, token: Option<TokenId>) {
-        while let Some(group) = self.take_group(token) {
-            let _ = timeout(MAX_GROUP_DELAY, tokio::spawn(send(group))).await;
+    fn enqueue(self: &Arc<Self>, scope: Scope, waiting: Waiting) {
+        let mut queues = self.0.lock();
+        let queue = queues.entry(scope).or_insert_with_key(|scope| {
+            tokio::spawn(self.clone().send_groups(scope.clone()));
+            Queue::default()
+        });
+        if queue.is_stalled {
+            waiting.end(Fate::CommitAlone);
+        } else {
+            queue.waiting.push_back(waiting);
+        }
+    }
+
+    async fn send_groups(self: Arc<Self>, scope: Scope) {
+        while let Some(group) = self.take_group(&scope) {
+            let mut sending = pin!(send(group));
+            if timeout(STALL, &mut sending).await.is_err() {
+                self.note_stall(&scope);
+                sending.await;
+            }
+        }
+    }
+
+    fn note_stall(&self, scope: &Scope) {
+        if let Some(queue) = self.0.lock().get_mut(scope) {
+            queue.is_stalled = true;
+            queue.waiting.drain(..).for_each(|waiting| waiting.end(Fate::CommitAlone));
         }
     }
 
     /// `None` means that the queue was empty, and is gone.
-    fn take_group(&self, token: Option<TokenId>) -> Option<Vec<Waiting>> {
+    fn take_group(&self, scope: &Scope) -> Option<Vec<Waiting>> {
         let mut queues = self.0.lock();
-        let queue = queues.get_mut(&token)?;
+        let queue = &mut queues.get_mut(scope)?.waiting;
         let mut group = Vec::new();
         let (mut steps, mut bytes) = (0, 0);
         while let Some(next) = queue.pop_front_if(|next| {
             steps + next.steps.len() <= GROUP_STEPS && bytes + next.bytes <= GROUP_BYTES
         }) {
+            // A group has only as much time as its most hurried draft.
+            if next.access.time_left() < next.access.server.timeout / 2 {
+                next.end(Fate::CommitAlone);
+                continue;
+            }
             steps += next.steps.len();
             bytes += next.bytes;
             group.push(next);
         }
         if group.is_empty() {
-            queues.remove(&token);
+            queues.remove(scope);
             return None;
         }
         Some(group)
     }
 }
 
+impl Waiting {
+    fn end(self, fate: Fate) {
+        let _ = self.fate.send(fate);
+    }
+}
+
 async fn send(mut group: Vec<Waiting>) {
     let steps = group.iter_mut().flat_map(|waiting| std::mem::take(&mut waiting.steps)).collect();
+    let accesses = group.iter().map(|waiting| &waiting.access);
+    let Some(access) = accesses.min_by_key(|access| access.deadline) else { return };
     let is_alone = group.len() == 1;
-    let access = &group[0].access;
     // One draft's key may be out of reach, and then the others need time to commit without it.
-    let time = if is_alone { access.time_left() } else { access.time_left() / 2 };
+    let reserve = if is_alone { Duration::ZERO } else { 2 * access.least_commit_time() };
     let transaction = Operation::Transact(Transaction { steps, id: None });
-    let outcome = access.backend.ask(transaction, time).await.map(drop);
-    let has_no_effect = matches!(&outcome, Err(error) if error.kind() != ErrorKind::OutcomeUnknown);
-    if is_alone || !has_no_effect {
-        for waiting in group {
-            let _ = waiting.outcome.send(outcome.clone());
-        }
-    }
+    let time = access.time_left().saturating_sub(reserve);
+    let fate = match access.backend.ask(transaction, time).await {
+        Err(error) if !is_alone && error.kind() != ErrorKind::OutcomeUnknown => Fate::CommitAlone,
+        outcome => Fate::Ended(outcome.map(drop)),
+    };
+    group.into_iter().for_each(|waiting| waiting.end(fate.clone()));
 }
 
 #[cfg(test)]
-mod tests {
-    use futures::{
-        FutureExt,
-        future::{BoxFuture, join_all},
-    };
-    use kruh_proto::{Key, client::Answer, link::Budget};
-    use tokio::time::Instant;
-
-    use super::*;
-    use crate::{Backend, Server};
-
-    /// Each transaction's token and keys.
-    type Log = Arc<Mutex<Vec<(u64, String)>>>;
-
-    /// Fails a transaction that has the key `u` as unavailable, and one with `?` as in doubt.
-    struct Node(u64, Log);
-
-    impl Backend for Node {
-        fn ask(&self, operation: Operation, _: Duration) -> BoxFuture<'_, Result<Answer, Error>> {
-            let Operation::Transact(Transaction { steps, .. }) = operation else { panic!() };
-            let keys = String::from_iter(steps.iter().map(|step| char::from(step.key.bytes()[0])));
-            self.1.lock().push((self.0, keys.clone()));
-            let outcome = if keys.contains('u') {
-                Err(Error::unavailable("down"))
-            } else if keys.contains('?') {
-                Err(Error::outcome_unknown("lost"))
-            } else {
-                Ok(Answer::Outcomes(Vec::new()))
-            };
-            async { outcome }.boxed()
-        }
-
-        fn token(&self) -> Option<TokenId> {
-            Some(TokenId(self.0))
-        }
-
-        fn needs_token(&self) -> bool {
-            unreachable!()
-        }
-
-        fn log_in(&self, _: &str, _: Duration) -> BoxFuture<'_, Result<Arc<dyn Backend>, Error>> {
-            unreachable!()
-        }
-
-        fn check_token(&self, _: Duration) -> BoxFuture<'_, Result<(), Error>> {
-            unreachable!()
-        }
-
-        fn unix_ms(&self) -> u64 {
-            unreachable!()
-        }
-
-        fn budget(&self) -> &Budget {
-            unreachable!()
-        }
-    }
-
-    type Outcome = Option<Result<(), ErrorKind>>;
-
-    /// Commits these drafts at once, each with a token and keys of one letter.
-    async fn commit_all(drafts: &[(u64, &str)]) -> (Vec<Outcome>, Vec<(u64, String)>) {
-        let (log, time) = (Log::default(), Duration::from_secs(60));
-        let server = Arc::new(Server::new(Arc::new(Node(0, log.clone())), time, <_>::default()));
-        let put = |letter: u8| Step {
-            table: "t".parse().unwrap(),
-            key: Key::new(&[letter]).unwrap(),
-            condition: None,
-            action: Action::Put("v".into(), None),
-        };
-        let commit = async |&(token, keys): &(u64, &str)| {
-            let backend = Arc::new(Node(token, log.clone()));
-            let deadline = Instant::now() + time;
-            let access = Access { server: server.clone(), backend, deadline, max_bytes: 0 };
-            let steps = Vec::from_iter(keys.bytes().map(put));
-            let outcome = server.blind_writes.commit(&access, &steps).await;
-            outcome.map(|outcome| outcome.map_err(|error| error.kind()))
-        };
-        let outcomes = join_all(drafts.iter().map(commit)).await;
-        (outcomes, log.lock().clone())
-    }
-
-    #[tokio::test]
-    async fn only_drafts_of_one_token_share_a_transaction() {
-        let (outcomes, sent) = commit_all(&[(1, "ab"), (2, "cd"), (1, "ea")]).await;
-        assert_eq!(outcomes, [Some(Ok(())); 3]);
-        assert_eq!(sent, [(1, "abea".to_owned()), (2, "cd".to_owned())]);
-    }
-
-    #[tokio::test]
-    async fn a_failed_group_is_tried_again_apart_unless_it_may_have_taken_effect() {
-        assert_eq!(commit_all(&[(1, "ab"), (1, "cu")]).await.0, [None, None]);
-        assert_eq!(commit_all(&[(1, "cu")]).await.0, [Some(Err(ErrorKind::Unavailable))]);
-        let in_doubt = Some(Err(ErrorKind::OutcomeUnknown));
-        assert_eq!(commit_all(&[(1, "ab"), (1, "c?")]).await.0, [in_doubt; 2]);
-    }
-}
+mod tests;

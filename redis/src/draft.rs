@@ -19,7 +19,9 @@ use kruh_proto::{
 };
 use tokio::time::Instant;
 
-use crate::{Backend, Server, entry::Entry, hash::Hash, keyspace, misfit, reply::Fault};
+use crate::{
+    Backend, Server, blind_writes::Fate, entry::Entry, hash::Hash, keyspace, misfit, reply::Fault,
+};
 
 /// The most that a draft may have read, and also the most that it may hold for writing.
 pub(crate) const MAX_BYTES: usize = 4 * limits::TXN_BYTES;
@@ -85,6 +87,11 @@ impl Access {
 
     pub fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// No commit is begun with less time, since one that runs out of time has an unknown outcome.
+    pub fn least_commit_time(&self) -> Duration {
+        self.server.timeout / 10
     }
 
     pub async fn ask(&self, operation: Operation) -> Result<Answer, Error> {
@@ -359,10 +366,13 @@ impl Draft {
             }
             [only @ Step { action: Action::Delete, .. }] => write(only, Content::Tombstone, None),
             _ => match self.access.server.blind_writes.commit(&self.access, &steps).await {
-                Some(outcome) => return outcome.map_err(Miss::Failed),
-                None => Operation::Transact(Transaction { steps, id: None }),
+                Fate::Ended(outcome) => return outcome.map_err(Miss::Failed),
+                Fate::CommitAlone => Operation::Transact(Transaction { steps, id: None }),
             },
         };
+        if self.access.time_left() < self.access.least_commit_time() {
+            return Err(Miss::Failed(out_of_time()));
+        }
         match self.access.ask(operation).await {
             Ok(_) => Ok(()),
             Err(error) if error.kind() == ErrorKind::ConditionFailed => {
@@ -388,6 +398,10 @@ fn is_under((table, key): &Name, prefix: &Name) -> bool {
 fn write(step: &Step, content: Content, expiry: Option<Expiry>) -> Operation {
     let Step { table, key, condition, .. } = step.clone();
     Operation::Write { table, key, content, condition, expiry }
+}
+
+pub(crate) fn out_of_time() -> Error {
+    Error::unavailable("it did not get to commit in time, as when others keep changing its keys")
 }
 
 fn too_large(limit: String) -> Error {
