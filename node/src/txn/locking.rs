@@ -1,7 +1,7 @@
 //! Takes all the locks of one attempt, without deadlock and without starving.
 //!
 //! An attempt waits for locks only in their order, and that costs a round trip for each shard. So an
-//! attempt asks all its shards at once, and waits for none. If some lock is taken, the next attempt first
+//! attempt asks all its shards at once, and waits only briefly, for holders that are ending. If some lock is taken, the next attempt first
 //! waits for those that were in the way, and in the end for all. With two shards, waiting costs little, so any
 //! sign of contention is enough.
 
@@ -213,7 +213,7 @@ impl<'a> Locking<'a> {
     }
 
     /// Locks keys shard by shard, in order. With a `share` of the bytes that may be read, other shards are
-    /// being asked at the same time, so no lock is waited for.
+    /// being asked at the same time, so only a holder that is ending is waited for.
     async fn lock_keys(&self, mut places: &[usize], mut share: Option<u64>) -> Result<(), Stop> {
         let position = |place: &usize| self.plan.programs[*place].key.position();
         while let Some(first) = places.first() {

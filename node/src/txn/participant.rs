@@ -82,10 +82,13 @@ impl Participant {
             keeper.wait_for_locks(holdings.guard.lock_keys(keys), deadline).await?;
         } else {
             // A transaction that has had its verdict waits for no lock, so waiting for it cannot deadlock.
-            let give_up = deadline.min(self.env.after(PATIENCE));
-            for ending in shard.ending_with(keys.clone()) {
-                self.env.before(give_up, ending.until_over()).await;
-            }
+            let ending = shard.ending_with(keys.clone());
+            let all_over = async {
+                for holder in &ending {
+                    holder.until_over().await;
+                }
+            };
+            self.env.before(deadline.min(self.env.after(PATIENCE)), all_over).await;
             if !holdings.guard.try_lock_keys(keys) {
                 return Ok(Locked::Conflict);
             }

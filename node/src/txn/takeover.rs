@@ -47,7 +47,7 @@ impl ShardObserver for Takeover {
         self.shards.remove(term);
     }
 
-    /// A table stays locked in both halves of a shard. Each half drops the slots of the other's rows.
+    /// A table stays locked in both halves of a shard. Each half ignores the intents of the other's rows.
     fn shard_records(&self, shard: Prefix) -> Vec<RecordKey> {
         let slots = (0..SLOTS).map(|slot| slot_key(shard, slot));
         slots.chain([table_locks_key(shard)]).collect()
