@@ -55,6 +55,11 @@ impl Options {
         (self.section_bytes() / 2).min(4 << 10)
     }
 
+    /// A table of this size in the buffer is taken for part of a bulk write.
+    pub(crate) fn bulk_bytes(&self) -> u64 {
+        self.buffer_bytes / 256
+    }
+
     /// How far the log is filled with zeros ahead of small commits.
     pub(crate) fn fill_bytes(&self) -> usize {
         (self.buffer_bytes / 32) as usize
@@ -227,7 +232,7 @@ impl Store {
             state.buffer.filter = filter;
             is_full = log.size >= self.options.buffer_bytes
                 || state.buffer.file_runs >= Buffer::MAX_FILE_RUNS;
-            is_crowded = state.buffer.is_crowded();
+            is_crowded = state.buffer.is_crowded(&self.options);
             state.has_filled[0] |= is_full;
         });
         if is_crowded || !self.has_sorter.load(Relaxed) {
@@ -509,9 +514,10 @@ impl Store {
         let is_empty = layer.iter().all(|stack| stack.0.is_empty());
         let filter =
             filter.or_else(|| is_empty.then(|| BufferFilter::new(&self.options).into()))?;
-        for entry in (0..SPACES).flat_map(|space| batch.entries(space)) {
-            filter.insert(KeyHash::of(entry.key));
-        }
+        // With all hashes made first, the misses of the processor's cache overlap.
+        let entries = (0..SPACES).flat_map(|space| batch.entries(space));
+        let hashes: Vec<_> = entries.map(|entry| KeyHash::of(entry.key)).collect();
+        hashes.into_iter().for_each(|hash| filter.insert(hash));
         Some(filter)
     }
 

@@ -24,6 +24,8 @@ use crate::{
 const MAX_CONFIRMATION: Duration = Duration::from_millis(500);
 /// An answer takes no more values once it has this much.
 const ANSWER_BYTES: usize = 256 << 10;
+/// A processor waits for about so many lines of memory at a time.
+const LOOKUPS_AT_ONCE: usize = 16;
 
 pub(crate) struct Joined {
     pub env: Env,
@@ -172,11 +174,18 @@ fn read_cached(
     is_wanted: &[bool],
 ) -> Vec<Option<Option<Live>>> {
     let mut bytes = 0;
-    let mut found = Vec::with_capacity(keys.len());
-    for (key, &is_wanted) in keys.iter().zip(is_wanted) {
-        let live = if is_wanted && bytes < ANSWER_BYTES { snapshot.live(key).ok() } else { None };
-        bytes += live.iter().flatten().map(|live| live.value.len()).sum::<usize>();
-        found.push(live);
+    let mut found = vec![None; keys.len()];
+    let wanted: Vec<_> = (0..keys.len()).filter(|&place| is_wanted[place]).collect();
+    for places in wanted.chunks(LOOKUPS_AT_ONCE) {
+        let keys: Vec<_> = places.iter().map(|&place| &keys[place]).collect();
+        for (&place, live) in places.iter().zip(snapshot.all_live(&keys)) {
+            let Ok(live) = live else { continue };
+            bytes += live.as_ref().map_or(0, |live| live.value.len());
+            found[place] = Some(live);
+            if bytes >= ANSWER_BYTES {
+                return found;
+            }
+        }
     }
     found
 }

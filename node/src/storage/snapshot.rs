@@ -11,7 +11,10 @@ use std::{
 
 use bytes::Bytes;
 use kruh_messages::{Rank, Record, Shard, ShardId, Stamp};
-use kruh_proto::{Content, Id, KeyRange, Live, Prefix, Progress, RecordKey, TableName, limits};
+use kruh_proto::{
+    Content, Id, KeyRange, Live, Prefix, Progress, RecordKey, TableName, codec::SharedBuffer,
+    limits,
+};
 use kruh_store::View;
 use rpds::RedBlackTreeMapSync as Map;
 
@@ -197,19 +200,31 @@ impl Snapshot {
         Ok(self.row(key)?.and_then(Record::into_live))
     }
 
+    /// [`Self::live`] for a dozen keys or so. A large value is read only when the iterator comes to it.
+    pub fn all_live(&self, keys: &[&RecordKey]) -> impl Iterator<Item = io::Result<Option<Live>>> {
+        let rows =
+            self.view.get_all(ROWS, &Vec::from_iter(keys.iter().map(|key| &key.bytes()[..])));
+        let mut values =
+            SharedBuffer::with_capacity(rows.iter().flatten().flatten().map(Bytes::len).sum());
+        rows.into_iter().map(move |row| {
+            let Some(row) = row? else { return Ok(None) };
+            Ok(self.record_in(&row, |value| values.copy(value))?.into_live())
+        })
+    }
+
     fn row(&self, key: &RecordKey) -> io::Result<Option<Record>> {
-        let Some(row) = self.view.get(ROWS, key.bytes())? else { return Ok(None) };
-        let ((rank, expires_ms, number), small_value) = layout::parse_row(&row)?;
-        // A copy, so that the record holds none of the store's memory.
+        let row = self.view.get(ROWS, key.bytes())?;
+        row.map(|row| self.record_in(&row, Bytes::copy_from_slice)).transpose()
+    }
+
+    /// The value is copied, so that the record holds none of the store's memory.
+    fn record_in(&self, row: &[u8], copy_small: impl FnOnce(&[u8]) -> Bytes) -> io::Result<Record> {
+        let ((rank, expires_ms, number), small_value) = layout::parse_row(row)?;
         let value = match number {
             Some(number) => Bytes::copy_from_slice(&layout::read_value(&self.view, number)?),
-            None => Bytes::copy_from_slice(small_value),
+            None => copy_small(small_value),
         };
-        Ok(Some(Record {
-            rank: Rank::from_form(rank)?,
-            content: Content::Value(value),
-            expires_ms,
-        }))
+        Ok(Record { rank: Rank::from_form(rank)?, content: Content::Value(value), expires_ms })
     }
 
     pub fn stamp(&self, key: &RecordKey) -> io::Result<Option<Stamp>> {

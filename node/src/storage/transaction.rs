@@ -4,7 +4,7 @@ use std::io;
 
 use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey, codec};
-use kruh_store::Staged;
+use kruh_store::{KeyHash, Staged};
 
 use super::{
     Changes, Digests, RecordWriter, Replica, Snapshot, StampCache, Stored, Sums, layout,
@@ -108,10 +108,12 @@ impl Transaction {
     }
 
     /// Makes the coming calls of [`Self::stamp`] for these keys quicker.
-    pub fn warm_stamps<'a>(&self, keys: impl Iterator<Item = (Id, &'a RecordKey)>) {
+    pub fn warm_stamps<'a>(&self, keys: impl Iterator<Item = (Id, &'a RecordKey)> + Clone) {
         if let Some(cache) = &self.stamps {
-            cache.warm(keys);
+            cache.warm(keys.clone());
         }
+        let hash = |(position, key)| KeyHash::of(&layout::stamp(position, key));
+        self.records.base.view.warm_filters(&Vec::from_iter(keys.map(hash)));
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {

@@ -16,7 +16,8 @@ use crate::{
 
 /// So many tables are merged at a time, at least.
 pub(crate) const FAN_IN: usize = 6;
-/// With so many runs in a space, commits wait for their merges.
+const MAX_MINGLED: usize = 3 * FAN_IN;
+/// With so many small runs in a space, commits wait for their merges.
 const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Default)]
@@ -53,8 +54,9 @@ impl Buffer {
         Ok(())
     }
 
-    pub fn is_crowded(&self) -> bool {
-        self.layer.iter().any(|stack| stack.0.len() >= MAX_RUNS)
+    pub fn is_crowded(&self, options: &Options) -> bool {
+        let is_small = |run: &&Run| run.0[0].table.size < options.bulk_bytes();
+        self.layer.iter().any(|stack| stack.0.iter().filter(is_small).count() >= MAX_RUNS)
     }
 
     /// Puts a merge's output in place of its inputs, and tells whether those were still here.
@@ -116,15 +118,31 @@ impl BufferMerge {
 fn due_for_merge(runs: &[Run], options: &Options) -> Option<(Range<usize>, u64)> {
     // The largest tables are left to the flush, which merges them anyway.
     let max_bytes = options.buffer_bytes / 4;
-    let newest_bytes = runs.last()?.memory_table()?.size;
+    let newest = runs.last()?.memory_table()?;
     let mut count = 0;
     let mut bytes = 0;
     for table in runs.iter().rev().map_while(Run::memory_table) {
-        if table.size > (FAN_IN as u64 - 2) * newest_bytes || bytes + table.size > max_bytes {
+        if table.size > (FAN_IN as u64 - 2) * newest.size || bytes + table.size > max_bytes {
             break;
         }
         count += 1;
         bytes += table.size;
     }
-    (count >= FAN_IN).then(|| (runs.len() - count..runs.len(), bytes))
+    if count < FAN_IN {
+        return None;
+    }
+    let heights = runs.len() - count..runs.len();
+    let is_bulk = bytes / count as u64 >= options.bulk_bytes();
+    let oldest = runs[heights.start].memory_table()?;
+    if is_bulk && keys_rise(oldest, newest, count) { None } else { Some((heights, bytes)) }
+}
+
+/// Whether the keys rise through `count` tables, as a bulk write's often do. A reader then meets few of them, so they
+/// need no merge before the flush. Batches that are under way together mingle, so near tables may overlap.
+fn keys_rise(oldest: &Table, newest: &Table, count: usize) -> bool {
+    if count < MAX_MINGLED {
+        oldest.first_key < newest.first_key && oldest.last_key() < newest.last_key()
+    } else {
+        *oldest.last_key() < newest.first_key
+    }
 }

@@ -65,26 +65,24 @@ impl Merged {
         Ok(())
     }
 
-    /// Advances the cursor at `place` in the order, and moves it to where it belongs now. The runs are
-    /// few and one mostly has the next key too, so this is quicker than a heap.
-    fn advance_at(&mut self, mut place: usize) -> io::Result<()> {
+    /// Advances the cursor at `place` in the order, and moves it to where it belongs now. One run mostly
+    /// has the next key too, so this is quicker than a heap.
+    fn advance_at(&mut self, place: usize) -> io::Result<()> {
         let moved = self.order[place];
         if !self.cursors[moved].advance()? {
             self.order.remove(place);
             return Ok(());
         }
         let key = self.cursors[moved].key();
-        while let Some(&other) = self.order.get(place + 1) {
-            let comes_first = match compare(key, self.cursors[other].key()) {
-                Ordering::Less => !self.is_backward,
-                Ordering::Greater => self.is_backward,
-                Ordering::Equal => moved > other,
-            };
-            if comes_first {
-                break;
-            }
-            self.order.swap(place, place + 1);
-            place += 1;
+        let comes_earlier = |&other: &usize| match compare(self.cursors[other].key(), key) {
+            Ordering::Less => !self.is_backward,
+            Ordering::Greater => self.is_backward,
+            Ordering::Equal => other > moved,
+        };
+        if self.order.get(place + 1).is_some_and(comes_earlier) {
+            let last = place + 1 + self.order[place + 2..].partition_point(comes_earlier);
+            self.order.copy_within(place + 1..=last, place);
+            self.order[last] = moved;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ pub(crate) use self::{merged::Merged, run_cursor::Reading};
 use crate::{
     SPACES, Space,
     maintenance::BufferFilter,
-    table::{Waiting, Wanted},
+    table::{KeyHash, Lead, Waiting, Wanted, warm},
     tree::{Layer, Run},
 };
 
@@ -65,15 +65,56 @@ impl View {
 
     /// The value may keep a whole table in memory, so copy it if it is to be held for long.
     pub fn get(&self, space: Space, key: &[u8]) -> io::Result<Option<Bytes>> {
+        Ok(self.find_by_leads(space, key, |lead| lead.follow(key))?.flatten())
+    }
+
+    /// [`Self::get`] for a dozen keys or so. Their lookups go step by step, so that they wait for memory side by side.
+    pub fn get_all(&self, space: Space, keys: &[&[u8]]) -> Vec<io::Result<Option<Bytes>>> {
+        let leads: Vec<_> = keys.iter().map(|key| self.find_by_leads(space, key, Some)).collect();
+        for lead in &leads {
+            match lead {
+                Ok(Some(Lead::Block(block))) => block.warm_ending(),
+                Ok(Some(Lead::Entry(Some(value)))) => warm(value),
+                _ => {}
+            }
+        }
+        for (lead, key) in leads.iter().zip(keys) {
+            if let Ok(Some(Lead::Block(block))) = lead {
+                block.warm_entry(key);
+            }
+        }
+        let finish = |(lead, key): (io::Result<Option<Lead>>, &&[u8])| {
+            let Some(lead) = lead? else { return Ok(None) };
+            // A filter now and then leads to a block that lacks the key.
+            lead.follow(key).map_or_else(|| self.get(space, key), Ok)
+        };
+        leads.into_iter().zip(keys).map(finish).collect()
+    }
+
+    /// Has the processor fetch, side by side, what lookups of these keys ask first.
+    pub fn warm_filters(&self, hashes: &[KeyHash]) {
+        for filter in self.layers.iter().filter_map(|(_, filter)| filter.as_ref()) {
+            std::hint::black_box(hashes.iter().filter(|&&hash| filter.may_have(hash)).count());
+        }
+    }
+
+    /// Offers `follow` the tables' leads to a key, from the newest on, until it takes one.
+    #[inline]
+    fn find_by_leads<T>(
+        &self,
+        space: Space,
+        key: &[u8],
+        follow: impl Fn(Lead) -> Option<T>,
+    ) -> io::Result<Option<T>> {
         let wanted = Wanted::new(key);
         let may_have = |filter: &Arc<BufferFilter>| filter.may_have(wanted.filter_hash);
         let layers =
             self.layers.iter().rev().filter(|(_, filter)| filter.as_ref().is_none_or(may_have));
         for run in layers.flat_map(|(layer, _)| layer[space].0.iter().rev()) {
             if let Some(table) = run.table_at(key)
-                && let Some(value) = table.find(&wanted, self.waiting)?
+                && let Some(found) = table.lead(&wanted, self.waiting)?.and_then(&follow)
             {
-                return Ok(value);
+                return Ok(Some(found));
             }
         }
         Ok(None)

@@ -134,6 +134,7 @@ impl RunCursor {
     fn enter_block(&mut self, number: usize) -> io::Result<()> {
         let block = self.read_block(number)?;
         let Range { start, end } = self.wanted();
+        block.warm_all();
         let mut entries = 0..block.count();
         if block.key(block.place(0)) < start {
             entries.start = block.search(start, entries.clone());

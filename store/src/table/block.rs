@@ -124,6 +124,36 @@ impl Block {
         self.entry(place).value.map(|value| self.bytes.slice_ref(value))
     }
 
+    /// The block's entry for a key, if it has one: a value, or `None` for a removal.
+    pub fn find(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        let number = self.search(key, 0..self.count);
+        let place = (number < self.count).then(|| self.place(number))?;
+        (self.key(place) == key).then(|| self.shared_value(place))
+    }
+
+    /// Has the processor fetch what a search looks at first.
+    pub fn warm_ending(&self) {
+        warm(&self.bytes[self.offsets_start..]);
+    }
+
+    /// Has the processor fetch the block. A scan would otherwise wait for each entry in turn.
+    pub fn warm_all(&self) {
+        warm(&self.bytes);
+    }
+
+    /// Has the processor fetch the entry that is likeliest to have `key`.
+    pub fn warm_entry(&self, key: &[u8]) {
+        let prefix_bytes = self.bytes.len() - ENDING_BYTES - self.prefix_start;
+        let head = head_of(key.get(prefix_bytes..).unwrap_or_default());
+        let heads_start = self.offsets_start + (self.count + 1) * OFFSET_BYTES;
+        let (heads, _) = self.bytes[heads_start..self.prefix_start].as_chunks();
+        let number = heads.partition_point(|other| u32::from_le_bytes(*other) < head);
+        let offset = |number| number_at(&self.bytes, self.offsets_start + number * OFFSET_BYTES);
+        if number < self.count {
+            warm(&self.bytes[offset(number) as usize..offset(number + 1) as usize]);
+        }
+    }
+
     /// The first entry in `among` whose key is at least `key`, or the end of `among`.
     pub fn search(&self, key: &[u8], among: Range<usize>) -> usize {
         let Range { start: mut low, end: mut high } = among;
@@ -149,6 +179,17 @@ impl Block {
         }
         low
     }
+}
+
+/// Has the processor fetch the first lines of `bytes`. Nothing waits for them, so the misses of several calls overlap.
+#[inline]
+pub(crate) fn warm(bytes: &[u8]) {
+    const LINE_BYTES: usize = 64;
+    // The processor fetches the rest of a longer value by itself.
+    const MAX_LINES: usize = 64;
+    let start = &bytes[..bytes.len().min(MAX_LINES * LINE_BYTES)];
+    let touched = start.iter().step_by(LINE_BYTES).chain(start.last());
+    std::hint::black_box(touched.fold(0, |sum, byte| sum ^ byte));
 }
 
 /// The first bytes of `rest`, as a number that never falls while `rest` rises.

@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 pub use self::filter::{KeyHash, build_filter};
 use self::hash_index::HashIndex;
 pub(crate) use self::{
-    block::{Block, Entry, Place},
+    block::{Block, Entry, Place, warm},
     hash_index::seeded_hash,
     shared::Shared,
     writer::{Medium, TableWriter},
@@ -111,6 +111,24 @@ impl<'a> Wanted<'a> {
     }
 }
 
+/// The first half of a lookup in a table.
+pub(crate) enum Lead {
+    /// The key's value, or `None` for its removal.
+    Entry(Option<Bytes>),
+    /// The only block that can have the key, and mostly does.
+    Block(Block),
+}
+
+impl Lead {
+    /// The table's entry for `key`, if it has one.
+    pub fn follow(self, key: &[u8]) -> Option<Option<Bytes>> {
+        match self {
+            Self::Entry(value) => Some(value),
+            Self::Block(block) => block.find(key),
+        }
+    }
+}
+
 /// Whether a read may wait for the disk. One that may not fails with `WouldBlock` instead.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Waiting {
@@ -187,12 +205,14 @@ impl Table {
         Totals { bytes: end.bytes - start.bytes, replaced: end.replaced - start.replaced }
     }
 
-    /// The table's entry for a key, if it has one: a value, or `None` for a removal.
-    pub fn find(&self, wanted: &Wanted, waiting: Waiting) -> io::Result<Option<Option<Bytes>>> {
+    /// `None` if the table has no entry for the key.
+    pub fn lead(&self, wanted: &Wanted, waiting: Waiting) -> io::Result<Option<Lead>> {
         let key = wanted.key;
         if let Backing::Memory(bytes, Some(index)) = &*self.backing.read() {
             let found = index.find(bytes, key, wanted.seeded_hash);
-            return Ok(found.map(|entry| entry.value.map(|value| bytes.slice_ref(value))));
+            return Ok(
+                found.map(|entry| Lead::Entry(entry.value.map(|value| bytes.slice_ref(value))))
+            );
         }
         let Some(section) = self.sections.get(self.section_for(key)) else { return Ok(None) };
         let index = Index(self.block(section.index.clone(), waiting)?);
@@ -200,8 +220,7 @@ impl Table {
             return Ok(None);
         }
         let block = self.load(index.block_at(index.block_for(key)), waiting, Shared::offer)?;
-        let place = block.place(block.search(key, 0..block.count()));
-        Ok((block.key(place) == key).then(|| block.shared_value(place)))
+        Ok(Some(Lead::Block(block)))
     }
 
     /// Reads one block, through the cache.

@@ -5,9 +5,19 @@ use std::{io, sync::Arc, thread};
 use rand::RngExt;
 
 use super::{Content, Subject, TINY, content, key, open};
-use crate::{Access, Batch, Options, OsDirectory, SPACES, Store, View, Workers};
+use crate::{
+    Access, Batch, Options, OsDirectory, SPACES, Store, View, Workers, maintenance::FAN_IN,
+};
 
 fn assert_reads(subject: &mut Subject, view: &View, expected: &Content, keys: u32) {
+    for (space, expected) in expected.iter().enumerate() {
+        let wanted = Vec::from_iter((0..=keys).map(key).chain([vec![], vec![0xff]]));
+        for wanted in wanted.chunks(16) {
+            let found = view.get_all(space, &Vec::from_iter(wanted.iter().map(Vec::as_slice)));
+            let found: Vec<_> = found.into_iter().map(Result::unwrap).collect();
+            assert_eq!(found, Vec::from_iter(wanted.iter().map(|key| expected.get(key).cloned())));
+        }
+    }
     for _ in 0..10 {
         let space = subject.random.random_range(0..SPACES);
         let [start, end] = [(); 2].map(|()| key(subject.random.random_range(0..=keys)));
@@ -54,6 +64,27 @@ fn old_and_new_views_agree_with_a_map() {
             assert_reads(&mut subject, &view, &expected, keys);
         }
     }
+}
+
+#[test]
+fn bulk_commits_are_merged_in_the_buffer_only_if_readers_would_meet_many() {
+    let tables_after = |number_of: fn(u32, u32) -> u32| {
+        let mut subject = Subject::new(0, Options { buffer_bytes: 1 << 20, ..TINY });
+        for commit in 0..30 {
+            let mut batch = Batch::default();
+            for row in 0..50 {
+                subject.set(&mut batch, 0, key(number_of(commit, row)), Some(vec![0; 100].into()));
+            }
+            subject.store.commit(batch).unwrap();
+        }
+        let view = subject.store.view();
+        assert!(content(&view).unwrap() == subject.expected);
+        view.memory_tables().count()
+    };
+    assert_eq!(tables_after(|commit, row| commit * 50 + row), 30);
+    assert!(tables_after(|_, row| row) <= FAN_IN);
+    // Each of these spans the others' keys, but for a few at its ends.
+    assert!(tables_after(|commit, row| row * 30 + commit) <= 3 * FAN_IN);
 }
 
 #[test]

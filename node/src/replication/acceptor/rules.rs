@@ -81,7 +81,7 @@ impl Placed {
         }
     }
 
-    pub fn records(&self) -> impl Iterator<Item = (Id, &RecordKey, &Record)> {
+    pub fn records(&self) -> impl Iterator<Item = (Id, &RecordKey, &Record)> + Clone {
         let pairs = self.positions.iter().zip(&self.proposal.records);
         pairs.map(|(&position, (key, record))| (position, key, record))
     }
