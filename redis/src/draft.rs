@@ -401,7 +401,9 @@ fn write(step: &Step, content: Content, expiry: Option<Expiry>) -> Operation {
 }
 
 pub(crate) fn out_of_time() -> Error {
-    Error::unavailable("it did not get to commit in time, as when others keep changing its keys")
+    Error::unavailable(
+        "it did not get to commit in time: a node was slow, or others kept changing its keys",
+    )
 }
 
 fn too_large(limit: String) -> Error {

@@ -45,10 +45,12 @@ impl Failure {
     /// The error for a client. The error names `node` if the failure is that node's own.
     pub(crate) fn at(self, node: &Peer) -> Error {
         let error = Error::from(self);
-        match error.kind() {
-            ErrorKind::Unavailable => Error::unavailable(format!("{}: {error}", node.address)),
-            _ => error,
+        let name = format!("{}: ", node.address);
+        // A node that passes a request on to itself has been named already.
+        if error.kind() == ErrorKind::Unavailable && !error.to_string().starts_with(&name) {
+            return Error::unavailable(format!("{name}{error}"));
         }
+        error
     }
 
     /// What to tell the node on whose behalf the request was made.

@@ -78,7 +78,7 @@ fn check_order<T: Ord>(from: &Option<T>, to: &Option<T>) -> Result<(), Error> {
         && from > to
     {
         return Err(Error::invalid(
-            "the range starts after its end; give the lower bound first, also in reverse",
+            "the range starts after its end; give the lower bound first, also in reverse. As keys or text, 11 is below 9",
         ));
     }
     Ok(())

@@ -244,7 +244,7 @@ impl Keeper {
     }
 
     pub fn locked_too_long() -> Failure {
-        Failure::unavailable("other transactions kept a key or its table locked")
+        Failure::unavailable("a transaction or SQL statement kept a key or its table locked")
     }
 
     pub async fn lock_keys<'a>(
