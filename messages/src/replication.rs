@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use kruh_proto::{Content, Id, Live, Prefix, RecordKey, Version, codec::SharedBuffer, codec::list};
+use kruh_proto::{
+    Content, Id, Live, Prefix, RecordKey, Version,
+    codec::{list, share},
+};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
@@ -65,23 +68,21 @@ pub struct Proposal {
     pub is_needed: bool,
     /// The shard has no keeper until these records are chosen.
     pub is_for_takeover: bool,
-    #[serde(deserialize_with = "records_in_one_buffer")]
+    #[serde(deserialize_with = "shared_records")]
     pub records: Vec<(RecordKey, Record)>,
 }
 
-fn records_in_one_buffer<'de, D: Deserializer<'de>>(
+fn shared_records<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<(RecordKey, Record)>, D::Error> {
     /// A key and the fields of its [`Record`]. A content is encoded as an optional value is.
     type Borrowed<'a> = (&'a [u8], Rank, Option<&'a [u8]>, Option<u64>);
 
     let borrowed: Vec<Borrowed> = list(deserializer)?;
-    let size = |(key, _, value, _): &Borrowed| key.len() + value.map_or(0, <[u8]>::len);
-    let mut buffer = SharedBuffer::with_capacity(borrowed.iter().map(size).sum());
     let mut records = Vec::with_capacity(borrowed.len());
     for (key, rank, value, expires_ms) in borrowed {
-        let key = buffer.copy(key).try_into().map_err(de::Error::custom)?;
-        let content = value.map_or(Content::Tombstone, |value| Content::Value(buffer.copy(value)));
+        let key = share(key).try_into().map_err(de::Error::custom)?;
+        let content = value.map_or(Content::Tombstone, |value| Content::Value(share(value)));
         records.push((key, Record { rank, content, expires_ms }));
     }
     Ok(records)

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use crate::{
     Condition, Content, Epoch, Error, Expiry, Id, Key, Live, Peer, Prefix, TableName, Version,
     access::{Grant, TokenOperation},
-    codec::{SharedBuffer, list},
+    codec::{list, share},
     link::Served,
     query::{Isolation, Page, Query},
     report::{IndexStatus, Json, Location, Ring, Status, TableSize},
@@ -41,7 +41,7 @@ pub enum Operation {
     /// Independent puts, which are not atomic together.
     PutMany {
         table: TableName,
-        #[serde(deserialize_with = "puts_in_one_buffer")]
+        #[serde(deserialize_with = "shared_puts")]
         records: Vec<Put>,
     },
     Query {
@@ -94,7 +94,7 @@ pub enum Operation {
     /// The same for puts.
     JoinedPuts {
         table: TableName,
-        #[serde(deserialize_with = "puts_in_one_buffer")]
+        #[serde(deserialize_with = "shared_puts")]
         records: Vec<Put>,
     },
     /// A get that the keeper answers without asking a member whether it still leads. The answer is current only if
@@ -135,18 +135,11 @@ pub struct KeyPage {
     pub next: Option<u64>,
 }
 
-fn puts_in_one_buffer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Put>, D::Error> {
+fn shared_puts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Put>, D::Error> {
     let borrowed: Vec<(&[u8], &[u8], Option<Expiry>)> = list(deserializer)?;
-    let mut buffer = SharedBuffer::with_capacity(
-        borrowed.iter().map(|(key, value, _)| key.len() + value.len()).sum(),
-    );
     let mut puts = Vec::with_capacity(borrowed.len());
     for (key, value, expiry) in borrowed {
-        puts.push((
-            buffer.copy(key).try_into().map_err(de::Error::custom)?,
-            buffer.copy(value),
-            expiry,
-        ));
+        puts.push((share(key).try_into().map_err(de::Error::custom)?, share(value), expiry));
     }
     Ok(puts)
 }

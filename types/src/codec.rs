@@ -3,11 +3,11 @@
 //! The encoding is not self-describing. A new enum variant at the end is compatible; a new field or
 //! a changed order is not. No encoded type may be recursive, since decoding would recurse too.
 
-use std::{fmt, marker::PhantomData};
+use std::{cell::RefCell, fmt, marker::PhantomData};
 
 use bincode::{config, enc::write::SizeWriter};
 use bytes::{Bytes, BytesMut};
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Deserializer, Serialize, de, de::DeserializeOwned};
 
 use crate::limits;
 
@@ -61,7 +61,31 @@ pub fn decode_front<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, usize
         .map_err(|error| DecodeError(error.to_string()))
 }
 
-/// Copies the keys and values of a decoded list into one allocation, instead of one for each.
+thread_local! {
+    /// What [`decode_frame`] is decoding. Serde has no way to pass this to a field.
+    static FRAME: RefCell<Bytes> = const { RefCell::new(Bytes::new()) };
+}
+
+/// [`decode`], with which the fields that ask for a [`share`] keep parts of `frame` instead of copies.
+pub fn decode_frame<T: DeserializeOwned>(frame: &Bytes) -> Result<T, DecodeError> {
+    FRAME.set(frame.clone());
+    let decoded = decode(frame);
+    FRAME.take();
+    decoded
+}
+
+/// Bytes that a field has borrowed while it is decoded, to keep. They may hold a whole frame in memory.
+pub fn share(borrowed: &[u8]) -> Bytes {
+    FRAME.with_borrow(|frame| {
+        if frame.as_ptr_range().contains(&borrowed.as_ptr()) {
+            frame.slice_ref(borrowed)
+        } else {
+            Bytes::copy_from_slice(borrowed)
+        }
+    })
+}
+
+/// Copies many small values into one allocation, instead of one for each.
 pub struct SharedBuffer(BytesMut);
 
 impl SharedBuffer {

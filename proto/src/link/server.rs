@@ -91,7 +91,7 @@ impl Incoming {
             if closing.is_cancelled() {
                 return Err(Kind::Busy);
             }
-            let request: Request = codec::decode(&payload).map_err(|_| Kind::Unreadable)?;
+            let request: Request = codec::decode_frame(&payload).map_err(|_| Kind::Unreadable)?;
             if request.waits() {
                 drop(share);
                 shared_bytes = payload.len().max(MIN_SHARE_BYTES);
