@@ -133,9 +133,10 @@ impl Batch {
         let mut order: Vec<_> = (0..changes.len())
             .map(|place| (leading_number(&key(place)[shared..]), place))
             .collect();
-        order.sort_unstable_by(|left, right| {
-            left.0.cmp(&right.0).then_with(|| compare(key(left.1), key(right.1)))
-        });
+        order.sort_unstable_by_key(|&(number, _)| number);
+        for tied in order.chunk_by_mut(|left, right| left.0 == right.0) {
+            tied.sort_unstable_by(|left, right| compare(key(left.1), key(right.1)));
+        }
         order.into_iter().map(|(_, place)| changes[place].entry(bytes))
     }
 

@@ -130,7 +130,7 @@ impl Joined {
 
     fn by_keeper<'a>(&self, keys: impl Iterator<Item = &'a RecordKey>) -> Vec<Group> {
         let mut positions: Vec<_> =
-            keys.enumerate().map(|(place, key)| (key.position().top(), place)).collect();
+            keys.enumerate().map(|(place, key)| (key.coarse_position().top(), place)).collect();
         positions.sort_unstable();
         let mut groups: Vec<Group> = Vec::new();
         for (top, place) in positions {

@@ -15,7 +15,7 @@ use super::{Stored, layout};
 const BUCKET_BITS: u32 = 8;
 const BUCKETS: usize = 1 << BUCKET_BITS;
 /// Snapshots share the buckets, so those are copied only after this many changes.
-const MAX_RECENT_CHANGES: usize = 128;
+const MAX_RECENT_CHANGES: usize = 256;
 /// What a record is taken to cost besides its key and value.
 const RECORD_OVERHEAD_BYTES: u64 = 64;
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use kruh_messages::{Record, Stamp};
-use kruh_proto::{Id, Prefix, RecordKey};
+use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::{Batch, Space};
 
 use super::{
@@ -15,13 +15,13 @@ use super::{
 pub(crate) struct RecordWriter {
     pub(super) base: Snapshot,
     pub(super) batch: Batch,
-    /// The start of the row that is being written.
-    row_start: Vec<u8>,
+    /// The stamp that is being written, and then the start of its row.
+    scratch: Vec<u8>,
 }
 
 impl RecordWriter {
     pub fn new(base: Snapshot) -> Self {
-        Self { base, batch: Batch::default(), row_start: Vec::new() }
+        Self { base, batch: Batch::default(), scratch: Vec::new() }
     }
 
     pub fn into_batch(self) -> Batch {
@@ -56,11 +56,15 @@ impl RecordWriter {
             Some(bytes) => old_row_bytes = Some(TYPICAL_BYTES + bytes),
             None => {}
         }
-        let stamp = new.map(|record| layout::encode_short(&record.stamp().to_form()));
+        let stamp = new.map(|record| {
+            self.scratch.clear();
+            codec::encode_into(&record.stamp().to_form(), &mut self.scratch);
+            &self.scratch[..]
+        });
         self.batch.set(
             STAMPS,
             &layout::stamp(position, key),
-            stamp.as_deref(),
+            stamp,
             old.map(|_| TYPICAL_BYTES / 2),
         );
 
@@ -69,7 +73,7 @@ impl RecordWriter {
         let was_tombstone = old.is_some() && old_row_bytes.is_none();
         let is_tombstone = new.is_some() && !has_row;
         if let Some(small_value) = small_value {
-            self.batch.set_joined(ROWS, key.bytes(), [&self.row_start, small_value], old_row_bytes);
+            self.batch.set_joined(ROWS, key.bytes(), [&self.scratch, small_value], old_row_bytes);
         } else if old_row_bytes.is_some() {
             self.batch.set(ROWS, key.bytes(), None, old_row_bytes);
         }
@@ -99,7 +103,7 @@ impl RecordWriter {
         let value = record.content.value()?;
         let number = (value.len() > SMALL_VALUE_BYTES).then(|| self.base.next_value_number());
         layout::write_row_start(
-            &mut self.row_start,
+            &mut self.scratch,
             position,
             &(record.rank.to_form(), record.expires_ms, number),
         );

@@ -76,7 +76,7 @@ pub(crate) struct Placed {
 impl Placed {
     pub fn new(proposal: Arc<Proposal>) -> Self {
         Self {
-            positions: proposal.records.iter().map(|(key, _)| key.position()).collect(),
+            positions: proposal.records.iter().map(|(key, _)| key.coarse_position()).collect(),
             proposal,
         }
     }

@@ -519,7 +519,7 @@ impl Keeper {
         write: &Write,
     ) -> Option<WriteOutcome> {
         if write.key.is(OwnRecord::ShardPlan)
-            || !self.term.shard.id.prefix.contains(write.key.position())
+            || !self.term.shard.id.prefix.contains(write.key.coarse_position())
         {
             return Some(WriteOutcome::NotStamped);
         }
