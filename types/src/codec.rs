@@ -126,3 +126,20 @@ where
 
     deserializer.deserialize_seq(List(PhantomData))
 }
+
+#[test]
+fn a_field_shares_the_frame_only_while_that_is_decoded() {
+    #[derive(Deserialize)]
+    struct Shared(#[serde(deserialize_with = "shared")] Bytes);
+
+    fn shared<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(share)
+    }
+
+    let frame = encode(&["value", ""]);
+    let is_within = |part: &Bytes| frame.as_ptr_range().contains(&part.as_ptr());
+    let [Shared(value), Shared(empty)] = decode_frame(&frame).unwrap();
+    assert!(value == "value" && empty.is_empty() && is_within(&value));
+    let [Shared(value), _] = decode(&frame).unwrap();
+    assert!(value == "value" && !is_within(&value));
+}
