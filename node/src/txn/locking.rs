@@ -1,9 +1,9 @@
 //! Takes all the locks of one attempt, without deadlock and without starving.
 //!
 //! An attempt waits for locks only in their order, and that costs a round trip for each shard. So an
-//! attempt asks all its shards at once, and waits only briefly, for holders that are ending. If some lock is taken, the next attempt first
-//! waits for those that were in the way, and in the end for all. With two shards, waiting costs little, so any
-//! sign of contention is enough.
+//! attempt asks all its shards at once, and waits only briefly, for holders that are ending. If some lock
+//! is taken, the next attempt first waits for those that were in the way, and in the end for all. With two shards,
+//! waiting costs little, so any sign of contention is enough.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -1,7 +1,7 @@
 //! The commits of one log, as tables in memory.
 //!
-//! Each commit adds a table, and tables of like size are merged behind it. That takes the place of the usual
-//! skip list. It copies bytes in order instead of chasing pointers, and it drops overwritten entries
+//! Each commit adds a table, and tables of like size are merged behind it, unless they are large and their keys rise.
+//! That takes the place of the usual skip list. It copies bytes in order instead of chasing pointers, and it drops overwritten entries
 //! without regard for readers, since those hold the earlier tables.
 
 use std::{io, ops::Range, sync::Arc};
@@ -16,8 +16,9 @@ use crate::{
 
 /// So many tables are merged at a time, at least.
 pub(crate) const FAN_IN: usize = 6;
+/// Batches that are under way together mingle, so the keys of fewer tables in a row may overlap and still rise.
 const MAX_MINGLED: usize = 3 * FAN_IN;
-/// With so many small runs in a space, commits wait for their merges.
+/// With so many small runs in a space, commits wait for their merges. A buffer has room for only 256 of the others.
 const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Default)]
@@ -132,17 +133,18 @@ fn due_for_merge(runs: &[Run], options: &Options) -> Option<(Range<usize>, u64)>
         return None;
     }
     let heights = runs.len() - count..runs.len();
-    let is_bulk = bytes / count as u64 >= options.bulk_bytes();
-    let oldest = runs[heights.start].memory_table()?;
-    if is_bulk && keys_rise(oldest, newest, count) { None } else { Some((heights, bytes)) }
+    let tables = runs[heights.clone()].iter().filter_map(Run::memory_table);
+    let bulk: Vec<_> = tables.filter(|table| table.size >= options.bulk_bytes()).collect();
+    let is_rising_bulk = count - bulk.len() < FAN_IN && keys_rise(&bulk);
+    if is_rising_bulk { None } else { Some((heights, bytes)) }
 }
 
-/// Whether the keys rise through `count` tables, as a bulk write's often do. A reader then meets few of them, so they
-/// need no merge before the flush. Batches that are under way together mingle, so near tables may overlap.
-fn keys_rise(oldest: &Table, newest: &Table, count: usize) -> bool {
-    if count < MAX_MINGLED {
-        oldest.first_key < newest.first_key && oldest.last_key() < newest.last_key()
-    } else {
-        *oldest.last_key() < newest.first_key
+/// Whether the keys rise through these tables, as a bulk write's often do. A reader then meets few of them, so they
+/// need no merge before the flush.
+fn keys_rise(tables: &[&Arc<Table>]) -> bool {
+    let [oldest, .., newest] = tables else { return false };
+    match tables.len().checked_sub(MAX_MINGLED) {
+        Some(earlier) => *tables[earlier].last_key() < newest.first_key,
+        None => oldest.first_key < newest.first_key && oldest.last_key() < newest.last_key(),
     }
 }

@@ -85,6 +85,8 @@ fn bulk_commits_are_merged_in_the_buffer_only_if_readers_would_meet_many() {
     assert!(tables_after(|_, row| row) <= FAN_IN);
     // Each of these spans the others' keys, but for a few at its ends.
     assert!(tables_after(|commit, row| row * 30 + commit) <= 3 * FAN_IN);
+    // Only the first lies below the others.
+    assert!(tables_after(|commit, row| commit.min(1) * 50 + row) <= 3 * FAN_IN);
 }
 
 #[test]
