@@ -11,9 +11,13 @@ use std::{
 
 use parking_lot::Mutex;
 
+/// A core that comes back this late has other work, so it never sleeps, and yielding it only delays requests.
+const LONG_YIELD: Duration = Duration::from_millis(1);
+const REST: Duration = Duration::from_millis(50);
+
 #[derive(Default)]
 pub struct Poller {
-    /// `Some` while a task polls.
+    /// `Some` while a task polls or rests.
     until: Mutex<Option<Instant>>,
 }
 
@@ -28,7 +32,11 @@ impl Poller {
         while self.until.lock().take_if(|until| *until <= Instant::now()).is_none() {
             // The first lets the runtime look at its sockets, and the second lets any other thread have the core.
             tokio::task::yield_now().await;
+            let yielded_at = Instant::now();
             thread::yield_now();
+            if yielded_at.elapsed() >= LONG_YIELD {
+                tokio::time::sleep(REST).await;
+            }
         }
     }
 }
