@@ -54,7 +54,7 @@ pub enum Reach {
 
 impl Statement {
     pub fn reach(&self, bindings: &Bindings) -> Reach {
-        let uses: usize = self.mentions.uses.values().sum();
+        let uses = self.mentions.stored_uses;
         match self.named_keys(bindings) {
             _ if uses == 0 => Reach::NewRows,
             Some(keys) if uses == 1 && !self.inserts() && keys.len() <= limits::TXN_STEPS => {
@@ -400,4 +400,28 @@ pub fn too_large() -> Error {
 
 fn shown(key: &Key) -> String {
     quote(String::from_utf8_lossy(key.bytes()))
+}
+
+#[test]
+fn only_a_statement_that_may_read_a_stored_table_searches() {
+    let searches = |sql: &str| {
+        let reach = Statement::parse(sql).unwrap().reach(&Bindings::default());
+        matches!(reach, Reach::Tables(_))
+    };
+    let insert = "INSERT INTO t (_key) SELECT * FROM v";
+    for (common, reads_stored) in [
+        ("v AS (VALUES ('a'))", false),
+        ("u AS (VALUES ('a')), V AS (SELECT * FROM u JOIN U)", false),
+        ("v (n) AS (SELECT 1 UNION SELECT n + 1 FROM v WHERE n < 3)", false),
+        ("v AS (SELECT a FROM u)", true),
+        ("v AS (SELECT a FROM v)", true),
+        ("v AS (SELECT a FROM v UNION SELECT a FROM v)", true),
+        ("v AS (SELECT 1 UNION SELECT (SELECT a FROM v))", true),
+        ("u AS (WITH v AS (VALUES (1)) SELECT * FROM v)", true),
+        ("v AS (WITH v AS (SELECT a FROM u) SELECT 1 UNION SELECT a FROM v)", true),
+    ] {
+        assert_eq!(searches(&format!("WITH {common} {insert}")), reads_stored, "{common}");
+    }
+    let update = "UPDATE t SET a = (SELECT * FROM v) WHERE _key = 'k'";
+    assert!(!searches(&format!("WITH v AS (VALUES (1)) {update}")) && searches(update));
 }

@@ -31,6 +31,8 @@ pub(crate) struct Mentions {
     pub tables: BTreeMap<TableName, bool>,
     /// How often each name stands in a `FROM`, in lower case.
     pub uses: BTreeMap<String, usize>,
+    /// How many of those uses may be of a stored table, and not of one of `WITH`.
+    pub stored_uses: usize,
     /// For each parameter, its name if it has one.
     pub parameters: Vec<Option<String>>,
     /// The conditions, each with the tables of its `FROM` by their labels.
@@ -252,7 +254,27 @@ impl Statement {
     }
 }
 
+impl CommonTable {
+    /// How many parts of its query, after the first, read the table itself.
+    pub fn recursive_steps(&self) -> usize {
+        self.query.rest.iter().filter(|(_, core)| core.names_table(&self.name)).count()
+    }
+}
+
+impl Core {
+    pub fn names_table(&self, name: &str) -> bool {
+        let is_named =
+            |rows: &Rows| matches!(rows, Rows::Named(own) if own.eq_ignore_ascii_case(name));
+        matches!(self, Self::Select(select) if select.tables.iter().any(|table| is_named(&table.rows)))
+    }
+}
+
 impl Query {
+    /// Whether its own `WITH` has a table of this name.
+    pub(crate) fn has_common(&self, name: &str) -> bool {
+        self.with.iter().any(|table| table.name.eq_ignore_ascii_case(name))
+    }
+
     pub(crate) fn of(first: Core) -> Self {
         Self {
             with: Vec::new(),

@@ -64,8 +64,11 @@ impl Tokens<'_> {
     }
 
     pub(super) fn query(&mut self) -> Result<Query, Error> {
+        let outer = self.common_names.len();
         let with = self.common_tables()?;
-        Ok(Query { with, ..self.query_after_with()? })
+        let query = Query { with, ..self.query_after_with()? };
+        self.common_names.truncate(outer);
+        Ok(query)
     }
 
     pub(super) fn common_tables(&mut self) -> Result<Vec<Arc<CommonTable>>, Error> {
@@ -80,8 +83,18 @@ impl Tokens<'_> {
             tokens.expect_words("AS")?;
             let _ = tokens.take_words("MATERIALIZED") || tokens.take_words("NOT MATERIALIZED");
             tokens.expect(&Token::LParen)?;
-            Ok(Arc::new(CommonTable { name, columns, query: tokens.subquery()? }))
+            let table = CommonTable { name, columns, query: tokens.subquery()? };
+            // Its name was not in scope yet, so its recursive steps have been counted, unless another has that name.
+            if !tokens.is_common(&table.name) && !table.query.has_common(&table.name) {
+                tokens.mentions.stored_uses -= table.recursive_steps();
+            }
+            tokens.common_names.push(table.name.clone());
+            Ok(Arc::new(table))
         })
+    }
+
+    fn is_common(&self, name: &str) -> bool {
+        self.common_names.iter().any(|common| common.eq_ignore_ascii_case(name))
     }
 
     pub(super) fn query_after_with(&mut self) -> Result<Query, Error> {
@@ -145,6 +158,7 @@ impl Tokens<'_> {
         for table in &select.tables {
             let Rows::Named(name) = &table.rows else { continue };
             *self.mentions.uses.entry(name.to_ascii_lowercase()).or_default() += 1;
+            self.mentions.stored_uses += usize::from(!self.is_common(name));
             let Ok(name) = name.parse::<TableName>() else { continue };
             let is_meant = |label: &String| label.eq_ignore_ascii_case(&table.label);
             let is_listed = select

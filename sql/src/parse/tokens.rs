@@ -64,6 +64,8 @@ pub(crate) struct Tokens<'a> {
     /// How many subqueries are open.
     pub(super) subqueries: usize,
     pub(super) mentions: Mentions,
+    /// The tables of `WITH` that are in scope.
+    pub(super) common_names: Vec<String>,
     /// The intervals that have not been added to anything.
     pub(super) loose_intervals: usize,
 }
@@ -147,6 +149,7 @@ impl<'a> Tokens<'a> {
             depth: 0,
             subqueries: 0,
             mentions: Mentions::default(),
+            common_names: Vec::new(),
             loose_intervals: 0,
         })
     }

@@ -21,7 +21,7 @@ use crate::{
     calendar::{DateFunction, Moment, Times},
     expr::SubqueryKind,
     quote,
-    statement::{CommonTable, Core, Item, Query, Rows, SetOperator},
+    statement::{CommonTable, Core, Item, Query, SetOperator},
 };
 
 /// Queries and the expressions around them nest no deeper than this, with the tables of `WITH` written out.
@@ -326,7 +326,7 @@ impl Binder<'_> {
         self.commons.extend(later);
 
         let uses = self.statement.mentions.uses.get(&name.to_ascii_lowercase());
-        if uses > Some(&(1 + usize::from(is_recursive(&self.commons[place].table))))
+        if uses > Some(&(1 + usize::from(self.commons[place].table.recursive_steps() > 0)))
             && self.scope.symbols.is_constant(&derived.relation)
         {
             let number = self.shared.len();
@@ -339,7 +339,7 @@ impl Binder<'_> {
     fn recursion(&mut self, table: &Arc<CommonTable>) -> Result<Derived, Error> {
         let query = &table.query;
         let Some(first_step) =
-            query.rest.iter().position(|(_, core)| names_table(core, &table.name))
+            query.rest.iter().position(|(_, core)| core.names_table(&table.name))
         else {
             return self.compound(query);
         };
@@ -507,15 +507,6 @@ fn place_among_items(query: &Query, term: &Expr) -> Option<usize> {
         }
         _ => None,
     })
-}
-
-fn names_table(core: &Core, name: &str) -> bool {
-    let is_named = |rows: &Rows| matches!(rows, Rows::Named(own) if own.eq_ignore_ascii_case(name));
-    matches!(core, Core::Select(select) if select.tables.iter().any(|table| is_named(&table.rows)))
-}
-
-fn is_recursive(table: &CommonTable) -> bool {
-    table.query.rest.iter().any(|(_, core)| names_table(core, &table.name))
 }
 
 fn rename(shape: &mut Shape, columns: &[String], table: &str) -> Result<(), Error> {
