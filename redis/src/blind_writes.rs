@@ -18,7 +18,10 @@ use kruh_proto::{
     txn::{Action, Step, Transaction},
 };
 use parking_lot::Mutex;
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
 
 use crate::draft::Access;
 
@@ -28,6 +31,9 @@ const GROUP_BYTES: usize = 640 << 10;
 /// A group that takes longer may be waiting for a lock or a shard. Until it ends, drafts commit alone, so that only those
 /// with such a key wait.
 const STALL: Duration = Duration::from_millis(250);
+
+/// The longest that a group waits for the clients of the last one to come back.
+const MAX_GATHERING: Duration = Duration::from_millis(2);
 
 /// A group runs with one token's rights, and in one table, so that no other table's lock holds it up.
 type Scope = (Option<TokenId>, TableName);
@@ -39,7 +45,10 @@ pub(crate) struct BlindWrites(Mutex<BTreeMap<Scope, Queue>>);
 #[derive(Default)]
 struct Queue {
     waiting: VecDeque<Waiting>,
+    /// This is never cleared, since a stalled queue stays empty, and goes when its group ends.
     is_stalled: bool,
+    /// Dropping this wakes the task that sends, which is due once so many drafts wait.
+    gathering: Option<(usize, oneshot::Sender<()>)>,
 }
 
 struct Waiting {
@@ -83,20 +92,37 @@ impl BlindWrites {
             Queue::default()
         });
         if queue.is_stalled {
-            waiting.end(Fate::CommitAlone);
-        } else {
-            queue.waiting.push_back(waiting);
+            return waiting.end(Fate::CommitAlone);
         }
+        queue.waiting.push_back(waiting);
+        queue.gathering.take_if(|(drafts, _)| queue.waiting.len() >= *drafts);
     }
 
     async fn send_groups(self: Arc<Self>, scope: Scope) {
         while let Some(group) = self.take_group(&scope) {
+            let (drafts, began) = (group.len(), Instant::now());
             let mut sending = pin!(send(group));
             if timeout(STALL, &mut sending).await.is_err() {
                 self.note_stall(&scope);
                 sending.await;
+            } else if let Some(gathered) = self.gather(&scope, drafts) {
+                let _ = timeout(MAX_GATHERING.min(began.elapsed() / 4), gathered).await;
             }
         }
+    }
+
+    /// Clients that have just been answered mostly write again at once. Unless a group waits for them, they take turns
+    /// with the others in groups of half the size. Meanwhile the keepers are still writing the last group's rows.
+    fn gather(&self, scope: &Scope, answered: usize) -> Option<oneshot::Receiver<()>> {
+        let mut queues = self.0.lock();
+        let queue = queues.get_mut(scope)?;
+        let steps: usize = queue.waiting.iter().map(|waiting| waiting.steps.len()).sum();
+        if steps >= GROUP_STEPS {
+            return None;
+        }
+        let (wake, gathered) = oneshot::channel();
+        queue.gathering = Some((queue.waiting.len() + answered, wake));
+        Some(gathered)
     }
 
     fn note_stall(&self, scope: &Scope) {

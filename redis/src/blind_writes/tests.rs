@@ -12,8 +12,10 @@ use crate::{Backend, Server};
 type Log = Arc<Mutex<Vec<(u64, String)>>>;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+const SLOW: Duration = Duration::from_millis(20);
 
-/// Fails a transaction that has the key `u` as unavailable, and one with `?` as in doubt. One with `w` takes all its time.
+/// Fails a transaction that has the key `u` as unavailable, and one with `?` as in doubt. One with `w` takes all its time,
+/// and one with `s` is slow.
 struct Node(u64, Log);
 
 impl Backend for Node {
@@ -21,7 +23,7 @@ impl Backend for Node {
         let Operation::Transact(Transaction { steps, .. }) = operation else { panic!() };
         let keys = String::from_iter(steps.iter().map(|step| char::from(step.key.bytes()[0])));
         self.1.lock().push((self.0, keys.clone()));
-        let delay = if keys.contains('w') { time } else { Duration::ZERO };
+        let delay = if keys.contains('w') { time } else { SLOW * u32::from(keys.contains('s')) };
         let outcome = if keys.contains(['u', 'w']) {
             Err(Error::unavailable("down"))
         } else if keys.contains('?') {
@@ -139,4 +141,24 @@ async fn a_stalled_group_takes_no_others_with_it_and_leaves_its_own_drafts_time(
     assert_eq!(later, (vec![None, None], STALL));
     assert_eq!(door.commit(1, "hi", TIMEOUT).await, Some(Ok(())));
     assert_eq!(door.sent(), ["1: abcw", "1: hi"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_waits_briefly_for_the_clients_of_the_last_one() {
+    for comes_back in [true, false] {
+        let (door, start) = (Door::new(), Instant::now());
+        let first = async {
+            door.commit(1, "as", TIMEOUT).await;
+            if comes_back {
+                door.commit(1, "de", TIMEOUT).await;
+            }
+        };
+        let second = async {
+            sleep(SLOW / 2).await;
+            door.commit(1, "bc", TIMEOUT).await
+        };
+        assert_eq!(tokio::join!(first, second).1, Some(Ok(())));
+        let expected = if comes_back { ("1: bcde", SLOW) } else { ("1: bc", SLOW + MAX_GATHERING) };
+        assert_eq!((&*door.sent()[1], start.elapsed()), expected);
+    }
 }
