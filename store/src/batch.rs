@@ -7,7 +7,7 @@ use hashbrown::{HashTable, hash_table};
 
 use crate::{
     SPACES, Space,
-    compare::compare,
+    compare::{compare, leading_number},
     table::{Entry, seeded_hash},
     tree::Run,
 };
@@ -190,11 +190,6 @@ impl Value {
             Self::Shared(value) => Some(value),
         }
     }
-}
-
-/// The first bytes of `key`, as a number that never falls while the key rises.
-fn leading_number(key: &[u8]) -> u64 {
-    u64::from_be_bytes(std::array::from_fn(|at| key.get(at).copied().unwrap_or(0)))
 }
 
 fn append(bytes: &mut Vec<u8>, more: &[u8]) -> Range<usize> {

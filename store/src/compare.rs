@@ -19,6 +19,15 @@ pub(crate) fn compare(mut left: &[u8], mut right: &[u8]) -> Ordering {
     }
 }
 
+/// The first bytes of `key`, as a number that never falls while the key rises.
+#[inline]
+pub(crate) fn leading_number(key: &[u8]) -> u64 {
+    match key.first_chunk() {
+        Some(start) => u64::from_be_bytes(*start),
+        None => u64::from_be_bytes(std::array::from_fn(|at| key.get(at).copied().unwrap_or(0))),
+    }
+}
+
 #[test]
 fn keys_compare_as_bytes_do() {
     let key = |(length, at): (usize, usize)| {

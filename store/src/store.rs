@@ -215,7 +215,7 @@ impl Store {
     /// it is unknown which, and the store takes no more commits.
     pub fn commit(&self, mut batch: Batch) -> io::Result<()> {
         let mut commit = std::mem::take(&mut batch.staged);
-        let has_staged = !commit.0.is_empty();
+        let hashes = BufferFilter::hashes_of(&commit, &batch)?;
         commit.0.extend(self.sort(&batch, None)?.0);
         let mut log = self.log.lock();
         self.check()?;
@@ -225,7 +225,7 @@ impl Store {
         // Waking the sorter can hold this commit's answer up for longer than a few tiny tables cost readers.
         let sorter_period = if log.size - start < TINY_COMMIT_BYTES { 3 * FAN_IN } else { FAN_IN };
         self.or_fail(self.commit_count.write(log.next_commit - 1))?;
-        let filter = if has_staged { None } else { self.filter_with(&batch) };
+        let filter = hashes.and_then(|hashes| self.filter_with(&hashes));
         let (mut is_full, mut is_crowded) = (false, false);
         self.publish(|state| {
             state.buffer.add(commit);
@@ -508,16 +508,13 @@ impl Store {
         Ok(Staged(runs))
     }
 
-    /// The buffer's filter, with the keys of `batch` added. The caller must hold the log.
-    fn filter_with(&self, batch: &Batch) -> Option<Arc<BufferFilter>> {
+    /// The buffer's filter, with these keys added. The caller must hold the log.
+    fn filter_with(&self, hashes: &[KeyHash]) -> Option<Arc<BufferFilter>> {
         let Buffer { layer, filter, .. } = self.state.lock().buffer.clone();
         let is_empty = layer.iter().all(|stack| stack.0.is_empty());
         let filter =
             filter.or_else(|| is_empty.then(|| BufferFilter::new(&self.options).into()))?;
-        // With all hashes made first, the misses of the processor's cache overlap.
-        let entries = (0..SPACES).flat_map(|space| batch.entries(space));
-        let hashes: Vec<_> = entries.map(|entry| KeyHash::of(entry.key)).collect();
-        hashes.into_iter().for_each(|hash| filter.insert(hash));
+        hashes.iter().for_each(|&hash| filter.insert(hash));
         Some(filter)
     }
 

@@ -38,6 +38,37 @@ pub fn encode_into<T: Serialize>(value: &T, buffer: &mut impl std::io::Write) {
         .expect("Kruh's types encode without error");
 }
 
+/// The encoding of a value that is mostly so short that it needs no allocation.
+pub enum Short {
+    Inline([u8; Self::INLINE_BYTES], usize),
+    Spilt(Bytes),
+}
+
+impl Short {
+    const INLINE_BYTES: usize = 80;
+
+    #[inline]
+    pub fn of<T: Serialize>(value: &T) -> Self {
+        let mut bytes = [0; Self::INLINE_BYTES];
+        match bincode::serde::encode_into_slice(value, &mut bytes, config::standard()) {
+            Ok(length) => Self::Inline(bytes, length),
+            Err(_) => Self::Spilt(encode(value)),
+        }
+    }
+}
+
+impl std::ops::Deref for Short {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline(bytes, length) => &bytes[..*length],
+            Self::Spilt(bytes) => bytes,
+        }
+    }
+}
+
 /// The length of `encode(value)`, without building it.
 pub fn encoded_len<T: Serialize>(value: &T) -> usize {
     let mut writer = SizeWriter::default();
@@ -142,4 +173,12 @@ fn a_field_shares_the_frame_only_while_that_is_decoded() {
     assert!(value == "value" && empty.is_empty() && is_within(&value));
     let [Shared(value), _] = decode(&frame).unwrap();
     assert!(value == "value" && !is_within(&value));
+}
+
+#[test]
+fn a_short_encoding_is_the_usual_one_at_any_length() {
+    for length in 0..2 * Short::INLINE_BYTES {
+        let value = ("v".repeat(length), u64::MAX);
+        assert_eq!(*Short::of(&value), encode(&value));
+    }
 }

@@ -55,6 +55,8 @@ pub const LATEST_UNIX_MS: u64 = 253_402_300_799_999;
 pub const BATCH_BYTES: usize = 4 << 20;
 /// Records in a batch or page.
 pub const BATCH_RECORDS: usize = 8192;
+/// Records in one request of a bulk write. The more there are, the more share each write of an index's leaf.
+pub const BULK_RECORDS: usize = 20_480;
 /// Keys in a request that has no values. This many of the longest fit a frame.
 pub const KEYS_IN_REQUEST: usize = 4096;
 /// Tables in one page of their list.
@@ -100,11 +102,20 @@ pub fn batches<T>(
     items: impl IntoIterator<Item = T>,
     size: impl Fn(&T) -> usize,
 ) -> impl Iterator<Item = Vec<T>> {
+    batches_of(BATCH_RECORDS, items, size)
+}
+
+/// [`batches`] of up to `max_records`.
+pub fn batches_of<T>(
+    max_records: usize,
+    items: impl IntoIterator<Item = T>,
+    size: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.into_iter();
     std::iter::from_fn(move || {
         let mut batch = Vec::new();
         let mut bytes = 0;
-        while bytes < BATCH_BYTES && batch.len() < BATCH_RECORDS {
+        while bytes < BATCH_BYTES && batch.len() < max_records {
             let Some(item) = items.next() else { break };
             bytes += size(&item);
             batch.push(item);

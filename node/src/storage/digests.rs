@@ -3,12 +3,12 @@
 use std::{ops::RangeInclusive, sync::Arc};
 
 use kruh_messages::{Digest, Stamp};
-use kruh_proto::{Id, Prefix, RecordKey};
+use kruh_proto::{Id, Prefix, RecordKey, codec::Short};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Stored, layout};
+use super::Stored;
 
 /// The bits after a shard's prefix that choose a bucket. A full shard of small records has a few
 /// hundred in each, which is what one difference costs to find.
@@ -40,7 +40,7 @@ impl Sums {
 
     fn of(key: &RecordKey, stamp: Stamp) -> Self {
         // Digests are stored, so these bytes are part of the data format.
-        let ranked = layout::encode_short(&(key.bytes(), stamp.rank.to_form()));
+        let ranked = Short::of(&(key.bytes(), stamp.rank.to_form()));
         Self {
             digest: xxh3_128(&ranked),
             records: (stamp.value_bytes.is_some() && key.is_users()).into(),
@@ -145,20 +145,25 @@ impl Digests {
     }
 
     pub(super) fn add(&mut self, bucket: u8, sums: Sums) {
-        self.total.add(sums);
+        self.add_all(&[(bucket, sums)]);
+    }
+
+    pub(super) fn add_all(&mut self, more: &[Change]) {
+        more.iter().for_each(|&(_, sums)| self.total.add(sums));
         if let Some(unshared) = Arc::get_mut(&mut self.buckets) {
-            return unshared[usize::from(bucket)].add(sums);
+            return add_changes(unshared, more);
         }
         let mut changes = self.changes.lock();
         // Another copy may have gone on from here with changes of its own.
-        if changes.len() == self.recent_changes && self.recent_changes < MAX_RECENT_CHANGES {
-            changes.push((bucket, sums));
-            self.recent_changes += 1;
+        if changes.len() == self.recent_changes && changes.len() + more.len() <= MAX_RECENT_CHANGES
+        {
+            changes.extend_from_slice(more);
+            self.recent_changes = changes.len();
             return;
         }
         let buckets: &mut [Sums; BUCKETS] = Arc::make_mut(&mut self.buckets);
         add_changes(buckets, &changes[..self.recent_changes]);
-        buckets[usize::from(bucket)].add(sums);
+        add_changes(buckets, more);
         drop(changes);
         self.changes = Arc::default();
         self.recent_changes = 0;

@@ -31,7 +31,7 @@ use bytes::Bytes;
 use kruh_messages::Rank;
 use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::{Batch, Cursor, Space, View};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 
 use super::{Form, Stored};
@@ -139,13 +139,6 @@ pub fn stamp(position: Id, key: &RecordKey) -> SmallVec<[u8; 64]> {
     bytes
 }
 
-/// The encoding of a value that is too small to be worth measuring first.
-pub fn encode_short(value: &impl Serialize) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(64);
-    codec::encode_into(value, &mut bytes);
-    bytes
-}
-
 /// The keys of the stamps whose leading bits of position are `first` to `last`.
 pub fn stamps(first: u64, last: u64) -> Range<Vec<u8>> {
     first.to_be_bytes().to_vec()..[&last.to_be_bytes(), TOMBSTONES].concat()
@@ -169,7 +162,7 @@ pub fn tombstone(key: &[u8]) -> Vec<u8> {
 pub fn write_row_start(buffer: &mut Vec<u8>, position: Id, header: &RowHeader) {
     buffer.clear();
     buffer.extend_from_slice(&position.top().to_be_bytes());
-    codec::encode_into(header, buffer);
+    buffer.extend_from_slice(&codec::Short::of(header));
 }
 
 /// Takes a position off the front. Only its leading 64 bits are kept, which decide the shard.

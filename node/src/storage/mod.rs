@@ -27,7 +27,7 @@ pub(crate) use self::{
     scan::LiveInPlace,
     snapshot::{Replica, Snapshot},
     stamp_cache::StampCache,
-    transaction::Transaction,
+    transaction::{Offered, Transaction},
 };
 pub use self::{
     profile::{Rejoin, identity},

@@ -3,7 +3,7 @@
 use std::io;
 
 use kruh_messages::{Record, Stamp};
-use kruh_proto::{Id, Prefix, RecordKey, codec};
+use kruh_proto::{Id, Prefix, RecordKey, codec::Short};
 use kruh_store::{Batch, Space};
 
 use super::{
@@ -15,7 +15,7 @@ use super::{
 pub(crate) struct RecordWriter {
     pub(super) base: Snapshot,
     pub(super) batch: Batch,
-    /// The stamp that is being written, and then the start of its row.
+    /// The start of the row that is being written.
     scratch: Vec<u8>,
 }
 
@@ -39,6 +39,12 @@ impl RecordWriter {
         self.read(STAMPS, &layout::stamp(position, key), Stamp::from_stored)
     }
 
+    /// [`Self::stamp`] for a key that the base lacks.
+    pub fn written_stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
+        let written = self.batch.get(STAMPS, &layout::stamp(position, key));
+        written.flatten().map(Stamp::from_stored).transpose()
+    }
+
     /// `old` must be what [`Self::stamp`] gives. After an error nothing has changed.
     pub fn write(
         &mut self,
@@ -56,15 +62,11 @@ impl RecordWriter {
             Some(bytes) => old_row_bytes = Some(TYPICAL_BYTES + bytes),
             None => {}
         }
-        let stamp = new.map(|record| {
-            self.scratch.clear();
-            codec::encode_into(&record.stamp().to_form(), &mut self.scratch);
-            &self.scratch[..]
-        });
+        let stamp = new.map(|record| Short::of(&record.stamp().to_form()));
         self.batch.set(
             STAMPS,
             &layout::stamp(position, key),
-            stamp,
+            stamp.as_deref(),
             old.map(|_| TYPICAL_BYTES / 2),
         );
 

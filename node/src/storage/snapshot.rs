@@ -17,6 +17,7 @@ use kruh_proto::{
 };
 use kruh_store::View;
 use rpds::RedBlackTreeMapSync as Map;
+use smallvec::SmallVec;
 
 use super::{
     Digests, Form, Stored, Sums, Transaction,
@@ -38,10 +39,12 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    pub(super) fn add_to_digests(&mut self, position: Id, change: Sums) {
-        let bucket = self.digests.bucket_at(position.top());
-        self.digests.add(bucket, change);
-        self.unwritten.insert(bucket);
+    pub(super) fn add_to_digests(&mut self, changes: &[(Id, Sums)]) {
+        let in_bucket =
+            |(position, sums): &(Id, Sums)| (self.digests.bucket_at(position.top()), *sums);
+        let changes: SmallVec<[_; 4]> = changes.iter().map(in_bucket).collect();
+        self.digests.add_all(&changes);
+        changes.iter().for_each(|&(bucket, _)| self.unwritten.insert(bucket));
     }
 }
 
@@ -91,7 +94,7 @@ impl Snapshot {
             let replica = prefix.and_then(|prefix| replicas.get_mut(&prefix));
             replica
                 .ok_or_else(|| layout::damaged("a digest has no replica"))?
-                .add_to_digests(position, change);
+                .add_to_digests(&[(position, change)]);
             Ok(())
         })?;
         let mut marks = Map::new_sync();

@@ -5,10 +5,10 @@
 //! changes the node's records must go through it, and nobody else may read it.
 
 use kruh_messages::Stamp;
-use kruh_proto::{Id, RecordKey};
+use kruh_proto::{Id, RecordKey, codec::Short};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Stored, layout};
+use super::Stored;
 
 /// A slot has the lengths of a key and of its stored stamp, and then those two. Longer ones are not cached.
 const SLOT_BYTES: usize = 64;
@@ -91,7 +91,7 @@ impl Slot {
     const EMPTY: Self = Self([0; SLOT_BYTES]);
 
     fn new(key: &RecordKey, stamp: Stamp) -> Option<Self> {
-        let (key, stamp) = (key.bytes(), layout::encode_short(&stamp.to_form()));
+        let (key, stamp) = (key.bytes(), Short::of(&stamp.to_form()));
         let mut slot = Self::EMPTY;
         let (lengths, rest) = slot.0.split_at_mut(LENGTHS_BYTES);
         let (for_key, for_stamp) = rest.get_mut(..key.len() + stamp.len())?.split_at_mut(key.len());

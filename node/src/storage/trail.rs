@@ -31,7 +31,7 @@ pub(super) struct TrailEntry(Vec<u8>);
 
 impl TrailEntry {
     pub fn push(&mut self, position: Id, change: Sums) {
-        codec::encode_into(&(position.top(), change), &mut self.0);
+        self.0.extend_from_slice(&codec::Short::of(&(position.top(), change)));
     }
 }
 

@@ -4,13 +4,25 @@ use std::io;
 
 use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey, codec};
-use kruh_store::{KeyHash, Staged};
+use kruh_store::Staged;
+
+use smallvec::SmallVec;
 
 use super::{
     Changes, Digests, RecordWriter, Replica, Snapshot, StampCache, Stored, Sums, layout,
     trail::{TrailEntry, Unwritten},
 };
 use crate::platform::Disk;
+
+/// A record that may replace the one that its key has.
+#[derive(Clone, Copy)]
+pub(crate) struct Offered<'a> {
+    pub position: Id,
+    pub key: &'a RecordKey,
+    pub record: &'a Record,
+    /// What [`Transaction::may_be_stored`] has told of the key, or `true`.
+    pub may_be_stored: bool,
+}
 
 /// A transaction reads its own changes.
 pub(crate) struct Transaction {
@@ -107,13 +119,16 @@ impl Transaction {
         self.records.base.mark(prefix)
     }
 
-    /// Makes the coming calls of [`Self::stamp`] for these keys quicker.
-    pub fn warm_stamps<'a>(&self, keys: impl Iterator<Item = (Id, &'a RecordKey)> + Clone) {
+    /// For each key, `false` if the base certainly has no record of it. This also makes the coming lookups quicker.
+    pub fn may_be_stored<'a>(
+        &self,
+        keys: impl Iterator<Item = (Id, &'a RecordKey)> + Clone,
+    ) -> Vec<bool> {
         if let Some(cache) = &self.stamps {
             cache.warm(keys.clone());
         }
-        let hash = |(position, key)| KeyHash::of(&layout::stamp(position, key));
-        self.records.base.view.warm_filters(&Vec::from_iter(keys.map(hash)));
+        let stamps: Vec<_> = keys.map(|(position, key)| layout::stamp(position, key)).collect();
+        self.records.base.view.may_have_all(layout::STAMPS, &stamps)
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {
@@ -147,6 +162,45 @@ impl Transaction {
         old: Option<Stamp>,
         new: Option<&Record>,
     ) -> io::Result<()> {
+        let change = self.write(position, key, old, new)?;
+        self.replica_mut(prefix).add_to_digests(&[(position, change)]);
+        Ok(())
+    }
+
+    /// Writes each of some records to the replica of `prefix`, if it `replaces` its key's current stamp. After an error
+    /// the earlier ones stay.
+    pub fn replace_where<'a>(
+        &mut self,
+        prefix: Prefix,
+        mut records: impl Iterator<Item = Offered<'a>>,
+        replaces: impl Fn(&Record, Option<Stamp>) -> bool,
+    ) -> io::Result<()> {
+        let mut changes = SmallVec::<[_; 4]>::with_capacity(records.size_hint().0);
+        let outcome = records.try_for_each(|Offered { position, key, record, may_be_stored }| {
+            let old = if may_be_stored {
+                self.stamp(position, key)?
+            } else {
+                self.records.written_stamp(position, key)?
+            };
+            if replaces(record, old) {
+                changes.push((position, self.write(position, key, old, Some(record))?));
+            }
+            Ok(())
+        });
+        if !changes.is_empty() {
+            self.replica_mut(prefix).add_to_digests(&changes);
+        }
+        outcome
+    }
+
+    /// Returns what the caller must add to the digests.
+    fn write(
+        &mut self,
+        position: Id,
+        key: &RecordKey,
+        old: Option<Stamp>,
+        new: Option<&Record>,
+    ) -> io::Result<Sums> {
         self.records.write(position, key, old, new)?;
         self.value_bytes += new.map_or(0, |record| record.content.size());
         let new = new.map(Record::stamp);
@@ -154,9 +208,8 @@ impl Transaction {
             cache.replace(position, key, old, new);
         }
         let change = Sums::of_change(key, old, new);
-        self.replica_mut(prefix).add_to_digests(position, change);
         self.trail_entry.push(position, change);
-        Ok(())
+        Ok(change)
     }
 
     /// Adds records that were staged ahead, but not their digests, which [`Self::create_replica`] must
@@ -221,7 +274,7 @@ impl Transaction {
     }
 
     fn write_bucket(&mut self, prefix: Prefix, bucket: u8, sums: Sums) {
-        let stored = (sums != Sums::default()).then(|| layout::encode_short(&sums));
+        let stored = (sums != Sums::default()).then(|| codec::Short::of(&sums));
         let replaced_bytes = stored.as_ref().map_or(layout::TYPICAL_BYTES, |stored| stored.len());
         let key = layout::bucket(prefix, bucket);
         self.records.batch.set(layout::STATE, &key, stored.as_deref(), Some(replaced_bytes));

@@ -16,8 +16,8 @@ use crate::{
 
 /// So many tables are merged at a time, at least.
 pub(crate) const FAN_IN: usize = 6;
-/// Batches that are under way together mingle, so the keys of fewer tables in a row may overlap and still rise.
-const MAX_MINGLED: usize = 3 * FAN_IN;
+/// A bulk write has several batches under way, so its keys rise only from one table to another this many commits later.
+const RISING_DISTANCE: usize = 3 * FAN_IN;
 /// With so many small runs in a space, commits wait for their merges. A buffer has room for only 256 of the others.
 const MAX_RUNS: usize = 64;
 
@@ -28,7 +28,7 @@ pub(crate) struct Buffer {
     pub replaced: u64,
     /// How many of its runs were staged in files.
     pub file_runs: usize,
-    /// Has all the buffer's keys. There is none once a commit has come with runs that were made before it.
+    /// Has all the buffer's keys. There is none once a commit has come with runs in files.
     pub filter: Option<Arc<BufferFilter>>,
 }
 
@@ -143,7 +143,7 @@ fn due_for_merge(runs: &[Run], options: &Options) -> Option<(Range<usize>, u64)>
 /// need no merge before the flush.
 fn keys_rise(tables: &[&Arc<Table>]) -> bool {
     let [oldest, .., newest] = tables else { return false };
-    match tables.len().checked_sub(MAX_MINGLED) {
+    match tables.len().checked_sub(RISING_DISTANCE) {
         Some(earlier) => *tables[earlier].last_key() < newest.first_key,
         None => oldest.first_key < newest.first_key && oldest.last_key() < newest.last_key(),
     }

@@ -2,9 +2,17 @@
 //!
 //! The filter grows with the buffer, and all its views share it. For an earlier view it only lets more keys through.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    io,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use crate::{Options, table::KeyHash};
+use crate::{
+    Batch, Options, SPACES, Staged,
+    read::{Merged, Reading},
+    table::KeyHash,
+    tree::Stack,
+};
 
 /// A buffer of small entries has about one for each word.
 const BUFFER_BYTES_A_WORD: u64 = 256;
@@ -16,6 +24,25 @@ pub(crate) struct BufferFilter(Box<[AtomicU64]>);
 impl BufferFilter {
     pub fn new(options: &Options) -> Self {
         Self((0..=options.buffer_bytes / BUFFER_BYTES_A_WORD).map(|_| 0.into()).collect())
+    }
+
+    /// What a commit adds to the filter. `None` if it has runs in files, which would take too long to read.
+    pub fn hashes_of(staged: &Staged, batch: &Batch) -> io::Result<Option<Vec<KeyHash>>> {
+        let entries = (0..SPACES).flat_map(|space| batch.entries(space));
+        let mut hashes: Vec<_> = entries.map(|entry| KeyHash::of(entry.key)).collect();
+        for (_, run) in &staged.0 {
+            if run.memory_table().is_none() {
+                return Ok(None);
+            }
+            let keys = Stack(vec![run.clone()]).keys();
+            let mut merged = Merged::new([run].into_iter(), &keys, Reading::IN_MEMORY);
+            merged.advance()?;
+            while let Some(entry) = merged.entry() {
+                hashes.push(KeyHash::of(entry.key));
+                merged.advance()?;
+            }
+        }
+        Ok(Some(hashes))
     }
 
     /// Only one thread may insert at a time.

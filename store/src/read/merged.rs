@@ -5,13 +5,19 @@ use std::{cmp::Ordering, io, ops::Range};
 use bytes::Bytes;
 
 use super::run_cursor::{Reading, RunCursor};
-use crate::{compare::compare, table::Entry, tree::Run};
+use crate::{
+    compare::{compare, leading_number},
+    table::Entry,
+    tree::Run,
+};
 
 pub(crate) struct Merged {
     /// From the oldest run to the newest.
     cursors: Vec<RunCursor>,
     /// The cursors that have not ended, in the order of their entries. For one key, the newest is first.
     order: Vec<usize>,
+    /// For each cursor, the start of its key as a number. Comparing those spares most looks at the keys.
+    leading: Vec<u64>,
     /// What the oldest of the current key's entries hides beneath all these runs.
     replaced: u32,
     has_started: bool,
@@ -27,7 +33,15 @@ impl Merged {
     ) -> Self {
         let cursors: Vec<_> = runs.filter_map(|run| RunCursor::new(run, keys, reading)).collect();
         let order = Vec::with_capacity(cursors.len());
-        Self { cursors, order, replaced: 0, has_started: false, is_backward: reading.is_backward }
+        let leading = vec![0; cursors.len()];
+        Self {
+            cursors,
+            order,
+            leading,
+            replaced: 0,
+            has_started: false,
+            is_backward: reading.is_backward,
+        }
     }
 
     #[inline]
@@ -57,12 +71,19 @@ impl Merged {
         let Some(&newest) = self.order.first() else { return Ok(()) };
         self.replaced = self.cursors[newest].entry().replaced;
         while let Some(&older) = self.order.get(1)
-            && compare(self.cursors[older].key(), self.cursors[newest].key()).is_eq()
+            && self.compare(older, newest).is_eq()
         {
             self.replaced = self.cursors[older].entry().replaced;
             self.advance_at(1)?;
         }
         Ok(())
+    }
+
+    /// The order of two cursors' keys.
+    #[inline]
+    fn compare(&self, left: usize, right: usize) -> Ordering {
+        let by_keys = || compare(self.cursors[left].key(), self.cursors[right].key());
+        self.leading[left].cmp(&self.leading[right]).then_with(by_keys)
     }
 
     /// Advances the cursor at `place` in the order, and moves it to where it belongs now. One run mostly
@@ -73,8 +94,8 @@ impl Merged {
             self.order.remove(place);
             return Ok(());
         }
-        let key = self.cursors[moved].key();
-        let comes_earlier = |&other: &usize| match compare(self.cursors[other].key(), key) {
+        self.leading[moved] = leading_number(self.cursors[moved].key());
+        let comes_earlier = |&other: &usize| match self.compare(other, moved) {
             Ordering::Less => !self.is_backward,
             Ordering::Greater => self.is_backward,
             Ordering::Equal => other > moved,

@@ -12,7 +12,7 @@ pub(crate) use self::{merged::Merged, run_cursor::Reading};
 use crate::{
     SPACES, Space,
     maintenance::BufferFilter,
-    table::{KeyHash, Lead, Waiting, Wanted, warm},
+    table::{KeyHash, Lead, SectionFilters, Waiting, Wanted, warm},
     tree::{Layer, Run},
 };
 
@@ -91,11 +91,28 @@ impl View {
         leads.into_iter().zip(keys).map(finish).collect()
     }
 
-    /// Has the processor fetch, side by side, what lookups of these keys ask first.
-    pub fn warm_filters(&self, hashes: &[KeyHash]) {
-        for filter in self.layers.iter().filter_map(|(_, filter)| filter.as_ref()) {
-            std::hint::black_box(hashes.iter().filter(|&&hash| filter.may_have(hash)).count());
+    /// For each key, `false` if the filters rule it out. This is far quicker than lookups, above all for keys that lie
+    /// close together: they share a filter, and wait for its lines of memory side by side.
+    pub fn may_have_all(&self, space: Space, keys: &[impl AsRef<[u8]>]) -> Vec<bool> {
+        let hashes: Vec<_> = keys.iter().map(|key| KeyHash::of(key.as_ref())).collect();
+        let mut passes = vec![false; keys.len()];
+        for (layer, filter) in self.layers.iter() {
+            if let Some(filter) = filter {
+                for (passes, &hash) in passes.iter_mut().zip(&hashes) {
+                    *passes |= filter.may_have(hash);
+                }
+                continue;
+            }
+            for run in &layer[space].0 {
+                let mut filters = SectionFilters::new(self.waiting);
+                for ((passes, &hash), key) in passes.iter_mut().zip(&hashes).zip(keys) {
+                    if !*passes && let Some(table) = run.table_at(key.as_ref()) {
+                        *passes = filters.may_have(table, key.as_ref(), hash);
+                    }
+                }
+            }
         }
+        passes
     }
 
     /// Offers `follow` the tables' leads to a key, from the newest on, until it takes one.

@@ -104,9 +104,19 @@ impl Block {
 
     #[inline]
     pub fn place(&self, number: usize) -> Place {
-        let offset_at = self.offsets_start + number * OFFSET_BYTES;
-        let start = number_at(&self.bytes, offset_at) as usize;
-        Place::of(&self.bytes, start..number_at(&self.bytes, offset_at + OFFSET_BYTES) as usize)
+        Place::of(&self.bytes, self.span(number))
+    }
+
+    #[inline]
+    fn span(&self, number: usize) -> Range<usize> {
+        let offset = |number| number_at(&self.bytes, self.offsets_start + number * OFFSET_BYTES);
+        offset(number) as usize..offset(number + 1) as usize
+    }
+
+    #[inline]
+    fn heads(&self) -> &[[u8; HEAD_BYTES]] {
+        let heads_start = self.offsets_start + (self.count + 1) * OFFSET_BYTES;
+        self.bytes[heads_start..self.prefix_start].as_chunks().0
     }
 
     #[inline]
@@ -145,12 +155,9 @@ impl Block {
     pub fn warm_entry(&self, key: &[u8]) {
         let prefix_bytes = self.bytes.len() - ENDING_BYTES - self.prefix_start;
         let head = head_of(key.get(prefix_bytes..).unwrap_or_default());
-        let heads_start = self.offsets_start + (self.count + 1) * OFFSET_BYTES;
-        let (heads, _) = self.bytes[heads_start..self.prefix_start].as_chunks();
-        let number = heads.partition_point(|other| u32::from_le_bytes(*other) < head);
-        let offset = |number| number_at(&self.bytes, self.offsets_start + number * OFFSET_BYTES);
+        let number = self.heads().partition_point(|other| u32::from_le_bytes(*other) < head);
         if number < self.count {
-            warm(&self.bytes[offset(number) as usize..offset(number + 1) as usize]);
+            warm(&self.bytes[self.span(number)]);
         }
     }
 
@@ -167,10 +174,10 @@ impl Block {
             return if key < prefix { low } else { high };
         };
         let head = head_of(rest);
-        let heads_start = self.prefix_start - self.count * HEAD_BYTES;
+        let heads = self.heads();
         while low < high {
             let middle = (low + high) / 2;
-            let order = number_at(&self.bytes, heads_start + middle * HEAD_BYTES).cmp(&head);
+            let order = u32::from_le_bytes(heads[middle]).cmp(&head);
             if order.then_with(|| compare(self.key(self.place(middle)), key)) == Ordering::Less {
                 low = middle + 1;
             } else {

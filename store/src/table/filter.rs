@@ -18,8 +18,12 @@ impl KeyHash {
 
     /// A filter without a whole line lets every key through.
     pub fn may_be_in(self, filter: &[u8]) -> bool {
-        filter.len() < LINE_BYTES
-            || self.bits(filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
+        if filter.len() < LINE_BYTES {
+            return true;
+        }
+        // Without a branch on the filter's bytes, the processor goes on to the next key while it waits for them.
+        self.bits(filter.len()).fold(0, |missing, (byte, mask)| missing | (mask & !filter[byte]))
+            == 0
     }
 
     fn bits(self, filter_bytes: usize) -> impl Iterator<Item = (usize, u8)> {

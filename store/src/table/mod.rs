@@ -372,6 +372,30 @@ impl Drop for Table {
     }
 }
 
+/// Asks the filters of tables' sections, and holds on to the last one for the next key.
+pub(crate) struct SectionFilters {
+    waiting: Waiting,
+    /// A table's number and that of a section, with the index of that.
+    last: Option<((u64, usize), Index)>,
+}
+
+impl SectionFilters {
+    pub fn new(waiting: Waiting) -> Self {
+        Self { waiting, last: None }
+    }
+
+    /// A filter that cannot be read lets the key through, and its lookup then names the error.
+    pub fn may_have(&mut self, table: &Table, key: &[u8], hash: KeyHash) -> bool {
+        let number = table.section_for(key);
+        let Some(section) = table.sections.get(number) else { return false };
+        if self.last.as_ref().is_none_or(|(last, _)| *last != (table.id, number)) {
+            let block = table.block(section.index.clone(), self.waiting).ok();
+            self.last = block.map(|block| ((table.id, number), Index(block)));
+        }
+        self.last.as_ref().is_none_or(|(_, index)| hash.may_be_in(index.filter()))
+    }
+}
+
 /// A section's index block.
 #[derive(Default)]
 pub(crate) struct Index(pub Block);

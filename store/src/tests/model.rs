@@ -16,6 +16,8 @@ fn assert_reads(subject: &mut Subject, view: &View, expected: &Content, keys: u3
             let found = view.get_all(space, &Vec::from_iter(wanted.iter().map(Vec::as_slice)));
             let found: Vec<_> = found.into_iter().map(Result::unwrap).collect();
             assert_eq!(found, Vec::from_iter(wanted.iter().map(|key| expected.get(key).cloned())));
+            let mut passes = wanted.iter().zip(view.may_have_all(space, wanted));
+            assert!(passes.all(|(key, passes)| passes || !expected.contains_key(key)));
         }
     }
     for _ in 0..10 {
@@ -64,6 +66,30 @@ fn old_and_new_views_agree_with_a_map() {
             assert_reads(&mut subject, &view, &expected, keys);
         }
     }
+}
+
+#[test]
+fn filters_rule_out_most_absent_keys_in_files_and_after_a_staged_commit() {
+    let subject = Subject::new(0, Options { buffer_bytes: 1 << 20, ..TINY });
+    let store = &subject.store;
+    let batch_of = |first: u32| {
+        let mut batch = Batch::default();
+        (first..3000).step_by(3).for_each(|n| batch.set(0, &n.to_be_bytes(), Some(b"v"), None));
+        batch
+    };
+    store.commit(batch_of(0)).unwrap();
+    store.scrub().unwrap();
+    let mut staged = Batch::default();
+    staged.include(store.stage(batch_of(1)).unwrap());
+    store.commit(staged).unwrap();
+
+    let passing = |first: u32| {
+        let keys = Vec::from_iter((first..3000).step_by(3).map(u32::to_be_bytes));
+        store.view().may_have_all(0, &keys).into_iter().filter(|&passes| passes).count()
+    };
+    assert_eq!([passing(0), passing(1)], [1000; 2]);
+    // Each of the two filters is built to let about one key in a hundred through.
+    assert!(passing(2) < 40, "{}", passing(2));
 }
 
 #[test]

@@ -103,10 +103,9 @@ impl Acceptor {
             stored_bytes += admission::stored_bytes(key, record);
         }
         let disk = self.env.disk.clone();
-        let proposals: Vec<_> = proposals.into_iter().map(Placed::new).collect();
+        let mut proposals: Vec<_> = proposals.into_iter().map(Placed::new).collect();
         let accept_each = move |transaction: &mut Transaction| {
-            let all = proposals.iter().flat_map(Placed::records);
-            transaction.warm_stamps(all.map(|(position, key, _)| (position, key)));
+            Placed::find_new_keys(&mut proposals, transaction);
             let room = disk.room(transaction.value_bytes() + stored_bytes);
             let mut accept = |placed: &Placed| {
                 admission::admit(room, disk.store(), transaction, &placed.proposal)?;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use kruh_messages::{
-    Digest, Record, Refusal, Shard, ShardId, TermId,
+    Digest, Record, Refusal, Shard, ShardId, Stamp, TermId,
     replication::{Proposal, Purge},
 };
 use kruh_proto::{Error, Id, Prefix, RecordKey};
@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use crate::{
     platform::disk_refusal,
-    storage::{Digests, RecordWriter, Replica, Snapshot, Transaction},
+    storage::{Digests, Offered, RecordWriter, Replica, Snapshot, Transaction},
 };
 
 pub(crate) type Decision = Result<(), Refusal>;
@@ -70,20 +70,34 @@ fn raise_promise(
 /// A proposal whose keys are hashed already, since the commits of a node run one at a time.
 pub(crate) struct Placed {
     pub proposal: Arc<Proposal>,
-    positions: SmallVec<[Id; 2]>,
+    /// For each record, its position and whether the member may have stored its key.
+    places: SmallVec<[(Id, bool); 2]>,
 }
 
 impl Placed {
     pub fn new(proposal: Arc<Proposal>) -> Self {
-        Self {
-            positions: proposal.records.iter().map(|(key, _)| key.coarse_position()).collect(),
-            proposal,
+        let place = |(key, _): &(RecordKey, Record)| (key.coarse_position(), true);
+        Self { places: proposal.records.iter().map(place).collect(), proposal }
+    }
+
+    /// Finds the keys that are new to this member, and so need no lookup. Only `transaction` may then accept them.
+    pub fn find_new_keys(proposals: &mut [Self], transaction: &Transaction) {
+        let records = proposals.iter().flat_map(Self::records);
+        let found = transaction.may_be_stored(records.map(|record| (record.position, record.key)));
+        let places = proposals.iter_mut().flat_map(|placed| &mut placed.places);
+        for ((_, may_be_stored), found) in places.zip(found) {
+            *may_be_stored = found;
         }
     }
 
-    pub fn records(&self) -> impl Iterator<Item = (Id, &RecordKey, &Record)> + Clone {
-        let pairs = self.positions.iter().zip(&self.proposal.records);
-        pairs.map(|(&position, (key, record))| (position, key, record))
+    fn records(&self) -> impl Iterator<Item = Offered<'_>> + Clone {
+        let pairs = self.places.iter().zip(&self.proposal.records);
+        pairs.map(|(&(position, may_be_stored), (key, record))| Offered {
+            position,
+            key,
+            record,
+            may_be_stored,
+        })
     }
 }
 
@@ -97,16 +111,12 @@ pub(crate) fn accept(transaction: &mut Transaction, placed: &Placed) -> Decision
     if proposal.purges < purge_floor(transaction, shard) {
         return Err(Refusal::Failed(Error::unavailable("the proposal is older than a purge")));
     }
-    for (position, key, record) in placed.records() {
-        check_within(shard.prefix, position)?;
-        let own = transaction.stamp(position, key).map_err(disk_refusal)?;
-        if own.is_none_or(|own| own.rank < record.rank) {
-            transaction
-                .replace(shard.prefix, position, key, own, Some(record))
-                .map_err(disk_refusal)?;
-        }
+    for record in placed.records() {
+        check_within(shard.prefix, record.position)?;
     }
-    Ok(())
+    let outranks =
+        |record: &Record, own: Option<Stamp>| own.is_none_or(|own| own.rank < record.rank);
+    transaction.replace_where(shard.prefix, placed.records(), outranks).map_err(disk_refusal)
 }
 
 /// Drops exactly these tombstones. A late copy of a value that one of them deleted is either from
