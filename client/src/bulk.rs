@@ -5,6 +5,7 @@ use std::time::Duration;
 use kruh_proto::{
     Content, Expiry, Key,
     client::{Answer, Operation},
+    codec::SharedBuffer,
     limits,
 };
 use tokio::time::{Instant, sleep};
@@ -18,6 +19,8 @@ use crate::{
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// So many of the largest batches still fit the bytes that a client may have in flight.
 const MAX_PARALLEL_BATCHES: usize = 4;
+/// The keys of many puts share allocations of this size.
+const KEY_BUFFER_BYTES: usize = 4 << 10;
 
 impl Table {
     /// Puts many records, much faster than one by one. Each is atomic, but the whole is not: after
@@ -30,8 +33,10 @@ impl Table {
         K: AsRef<[u8]>,
         V: Into<Bytes>,
     {
-        let checked =
-            |(key, value): (K, V)| Ok((Key::new(key.as_ref())?, value.into(), self.expiry));
+        let mut keys = SharedBuffer::with_capacity(KEY_BUFFER_BYTES);
+        let checked = |(key, value): (K, V)| {
+            Ok((keys.copy(key.as_ref()).try_into()?, value.into(), self.expiry))
+        };
         let records = records.into_iter().map(checked).collect::<Result<_, Error>>()?;
         self.put_each(records).await
     }
@@ -41,21 +46,27 @@ impl Table {
     pub async fn put_each(&self, records: Vec<(Key, Bytes, Option<Expiry>)>) -> Result<(), Error> {
         self.check_has_no_id()?;
         for (_, value, _) in &records {
-            Content::Value(value.clone()).check_size()?;
+            Content::check_value(value)?;
         }
         let mut unsent = records.into_iter().peekable();
         let mut has_begun = false;
         while unsent.peek().is_some() {
             // Each keeper gets about a full batch, so that rows share the edits of their indexes' leaves.
             let keepers = self.session.keeper_cache.open_links().clamp(1, MAX_PARALLEL_BATCHES);
-            let batch_records = self.session.batch_sizer.records();
-            let batches = limits::batches(unsent.by_ref().take(keepers * batch_records), put_bytes);
+            let batch_records = self.session.batch_sizer.next_records(keepers, unsent.len());
+            let batches = limits::batches_of(batch_records, &mut unsent, put_bytes);
             let records = batches.take(keepers).flatten().collect();
             let outcome = put_batch(&self.session, &self.name, records).await;
             outcome.map_err(|error| if has_begun { error.after_some_writes() } else { error })?;
             has_begun = true;
         }
         Ok(())
+    }
+
+    /// For Kruh's own CLI: makes the table exist, even with no rows.
+    #[doc(hidden)]
+    pub async fn mark(&self) -> Result<(), Error> {
+        self.session.request(Operation::MarkTable(self.name.clone()), None).await.map(drop)
     }
 
     /// Deletes the keys that start with `prefix`, or all keys if that is empty, and tells how many.

@@ -40,7 +40,7 @@ pub(crate) async fn put_batch(
     table: &TableName,
     records: Vec<Put>,
 ) -> Result<(), Error> {
-    let placed = records.into_iter().map(|put| (RecordKey::new(table, &put.0).position(), put));
+    let placed = records.into_iter().map(|put| (RecordKey::position_in(table, &put.0), put));
     let parts = session.keeper_cache.by_keeper(placed.collect());
     let sends: Vec<_> = parts
         .into_iter()
@@ -63,8 +63,10 @@ async fn put_part(
     let mut unsent = records.into_iter();
     let mut has_begun = false;
     loop {
-        let fitting = unsent.by_ref().take(session.batch_sizer.records());
-        let Some(records) = limits::batches(fitting, put_bytes).next() else { return Ok(()) };
+        let fitting = session.batch_sizer.next_records(1, unsent.len());
+        let Some(records) = limits::batches_of(fitting, &mut unsent, put_bytes).next() else {
+            return Ok(());
+        };
         let count = records.len();
         let started = Instant::now();
         let deadline = session.deadline();
@@ -122,7 +124,7 @@ async fn answers(session: &Session, node: &Node) -> bool {
 /// on still answers, and will pass the part on.
 async fn until_replaced(session: &Session, table: &TableName, key: &Key, keeper: Option<Node>) {
     let Some(keeper) = keeper else { return std::future::pending().await };
-    let position = RecordKey::new(table, key).position();
+    let position = RecordKey::position_in(table, key);
     loop {
         sleep(KEEPER_TIMEOUT).await;
         let get = Operation::Get { table: table.clone(), key: key.clone(), stale: false };

@@ -1,7 +1,8 @@
 //! Every request that a node can make of another, with its reply.
 
 use kruh_proto::{
-    Epoch, Error, Live, Peer, Prefix, RecordKey, codec::list, link::Served, txn::Outcome,
+    Epoch, Error, Live, Peer, Prefix, RecordKey, client::Absence, codec::list, link::Served,
+    txn::Outcome,
 };
 use serde::{Deserialize, Serialize};
 
@@ -84,6 +85,7 @@ calls! {
     WriteBatch -> List<WriteOutcome>;
     Read -> Current;
     ReadStale -> Option<Live>;
+    FindAbsence -> Option<Absence>;
 
     Transact -> List<Outcome>;
     LockKeys -> Locked;
@@ -118,8 +120,10 @@ calls! {
     IsRunning -> bool;
     CountTables -> TableSizes;
     ListKeys -> kruh_proto::client::KeyPage;
+    MarkTable -> ();
     FindTableMark -> TableMarkFound;
     UnmarkTable -> List<Prefix>;
+    IsAwaited -> bool;
     RunSearch -> kruh_proto::select::Page;
 }
 

@@ -299,6 +299,10 @@ pub struct ListKeys {
     pub count: u32,
 }
 
+/// Has the keeper of a table's start mark the table, so that it exists without rows.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MarkTable(pub TableName);
+
 /// Asks whether a table that has no rows has had some, in those parts of `within` that the receiver keeps.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FindTableMark {

@@ -238,3 +238,7 @@ pub enum Current {
 /// Goes to any member of the key's shard.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ReadStale(pub RecordKey);
+
+/// Asks a key's keeper for how long the key has had no value.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FindAbsence(pub RecordKey);

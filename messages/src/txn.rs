@@ -1,7 +1,7 @@
 //! Two-phase commit: what a transaction's coordinator and the keepers of its keys ask of each other.
 
 use kruh_proto::{
-    Condition, Error, Id, Key, Prefix, RecordKey, TableName, Version,
+    Condition, Error, Id, Key, Peer, Prefix, RecordKey, TableName, Version,
     codec::list,
     select::Select,
     txn::{Action, Outcome, Transaction},
@@ -37,7 +37,14 @@ pub struct RunSearch {
     pub select: Select,
     /// How long the keeper may take before it decides.
     pub timeout_ms: u64,
+    /// The node at which the client waits, and that node's number for the statement.
+    pub asker: Peer,
+    pub ticket: u64,
 }
+
+/// Asks whether the client of a [`RunSearch`] with this ticket still waits.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct IsAwaited(pub u64);
 
 /// The steps of a transaction that concern one key, in order.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! The bytes of the messages between nodes in protocol version 7. If one changes, the version in
+//! The bytes of the messages between nodes in protocol version 8. If one changes, the version in
 //! `proto/src/link/handshake.rs` must be raised, so that old and new nodes refuse each other.
 
 use kruh_messages::{
@@ -225,6 +225,13 @@ fn replication_calls() -> Vec<Exchange> {
             Response::ReadInTurn(record().into_live()),
         ),
         (EndTurn(7).into(), Response::EndTurn(())),
+        (
+            FindAbsence(key()).into(),
+            Response::FindAbsence(Some(kruh_proto::client::Absence {
+                since: Version::ZERO,
+                until: VERSION,
+            })),
+        ),
         (ReadStale(key()).into(), Response::ReadStale(record().into_live())),
     ]
 }
@@ -413,6 +420,7 @@ fn engine_calls() -> Vec<Exchange> {
             CountTables { pin: None, within: ring(), after: Some(table()) }.into(),
             Response::CountTables(TableSizes { covered: ring(), sizes: vec![(table(), 1, 2)] }),
         ),
+        (MarkTable(table()).into(), Response::MarkTable(())),
         (
             FindTableMark { within: ring(), table: table() }.into(),
             Response::FindTableMark(TableMarkFound { covered: ring(), is_marked: true }),
@@ -422,9 +430,11 @@ fn engine_calls() -> Vec<Exchange> {
             Response::UnmarkTable(List(ring())),
         ),
         (
-            RunSearch { select: Default::default(), timeout_ms: 2 }.into(),
+            RunSearch { select: Default::default(), timeout_ms: 2, asker: peer(), ticket: 7 }
+                .into(),
             Response::RunSearch(Default::default()),
         ),
+        (IsAwaited(7).into(), Response::IsAwaited(true)),
     ]
 }
 

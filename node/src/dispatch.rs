@@ -6,14 +6,15 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_messages::{
     List, Refusal, Request, Response,
     cut::{AskCuts, ConfirmKept, DropCut},
-    engine::{IsRunning, Release, RunTask},
+    engine::{IsRunning, MarkTable, Release, RunTask},
     index::{Register, ReportStale, TrieSteps},
     overlay::{Admit, Heartbeat},
     replication::{
-        AbandonTransfer, Announce, Confirm, FindPointer, GetBuckets, GetDigest, GetRecords,
-        GetStamps, ListStamps, Nudge, PreVote, Promise, Propose, Read, ReadStale, Rebuild, Retire,
+        AbandonTransfer, Announce, Confirm, FindAbsence, FindPointer, GetBuckets, GetDigest,
+        GetRecords, GetStamps, ListStamps, Nudge, PreVote, Promise, Propose, Read, ReadStale,
+        Rebuild, Retire,
     },
-    txn::{AskVerdict, EndTurn},
+    txn::{AskVerdict, EndTurn, IsAwaited},
 };
 use kruh_proto::{Error, Id};
 
@@ -115,6 +116,7 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         WriteBatch(batch) => List(write_path.write(batch).await?),
         Read(Read { key, have }) => replicas.read(&key, have).await?,
         ReadStale(ReadStale(key)) => replicas.read_stale(&key).await?,
+        FindAbsence(FindAbsence(key)) => replicas.absence(key).await?,
 
         Transact(request) => List(transactions.coordinator.run(request).await?),
         LockKeys(request) => transactions.participant.lock_keys(request).await?,
@@ -148,8 +150,10 @@ fn serve(rooms: &Rooms, from: Id, request: Request) -> BoxFuture<'_, Result<Resp
         IsRunning(IsRunning(attempt)) => worker.workspaces.is_coordinating(attempt),
         CountTables(count) => worker.count_tables(count).await?,
         ListKeys(list) => api.lister.list_shard(list).await?,
+        MarkTable(MarkTable(table)) => worker.mark_table(&table).await?,
         FindTableMark(find) => worker.find_table_mark(find).await?,
         UnmarkTable(unmark) => List(worker.unmark_table(unmark).await),
+        IsAwaited(IsAwaited(ticket)) => api.changer.awaited.has(ticket),
         RunSearch(search) => api.changer.search(search).await?,
         ReadInTurn(read) => api.turns.read_as_keeper(read).await?,
         EndTurn(EndTurn(ticket)) => api.turns.end_as_keeper(ticket),
@@ -165,6 +169,7 @@ fn is_for_client(request: &Request) -> bool {
             | Transact(_)
             | LockKeys(_)
             | Read(_)
+            | FindAbsence(_)
             | ReadInTurn(_)
             | ListKeys(_)
             | ReadKeys(_)

@@ -123,6 +123,7 @@ impl Rooms {
             catalog: indexes.catalog.clone(),
             changer: Changer::new(
                 env.clone(),
+                peers.clone(),
                 engine.clone(),
                 routers.writer.clone(),
                 transactions.coordinator.clone(),

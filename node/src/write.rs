@@ -51,13 +51,13 @@ impl WritePath {
         }
     }
 
-    /// Stamps writes to one table, unless something would have them wait or fail. Their keys must be free
-    /// of locks, and they must have no conditions.
+    /// Takes and stamps writes to one table, unless something would have them wait or fail. Their keys must be
+    /// free of locks, and they must have no conditions.
     pub fn stamp_at_once(
         &self,
         keeper: &Arc<Keeper>,
         table: &TableName,
-        writes: Vec<Write>,
+        writes: &mut Vec<Write>,
     ) -> Option<impl Future<Output = Vec<WriteOutcome>> + use<>> {
         if writes.iter().any(|write| write.content.check_size().is_err())
             || self.indexes.may_index(keeper, table)
@@ -65,7 +65,7 @@ impl WritePath {
             return None;
         }
         keeper.check_room(writes.iter().map(|write| write.content.size()).sum()).ok()?;
-        keeper.issue(writes, &Versions::default()).ok()
+        keeper.issue_from(writes, &Versions::default()).ok()
     }
 
     async fn stamp(

@@ -117,6 +117,29 @@ pub enum Operation {
         from: u64,
         count: u32,
     },
+    /// For how long a key has had no value.
+    Absence {
+        table: TableName,
+        key: Key,
+    },
+    /// Makes a table exist, even with no rows.
+    MarkTable(TableName),
+}
+
+/// For how long a key has had no value, in its shard's versions.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Absence {
+    /// The version of its last delete, or a later one if the keeper no longer knows that.
+    pub since: Version,
+    /// Every later write of the key gets a higher version than this.
+    pub until: Version,
+}
+
+impl Absence {
+    /// Whether the key has certainly had no value from `earlier` on.
+    pub fn continues(self, earlier: Self) -> bool {
+        self.since <= earlier.until
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -184,6 +207,7 @@ impl Served for Request {
                 | PutMany { .. }
                 | JoinedPuts { .. }
                 | DeletePrefix { .. }
+                | MarkTable(_)
                 | Select(select::Request::Change(_))
                 | Recover(_)
                 | Index(IndexOperation::Drop { .. })
@@ -270,4 +294,6 @@ pub enum Answer {
     /// One for each key.
     Records(#[serde(deserialize_with = "list")] Vec<Option<Live>>),
     Keys(KeyPage),
+    /// `None` if the key has a value.
+    Absence(Option<Absence>),
 }

@@ -107,7 +107,11 @@ impl Content {
     }
 
     pub fn check_size(&self) -> Result<(), Error> {
-        if self.size() <= limits::VALUE_BYTES {
+        self.value().map_or(Ok(()), |value| Self::check_value(value))
+    }
+
+    pub fn check_value(value: &[u8]) -> Result<(), Error> {
+        if value.len() <= limits::VALUE_BYTES {
             return Ok(());
         }
         Err(limits::value_too_large())
@@ -132,6 +136,9 @@ pub enum Condition {
     Present,
     /// The key has the value that was written with this version.
     Version(Version),
+    /// The key has had no value since its keeper was at this version. Only a transaction that writes can tell that.
+    #[doc(hidden)]
+    AbsentSince(Version),
 }
 
 impl Condition {
@@ -141,6 +148,7 @@ impl Condition {
             Self::Absent => current.is_none(),
             Self::Present => current.is_some(),
             Self::Version(version) => current == Some(version),
+            Self::AbsentSince(_) => false,
         }
     }
 

@@ -75,6 +75,11 @@ impl RecordKey {
         keys.map(qualify).collect()
     }
 
+    /// The position of [`Self::new`], without making that.
+    pub fn position_in(table: &TableName, key: &Key) -> Id {
+        Id::hash_parts(&[table.as_str().as_bytes(), &[0], key.bytes()])
+    }
+
     /// A copy that shares no memory with the keys of its batch, and so may be kept for long.
     pub fn detached(&self) -> Self {
         Self::of(Bytes::copy_from_slice(&self.bytes))
@@ -190,6 +195,7 @@ fn a_key_that_was_hashed_ahead_is_the_same_key_in_the_same_place() {
     let ahead = RecordKey::all_in(&table, [&key].into_iter()).remove(0);
     assert_eq!((&ahead, ahead.cmp(&alone)), (&alone, Ordering::Equal));
     assert_eq!(crate::codec::encode(&ahead), crate::codec::encode(alone.bytes()));
+    assert_eq!(RecordKey::position_in(&table, &key), alone.position());
     let place = Id::from_top(Id::hash(b"t\0k").top());
     assert_eq!([ahead.coarse_position(), alone.coarse_position()], [place; 2]);
 }

@@ -31,6 +31,11 @@ impl Id {
         Self(Sha1::digest(bytes).into())
     }
 
+    /// [`Self::hash`] of the parts, one after another.
+    pub fn hash_parts(parts: &[&[u8]]) -> Self {
+        Self(parts.iter().fold(Sha1::new(), Sha1::chain_update).finalize().into())
+    }
+
     /// The first point whose leading 64 bits are `top`.
     pub fn from_top(top: u64) -> Self {
         Self::from_parts(u128::from(top) << 64, 0)

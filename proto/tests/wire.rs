@@ -1,4 +1,4 @@
-//! The bytes of clients' messages in protocol version 7, and what the decoder makes of damaged ones.
+//! The bytes of clients' messages in protocol version 8, and what the decoder makes of damaged ones.
 
 #[path = "wire/access.rs"]
 mod access_control;
@@ -142,6 +142,9 @@ fn client_requests() -> Vec<client::Request> {
         Operation::JoinedPuts { table: table(), records: vec![(key(), "v".into(), None)] },
         Operation::UnconfirmedGet { table: table(), key: key() },
         Operation::Witness(peer().id),
+        Operation::Absence { table: table(), key: key() },
+        Operation::MarkTable(table()),
+        write(Content::Tombstone, Condition::AbsentSince(VERSION)),
     ];
     operations.map(|operation| client::Request { timeout_ms: 9, operation }).into()
 }
@@ -180,6 +183,7 @@ fn client_responses() -> Vec<client::Response> {
         Answer::AllWritten(vec![shortcut.clone()]),
         Answer::Records(vec![None, Some(live())]),
         Answer::Keys(client::KeyPage { keys: vec!["k".into()], next: Some(8) }),
+        Answer::Absence(Some(client::Absence { since: Version::ZERO, until: VERSION })),
     ];
     let errors = [Invalid, TooLarge, ConditionFailed, Unavailable, OutcomeUnknown, Denied]
         .map(|kind| Err(Error::new(kind, "m")));

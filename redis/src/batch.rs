@@ -1,82 +1,27 @@
 //! Runs commands as one transaction: reads what they need, has them make a draft, and commits that. After a conflict
 //! it starts again, so clients see none.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use kruh_proto::{
-    Error, ErrorKind, Key, Scalar, TableName, Version,
+    Error, ErrorKind, Scalar,
     client::{Answer, Operation},
-    limits,
     txn::{self, Step, Transaction},
 };
 use tokio::time::sleep;
 
 use crate::{
     commands::{self, Call},
-    draft::{Access, Draft, Miss, Name, Needs, out_of_time},
+    draft::{Access, Draft, Miss, Needs, out_of_time},
     misfit,
     reply::{Fault, Outcome, Reply},
+    watched::Watched,
 };
 
 /// Commands that may look at more bytes than this get a thread, so that they hold up no other connection.
 const INLINE_BYTES: usize = 256 << 10;
 /// The longest pause after a conflict. Most need none, since drafts take turns.
 const MAX_PAUSE: Duration = Duration::from_millis(20);
-
-/// The versions that keys had at their `WATCH`.
-pub(crate) struct Watched {
-    versions: BTreeMap<Name, Option<Version>>,
-    /// A `WATCH` has failed, so nothing is known of some key.
-    is_spoilt: bool,
-}
-
-impl Watched {
-    pub fn new() -> Self {
-        Self { versions: BTreeMap::new(), is_spoilt: false }
-    }
-
-    pub fn held_bytes(&self) -> usize {
-        self.versions.len() * limits::KEY_BYTES
-    }
-
-    pub async fn add(
-        &mut self,
-        access: Access,
-        table: &TableName,
-        keys: &[Bytes],
-    ) -> Result<(), Error> {
-        let added = self.read_versions(access, table, keys).await;
-        // A client may have sent its `EXEC` already.
-        self.is_spoilt |= added.is_err();
-        added
-    }
-
-    async fn read_versions(
-        &mut self,
-        access: Access,
-        table: &TableName,
-        keys: &[Bytes],
-    ) -> Result<(), Error> {
-        let mut needs = Needs::default();
-        for key in keys {
-            needs.add((table.clone(), Key::try_from(key.clone())?), false);
-        }
-        needs.keys.retain(|name, _| !self.versions.contains_key(name));
-        if self.versions.len() + needs.keys.len() > limits::TXN_STEPS {
-            return Err(Error::invalid(format!("at most {} keys are watched", limits::TXN_STEPS)));
-        }
-        let mut draft = Draft::new(access);
-        draft.load(&needs).await?;
-        self.versions
-            .extend(needs.keys.into_keys().map(|name| (name.clone(), draft.version(&name))));
-        Ok(())
-    }
-
-    fn holds_in(&self, draft: &Draft) -> bool {
-        !self.is_spoilt && self.versions.iter().all(|(name, seen)| draft.version(name) == *seen)
-    }
-}
 
 pub(crate) async fn run_one(access: Access, call: Call) -> Outcome {
     if let Some(step) = commands::as_add(&call)
@@ -114,7 +59,7 @@ pub(crate) async fn run(
     calls.iter().for_each(|call| call.add_needs(&mut needs));
     // The keys that are only watched come last, since commands are less likely to fight over them.
     let mut contested = needs.keys.keys().next().cloned();
-    watched.versions.keys().for_each(|name| needs.add(name.clone(), false));
+    watched.names().for_each(|name| needs.add(name.clone(), false));
     if calls.iter().any(Call::is_script) {
         // A script costs time even if it asks the node nothing.
         access.backend.check_token(access.time_left()).await?;
@@ -129,12 +74,20 @@ pub(crate) async fn run(
             draft.take_turn(name, is_only_read).await?;
         }
         draft.load(&needs).await?;
-        if !watched.holds_in(&draft) {
+        if !watched.has_same_versions_in(&draft) {
             return Ok(None);
         }
-        let (draft, replies, steps) = evaluate(draft, &calls).await?;
+        let (draft, replies, mut steps) = evaluate(draft, &calls).await?;
+        let writes = steps.iter().any(|step| step.action.writes());
+        if writes {
+            watched.guard_absent_keys(&mut steps);
+        }
         match draft.commit(steps).await {
-            Ok(()) => return Ok(Some(replies)),
+            Ok(()) if writes => return Ok(Some(replies)),
+            Ok(()) => return Ok(watched.have_stayed_absent(&access).await?.then_some(replies)),
+            Err(Miss::Conflict(Some(name))) if watched.absence_of(&name).is_some() => {
+                return Ok(None);
+            }
             Err(Miss::Conflict(name)) => contested = name,
             Err(Miss::Failed(error)) => return Err(error),
         }

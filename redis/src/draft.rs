@@ -361,6 +361,9 @@ impl Draft {
             steps.iter().map(|step| (step.table.clone(), step.key.clone())).collect();
         let operation = match &steps[..] {
             [] => return Ok(()),
+            [Step { condition: Some(Condition::AbsentSince(_)), .. }] => {
+                Operation::Transact(Transaction { steps, id: None })
+            }
             [only @ Step { action: Action::Put(value, expiry), .. }] => {
                 write(only, Content::Value(value.clone()), *expiry)
             }

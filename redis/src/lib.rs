@@ -37,6 +37,7 @@ mod request;
 mod script;
 mod session;
 mod threads;
+mod watched;
 
 use std::{
     io,

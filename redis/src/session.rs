@@ -9,14 +9,14 @@ use bytes::{Bytes, BytesMut};
 use kruh_proto::{ErrorKind, TableName, limits, link::Budget};
 
 use crate::{
-    Backend, Server,
-    batch::{self, Watched},
+    Backend, Server, batch,
     commands::{self, Call, integer, is},
     draft::Access,
     introspection::{self, Identity},
     keyspace,
     reply::{Fault, Outcome, Protocol, Reply},
     request::{Request, footprint},
+    watched::Watched,
 };
 
 /// The commands of a pipeline share a draft until they have this much, so that a batch is far from any limit.

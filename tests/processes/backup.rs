@@ -14,10 +14,11 @@ use crate::{
     support::{column, eventually, items},
 };
 
-/// All tables' records without their versions, and then the indexes.
+/// All tables' names and their records without their versions, and then the indexes.
 fn contents(node: &Daemon) -> Vec<Value> {
     let mut all = Vec::new();
     for table in column(&node.json(&["tables"]), "table") {
+        all.push(table.clone().into());
         for mut record in node.json(&["range", "-t", &table]) {
             record["table"] = table.clone().into();
             record.as_object_mut().unwrap().remove("version");
@@ -38,11 +39,15 @@ fn a_backup_restores_whole_into_a_cluster_of_another_size() {
     old.kruh_with_input(&["put", "--key-base64", "/wA=", "-t", "bytes"], vec![0xfe; 4 << 20])
         .expect(0);
     old.kruh(&["put", "lease", "", "--ttl", "1h", "-t", "bytes"]).expect(0);
+    old.kruh(&["put", "gone", "v", "-t", "emptied"]).expect(0);
+    old.kruh(&["delete", "gone", "-t", "emptied"]).expect(0);
     assert_eq!(old.json(&["backup", &file])[0]["rows"], 3002);
     assert_eq!(fs::metadata(&file).unwrap().mode() & 0o777, 0o600);
 
     new.kruh_with_input(&["restore", "-"], old.kruh(&["backup", "-"]).expect(0).stdout).expect(0);
     assert!(contents(new) == contents(old));
+
+    new.kruh(&["query", "SELECT count(*) FROM emptied"]).expect(0);
 
     let by_name = old.kruh(&["backup", "/dev/stdout"]).expect(0).stdout;
     new.kruh_with_input(&["restore", "--check", "-"], by_name).expect(0);

@@ -9,9 +9,10 @@ use futures::future::{join, join_all};
 use kruh_node::platform::Room;
 use kruh_proto::{
     Condition, ErrorKind,
-    client::{Answer, Operation},
+    client::{Absence, Answer, Operation},
     limits,
     report::{Json, Scrub},
+    txn::{Action, Step},
 };
 use tokio::time::sleep;
 
@@ -70,6 +71,71 @@ fn a_purge_starts_no_term_and_fails_no_request() {
         assert_eq!((log.count(Kind::Promise), clients.failures.take()), (0, Vec::new()));
         clients.check();
         world.until_tidy().await;
+    });
+}
+
+#[test]
+fn a_key_that_was_set_and_deleted_is_told_from_an_untouched_one_even_after_the_purge() {
+    simulate(1, 3, Settings::default().one_shard(), async |world| {
+        let absence =
+            async || match world.ask(0, Operation::Absence { table: table(), key: key("k") }).await
+            {
+                Ok(Answer::Absence(absence)) => absence,
+                other => panic!("{other:?}"),
+            };
+        let before = absence().await.unwrap();
+        world.put(1, "other", "v").await.unwrap();
+        assert!(absence().await.unwrap().continues(before));
+        // The keys of a transaction and a lone key take different ways.
+        let may_commit_since = async |earlier: Absence, is_alone: bool| {
+            let condition = Some(Condition::AbsentSince(earlier.until));
+            let check = Step { table: table(), key: key("k"), condition, action: Action::Check };
+            let steps = if is_alone {
+                vec![
+                    check.clone(),
+                    Step { condition: Some(Condition::Present), action: Action::Delete, ..check },
+                ]
+            } else {
+                vec![
+                    check,
+                    Step {
+                        table: table(),
+                        key: key("out"),
+                        condition: None,
+                        action: Action::Delete,
+                    },
+                ]
+            };
+            let failed_step =
+                world.transact(0, steps).await.err().map(|error| error.step().unwrap());
+            failed_step != Some(0)
+        };
+        let assert_commits = async |earlier, expected| {
+            assert_eq!(may_commit_since(earlier, true).await, expected);
+            assert_eq!(may_commit_since(earlier, false).await, expected);
+        };
+        assert_commits(before, true).await;
+
+        world.put(1, "k", "v").await.unwrap();
+        assert_eq!(absence().await, None);
+        world.write(1, "k", None, None).await.unwrap();
+        let after = absence().await.unwrap();
+        assert!(!after.continues(before));
+        assert_commits(before, false).await;
+
+        let log = world.lose(|_, _, _| false);
+        world.until_tidy().await;
+        assert!(log.count(Kind::Purge) > 0);
+        let purged = absence().await.unwrap();
+        assert!(purged.continues(after) && !purged.continues(before));
+        assert_commits(after, true).await;
+        assert_commits(before, false).await;
+
+        let [keeper, ..] = world.three_members("k").await;
+        world.crash(keeper);
+        world.restart(keeper);
+        world.settle().await;
+        assert!(!absence().await.unwrap().continues(before));
     });
 }
 

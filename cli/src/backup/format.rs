@@ -31,7 +31,7 @@ pub enum Block {
         #[serde(deserialize_with = "codec::list")]
         indexed_columns: Vec<String>,
     },
-    /// Records of the table that the latest `Table` block names.
+    /// Records of the table that the latest `Table` block names. A table without rows has an empty one.
     Records(#[serde(deserialize_with = "codec::list")] Vec<Entry>),
     End,
 }
@@ -120,7 +120,7 @@ impl<R: Read> Decoder<R> {
         if self.chain.extend(&encoded) != checksum {
             return Err(ReadError::Damaged(start));
         }
-        let fits = |(_, value, _): &Entry| Content::Value(value.clone()).check_size().is_ok();
+        let fits = |(_, value, _): &Entry| Content::check_value(value).is_ok();
         match &block {
             Block::Table { .. } => self.has_table = true,
             Block::Records(entries) if !self.has_table || !entries.iter().all(fits) => {

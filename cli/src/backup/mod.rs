@@ -139,7 +139,8 @@ async fn write_tables(
             Some(snapshot) => snapshot.range(&table, Range::all()),
             None => table.range(Range::all().no_snapshot()),
         };
-        let mut has_more = true;
+        // A name that only an index has is no table, and gets no block of records.
+        let mut has_more = sizes.binary_search_by(|size| size.table.cmp(&name)).is_ok();
         while has_more {
             let mut entries = Vec::new();
             let mut bytes = 0;

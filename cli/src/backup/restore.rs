@@ -73,6 +73,10 @@ pub async fn restore(
                 (Block::Table { name, .. }, _) => table = Some(client.table(&name.to_string())?),
                 (Block::Records(mut entries), Some(table)) => {
                     entries.retain(|entry| is_live(entry, now_ms));
+                    if entries.is_empty() {
+                        // A table exists even if it has no rows, or all have expired.
+                        resend::until_known(timeout, async || table.mark().await).await?;
+                    }
                     put(table, &entries, timeout).await?;
                     restored_rows += entries.len() as u64;
                     bar.inc(entries.len() as u64);

@@ -36,12 +36,12 @@ pub(crate) async fn put_many(
     // What a keeper sends on is larger than what came in, and must still fit a frame.
     let bytes: usize =
         writes.iter().map(|write| write.key.bytes().len() + write.content.size()).sum();
-    if writes.len() > limits::BATCH_RECORDS || bytes > limits::FRAME_BYTES / 2 {
+    if writes.len() > limits::BULK_RECORDS || bytes > limits::FRAME_BYTES / 2 {
         return Err(Error::new(ErrorKind::TooLarge, "the batch is too large"));
     }
     let Stamped { outcomes, left } = joined.stamp(table, writes, deadline);
     let mut shortcuts = BTreeMap::new();
-    for position in left.iter().map(|write| write.key.position()) {
+    for position in left.iter().map(|write| write.key.coarse_position()) {
         if shortcuts.len() < MAX_SHORTCUTS {
             shortcuts.entry(routers.router.group(position)).or_insert(position);
         }

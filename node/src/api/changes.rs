@@ -23,11 +23,13 @@ use kruh_sql::{
 };
 use tokio::sync::Mutex;
 
+use super::awaited::{Awaited, until_abandoned};
 use crate::{
     engine::Engine,
+    peers::Peers,
     platform::{Env, Failure},
     router::Writer,
-    sync::Backoff,
+    sync::{Backoff, unless},
     txn::{Coordinator, Search, run_search},
 };
 
@@ -38,7 +40,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const QUEUES: usize = 64;
 
 pub(crate) struct Changer {
+    pub awaited: Awaited,
     env: Env,
+    peers: Arc<Peers>,
     engine: Arc<Engine>,
     writer: Arc<Writer>,
     coordinator: Arc<Coordinator>,
@@ -61,11 +65,13 @@ type Records = BTreeMap<Key, Option<Live>>;
 impl Changer {
     pub fn new(
         env: Env,
+        peers: Arc<Peers>,
         engine: Arc<Engine>,
         writer: Arc<Writer>,
         coordinator: Arc<Coordinator>,
     ) -> Self {
-        Self { env, engine, writer, coordinator, queues: std::array::from_fn(|_| Mutex::default()) }
+        let queues = std::array::from_fn(|_| Mutex::default());
+        Self { awaited: Awaited::default(), env, peers, engine, writer, coordinator, queues }
     }
 
     /// After any error but an unknown outcome, the statement has had no effect.
@@ -76,7 +82,10 @@ impl Changer {
         {
             return Ok(answer);
         }
+        let waiting = self.awaited.begin();
         let request = |_| RunSearch {
+            asker: self.peers.me.clone(),
+            ticket: waiting.ticket,
             select: change.select.clone(),
             timeout_ms: self.writer.keepers_timeout_ms(deadline),
         };
@@ -93,7 +102,7 @@ impl Changer {
     /// Runs a statement that searches, if this node keeps its home.
     pub async fn search(
         &self,
-        RunSearch { select, timeout_ms }: RunSearch,
+        RunSearch { select, timeout_ms, asker, ticket }: RunSearch,
     ) -> Result<Page, Failure> {
         let change = self.parse(select).await?;
         let tables = match &change.reach {
@@ -101,7 +110,16 @@ impl Changer {
             Reach::Keys(_) | Reach::NewRows => BTreeSet::from([change.table.clone()]),
         };
         let home = change.home();
-        let steps = Box::new(move |deadline| change.clone().steps(deadline).boxed());
+        let peers = self.peers.clone();
+        let steps = Box::new(move |deadline| {
+            let (change, peers, asker) = (change.clone(), peers.clone(), asker.clone());
+            async move {
+                let abandoned = until_abandoned(&change.env, &peers, &asker, ticket);
+                let steps = unless(abandoned, change.clone().steps(deadline)).await;
+                steps.unwrap_or_else(|| Err(Error::unavailable("its client seems to have left")))
+            }
+            .boxed()
+        });
         let search = Search { tables, steps };
         run_search(&self.coordinator, home, search, Duration::from_millis(timeout_ms)).await
     }

@@ -24,7 +24,7 @@ use crate::{
 const MAX_CONFIRMATION: Duration = Duration::from_millis(500);
 /// An answer takes no more values once it has this much.
 const ANSWER_BYTES: usize = 256 << 10;
-/// A processor waits for about so many lines of memory at a time.
+/// So many keys are looked up side by side, which is about as many misses of its cache as a processor can overlap.
 const LOOKUPS_AT_ONCE: usize = 16;
 
 pub(crate) struct Joined {
@@ -99,14 +99,19 @@ impl Joined {
         let mut writes: Vec<_> = writes.into_iter().map(Some).collect();
         let mut outcomes = vec![None; writes.len()];
         let mut choices = Vec::new();
+        let mut of_shard = Vec::new();
         for Group { keeper, mut places } in groups {
             places.retain(|&place| {
                 writes[place].as_ref().is_some_and(|write| keeper.locks.is_free(&write.key))
             });
-            let of_shard = places.iter().filter_map(|&place| writes[place].clone()).collect();
-            if let Some(chosen) = self.write_path.stamp_at_once(&keeper, table, of_shard) {
-                places.iter().for_each(|&place| writes[place] = None);
-                choices.push((chosen, places));
+            of_shard.extend(places.iter().filter_map(|&place| writes[place].take()));
+            match self.write_path.stamp_at_once(&keeper, table, &mut of_shard) {
+                Some(chosen) => choices.push((chosen, places)),
+                None => {
+                    for (place, write) in places.into_iter().zip(of_shard.drain(..)) {
+                        writes[place] = Some(write);
+                    }
+                }
             }
         }
         // Each shard is waited for by itself, so that a slow one leaves only its own outcomes unknown.

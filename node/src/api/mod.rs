@@ -3,6 +3,7 @@
 //! Every front end turns its requests into a `kruh_proto::client::Operation`, so roles are checked and
 //! metrics are counted here, once. Nothing here knows of HTTP or of links.
 
+mod awaited;
 mod bulk;
 mod census;
 mod changes;
@@ -24,7 +25,7 @@ mod witness;
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use kruh_messages::Write;
+use kruh_messages::{Write, engine::MarkTable, replication::FindAbsence};
 use kruh_proto::{
     Error, ErrorKind, Key, Live, RecordKey, TableName,
     access::TokenId,
@@ -166,6 +167,17 @@ impl Api {
             }
             Operation::ReadKeys(keys) => {
                 Answer::Records(self.read_keys(&keys, deadline).boxed().await?)
+            }
+            Operation::Absence { table, key } => {
+                let key = RecordKey::new(&table, &key);
+                let find =
+                    writer.call_keeper_idempotent(key.position(), deadline, FindAbsence(key));
+                Answer::Absence(find.boxed().await?)
+            }
+            Operation::MarkTable(table) => {
+                let position = RecordKey::start_of(&table).position();
+                writer.call_keeper_idempotent(position, deadline, MarkTable(table)).boxed().await?;
+                Answer::Done
             }
             Operation::GetInTurn(turn) => {
                 Answer::Value(self.turns.get(turn, deadline).boxed().await?)

@@ -15,7 +15,7 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
         Operation::Get { .. } | Operation::JoinedGets { .. } | Operation::UnconfirmedGet { .. } => {
             ("get", Role::Read)
         }
-        Operation::ReadKeys(_) => ("txn", Role::Read),
+        Operation::ReadKeys(_) | Operation::Absence { .. } => ("txn", Role::Read),
         // A turn holds up other writers.
         Operation::GetInTurn(_) => ("get", Role::Write),
         Operation::EndTurn(_) => ("end_turn", Role::Write),
@@ -33,7 +33,7 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
             [Step { action: Action::Add(_), .. }] => ("add", Role::Write),
             _ => ("txn", Role::Write),
         },
-        Operation::PutMany { .. } => ("put_many", Role::Write),
+        Operation::PutMany { .. } | Operation::MarkTable(_) => ("put_many", Role::Write),
         Operation::DeletePrefix { .. } => ("delete_prefix", Role::Write),
         Operation::Query { query, .. } => match query.kind {
             QueryKind::Range(_) => ("range", Role::Read),

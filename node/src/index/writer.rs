@@ -152,11 +152,11 @@ impl Entered {
         }
         let prefix = shard.keeper.shard().id.prefix;
         let mut entries = Vec::new();
-        let mut missing = Entries::new();
+        let mut missing = Vec::new();
         if !registration.indexes.is_empty() {
             for Write { key, content, .. } in writes {
                 // A write outside the shard will not be stamped, so it gets no entries.
-                let value = content.value().filter(|_| prefix.contains(key.position()));
+                let value = content.value().filter(|_| prefix.contains(key.coarse_position()));
                 let new = entries_of_new(&registration.indexes, key, value)?;
                 if !new.is_empty() {
                     let mut present = rows.entries(key).unwrap_or_default();
@@ -171,7 +171,10 @@ impl Entered {
         }
         let token = shard.token(&mut state);
         let (collector, shard) = (collector.clone(), shard.clone());
-        Ok(Some((Self { collector, shard, rows, token, entries, garbage: None }, missing)))
+        Ok(Some((
+            Self { collector, shard, rows, token, entries, garbage: None },
+            Entries::from_iter(missing),
+        )))
     }
 
     /// An index that was registered meanwhile may have taken its snapshot already, so the writes must

@@ -80,7 +80,7 @@ impl Writer {
         loop {
             let mut groups: BTreeMap<Prefix, Unsent> = BTreeMap::new();
             for (place, write) in unsent {
-                let shard = self.router.group(write.key.position());
+                let shard = self.router.group(write.key.coarse_position());
                 groups.entry(shard).or_default().push((place, write));
             }
             for group in groups.into_values() {
@@ -194,6 +194,23 @@ impl Writer {
                     self.router.redirect(position, epoch, Some(failure), &mut backoff),
                 )
                 .await;
+        }
+    }
+
+    /// [`Self::call_keeper`] for a call that may arrive twice, and so is also sent again after it was lost.
+    pub async fn call_keeper_idempotent<C: Call + Clone>(
+        &self,
+        position: Id,
+        deadline: Duration,
+        call: C,
+    ) -> Result<C::Reply, Failure> {
+        let mut backoff = RETRY;
+        loop {
+            let call = call.clone();
+            match self.call_keeper(position, deadline, move |_| call.clone()).await {
+                Err(failure) if failure.is_in_doubt() => backoff.pause(&self.env).await,
+                outcome => return outcome,
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use kruh_proto::{Error, Id, Key, KeyRange, Prefix, RecordKey, TableName, limits}
 
 use super::{
     held::{End, Held},
-    program::{ReadsTooMuch, Row, Runner, needs_time},
+    program::{ReadsTooMuch, Runner, needs_time},
     resolver::{PATIENCE, Resolver},
     rows::Rows,
     shard::{TxnShard, TxnShards},
@@ -106,8 +106,7 @@ impl Participant {
             Runner { next_version: || keeper.next_version(), time, read_bytes_left: allowed };
         let mut results = Vec::new();
         let mut drafts = Vec::new();
-        for (program, found) in programs.iter().zip(found) {
-            let mut row = Row::new(found);
+        for (program, mut row) in programs.iter().zip(found) {
             match runner.run(&program.steps, &mut row) {
                 Ok(result) => results.push(result),
                 Err(ReadsTooMuch) => return Ok(Locked::ReadsTooMuch),

@@ -82,7 +82,7 @@ impl Plan {
         };
         let mut results = Vec::new();
         for (program, record) in self.programs.iter().zip(records) {
-            let result = runner.run(&program.steps, &mut Row::new(record));
+            let result = runner.run(&program.steps, &mut Row::new(record, None));
             results.push(result.map_err(|ReadsTooMuch| reads_too_much())?);
         }
         self.answer(results, &[])

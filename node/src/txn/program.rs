@@ -17,11 +17,33 @@ use crate::{peers::ClusterTime, replication::Keeper};
 pub(super) struct Row {
     live: Option<Live>,
     is_written: bool,
+    /// No delete before the steps has had a later version. Only a keeper knows this.
+    last_delete: Option<Version>,
 }
 
 impl Row {
-    pub fn new(live: Option<Live>) -> Self {
-        Self { live, is_written: false }
+    pub fn new(live: Option<Live>, last_delete: Option<Version>) -> Self {
+        Self { live, is_written: false, last_delete }
+    }
+
+    pub fn into_live(self) -> Option<Live> {
+        self.live
+    }
+
+    fn meets(&self, condition: Condition) -> bool {
+        match condition {
+            Condition::AbsentSince(version) => {
+                self.live.is_none()
+                    && !self.is_written
+                    && self.last_delete.is_some_and(|last| last <= version)
+            }
+            _ => condition.holds(self.live.as_ref().map(|live| live.version)),
+        }
+    }
+
+    fn write(&mut self, live: Option<Live>) {
+        self.live = live;
+        self.is_written = true;
     }
 
     pub fn written_value(&self) -> Option<&Bytes> {
@@ -91,7 +113,7 @@ impl<V: Fn() -> Version> Runner<V> {
 
     fn take(&self, step: &KeyStep, row: &mut Row) -> Result<Outcome, Error> {
         let current = row.live.as_ref().map(|live| live.version);
-        if step.condition.is_some_and(|condition| !condition.holds(current)) {
+        if step.condition.is_some_and(|condition| !row.meets(condition)) {
             return Err(Condition::failure(current));
         }
         Ok(match &step.action {
@@ -103,7 +125,7 @@ impl<V: Fn() -> Version> Runner<V> {
                 Outcome::Written(self.put(row, value.clone(), *expiry)?)
             }
             Action::Delete => {
-                *row = Row { live: None, is_written: true };
+                row.write(None);
                 Outcome::Done
             }
             Action::Add(add) => self.add(row, add)?,
@@ -115,7 +137,7 @@ impl<V: Fn() -> Version> Runner<V> {
     }
 
     fn put(&self, row: &mut Row, value: Bytes, expiry: Option<Expiry>) -> Result<Version, Error> {
-        Content::Value(value.clone()).check_size()?;
+        Content::check_value(&value)?;
         let version = (self.next_version)();
         let expires_ms = expiry.zip(self.time).map(|(expiry, time)| time.moment_of(expiry));
         let live = match expires_ms {
@@ -123,7 +145,7 @@ impl<V: Fn() -> Version> Runner<V> {
             Some(None) => None,
             expires_ms => Some(Live { version, value, expires_ms: expires_ms.flatten() }),
         };
-        *row = Row { live, is_written: true };
+        row.write(live);
         Ok(version)
     }
 

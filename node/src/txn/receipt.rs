@@ -57,7 +57,8 @@ impl Receipt {
         shard: &TxnShard,
         key: &RecordKey,
     ) -> Result<Option<(Self, Bytes)>, Failure> {
-        let Some(live) = Rows::read_one(shard, key, true).await?.0 else { return Ok(None) };
+        let (row, _) = Rows::read_one(shard, key, true).await?;
+        let Some(live) = row.into_live() else { return Ok(None) };
         Ok(Some((Self::from_stored(&live.value)?, live.value)))
     }
 

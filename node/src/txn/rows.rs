@@ -6,7 +6,7 @@ use kruh_messages::{Stamp, txn::Program};
 use kruh_proto::{Live, RecordKey};
 
 use super::{
-    program::{is_blind, reads_value},
+    program::{Row, is_blind, reads_value},
     shard::TxnShard,
 };
 use crate::{platform::Failure, replication::Keeper, storage::Snapshot};
@@ -14,7 +14,7 @@ use crate::{platform::Failure, replication::Keeper, storage::Snapshot};
 /// The records may not be chosen yet.
 pub(super) struct Rows {
     /// One for each key. A value that was not asked for is empty.
-    found: Vec<Option<Live>>,
+    found: Vec<Row>,
     doubts: Doubts,
 }
 
@@ -36,11 +36,13 @@ impl Rows {
         let pin = keeper.pin(keys.iter().map(|(key, _)| key.clone()).collect())?;
         let stamps = pin.read(Snapshot::stamp).await?;
         let mut found = Vec::new();
+        let mut last_writes = Vec::new();
         let mut doubted = Vec::new();
         let mut wanted = BTreeSet::new();
         let mut bytes = 0;
         for (key, wants_value) in keys {
             if let Some(record) = pin.written(key) {
+                last_writes.push(record.rank.version);
                 found.push(record.into_live());
                 continue;
             }
@@ -52,6 +54,9 @@ impl Rows {
                 bytes += value_bytes as usize;
                 wanted.insert(key.clone());
             }
+            last_writes.push(
+                stamp.map_or_else(|| keeper.purge_horizon.of(key), |stamp| stamp.rank.version),
+            );
             found.push(stamp.and_then(Stamp::without_value));
         }
         if bytes > max_bytes {
@@ -69,6 +74,11 @@ impl Rows {
                 }
             }
         }
+        let found = found
+            .into_iter()
+            .zip(last_writes)
+            .map(|(live, last)| Row::new(live, Some(last)))
+            .collect();
         Ok(Some(Self { found, doubts: Doubts { snapshot: pin.snapshot.clone(), keys: doubted } }))
     }
 
@@ -78,10 +88,10 @@ impl Rows {
         shard: &TxnShard,
         programs: &[Program],
         max_bytes: usize,
-    ) -> Result<Option<Vec<Option<Live>>>, Failure> {
+    ) -> Result<Option<Vec<Row>>, Failure> {
         let keeper = &shard.keeper;
         if programs.iter().all(|program| is_blind(&program.steps)) && keeper.has_settled_doubts() {
-            return Ok(Some(vec![None; programs.len()]));
+            return Ok(Some(vec![Row::new(None, None); programs.len()]));
         }
         let wanted = |program: &Program| (program.key.clone(), reads_value(&program.steps));
         let keys: Vec<_> = programs.iter().map(wanted).collect();
@@ -96,10 +106,10 @@ impl Rows {
         shard: &TxnShard,
         key: &RecordKey,
         wants_value: bool,
-    ) -> Result<(Option<Live>, Doubts), Failure> {
+    ) -> Result<(Row, Doubts), Failure> {
         let rows = Self::read(shard, &[(key.clone(), wants_value)], usize::MAX).await?;
         let Self { mut found, doubts } = rows.expect("no size exceeds the largest number");
-        Ok((found.pop().flatten(), doubts))
+        Ok((found.remove(0), doubts))
     }
 }
 

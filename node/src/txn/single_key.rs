@@ -161,14 +161,13 @@ impl SingleKeys {
         let keeper = &shard.keeper;
         let requests = || requests.iter().map(|(_, request)| request);
         let wants_value = requests().any(|request| reads_value(&request.program.steps));
-        let (found, doubts) = Rows::read_one(shard, key, wants_value).await?;
+        let (mut row, doubts) = Rows::read_one(shard, key, wants_value).await?;
         let mut time = None;
         if requests()
             .any(|request| request.transaction.id.is_some() || needs_time(&request.program.steps))
         {
             time = Some(self.clock.time_before(deadline).await?);
         }
-        let mut row = Row::new(found);
         let mut answers = Vec::new();
         let mut receipts = BTreeMap::<RecordKey, Receipt>::new();
         let mut bytes = 0;

@@ -88,8 +88,8 @@ fn a_hello_gets_in_unless_it_is_damaged_or_lacks_the_secret() {
     let hello = |choice, newest| {
         handshake(&[&[choice, 0, 0, 0, 13][..], &[0; 9], &[1, newest, 0, 0]].concat())
     };
-    assert!(hello(2, 7) && hello(2, 9));
-    assert!(!hello(2, 6) && !hello(3, 7) && !hello(0, 7));
+    assert!(hello(2, 8) && hello(2, 9));
+    assert!(!hello(2, 7) && !hello(3, 8) && !hello(0, 8));
     // A length past the limit of a handshake's frames.
     assert!(!handshake(&[2, 0xff, 0xff, 0xff, 0xff]));
     frame::<u8, u8>(&[&[0, 0, 0, 12, 1][..], &[0; 8], &[9, 5, 0]].concat());

@@ -22,7 +22,7 @@ use super::{
 use crate::{Address, Id, access::TokenId, codec};
 
 /// The oldest and the newest version of the protocol that this release speaks.
-const VERSIONS: (u16, u16) = (7, 7);
+const VERSIONS: (u16, u16) = (8, 8);
 /// All that a stranger can make a node read.
 const HANDSHAKE_FRAME_BYTES: usize = 4096;
 /// Six round trips, with time to spare on any network.

@@ -10,9 +10,10 @@ from daemons import Cluster, eventually
 from django.core.cache.backends.redis import RedisCache
 
 
-def test_the_cli(cluster: Cluster) -> None:
+@pytest.mark.parametrize("program", ["redis-cli", "valkey-cli"])
+def test_the_cli(program: str, cluster: Cluster) -> None:
     def cli(*arguments: str, lines: str = "") -> str:
-        command = ["valkey-cli", "-u", f"redis://{cluster.nodes[0].redis_address}", *arguments]
+        command = [program, "-u", f"redis://{cluster.nodes[0].redis_address}", *arguments]
         return subprocess.check_output(command, input=lines, text=True)
 
     assert cli(lines='set a "x y"\nget a\nhset h f 1\n') == "OK\nx y\n1\n"
@@ -80,6 +81,24 @@ def test_watch_sees_a_write_through_another_door(cluster: Cluster) -> None:
         with pytest.raises(redis.WatchError):
             pipe.set("other", "ours").execute()
     assert cluster.nodes[0].redis().mget("k", "other") == [b"theirs", None]
+
+
+def test_watch_sees_an_absent_key_that_is_set_and_deleted_again(cluster: Cluster) -> None:
+    other = cluster.nodes[1].redis()
+    # After the first time, the key has a tombstone from before the WATCH.
+    for command in [("SET", "other", "ours"), ("SET", "k", "ours"), ("GET", "other")]:
+        with cluster.nodes[0].redis().pipeline() as pipe:
+            pipe.watch("k")
+            assert other.set("k", 1)
+            assert other.delete("k")
+            pipe.multi()
+            pipe.execute_command(*command)
+            with pytest.raises(redis.WatchError):
+                pipe.execute()
+    with cluster.nodes[0].redis().pipeline() as pipe:
+        pipe.watch("k", "untouched")
+        pipe.multi()
+        assert pipe.set("other", "ours", nx=True).execute() == [True]
 
 
 def test_a_script_that_lists_keys_keeps_new_ones_out(cluster: Cluster) -> None:

@@ -2,18 +2,21 @@
 
 use std::time::Duration;
 
+use futures::future::join;
 use kruh_messages::Request as PeerRequest;
 use kruh_proto::{
     ErrorKind,
+    client::{self, Operation},
     query::{Algorithm, Query, QueryKind, TopK},
     select::{Join, Request, Select},
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{Twins, joined, select, sent};
 use crate::{
     client::query,
-    script::Log,
+    network::Fate,
+    script::{Kind, Log},
     world::{Settings, World, simulate},
 };
 
@@ -137,6 +140,48 @@ fn the_work_stops_when_the_client_closes_or_does_not_come_back() {
             let error = world.sql_page(0, Request::Next(cursor)).await.unwrap_err();
             assert!(error.to_string().contains("no longer runs"), "{error}");
         }
+    });
+}
+
+/// Drops a request whose scans hang, as a node does when its client hangs up. The node must then soon send what
+/// `frees` the statement's resources.
+fn assert_freed_when_its_client_leaves(request: Request, frees: fn(&PeerRequest) -> bool) {
+    simulate(3, 5, Settings::default(), async |world| {
+        Twins::new(world, &[("a", 20)]).await;
+        world.until_tidy().await;
+        let log = world.script(|_, _, kind| match kind {
+            Kind::Scan => Fate::Late(Duration::from_secs(60)),
+            _ => Fate::Delivered,
+        });
+        let request = client::Request { timeout_ms: 30_000, operation: Operation::Select(request) };
+        let ask = world.on_node(0, async move |node| {
+            timeout(Duration::from_millis(500), node.serve_client(request, None)).await.ok()
+        });
+        let is_freed = || log.requests(|_, _, _| true).iter().any(frees);
+        let is_freed_early = async {
+            sleep(Duration::from_millis(400)).await;
+            is_freed()
+        };
+        assert_eq!(join(ask, is_freed_early).await, (Some(None), false));
+        let left_at = world.now();
+        world.until(async || is_freed().then_some(()).ok_or("it runs on")).await;
+        assert!(world.now() - left_at < Duration::from_secs(3));
+    });
+}
+
+#[test]
+fn a_query_frees_its_snapshot_when_its_client_leaves_before_the_first_page() {
+    let start = Request::Start(select("SELECT count(*) FROM a"));
+    assert_freed_when_its_client_leaves(start, |request| {
+        matches!(request, PeerRequest::DropCut(_))
+    });
+}
+
+#[test]
+fn a_change_frees_its_tables_when_its_client_leaves() {
+    let change = Request::Change(select("DELETE FROM a WHERE id IS NOT NULL"));
+    assert_freed_when_its_client_leaves(change, |request| {
+        matches!(request, PeerRequest::Resolve(_))
     });
 }
 

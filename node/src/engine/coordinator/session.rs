@@ -249,6 +249,8 @@ impl Drop for Reader<'_> {
         let now = self.session.env.now();
         self.session.change(|state| {
             state.readers -= 1;
+            // A client that has left before its first page has no cursor to come back with.
+            state.is_closed |= state.pages == 0;
             state.waited += now.saturating_sub(self.since);
             state.read_at = now;
             state.pauses_at = now + self.read_ahead;

@@ -35,7 +35,7 @@ use crate::{
     overlay::Overlay,
     peers::Peers,
     platform::{Env, Failure},
-    replication::{mark_key, marked_table},
+    replication::{Keeper, mark_key, marked_table},
 };
 
 /// Each piece of work takes a thread, as a commit does.
@@ -230,6 +230,12 @@ impl Worker {
         let table = workspace.relation(Relation::Table(step)).ok_or_else(lost_rows)?;
         let max_bytes = limits::BATCH_BYTES.min(max_bytes as usize);
         Ok(self.compute(move || filter_of(&table, max_bytes)).await)
+    }
+
+    /// Marks the table in the shard at its start, if this node keeps that.
+    pub async fn mark_table(&self, table: &TableName) -> Result<(), Failure> {
+        let mark = async |keeper: Arc<Keeper>| keeper.table_marks.add(&keeper, table).await;
+        self.records.replicas.as_keeper(RecordKey::start_of(table).position(), mark).await
     }
 
     pub async fn find_table_mark(

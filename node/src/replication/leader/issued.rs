@@ -1,7 +1,7 @@
 //! The writes that a keeper has stamped, for as long as its own disk may lack them.
 
 use std::{
-    collections::{BTreeMap, VecDeque, btree_map},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
 
@@ -94,13 +94,12 @@ impl Issued {
     }
 
     fn forget_chosen(&mut self, key: &RecordKey, rank: Rank) {
-        let btree_map::Entry::Occupied(latest) = self.latest.entry(key.clone()) else { return };
-        if latest.get().0.rank != rank {
-            return;
+        // Most writes are their key's latest, and then one search does.
+        let Some((key, latest)) = self.latest.remove_entry(key) else { return };
+        if latest.0.rank == rank {
+            let Some(pinned) = self.pinned.get_mut(&key) else { return };
+            pinned.chosen = Some(rank);
         }
-        match self.pinned.get_mut(key) {
-            Some(pinned) => pinned.chosen = Some(rank),
-            None => drop(latest.remove()),
-        }
+        self.latest.insert(key, latest);
     }
 }

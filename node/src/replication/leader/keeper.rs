@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use super::{
     Gate, Holds, KeyPin, LockGuard, Versions,
+    absence::PurgeHorizon,
     drafts::Drafts,
     expiry_queue::ExpiryQueue,
     in_flight::InFlight,
@@ -88,6 +89,7 @@ pub(crate) struct Keeper {
     pub locks: Locks,
     pub drafts: Drafts,
     pub table_marks: TableMarks,
+    pub purge_horizon: PurgeHorizon,
     /// The values of the observers' shard records, as the takeover found them.
     inherited: BTreeMap<RecordKey, Bytes>,
     state: Mutex<State>,
@@ -110,6 +112,7 @@ impl Keeper {
         let pipeline = Pipeline::new(term.clone(), context.proposer.clone(), context.holds.clone());
         Ok(Self {
             pipeline: pipeline.into(),
+            purge_horizon: PurgeHorizon::new(term.epoch()),
             term,
             context,
             expiries: ExpiryQueue::default(),
@@ -338,7 +341,16 @@ impl Keeper {
     /// while a write has an expiry and the cluster's time is not known yet.
     pub fn issue(
         self: &Arc<Self>,
-        writes: Vec<Write>,
+        mut writes: Vec<Write>,
+        versions: &Versions,
+    ) -> Result<impl Future<Output = Vec<WriteOutcome>> + use<>, Deposed> {
+        self.issue_from(&mut writes, versions)
+    }
+
+    /// [`Self::issue`], which empties `writes` unless it fails.
+    pub fn issue_from(
+        self: &Arc<Self>,
+        writes: &mut Vec<Write>,
         versions: &Versions,
     ) -> Result<impl Future<Output = Vec<WriteOutcome>> + use<>, Deposed> {
         // All are stamped or none, so that the writes keep their order when they are sent again.
@@ -354,7 +366,7 @@ impl Keeper {
         // answer.
         let mut revealed = Vec::new();
         let mut issued = self.pipeline.issued.lock();
-        for write in writes {
+        for write in writes.drain(..) {
             if let Some(outcome) = self.reason_not_to_stamp(&issued, versions, &write) {
                 if let WriteOutcome::ConditionFailed(_) = outcome {
                     revealed.extend(issued.batch_of(&write.key));

@@ -7,6 +7,7 @@
 //! Transactions and snapshots need three more things of a keeper, since each must be tested in the same
 //! step as a stamp or a read: `Locks`, `Drafts` and [`Holds`].
 
+mod absence;
 mod drafts;
 mod expiry;
 mod expiry_queue;
@@ -26,6 +27,7 @@ mod term;
 mod thrifty;
 
 pub(crate) use self::{
+    absence::absence,
     drafts::{Draft, Gate},
     expiry::Expirer,
     holds::{Hold, Holds, MAX_REST},

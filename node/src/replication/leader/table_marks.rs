@@ -70,6 +70,13 @@ impl TableMarks {
         Ok(())
     }
 
+    /// Marks a table that may have no rows, and returns once that is chosen.
+    pub async fn add(&self, keeper: &Arc<Keeper>, table: &TableName) -> Result<(), Failure> {
+        keeper.check_room(0)?;
+        stamp(keeper, table, Content::Value(Bytes::new()))?;
+        Ok(keeper.until_chosen().await?)
+    }
+
     /// Deletes the table's mark, if the shard has one, and returns once that is chosen.
     pub async fn remove(&self, keeper: &Arc<Keeper>, table: &TableName) -> Result<(), Failure> {
         let key = mark_key(keeper.shard().id.prefix, table);

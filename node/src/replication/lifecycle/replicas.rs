@@ -9,7 +9,7 @@ use kruh_messages::{
     overlay::Mode,
     replication::{Current, Role, Standing},
 };
-use kruh_proto::{Id, Live, Peer, Prefix, RecordKey, Version};
+use kruh_proto::{Id, Live, Peer, Prefix, RecordKey, Version, client::Absence};
 use parking_lot::Mutex;
 
 use super::role::{ReplicaRole, ReplicaState};
@@ -20,6 +20,7 @@ use crate::{
         Keeper, KeyPin,
         acceptor::{Acceptor, rules},
         directory::Directory,
+        leader::absence,
         reconfig::stored_plan,
     },
     storage::{Replica, Snapshot},
@@ -138,9 +139,22 @@ impl Replicas {
 
     /// The key's current record, if this node is its keeper.
     pub async fn read(&self, key: &RecordKey, have: Option<Version>) -> Result<Current, Failure> {
-        let position = key.position();
+        self.as_keeper(key.position(), async |keeper| keeper.read(key, have).await).await
+    }
+
+    /// For how long the key has had no value, if this node is its keeper.
+    pub async fn absence(&self, key: RecordKey) -> Result<Option<Absence>, Failure> {
+        self.as_keeper(key.position(), async |keeper| absence(&keeper, key).await).await
+    }
+
+    /// Has the keeper of `position` serve a call. If that is not this node, or no longer, the refusal points onwards.
+    pub async fn as_keeper<T>(
+        &self,
+        position: Id,
+        serve: impl AsyncFnOnce(Arc<Keeper>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let keeper = self.keeper_at(position).ok_or_else(|| self.not_keeper(position))?;
-        match keeper.read(key, have).await {
+        match serve(keeper).await {
             Err(Failure::Refused(Refusal::NotKeeper(_))) => Err(self.not_keeper(position)),
             outcome => outcome,
         }

@@ -35,6 +35,9 @@ pub(crate) async fn purge(keeper: &Keeper) -> Result<(), Failure> {
         if batch.is_empty() {
             return Ok(());
         }
+        for (key, tombstone) in batch.iter().filter(|(key, _)| key.is_users()) {
+            keeper.purge_horizon.raise(key, tombstone.rank.version);
+        }
         // The keeper drops them last. Whatever fails, it then still has all that a member may have kept.
         let purge = Purge { term: term.id(), number, tombstones: held_by_all(term, batch).await? };
         let purges: Vec<_> = term.others().map(|member| term.ask(member, purge.clone())).collect();

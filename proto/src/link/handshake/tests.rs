@@ -68,14 +68,14 @@ fn a_later_release_is_met_at_the_newest_common_version() {
         let hello = hello(&secret("a").into(), peer());
         judge((Hello { versions, ..hello }, "a field that this release does not know"))
     };
-    assert!(matches!(later((1, 8)), Ok((_, None, Verdict::Welcome { version: 7, .. }))));
-    assert_eq!(later((8, 9)).err(), Some(Rejection::Version(7, 7)));
+    assert!(matches!(later((1, 9)), Ok((_, None, Verdict::Welcome { version: 8, .. }))));
+    assert_eq!(later((9, 10)).err(), Some(Rejection::Version(8, 8)));
 }
 
 #[test]
 fn an_earlier_release_is_refused_in_words_that_it_can_read() {
     let rejection = judge(((1_u16, 1_u16), "the rest of its hello")).err().unwrap();
-    assert_eq!(codec::encode(&Verdict::Rejected(rejection))[..], [0, 0, 7, 7]);
+    assert_eq!(codec::encode(&Verdict::Rejected(rejection))[..], [0, 0, 8, 8]);
 }
 
 #[test]
