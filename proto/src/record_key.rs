@@ -3,7 +3,7 @@
 use std::{cmp::Ordering, fmt, num::NonZeroU64};
 
 use bytes::{Bytes, BytesMut};
-use kruh_types::is_name_byte;
+use kruh_types::{compare::compare, is_name_byte};
 use serde::{Deserialize, Serialize};
 
 use crate::{Id, Key, TableName, limits};
@@ -161,7 +161,7 @@ impl Eq for RecordKey {}
 
 impl Ord for RecordKey {
     fn cmp(&self, other: &Self) -> Ordering {
-        self.bytes.cmp(&other.bytes)
+        compare(&self.bytes, &other.bytes)
     }
 }
 

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use hashbrown::{HashTable, hash_table};
+use kruh_types::compare::{compare, leading_number};
 
 use crate::{
     SPACES, Space,
-    compare::{compare, leading_number},
     table::{Entry, seeded_hash},
     tree::Run,
 };

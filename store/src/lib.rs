@@ -13,7 +13,6 @@
 //! reasons for its design.
 
 mod batch;
-mod compare;
 mod damage;
 mod files;
 mod log;

@@ -6,10 +6,10 @@
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
+use kruh_types::compare::compare;
 
 use crate::{
     SPACES,
-    compare::compare,
     table::{Table, Totals},
 };
 

@@ -4,6 +4,7 @@
 //! This crate is internal to Kruh: its Rust API is not stable. Programs use `kruh-client`.
 
 pub mod codec;
+pub mod compare;
 pub mod limits;
 pub mod spreadsheet;
 pub mod text;

@@ -145,7 +145,11 @@ impl Check {
         let keeper = &shard.keeper;
         let mut state = shard.state.lock();
         let mut by_row = BTreeMap::<_, Entries>::new();
-        for candidate in std::mem::take(&mut state.candidates) {
+        let mut candidates = std::mem::take(&mut state.candidates);
+        for intended in state.intended.values().flat_map(|batch| batch.iter().flatten()) {
+            candidates.remove(intended);
+        }
+        for candidate in candidates {
             let (index_id, entry) = &candidate;
             let Some(index) = state.registration.find(*index_id) else { continue };
             let row = row_of(index, entry);
@@ -155,8 +159,7 @@ impl Check {
             if entries_of([index], &row, drafted.as_ref()).contains(&candidate) {
                 continue;
             }
-            let is_in_shard = keeper.shard().id.prefix.contains(row.position());
-            if is_in_shard && !state.intended.contains_key(&candidate) {
+            if keeper.shard().id.prefix.contains(row.position()) {
                 by_row.entry(row).or_default().insert(candidate);
             }
         }

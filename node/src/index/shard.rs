@@ -10,7 +10,6 @@ use kruh_messages::{
     index::{Catalog, FencingToken, Index, IndexId},
 };
 use kruh_proto::{Content, Prefix, RecordKey, TableName};
-use kruh_sql::order::Entry;
 use parking_lot::Mutex;
 
 use super::{
@@ -55,8 +54,8 @@ impl Registration {
 #[derive(Default)]
 pub(crate) struct State {
     pub registration: Arc<Registration>,
-    /// The entries of writes that are not stamped yet, each with how many of them need it.
-    pub intended: BTreeMap<(IndexId, Entry), usize>,
+    /// The entries of each write that is not stamped yet, by the token of its batch.
+    pub intended: BTreeMap<FencingToken, Arc<[Entries]>>,
     /// Entries that may be garbage.
     pub candidates: Entries,
     pub is_collecting: bool,

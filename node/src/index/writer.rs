@@ -1,10 +1,6 @@
 //! A write at its keeper: the new entries first, then the row. The old entries go afterwards.
 
-use std::{
-    collections::{BTreeMap, btree_map},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_messages::{
@@ -130,7 +126,7 @@ pub(crate) struct Entered {
     rows: Rows,
     token: FencingToken,
     /// The entries of each write, in order.
-    entries: Vec<Entries>,
+    entries: Arc<[Entries]>,
     /// The entries that the writes replace, once they are about to be stamped. Dropping this hands
     /// them to the collector, or the writes' own entries if the writes never got that far.
     garbage: Option<Entries>,
@@ -166,10 +162,11 @@ impl Entered {
                 entries.push(new);
             }
         }
-        for entry in entries.iter().flatten() {
-            *state.intended.entry(entry.clone()).or_default() += 1;
-        }
         let token = shard.token(&mut state);
+        let entries = Arc::<[_]>::from(entries);
+        if !entries.is_empty() {
+            state.intended.insert(token, entries.clone());
+        }
         let (collector, shard) = (collector.clone(), shard.clone());
         Ok(Some((
             Self { collector, shard, rows, token, entries, garbage: None },
@@ -198,7 +195,7 @@ impl Entered {
         let mut garbage = Entries::new();
         // A key may be written more than once in a batch.
         let mut earlier = BTreeMap::new();
-        for (write, new) in writes.iter().zip(&self.entries) {
+        for (write, new) in writes.iter().zip(self.entries.iter()) {
             let key = &write.key;
             let Some(before_batch) = self.rows.entries(key) else { continue };
             let old = earlier.insert(key, new).unwrap_or(&before_batch);
@@ -214,18 +211,9 @@ impl Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        let own_entries = || self.entries.iter().flatten().cloned();
-        let mut state = self.shard.state.lock();
-        for entry in own_entries() {
-            if let btree_map::Entry::Occupied(mut count) = state.intended.entry(entry) {
-                *count.get_mut() -= 1;
-                if *count.get() == 0 {
-                    count.remove();
-                }
-            }
-        }
-        drop(state);
-        let garbage = self.garbage.take().unwrap_or_else(|| own_entries().collect());
+        self.shard.state.lock().intended.remove(&self.token);
+        let own_entries = || self.entries.iter().flatten().cloned().collect();
+        let garbage = self.garbage.take().unwrap_or_else(own_entries);
         self.collector.nominate(&self.shard, garbage);
     }
 }

@@ -39,8 +39,16 @@ pub(crate) struct StampCache {
 impl StampCache {
     /// `None` means only that the store must be asked.
     pub(super) fn get(&self, position: Id, key: &RecordKey) -> Option<Stamp> {
+        Stamp::from_stored(self.stored(position, key)?).ok()
+    }
+
+    pub(super) fn has(&self, position: Id, key: &RecordKey) -> bool {
+        self.stored(position, key).is_some()
+    }
+
+    fn stored(&self, position: Id, key: &RecordKey) -> Option<&[u8]> {
         let Set(slots) = &self.sets[self.place(position, key)?];
-        Stamp::from_stored(slots.iter().find_map(|slot| slot.stamp_of(key))?).ok()
+        slots.iter().find_map(|slot| slot.stamp_of(key))
     }
 
     /// Has the processor fetch the sets of these keys side by side, which lookups would do one by one.
@@ -81,8 +89,9 @@ impl StampCache {
     /// A node's shards share their leading bits, so the trailing ones choose the set. Those are zeros in the records
     /// that lie at the start of a shard, which are told apart by their keys.
     fn place(&self, position: Id, key: &RecordKey) -> Option<usize> {
+        let mask = self.sets.len().checked_sub(1)?;
         let hash = if key.is_users() { position.top() } else { xxh3_64(key.bytes()) };
-        Some(hash as usize & self.sets.len().checked_sub(1)?)
+        Some(hash as usize & mask)
     }
 }
 

@@ -5,7 +5,6 @@ use std::io;
 use kruh_messages::{Record, Shard, ShardId, Stamp};
 use kruh_proto::{Id, Prefix, RecordKey, codec};
 use kruh_store::Staged;
-
 use smallvec::SmallVec;
 
 use super::{
@@ -127,8 +126,21 @@ impl Transaction {
         if let Some(cache) = &self.stamps {
             cache.warm(keys.clone());
         }
-        let stamps: Vec<_> = keys.map(|(position, key)| layout::stamp(position, key)).collect();
-        self.records.base.view.may_have_all(layout::STAMPS, &stamps)
+        // A key that is overwritten again and again is quicker to find in the cache than in the filters.
+        let mut found = Vec::new();
+        let mut uncached = Vec::new();
+        for (position, key) in keys {
+            let is_cached = self.stamps.as_ref().is_some_and(|cache| cache.has(position, key));
+            found.push(is_cached);
+            if !is_cached {
+                uncached.push(layout::stamp(position, key));
+            }
+        }
+        let passes = self.records.base.view.may_have_all(layout::STAMPS, &uncached);
+        for (found, passes) in found.iter_mut().filter(|is_cached| !**is_cached).zip(passes) {
+            *found = passes;
+        }
+        found
     }
 
     pub fn stamp(&self, position: Id, key: &RecordKey) -> io::Result<Option<Stamp>> {

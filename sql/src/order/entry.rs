@@ -9,8 +9,10 @@
 //!
 //! Escaping turns `00` into `00 ff`. So no entry starts with another, and none ends with a zero.
 
+use std::cmp::Ordering;
+
 use bytes::Bytes;
-use kruh_types::{Key, Scalar, limits};
+use kruh_types::{Key, Scalar, compare::compare, limits};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use smallvec::SmallVec;
 
@@ -29,7 +31,7 @@ const ZERO: u8 = 0xff;
 /// Entries are copied and compared by the thousand, so a short one lies in place.
 type EntryBytes = SmallVec<[u8; 32]>;
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Entry(EntryBytes);
 
 impl Entry {
@@ -82,6 +84,20 @@ impl Entry {
 impl Clone for Entry {
     fn clone(&self) -> Self {
         Self(EntryBytes::from_slice(&self.0))
+    }
+}
+
+impl Ord for Entry {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        compare(&self.0, &other.0)
+    }
+}
+
+impl PartialOrd for Entry {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

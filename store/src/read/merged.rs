@@ -3,13 +3,10 @@
 use std::{cmp::Ordering, io, ops::Range};
 
 use bytes::Bytes;
+use kruh_types::compare::{compare, leading_number};
 
 use super::run_cursor::{Reading, RunCursor};
-use crate::{
-    compare::{compare, leading_number},
-    table::Entry,
-    tree::Run,
-};
+use crate::{table::Entry, tree::Run};
 
 pub(crate) struct Merged {
     /// From the oldest run to the newest.

@@ -11,8 +11,7 @@
 use std::{cmp::Ordering, ops::Range};
 
 use bytes::Bytes;
-
-use crate::compare::compare;
+use kruh_types::compare::compare;
 
 const HEADER_BYTES: usize = 6;
 const OFFSET_BYTES: usize = 4;

@@ -23,7 +23,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use kruh_types::codec;
+use kruh_types::{codec, compare::compare};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +36,6 @@ pub(crate) use self::{
     writer::{Medium, TableWriter},
 };
 use crate::{
-    compare::compare,
     damage::Damage,
     damaged,
     files::{Directory, File, Numbered, check_room, open_needed, unreadable},

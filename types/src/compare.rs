@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 /// The order of `left` and `right` as bytes.
 #[inline]
-pub(crate) fn compare(mut left: &[u8], mut right: &[u8]) -> Ordering {
+pub fn compare(mut left: &[u8], mut right: &[u8]) -> Ordering {
     while let (Some((left_word, left_rest)), Some((right_word, right_rest))) =
         (left.split_first_chunk(), right.split_first_chunk())
     {
@@ -21,7 +21,7 @@ pub(crate) fn compare(mut left: &[u8], mut right: &[u8]) -> Ordering {
 
 /// The first bytes of `key`, as a number that never falls while the key rises.
 #[inline]
-pub(crate) fn leading_number(key: &[u8]) -> u64 {
+pub fn leading_number(key: &[u8]) -> u64 {
     match key.first_chunk() {
         Some(start) => u64::from_be_bytes(*start),
         None => u64::from_be_bytes(std::array::from_fn(|at| key.get(at).copied().unwrap_or(0))),
