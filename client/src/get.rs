@@ -32,7 +32,7 @@ pub(crate) async fn get(
     key: &Key,
 ) -> Result<Option<Live>, Error> {
     let deadline = session.deadline();
-    let position = RecordKey::new(table, key).position();
+    let position = RecordKey::position_in(table, key);
     let (_open, others) = session.open_gets.begin();
     let mut way = Witnessed::NotTried;
     if others < FEW_GETS {

@@ -270,6 +270,6 @@ impl Table {
     }
 
     fn position(&self, key: &Key) -> Id {
-        RecordKey::new(&self.name, key).position()
+        RecordKey::position_in(&self.name, key)
     }
 }

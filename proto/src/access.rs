@@ -36,6 +36,16 @@ pub enum TokenOperation {
     Revoke(TokenId),
 }
 
+impl Role {
+    /// Fails unless this role includes `needed`.
+    pub fn check(self, needed: Role) -> Result<(), Error> {
+        if self >= needed {
+            return Ok(());
+        }
+        Err(Error::denied(format!("this needs the role {needed}, and the token has the role {self}")))
+    }
+}
+
 impl Grant {
     pub fn has_expired(&self, now_ms: u64) -> bool {
         self.expires_ms.is_some_and(|at_ms| at_ms <= now_ms)

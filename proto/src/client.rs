@@ -73,6 +73,8 @@ pub enum Operation {
         table: TableName,
         prefix: Bytes,
         cursor: Option<Bytes>,
+        /// How the keys are listed. One that has changed since is not deleted.
+        isolation: Isolation,
     },
     /// The status, with every shard.
     Ring,

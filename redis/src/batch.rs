@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use kruh_proto::{
     Error, ErrorKind, Scalar,
+    access::Role,
     client::{Answer, Operation},
     txn::{self, Step, Transaction},
 };
@@ -62,7 +63,7 @@ pub(crate) async fn run(
     watched.names().for_each(|name| needs.add(name.clone(), false));
     if calls.iter().any(Call::is_script) {
         // A script costs time even if it asks the node nothing.
-        access.backend.check_token(access.time_left()).await?;
+        access.backend.check_role(Role::Read, access.time_left()).await?;
     }
     let may_write = calls.iter().any(|call| call.command.writes);
     let calls = Arc::<[Call]>::from(calls);

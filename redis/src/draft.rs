@@ -278,6 +278,10 @@ impl Draft {
         self.get(name).map(|entry| entry.bytes().clone())
     }
 
+    pub fn editable_string(&self, name: &Name) -> Result<Option<&Bytes>, Fault> {
+        self.get(name).map(Entry::editable_string).transpose()
+    }
+
     pub fn hash(&self, name: &Name) -> Result<Option<&Hash>, Fault> {
         self.get(name).map(Entry::hash).transpose()
     }

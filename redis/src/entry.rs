@@ -34,6 +34,15 @@ impl Entry {
         self.hash.get_or_init(parse).as_deref().ok_or_else(wrong_type)
     }
 
+    /// The value, for a command that edits a string. A hash is stored with no mark of its type, so a value counts as
+    /// one if it is spelt just as the hash commands would have written it. Other JSON, as in a log of lines, is a string.
+    pub fn editable_string(&self) -> Result<&Bytes, Fault> {
+        match self.hash() {
+            Ok(hash) if hash.len() > 0 && hash.to_row() == self.bytes() => Err(wrong_type()),
+            _ => Ok(self.bytes()),
+        }
+    }
+
     /// The entry after `edit`, unless no field is left. `entry` must be a hash, if there is one.
     pub fn edit_hash(entry: Option<Self>, edit: impl FnOnce(&mut Hash)) -> Option<Self> {
         let expiry = entry.as_ref().and_then(|entry| entry.expiry);

@@ -38,12 +38,7 @@ pub(crate) fn table_named(name: &[u8]) -> Result<TableName, Fault> {
     }
 }
 
-fn is_database(table: &str) -> bool {
-    let number = table.strip_prefix("db").and_then(|number| number.parse().ok()).unwrap_or(0);
-    table_of_database(number).as_str() == table
-}
-
-async fn ask_patiently(access: &Access, operation: Operation) -> Result<Answer, Error> {
+pub(crate) async fn ask_patiently(access: &Access, operation: Operation) -> Result<Answer, Error> {
     access.backend.ask(operation, access.server.timeout.saturating_mul(PATIENCE)).await
 }
 
@@ -181,16 +176,16 @@ impl ScanOptions {
 }
 
 pub(crate) async fn size(access: &Access, table: &TableName) -> Outcome {
-    let tables = tables(access).await?;
+    let tables = tables(access, Isolation::Snapshot).await?;
     let own = tables.iter().find(|size| size.table == table.as_str());
     Ok(Reply::Integer(own.map_or(0, |size| size.rows as i64)))
 }
 
-async fn tables(access: &Access) -> Result<Vec<TableSize>, Error> {
+pub(crate) async fn tables(access: &Access, isolation: Isolation) -> Result<Vec<TableSize>, Error> {
     let mut tables = Vec::<TableSize>::new();
     loop {
         let after = tables.last().map(|last| last.table.parse()).transpose()?;
-        let list = Operation::Tables { after, isolation: Isolation::Snapshot };
+        let list = Operation::Tables { after, isolation };
         let Answer::Tables(page) = ask_patiently(access, list).await? else { return Err(misfit()) };
         let is_last = page.0.len() < limits::TABLES_IN_PAGE;
         tables.extend(page.0);
@@ -198,53 +193,4 @@ async fn tables(access: &Access) -> Result<Vec<TableSize>, Error> {
             return Ok(tables);
         }
     }
-}
-
-/// Empties a table, or without one all that are numbered databases. The keys go one by one, and indexes stay.
-pub(crate) async fn flush(
-    access: &Access,
-    table: Option<&TableName>,
-    options: &[Bytes],
-) -> Outcome {
-    match options {
-        [] => {}
-        [mode] if is(mode, "sync") || is(mode, "async") => {}
-        _ => return Err(Fault::syntax()),
-    }
-    let _flushing = access.server.flushing.lock().await;
-    let mut emptied = Vec::from_iter(table.cloned());
-    if table.is_none() {
-        // Database 0 is always among them, so that a client that may not write is always told.
-        emptied.push(table_of_database(0));
-        for TableSize { table, .. } in tables(access).await? {
-            if table != "default" && is_database(&table) {
-                emptied.push(table.try_into()?);
-            }
-        }
-    }
-    let mut has_begun = false;
-    for table in emptied {
-        let mut cursor = None;
-        loop {
-            let delete =
-                Operation::DeletePrefix { table: table.clone(), prefix: Bytes::new(), cursor };
-            cursor = match ask_patiently(access, delete).await {
-                Ok(Answer::Deleted { cursor, .. }) => cursor,
-                Ok(_) => return Err(Error::outcome_unknown(misfit()).into()),
-                Err(error) if has_begun => return Err(error.after_some_writes().into()),
-                Err(error) => return Err(error.into()),
-            };
-            has_begun = true;
-            if cursor.is_none() {
-                break;
-            }
-        }
-    }
-    Ok(Reply::OK)
-}
-
-#[test]
-fn only_the_tables_of_numbered_databases_are_flushed_with_all() {
-    assert!(["default", "db1", "db15", "db4000000000"].into_iter().all(is_database));
-    assert!(!["db0", "db01", "db", "db1x", "db-1", "users"].into_iter().any(is_database));
 }

@@ -11,7 +11,7 @@
 //! | `session`, `introspection` | a connection's state, and what clients ask as they connect |
 //! | `batch`, `draft` | run commands as one transaction |
 //! | `blind_writes` | commits the drafts of several connections together, if they only write |
-//! | `commands`, `keyspace` | what each command means |
+//! | `commands`, `keyspace`, `flush` | what each command means |
 //! | `hash` | a hash as a row of JSON |
 //! | `script` | `EVAL`, in a sandbox with a process of its own |
 //!
@@ -28,6 +28,7 @@ mod commands;
 mod connection;
 mod draft;
 mod entry;
+mod flush;
 mod glob;
 mod hash;
 mod introspection;
@@ -48,7 +49,7 @@ use std::{
 use futures::future::BoxFuture;
 use kruh_proto::{
     Error,
-    access::TokenId,
+    access::{Role, TokenId},
     client::{Answer, Operation},
     link::Budget,
 };
@@ -81,8 +82,8 @@ pub trait Backend: Send + Sync {
         timeout: Duration,
     ) -> BoxFuture<'a, Result<Arc<dyn Backend>, Error>>;
 
-    /// Fails if the client's token is no longer valid. Each operation checks that too.
-    fn check_token(&self, timeout: Duration) -> BoxFuture<'_, Result<(), Error>>;
+    /// Fails unless the client's token is still valid, and has `role` or a higher one. Each operation checks that too.
+    fn check_role(&self, role: Role, timeout: Duration) -> BoxFuture<'_, Result<(), Error>>;
 
     /// The time of day from which a time to live is counted.
     fn unix_ms(&self) -> u64;
@@ -102,8 +103,6 @@ pub struct Server {
     blind_writes: Arc<BlindWrites>,
     /// For commands on large values.
     threads: Threads,
-    /// A client that repeats a slow flush must not be answered while the first still deletes keys.
-    flushing: tokio::sync::Mutex<()>,
     /// How many connections have further commands waiting.
     pipelines: AtomicUsize,
 }
@@ -117,7 +116,6 @@ impl Server {
             scripts: Arc::default(),
             blind_writes: Arc::default(),
             threads: Threads::new(VALUE_THREADS, "large values"),
-            flushing: tokio::sync::Mutex::default(),
             pipelines: 0.into(),
         }
     }

@@ -6,12 +6,13 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use kruh_proto::{ErrorKind, TableName, limits, link::Budget};
+use kruh_proto::{ErrorKind, TableName, access::Role, limits, link::Budget};
 
 use crate::{
     Backend, Server, batch,
     commands::{self, Call, integer, is},
     draft::Access,
+    flush::flush,
     introspection::{self, Identity},
     keyspace,
     reply::{Fault, Outcome, Protocol, Reply},
@@ -243,7 +244,8 @@ impl Session {
             ("role", []) => Ok(introspection::role()),
             ("cluster", _) => Err(Fault::new("This instance has cluster support disabled")),
             ("script", [subcommand, rest @ ..]) => {
-                self.backend.check_token(self.server.timeout).await?;
+                let role = if is(subcommand, "flush") { Role::Write } else { Role::Read };
+                self.backend.check_role(role, self.server.timeout).await?;
                 self.server.scripts.command(subcommand, rest, self.server.timeout).await
             }
             ("scan", [cursor, options @ ..]) => {
@@ -251,8 +253,8 @@ impl Session {
             }
             ("keys", [pattern]) => keyspace::keys(&self.access(), &self.table, pattern).await,
             ("dbsize", []) => keyspace::size(&self.access(), &self.table).await,
-            ("flushdb", _) => keyspace::flush(&self.access(), Some(&self.table), arguments).await,
-            ("flushall", _) => keyspace::flush(&self.access(), None, arguments).await,
+            ("flushdb", _) => flush(&self.access(), Some(&self.table), arguments).await,
+            ("flushall", _) => flush(&self.access(), None, arguments).await,
             _ if is_sessions_own(&name) => Err(Fault::arity(&name)),
             _ => batch::run_one(self.access(), Call::new(&self.table, request)?).await,
         }

@@ -4,7 +4,7 @@ mod format;
 mod restore;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     io::{self, IsTerminal},
     path::{Path, PathBuf},
@@ -120,8 +120,8 @@ async fn write_tables(
         Some(snapshot) => snapshot.tables().await?,
         None => client.current_tables().await?,
     };
-    let mut tables: BTreeMap<_, _> =
-        sizes.iter().map(|size| (size.table.clone(), Vec::new())).collect();
+    let existing: BTreeSet<_> = sizes.iter().map(|size| size.table.clone()).collect();
+    let mut tables: BTreeMap<_, _> = existing.iter().map(|name| (name.clone(), Vec::new())).collect();
     for index in client.indexes().await? {
         tables.entry(index.table).or_default().push(index.column);
     }
@@ -140,7 +140,7 @@ async fn write_tables(
             None => table.range(Range::all().no_snapshot()),
         };
         // A name that only an index has is no table, and gets no block of records.
-        let mut has_more = sizes.binary_search_by(|size| size.table.cmp(&name)).is_ok();
+        let mut has_more = existing.contains(&name);
         while has_more {
             let mut entries = Vec::new();
             let mut bytes = 0;

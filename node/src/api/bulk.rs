@@ -60,6 +60,7 @@ pub(crate) async fn delete_prefix(
     table: TableName,
     prefix: Bytes,
     cursor: Option<Bytes>,
+    isolation: Isolation,
     deadline: Duration,
 ) -> Result<Answer, Error> {
     let is_drop = prefix.is_empty();
@@ -69,7 +70,7 @@ pub(crate) async fn delete_prefix(
         table,
         filter: None,
         allow_partial: false,
-        isolation: Isolation::Current,
+        isolation,
         kind: QueryKind::Range(range),
     };
     let page = engine.records_page(&query, cursor, deadline).await?.unpack()?;

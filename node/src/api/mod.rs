@@ -84,7 +84,7 @@ impl Api {
     pub async fn serve(&self, request: Request, token: Option<TokenId>) -> Response {
         let position = match &request.operation {
             Operation::Get { table, key, stale: false } | Operation::Write { table, key, .. } => {
-                Some(RecordKey::new(table, key).position())
+                Some(RecordKey::position_in(table, key))
             }
             Operation::Transact(transaction) => transaction.first_key().map(|key| key.position()),
             _ => None,
@@ -97,11 +97,8 @@ impl Api {
             None => Ok(needed),
         };
         let waits = request.waits();
-        let mut outcome = match role {
-            Ok(role) if role >= needed => self.run(request.operation, deadline).await,
-            Ok(role) => Err(Error::denied(format!(
-                "this needs the role {needed}, and the token has the role {role}"
-            ))),
+        let mut outcome = match role.and_then(|role| role.check(needed)) {
+            Ok(()) => self.run(request.operation, deadline).await,
             Err(error) => Err(error),
         };
         // A token may have ended during the wait, and then must not learn what has happened since.
@@ -216,8 +213,8 @@ impl Api {
                 indexes::run(&self.catalog, &self.engine, operation, deadline).boxed().await?,
             )),
             Operation::Watch(poll) => Answer::News(self.polls.poll(poll, deadline).boxed().await?),
-            Operation::DeletePrefix { table, prefix, cursor } => {
-                bulk::delete_prefix(&self.engine, writer, table, prefix, cursor, deadline)
+            Operation::DeletePrefix { table, prefix, cursor, isolation } => {
+                bulk::delete_prefix(&self.engine, writer, table, prefix, cursor, isolation, deadline)
                     .boxed()
                     .await?
             }

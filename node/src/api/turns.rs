@@ -51,7 +51,7 @@ impl Turns {
     }
 
     pub(super) async fn end(&self, turn: Turn) {
-        let position = RecordKey::new(&turn.table, &turn.key).position();
+        let position = RecordKey::position_in(&turn.table, &turn.key);
         let lapsed = self.env.after(MAX_TURN);
         let _ = self.routers.writer.call_keeper(position, lapsed, |_| EndTurn(turn.ticket)).await;
     }

@@ -6,7 +6,7 @@ use futures::{FutureExt, future::BoxFuture};
 use kruh_node::Node;
 use kruh_proto::{
     Error,
-    access::TokenId,
+    access::{Role, TokenId},
     client::{Answer, Operation},
     link::Budget,
 };
@@ -92,8 +92,8 @@ impl Backend for Visitor {
         })
     }
 
-    fn check_token(&self, timeout: Duration) -> BoxFuture<'_, Result<(), Error>> {
-        Visitor::check_token(self, timeout).boxed()
+    fn check_role(&self, role: Role, timeout: Duration) -> BoxFuture<'_, Result<(), Error>> {
+        Visitor::check_role(self, role, timeout).boxed()
     }
 
     fn unix_ms(&self) -> u64 {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use kruh_proto::{
     Error,
-    access::TokenId,
+    access::{Role, TokenId},
     client::{Answer, Operation, Request},
     link::{Budget, Secret, Share, Token},
 };
@@ -43,14 +43,14 @@ impl Visitor {
             return Err(Error::denied("the token was not made with this cluster's secret"));
         }
         let visitor = Self { token: Some(token.id()), ..self.clone() };
-        visitor.check_token(timeout).await?;
+        visitor.check_role(Role::Read, timeout).await?;
         Ok(visitor)
     }
 
-    /// Fails if the visitor's token is no longer valid.
-    pub async fn check_token(&self, timeout: Duration) -> Result<(), Error> {
+    /// Fails unless the visitor's token is still valid, and has at least the role `needed`.
+    pub async fn check_role(&self, needed: Role, timeout: Duration) -> Result<(), Error> {
         let Some(id) = self.token else { return Ok(()) };
-        node(&self.shared)?.spawn(move |node| node.role_of(id, timeout)).await.map(drop)
+        node(&self.shared)?.spawn(move |node| node.role_of(id, timeout)).await?.check(needed)
     }
 
     /// Ends a query whose answer nobody reads any more.

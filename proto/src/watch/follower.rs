@@ -150,7 +150,7 @@ impl Follower {
     }
 
     fn place(&self, key: &Key) -> PlacedKey {
-        let position = RecordKey::new(&self.poll.topic.table, key).position();
+        let position = RecordKey::position_in(&self.poll.topic.table, key);
         (position.top(), key.bytes()[..].into())
     }
 }

@@ -1,6 +1,6 @@
 """Seeded sequences of commands must get the replies that a real Valkey gives.
 
-Strings and hashes have keys of their own, since a string command reads a hash here.
+Commands that only read or replace a string keep off the hashes, since they take any value here.
 """
 
 import os
@@ -80,15 +80,16 @@ def random_command(rng: random.Random) -> Command:
             value,
             *some(["nx"], ["XX"], ["get"], ["keepttl"], *expiries),
         ],
-        [one("setnx", "getset", "append"), string, value],
+        [one("setnx", "getset"), string, value],
+        ["append", one(string, key), value],
         [one("setex", "psetex"), string, one(0, -1, "x"), value],
         ["getex", string, *one([], ["persist"], ["exat", 4102444800], ["what"])],
         ["mget", string, other],
         [one("mset", "msetnx"), string, value, other, *one([small], [small], [])],
         ["getrange", string, small, rng.randrange(-6, 7)],
-        ["setrange", string, small, value],
-        [one("incr", "decr"), string],
-        [one("incrby", "decrby"), string, number],
+        ["setrange", one(string, key), small, value],
+        [one("incr", "decr"), one(string, key)],
+        [one("incrby", "decrby"), one(string, key), number],
         ["incrbyfloat", "f", one(*FLOATS)],
         [one("del", "unlink", "exists", "touch"), key, other, key],
         [one("type", "persist", "expiretime", "pexpiretime"), key],
@@ -117,7 +118,7 @@ def random_batch(rng: random.Random) -> list[Command]:
     if rng.random() < 0.6:
         return commands
     split = rng.randrange(min(len(commands), 4))
-    # The watched key exists, since one that comes and goes again is not noticed.
+    # The watched key exists, since an absent one may give a needless nil.
     watch: list[Command] = [["set", "w", 0], ["watch", "w"], *rng.choice([[], [], [["incr", "w"]]])]
     end = rng.choice(["exec"] * 5 + ["discard"])
     return [*watch, *commands[:split], ["multi"], *commands[split : split + 8], [end]]

@@ -145,6 +145,34 @@ def test_a_hash_is_a_row_and_a_row_is_a_hash(cluster: Cluster) -> None:
     assert client.dbsize() == 2
 
 
+def test_string_commands_edit_json_but_no_hash(cluster: Cluster) -> None:
+    client = cluster.nodes[0].redis()
+    fields = {b"n": b"1", b"\xff": b' "a" '}
+    client.hset("h", mapping=fields)
+    for edit in [["append", "x"], ["setrange", 1, "x"], ["incr"], ["incrbyfloat", 1.5]]:
+        with pytest.raises(redis.ResponseError, match="WRONGTYPE"):
+            client.execute_command(edit[0], "h", *edit[1:])
+    assert client.hgetall("h") == fields
+    for key, part in [("lines", b'{"n":1}\n'), ("spaced", b'{"n": 1}'), ("empty", b"{}")]:
+        client.append(key, part)
+        client.append(key, part)
+        assert client.get(key) == 2 * part
+
+
+def test_a_flush_deletes_nothing_that_is_written_after_it_began(cluster: Cluster) -> None:
+    client = cluster.nodes[1].redis()
+    for batch in range(4):
+        client.mset({f"k{batch}{n:04}": 1 for n in range(5000)})
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(cluster.nodes[0].redis().flushall)
+        eventually("the flush has begun", lambda: not client.exists("k00000"))
+        # These come last in the flush's order.
+        later = {"k34999": b"overwritten", "z": b"new"}
+        client.mset(later)
+        assert first.result()
+    assert {key.decode(): client.get(key) for key in client.keys()} == later
+
+
 def test_keys_expire(cluster: Cluster) -> None:
     client = cluster.nodes[0].redis()
     client.set("k", 1, ex=1000)

@@ -127,6 +127,7 @@ def test_a_token_has_its_role_until_it_is_revoked(
         ["incr", "n"],
         ["del", "k"],
         ["flushall"],
+        ["script", "flush"],
         ["eval", HALF_DONE, 1, "k"],
     ]
     *refused, length = wire.pipeline([*writes[:3] * 3, *writes, ["strlen", "k"]])

@@ -2,7 +2,7 @@ use futures::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
-use kruh_proto::{Key, client::Answer, link::Budget};
+use kruh_proto::{Key, access::Role, client::Answer, link::Budget};
 use tokio::time::{Instant, sleep};
 
 use super::*;
@@ -46,7 +46,7 @@ impl Backend for Node {
         unreachable!()
     }
 
-    fn check_token(&self, _: Duration) -> BoxFuture<'_, Result<(), Error>> {
+    fn check_role(&self, _: Role, _: Duration) -> BoxFuture<'_, Result<(), Error>> {
         unreachable!()
     }
 

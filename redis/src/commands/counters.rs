@@ -48,7 +48,7 @@ fn increment(call: &Call) -> Result<i64, Fault> {
 /// `INCR`, `INCRBY`, `DECR` and `DECRBY`.
 pub(super) fn incr(draft: &mut Draft, call: &Call) -> Outcome {
     let (by, name) = (increment(call)?, call.key(0)?);
-    let old = draft.bytes(&name).map_or(Ok(0), |old| integer(&old))?;
+    let old = draft.editable_string(&name)?.map_or(Ok(0), |old| integer(old))?;
     let sum = old.checked_add(by).ok_or_else(overflow)?;
     draft.replace_bytes(name, sum.to_string().into());
     Ok(Reply::Integer(sum))
@@ -66,7 +66,7 @@ pub(super) fn hincrby(draft: &mut Draft, call: &Call) -> Outcome {
 
 pub(super) fn incrbyfloat(draft: &mut Draft, call: &Call) -> Outcome {
     let name = call.key(0)?;
-    let old = draft.bytes(&name).map_or(Ok(BigDecimal::zero()), |old| decimal(&old))?;
+    let old = draft.editable_string(&name)?.map_or(Ok(BigDecimal::zero()), |old| decimal(old))?;
     let sum = decimal_sum(old, decimal(&call.arguments[1])?)?;
     draft.replace_bytes(name, sum.clone());
     Ok(Reply::Bulk(sum))

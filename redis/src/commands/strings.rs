@@ -1,4 +1,4 @@
-//! The commands on strings. Any value is one, also a row.
+//! The commands on strings. They read and replace any value, but edit no hash.
 
 use bytes::Bytes;
 use kruh_proto::{Expiry, limits};
@@ -162,19 +162,22 @@ pub(super) fn setrange(draft: &mut Draft, call: &Call) -> Outcome {
     let offset = usize::try_from(integer(&call.arguments[1])?);
     let offset = offset.map_err(|_| Fault::new("offset is out of range"))?;
     match &call.arguments[2] {
-        part if part.is_empty() => strlen(draft, call),
+        part if part.is_empty() => {
+            Ok(Reply::count(draft.editable_string(&call.key(0)?)?.map_or(0, Bytes::len)))
+        }
         part => overwrite(draft, call, offset, part),
     }
 }
 
 /// Writes `part` into the value, which is padded with zeros up to `offset`.
 fn overwrite(draft: &mut Draft, call: &Call, offset: usize, part: &[u8]) -> Outcome {
+    let name = call.key(0)?;
+    let old = draft.editable_string(&name)?.cloned().unwrap_or_default();
     let end = offset.saturating_add(part.len());
     if end > limits::VALUE_BYTES {
         return Err(limits::value_too_large().into());
     }
-    let name = call.key(0)?;
-    let mut value = Vec::from(draft.bytes(&name).unwrap_or_default());
+    let mut value = Vec::from(old);
     value.resize(value.len().max(end), 0);
     value[offset..end].copy_from_slice(part);
     let length = value.len();
