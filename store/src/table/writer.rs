@@ -16,6 +16,8 @@ use crate::{
 
 /// A file is written in pieces of at least this size.
 const WRITE_BYTES: usize = 256 << 10;
+/// A file is synced after each stretch of this size, or commits would wait while the disk takes a whole table.
+const SYNC_BYTES: u64 = 1 << 20;
 
 /// Where new tables go.
 #[derive(Clone, Copy)]
@@ -208,7 +210,11 @@ impl Draft {
         };
         self.outline.sections.push(section);
         if self.buffer.len() >= WRITE_BYTES {
+            let ends_stretch = self.offset() / SYNC_BYTES > self.written_bytes / SYNC_BYTES;
             self.write_out()?;
+            if let Some(file) = self.file.as_ref().filter(|_| ends_stretch) {
+                file.sync()?;
+            }
         }
         Ok(())
     }
