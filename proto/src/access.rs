@@ -42,7 +42,9 @@ impl Role {
         if self >= needed {
             return Ok(());
         }
-        Err(Error::denied(format!("this needs the role {needed}, and the token has the role {self}")))
+        Err(Error::denied(format!(
+            "this needs the role {needed}, and the token has the role {self}"
+        )))
     }
 }
 

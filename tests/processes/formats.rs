@@ -2,8 +2,8 @@
 
 use std::{fs, process::Command};
 
-use kruh_proto::link::{self, Identity, Rejection, Secret};
 use serde_json::Value;
+use tokio::io::AsyncWriteExt;
 
 use crate::{
     cluster::{Cluster, Daemon},
@@ -155,12 +155,11 @@ async fn a_node_does_not_upgrade_while_a_peer_of_the_first_protocol_answers() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let old_peer = listener.local_addr().unwrap();
     tokio::spawn(async move {
-        let secret = Secret::read(of_cluster("secret")).unwrap();
-        while let Ok((socket, _)) = listener.accept().await {
-            let _ = link::accept(socket, &Identity::generate(), Some(&secret), |_, _| {
-                Err(Rejection::Version(1, 1))
-            })
-            .await;
+        let mut sockets = Vec::new();
+        while let Ok((mut socket, _)) = listener.accept().await {
+            // The first release declines the offer of TLS, and takes that of Noise.
+            socket.write_all(b"\x13/multistream/1.0.0\n\x03na\n\x07/noise\n").await.unwrap();
+            sockets.push(socket);
         }
     });
     let mut cluster = unpack_cluster("crashed.tar.gz");

@@ -40,6 +40,7 @@ fn garbage_and_idle_sockets_neither_harm_a_node_nor_fill_its_log() {
         &b"GET / HTTP/1.1\r\n\r\n"[..],
         &[0xff; 4096],
         b"\x13/multistream/1.0.0\n\x07/noise\n\0\x02ab",
+        b"\x13/multistream/1.0.0\n\x0a/kruh/tls\n\x16\x03\x01\0\x02ab",
     ] {
         for address in [&node.address, &node.http] {
             connect(address).write_all(garbage).unwrap();

@@ -121,7 +121,8 @@ async fn write_tables(
         None => client.current_tables().await?,
     };
     let existing: BTreeSet<_> = sizes.iter().map(|size| size.table.clone()).collect();
-    let mut tables: BTreeMap<_, _> = existing.iter().map(|name| (name.clone(), Vec::new())).collect();
+    let mut tables: BTreeMap<_, _> =
+        existing.iter().map(|name| (name.clone(), Vec::new())).collect();
     for index in client.indexes().await? {
         tables.entry(index.table).or_default().push(index.column);
     }

@@ -214,9 +214,17 @@ impl Api {
             )),
             Operation::Watch(poll) => Answer::News(self.polls.poll(poll, deadline).boxed().await?),
             Operation::DeletePrefix { table, prefix, cursor, isolation } => {
-                bulk::delete_prefix(&self.engine, writer, table, prefix, cursor, isolation, deadline)
-                    .boxed()
-                    .await?
+                bulk::delete_prefix(
+                    &self.engine,
+                    writer,
+                    table,
+                    prefix,
+                    cursor,
+                    isolation,
+                    deadline,
+                )
+                .boxed()
+                .await?
             }
             Operation::Status => Answer::Status(Json(self.ring(deadline).boxed().await?.status)),
             Operation::Ring => Answer::Ring(Json(self.ring(deadline).boxed().await?)),

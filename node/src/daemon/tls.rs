@@ -28,10 +28,7 @@ pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
     accepted.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()
 }
 
-#[allow(
-    deprecated,
-    reason = "`ring` has no post-quantum key exchange, but the links need it anyway"
-)]
+#[allow(deprecated, reason = "`ring` has no post-quantum key exchange, and is what the links use")]
 pub fn load(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
     let certificates: Vec<_> = CertificateDer::pem_file_iter(chain)
         .and_then(Iterator::collect)

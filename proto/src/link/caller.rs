@@ -11,7 +11,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::{
     Share,
     frame::{Frame, Kind},
-    lanes::{Link, Outbox},
+    lanes::Outbox,
+    wire::Link,
 };
 use crate::codec;
 
@@ -123,7 +124,9 @@ impl Calls {
                 self.closing = true;
                 None
             }
-            Kind::Open | Kind::Request => return Err(io::ErrorKind::InvalidData.into()),
+            Kind::Open | Kind::Request | Kind::Piece => {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
         };
         if let Some(outcome) = outcome
             && let Some(waiter) = self.waiting.remove(&frame.id)

@@ -3,38 +3,10 @@
 use std::{fmt, io::Read, path::Path, str::FromStr, sync::Arc};
 
 use hmac::{Hmac, KeyInit, Mac};
-use libp2p::{PeerId, identity::Keypair};
 use sha2::Sha256;
 
-use crate::{Error, Id, access::TokenId};
-
-/// The key pair by which Noise authenticates one end.
-#[derive(Clone)]
-pub struct Identity(pub(super) Keypair);
-
-impl Identity {
-    /// For a client, which needs no lasting name.
-    pub fn generate() -> Self {
-        Self(Keypair::generate_ed25519())
-    }
-
-    pub fn from_seed(seed: [u8; 32]) -> Self {
-        Self(Keypair::ed25519_from_bytes(seed).expect("any 32 bytes are an Ed25519 secret key"))
-    }
-
-    pub fn id(&self) -> Id {
-        node_id(self.peer_id())
-    }
-
-    pub(super) fn peer_id(&self) -> PeerId {
-        self.0.public().to_peer_id()
-    }
-}
-
-/// The SHA-1 of the public key, which an Ed25519 peer id holds whole.
-pub(super) fn node_id(peer: PeerId) -> Id {
-    Id::hash(peer.as_ref().digest())
-}
+use super::identity::PublicKey;
+use crate::{Error, access::TokenId};
 
 /// The cluster secret. Its holders are let in, as peers and as clients.
 #[derive(Clone)]
@@ -89,23 +61,23 @@ impl Secret {
     }
 
     /// Proves to `verifier` that `prover` holds the secret. The proof is of no use to anyone else,
-    /// since Noise has tied both ids to their keys.
-    pub(super) fn prove(&self, side: &str, prover: PeerId, verifier: PeerId) -> Proof {
+    /// since TLS has shown that each end holds its key.
+    pub(super) fn prove(&self, side: &str, prover: PublicKey, verifier: PublicKey) -> Proof {
         self.mac(side, prover, verifier).finalize().into_bytes().into()
     }
 
     pub(super) fn verify(
         &self,
         side: &str,
-        prover: PeerId,
-        verifier: PeerId,
+        prover: PublicKey,
+        verifier: PublicKey,
         proof: &Proof,
     ) -> bool {
         self.mac(side, prover, verifier).verify_slice(proof).is_ok()
     }
 
-    fn mac(&self, side: &str, prover: PeerId, verifier: PeerId) -> Hmac<Sha256> {
-        self.begin_mac(side).chain_update(prover.to_bytes()).chain_update(verifier.to_bytes())
+    fn mac(&self, side: &str, prover: PublicKey, verifier: PublicKey) -> Hmac<Sha256> {
+        self.begin_mac(side).chain_update(prover.0).chain_update(verifier.0)
     }
 
     fn token_mac(&self, id: TokenId) -> Hmac<Sha256> {

@@ -1,18 +1,19 @@
 //! A frame: the length of the rest (4 bytes), its kind (1 byte), a request id (8 bytes), and a
 //! payload. Numbers are big-endian.
+//!
+//! The payload of a large frame does not follow its header directly, but comes in frames of the kind `Piece`.
 
 use std::io;
 
-use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use bytes::{BufMut, Bytes};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// The kind and the id.
 const HEADER_BYTES: usize = 9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// Part of the handshake. An empty one makes a stream known to the other side, which Yamux does
-    /// only once it carries data.
+    /// Part of the handshake.
     Open = 0,
     Request = 1,
     Response = 2,
@@ -24,6 +25,8 @@ pub(super) enum Kind {
     Closing = 5,
     /// The write has run, but there was no memory for its answer.
     Unanswered = 6,
+    /// The next part of the large frame that has been begun.
+    Piece = 7,
 }
 
 #[derive(Debug)]
@@ -45,18 +48,23 @@ impl Frame {
         Self { kind, id, payload: Bytes::new() }
     }
 
-    pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let length = (HEADER_BYTES + self.payload.len()) as u32;
-        let mut header = [0; 4 + HEADER_BYTES];
-        header[..4].copy_from_slice(&length.to_be_bytes());
-        header[4] = self.kind as u8;
-        header[5..].copy_from_slice(&self.id.to_be_bytes());
-        stream.write_all(&header).await?;
-        stream.write_all(&self.payload).await
+    pub fn header(&self) -> Header {
+        Header { kind: self.kind, id: self.id, payload_bytes: self.payload.len() }
+    }
+
+    pub fn write(&self, output: &mut Vec<u8>) {
+        self.header().write(output);
+        output.extend_from_slice(&self.payload);
     }
 }
 
 impl Header {
+    pub fn write(&self, output: &mut Vec<u8>) {
+        output.put_u32((HEADER_BYTES + self.payload_bytes) as u32);
+        output.put_u8(self.kind as u8);
+        output.put_u64(self.id);
+    }
+
     pub async fn read(stream: &mut (impl AsyncRead + Unpin), max_bytes: usize) -> io::Result<Self> {
         use Kind::*;
         let invalid = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
@@ -66,7 +74,7 @@ impl Header {
             _ => return Err(invalid("a frame is too short or too long")),
         };
         let code = stream.read_u8().await?;
-        let kind = [Open, Request, Response, Busy, Unreadable, Closing, Unanswered]
+        let kind = [Open, Request, Response, Busy, Unreadable, Closing, Unanswered, Piece]
             .into_iter()
             .find(|&kind| kind as u8 == code)
             .ok_or_else(|| invalid("unknown kind of frame"))?;
@@ -75,9 +83,23 @@ impl Header {
     }
 
     pub async fn with_payload(self, stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
-        let mut payload = vec![0; self.payload_bytes];
-        stream.read_exact(&mut payload).await?;
+        let mut payload = Vec::with_capacity(self.payload_bytes);
+        self.append_payload(stream, &mut payload).await?;
         Ok(Frame { kind: self.kind, id: self.id, payload: payload.into() })
+    }
+
+    pub async fn append_payload(
+        &self,
+        stream: &mut (impl AsyncRead + Unpin),
+        payload: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        let mut rest = stream.take(self.payload_bytes as u64);
+        while rest.limit() > 0 {
+            if rest.read_buf(payload).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
     }
 
     /// Reads past the payload without keeping it.

@@ -8,7 +8,11 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 use tokio_util::sync::CancellationToken;
 
-use super::{Budget, Caller, Identity, Secret, Welcome, accept, frame::Header, transport};
+use super::{
+    Budget, Caller, Identity, Secret, Welcome, accept,
+    frame::Header,
+    transport::{self, Opened},
+};
 use crate::{Cluster, Peer, client, codec, limits};
 
 const CLUSTER: Cluster = Cluster { id: 1, replicas: 3 };
@@ -37,7 +41,7 @@ pub fn frame<PeerRequest: Message, PeerResponse: Message>(mut bytes: &[u8]) {
 }
 
 /// The first byte says whether the listener has a secret, and whether the rest goes to the bare
-/// socket or into a stream behind Noise. Returns whether the caller was let in.
+/// socket or into the stream behind TLS. Returns whether the caller was let in.
 pub fn handshake(bytes: &[u8]) -> bool {
     let Some((&choice, bytes)) = bytes.split_first() else { return false };
     let secret = (choice & 1 == 1).then(|| Secret::new("a secret of enough bytes").unwrap());
@@ -68,19 +72,12 @@ async fn send(mut socket: DuplexStream, is_secured: bool, bytes: &[u8]) -> std::
         idle().await;
         return Ok(());
     }
-    let (_, driver, streams) = transport::outbound(socket, &Identity::from_seed([2; 32])).await?;
-    let [mut first, mut second] = streams;
-    let write = async {
-        first.write_all(bytes).await?;
-        second.write_all(&[0, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0]).await?;
-        idle().await;
-        Ok(())
-    };
-    tokio::select! {
-        biased;
-        error = driver => Err(error),
-        written = write => written,
-    }
+    let opened = transport::outbound(socket, &Identity::from_seed([2; 32])).await?;
+    let Opened::Secured(_, mut stream) = opened else { unreachable!("both are of this release") };
+    stream.write_all(bytes).await?;
+    stream.flush().await?;
+    idle().await;
+    Ok(())
 }
 
 #[test]
@@ -88,8 +85,8 @@ fn a_hello_gets_in_unless_it_is_damaged_or_lacks_the_secret() {
     let hello = |choice, newest| {
         handshake(&[&[choice, 0, 0, 0, 13][..], &[0; 9], &[1, newest, 0, 0]].concat())
     };
-    assert!(hello(2, 8) && hello(2, 9));
-    assert!(!hello(2, 7) && !hello(3, 8) && !hello(0, 8));
+    assert!(hello(2, 9) && hello(2, 10));
+    assert!(!hello(2, 8) && !hello(3, 9) && !hello(0, 9));
     // A length past the limit of a handshake's frames.
     assert!(!handshake(&[2, 0xff, 0xff, 0xff, 0xff]));
     frame::<u8, u8>(&[&[0, 0, 0, 12, 1][..], &[0; 8], &[9, 5, 0]].concat());

@@ -5,27 +5,28 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream::FuturesUnordered};
-use libp2p::PeerId;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
-    io::{AsyncWriteExt, BufWriter},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
 };
 
 use super::{
     Caller, Connection, Identity, Incoming, Pass, Rejection, Secret, Welcome,
-    credentials::{Proof, node_id},
+    credentials::Proof,
     frame::{Frame, Header, Kind},
-    lanes::Link,
-    transport::{self, Socket, Stream},
+    identity::PublicKey,
+    transport::{self, Opened, Socket, Stream},
+    wire::Link,
 };
 use crate::{Address, Id, access::TokenId, codec};
 
 /// The oldest and the newest version of the protocol that this release speaks.
-const VERSIONS: (u16, u16) = (8, 8);
+const VERSIONS: (u16, u16) = (9, 9);
+const FIRST_VERSION: u16 = 1;
 /// All that a stranger can make a node read.
 const HANDSHAKE_FRAME_BYTES: usize = 4096;
-/// Six round trips, with time to spare on any network.
+/// Four round trips, with time to spare on any network.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// TCP doubles its pauses while a host is away. A fresh try this often finds it as it returns.
 const CONNECT_INTERVAL: Duration = Duration::from_secs(1);
@@ -84,19 +85,18 @@ pub async fn dial(
 ) -> Result<(Connection, Welcome), DialError> {
     let dial = async {
         let socket = connect(address).await?;
-        socket.set_nodelay(true)?;
-        let (remote, mut driver, mut lanes) = transport::outbound(socket, identity)
+        transport::configure(&socket)?;
+        let opened = transport::outbound(socket, identity)
             .await
             .map_err(|error| io::Error::other(format!("no Kruh node answers there ({error})")))?;
-        let ends = Ends { local: identity.peer_id(), remote };
-        let welcome = tokio::select! {
-            biased;
-            error = &mut driver => Err(error.into()),
-            welcome = ends.greet(&mut lanes, pass, caller) => welcome,
+        let Opened::Secured(remote, mut stream) = opened else {
+            return Err(Rejection::Version(FIRST_VERSION, FIRST_VERSION).into());
         };
+        let ends = Ends { local: identity.public_key, remote };
+        let welcome = ends.greet(&mut stream, pass, caller).await;
         // A stranger is greeted too, so that both sides can log what is wrong. A node that cannot
         // open its store yet has a stand-in key.
-        let is_stranger = expected.is_some_and(|id| id != node_id(remote));
+        let is_stranger = expected.is_some_and(|id| id != remote.node_id());
         let welcome = match welcome {
             Err(DialError::Rejected(rejection)) if rejection.is_passing() => {
                 return Err(rejection.into());
@@ -105,7 +105,7 @@ pub async fn dial(
             _ if is_stranger => return Err(DialError::OtherNode),
             welcome => welcome?,
         };
-        Ok((Connection::start(Link { driver, lanes }), welcome))
+        Ok((Connection::start(Link(stream)), welcome))
     };
     with_timeout(dial).await?
 }
@@ -129,46 +129,46 @@ pub async fn accept(
     receive_caller: impl FnOnce(Id, &Caller) -> Result<Welcome, Rejection>,
 ) -> io::Result<Result<Incoming, Rejection>> {
     let accept = async {
-        let (remote, mut driver, mut streams) = transport::inbound(socket, identity).await?;
-        let ends = Ends { local: identity.peer_id(), remote };
-        let mut next_lane = async || streams.recv().await.ok_or(io::ErrorKind::UnexpectedEof);
-        let exchange = async {
-            let mut first = next_lane().await?;
-            let hello = receive(&mut first).await?;
-            match ends.judge(&hello, secret, receive_caller)? {
-                Ok((caller, token, verdict)) => {
-                    send(&mut first, &verdict).await?;
-                    let second = next_lane().await?;
-                    io::Result::Ok(Ok((caller, token, [first, second])))
-                }
-                Err(rejection) => {
-                    send(&mut first, &Verdict::Rejected(rejection.clone())).await?;
-                    // Closing first could lose the verdict, so wait for the other end to hang up.
-                    let _ = receive(&mut first).await;
-                    Ok(Err(rejection))
-                }
+        let (remote, mut stream) = match transport::inbound(socket, identity).await? {
+            Opened::Secured(remote, stream) => (remote, stream),
+            Opened::FirstRelease(_socket) => {
+                let rejection = Rejection::Version(VERSIONS.0, VERSIONS.1);
+                #[cfg(feature = "first-release")]
+                super::first_release::refuse(_socket, identity, &rejection).await?;
+                return Ok(Err(rejection));
             }
         };
-        let admitted = tokio::select! {
-            biased;
-            error = &mut driver => Err(error),
-            admitted = exchange => admitted,
-        }?;
-        let remote = node_id(remote);
-        Ok(admitted.map(|(caller, token, lanes)| Incoming {
-            remote,
-            caller,
-            token,
-            link: Link { driver, lanes },
-        }))
+        let ends = Ends { local: identity.public_key, remote };
+        let hello = receive(&mut stream).await?;
+        match ends.judge(&hello, secret, receive_caller)? {
+            Ok((caller, token, verdict)) => {
+                send(&mut stream, &verdict).await?;
+                Ok(Ok(Incoming { remote: remote.node_id(), caller, token, link: Link(stream) }))
+            }
+            Err(rejection) => {
+                reject(&mut stream, &rejection).await?;
+                Ok(Err(rejection))
+            }
+        }
     };
     with_timeout(accept).await?
 }
 
-/// The two ends of a link, as Noise has authenticated them.
+/// Closing could lose the verdict, so this waits for the other end to hang up.
+pub(super) async fn reject(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    rejection: &Rejection,
+) -> io::Result<()> {
+    send(stream, &Verdict::Rejected(rejection.clone())).await?;
+    let mut rest = stream.take(2 * HANDSHAKE_FRAME_BYTES as u64);
+    let _ = tokio::io::copy(&mut rest, &mut tokio::io::sink()).await;
+    Ok(())
+}
+
+/// The two ends of a link, as TLS has authenticated them.
 struct Ends {
-    local: PeerId,
-    remote: PeerId,
+    local: PublicKey,
+    remote: PublicKey,
 }
 
 type Admission = (Caller, Option<TokenId>, Verdict);
@@ -176,23 +176,22 @@ type Admission = (Caller, Option<TokenId>, Verdict);
 impl Ends {
     async fn greet(
         &self,
-        lanes: &mut [Stream; 2],
+        stream: &mut Stream,
         pass: Option<&Pass>,
         caller: Caller,
     ) -> Result<Welcome, DialError> {
         let hello = Hello { versions: VERSIONS, caller, credential: self.credential(pass, DIALER) };
-        send(&mut lanes[0], &hello).await?;
-        match decode(&receive(&mut lanes[0]).await?)? {
+        send(stream, &hello).await?;
+        match decode(&receive(stream).await?)? {
             Verdict::Rejected(rejection) => Err(rejection.into()),
             Verdict::Welcome { version, welcome, credential } => {
                 if common_version((version, version)).is_none() {
                     return Err(Rejection::Version(version, version).into());
                 }
                 self.check(pass, LISTENER, &credential).map_err(|_| Rejection::WrongSecret)?;
-                if welcome.node.id != node_id(self.remote) {
+                if welcome.node.id != self.remote.node_id() {
                     return Err(DialError::OtherNode);
                 }
-                send(&mut lanes[1], &()).await?;
                 Ok(welcome)
             }
         }
@@ -221,7 +220,7 @@ impl Ends {
         if token.is_some() && caller != Caller::Client {
             return Ok(Err(Rejection::TokenOfPeer));
         }
-        let welcome = match receive_caller(node_id(self.remote), &caller) {
+        let welcome = match receive_caller(self.remote.node_id(), &caller) {
             Ok(welcome) => welcome,
             Err(rejection) => return Ok(Err(rejection)),
         };
@@ -266,15 +265,16 @@ fn common_version((oldest, newest): (u16, u16)) -> Option<u16> {
     (version >= oldest.max(VERSIONS.0)).then_some(version)
 }
 
-async fn send(lane: &mut Stream, message: &impl Serialize) -> io::Result<()> {
-    let mut lane = BufWriter::new(lane);
-    Frame { kind: Kind::Open, id: 0, payload: codec::encode(message) }.write(&mut lane).await?;
-    lane.flush().await
+async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    Frame { kind: Kind::Open, id: 0, payload: codec::encode(message) }.write(&mut bytes);
+    stream.write_all(&bytes).await?;
+    stream.flush().await
 }
 
-async fn receive(lane: &mut Stream) -> io::Result<Bytes> {
-    let header = Header::read(lane, HANDSHAKE_FRAME_BYTES).await?;
-    Ok(header.with_payload(lane).await?.payload)
+async fn receive(stream: &mut Stream) -> io::Result<Bytes> {
+    let header = Header::read(stream, HANDSHAKE_FRAME_BYTES).await?;
+    Ok(header.with_payload(stream).await?.payload)
 }
 
 /// Bytes after the message are ignored, so that a later release can add to its end.

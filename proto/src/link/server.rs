@@ -20,7 +20,8 @@ use super::{
     Budget, Caller, Share,
     budget::MIN_SHARE_BYTES,
     frame::{Frame, Header, Kind},
-    lanes::{Link, Outbox},
+    lanes::Outbox,
+    wire::Link,
 };
 use crate::{Id, access::TokenId, codec, limits};
 

@@ -22,8 +22,12 @@ fn updates() -> Vec<Update> {
 
 #[test]
 fn client_messages_keep_their_bytes() {
-    let delete =
-        Operation::DeletePrefix { table: table(), prefix: "p".into(), cursor: Some("c".into()), isolation: kruh_proto::query::Isolation::Current };
+    let delete = Operation::DeletePrefix {
+        table: table(),
+        prefix: "p".into(),
+        cursor: Some("c".into()),
+        isolation: kruh_proto::query::Isolation::Current,
+    };
     assert_pinned("watch operations", &[Operation::Watch(poll()), delete, Operation::Ring]);
 }
 

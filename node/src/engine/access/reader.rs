@@ -94,8 +94,7 @@ impl<'a> IndexReader<'a> {
 
     async fn fetch_some(&mut self, keys: &[Key]) -> Result<Vec<Option<Fetched>>, Error> {
         let table = &self.source().table;
-        let positions: Vec<_> =
-            keys.iter().map(|key| RecordKey::position_in(table, key)).collect();
+        let positions: Vec<_> = keys.iter().map(|key| RecordKey::position_in(table, key)).collect();
         let services = self.services;
         let spec = self.spec;
         let step = self.step as u8;

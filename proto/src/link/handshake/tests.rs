@@ -13,7 +13,7 @@ fn token(letter: &str) -> Pass {
 
 /// The dialer's ends and the listener's.
 fn ends() -> (Ends, Ends) {
-    let [a, b] = [1, 2].map(|seed| Identity::from_seed([seed; 32]).peer_id());
+    let [a, b] = [1, 2].map(|seed| Identity::from_seed([seed; 32]).public_key);
     (Ends { local: a, remote: b }, Ends { local: b, remote: a })
 }
 
@@ -68,14 +68,14 @@ fn a_later_release_is_met_at_the_newest_common_version() {
         let hello = hello(&secret("a").into(), peer());
         judge((Hello { versions, ..hello }, "a field that this release does not know"))
     };
-    assert!(matches!(later((1, 9)), Ok((_, None, Verdict::Welcome { version: 8, .. }))));
-    assert_eq!(later((9, 10)).err(), Some(Rejection::Version(8, 8)));
+    assert!(matches!(later((1, 10)), Ok((_, None, Verdict::Welcome { version: 9, .. }))));
+    assert_eq!(later((10, 11)).err(), Some(Rejection::Version(9, 9)));
 }
 
 #[test]
 fn an_earlier_release_is_refused_in_words_that_it_can_read() {
     let rejection = judge(((1_u16, 1_u16), "the rest of its hello")).err().unwrap();
-    assert_eq!(codec::encode(&Verdict::Rejected(rejection))[..], [0, 0, 8, 8]);
+    assert_eq!(codec::encode(&Verdict::Rejected(rejection))[..], [0, 0, 9, 9]);
 }
 
 #[test]
