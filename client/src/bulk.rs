@@ -7,7 +7,6 @@ use kruh_proto::{
     client::{Answer, Operation},
     codec::SharedBuffer,
     limits,
-    query::Isolation,
 };
 use tokio::time::{Instant, sleep};
 
@@ -91,7 +90,7 @@ impl Table {
                 table: self.name.clone(),
                 prefix: prefix.clone(),
                 cursor: cursor.clone(),
-                isolation: Isolation::Current,
+                even_if_changed: false,
             };
             match self.session.request(operation, None).await {
                 Ok(Answer::Deleted { keys, cursor: None }) => return Ok(deleted + keys),

@@ -68,13 +68,13 @@ pub enum Operation {
     },
     Index(IndexOperation),
     Watch(watch::Poll),
-    /// Deletes the next page of the keys that start with `prefix`. Sending this twice does no harm.
+    /// Deletes the next page of the keys that start with `prefix`.
     DeletePrefix {
         table: TableName,
         prefix: Bytes,
         cursor: Option<Bytes>,
-        /// How the keys are listed. One that has changed since is not deleted.
-        isolation: Isolation,
+        /// Also those that are written again once the page is read. Without this, sending it twice does no harm.
+        even_if_changed: bool,
     },
     /// The status, with every shard.
     Ring,

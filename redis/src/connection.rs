@@ -17,6 +17,7 @@ use tokio::{
 };
 
 use crate::{
+    flush::is_flush,
     reply::{Fault, Reply},
     request::{Limits, Parser, Refused, Request, footprint},
     session::Session,
@@ -119,7 +120,18 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
 
     async fn serve_some(&mut self) -> io::Result<()> {
         let output = &mut self.sender.output;
-        self.session.serve_some(&mut self.waiting, output).await;
+        let flushes = self.waiting[0].as_ref().is_ok_and(is_flush);
+        let timeout = self.session.server().timeout;
+        // A client that only stops sending looks the same, so a flush first gets as long as any command.
+        let abandoned = async {
+            sleep(timeout).await;
+            until_closed(&mut self.reader, &mut self.input).await;
+        };
+        tokio::select! {
+            biased;
+            () = abandoned, if flushes => return Err(io::ErrorKind::ConnectionAborted.into()),
+            () = self.session.serve_some(&mut self.waiting, output) => {}
+        }
         if output.len() > MAX_UNSENT_BYTES || !self.charge(Budget::take) {
             // The budget's reserve is for single requests. It pays for this one's reply, and no more are served meanwhile.
             self.charge(Budget::take_alone);
@@ -185,6 +197,16 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
             self.shares.push(share);
         }
         true
+    }
+}
+
+/// Reads ahead to learn that the client has left. That never shows if it has sent more than is free.
+async fn until_closed(reader: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) {
+    let mut room = reader.take(FREE_BYTES as u64);
+    while room.read_buf(input).await.is_ok_and(|bytes| bytes > 0) {
+        if room.limit() == 0 {
+            return std::future::pending().await;
+        }
     }
 }
 

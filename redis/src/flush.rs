@@ -1,15 +1,15 @@
 //! `FLUSHDB` and `FLUSHALL`.
 //!
-//! A flush deletes the keys of one snapshot, each at the version that it has there. So one that its client has given up
-//! on, and has repeated at any node, never deletes what is written after the second's answer.
+//! A flush deletes each key at some moment between its start and its answer. It can outlast its client's patience, and
+//! the client then sends it again, perhaps to another node. So its connection ends a long flush whose client has left,
+//! or that would delete what is written after the second one's answer.
 
 use bytes::Bytes;
 use kruh_proto::{
     Error, TableName,
+    access::Role,
     client::{Answer, Operation},
-    query::Isolation,
     report::TableSize,
-    select,
 };
 
 use crate::{
@@ -18,7 +18,12 @@ use crate::{
     keyspace::{ask_patiently, table_of_database, tables},
     misfit,
     reply::{Fault, Outcome, Reply},
+    request::Request,
 };
+
+pub(crate) fn is_flush(request: &Request) -> bool {
+    is(&request[0], "flushdb") || is(&request[0], "flushall")
+}
 
 /// Empties a table, or without one all that are numbered databases. The keys go one by one, and indexes stay.
 pub(crate) async fn flush(
@@ -31,35 +36,24 @@ pub(crate) async fn flush(
         [mode] if is(mode, "sync") || is(mode, "async") => {}
         _ => return Err(Fault::syntax()),
     }
-    let Answer::Snapshot(snapshot) = ask_patiently(access, Operation::OpenSnapshot).await? else {
-        return Err(misfit().into());
-    };
-    let emptied = empty(access, table, Isolation::Within(snapshot.session)).await;
-    access.tell(Operation::Select(select::Request::Close(snapshot)));
-    emptied?;
-    Ok(Reply::OK)
-}
-
-async fn empty(
-    access: &Access,
-    table: Option<&TableName>,
-    isolation: Isolation,
-) -> Result<(), Error> {
+    access.backend.check_role(Role::Write, access.time_left()).await?;
+    let _flushing = access.server.flushing.lock().await;
     let emptied = match table {
         Some(table) => vec![table.clone()],
-        None => databases(access, isolation).await?,
+        None => databases(access).await?,
     };
     let mut has_begun = false;
     for table in emptied {
         let mut cursor = None;
         loop {
+            // A busy counter is always being changed, and must go too.
             let (table, prefix) = (table.clone(), Bytes::new());
-            let delete = Operation::DeletePrefix { table, prefix, cursor, isolation };
+            let delete = Operation::DeletePrefix { table, prefix, cursor, even_if_changed: true };
             cursor = match ask_patiently(access, delete).await {
                 Ok(Answer::Deleted { cursor, .. }) => cursor,
-                Ok(_) => return Err(Error::outcome_unknown(misfit())),
-                Err(error) if has_begun => return Err(error.after_some_writes()),
-                Err(error) => return Err(error),
+                Ok(_) => return Err(Error::outcome_unknown(misfit()).into()),
+                Err(error) if has_begun => return Err(error.after_some_writes().into()),
+                Err(error) => return Err(error.into()),
             };
             has_begun = true;
             if cursor.is_none() {
@@ -67,14 +61,13 @@ async fn empty(
             }
         }
     }
-    Ok(())
+    Ok(Reply::OK)
 }
 
-/// Database 0 is always among them, so that a client that may not write is always told.
-async fn databases(access: &Access, isolation: Isolation) -> Result<Vec<TableName>, Error> {
-    let mut databases = vec![table_of_database(0)];
-    for TableSize { table, .. } in tables(access, isolation).await? {
-        if table != "default" && is_database(&table) {
+async fn databases(access: &Access) -> Result<Vec<TableName>, Error> {
+    let mut databases = Vec::new();
+    for TableSize { table, .. } in tables(access).await? {
+        if is_database(&table) {
             databases.push(table.try_into()?);
         }
     }
@@ -86,8 +79,5 @@ fn is_database(table: &str) -> bool {
     table_of_database(number).as_str() == table
 }
 
-#[test]
-fn only_the_tables_of_numbered_databases_are_flushed_with_all() {
-    assert!(["default", "db1", "db15", "db4000000000"].into_iter().all(is_database));
-    assert!(!["db0", "db01", "db", "db1x", "db-1", "users"].into_iter().any(is_database));
-}
+#[cfg(test)]
+mod tests;

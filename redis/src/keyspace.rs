@@ -176,16 +176,16 @@ impl ScanOptions {
 }
 
 pub(crate) async fn size(access: &Access, table: &TableName) -> Outcome {
-    let tables = tables(access, Isolation::Snapshot).await?;
+    let tables = tables(access).await?;
     let own = tables.iter().find(|size| size.table == table.as_str());
     Ok(Reply::Integer(own.map_or(0, |size| size.rows as i64)))
 }
 
-pub(crate) async fn tables(access: &Access, isolation: Isolation) -> Result<Vec<TableSize>, Error> {
+pub(crate) async fn tables(access: &Access) -> Result<Vec<TableSize>, Error> {
     let mut tables = Vec::<TableSize>::new();
     loop {
         let after = tables.last().map(|last| last.table.parse()).transpose()?;
-        let list = Operation::Tables { after, isolation };
+        let list = Operation::Tables { after, isolation: Isolation::Snapshot };
         let Answer::Tables(page) = ask_patiently(access, list).await? else { return Err(misfit()) };
         let is_last = page.0.len() < limits::TABLES_IN_PAGE;
         tables.extend(page.0);

@@ -103,6 +103,8 @@ pub struct Server {
     blind_writes: Arc<BlindWrites>,
     /// For commands on large values.
     threads: Threads,
+    /// A client that repeats a slow flush must not be answered while the first still deletes keys.
+    flushing: tokio::sync::Mutex<()>,
     /// How many connections have further commands waiting.
     pipelines: AtomicUsize,
 }
@@ -116,6 +118,7 @@ impl Server {
             scripts: Arc::default(),
             blind_writes: Arc::default(),
             threads: Threads::new(VALUE_THREADS, "large values"),
+            flushing: tokio::sync::Mutex::default(),
             pipelines: 0.into(),
         }
     }

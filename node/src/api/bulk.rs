@@ -52,7 +52,7 @@ pub(crate) async fn put_many(
     Ok(shortcuts.into_values().filter_map(|position| routers.router.shortcut(position)).collect())
 }
 
-/// A key is deleted only at the version that the scan found, so a late or repeated request
+/// Unless `even_if_changed`, a key is deleted only at the version that the scan found, so a late or repeated request
 /// does nothing that an earlier one could not have done. With no prefix, the table itself ends.
 pub(crate) async fn delete_prefix(
     engine: &Engine,
@@ -60,7 +60,7 @@ pub(crate) async fn delete_prefix(
     table: TableName,
     prefix: Bytes,
     cursor: Option<Bytes>,
-    isolation: Isolation,
+    even_if_changed: bool,
     deadline: Duration,
 ) -> Result<Answer, Error> {
     let is_drop = prefix.is_empty();
@@ -70,13 +70,14 @@ pub(crate) async fn delete_prefix(
         table,
         filter: None,
         allow_partial: false,
-        isolation,
+        isolation: Isolation::Current,
         kind: QueryKind::Range(range),
     };
     let page = engine.records_page(&query, cursor, deadline).await?.unpack()?;
     let delete = |row: Row| {
         let key = RecordKey::new(&query.table, &row.place.key.try_into()?);
-        Ok(Write::new(key, Content::Tombstone).only_if(Condition::Version(row.version)))
+        let condition = (!even_if_changed).then_some(Condition::Version(row.version));
+        Ok(Write { condition, ..Write::new(key, Content::Tombstone) })
     };
     let deletes = page.rows.into_iter().map(delete).collect::<Result<_, Error>>()?;
     let mut outcomes = writer.write(deletes, deadline).await;

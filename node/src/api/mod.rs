@@ -213,14 +213,14 @@ impl Api {
                 indexes::run(&self.catalog, &self.engine, operation, deadline).boxed().await?,
             )),
             Operation::Watch(poll) => Answer::News(self.polls.poll(poll, deadline).boxed().await?),
-            Operation::DeletePrefix { table, prefix, cursor, isolation } => {
+            Operation::DeletePrefix { table, prefix, cursor, even_if_changed } => {
                 bulk::delete_prefix(
                     &self.engine,
                     writer,
                     table,
                     prefix,
                     cursor,
-                    isolation,
+                    even_if_changed,
                     deadline,
                 )
                 .boxed()

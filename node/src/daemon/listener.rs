@@ -41,9 +41,7 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
 
 impl Server {
     async fn admit(self: Arc<Self>, socket: TcpStream, from: SocketAddr) {
-        if let Err(error) = link::configure(&socket) {
-            return tracing::debug!("the socket from {from} cannot be set up: {error}");
-        }
+        link::limit_unsent_bytes(&socket);
         // A temporary key serves until the store is open, and a welcome must come with the node's own.
         let had_own_key = self.shared.identity.get().is_some();
         let receive = |from, caller: &Caller| match self.shared.receive(from, caller) {

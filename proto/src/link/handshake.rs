@@ -24,7 +24,7 @@ use crate::{Address, Id, access::TokenId, codec};
 /// The oldest and the newest version of the protocol that this release speaks.
 const VERSIONS: (u16, u16) = (9, 9);
 const FIRST_VERSION: u16 = 1;
-/// All that a stranger can make a node read.
+/// The most that a stranger can make a node read once the encryption is set up.
 const HANDSHAKE_FRAME_BYTES: usize = 4096;
 /// Four round trips, with time to spare on any network.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -85,7 +85,8 @@ pub async fn dial(
 ) -> Result<(Connection, Welcome), DialError> {
     let dial = async {
         let socket = connect(address).await?;
-        transport::configure(&socket)?;
+        socket.set_nodelay(true)?;
+        transport::limit_unsent_bytes(&socket);
         let opened = transport::outbound(socket, identity)
             .await
             .map_err(|error| io::Error::other(format!("no Kruh node answers there ({error})")))?;

@@ -42,7 +42,7 @@ impl Outbox {
         (Self(Arc::new([small, bulk])), Queues { small: small_queue, bulk: bulk_queue })
     }
 
-    /// Queues a frame once there is room, and holds `share` until it is written. `false` means that
+    /// Queues a frame once there is room, and holds `share` until it leaves the queue whole. `false` means that
     /// it certainly was not sent.
     pub async fn send(&self, frame: Frame, share: Share) -> bool {
         let Some(lane) = lane_for(&frame) else { return false };

@@ -28,4 +28,4 @@ pub use greeting::{Caller, Candidacy, Introduction, Rejection, Welcome};
 pub use handshake::{DialError, accept, dial};
 pub use identity::Identity;
 pub use server::{Incoming, Served};
-pub use transport::configure;
+pub use transport::limit_unsent_bytes;

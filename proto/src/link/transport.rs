@@ -33,17 +33,16 @@ pub(super) enum Opened {
     FirstRelease(Buffered),
 }
 
-/// Sets the options of a link's socket, at either end.
-pub fn configure(socket: &TcpStream) -> io::Result<()> {
-    // A small frame cannot overtake what the system has queued, which would take seconds on a slow network.
+/// A small frame cannot overtake what the system has queued, which would take seconds on a slow network. Where the
+/// system has no such limit, the link works without.
+pub fn limit_unsent_bytes(_socket: &TcpStream) {
     #[cfg(target_os = "linux")]
-    socket2::SockRef::from(socket).set_tcp_notsent_lowat(128 << 10)?;
-    socket.set_nodelay(true)
+    let _ = socket2::SockRef::from(_socket).set_tcp_notsent_lowat(128 << 10);
 }
 
 pub(super) async fn outbound(socket: impl Socket, identity: &Identity) -> io::Result<Opened> {
     let mut socket = buffered(socket);
-    // Only the first release declines the first offer, and takes the second.
+    // The first release declines the first offer and takes the second. So would any other program that is built on libp2p.
     if dialer_select_proto((&mut socket).compat(), [TLS, NOISE], Version::V1).await?.0 == NOISE {
         return Ok(Opened::FirstRelease(socket));
     }

@@ -22,7 +22,9 @@ use crate::limits::{FRAME_BYTES, SMALL_FRAME_BYTES};
 
 /// Frames that wait are gathered until they have this much, since each write costs a system call.
 const WRITE_BYTES: usize = 64 << 10;
-/// A link ends if the other side takes this long over one frame. The largest needs 1 MiB/s.
+/// Reads and writes share their task's budget, so a writer whose socket never blocks must make room.
+const WRITES_IN_TURN: u32 = 16;
+/// A link ends if the other side takes this long over one frame. The largest needs 1 MiB/s, or twice that on a busy link.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A link whose handshake has ended.
@@ -131,6 +133,7 @@ struct LargeFrame {
 
 impl Writer {
     async fn run(mut self, mut stream: impl AsyncWrite + Unpin) -> io::Result<()> {
+        let mut writes = 0;
         loop {
             match &self.large {
                 Some(large) if large.began.elapsed() > FRAME_TIMEOUT => {
@@ -148,17 +151,22 @@ impl Writer {
             with_timeout(stream.write_all(&self.gathered)).await?;
             with_timeout(stream.flush()).await?;
             self.gathered.clear();
+            writes = (writes + 1) % WRITES_IN_TURN;
+            if writes == 0 {
+                tokio::task::yield_now().await;
+            }
         }
     }
 
-    /// Small frames come first, but each write also takes a piece, so that neither lane starves the other.
+    /// Small frames come first, and pieces then get as much room, so that neither lane starves the other.
     fn gather(&mut self) {
         while self.gathered.len() < WRITE_BYTES
             && let Ok((frame, _)) = self.queues.small.try_recv()
         {
             frame.write(&mut self.gathered);
         }
-        while self.gather_piece() && self.gathered.len() < WRITE_BYTES {}
+        let full = WRITE_BYTES.max(2 * self.gathered.len());
+        while self.gathered.len() < full && self.gather_piece() {}
     }
 
     /// `false` if no large frame waits.

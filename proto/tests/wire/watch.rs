@@ -26,7 +26,7 @@ fn client_messages_keep_their_bytes() {
         table: table(),
         prefix: "p".into(),
         cursor: Some("c".into()),
-        isolation: kruh_proto::query::Isolation::Current,
+        even_if_changed: true,
     };
     assert_pinned("watch operations", &[Operation::Watch(poll()), delete, Operation::Ring]);
 }

@@ -159,18 +159,16 @@ def test_string_commands_edit_json_but_no_hash(cluster: Cluster) -> None:
         assert client.get(key) == 2 * part
 
 
-def test_a_flush_deletes_nothing_that_is_written_after_it_began(cluster: Cluster) -> None:
-    client = cluster.nodes[1].redis()
-    for batch in range(4):
-        client.mset({f"k{batch}{n:04}": 1 for n in range(5000)})
+def test_a_flush_also_deletes_a_busy_counter(cluster: Cluster) -> None:
+    client, start = cluster.nodes[0].redis(), 10**9
+    client.mset({f"k{n}": 1 for n in range(500)} | {"visits": start})
     with ThreadPoolExecutor(1) as thread:
-        first = thread.submit(cluster.nodes[0].redis().flushall)
-        eventually("the flush has begun", lambda: not client.exists("k00000"))
-        # These come last in the flush's order.
-        later = {"k34999": b"overwritten", "z": b"new"}
-        client.mset(later)
-        assert first.result()
-    assert {key.decode(): client.get(key) for key in client.keys()} == later
+        flush = thread.submit(cluster.nodes[1].redis().flushall)
+        while not flush.done():
+            client.incr("visits")
+        assert flush.result()
+    assert client.incr("visits") < start
+    assert client.keys() == [b"visits"]
 
 
 def test_keys_expire(cluster: Cluster) -> None:

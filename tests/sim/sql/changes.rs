@@ -231,7 +231,7 @@ fn a_table_begins_with_a_row_and_ends_only_when_it_is_dropped() {
                 table: table.parse().unwrap(),
                 prefix: "".into(),
                 cursor: None,
-                isolation: kruh_proto::query::Isolation::Current,
+                even_if_changed: false,
             };
             world.ask(2, drop).await.unwrap();
             let error = world.sql(0, select(&format!("SELECT 1 FROM {table}"))).await.unwrap_err();

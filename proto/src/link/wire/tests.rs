@@ -80,7 +80,7 @@ async fn a_small_frame_overtakes_a_large_one_that_has_begun() {
 }
 
 #[tokio::test]
-async fn many_small_frames_do_not_starve_a_large_one() {
+async fn a_large_frame_gets_half_of_a_busy_link() {
     let (sender, mut receiver) = pair();
     for id in 100..160 {
         sender.send(id, SMALL_FRAME_BYTES).await;
@@ -90,7 +90,7 @@ async fn many_small_frames_do_not_starve_a_large_one() {
     while receiver.next().await.id != 1 {
         earlier += 1;
     }
-    assert!(earlier <= 4 * WRITE_BYTES / SMALL_FRAME_BYTES, "{earlier} came first");
+    assert!(earlier <= 4, "{earlier} came first");
 }
 
 #[tokio::test(start_paused = true)]
