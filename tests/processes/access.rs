@@ -5,8 +5,10 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     os::unix::fs::{MetadataExt, PermissionsExt},
+    sync::Arc,
 };
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio_rustls::rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned, crypto::ring,
@@ -32,15 +34,15 @@ pub fn secured(size: usize, flags: &[&str]) -> (Cluster, TempDir) {
     (Cluster::start(size, &[&[&*format!("--secret-file={path}")], flags].concat()), folder)
 }
 
-struct Holder<'a> {
+pub struct Holder<'a> {
     node: &'a Daemon,
     file: String,
-    token: String,
+    pub token: String,
 }
 
 impl<'a> Holder<'a> {
     /// The token is made at the first node, and used at the last.
-    fn new(cluster: &'a Cluster, role: &str, flags: &[&str]) -> Self {
+    pub fn new(cluster: &'a Cluster, role: &str, flags: &[&str]) -> Self {
         let file = cluster.path(role);
         cluster.nodes[0]
             .kruh(&[&["token", "create", "--role", role, &file], flags].concat())
@@ -49,11 +51,11 @@ impl<'a> Holder<'a> {
         Self { node: cluster.nodes.last().unwrap(), file, token }
     }
 
-    fn kruh(&self, args: &[&str]) -> Ran {
+    pub fn kruh(&self, args: &[&str]) -> Ran {
         self.node.kruh_with_input(&[&["--token-file", &self.file], args].concat(), "id\n1\n")
     }
 
-    fn http(&self, method: &str, path: &str) -> u16 {
+    pub fn http(&self, method: &str, path: &str) -> u16 {
         self.node
             .http(method, path, &[("Authorization", &format!("bearer {}", self.token))], b"")
             .status
@@ -179,7 +181,7 @@ fn a_cluster_without_a_secret_has_no_tokens() {
 
 #[test]
 #[allow(deprecated, reason = "the daemon has no other provider than `ring`")]
-fn http_can_use_tls() {
+fn http_can_use_tls_and_a_renewed_certificate() {
     let cluster = Cluster::start(0, &[]);
     let [own, other] =
         [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
@@ -213,12 +215,26 @@ fn http_can_use_tls() {
         .unwrap()
         .with_root_certificates(roots)
         .with_no_client_auth();
-    let tls = ClientConnection::new(config.into(), "localhost".try_into().unwrap()).unwrap();
+    let config = Arc::new(config);
     let connect = || TcpStream::connect(&node.http).unwrap();
     // One that never begins its handshake holds up no other.
     let _silent = connect();
     assert!(!get(connect()).contains("HTTP"));
-    assert!(get(StreamOwned::new(tls, connect())).starts_with("HTTP/1.1 200"));
+    let is_trusted = || {
+        let tls = ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
+        get(StreamOwned::new(tls, connect())).starts_with("HTTP/1.1 200")
+    };
+    assert!(is_trusted());
+
+    // Half of a renewal changes nothing, and the whole takes effect.
+    flag("cert", "cert", other.cert.pem());
+    node.signal(Signal::HUP);
+    node.until_logged("the earlier certificate stays in use");
+    assert!(is_trusted());
+    flag("key", "key", other.signing_key.serialize_pem());
+    node.signal(Signal::HUP);
+    node.until_logged("loaded the certificate");
+    assert!(!is_trusted());
 }
 
 #[test]

@@ -55,7 +55,7 @@ pub struct Args {
     #[arg(long, env = "KRUH_REDIS_TIMEOUT", value_name = "DURATION", default_value = "2500ms", value_parser = parse_duration)]
     pub redis_timeout: Duration,
 
-    /// Serve HTTP and Redis over TLS, with this chain of certificates in PEM
+    /// Serve HTTP and Redis over TLS, with this chain of certificates in PEM; SIGHUP loads it again
     #[arg(long, env = "KRUH_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
 

@@ -42,7 +42,6 @@ use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
-use tokio_rustls::TlsAcceptor;
 
 use self::{
     args::{Args, LogFormat},
@@ -52,6 +51,7 @@ use self::{
     set_aside::Intent,
     shared::Shared,
     system::System,
+    tls::Certificate,
 };
 use crate::{lifeline::Lifeline, set_aside::Shelf};
 
@@ -191,6 +191,9 @@ async fn run(args: &Args, shared: Arc<Shared>) -> Result<()> {
     let mut stop_requested = std::pin::pin!(stop_signal()?);
 
     let tls = load_tls(args);
+    if let Some(certificate) = tls.clone() {
+        tokio::spawn(certificate.keep_renewing(signal(SignalKind::hangup())?));
+    }
     for key_file in [&args.secret_file, &args.tls_key].into_iter().flatten() {
         warn_if_public(key_file);
     }
@@ -267,9 +270,9 @@ fn read_secret(args: &Args) -> Option<Secret> {
 }
 
 /// Exits if the certificate and its key are given and unusable.
-fn load_tls(args: &Args) -> Option<TlsAcceptor> {
-    let loaded = tls::load(args.tls_cert.as_ref()?, args.tls_key.as_ref()?);
-    Some(loaded.unwrap_or_else(|error| args::usage_error(format!("{error:#}"))))
+fn load_tls(args: &Args) -> Option<Arc<Certificate>> {
+    let loaded = Certificate::load(args.tls_cert.clone()?, args.tls_key.clone()?);
+    Some(loaded.unwrap_or_else(|error| args::usage_error(format!("{error:#}"))).into())
 }
 
 async fn open_node(

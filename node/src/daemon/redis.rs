@@ -12,13 +12,12 @@ use kruh_proto::{
 };
 use kruh_redis::{Backend, Server};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::TlsAcceptor;
 
 use crate::{
     connection_limit::ConnectionLimit,
     shared::Shared,
     sockets::accept_all,
-    tls,
+    tls::Certificate,
     visitor::{Visitor, node},
 };
 
@@ -27,14 +26,14 @@ const MAX_CONNECTIONS: usize = 4096;
 struct Door {
     server: Arc<Server>,
     shared: Arc<Shared>,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<Certificate>>,
     connections: ConnectionLimit,
 }
 
 /// Returns once the daemon is closing and the commands that have come are answered.
 pub async fn serve(
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<Certificate>>,
     timeout: Duration,
     shared: Arc<Shared>,
 ) {
@@ -52,7 +51,7 @@ impl Door {
         let serve = async {
             let served = match &self.tls {
                 None => self.server.serve(socket, mark_active).await,
-                Some(acceptor) => match tls::accept(acceptor, socket).await {
+                Some(certificate) => match certificate.accept(socket).await {
                     Some(secured) => self.server.serve(secured, mark_active).await,
                     None => Ok(()),
                 },

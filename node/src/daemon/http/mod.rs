@@ -38,7 +38,6 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
 };
-use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectWriter;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -53,7 +52,7 @@ use crate::{
     connection_limit::{ConnectionLimit, Slot},
     shared::Shared,
     sockets::accept_all,
-    tls,
+    tls::Certificate,
     visitor::{self, Visitor},
 };
 
@@ -66,14 +65,14 @@ const BUFFER_BYTES: usize = 256 << 10;
 struct Server {
     shared: Arc<Shared>,
     router: Router,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<Certificate>>,
     connections: ConnectionLimit,
 }
 
 /// Returns once the daemon is closing and the requests in progress have been answered.
 pub async fn serve(
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Arc<Certificate>>,
     guard: Guard,
     shared: Arc<Shared>,
 ) {
@@ -91,8 +90,8 @@ impl Server {
         let serve = async {
             match &self.tls {
                 None => self.serve_requests(&mut socket, &slot, ending).await,
-                Some(acceptor) => {
-                    if let Some(secured) = tls::accept(acceptor, &mut socket).await {
+                Some(certificate) => {
+                    if let Some(secured) = certificate.accept(&mut socket).await {
                         self.serve_requests(secured, &slot, ending).await;
                     }
                 }
