@@ -35,6 +35,8 @@ pub struct NodeState {
     pub leaves: u64,
     /// This counter changes whenever the node gives up a shard, so nobody has to ask shard by shard.
     pub resignations: u64,
+    /// How many shards the node keeps.
+    pub keeps: u32,
     /// The node's disk is not nearly full.
     pub has_room: bool,
     /// The node has found damage in its files.

@@ -48,6 +48,8 @@ pub enum Role {
     Free,
     /// The member knows of no keeper, and is about to exit, or its disk is stalled, full or damaged.
     Unwilling,
+    /// The member has given the shard up so that this one keeps it, and is free otherwise.
+    YieldsTo(Id),
 }
 
 /// Paxos's first phase, for all the keys of a shard at once. The reply is the replica's digest.

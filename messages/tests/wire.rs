@@ -75,6 +75,7 @@ fn overlay_calls() -> Vec<Exchange> {
         mode: Mode::Leaving,
         leaves: 2,
         resignations: 3,
+        keeps: 7,
         has_room: true,
         recovery: 4,
         commits: 5,

@@ -6,6 +6,8 @@ use std::time::Duration;
 pub struct Tuning {
     /// How long a member may be down before its replicas are rebuilt elsewhere.
     pub replace_after: Duration,
+    /// How long a member must have been up before a keeper hands a shard over to it.
+    pub hand_over_after: Duration,
     /// A new cluster has 2^`first_depth` shards.
     pub first_depth: u8,
     /// A shard splits above this size.
@@ -31,6 +33,8 @@ impl Default for Tuning {
         Self {
             // Longer than a reboot.
             replace_after: Duration::from_secs(60),
+            // A node that keeps crashing gets no shard, and one that has returned has caught up by then.
+            hand_over_after: Duration::from_secs(30),
             // 64 shards spread evenly over a small cluster, which then need not split any.
             first_depth: 6,
             // A transfer gathers a whole shard in memory.

@@ -91,6 +91,8 @@ fn a_node_that_returns_disturbs_no_keeper() {
 #[test]
 fn a_slow_network_and_slow_disks_under_load_cause_no_takeover() {
     simulate(2, 5, patient(), async |world| {
+        // A new cluster's keepers even out first.
+        sleep(2 * world.settings().tuning.hand_over_after).await;
         world.weather(|weather| weather.delay = Duration::from_millis(100));
         world
             .hosts()

@@ -16,6 +16,7 @@ mod world;
 mod availability;
 mod expiry;
 mod founding;
+mod hand_overs;
 mod hostile_peer;
 mod index;
 mod mishaps;

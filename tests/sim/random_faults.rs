@@ -48,6 +48,7 @@ fn run(seed: u64) -> Run {
         Settings { replicas, bad_clocks: true, ..Settings::default() }.one_shard().small_leaves();
     // Mostly so small that shards split as keys are written.
     settings.tuning.shard_bytes = [160, 320, 320, 1 << 20][seed as usize % 4];
+    settings.tuning.hand_over_after = Duration::from_secs(1);
     // Impatient clients go on writing while others wait at a node that is paused.
     settings.joins_requests = seed / 7 % 2 == 1;
     settings.timeout = Duration::from_millis([100, 300, 100, 1000, 3000][seed as usize % 5]);

@@ -56,6 +56,8 @@ struct Contact {
     silent_ticks: Option<u32>,
     probed_at: Duration,
     reached_at: Duration,
+    /// When the peer last came up, or started anew.
+    up_at: Duration,
     used_at: Duration,
     calls: u32,
     /// Something suggests that `health` is out of date.
@@ -81,6 +83,7 @@ impl Contact {
             silent_ticks: None,
             probed_at: now,
             reached_at: Duration::ZERO,
+            up_at: now,
             used_at: now,
             calls: 0,
             needs_check: true,
@@ -131,6 +134,7 @@ impl Contacts {
                 mode: Mode::Serving,
                 leaves: incarnation,
                 resignations: incarnation,
+                keeps: 0,
                 has_room: true,
                 is_damaged: false,
                 former: None,
@@ -177,6 +181,11 @@ impl Contacts {
 
     pub fn up(&self, node: Id) -> Option<&Peer> {
         self.contacts.get(&node).filter(|contact| contact.health == Health::Up).map(|up| &up.peer)
+    }
+
+    /// Since when the node has been up without a break, if it is up.
+    pub fn up_since(&self, node: Id) -> Option<Duration> {
+        self.contacts.get(&node).filter(|contact| contact.health == Health::Up).map(|up| up.up_at)
     }
 
     /// Since when the node is down, and why.
@@ -257,6 +266,10 @@ impl Contacts {
 
     pub fn count_resignation(&mut self) {
         self.own.resignations = self.own.resignations.wrapping_add(1);
+    }
+
+    pub fn add_keepers(&mut self, change: i32) {
+        self.own.keeps = self.own.keeps.saturating_add_signed(change);
     }
 
     pub fn set_fellows(
@@ -359,6 +372,9 @@ impl Contacts {
             tracing::info!("node {} is up", peer.address);
         }
         let was_up = contact.health == Health::Up;
+        if !was_up {
+            contact.up_at = now;
+        }
         let has_moved = contact.peer != peer;
         if has_moved {
             contact.peer = peer.clone();
@@ -378,7 +394,7 @@ impl Contacts {
             self.rebuild_tables();
             self.note_change(peer.id, false);
         }
-        self.heard(state);
+        self.heard(state, now);
     }
 
     /// Takes the state in a peer's own heartbeat. That heartbeat postpones this node's next one,
@@ -387,11 +403,11 @@ impl Contacts {
         if let Some(contact) = self.contacts.get_mut(&state.peer.id) {
             contact.probed_at = now;
         }
-        self.heard(state);
+        self.heard(state, now);
     }
 
     /// Takes the news in the state of a peer that is up.
-    fn heard(&mut self, state: NodeState) {
+    fn heard(&mut self, state: NodeState, now: Duration) {
         self.hear_of_recovery(state.recovery);
         if let Some(former) = state.former.and_then(|former| self.contacts.get_mut(&former))
             && !former.has_successor
@@ -403,6 +419,9 @@ impl Contacts {
         let Some(contact) = self.contacts.get_mut(&state.peer.id) else { return };
         if contact.state.as_ref().is_some_and(|last| !state.has_news_since(last)) {
             return;
+        }
+        if contact.state.as_ref().is_some_and(|last| last.incarnation != state.incarnation) {
+            contact.up_at = now;
         }
         let last_mode = contact.state.as_ref().map_or(Mode::Serving, |last| last.mode);
         if last_mode != state.mode {

@@ -418,6 +418,20 @@ impl Peers {
         self.contacts.lock().membership()
     }
 
+    /// Has the heartbeats say that this node keeps so many more shards, or fewer.
+    pub fn add_keepers(&self, change: i32) {
+        self.contacts.lock().add_keepers(change);
+    }
+
+    /// How many shards a peer keeps, provided that it has been up for `steady`, means to stay, and has a sound disk.
+    pub fn keeps_if_steady(&self, node: Id, steady: Duration) -> Option<u32> {
+        let contacts = self.contacts.lock();
+        let is_steady = contacts.up_since(node)?.saturating_add(steady) <= self.env.now();
+        let state = contacts.state(node)?;
+        let is_fit = state.mode == Mode::Serving && state.has_room && !state.is_damaged;
+        (is_steady && is_fit).then_some(state.keeps)
+    }
+
     pub fn count_resignation(&self) {
         self.contacts.lock().count_resignation();
     }

@@ -144,6 +144,13 @@ impl Replication {
             tuning: tuning.clone(),
             sweeps: Default::default(),
         };
+        let balancer = lifecycle::Balancer {
+            env: env.clone(),
+            peers: peers.clone(),
+            replicas: self.replicas.clone(),
+            tuning: tuning.clone(),
+        };
+        env.spawn(balancer.run());
         let election = Election {
             env: env.clone(),
             peers: peers.clone(),

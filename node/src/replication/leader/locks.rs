@@ -47,6 +47,10 @@ struct Claim {
 }
 
 impl Locks {
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     /// Whether a write to `key` may be stamped at once.
     pub fn is_free(&self, key: &RecordKey) -> bool {
         let locks = self.0.lock();

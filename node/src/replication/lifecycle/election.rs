@@ -90,8 +90,10 @@ fn judge(me: Id, majority: usize, replies: &[(Id, Reply)]) -> Verdict {
         Reply::NotInstalled => true,
         Reply::Silent | Reply::Superseded => false,
     };
+    let mut in_turn = replies.to_vec();
+    in_turn.sort_by_key(|&(id, _)| !standings().any(|(_, other)| other.role == Role::YieldsTo(id)));
     let ahead =
-        replies.iter().take_while(|(id, _)| *id != me).filter(|(_, reply)| could_lead(reply));
+        in_turn.iter().take_while(|(id, _)| *id != me).filter(|(_, reply)| could_lead(reply));
     let is_superseded = replies.iter().any(|(_, reply)| matches!(reply, Reply::Superseded));
     let highest = standings().map(|(_, standing)| standing.promised_round).max().unwrap_or(0);
     let mut turns = ahead.count() as u32;
@@ -141,6 +143,7 @@ impl Election {
             let verdict = judge(self.peers.me.id, shard.members.majority(), &replies);
             if let Verdict::Follow(leader) = verdict {
                 *state.role.lock() = ReplicaRole::Follower { leader };
+                state.set_heir(None);
                 pre_votes.reset();
                 leaderless_since = None;
                 lost_turns = 0;
@@ -270,6 +273,14 @@ mod tests {
         let replies = [Reply::Silent, member(4, Role::Free), member(7, Role::Free)];
         assert_eq!(verdict(1, replies), Verdict::Campaign { round: 8, turns: 0 });
         assert_eq!(verdict(2, replies), Verdict::Campaign { round: 8, turns: 1 });
+    }
+
+    #[test]
+    fn an_heir_goes_first_if_it_answers() {
+        let (free, yielding) = (member(4, Role::Free), member(4, Role::YieldsTo(node(2))));
+        let turns = |turns| Verdict::Campaign { round: 5, turns };
+        assert_eq!([0, 1, 2].map(|me| verdict(me, [free, yielding, free])), [1, 2, 0].map(turns));
+        assert_eq!(verdict(0, [free, yielding, Reply::Silent]), turns(0));
     }
 
     #[test]

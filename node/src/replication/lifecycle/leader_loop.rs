@@ -45,6 +45,9 @@ struct TermGuard<'a> {
 impl Drop for TermGuard<'_> {
     fn drop(&mut self) {
         self.term.end();
+        if self.state.keeper().is_some() {
+            self.term.peers.add_keepers(-1);
+        }
         *self.state.role.lock() = ReplicaRole::Leaderless;
         self.term.peers.count_resignation();
         for observer in self.observers {
@@ -60,6 +63,7 @@ impl Leader {
         let term = Arc::new(term);
         let guard = TermGuard { state, term: &term, observers: &self.keepers.observers };
         *state.role.lock() = ReplicaRole::Candidate;
+        state.set_heir(None);
         let outcome = tokio::select! {
             biased;
             () = term.until_must_step_down() => match state.keeper() {
@@ -96,6 +100,7 @@ impl Leader {
         let expirer = Expirer { keeper: &keeper };
         expirer.expire_overdue().await?;
         *state.role.lock() = ReplicaRole::Keeper(keeper.clone());
+        peers.add_keepers(1);
         job.succeed();
         let pointer = term.pointer();
         self.directory.learn(pointer.clone());
@@ -115,6 +120,7 @@ impl Leader {
             biased;
             () = peers.changed.until(|| peers.mode(peers.me.id) == Mode::Stopping) => None,
             () = until_fitter_member => None,
+            () = state.until_heir_is_named() => None,
             change = Maintenance::new(self, &keeper).run() => Some(change),
             never = expirer.keep_expiring(expiry_job) => never,
         };

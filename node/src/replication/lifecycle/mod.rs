@@ -2,8 +2,9 @@
 //! what is decided here: whoever tries to lead, and whenever, the acceptors' promises keep it safe.
 //!
 //! The `Supervisor` gives each replica a task. That task runs the `Election`, which hands over to
-//! the `Leader` loop when this node's turn has come.
+//! the `Leader` loop when this node's turn has come. The `Balancer` has a node that keeps too many shards give some up.
 
+mod balancer;
 mod election;
 mod leader_loop;
 mod maintenance;
@@ -17,6 +18,7 @@ use kruh_messages::{Pointer, Shard};
 
 use self::role::ReplicaState;
 pub(crate) use self::{
+    balancer::Balancer,
     election::Election,
     leader_loop::Leader,
     replicas::{KeptRecords, Replicas},

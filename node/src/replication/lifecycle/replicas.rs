@@ -182,7 +182,9 @@ impl Replicas {
             _ if !self.is_willing() || self.peers.has_fitter(&replica.shard.members) => {
                 Role::Unwilling
             }
-            _ => Role::Free,
+            _ => {
+                self.state(shard).and_then(|state| state.heir()).map_or(Role::Free, Role::YieldsTo)
+            }
         };
         Ok(Standing { promised_round: replica.promised_round, role })
     }

@@ -25,6 +25,8 @@ pub(crate) struct ReplicaState {
     pub role: Mutex<ReplicaRole>,
     /// As of the last pre-vote, some member is past this generation.
     pub is_superseded: Mutex<bool>,
+    /// The member to which this node gives the shard, until some member leads again.
+    heir: Mutex<Option<Id>>,
     nudges: Mutex<u64>,
     nudged: Signal,
 }
@@ -35,6 +37,7 @@ impl ReplicaState {
             shard,
             role: Mutex::new(ReplicaRole::Leaderless),
             is_superseded: Mutex::new(false),
+            heir: Mutex::new(None),
             nudges: Mutex::new(0),
             nudged: Signal::default(),
         }
@@ -52,6 +55,20 @@ impl ReplicaState {
     pub fn nudge(&self) {
         *self.nudges.lock() += 1;
         self.nudged.notify();
+    }
+
+    pub fn heir(&self) -> Option<Id> {
+        *self.heir.lock()
+    }
+
+    /// A keeper that has an heir resigns, and the heir gets the first turn in the election.
+    pub fn set_heir(&self, heir: Option<Id>) {
+        *self.heir.lock() = heir;
+        self.nudged.notify();
+    }
+
+    pub async fn until_heir_is_named(&self) {
+        self.nudged.until(|| self.heir().is_some()).await;
     }
 
     pub fn keeper(&self) -> Option<Arc<Keeper>> {

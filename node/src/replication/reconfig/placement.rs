@@ -27,6 +27,13 @@ pub(crate) fn choose_members(prefix: Prefix, replicas: u8, nodes: &[Peer]) -> Ve
         let Some(best) = best else { break };
         members.push(candidates.remove(best).clone());
     }
+    // Where every node holds every shard, taking turns spreads the keepers exactly, so that none is handed over later.
+    if candidates.is_empty() && !members.is_empty() {
+        let number = prefix.start().top().checked_shr(u64::BITS - u32::from(prefix.depth()));
+        let first = number.unwrap_or(0) % members.len() as u64;
+        members.sort_by_key(|member| member.id);
+        members.rotate_left(first as usize);
+    }
     members
 }
 

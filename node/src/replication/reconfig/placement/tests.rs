@@ -69,3 +69,15 @@ fn a_member_that_is_down_is_replaced_only_in_time_and_only_by_another() {
     let moved = moves_to(&members, [None, None, Some(60)], &spare).unwrap();
     assert!(moved.are(&[&members[..2], &spare].concat()));
 }
+
+#[test]
+fn nodes_that_hold_all_shards_are_preferred_equally_often() {
+    for (seed, count) in (0..20).zip([2, 3].into_iter().cycle()) {
+        let nodes = nodes(seed, count);
+        let placement = placement(&nodes);
+        for node in &nodes {
+            let firsts = placement.iter().filter(|members| members[0] == *node).count();
+            assert!(firsts.abs_diff(64 / nodes.len()) <= 1, "{firsts} among {count}");
+        }
+    }
+}
