@@ -11,7 +11,8 @@ use std::{
 use clap::{Subcommand, ValueEnum};
 use kruh_client::{Client, Token};
 use kruh_proto::{
-    access::{Grant, Role, TokenId, TokenOperation},
+    TableName,
+    access::{Grant, Role, Scope, TokenId, TokenOperation},
     client::Answer,
 };
 use kruh_types::text::{format_time, parse_duration, time_at};
@@ -39,10 +40,13 @@ pub enum TokenCommand {
         /// What its holder may do
         #[arg(long, ignore_case = true)]
         role: RoleName,
+        /// Hold it to these tables, which need not exist yet [default: all]
+        #[arg(long, value_name = "A,B", value_delimiter = ',')]
+        tables: Vec<TableName>,
         /// Let it expire after this long [default: never]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         ttl: Option<Duration>,
-        /// Whose it is, for `token list`
+        /// Whose it is, for `token list` and the nodes' logs
         #[arg(long, value_name = "TEXT")]
         name: Option<String>,
         /// A new file that only you can read [default: stdout]
@@ -100,7 +104,7 @@ pub async fn token(
         TokenCommand::Create { ttl: Some(ttl), .. } if ttl.as_millis() == 0 => {
             Err(Failure::input("a token's --ttl is at least 1ms; without it, it never expires"))
         }
-        TokenCommand::Create { role, ttl, name, file } => {
+        TokenCommand::Create { role, mut tables, ttl, name, file } => {
             let role = match role {
                 RoleName::Read => Role::Read,
                 RoleName::Write => Role::Write,
@@ -108,7 +112,10 @@ pub async fn token(
             };
             let name = name.unwrap_or_default();
             let ttl_ms = ttl.map(|ttl| ttl.as_millis() as u64);
-            let operation = TokenOperation::Create { role, name, ttl_ms };
+            tables.sort();
+            tables.dedup();
+            let scope = if tables.is_empty() { Scope::AllTables } else { Scope::Tables(tables) };
+            let operation = TokenOperation::Create { role, scope, name, ttl_ms };
             create(client, operation, file.as_deref(), output).await
         }
         TokenCommand::List => list(client, output).await,
@@ -171,9 +178,9 @@ async fn list(client: &Client, output: &mut Output) -> Result<(), Failure> {
     grid.finish()
 }
 
-const FIELDS: [&str; 5] = ["id", "role", "created", "expires", "name"];
+const FIELDS: [&str; 6] = ["id", "role", "created", "expires", "name", "tables"];
 
-fn describe(Grant { id, role, name, created_ms, expires_ms }: &Grant) -> Map<String, Value> {
+fn describe(Grant { id, role, scope, name, created_ms, expires_ms }: &Grant) -> Map<String, Value> {
     let time = |at_ms| format_time(time_at(at_ms));
     let values = [
         json!(id.to_string()),
@@ -181,6 +188,10 @@ fn describe(Grant { id, role, name, created_ms, expires_ms }: &Grant) -> Map<Str
         json!(time(*created_ms)),
         json!(expires_ms.map(time)),
         json!(name),
+        match scope {
+            Scope::AllTables => Value::Null,
+            Scope::Tables(tables) => json!(tables),
+        },
     ];
     FIELDS.map(str::to_owned).into_iter().zip(values).collect()
 }

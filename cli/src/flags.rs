@@ -58,9 +58,8 @@ fn uses(command: &str, flag: &Arg) -> bool {
 
 fn why_unused(command: &str, group: Option<Group>) -> &'static str {
     match (group, command) {
-        (Some(Group::Table), "token create" | "token list" | "token revoke") => {
-            "a token holds for every table"
-        }
+        (Some(Group::Table), "token create") => "--tables holds a token to some tables",
+        (Some(Group::Table), "token list" | "token revoke") => "tokens belong to the cluster",
         (Some(Group::Table), "query" | "shell") => "a statement names its tables behind FROM",
         (Some(Group::Table), "backup" | "restore") => {
             "a backup has every table; `export` and `import` move one"
@@ -318,8 +317,8 @@ mod tests {
     #[test]
     fn a_flag_is_refused_in_the_forms_of_a_command_that_ignore_it() {
         for (line, wanted) in [
-            ("token create --role read -t orders", "a token holds for every table"),
-            ("token -t orders create --role read", "a token holds for every table"),
+            ("token create --role read -t orders", "--tables holds a token"),
+            ("token -t orders create --role read", "--tables holds a token"),
             ("delete k --yes", "--yes does not apply to `delete KEY`"),
             ("watch --key-base64", "--key-base64 does not apply to `watch`"),
             ("range --key-base64", "--key-base64 does not apply to `range`"),

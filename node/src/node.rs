@@ -365,9 +365,20 @@ impl Node {
         self.rooms.api.clock.time().map_or_else(|| self.env.unix_ms(), |time| time.latest_ms)
     }
 
-    /// Fails with `Denied` if the token is no longer valid.
-    pub fn role_of(&self, token: TokenId, timeout: Duration) -> BoxFuture<'_, Result<Role, Error>> {
-        self.rooms.api.tokens.role_of(token, self.env.after(timeout)).boxed()
+    /// Fails with `Denied` unless the token is still valid, and has at least the role `needed`.
+    pub fn check_role(
+        &self,
+        token: TokenId,
+        needed: Role,
+        timeout: Duration,
+    ) -> BoxFuture<'_, Result<(), Error>> {
+        let admitting = self.rooms.api.admit(Some(token), needed, None, self.env.after(timeout));
+        admitting.map(|grant| grant.map(drop)).boxed()
+    }
+
+    /// Logs that a front end has turned away a caller who had no valid token.
+    pub fn note_refusal(&self, cause: &Error) {
+        self.rooms.api.audit.note_refusal(None, None, cause);
     }
 
     pub fn serve_peer(&self, from: Id, request: Request) -> BoxFuture<'_, Response> {

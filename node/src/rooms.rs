@@ -132,6 +132,7 @@ impl Rooms {
             polls: Polls::new(env.clone(), peers.clone(), router.clone()).into(),
             tokens: Tokens::new(env.clone(), clock.clone(), routers.clone(), config.secret.clone())
                 .into(),
+            audit: crate::api::Audit::new(env.clone(), config.secret.is_some()),
             locator: Locator::new(
                 env.clone(),
                 peers.clone(),

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, TableName, codec::list};
 
 /// What a token's holder may do. Each role includes the ones before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -12,6 +12,14 @@ pub enum Role {
     Read,
     Write,
     Admin,
+}
+
+/// The tables that a caller may use, and know of.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum Scope {
+    #[default]
+    AllTables,
+    Tables(#[serde(deserialize_with = "list")] Vec<TableName>),
 }
 
 /// The part of a token that is not secret.
@@ -23,6 +31,7 @@ pub struct TokenId(pub u64);
 pub struct Grant {
     pub id: TokenId,
     pub role: Role,
+    pub scope: Scope,
     /// Whose token it is, in its creator's words.
     pub name: String,
     pub created_ms: u64,
@@ -31,7 +40,7 @@ pub struct Grant {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum TokenOperation {
-    Create { role: Role, name: String, ttl_ms: Option<u64> },
+    Create { role: Role, scope: Scope, name: String, ttl_ms: Option<u64> },
     List,
     Revoke(TokenId),
 }
@@ -45,6 +54,31 @@ impl Role {
         Err(Error::denied(format!(
             "this needs the role {needed}, and the token has the role {self}"
         )))
+    }
+}
+
+impl Scope {
+    pub fn includes(&self, table: &str) -> bool {
+        match self {
+            Self::AllTables => true,
+            Self::Tables(tables) => tables.iter().any(|own| own.as_str() == table),
+        }
+    }
+
+    /// The error is the same whether the table exists or not.
+    pub fn check(&self, table: &TableName) -> Result<(), Error> {
+        if self.includes(table.as_str()) {
+            return Ok(());
+        }
+        Err(Error::denied(format!("the token is for {self}, and not for the table \"{table}\"")))
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self::Tables(tables) = self else { return f.write_str("all tables") };
+        let names: Vec<_> = tables.iter().map(|table| format!("\"{table}\"")).collect();
+        f.write_str(&names.join(", "))
     }
 }
 

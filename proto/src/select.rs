@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Prefix, Scalar,
+    access::Scope,
     codec::{self, list},
     query::Isolation,
     report::{Explain, Json},
@@ -35,6 +36,8 @@ pub struct Select {
     pub memory_bytes: Option<u64>,
     /// How long the statement may keep its client waiting, in all.
     pub deadline_ms: Option<u64>,
+    /// The node that is asked sets this from the caller's token.
+    pub scope: Scope,
 }
 
 impl Select {

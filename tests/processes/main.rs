@@ -11,6 +11,7 @@ mod support;
 mod workload;
 
 mod access;
+mod audit;
 mod backup;
 mod bench;
 mod client;
@@ -32,6 +33,7 @@ mod queries;
 mod redis;
 mod removal;
 mod rollback;
+mod scopes;
 mod shell;
 mod sql;
 mod statements;

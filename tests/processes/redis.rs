@@ -25,7 +25,7 @@ const SWAP: &str = "local found = redis.call('get', KEYS[1])
     if (found or '') == ARGV[1] then redis.call('set', KEYS[1], ARGV[2]) end
     return found";
 
-fn door(node: &Daemon) -> Client {
+pub fn door(node: &Daemon) -> Client {
     let address = eventually("the door listens", || {
         Some(node.log().rsplit_once("Redis at ")?.1.split_once('\n')?.0.to_owned())
     });

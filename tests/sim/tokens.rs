@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use kruh_proto::{
     ErrorKind, OwnRecord, RecordKey,
-    access::{Role, TokenId, TokenOperation},
+    access::{Role, Scope, TokenId, TokenOperation},
     client::{Answer, Operation},
 };
 use tokio::time::sleep;
@@ -18,7 +18,12 @@ use crate::{
 
 impl World {
     async fn create_token(&self, host: usize, ttl_ms: Option<u64>) -> TokenId {
-        let create = TokenOperation::Create { role: Role::Read, name: String::new(), ttl_ms };
+        let create = TokenOperation::Create {
+            role: Role::Read,
+            scope: Scope::AllTables,
+            name: String::new(),
+            ttl_ms,
+        };
         match self.ask(host, Operation::Token(create)).await.unwrap() {
             Answer::Token(_, grant) => grant.id,
             other => panic!("{other:?}"),

@@ -74,9 +74,18 @@ impl Changer {
         Self { awaited: Awaited::default(), env, peers, engine, writer, coordinator, queues }
     }
 
-    /// After any error but an unknown outcome, the statement has had no effect.
-    pub async fn run(&self, select: Select, deadline: Duration) -> Result<Page, Error> {
+    /// After any error but an unknown outcome, the statement has had no effect. `note_search` is told the table
+    /// of an `UPDATE` or a `DELETE` that does not name its keys.
+    pub async fn run(
+        &self,
+        select: Select,
+        note_search: impl FnOnce(&TableName),
+        deadline: Duration,
+    ) -> Result<Page, Error> {
         let change = self.parse(select).await?;
+        if matches!(change.reach, Reach::Tables(_)) && !change.statement.inserts() {
+            note_search(&change.table);
+        }
         if !matches!(change.reach, Reach::Tables(_))
             && let Some(answer) = self.run_on_keys(&change, deadline).await?
         {
@@ -179,7 +188,12 @@ impl Change {
                 "a statement that changes rows needs all shards, and a snapshot of its own",
             ));
         }
-        let reach = statement.reach(&bindings);
+        select.scope.check(&table)?;
+        let mut reach = statement.reach(&bindings);
+        // Any other name is one of `WITH`, or the query is refused. Its table must not be locked meanwhile.
+        if let Reach::Tables(tables) = &mut reach {
+            tables.retain(|table| select.scope.includes(table.as_str()));
+        }
         Ok(Self { env, engine, select, statement, bindings, table, reach })
     }
 

@@ -1,22 +1,29 @@
 //! The one record that lists the tokens' grants.
 //!
-//! The record is the list of grants, followed by the list of the fingerprints of the secrets that their
-//! tokens were made with. Data format 1 had only the first.
+//! The record is the list of grants, followed by a list with the rest of each: the fingerprint of the secret that its
+//! token was made with, and its tables. Data format 1 had only the first.
 
 use std::io;
 
 use bytes::Bytes;
 use kruh_proto::{
     Error, OwnRecord, RecordKey,
-    access::{Grant, Role, TokenId},
+    access::{Grant, Role, Scope, TokenId},
     codec,
     link::Secret,
 };
 
-use crate::storage::{Form, Stored, damaged};
+use crate::storage::damaged;
 
 const MAX_TOKENS: usize = 1024;
 const MAX_NAME_BYTES: usize = 100;
+/// With the longest names, all grants then take half of the largest value.
+const MAX_TABLES: usize = 32;
+
+/// The id, the role, the name, and when the token was made and expires.
+type StoredGrant = (u64, usize, String, u64, Option<u64>);
+/// The secret's fingerprint, and the tables unless the token is for all.
+type StoredRest = (u64, Option<Vec<String>>);
 
 /// The grants of the tokens that were made with the cluster's secret. A new secret ends the others.
 #[derive(Default)]
@@ -29,31 +36,29 @@ pub(crate) struct GrantList {
 impl GrantList {
     pub fn decode(stored: Option<&Bytes>, secret: &Secret) -> Result<Self, Error> {
         let Some(stored) = stored else { return Ok(Self::default()) };
-        let (forms, length): (Form<Vec<Grant>>, _) =
+        let (forms, length): (Vec<StoredGrant>, _) =
             codec::decode_front(stored).map_err(Error::unavailable)?;
-        let all = Vec::<Grant>::from_form(forms).map_err(Error::unavailable)?;
-        if length == stored.len() {
-            return Ok(Self { grants: all, lacks_fingerprints: true });
-        }
-        let fingerprints: Vec<u64> =
-            codec::decode(&stored[length..]).map_err(Error::unavailable)?;
+        let lacks_fingerprints = length == stored.len();
         let current = secret.fingerprint();
+        let rests: Vec<StoredRest> = if lacks_fingerprints {
+            vec![(current, None); forms.len()]
+        } else {
+            codec::decode(&stored[length..]).map_err(Error::unavailable)?
+        };
         let mut grants = Vec::new();
-        for (grant, fingerprint) in all.into_iter().zip(fingerprints) {
+        for (form, (fingerprint, tables)) in forms.into_iter().zip(rests) {
             if fingerprint == current {
-                grants.push(grant);
+                grants.push(from_stored(form, tables).map_err(Error::unavailable)?);
             }
         }
-        Ok(Self { grants, lacks_fingerprints: false })
+        Ok(Self { grants, lacks_fingerprints })
     }
 
     pub fn encode(&self, secret: &Secret) -> Bytes {
-        let fingerprints = vec![secret.fingerprint(); self.grants.len()];
-        codec::encode(&(self.grants.to_form(), fingerprints))
-    }
-
-    pub fn find(&self, id: TokenId) -> Option<&Grant> {
-        self.grants.iter().find(|grant| grant.id == id)
+        let fingerprint = secret.fingerprint();
+        let (forms, rests): (Vec<_>, Vec<_>) =
+            self.grants.iter().map(|grant| to_stored(grant, fingerprint)).unzip();
+        codec::encode(&(forms, rests))
     }
 
     /// Tells whether the token was listed.
@@ -78,6 +83,18 @@ impl GrantList {
                 "a token's name has at most {MAX_NAME_BYTES} bytes"
             )));
         }
+        if let Scope::Tables(tables) = &new.scope {
+            if !(1..=MAX_TABLES).contains(&tables.len()) {
+                return Err(Error::invalid(format!(
+                    "a token is for all tables, or for 1 to {MAX_TABLES}"
+                )));
+            }
+            if new.role == Role::Admin {
+                return Err(Error::invalid(
+                    "a token with the role admin can make any other, so it cannot be held to tables",
+                ));
+            }
+        }
         self.grants.push(new.clone());
         Ok(())
     }
@@ -90,18 +107,31 @@ pub(crate) fn grants_key() -> RecordKey {
 /// A role is stored as its place in this list.
 const STORED_ROLES: [Role; 3] = [Role::Read, Role::Write, Role::Admin];
 
-impl Stored for Grant {
-    type Form = (u64, usize, String, u64, Option<u64>);
+fn to_stored(grant: &Grant, fingerprint: u64) -> (StoredGrant, StoredRest) {
+    let role = STORED_ROLES.iter().position(|role| *role == grant.role).expect("each is listed");
+    let tables = match &grant.scope {
+        Scope::AllTables => None,
+        Scope::Tables(tables) => Some(tables.iter().map(ToString::to_string).collect()),
+    };
+    (
+        (grant.id.0, role, grant.name.clone(), grant.created_ms, grant.expires_ms),
+        (fingerprint, tables),
+    )
+}
 
-    fn to_form(&self) -> Self::Form {
-        let role = STORED_ROLES.iter().position(|role| *role == self.role).expect("each is listed");
-        (self.id.0, role, self.name.clone(), self.created_ms, self.expires_ms)
-    }
-
-    fn from_form((id, role, name, created_ms, expires_ms): Self::Form) -> io::Result<Self> {
-        let role = *STORED_ROLES.get(role).ok_or_else(|| damaged("a token's role"))?;
-        Ok(Self { id: TokenId(id), role, name, created_ms, expires_ms })
-    }
+fn from_stored(
+    (id, role, name, created_ms, expires_ms): StoredGrant,
+    tables: Option<Vec<String>>,
+) -> io::Result<Grant> {
+    let role = *STORED_ROLES.get(role).ok_or_else(|| damaged("a token's role"))?;
+    let scope = match tables {
+        None => Scope::AllTables,
+        Some(names) => {
+            let tables: Result<_, Error> = names.into_iter().map(TryInto::try_into).collect();
+            Scope::Tables(tables.map_err(damaged)?)
+        }
+    };
+    Ok(Grant { id: TokenId(id), role, scope, name, created_ms, expires_ms })
 }
 
 #[cfg(test)]
@@ -115,11 +145,26 @@ mod tests {
         let released = Bytes::from_static(&[1, 7, 1, 1, b'x', 1, 1, 2]);
         let list = GrantList::decode(Some(&released), &present).unwrap();
         let (id, role, name) = (TokenId(7), Role::Write, "x".to_owned());
-        assert_eq!(list.grants, [Grant { id, role, name, created_ms: 1, expires_ms: Some(2) }]);
+        assert_eq!(
+            list.grants,
+            [Grant { id, role, scope: Scope::AllTables, name, created_ms: 1, expires_ms: Some(2) }]
+        );
         assert!(list.lacks_fingerprints);
 
         let upgraded = list.encode(&present);
         assert_eq!(GrantList::decode(Some(&upgraded), &present).unwrap().grants, list.grants);
         assert_eq!(GrantList::decode(Some(&upgraded), &next).unwrap().grants, []);
+    }
+
+    #[test]
+    fn a_tokens_tables_keep_their_stored_bytes() {
+        let secret = Secret::new("a".repeat(16)).unwrap();
+        let fingerprint = codec::encode(&secret.fingerprint());
+        // One grant as above, and then its fingerprint and the table "t".
+        let stored =
+            [&[1, 7, 1, 1, b'x', 1, 1, 2, 1], &fingerprint[..], &[1, 1, 1, b't']].concat().into();
+        let list = GrantList::decode(Some(&stored), &secret).unwrap();
+        assert_eq!(list.grants[0].scope, Scope::Tables(vec!["t".parse().unwrap()]));
+        assert_eq!(list.encode(&secret), stored);
     }
 }

@@ -1,8 +1,9 @@
 //! What a node does for a client, whichever front end the request came through.
 //!
-//! Every front end turns its requests into a `kruh_proto::client::Operation`, so roles are checked and
+//! Every front end turns its requests into a `kruh_proto::client::Operation`, so roles and tables are checked, acts are logged and
 //! metrics are counted here, once. Nothing here knows of HTTP or of links.
 
+mod audit;
 mod awaited;
 mod bulk;
 mod census;
@@ -28,16 +29,18 @@ use futures::FutureExt;
 use kruh_messages::{Write, engine::MarkTable, replication::FindAbsence};
 use kruh_proto::{
     Error, ErrorKind, Key, Live, RecordKey, TableName,
-    access::TokenId,
+    access::{Grant, Role, Scope, TokenId},
     client::{Answer, Operation, Request, Response},
     limits,
     link::Served,
-    report::{Json, Ring},
+    query::Isolation,
+    report::{Json, Ring, TableSize},
     select,
     txn::{Outcome, Transaction},
 };
 
 pub(crate) use self::{
+    audit::Audit,
     census::Reporter,
     changes::Changer,
     joined::Joined,
@@ -68,6 +71,7 @@ pub(crate) struct Api {
     pub changer: Changer,
     pub polls: Arc<Polls>,
     pub tokens: Arc<Tokens>,
+    pub audit: Audit,
     pub reporter: Arc<Reporter>,
     pub locator: Locator,
     pub joined: Joined,
@@ -92,26 +96,47 @@ impl Api {
         let (name, needed) = policy::name_and_role(&request.operation);
         let began = self.env.now();
         let deadline = began.saturating_add(Duration::from_millis(request.timeout_ms));
-        let role = match token {
-            Some(token) => self.tokens.role_of(token, deadline).await,
-            None => Ok(needed),
-        };
         let waits = request.waits();
-        let mut outcome = match role.and_then(|role| role.check(needed)) {
-            Ok(()) => self.run(request.operation, deadline).await,
+        let operation = request.operation;
+        let mut outcome = match self.admit(token, needed, Some(&operation), deadline).await {
+            Ok(grant) => {
+                self.audit.note_request(grant.as_deref(), &operation);
+                self.run(operation, grant.as_deref(), deadline).await
+            }
             Err(error) => Err(error),
         };
         // A token may have ended during the wait, and then must not learn what has happened since.
-        if waits
-            && outcome.is_ok()
-            && let Some(token) = token
-        {
-            outcome = self.tokens.role_of(token, deadline).await.and(outcome);
+        if waits && outcome.is_ok() {
+            outcome = self.admit(token, needed, None, deadline).await.and(outcome);
         }
         self.count(name, &outcome, self.env.now() - began);
         Response {
             outcome,
             shortcut: position.and_then(|position| self.routers.router.shortcut(position)),
+        }
+    }
+
+    /// Fails unless the token is valid, has the role `needed`, and is for the tables that `operation` names.
+    pub async fn admit(
+        &self,
+        token: Option<TokenId>,
+        needed: Role,
+        operation: Option<&Operation>,
+        deadline: Duration,
+    ) -> Result<Option<Arc<Grant>>, Error> {
+        let Some(id) = token else { return Ok(None) };
+        let grant = self.tokens.grant_of(id, deadline).await;
+        let grant = grant.inspect_err(|error| self.note_if_refusal(token, None, error))?;
+        let allowed = grant.role.check(needed).and_then(|()| {
+            operation.map_or(Ok(()), |operation| policy::check_tables(operation, &grant.scope))
+        });
+        allowed.inspect_err(|error| self.note_if_refusal(token, Some(&grant), error))?;
+        Ok(Some(grant))
+    }
+
+    fn note_if_refusal(&self, token: Option<TokenId>, grant: Option<&Grant>, error: &Error) {
+        if error.kind() == ErrorKind::Denied {
+            self.audit.note_refusal(token, grant, error);
         }
     }
 
@@ -138,7 +163,13 @@ impl Api {
     }
 
     /// Every operation but a plain get is boxed, or each get's future would be as large as the largest.
-    async fn run(&self, operation: Operation, deadline: Duration) -> Result<Answer, Error> {
+    async fn run(
+        &self,
+        operation: Operation,
+        grant: Option<&Grant>,
+        deadline: Duration,
+    ) -> Result<Answer, Error> {
+        let scope = scope_of(grant);
         let Routers { reader, writer, .. } = &self.routers;
         Ok(match operation {
             Operation::Get { table, key, stale: false } => {
@@ -201,17 +232,24 @@ impl Api {
                 self.locator.locate(&RecordKey::new(&table, &key), deadline).boxed().await?,
             )),
             Operation::Select(request) => {
-                Answer::Selected(self.statement_page(request, deadline).boxed().await?)
+                let page = self.statement_page(request, grant, deadline).boxed().await;
+                let token = grant.map(|grant| grant.id);
+                Answer::Selected(
+                    page.inspect_err(|error| self.note_if_refusal(token, grant, error))?,
+                )
             }
             Operation::OpenSnapshot => {
                 Answer::Snapshot(self.engine.open_snapshot(deadline).boxed().await?)
             }
             Operation::Tables { after, isolation } => {
-                Answer::Tables(Json(self.engine.tables(after, isolation, deadline).boxed().await?))
+                Answer::Tables(Json(self.tables(after, isolation, scope, deadline).boxed().await?))
             }
-            Operation::Index(operation) => Answer::Indexes(Json(
-                indexes::run(&self.catalog, &self.engine, operation, deadline).boxed().await?,
-            )),
+            Operation::Index(operation) => {
+                let mut indexes =
+                    indexes::run(&self.catalog, &self.engine, operation, deadline).boxed().await?;
+                indexes.retain(|index| scope.includes(&index.table));
+                Answer::Indexes(Json(indexes))
+            }
             Operation::Watch(poll) => Answer::News(self.polls.poll(poll, deadline).boxed().await?),
             Operation::DeletePrefix { table, prefix, cursor, even_if_changed } => {
                 bulk::delete_prefix(
@@ -226,8 +264,10 @@ impl Api {
                 .boxed()
                 .await?
             }
-            Operation::Status => Answer::Status(Json(self.ring(deadline).boxed().await?.status)),
-            Operation::Ring => Answer::Ring(Json(self.ring(deadline).boxed().await?)),
+            Operation::Status => {
+                Answer::Status(Json(self.ring(scope, deadline).boxed().await?.status))
+            }
+            Operation::Ring => Answer::Ring(Json(self.ring(scope, deadline).boxed().await?)),
             Operation::Time => Answer::Time {
                 unix_ms: self.clock.time_before(deadline).boxed().await?.earliest_ms,
             },
@@ -250,15 +290,42 @@ impl Api {
     async fn statement_page(
         &self,
         request: select::Request,
+        grant: Option<&Grant>,
         deadline: Duration,
     ) -> Result<select::Page, Error> {
+        let scoped = |select| select::Select { scope: scope_of(grant).clone(), ..select };
         match request {
-            select::Request::Start(select) => self.engine.first_page(select, deadline).await,
+            select::Request::Start(select) => {
+                self.engine.first_page(scoped(select), deadline).await
+            }
             select::Request::Next(cursor) => self.engine.next_page(cursor, deadline).await,
-            select::Request::Change(select) => self.changer.run(select, deadline).boxed().await,
+            select::Request::Change(select) => {
+                let note_search = |table: &TableName| self.audit.note_search(grant, table);
+                self.changer.run(scoped(select), note_search, deadline).boxed().await
+            }
             select::Request::Close(cursor) => {
                 self.engine.close(cursor);
                 Ok(select::Page::default())
+            }
+        }
+    }
+
+    /// A scope has too few tables to fill a page, so its answer is always the last.
+    async fn tables(
+        &self,
+        mut after: Option<TableName>,
+        isolation: Isolation,
+        scope: &Scope,
+        deadline: Duration,
+    ) -> Result<Vec<TableSize>, Error> {
+        let mut shown = Vec::new();
+        loop {
+            let page = self.engine.tables(after, isolation, deadline).await?;
+            after =
+                page.get(limits::TABLES_IN_PAGE - 1).map(|last| last.table.parse()).transpose()?;
+            shown.extend(page.into_iter().filter(|size| scope.includes(&size.table)));
+            if after.is_none() || *scope == Scope::AllTables {
+                return Ok(shown);
             }
         }
     }
@@ -297,7 +364,11 @@ impl Api {
         })
     }
 
-    async fn ring(&self, deadline: Duration) -> Result<Ring, Failure> {
-        status::ring(&self.reporter, &self.catalog, self.first_depth, deadline).await
+    async fn ring(&self, scope: &Scope, deadline: Duration) -> Result<Ring, Failure> {
+        status::ring(&self.reporter, &self.catalog, scope, self.first_depth, deadline).await
     }
+}
+
+fn scope_of(grant: Option<&Grant>) -> &Scope {
+    grant.map_or(&Scope::AllTables, |grant| &grant.scope)
 }

@@ -1,8 +1,8 @@
-//! Which role may ask for what.
+//! Which role may ask for what, and which tables that touches.
 
 use kruh_proto::{
-    Content,
-    access::Role,
+    Content, Error,
+    access::{Role, Scope},
     client::{IndexOperation, Operation},
     query::QueryKind,
     select,
@@ -52,5 +52,45 @@ pub(super) fn name_and_role(operation: &Operation) -> (&'static str, Role) {
         Operation::Scrub(_) => ("scrub", Role::Admin),
         Operation::Recover(_) => ("recover", Role::Admin),
         Operation::Token(_) => ("token", Role::Admin),
+    }
+}
+
+/// Fails if the operation names a table outside `scope`. Each operation is listed, so that no new one is let through unseen.
+pub(super) fn check_tables(operation: &Operation, scope: &Scope) -> Result<(), Error> {
+    match operation {
+        Operation::Get { table, .. }
+        | Operation::JoinedGets { table, .. }
+        | Operation::UnconfirmedGet { table, .. }
+        | Operation::Absence { table, .. }
+        | Operation::ListKeys { table, .. }
+        | Operation::Locate { table, .. }
+        | Operation::Write { table, .. }
+        | Operation::JoinedPuts { table, .. }
+        | Operation::PutMany { table, .. }
+        | Operation::MarkTable(table)
+        | Operation::DeletePrefix { table, .. }
+        | Operation::Index(
+            IndexOperation::Create { table, .. } | IndexOperation::Drop { table, .. },
+        ) => scope.check(table),
+        Operation::GetInTurn(turn) | Operation::EndTurn(turn) => scope.check(&turn.table),
+        Operation::ReadKeys(keys) => keys.iter().try_for_each(|(table, ..)| scope.check(table)),
+        Operation::Transact(transaction) => {
+            transaction.steps.iter().try_for_each(|step| scope.check(&step.table))
+        }
+        Operation::Query { query, .. } => scope.check(&query.table),
+        Operation::Watch(poll) => scope.check(&poll.topic.table),
+        // A statement takes the scope along, since only its planner knows which of its names are stored tables.
+        Operation::Select(_) => Ok(()),
+        // The other tables are left out of these answers.
+        Operation::Tables { .. }
+        | Operation::Index(IndexOperation::List)
+        | Operation::Status
+        | Operation::Ring => Ok(()),
+        Operation::Witness(_) | Operation::OpenSnapshot | Operation::Time => Ok(()),
+        // These need the role admin, which is for all tables.
+        Operation::Leave { .. }
+        | Operation::Scrub(_)
+        | Operation::Recover(_)
+        | Operation::Token(_) => Ok(()),
     }
 }

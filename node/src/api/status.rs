@@ -12,6 +12,7 @@ use kruh_messages::{
 };
 use kruh_proto::{
     Cluster, Id, Peer, Prefix,
+    access::Scope,
     report::{NodeStatus, Ring, ShardStatus, Status, Work, ZoneStatus},
 };
 use kruh_types::text::format_duration;
@@ -34,13 +35,15 @@ const MAX_SHARDS_NAMED: usize = 8;
 pub(crate) async fn ring(
     reporter: &Reporter,
     catalog: &IndexCatalog,
+    scope: &Scope,
     first_depth: u8,
     deadline: Duration,
 ) -> Result<Ring, Failure> {
     let building = catalog.building(deadline.min(reporter.env.after(CATALOG_TIMEOUT)));
     let (reports, building) = join(reporter.census(deadline), building).await;
     let reports = reports?;
-    let building = building.unwrap_or_default();
+    let mut building = building.unwrap_or_default();
+    building.retain(|index| scope.includes(index.table.as_str()));
     let mut ring = ring_of(&reporter.peers, first_depth, &reports);
     let names: Vec<_> =
         building.iter().map(|index| format!("{}.{}", index.table, index.column)).collect();

@@ -3,12 +3,12 @@
 //! A revocation waits out every lease. So once it has returned no node takes the token, not even
 //! one that is cut off: a node that cannot read the record takes no token at all.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use kruh_proto::{
     Error,
-    access::{Grant, Role, TokenId, TokenOperation},
+    access::{Grant, TokenId, TokenOperation},
     client::Answer,
     link::Secret,
 };
@@ -29,7 +29,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Cache {
-    list: GrantList,
+    grants: BTreeMap<TokenId, Arc<Grant>>,
     /// When the last read that succeeded began.
     as_of: Option<Moment>,
     is_reading: bool,
@@ -68,8 +68,12 @@ impl Tokens {
         Self { env, clock, routers, secret, cache: Mutex::default(), changed: Signal::default() }
     }
 
-    /// The role of a token whose key has been proved.
-    pub async fn role_of(self: &Arc<Self>, id: TokenId, deadline: Duration) -> Result<Role, Error> {
+    /// The grant of a token whose key has been proved.
+    pub async fn grant_of(
+        self: &Arc<Self>,
+        id: TokenId,
+        deadline: Duration,
+    ) -> Result<Arc<Grant>, Error> {
         let asked = self.moment();
         let mut outcome = None;
         let decided = self.changed.until(|| {
@@ -81,29 +85,29 @@ impl Tokens {
             let cause = self.routers.router.unavailable(grants_key().position());
             return Err(Error::unavailable(format!("the token cannot be checked: {cause}")));
         };
-        let (role, expires_ms) = outcome?;
-        if let Some(at_ms) = expires_ms
+        let grant = outcome?;
+        if let Some(at_ms) = grant.expires_ms
             && at_ms <= self.clock.time_before(deadline).await?.latest_ms
         {
             let at = format_time(time_at(at_ms));
             return Err(Error::denied(format!("token {id} expired at {at}")));
         }
-        Ok(role)
+        Ok(grant)
     }
 
-    /// The token's role and expiry. If the cache does not settle them, this returns `None` and makes
+    /// The token's grant, which may have expired. If the cache does not settle that, this returns `None` and makes
     /// sure that the record is being read.
     fn judge_token(
         self: &Arc<Self>,
         id: TokenId,
         asked: Moment,
-    ) -> Option<Result<(Role, Option<u64>), Error>> {
+    ) -> Option<Result<Arc<Grant>, Error>> {
         let mut cache = self.cache.lock();
         let is_read_since = cache.as_of.is_some_and(|read| read.now >= asked.now);
         let is_leased = cache.as_of.is_some_and(|read| asked.is_within_lease_of(read));
-        match cache.list.find(id) {
+        match cache.grants.get(&id) {
             Some(grant) if is_leased || is_read_since => {
-                return Some(Ok((grant.role, grant.expires_ms)));
+                return Some(Ok(grant.clone()));
             }
             // The token may have been created a moment ago, so an earlier read proves nothing.
             None if is_read_since => {
@@ -123,7 +127,9 @@ impl Tokens {
         loop {
             let began = self.moment();
             if let Ok(list) = self.read_grants(self.env.after(READ_TIMEOUT)).await {
-                *self.cache.lock() = Cache { list, as_of: Some(began), is_reading: false };
+                let grants =
+                    list.grants.into_iter().map(|grant| (grant.id, grant.into())).collect();
+                *self.cache.lock() = Cache { grants, as_of: Some(began), is_reading: false };
                 self.changed.notify();
                 return;
             }
@@ -143,7 +149,7 @@ impl Tokens {
                 list.remove_expired(self.clock.time_before(deadline).await?.earliest_ms);
                 Ok(Answer::Grants(list.grants))
             }
-            TokenOperation::Create { role, name, ttl_ms } => {
+            TokenOperation::Create { role, scope, name, ttl_ms } => {
                 let time = self.clock.time_before(deadline).await?;
                 if ttl_ms.is_some() && time.is_in_doubt() {
                     return Err(Error::unavailable(
@@ -154,7 +160,7 @@ impl Tokens {
                 let id = TokenId(self.env.random());
                 let created_ms = time.latest_ms;
                 let expires_ms = ttl_ms.map(|ttl_ms| created_ms.saturating_add(ttl_ms));
-                let grant = Grant { id, role, name, created_ms, expires_ms };
+                let grant = Grant { id, role, scope, name, created_ms, expires_ms };
                 let add = |list: &mut GrantList| {
                     list.remove_expired(time.earliest_ms);
                     list.add(&grant)

@@ -1,6 +1,6 @@
 //! Whoever HTTP or the Redis door has let in, and what is done on their behalf.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -38,19 +38,28 @@ impl Visitor {
         text: &str,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let token: Token = text.parse().map_err(Error::denied)?;
+        let token: Token = text.parse().map_err(|cause| self.refuse(cause))?;
         if !secret.has_made(&token) {
-            return Err(Error::denied("the token was not made with this cluster's secret"));
+            return Err(self.refuse("the token was not made with this cluster's secret"));
         }
         let visitor = Self { token: Some(token.id()), ..self.clone() };
         visitor.check_role(Role::Read, timeout).await?;
         Ok(visitor)
     }
 
+    /// The error for a visitor without a valid token. The refusal is logged.
+    pub fn refuse(&self, cause: impl Display) -> Error {
+        let error = Error::denied(cause);
+        if let Ok(node) = self.shared.node() {
+            node.with(|node| node.note_refusal(&error));
+        }
+        error
+    }
+
     /// Fails unless the visitor's token is still valid, and has at least the role `needed`.
     pub async fn check_role(&self, needed: Role, timeout: Duration) -> Result<(), Error> {
         let Some(id) = self.token else { return Ok(()) };
-        node(&self.shared)?.spawn(move |node| node.role_of(id, timeout)).await?.check(needed)
+        node(&self.shared)?.spawn(move |node| node.check_role(id, needed, timeout)).await
     }
 
     /// Ends a query whose answer nobody reads any more.

@@ -25,6 +25,7 @@ fn client_requests_keep_their_bytes() {
             join,
             memory_bytes,
             deadline_ms,
+            scope: kruh_proto::access::Scope::AllTables,
         })
     };
     let mut requests = Vec::from([Join::Auto, Join::Broadcast, Join::Rehash].map(start));

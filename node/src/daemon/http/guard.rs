@@ -65,12 +65,13 @@ impl Guard {
     }
 
     async fn check_token(&self, secret: &Secret, headers: &HeaderMap) -> Result<Visitor, Error> {
+        let stranger = Visitor::new(self.shared.clone());
         let Some(text) = bearer_token(headers) else {
-            return Err(Error::denied(
+            return Err(stranger.refuse(
                 "this needs `Authorization: Bearer TOKEN`; `kruh token create` makes a token",
             ));
         };
-        Visitor::new(self.shared.clone()).with_token(secret, text, DEFAULT_TIMEOUT).await
+        stranger.with_token(secret, text, DEFAULT_TIMEOUT).await
     }
 
     fn check_browser(&self, headers: &HeaderMap) -> Result<(), Problem> {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use kruh_proto::{Error, TableName, select::Select};
+use kruh_proto::{Error, TableName, access::Scope, select::Select};
 use kruh_sql::{
     Fields, QUOTING_ADVICE, Statement, is_near, place_in,
     plan::{Bindings, Columns, Comparisons, Program, Strategy, TableColumns, Unknown},
@@ -29,6 +29,7 @@ const MAX_WARNINGS: usize = 4;
 pub(crate) struct Schema {
     pub sql: String,
     statement: Arc<Statement>,
+    scope: Scope,
     /// Its columns are as of the last program.
     pub bindings: Bindings,
     /// The names in the statement, in lower case.
@@ -70,9 +71,14 @@ impl Schema {
             comparisons: Comparisons::of_statement(&statement, &parameters),
             bindings: Bindings { parameters, now_ms, ..Bindings::default() },
             statement: statement.clone(),
+            scope: select.scope,
             tables: BTreeMap::new(),
         };
         for (table, is_listed) in statement.tables() {
+            // A name outside the scope may be one of `WITH`. Nothing of the stored table may show, even in an error.
+            if !schema.scope.includes(table.as_str()) {
+                continue;
+            }
             schema.tables.insert(table.clone(), Table { is_listed, ..Table::default() });
             sample_rows(own, table, |_, row| schema.take(table, row))?;
         }
@@ -183,7 +189,10 @@ impl Schema {
     async fn bind(&mut self, execution: &Execution) -> Result<Program, Error> {
         self.bindings.columns = self.columns();
         let (statement, bindings) = (self.statement.clone(), self.bindings.clone());
-        execution.services.worker.compute(move || Program::new(&statement, &bindings)).await
+        let bind = move || Program::new(&statement, &bindings);
+        let program = execution.services.worker.compute(bind).await?;
+        program.tables().try_for_each(|table| self.scope.check(table))?;
+        Ok(program)
     }
 
     async fn find_rows(
@@ -229,7 +238,8 @@ impl Schema {
         if tables.iter().any(|size| size.table == name.as_str()) {
             return Ok(());
         }
-        let hint = suggestion(name.as_str(), tables.iter().map(|size| size.table.as_str()));
+        let names = tables.iter().map(|size| size.table.as_str());
+        let hint = suggestion(name.as_str(), names.filter(|other| self.scope.includes(other)));
         Err(Error::invalid(format!("there is no table {}{hint}", quote(name))))
     }
 
