@@ -119,8 +119,12 @@ impl<S: AsyncRead + AsyncWrite> Connection<S> {
     }
 
     async fn serve_some(&mut self) -> io::Result<()> {
-        let output = &mut self.sender.output;
         let flushes = self.waiting[0].as_ref().is_ok_and(is_flush);
+        if flushes {
+            // The earlier replies must not wait for a flush, or be lost with it.
+            self.sender.send().now_or_never().unwrap_or(Ok(()))?;
+        }
+        let output = &mut self.sender.output;
         let timeout = self.session.server().timeout;
         // A client that only stops sending looks the same, so a flush first gets as long as any command.
         let abandoned = async {

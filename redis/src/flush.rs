@@ -4,6 +4,11 @@
 //! the client then sends it again, perhaps to another node. So its connection ends a long flush whose client has left,
 //! or that would delete what is written after the second one's answer.
 
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
 use bytes::Bytes;
 use kruh_proto::{
     Error, TableName,
@@ -11,6 +16,7 @@ use kruh_proto::{
     client::{Answer, Operation},
     report::TableSize,
 };
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::{
     commands::is,
@@ -20,6 +26,23 @@ use crate::{
     reply::{Fault, Outcome, Reply},
     request::Request,
 };
+
+/// A table's flushes at one node take turns, so that a repeated one is not answered while the first still deletes keys.
+#[derive(Default)]
+pub(crate) struct Flushes(parking_lot::Mutex<BTreeMap<TableName, Weak<Mutex<()>>>>);
+
+impl Flushes {
+    async fn take_turn(&self, table: &TableName) -> OwnedMutexGuard<()> {
+        let queue = {
+            let mut queues = self.0.lock();
+            queues.retain(|_, queue| queue.strong_count() > 0);
+            let queue = queues.get(table).and_then(Weak::upgrade).unwrap_or_default();
+            queues.insert(table.clone(), Arc::downgrade(&queue));
+            queue
+        };
+        queue.lock_owned().await
+    }
+}
 
 pub(crate) fn is_flush(request: &Request) -> bool {
     is(&request[0], "flushdb") || is(&request[0], "flushall")
@@ -37,13 +60,13 @@ pub(crate) async fn flush(
         _ => return Err(Fault::syntax()),
     }
     access.backend.check_role(Role::Write, access.time_left()).await?;
-    let _flushing = access.server.flushing.lock().await;
     let emptied = match table {
         Some(table) => vec![table.clone()],
         None => databases(access).await?,
     };
     let mut has_begun = false;
     for table in emptied {
+        let _turn = access.server.flushes.take_turn(&table).await;
         let mut cursor = None;
         loop {
             // A busy counter is always being changed, and must go too.

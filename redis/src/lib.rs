@@ -58,8 +58,8 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::script::{WORKER_FLAG, run_worker};
 use self::{
-    blind_writes::BlindWrites, connection::Connection, script::Scripts, session::Session,
-    threads::Threads,
+    blind_writes::BlindWrites, connection::Connection, flush::Flushes, script::Scripts,
+    session::Session, threads::Threads,
 };
 
 /// Each may take a draft's memory.
@@ -103,8 +103,7 @@ pub struct Server {
     blind_writes: Arc<BlindWrites>,
     /// For commands on large values.
     threads: Threads,
-    /// A client that repeats a slow flush must not be answered while the first still deletes keys.
-    flushing: tokio::sync::Mutex<()>,
+    flushes: Flushes,
     /// How many connections have further commands waiting.
     pipelines: AtomicUsize,
 }
@@ -118,7 +117,7 @@ impl Server {
             scripts: Arc::default(),
             blind_writes: Arc::default(),
             threads: Threads::new(VALUE_THREADS, "large values"),
-            flushing: tokio::sync::Mutex::default(),
+            flushes: Flushes::default(),
             pipelines: 0.into(),
         }
     }

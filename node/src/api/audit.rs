@@ -59,7 +59,7 @@ impl Audit {
         acts.push_front((line, now));
     }
 
-    /// Logs an `UPDATE` or a `DELETE` that does not name its keys.
+    /// Logs an `UPDATE` or a `DELETE` that locks its tables to search them.
     pub fn note_search(&self, grant: Option<&Grant>, table: &TableName) {
         let caller = self.caller(grant);
         tracing::info!(
@@ -103,8 +103,9 @@ impl Audit {
 
 fn describe(operation: &Operation) -> Option<String> {
     Some(match operation {
-        Operation::DeletePrefix { table, prefix, .. } if prefix.is_empty() => {
-            format!("drop the table \"{table}\"")
+        Operation::DeletePrefix { table, prefix, even_if_changed, .. } if prefix.is_empty() => {
+            let verb = if *even_if_changed { "flush" } else { "drop" };
+            format!("{verb} the table \"{table}\"")
         }
         Operation::DeletePrefix { table, prefix, .. } => {
             format!("delete the keys that start with {} in the table \"{table}\"", quote(prefix))

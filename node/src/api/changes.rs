@@ -75,7 +75,7 @@ impl Changer {
     }
 
     /// After any error but an unknown outcome, the statement has had no effect. `note_search` is told the table
-    /// of an `UPDATE` or a `DELETE` that does not name its keys.
+    /// of an `UPDATE` or a `DELETE` that searches.
     pub async fn run(
         &self,
         select: Select,

@@ -88,6 +88,16 @@ async fn a_long_flush_goes_on_while_its_client_sends_more() {
     assert_eq!((&*replies, node.pages.load(Relaxed)), ("+OK\r\n+OK\r\n", 0));
 }
 
+#[tokio::test]
+async fn only_the_flushes_of_one_table_wait_for_each_other() {
+    let (flushes, [one, other]) = (Flushes::default(), [1, 2].map(table_of_database));
+    let first = flushes.take_turn(&one).await;
+    assert!(flushes.take_turn(&other).now_or_never().is_some());
+    assert!(flushes.take_turn(&one).now_or_never().is_none());
+    drop(first);
+    assert!(flushes.take_turn(&one).now_or_never().is_some());
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_short_flush_is_answered_even_if_its_client_has_stopped_sending() {
     let (node, mut client) = begin_flush(2).await;

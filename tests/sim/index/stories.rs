@@ -513,3 +513,24 @@ fn a_merge_that_a_query_makes_on_its_own_copies_never_reaches_the_index() {
         );
     });
 }
+
+#[test]
+fn a_cursor_leads_into_no_index_of_another_table() {
+    simulate(1, 3, Settings::default(), async |world| {
+        let rows = Vec::from_iter((0..5000).map(|n| (format!("k{n}"), format!(r#"{{"n":{n}}}"#))));
+        world.load(0, &rows).await;
+        world.create_index("n").await;
+        let cursor = world.page(0, &by("n"), None).await.unwrap().cursor.unwrap();
+
+        let (own, other) = (table().to_string(), "x".repeat(table().as_str().len()));
+        let name = codec::encode(&own);
+        let at = cursor.windows(name.len()).rposition(|bytes| bytes == name).unwrap();
+        let renamed = [&cursor[..at], &codec::encode(&other), &cursor[at + name.len()..]].concat();
+        let of_other = kruh_proto::query::Query { table: other.parse().unwrap(), ..by("n") };
+        for forged in [cursor.clone(), renamed.into()] {
+            let error = world.page(0, &of_other, Some(forged)).await.unwrap_err();
+            assert_eq!(error.to_string(), "the cursor is damaged");
+        }
+        assert!(!world.page(0, &by("n"), Some(cursor)).await.unwrap().rows.is_empty());
+    });
+}

@@ -35,7 +35,7 @@ impl Allowance {
 /// What is left of an answer.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct OrderedRest {
-    index: Index,
+    pub index: Index,
     #[serde(deserialize_with = "kruh_proto::codec::list")]
     spans: Vec<Span>,
 }

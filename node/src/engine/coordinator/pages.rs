@@ -224,6 +224,10 @@ async fn next_part(
         Path::Scan(examined) => return scan_part(execution, query, examined).await,
         Path::Index(_) if execution.view.is_current() => return Err(damaged_cursor()),
         Path::Index(Rest::Ordered(rest)) => {
+            // A cursor that a client has made up could show it the entries of another table's index.
+            if rest.index.table != query.table || !execution.view.may_resume(&rest.index) {
+                return Err(damaged_cursor());
+            }
             let mut attempt = Attempt::for_records(execution, &query)?;
             rest.read_page(&mut attempt.index_reader(0, deadline)).await?
         }
@@ -323,6 +327,9 @@ fn is_one_word(text: &str) -> bool {
 
 fn index_part(execution: &mut Execution, query: RecordQuery, found: Found) -> Part {
     execution.report.method = Some(found.method);
+    if let Some(Rest::Ordered(rest)) = &found.rest {
+        execution.view.let_resume(&rest.index);
+    }
     let after = found.reached.or(query.after.clone());
     let next = found.rest.map(|rest| NextPage { after, path: Path::Index(rest) });
     Part { query, rows: found.rows, next }

@@ -16,6 +16,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use kruh_messages::{
     List, Refusal,
     cut::{CutId, PinId, ReadKeys},
+    index::Index,
 };
 use kruh_proto::{Error, Id, Live, Peer, Prefix, RecordKey, codec, limits, txn::reads_too_much};
 use parking_lot::Mutex;
@@ -52,6 +53,8 @@ enum Source {
 struct State {
     /// Where keys have been read, unless the cut is whole.
     touched: BTreeSet<Prefix>,
+    /// The indexes in which a page has left a cursor.
+    resumable: Vec<Index>,
     keys_read: usize,
     has_strayed: bool,
     needs_ring: bool,
@@ -75,6 +78,17 @@ impl View {
     /// Fails if the view is spoilt, and another can take its place.
     pub fn check(&self) -> Result<(), Error> {
         if self.is_sound() || self.is_final() { Ok(()) } else { Err(spoilt()) }
+    }
+
+    /// Notes that a cursor has been given out that goes on in `index`.
+    pub fn let_resume(&self, index: &Index) {
+        if !self.may_resume(index) {
+            self.state.lock().resumable.push(index.clone());
+        }
+    }
+
+    pub fn may_resume(&self, index: &Index) -> bool {
+        self.state.lock().resumable.contains(index)
     }
 
     /// Lets the view's rows go to the client, unless it is spoilt.

@@ -15,6 +15,7 @@ use crate::{peers::Peers, platform::Env, tuning::Tuning};
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Long enough for the heir to take over, and for its heartbeat to count the shard.
 const PAUSE: Duration = Duration::from_millis(400);
+const MAX_REST: Duration = Duration::from_secs(3600);
 /// A smaller difference is left, or two nodes that give to a third at once would each get a shard back.
 const MIN_DIFFERENCE: u32 = 3;
 /// So is one of less than this part of a node's shards.
@@ -29,6 +30,7 @@ pub(crate) struct Balancer {
 
 impl Balancer {
     pub async fn run(self) {
+        let mut rest = self.tuning.hand_over_after;
         loop {
             let Some((state, heir)) = self.next_hand_over() else {
                 self.env.tick(IDLE_INTERVAL).await;
@@ -37,9 +39,12 @@ impl Balancer {
             tracing::debug!(shard = ?state.shard.id, "handing over to {heir:.8}");
             self.env.metrics.hand_overs.inc();
             state.set_heir(Some(heir));
-            if !self.is_taken_by(&state, heir).await {
-                // Trying again at once could interrupt the shards over and over.
-                self.env.sleep(self.tuning.hand_over_after).await;
+            if self.is_taken_by(&state, heir).await {
+                rest = self.tuning.hand_over_after;
+            } else {
+                // An heir that cannot win would otherwise interrupt the shards over and over.
+                self.env.sleep(rest).await;
+                rest = (2 * rest).min(MAX_REST);
             }
         }
     }
